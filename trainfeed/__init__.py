@@ -1,0 +1,40 @@
+"""Fast video reading, exact epochs and step timing for LLaMA-Factory and ms-swift."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trainfeed.errors import DataError, HookError, ScheduleError, SettingsError, TrainfeedError, VideoError
+
+if TYPE_CHECKING:
+    from trainfeed.settings import Settings
+    from trainfeed.trainer import attach
+    from trainfeed.video.api import Clip, VideoInfo, probe_video, read_video
+
+__version__ = "0.1.0"
+__all__ = [
+    "Clip",
+    "DataError",
+    "HookError",
+    "ScheduleError",
+    "Settings",
+    "SettingsError",
+    "TrainfeedError",
+    "VideoError",
+    "VideoInfo",
+    "attach",
+    "probe_video",
+    "read_video",
+]
+
+# Loaded on first use, so that `import trainfeed` pulls in neither PyAV nor torch.
+_HOMES = {
+    "Settings": "settings",
+    "attach": "trainer",
+    **dict.fromkeys(("Clip", "VideoInfo", "probe_video", "read_video"), "video.api"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trainfeed' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"trainfeed.{_HOMES[name]}"), name)

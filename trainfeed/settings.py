@@ -1,0 +1,156 @@
+"""The settings, and how they are read from a mapping and the environment."""
+
+import dataclasses
+import difflib
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from trainfeed.errors import SettingsError
+
+Backend = Literal["auto", "pyav", "torchcodec", "decord"]
+Sampling = Literal["exact", "fast"]
+
+ENV_PREFIX = "TRAINFEED_"
+_NOT_SETTINGS = {"TRAINFEED_NO_HOOK"}
+# Names kept for features that this release lacks. Accepting one would be a promise silently broken.
+_RESERVED = ("video_cache_dir", "video_cache_gb", "video_cache_format", "tune_loader")
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_UNSET = ("", "none", "null")
+
+
+@dataclass(frozen=True)
+class VideoSettings:
+    """The part of the settings that worker processes need."""
+
+    backend: Backend
+    sampling: Sampling
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Settings:
+    video_backend: Backend | Literal["stock"] = "auto"
+    video_sampling: Sampling = "exact"
+    video_timeout: float = 120.0
+    max_bad_rows: int | None = None
+    drop_last: bool | None = None
+    save_every_epochs: float | None = None
+    keep_packing_tail: bool = True
+    timing: bool = True
+    # Which of them the user set: a default that cannot apply is reported, a request is refused.
+    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+
+    @classmethod
+    def load(cls, values: Mapping[str, Any] | None = None, environ: Mapping[str, str] | None = None) -> "Settings":
+        """Validate `values` over the TRAINFEED_* variables."""
+        environ = os.environ if environ is None else environ
+        found = {
+            name.removeprefix(ENV_PREFIX).lower(): (name, value)
+            for name, value in environ.items()
+            if name.startswith(ENV_PREFIX) and name not in _NOT_SETTINGS
+        }
+        found.update({str(name): (str(name), value) for name, value in (values or {}).items()})
+        parsed = {name: _parse(name, *written) for name, written in found.items()}
+        parsed = {name: value for name, value in parsed.items() if value is not None}
+        settings = cls(**parsed, given=frozenset(parsed))
+        if settings.video_backend == "stock" and settings.video_sampling != "exact":
+            raise SettingsError("video_sampling: fast needs trainfeed's reader. Remove video_backend: stock.")
+        return settings
+
+    @property
+    def video(self) -> VideoSettings | None:
+        """None when the framework's reader is to be left alone."""
+        if self.video_backend == "stock":
+            return None
+        return VideoSettings(self.video_backend, self.video_sampling, self.video_timeout)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in dataclasses.asdict(self).items() if name != "given"}
+
+    def refuse(self, names: Iterable[str], because: str) -> None:
+        """Raise if the user asked for any of `names`, which cannot apply to this run."""
+        for name in names:
+            switched_off = getattr(self, name) == _OFF.get(name, object())
+            if name in self.given and not switched_off:
+                raise SettingsError(f"The trainfeed setting {name} cannot apply, because {because}. Remove it.")
+
+
+_OFF = {"video_backend": "stock", "video_sampling": "exact", "keep_packing_tail": False, "timing": False}
+VIDEO_SETTINGS = ("video_backend", "video_sampling", "video_timeout")
+TRAINER_SETTINGS = ("max_bad_rows", "drop_last", "save_every_epochs", "timing")
+
+
+def parse_boolean(value: Any) -> bool:
+    if str(value).strip().lower() not in _BOOLEANS:
+        raise ValueError("true or false")
+    return _BOOLEANS[str(value).strip().lower()]
+
+
+def _one_of(*valid: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        text = str(value).strip().lower()
+        if text not in valid:
+            raise ValueError(f"one of {', '.join(valid)} (the nearest is {_nearest(text, valid)})")
+        return text
+
+    return parse
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(str(value))
+    except ValueError:
+        return math.nan
+
+
+def _positive(value: Any) -> float:
+    if not 0 < _number(value) < math.inf:
+        raise ValueError("a number above 0")
+    return _number(value)
+
+
+def _count(value: Any) -> int:
+    if not (_number(value) >= 0 and _number(value).is_integer()):
+        raise ValueError("a whole number of rows, 0 or more")
+    return int(_number(value))
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "video_backend": _one_of(*get_args(Backend), "stock"),
+    "video_sampling": _one_of(*get_args(Sampling)),
+    "video_timeout": _positive,
+    "max_bad_rows": _count,
+    "drop_last": parse_boolean,
+    "save_every_epochs": _positive,
+    "keep_packing_tail": parse_boolean,
+    "timing": parse_boolean,
+}
+
+
+def _nearest(word: str, valid: Iterable[str]) -> str:
+    return difflib.get_close_matches(word, list(valid), n=1, cutoff=0)[0]
+
+
+def _parse(name: str, written_as: str, value: Any) -> Any:
+    """Return the setting's value, or None for its default."""
+    text = str(value).strip().lower()
+    if name in _RESERVED:
+        if text in _UNSET or _BOOLEANS.get(text) is False:
+            return None
+        raise SettingsError(f"The trainfeed setting {written_as} is not available in this release. Remove it.")
+    if name not in _PARSERS:
+        nearest = _nearest(name.lower(), _PARSERS)
+        if written_as != name:
+            nearest = ENV_PREFIX + nearest.upper()
+        raise SettingsError(
+            f"Unknown trainfeed setting {written_as!r}. Did you mean {nearest}? The settings are {', '.join(_PARSERS)}."
+        )
+    if text in _UNSET:
+        return None
+    try:
+        return _PARSERS[name](value)
+    except ValueError as error:
+        raise SettingsError(f"The trainfeed setting {written_as} must be {error}; got {value!r}.") from None

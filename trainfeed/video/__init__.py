@@ -1,0 +1,1 @@
+"""The video reader: index, plan, decode, convert."""

@@ -1,0 +1,80 @@
+"""torchcodec and decord behind our index. They decode only the files that they are known to get right."""
+
+import importlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trainfeed.errors import SettingsError
+from trainfeed.video.convert import Pixels
+from trainfeed.video.index import Index
+from trainfeed.video.source import Source
+from trainfeed.video.track import Track
+
+_MODULES = {"torchcodec": "torchcodec.decoders", "decord": "decord"}
+
+
+def require(backend: str) -> Any:
+    """Import an optional backend. torchcodec also fails here when FFmpeg's shared libraries are missing."""
+    try:
+        return importlib.import_module(_MODULES[backend])
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = str(error).strip().split("\n")[0]
+        raise SettingsError(
+            f"The video backend {backend!r} cannot be loaded ({cause}). "
+            f"Run `pip install {backend}` (torchcodec also needs FFmpeg), or use the backend 'auto'."
+        ) from error
+
+
+def suits(backend: str, track: Track, index: Index) -> bool:
+    """Whether the file is plain: MP4 or Matroska, upright, closed GOPs, and no frame hidden by an edit list."""
+    packets, stream = index.packets, track.stream
+    if packets is None or len(packets.shown) != len(packets.pts) or index.picture.is_turned:
+        return False
+    if not np.array_equal(packets.shown[packets.keys], packets.keys):
+        return False
+    if backend == "decord":  # it cannot choose a stream, and its FFmpeg is old
+        codec = stream.codec_context.name
+        if stream.index != track.container.streams.best("video").index or codec not in ("h264", "hevc", "vp9"):
+            return False
+    return bool(track.container.format.name.startswith(("mov,", "matroska,")))
+
+
+def decode(backend: str, source: Source, stream: int, index: Index, frames: list[int], threads: int) -> Pixels | None:
+    """Return the frames, or None if the backend fails or counts the file differently."""
+    module = require(backend)
+    read = _torchcodec if backend == "torchcodec" else _decord
+    return _before_deadline(source, lambda: read(module, source, stream, len(index), frames, threads))
+
+
+def _torchcodec(module: Any, source: Source, stream: int, total: int, frames: list[int], threads: int) -> Any:
+    decoder = module.VideoDecoder(source.data, stream_index=stream, dimension_order="NHWC", num_ffmpeg_threads=threads)
+    return decoder.get_frames_at(frames).data.numpy() if len(decoder) == total else None
+
+
+def _decord(module: Any, source: Source, stream: int, total: int, frames: list[int], threads: int) -> Any:
+    reader = module.VideoReader(source.handle(), num_threads=threads)
+    if len(reader) != total:
+        return None
+    batch = reader.get_batch(frames)
+    return batch.asnumpy() if hasattr(batch, "asnumpy") else np.asarray(batch)  # the user may have set a bridge
+
+
+def _before_deadline(source: Source, read: Callable[[], Pixels | None]) -> Pixels | None:
+    """Neither library can be interrupted, so wait for it from outside."""
+    results: list[Pixels | None] = []
+
+    def run() -> None:
+        try:
+            results.append(read())
+        except Exception:  # PyAV reads the file next, and names the cause if it fails too
+            results.append(None)
+
+    thread = threading.Thread(target=run, name="trainfeed-backend", daemon=True)
+    thread.start()
+    thread.join(source.seconds_left)
+    if not results:
+        raise source.timed_out()
+    return results[0]

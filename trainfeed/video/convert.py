@@ -1,0 +1,107 @@
+"""From a decoded frame to upright RGB pixels of the wanted size."""
+
+import functools
+import importlib.util
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
+from PIL import Image
+
+Pixels = NDArray[np.uint8]
+Size = tuple[int, int]  # height, width
+
+_LIMITED, _FULL = 1, 2  # AVColorRange
+_FCC = 4  # AVColorSpace
+# From version 17, PyAV converts on every core unless told not to.
+_ONE_THREAD = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
+
+
+@dataclass(frozen=True)
+class Picture:
+    """How a video's frames are shown: the first one's upright size, and the turns that make it upright."""
+
+    height: int
+    width: int
+    transposed: bool = False
+    flip_rows: bool = False
+    flip_columns: bool = False
+
+    @classmethod
+    def of(cls, frame: Any) -> "Picture":
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+        if matrix is None:
+            return cls(frame.height, frame.width)
+        # A stored point (x, y) is shown at (a x + c y, b x + d y).
+        a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+        if abs(b) > abs(a):
+            return cls(frame.width, frame.height, True, b < 0, c < 0)
+        return cls(frame.height, frame.width, False, d < 0, a < 0)
+
+    @property
+    def size(self) -> Size:
+        return self.height, self.width
+
+    @property
+    def is_turned(self) -> bool:
+        return self.transposed or self.flip_rows or self.flip_columns
+
+    def upright(self, pixels: Pixels) -> Pixels:
+        pixels = pixels.transpose(1, 0, 2) if self.transposed else pixels
+        return pixels[:: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1]
+
+
+class Converter:
+    """Keeps its conversion contexts between frames. One per thread."""
+
+    def __init__(self, picture: Picture, size: Size) -> None:
+        self._picture = picture
+        self._size = size
+        self._reformatters: dict[tuple[int, int], Any] = {}
+
+    def __call__(self, frame: Any) -> Pixels:
+        return resize(self._picture.upright(self._rgb(frame)), self._size)
+
+    def _rgb(self, frame: Any) -> Pixels:
+        colours = frame.colorspace, frame.color_range or _implied_range(frame)
+        if colours not in self._reformatters:
+            self._reformatters[colours] = VideoReformatter()
+        rgb = self._reformatters[colours].reformat(
+            frame,
+            format="rgb24",
+            src_color_range=colours[1],
+            dst_color_range=_FULL,
+            # RGB has no matrix, but PyAV 16 applies the source's only when the two differ.
+            dst_colorspace="itu709" if frame.colorspace == _FCC else "fcc",
+            **_ONE_THREAD,
+        )
+        pixels: Pixels = rgb.to_ndarray()
+        return pixels
+
+
+def _implied_range(frame: Any) -> int:
+    return _FULL if frame.format.is_rgb or frame.format.name.startswith(("yuvj", "gray")) else _LIMITED
+
+
+def resize(pixels: Pixels, size: Size) -> Pixels:
+    """Bicubic with antialiasing, as both frameworks resize. torch's uint8 kernel is several times Pillow's speed."""
+    if pixels.shape[:2] == size:
+        return pixels
+    pixels = np.ascontiguousarray(pixels)
+    if not _has_torch():
+        return np.asarray(Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BICUBIC))
+    import torch
+
+    channels_last = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(channels_last, size, mode="bicubic", antialias=True)
+    result: Pixels = resized.permute(0, 2, 3, 1)[0].numpy()
+    return result
+
+
+@functools.cache
+def _has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None

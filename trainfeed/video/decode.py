@@ -1,0 +1,124 @@
+"""Decoding with PyAV: planned runs of packets, or the whole stream in order."""
+
+import itertools
+import queue
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any
+
+import av
+import numpy as np
+
+from trainfeed.video.codecs import can_skip_unreferenced
+from trainfeed.video.index import Packets
+from trainfeed.video.plan import Run
+from trainfeed.video.track import Track
+
+Sink = Callable[[int, Any], None]  # takes a frame's index and the decoded frame
+
+
+class UnexpectedFrames(Exception):
+    """The decoder's output is not what the index promised, so nothing decoded from a seek can be trusted."""
+
+
+def split_threads(threads: int, runs: int) -> tuple[int, int]:
+    """Return the number of decoders and the threads of each. Whole GOPs in parallel scale best."""
+    decoders = min(threads, runs)
+    return decoders, threads // decoders
+
+
+def decode_runs(track: Track, packets: Packets, runs: list[Run], threads: int, new_sink: Callable[[], Sink]) -> None:
+    """Decode `runs` on `track` and, given threads, on further tracks of the same source."""
+    decoders, threads_each = split_threads(threads, len(runs))
+    waiting: queue.SimpleQueue[Run | None] = queue.SimpleQueue()
+    for item in [*runs, *[None] * decoders]:
+        waiting.put(item)
+    failed = False
+
+    def work(own: Track) -> None:
+        nonlocal failed
+        sink = new_sink()
+        try:
+            while not failed and (run := waiting.get()):
+                decode_run(own, packets, run, sink)
+        except BaseException:
+            failed = True
+            raise
+
+    def work_on_new_track() -> None:
+        with closing(Track(track.source, track.choice, threads_each)) as own:
+            work(own)
+
+    if track.threads != threads_each:
+        track.threads = threads_each
+        track.reopen()
+    with ThreadPoolExecutor(decoders, "trainfeed-decode") as pool:
+        others = [pool.submit(work_on_new_track) for _ in range(decoders - 1)]
+        work(track)
+        for other in others:
+            other.result()
+
+
+def decode_run(track: Track, packets: Packets, run: Run, sink: Sink) -> None:
+    expected = packets.pts[run.start : run.stop].tolist()
+    missing = dict(run.wanted)
+    stream = _packets_from(track, packets, run)
+    codec = track.stream.codec_context
+    skipping = can_skip_unreferenced(codec)
+    errors = track.errors
+
+    def take(frames: list[Any]) -> None:
+        for frame in frames:
+            if frame.pts is None or (frame.pts >= expected[0] and frame.is_corrupt):
+                raise UnexpectedFrames
+            if frame.pts == expected[0] and not frame.key_frame:  # some containers flag every packet as a key
+                raise UnexpectedFrames
+            if frame.pts in missing:
+                sink(missing.pop(frame.pts), frame)
+
+    for pts, packet in zip(expected, stream, strict=False):
+        if packet.pts != pts:
+            raise UnexpectedFrames
+        if skipping:
+            codec.skip_frame = "DEFAULT" if pts in missing else "NONREF"
+        take(track.decode(packet))
+    take(track.decode(None))
+    codec.flush_buffers()
+    if missing or track.errors > errors:
+        raise UnexpectedFrames
+
+
+def _packets_from(track: Track, packets: Packets, run: Run) -> Iterator[Any]:
+    """Return the packets from the run's key frame on. Seeks overshoot in many formats, so check and aim earlier."""
+    key_pts = int(packets.pts[run.start])
+    earlier = [int(packets.key_dts[key]) for key in (run.key, run.key - 1, run.key - 3) if key >= 0]
+    for target in [key_pts, *earlier, None]:
+        if target is None:
+            track.reopen()
+        else:
+            try:
+                track.container.seek(target, stream=track.stream)
+            except av.FFmpegError:
+                continue
+        stream = track.packets()
+        for packet in stream:
+            if packet.pts == key_pts and packet.is_keyframe:
+                return itertools.chain([packet], stream)
+            if target is not None and packet.pts is not None and packet.pts > key_pts:
+                break
+    raise UnexpectedFrames
+
+
+def decode_in_order(track: Track, packets: Packets | None, frames: set[int], sink: Sink) -> None:
+    """Decode from the start as far as the last of `frames`. The track must be newly opened."""
+    expected = None if packets is None else packets.shown_pts
+    last = max(frames)
+    for position, frame in enumerate(track.frames()):
+        if expected is not None and np.int64(frame.pts or 0) != expected[position]:
+            raise UnexpectedFrames
+        if position in frames:
+            sink(position, frame)
+        if position == last:
+            return
+    raise UnexpectedFrames

@@ -1,0 +1,127 @@
+"""Which frames a player shows, and when. Read from the packets where they can be trusted, else by decoding."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainfeed.video.codecs import packet_check
+from trainfeed.video.convert import Picture
+from trainfeed.video.track import Track
+
+Ints = NDArray[np.int64]
+_FALLBACK_FPS = Fraction(25)  # FFmpeg's own, for streams that state no rate
+
+
+@dataclass(frozen=True)
+class Packets:
+    """The stream in stored order, from its first key frame on."""
+
+    pts: Ints
+    keys: Ints  # positions of the key frames in `pts`
+    key_dts: Ints
+    shown: Ints  # position in `pts` of each shown frame, in display order
+
+    @property
+    def shown_pts(self) -> Ints:
+        return self.pts[self.shown]
+
+
+@dataclass(frozen=True)
+class Index:
+    timestamps: NDArray[np.float64]
+    duration: Fraction
+    fps: Fraction
+    picture: Picture
+    packets: Packets | None  # None: seeking cannot be trusted, so decode in order
+    lost_frames: int = 0
+
+    def __len__(self) -> int:
+        return len(self.timestamps)
+
+
+def scan_packets(track: Track) -> tuple[Packets, int] | None:
+    """Demux the stream. Return its packets and the last frame's length, or None if they may misstate the frames."""
+    codec = track.stream.codec_context
+    holds_one_frame = packet_check(codec)
+    # AVI stores no display times, so FFmpeg makes them up in stored order.
+    if holds_one_frame is None or (track.container.format.name == "avi" and codec.has_b_frames):
+        return None
+    pts: list[int] = []
+    keys, key_dts, hidden = [], [], []
+    last_pts, last_length = None, 0
+    for packet in track.packets():
+        if not pts and not packet.is_keyframe:
+            continue
+        time = packet.pts
+        if time is None or packet.is_corrupt or not holds_one_frame(packet):
+            return None
+        if packet.is_keyframe:
+            if pts and _changes_parameters(packet):
+                return None
+            keys.append(len(pts))
+            key_dts.append(time if packet.dts is None else packet.dts)
+        if packet.is_discard:
+            hidden.append(len(pts))
+        elif last_pts is None or time > last_pts:
+            last_pts, last_length = time, packet.duration or 0
+        pts.append(time)
+
+    times = np.array(pts, np.int64)
+    order = np.argsort(times, kind="stable")
+    shown = order[~np.isin(order, hidden)]
+    if track.errors or not len(shown) or np.any(np.diff(times[order]) == 0) or np.any(np.diff(times[keys]) < 0):
+        return None
+    if times[shown[0]] < times[0]:  # these may predict from a GOP that was cut off
+        return None
+    return Packets(times, np.array(keys, np.int64), np.array(key_dts, np.int64), shown), last_length
+
+
+def _changes_parameters(packet: Any) -> bool:
+    # Seeking past such a packet would decode what follows with the old parameters. PyAV 14 cannot tell.
+    return hasattr(packet, "has_sidedata") and bool(packet.has_sidedata("new_extradata"))
+
+
+def index_from_packets(track: Track, packets: Packets, last_length: int, first_frame: Any) -> Index:
+    stream = track.stream
+    return _timed(stream, packets.shown_pts, stream.time_base, last_length, Picture.of(first_frame), packets)
+
+
+def index_by_decoding(track: Track) -> Index:
+    """Decode the whole stream. The track must be newly opened."""
+    picture, pts = None, []
+    for frame in track.frames():
+        picture = picture or Picture.of(frame)
+        pts.append(frame.pts)
+    if picture is None:
+        raise track.source.error("no frame of it can be decoded")
+    stream = track.stream
+    lost = max(stream.frames - len(pts), track.errors) if track.errors else 0
+    if None in pts or len(set(pts)) < len(pts):
+        rate = stream.codec_context.framerate or stream.guessed_rate or _FALLBACK_FPS
+        return _timed(stream, np.arange(len(pts)), 1 / rate, 1, picture, None, lost)
+    return _timed(stream, np.sort(pts), stream.time_base, 0, picture, None, lost)
+
+
+def _timed(
+    stream: Any, pts: Ints, unit: Fraction, last_length: int, picture: Picture, packets: Packets | None, lost: int = 0
+) -> Index:
+    ticks = pts - pts[0]
+    rate = stream.average_rate or stream.guessed_rate or _FALLBACK_FPS
+    last = (last_length or (int(ticks[-1] - ticks[-2]) if len(ticks) > 1 else 0)) * unit or 1 / rate
+    duration = int(ticks[-1]) * unit + last
+
+    # Where the header agrees with the frames, keep its exact figures: stock's sampling rules round on them.
+    frame = duration / len(ticks)
+    if abs(len(ticks) / rate - duration) < frame / 2:
+        duration = len(ticks) / rate
+    else:
+        rate = 1 / frame
+    if stream.duration and abs(stream.duration * stream.time_base - duration) <= frame:
+        duration = stream.duration * stream.time_base
+
+    timestamps = ticks.astype(np.float64) * unit.numerator / unit.denominator
+    timestamps.flags.writeable = False  # shared by every reader of the cached index
+    return Index(timestamps, duration, Fraction(rate), picture, packets, lost)

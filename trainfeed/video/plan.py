@@ -1,0 +1,51 @@
+"""Which frames to take, and which packets they need. Pure arithmetic."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainfeed.video.index import Ints, Packets
+
+
+@dataclass(frozen=True)
+class Run:
+    """Packets to decode in one go, from a key frame to the last that is needed."""
+
+    key: int  # which key frame
+    start: int
+    stop: int  # exclusive
+    wanted: dict[int, int]  # pts -> frame index
+
+
+def spread(total: int, count: int) -> Ints:
+    return np.linspace(0, total - 1, count).round().astype(np.int64)
+
+
+def _keys_of(packets: Packets, frames: Ints) -> Ints:
+    # By display time: in an open GOP, frames stored after a key frame can still need the one before.
+    return np.searchsorted(packets.pts[packets.keys], packets.pts[packets.shown[frames]], side="right") - 1
+
+
+def plan_runs(packets: Packets, frames: Ints) -> list[Run]:
+    frames = np.unique(frames)
+    keys = _keys_of(packets, frames)
+    runs = []
+    for key in np.unique(keys):
+        members = frames[keys == key]
+        stored = packets.shown[members]
+        wanted = dict(zip(packets.pts[stored].tolist(), members.tolist(), strict=True))
+        runs.append(Run(int(key), int(packets.keys[key]), int(stored.max()) + 1, wanted))
+    return runs
+
+
+def cheapest_nearby(packets: Packets, frames: Ints) -> Ints:
+    """Move each frame to the one nearest after a key frame, without passing half way to a neighbour."""
+    distinct, position = np.unique(frames, return_inverse=True)
+    starts = np.concatenate([distinct[:1], (distinct[:-1] + distinct[1:]) // 2 + 1])
+    stops = np.concatenate([starts[1:], distinct[-1:] + 1])
+    moved = []
+    for frame, start, stop in zip(distinct, starts, stops, strict=True):
+        candidates = np.arange(start, stop)
+        cost = packets.shown[candidates] - packets.keys[_keys_of(packets, candidates)]
+        moved.append(candidates[np.lexsort((np.abs(candidates - frame), cost))[0]])
+    return np.array(moved, np.int64)[position]

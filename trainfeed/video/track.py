@@ -1,0 +1,86 @@
+"""One open video stream: its packets, in order, and its decoder."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import av
+
+from trainfeed.video.source import Source
+
+StreamChoice = Literal["best", "first"]
+_COVER_ART = 0x400  # AV_DISPOSITION_ATTACHED_PIC
+
+
+class Track:
+    """Owns a container. Close it before the process forks."""
+
+    def __init__(self, source: Source, choice: StreamChoice, threads: int = 1) -> None:
+        self.source = source
+        self.choice = choice
+        self.threads = threads
+        self.errors = 0
+        self.container: Any = None
+        self.stream: Any = None
+        self.reopen()
+
+    def reopen(self) -> None:
+        """Go back to the first packet. Seeking there fails or overshoots in some formats."""
+        self.close()
+        self.container = self.source.open()
+        try:
+            self.stream = self._choose_stream()
+        except BaseException:
+            self.close()
+            raise
+        self.use_threads(self.threads)
+
+    def _choose_stream(self) -> Any:
+        streams = self.container.streams
+        moving = [stream for stream in streams.video if not stream.disposition.value & _COVER_ART]
+        if not moving:
+            raise self.source.error("it has no video stream")
+        best = streams.best("video")
+        stream = best if self.choice == "best" and best in moving else moving[0]
+        if stream.codec_context is None:
+            raise self.source.error("this build of PyAV has no decoder for its codec")
+        return stream
+
+    def use_threads(self, threads: int) -> None:
+        """Set the decoder's threads. FFmpeg reads this once, at the first packet."""
+        self.threads = threads
+        self.stream.codec_context.thread_count = threads
+        self.stream.codec_context.thread_type = "AUTO"
+
+    def packets(self) -> Iterator[Any]:
+        """Yield packets from the current position until the end, or until the file stops making sense."""
+        try:
+            for packet in self.container.demux(self.stream):
+                self.source.check_deadline()
+                if packet.size:
+                    yield packet
+        except av.error.InvalidDataError:
+            self.errors += 1
+
+    def decode(self, packet: Any) -> list[Any]:
+        """Decode a packet, or drain the decoder when given None. Like a player, carry on past a bad packet."""
+        try:
+            return list(self.stream.codec_context.decode(packet))
+        except av.FFmpegError as error:
+            if isinstance(error, MemoryError):
+                raise
+            self.errors += 1
+            return []
+
+    def frames(self) -> Iterator[Any]:
+        """Yield every frame that a player shows. The track must be newly opened."""
+        started = False
+        for packet in self.packets():
+            started = started or packet.is_keyframe
+            if started:
+                yield from self.decode(packet)
+        yield from self.decode(None)
+
+    def close(self) -> None:
+        container, self.container, self.stream = self.container, None, None
+        if container is not None:
+            container.close()
