@@ -22,7 +22,7 @@ from trainfeed.video.plan import spread
 
 
 def read_trainfeed(path, frames, threads):
-    video._indexes.clear()  # the peers index the file on every read, so we do too
+    video.forget_indexes()  # the peers index the file on every read, so we do too
     return trainfeed.read_video(path, frames, threads=threads).data
 
 

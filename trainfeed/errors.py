@@ -23,3 +23,7 @@ class DataError(TrainfeedError, RuntimeError):
 
 class VideoError(TrainfeedError, RuntimeError):
     """A video cannot be read. The message names the source and the cause."""
+
+    def __init__(self, message: str, source: str | None = None) -> None:
+        super().__init__(message)
+        self.source = source

@@ -12,22 +12,24 @@ from trainfeed.errors import SettingsError
 
 Backend = Literal["auto", "pyav", "torchcodec", "decord"]
 Sampling = Literal["exact", "fast"]
+CacheFormat = Literal["raw", "jpeg"]
 
 ENV_PREFIX = "TRAINFEED_"
 _NOT_SETTINGS = {"TRAINFEED_NO_HOOK"}
-# Names kept for features that this release lacks. Accepting one would be a promise silently broken.
-_RESERVED = ("video_cache_dir", "video_cache_gb", "video_cache_format", "tune_loader")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _UNSET = ("", "none", "null")
 
 
 @dataclass(frozen=True)
 class VideoSettings:
-    """The part of the settings that worker processes need."""
+    """The settings of the reader."""
 
     backend: Backend
     sampling: Sampling
     timeout: float
+    cache_dir: str | None
+    cache_gb: float
+    cache_format: CacheFormat
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,15 @@ class Settings:
     video_backend: Backend | Literal["stock"] = "auto"
     video_sampling: Sampling = "exact"
     video_timeout: float = 120.0
+    video_cache_dir: str | None = None
+    video_cache_gb: float = 50.0
+    video_cache_format: CacheFormat = "raw"
     max_bad_rows: int | None = None
     drop_last: bool | None = None
     save_every_epochs: float | None = None
     keep_packing_tail: bool = True
+    tune_loader: bool = True
+    linear_patch_embedding: bool | None = None
     timing: bool = True
     # Which of them the user set: a default that cannot apply is reported, a request is refused.
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
@@ -56,8 +63,8 @@ class Settings:
         parsed = {name: _parse(name, *written) for name, written in found.items()}
         parsed = {name: value for name, value in parsed.items() if value is not None}
         settings = cls(**parsed, given=frozenset(parsed))
-        if settings.video_backend == "stock" and settings.video_sampling != "exact":
-            raise SettingsError("video_sampling: fast needs trainfeed's reader. Remove video_backend: stock.")
+        if settings.video_backend == "stock":
+            settings.refuse(("video_sampling", "video_cache_dir"), "video_backend: stock leaves the reader alone")
         return settings
 
     @property
@@ -65,7 +72,8 @@ class Settings:
         """None when the framework's reader is to be left alone."""
         if self.video_backend == "stock":
             return None
-        return VideoSettings(self.video_backend, self.video_sampling, self.video_timeout)
+        cache = self.video_cache_dir, self.video_cache_gb, self.video_cache_format
+        return VideoSettings(self.video_backend, self.video_sampling, self.video_timeout, *cache)
 
     def as_dict(self) -> dict[str, Any]:
         return {name: value for name, value in dataclasses.asdict(self).items() if name != "given"}
@@ -78,9 +86,13 @@ class Settings:
                 raise SettingsError(f"The trainfeed setting {name} cannot apply, because {because}. Remove it.")
 
 
-_OFF = {"video_backend": "stock", "video_sampling": "exact", "keep_packing_tail": False, "timing": False}
-VIDEO_SETTINGS = ("video_backend", "video_sampling", "video_timeout")
-TRAINER_SETTINGS = ("max_bad_rows", "drop_last", "save_every_epochs", "timing")
+_OFF = {
+    "video_backend": "stock",
+    "video_sampling": "exact",
+    **dict.fromkeys(("keep_packing_tail", "tune_loader", "timing"), False),
+}
+VIDEO_SETTINGS = ("video_backend", "video_sampling", "video_timeout", "video_cache_dir")
+TRAINER_SETTINGS = ("max_bad_rows", "drop_last", "save_every_epochs", "tune_loader", "timing")
 
 
 def parse_boolean(value: Any) -> bool:
@@ -118,14 +130,28 @@ def _count(value: Any) -> int:
     return int(_number(value))
 
 
+def _folder(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value) or "://" in str(value):
+        raise ValueError("the path of a folder")
+    path = os.path.abspath(os.path.expanduser(value))
+    if os.path.isfile(path):
+        raise ValueError("a folder, not a file")
+    return path
+
+
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "video_backend": _one_of(*get_args(Backend), "stock"),
     "video_sampling": _one_of(*get_args(Sampling)),
     "video_timeout": _positive,
+    "video_cache_dir": _folder,
+    "video_cache_gb": _positive,
+    "video_cache_format": _one_of(*get_args(CacheFormat)),
     "max_bad_rows": _count,
     "drop_last": parse_boolean,
     "save_every_epochs": _positive,
     "keep_packing_tail": parse_boolean,
+    "tune_loader": parse_boolean,
+    "linear_patch_embedding": parse_boolean,
     "timing": parse_boolean,
 }
 
@@ -137,10 +163,6 @@ def _nearest(word: str, valid: Iterable[str]) -> str:
 def _parse(name: str, written_as: str, value: Any) -> Any:
     """Return the setting's value, or None for its default."""
     text = str(value).strip().lower()
-    if name in _RESERVED:
-        if text in _UNSET or _BOOLEANS.get(text) is False:
-            return None
-        raise SettingsError(f"The trainfeed setting {written_as} is not available in this release. Remove it.")
     if name not in _PARSERS:
         nearest = _nearest(name.lower(), _PARSERS)
         if written_as != name:

@@ -14,7 +14,7 @@ from trainfeed.video.convert import Pixels
 from trainfeed.video.index import Ints
 from trainfeed.video.plan import spread
 from trainfeed.video.source import SourceLike
-from trainfeed.video.video import DamagedVideoError, Video
+from trainfeed.video.video import DamagedVideoError, Video, logger
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Clip:
 def probe_video(source: SourceLike, *, timeout: float | None = 120) -> VideoInfo:
     """Count and time the frames of a path, URL, bytes or binary file. Raises VideoError if it is unreadable."""
     _check_timeout(timeout)
-    with Video(source, timeout, 1, "best", None) as video:
+    with Video(source, timeout, 1, "best") as video:
         index = video.index
     height, width = index.picture.size
     return VideoInfo(len(index), width, height, float(index.duration), float(index.fps), index.timestamps)
@@ -78,23 +78,23 @@ def read_video(
     if backend not in ("auto", "pyav"):
         backends.require(backend)
 
-    with Video(source, timeout, threads, "best", None) as video:
+    with Video(source, timeout, threads, "best") as video:
 
         def read() -> Clip:
             total = len(video.index)
             frames = spread(total, num_frames or total) if asked is None else asked
-            outside = frames[(frames < 0) | (frames >= total)]
-            if len(outside):
-                raise video.source.error(f"frame {outside[0]} was asked for, but its frames are 0 to {total - 1}")
             frames = video.choose(frames, sampling)
             pixels, used = video.read(frames, size, backend)
             return Clip(pixels, frames.tolist(), video.index.timestamps[frames].tolist(), used)
 
         try:
-            return read()
+            clip = read()
         except DamagedVideoError:
             video.reindex()
-            return read()
+            clip = read()
+        if video.index.lost_frames:
+            logger.warning("Video %r is damaged: %d frames are lost.", video.source.name, video.index.lost_frames)
+        return clip
 
 
 def _is_count(value: object) -> bool:

@@ -1,8 +1,6 @@
 """torchcodec and decord behind our index. They decode only the files that they are known to get right."""
 
 import importlib
-import threading
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ from trainfeed.video.index import Index
 from trainfeed.video.source import Source
 from trainfeed.video.track import Track
 
-_MODULES = {"torchcodec": "torchcodec.decoders", "decord": "decord"}
+_MODULES = {"torchcodec": "torchcodec.decoders", "decord": "decord.video_reader"}
 
 
 def require(backend: str) -> Any:
@@ -46,7 +44,11 @@ def decode(backend: str, source: Source, stream: int, index: Index, frames: list
     """Return the frames, or None if the backend fails or counts the file differently."""
     module = require(backend)
     read = _torchcodec if backend == "torchcodec" else _decord
-    return _before_deadline(source, lambda: read(module, source, stream, len(index), frames, threads))
+    try:
+        pixels: Pixels | None = read(module, source, stream, len(index), frames, threads)
+    except Exception:  # PyAV reads the file next, and names the cause if it fails too
+        return None
+    return pixels
 
 
 def _torchcodec(module: Any, source: Source, stream: int, total: int, frames: list[int], threads: int) -> Any:
@@ -60,21 +62,3 @@ def _decord(module: Any, source: Source, stream: int, total: int, frames: list[i
         return None
     batch = reader.get_batch(frames)
     return batch.asnumpy() if hasattr(batch, "asnumpy") else np.asarray(batch)  # the user may have set a bridge
-
-
-def _before_deadline(source: Source, read: Callable[[], Pixels | None]) -> Pixels | None:
-    """Neither library can be interrupted, so wait for it from outside."""
-    results: list[Pixels | None] = []
-
-    def run() -> None:
-        try:
-            results.append(read())
-        except Exception:  # PyAV reads the file next, and names the cause if it fails too
-            results.append(None)
-
-    thread = threading.Thread(target=run, name="trainfeed-backend", daemon=True)
-    thread.start()
-    thread.join(source.seconds_left)
-    if not results:
-        raise source.timed_out()
-    return results[0]

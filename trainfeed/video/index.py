@@ -35,11 +35,20 @@ class Index:
     duration: Fraction
     fps: Fraction
     picture: Picture
+    codec: str
     packets: Packets | None  # None: seeking cannot be trusted, so decode in order
     lost_frames: int = 0
 
     def __len__(self) -> int:
         return len(self.timestamps)
+
+    def positions(self, frames: Ints) -> list[float]:
+        """Numbers that give each frame's true time when divided by `fps`, as the processors do.
+
+        At a constant frame rate they are the indices themselves, so the tokens equal stock's.
+        """
+        true = (self.timestamps[frames] * float(self.fps)).tolist()
+        return [frame if abs(at - frame) < 0.5 else at for frame, at in zip(frames.tolist(), true, strict=True)]
 
 
 def scan_packets(track: Track) -> tuple[Packets, int] | None:
@@ -69,14 +78,19 @@ def scan_packets(track: Track) -> tuple[Packets, int] | None:
             last_pts, last_length = time, packet.duration or 0
         pts.append(time)
 
-    times = np.array(pts, np.int64)
-    order = np.argsort(times, kind="stable")
+    packets = in_display_order(*(np.array(values, np.int64) for values in (pts, keys, key_dts, hidden)))
+    return None if track.errors or packets is None else (packets, last_length)
+
+
+def in_display_order(pts: Ints, keys: Ints, key_dts: Ints, hidden: Ints) -> Packets | None:
+    """None if the times are not those of a stream that can be sought in."""
+    order = np.argsort(pts, kind="stable")
     shown = order[~np.isin(order, hidden)]
-    if track.errors or not len(shown) or np.any(np.diff(times[order]) == 0) or np.any(np.diff(times[keys]) < 0):
+    if not len(shown) or np.any(np.diff(pts[order]) == 0) or np.any(np.diff(pts[keys]) < 0):
         return None
-    if times[shown[0]] < times[0]:  # these may predict from a GOP that was cut off
+    if pts[shown[0]] < pts[0]:  # these may predict from a GOP that was cut off
         return None
-    return Packets(times, np.array(keys, np.int64), np.array(key_dts, np.int64), shown), last_length
+    return Packets(pts, keys, key_dts, shown)
 
 
 def _changes_parameters(packet: Any) -> bool:
@@ -124,4 +138,4 @@ def _timed(
 
     timestamps = ticks.astype(np.float64) * unit.numerator / unit.denominator
     timestamps.flags.writeable = False  # shared by every reader of the cached index
-    return Index(timestamps, duration, Fraction(rate), picture, packets, lost)
+    return Index(timestamps, duration, Fraction(rate), picture, stream.codec_context.codec.canonical_name, packets, lost)

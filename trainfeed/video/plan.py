@@ -38,6 +38,11 @@ def plan_runs(packets: Packets, frames: Ints) -> list[Run]:
     return runs
 
 
+def decoding_cost(packets: Packets, frames: Ints) -> int:
+    """In frames decoded. A key frame costs about as much as five others."""
+    return sum(run.stop - run.start + 4 for run in plan_runs(packets, frames))
+
+
 def cheapest_nearby(packets: Packets, frames: Ints) -> Ints:
     """Move each frame to the one nearest after a key frame, without passing half way to a neighbour."""
     distinct, position = np.unique(frames, return_inverse=True)

@@ -1,19 +1,27 @@
 """Where a video's bytes come from, and how long reading them may take."""
 
+import errno
 import io
 import math
 import os
+import threading
 import time
 import traceback
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import av
 
 from trainfeed.errors import VideoError
 
 SourceLike = str | os.PathLike[str] | bytes | BinaryIO
+Identity = tuple[str, int, int, int]
+T = TypeVar("T")
+
+MAX_FRAME_PIXELS = 150_000_000  # 16K 360-degree video has 134 million
+_GRACE_S = 0.5  # lets the work notice its own deadline and clean up
+_NETWORK_PROTOCOLS = "http,https,tcp,tls,httpproxy,crypto,ftp"
 
 
 class Source:
@@ -23,23 +31,31 @@ class Source:
         self.timeout = timeout
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self.data: str | bytes
+        self.point_at(source)
         if isinstance(source, str | os.PathLike):
             self.name = name or os.fspath(source)
-            # An absolute path keeps FFmpeg from reading "take:1.mp4" as a protocol.
-            self.data = os.fspath(source) if "://" in os.fspath(source) else os.path.abspath(source)
+        else:
+            self.name = name or str(getattr(source, "name", f"<{len(self.data)} bytes>"))
+
+    def point_at(self, source: SourceLike) -> None:
+        if isinstance(source, str | os.PathLike):
+            path = os.fspath(source).removeprefix("file://")
+            self.data = path if _is_url(path) else os.path.abspath(path)
         elif isinstance(source, bytes | bytearray | memoryview) or hasattr(source, "read"):
             self.data = _all_bytes(source)
-            self.name = name or str(getattr(source, "name", f"<{len(self.data)} bytes>"))
         else:
             raise TypeError(f"source must be a path, a URL, bytes or a binary file, not {type(source).__name__}")
 
     @property
-    def identity(self) -> Hashable | None:
+    def is_url(self) -> bool:
+        return isinstance(self.data, str) and _is_url(self.data)
+
+    def identity(self) -> Identity | None:
         """Changes whenever the file does; None when that cannot be told."""
         if isinstance(self.data, bytes) or not os.path.isfile(self.data):
             return None
         status = os.stat(self.data)
-        return self.data, status.st_ino, status.st_size, status.st_mtime_ns
+        return self.data, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     @property
     def seconds_left(self) -> float | None:
@@ -48,9 +64,54 @@ class Source:
     def handle(self) -> str | io.BytesIO:
         return io.BytesIO(self.data) if isinstance(self.data, bytes) else self.data
 
-    def open(self) -> "av.container.InputContainer":
+    def open_file(self) -> BinaryIO:
+        """The bytes of a source that is not a URL."""
+        if isinstance(self.data, bytes):
+            return io.BytesIO(self.data)
+        if "\0" in self.data:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+        return _File(self.data)  # type: ignore[return-value]
+
+    def open(self) -> tuple[Any, BinaryIO | None]:
+        """Return a container, and the file under it, which must be closed too."""
         self.check_deadline()
-        return av.open(self.handle(), "r", timeout=self.seconds_left, metadata_errors="ignore")
+        # Given a file object and no protocol, FFmpeg cannot follow a playlist or a concat list to anything else.
+        file = None if self.is_url else self.open_file()
+        options = {
+            "protocol_whitelist": _NETWORK_PROTOCOLS if file is None else "none",
+            "max_pixels": str(MAX_FRAME_PIXELS),
+        }
+        try:
+            target = file or self.data
+            return av.open(target, "r", options=options, timeout=self.seconds_left, metadata_errors="ignore"), file
+        except BaseException:
+            if file is not None:
+                file.close()
+            raise
+
+    def within_deadline(self, work: Callable[[], T], abandon: Callable[[], None]) -> T:
+        """Wait for `work` from outside: neither a stalled file system nor a spinning decoder can be interrupted."""
+        outcome: list[tuple[Any, BaseException | None]] = []
+
+        def run() -> None:
+            try:
+                with self._named_errors():
+                    outcome.append((work(), None))
+            except BaseException as error:
+                outcome.append((None, error))
+
+        thread = threading.Thread(target=run, name="trainfeed-read", daemon=True)
+        thread.start()
+        try:
+            thread.join(None if self.seconds_left is None else min(self.seconds_left + _GRACE_S, threading.TIMEOUT_MAX))
+        finally:
+            if not outcome:
+                abandon()
+        result, error = outcome.pop() if outcome else (None, self.timed_out())
+        if error is not None:
+            raise error
+        value: T = result
+        return value
 
     def check_deadline(self) -> None:
         if time.monotonic() > self._deadline:
@@ -60,11 +121,10 @@ class Source:
         return self.error(f"it was not read within {self.timeout:g} s (raise video_timeout if it is just large)")
 
     def error(self, cause: str) -> VideoError:
-        return VideoError(f"Cannot read video {self.name!r}: {cause}")
+        return VideoError(f"Cannot read video {self.name!r}: {cause}", self.name)
 
     @contextmanager
-    def named_errors(self) -> Iterator[None]:
-        """Turn the failures of FFmpeg and the file system into a VideoError."""
+    def _named_errors(self) -> Iterator[None]:
         try:
             yield
         except (av.FFmpegError, OSError, VideoError) as error:
@@ -75,6 +135,20 @@ class Source:
             if isinstance(error, av.error.ExitError):
                 raise self.timed_out() from error
             raise self.error(error.strerror or str(error)) from error
+
+
+class _File(io.FileIO):
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        # FFmpeg tries impossible seeks while probing and expects a status, where Python would raise.
+        try:
+            return super().seek(offset, whence)
+        except OSError:
+            return -1
+
+
+def _is_url(text: str) -> bool:
+    scheme, found, _ = text.partition("://")
+    return bool(found) and scheme.isalnum()
 
 
 def _all_bytes(source: bytes | BinaryIO) -> bytes:

@@ -1,11 +1,11 @@
 """One open video stream: its packets, in order, and its decoder."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 import av
 
-from trainfeed.video.source import Source
+from trainfeed.video.source import MAX_FRAME_PIXELS, Source
 
 StreamChoice = Literal["best", "first"]
 _COVER_ART = 0x400  # AV_DISPOSITION_ATTACHED_PIC
@@ -21,12 +21,13 @@ class Track:
         self.errors = 0
         self.container: Any = None
         self.stream: Any = None
+        self._file: BinaryIO | None = None
         self.reopen()
 
     def reopen(self) -> None:
         """Go back to the first packet. Seeking there fails or overshoots in some formats."""
         self.close()
-        self.container = self.source.open()
+        self.container, self._file = self.source.open()
         try:
             self.stream = self._choose_stream()
         except BaseException:
@@ -43,6 +44,9 @@ class Track:
         stream = best if self.choice == "best" and best in moving else moving[0]
         if stream.codec_context is None:
             raise self.source.error("this build of PyAV has no decoder for its codec")
+        width, height = stream.codec_context.width, stream.codec_context.height
+        if width * height > MAX_FRAME_PIXELS:
+            raise self.source.error(f"its {width} x {height} frames are over the limit of {MAX_FRAME_PIXELS:,} pixels")
         return stream
 
     def use_threads(self, threads: int) -> None:
@@ -84,3 +88,5 @@ class Track:
         container, self.container, self.stream = self.container, None, None
         if container is not None:
             container.close()
+        if self._file is not None:
+            self._file.close()

@@ -1,0 +1,58 @@
+"""From a row of a loaded dataset back to the user's own file."""
+
+import bisect
+import functools
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_TEXT_LINES = (".jsonl", ".json", ".ndjson")
+
+
+@dataclass
+class DataSource:
+    name: str  # a file, a folder or a hub name
+    rows: int
+    files: list[str] = field(default_factory=list)  # a folder's, in the order loaded
+    builder: str = "json"
+
+    def place(self, row: int) -> dict[str, Any]:
+        """Rows and lines count from 1, as editors do. A header is not a row."""
+        file, rows = self.name, self.rows
+        if self._starts:
+            which = bisect.bisect_right(self._starts, row) - 1
+            file, rows = self.files[which], self._starts[which + 1] - self._starts[which]
+            row -= self._starts[which]
+        lines = _line_numbers(file, rows)
+        return {"file": file, "row": row + 1, **({} if lines is None else {"line": int(lines[row])})}
+
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        """The first row of each file, counted only once a row has to be named."""
+        if len(self.files) < 2:
+            return [0, self.rows] if self.files else []
+        from datasets import load_dataset
+
+        try:
+            streams = (load_dataset(self.builder, data_files=f, split="train", streaming=True) for f in self.files)
+            starts = [0, *itertools.accumulate(sum(1 for _ in stream) for stream in streams)]
+        except Exception:  # the row is then named by its place in the folder
+            return []
+        return starts if starts[-1] == self.rows else []
+
+
+@functools.lru_cache(maxsize=64)
+def _line_numbers(file: str, rows: int) -> NDArray[np.int64] | None:
+    """Blank lines make them differ from row numbers. None unless the file has one row a line."""
+    if not file.lower().endswith(_TEXT_LINES):
+        return None
+    try:
+        with open(file, "rb") as lines:
+            filled = (number for number, line in enumerate(lines, 1) if line.strip())
+            numbers = np.fromiter(itertools.islice(filled, rows + 1), np.int64)
+    except OSError:
+        return None
+    return numbers if len(numbers) == rows else None

@@ -1,0 +1,182 @@
+"""A run's steps and saves, worked out before the first one. Pure arithmetic."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from trainfeed.console import count
+from trainfeed.errors import ScheduleError, SettingsError
+from trainfeed.schedule.layout import Layout, ceil_div
+
+_LISTED_SAVES = 1000
+_PRINTED_SAVES = 12
+
+
+@dataclass(frozen=True)
+class Plan:
+    layout: Layout | None  # None for a stream, or a loader that we cannot see into
+    batches: int | None  # per rank and epoch; None for a stream
+    ranks: int
+    batch_size: int
+    accumulation: int
+    epochs: float
+    max_steps: int = -1
+    max_epochs: float | None = None
+    save_strategy: str = "no"
+    save_steps: float = 0
+    save_every_epochs: float | None = None
+    save_total_limit: int | None = None
+
+    @classmethod
+    def of(cls, args: Any, layout: Layout | None, batches: int | None, ranks: int, every: float | None) -> "Plan":
+        """From either framework's training arguments."""
+        return cls(
+            layout,
+            batches,
+            layout.ranks if layout else ranks,
+            layout.batch_size if layout else args.per_device_train_batch_size,
+            args.gradient_accumulation_steps,
+            args.num_train_epochs,
+            args.max_steps,
+            getattr(args, "max_epochs", None),
+            getattr(args.save_strategy, "value", args.save_strategy),
+            args.save_steps or 0,
+            every,
+            args.save_total_limit,
+        )
+
+    def check(self) -> None:
+        if self.batches == 0:
+            raise ScheduleError(self._why_no_steps())
+        if self.save_every_epochs and self.batches is None:
+            raise SettingsError("save_every_epochs cannot apply: a stream's epochs have no known length. Use save_steps.")
+        if self.save_every_epochs and self.save_strategy == "best":
+            raise SettingsError("save_every_epochs cannot apply beside save_strategy: best. Remove one of them.")
+
+    def _why_no_steps(self) -> str:
+        if self.layout and not self.layout.samples:
+            return "An epoch would have no step: no row is left to train on. See the rows removed in preprocessing."
+        samples = count(self.layout.samples, "sample") if self.layout else "the samples"
+        return (
+            f"An epoch would have no step: {samples} cannot fill {count(self.ranks, 'rank')} x batch "
+            f"{self.batch_size} = {self.ranks * self.batch_size}, and drop_last discards what is left. Set "
+            "dataloader_drop_last (or trainfeed's drop_last) to false, or lower per_device_train_batch_size."
+        )
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        return None if self.batches is None else ceil_div(self.batches, self.accumulation)
+
+    @property
+    def scheduled_steps(self) -> int:
+        """What the learning rate schedule spans."""
+        # In floating point, as the trainer does it: 1.1 epochs of 100 steps come to 111.
+        return self.max_steps if self.max_steps > 0 else math.ceil(self.epochs * (self.steps_per_epoch or 0))
+
+    @property
+    def total_steps(self) -> int:
+        if self.max_epochs is None or self.steps_per_epoch is None:
+            return self.scheduled_steps
+        return min(self.scheduled_steps, max(math.ceil(self.max_epochs), 1) * self.steps_per_epoch)
+
+    @property
+    def step_samples(self) -> int:
+        return self.ranks * self.batch_size * self.accumulation
+
+    @property
+    def last_step_samples(self) -> int | None:
+        """Of each epoch, without fillers."""
+        if self.layout is None or not self.steps_per_epoch:
+            return None
+        return self.layout.samples - self.layout.dropped - (self.steps_per_epoch - 1) * self.step_samples
+
+    def ends_epoch(self, step: int) -> bool:
+        return bool(self.steps_per_epoch and step % self.steps_per_epoch == 0)
+
+    def is_epoch_multiple(self, step: int) -> bool:
+        """Whether this is the first step at or past a multiple of `save_every_epochs`."""
+        if not (self.save_every_epochs and self.steps_per_epoch):
+            return False
+        interval = self._epoch_interval()
+        return step // interval > (step - 1) // interval
+
+    def _epoch_interval(self) -> Fraction:
+        epochs = Fraction(self.save_every_epochs or 0).limit_denominator(10**6)
+        return max(epochs * (self.steps_per_epoch or 0), Fraction(1))
+
+    def saves(self) -> Iterator[int]:
+        intervals = [self._epoch_interval()] if self.save_every_epochs and self.steps_per_epoch else []
+        if self.save_strategy == "epoch" and self.steps_per_epoch:
+            intervals.append(Fraction(self.steps_per_epoch))
+        if self.save_strategy == "steps" and self.save_steps > 0:
+            share = self.save_steps < 1
+            intervals.append(Fraction(math.ceil(self.save_steps * (self.scheduled_steps if share else 1))))
+        step = 0
+        while intervals:
+            following = min(math.ceil((step // interval + 1) * interval) for interval in intervals)
+            if following > self.total_steps:
+                break
+            yield (step := following)
+        if self.save_strategy in ("steps", "epoch") and step < self.total_steps:
+            yield self.total_steps
+
+    def as_dict(self) -> dict[str, Any]:
+        derived = ("steps_per_epoch", "step_samples", "last_step_samples", "total_steps")
+        layout = self.layout
+        return {
+            **{field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "layout"},
+            **{name: layout and getattr(layout, name) for name in ("samples", "drop_last", "padding", "dropped")},
+            **{name: getattr(self, name) for name in derived},
+            "saves": list(itertools.islice(self.saves(), _LISTED_SAVES)),
+        }
+
+    def describe(self, padding_repeats: bool = False) -> list[str]:
+        lines = [
+            f"{count(self.ranks, 'rank')} x batch {self.batch_size} x accumulation {self.accumulation} "
+            f"= {count(self.step_samples, 'sample')} a step"
+        ]
+        if self.steps_per_epoch is None:
+            lines.append("streaming: the rows, the steps in an epoch and where epochs end cannot be known in advance")
+            return [*lines, f"{count(self.total_steps, 'step')} (max_steps)", *self._describe_saves()]
+        last = "" if self.last_step_samples is None else f"; the last has {count(self.last_step_samples, 'sample')}"
+        lines.append(f"{count(self.steps_per_epoch, 'step')} an epoch{last}")
+        if self.layout is None:
+            lines.append("trainfeed cannot see into this loader, so it cannot vouch for each row")
+        elif self.layout.padding:
+            padding = count(self.layout.padding, "repeated sample" if padding_repeats else "no-loss filler")
+            lines.append(f"{padding} an epoch to even out the ranks")
+        elif self.layout.drop_last:
+            lines.append(f"drop_last costs {count(self.layout.dropped, 'sample')} an epoch")
+        limit = " (max_epochs)" if self.total_steps < self.scheduled_steps else " (max_steps)" * (self.max_steps > 0)
+        lines.append(f"{count(self.total_steps, 'step')} in all{limit}, to epoch {self._epoch_at(self.total_steps)}")
+        return [*lines, *self._describe_saves()]
+
+    def _epoch_at(self, step: int) -> str:
+        whole, rest = divmod(step, self.steps_per_epoch or 1)
+        return f"{whole + rest * self.accumulation / (self.batches or 1):.4g}"
+
+    def _describe_saves(self) -> list[str]:
+        if self.save_strategy == "best":
+            return ["saves at each new best evaluation"]
+        if self.save_strategy == "epoch" and self.batches is None:
+            return ["saves when the stream ends, and at the last step"]
+        saves = list(self.saves())
+        if not saves:
+            return ["no checkpoints"]
+        shown = saves if len(saves) <= _PRINTED_SAVES else [*saves[: _PRINTED_SAVES - 2], "...", saves[-1]]
+        lines = [f"{count(len(saves), 'save')}, at step {', '.join(map(str, shown))}"]
+        removed = [
+            step
+            for step in (saves[: -self.save_total_limit] if self.save_total_limit else [])
+            if self.is_epoch_multiple(step) or (self.save_strategy == "epoch" and self.ends_epoch(step))
+        ]
+        if removed:
+            lines.append(
+                f"save_total_limit {self.save_total_limit} will remove {count(len(removed), 'epoch save')}, "
+                f"up to step {removed[-1]}; raise or unset it to keep them"
+            )
+        return lines

@@ -1,0 +1,64 @@
+"""A dataset as the batch builder sees it. Adapters override what their framework hides."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from trainfeed.errors import VideoError
+from trainfeed.schedule.notes import Note
+
+_MEDIA = ("images", "videos", "audios")
+
+
+class Rows:
+    packed = False
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    @property
+    def base(self) -> Any:
+        """The dataset that holds the rows, under any lazy encoding or packing."""
+        return self.dataset
+
+    def members(self, index: int) -> Sequence[int]:
+        """The positions in `base` that make up a sample."""
+        return (index,)
+
+    def fetch(self, position: int) -> Any:
+        return self.dataset[position]
+
+    def excuse(self, row: int | None, error: Exception) -> Note | None:
+        """A note if the row may be skipped for this error; None if the error must end the run."""
+        return Note.of_error(row, "skipped", error) if isinstance(error, VideoError) else None
+
+    @functools.cached_property
+    def _media(self) -> Any:
+        """The media columns that hold anything."""
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        def is_used(name: str) -> bool:
+            values = self.base.data.column(name)
+            with contextlib.suppress(pa.ArrowException):
+                return bool(pc.max(pc.list_value_length(values)).as_py())
+            return bool(values.null_count < len(values))
+
+        names = [name for name in _MEDIA if name in self.base.column_names and is_used(name)]
+        return self.base.select_columns(names).with_format("arrow") if names else None
+
+    @property
+    def has_media(self) -> bool:
+        return hasattr(self.base, "select_columns") and self._media is not None
+
+    def modality(self, index: int) -> tuple[str, ...]:
+        if not self.has_media:
+            return ()
+        table = self._media[list(self.members(index))]
+        return tuple(name for name in table.column_names if any(table[name].to_pylist()))
+
+    def videos(self, position: int) -> list[Any]:
+        if not self.has_media or "videos" not in self._media.column_names:
+            return []
+        return list(self._media[position]["videos"][0].as_py() or [])
