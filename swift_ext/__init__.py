@@ -1,0 +1,1 @@
+"""trainfeed in ms-swift: the registration file, and the hooks that it switches on."""

@@ -17,6 +17,7 @@ class Host:
     name: str = "transformers"
     loss_kind: LossKind | None = None
     unset: Collection[str] = ()  # the loader arguments that the user left to the framework
+    options: dict[str, Any] = field(default_factory=dict)  # its own arguments, beside the trainer's
     provenance: Provenance = field(default_factory=Provenance)
 
     def rows(self, dataset: Any) -> Rows:

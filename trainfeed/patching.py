@@ -6,7 +6,7 @@ import importlib.metadata
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +28,7 @@ class _Patch:
     permanent: bool
 
     def undo(self) -> None:
-        if isinstance(self.owner, dict):
+        if isinstance(self.owner, MutableMapping):
             self.owner.pop(self.name) if self.previous is _ABSENT else self.owner.update({self.name: self.previous})
         elif self.previous is _ABSENT:
             delattr(self.owner, self.name)
@@ -81,7 +81,7 @@ def _label(owner: Any) -> str:
 
 
 def _set(owner: Any, name: str, value: Any, by: Any, permanent: bool = False) -> _Patch:
-    if isinstance(owner, dict):
+    if isinstance(owner, MutableMapping):
         patch = _Patch(owner, name, owner.get(name, _ABSENT), by, permanent)
         owner[name] = value
     else:
@@ -118,13 +118,13 @@ def wrap_everywhere(owner: Any, name: str, wrapper: Wrapper) -> None:
     original, wrapped = require(owner, name), _wrapped(owner, name, wrapper)
     package = owner.__name__.partition(".")[0]
     for module_name, holder in list(sys.modules.items()):
-        if module_name.partition(".")[0] == package and vars(holder).get(name) is original:
+        if module_name.partition(".")[0] == package and getattr(holder, "__dict__", {}).get(name) is original:
             _patches.append(_set(holder, name, wrapped, wrapper))
 
 
 def replace(owner: Any, name: str, value: Any) -> None:
     """Set an attribute that exists, or any key of a registry."""
-    if not isinstance(owner, dict):
+    if not isinstance(owner, MutableMapping):
         require(owner, name)
     if not _is_applied(owner, name, value):
         _patches.append(_set(owner, name, value, value))
@@ -137,7 +137,8 @@ def wrap_instance(instance: Any, name: str, wrapper: Wrapper) -> None:
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    require(owner, name)
+    if not isinstance(owner, MutableMapping):
+        require(owner, name)
     patch = _set(owner, name, value, value)
     try:
         yield

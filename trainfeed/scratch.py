@@ -30,6 +30,10 @@ def create() -> None:
             atexit.register(_remove, os.environ[_VARIABLE], _owner)
 
 
+def is_worker() -> bool:
+    return _owner != os.getpid()
+
+
 def _remove(folder: str, owner: int) -> None:
     if owner == os.getpid():
         shutil.rmtree(folder, ignore_errors=True)

@@ -44,6 +44,8 @@ class Tag:
 
         tag = cls(samples=len(batch) if isinstance(batch, list) else find_batch_size(batch) or 0)
         tag.count_tokens(batch)
+        labels: Any = batch.get("labels") if isinstance(batch, Mapping) else None
+        tag.weightless = torch.is_tensor(labels) and labels.dim() == 2 and not labels.ne(IGNORED).any()
         return tag
 
 

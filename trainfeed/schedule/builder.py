@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakValueDictionary
 
 from trainfeed import activation, journal, scratch
 from trainfeed.errors import DataError, VideoError
@@ -18,6 +19,7 @@ from trainfeed.schedule.rows import Rows
 _STAND_IN_SCAN = 20_000
 _STAND_IN_TRIES = 500
 _NAMED_ROWS = 8
+_builders: "WeakValueDictionary[int, Builder]" = WeakValueDictionary()
 
 
 class Slots:
@@ -33,22 +35,13 @@ class Slots:
         return slots
 
 
-class GuardedCollator:
-    """For loaders that we do not deal. To their iterators, a StopIteration means that the data has ended."""
-
-    def __init__(self, collate: Callable[[Any], Any]) -> None:
-        self._token = activation.Token()
-        self._collate = collate
-
-    def __call__(self, samples: Any) -> Any:
-        try:
-            with journal.keep() as book:
-                return self._collate(samples)
-        except StopIteration as error:
-            raise DataError("The collator raised StopIteration. Do the tokens of a row match its media?") from error
-        finally:
-            for read in book.reads:
-                scratch.post({"read": vars(read)})
+def name_samples(key: int, indices: list[int]) -> str:
+    """The rows and modality of what a builder's copy in a worker is said to be building."""
+    builder = _builders.get(key)
+    if builder is None:
+        return "an earlier batch"
+    modality = sorted({kind for index in indices for kind in builder.rows.modality(index)})
+    return f"{builder.name(indices)} ({', '.join(modality) or 'text'})"
 
 
 class Builder:
@@ -63,6 +56,8 @@ class Builder:
         self._can_mask = can_mask
         self._has_media = rows.has_media
         self._stand_ins: dict[tuple[str, ...] | None, int | None] = {}
+        self._key = id(self)
+        _builders[self._key] = self
 
     def ids(self, index: int) -> list[int]:
         return [row for position in self.rows.members(index) for row in self.origins.of(position)]
@@ -73,7 +68,7 @@ class Builder:
 
     def __call__(self, slots: list[Slot]) -> tuple[Any, Tag]:
         started, tag = time.perf_counter(), Tag()
-        scratch.begin(samples=[slot.index for slot in slots])
+        scratch.begin(builder=self._key, samples=[slot.index for slot in slots])
         tag.bad = {slot.index: slot.known_bad for slot in slots if slot.known_bad}
         with journal.keep(self.purpose, share=not self._can_mask) as book:
             try:

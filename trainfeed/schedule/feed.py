@@ -10,8 +10,9 @@ import torch
 from trainfeed.errors import DataError
 from trainfeed.host import Host
 from trainfeed.schedule.batches import Tag
-from trainfeed.schedule.builder import Builder, GuardedCollator, Slots
+from trainfeed.schedule.builder import Builder, Slots
 from trainfeed.schedule.dealer import Dealer
+from trainfeed.schedule.guard import GuardedCollator
 
 _KEY = "trainfeed_feed"
 
@@ -58,7 +59,7 @@ class Feed:
             feed.builder = Builder(host.rows(base.dataset), origins, base.collate_fn, can_mask)
             vars(base).update(dataset=Slots(size), batch_sampler=feed.dealer, collate_fn=feed.builder)
         elif isinstance(base, torch.utils.data.DataLoader):
-            vars(base).update(collate_fn=GuardedCollator(base.collate_fn))
+            vars(base).update(collate_fn=GuardedCollator(base.collate_fn, can_mask and training))
         if getattr(base, "persistent_workers", False) and not training:
             vars(base)[_KEY] = feed
         return feed

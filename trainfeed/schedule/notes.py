@@ -1,19 +1,24 @@
 """What happened to a row."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from trainfeed.console import count
 from trainfeed.errors import VideoError
 from trainfeed.journal import Journal
 
 Action = Literal["dropped", "skipped", "cut", "repeated", "damaged"]
-_MAX_TEXT = 500
+_MAX_TEXT, _MAX_EXCERPT = 500, 200
 
 UNREADABLE = "unreadable video"
 OVER_LENGTH = "over the length limit"
 CUTS_MEDIA = "the length limit cuts through its media"
 INVALID = "invalid"
+
+
+class CutsMediaError(ValueError):
+    """What is left of the row has fewer tokens than its media need."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +35,20 @@ class Note:
     def of_error(cls, row: int | None, action: Action, error: BaseException) -> "Note":
         if isinstance(error, VideoError):
             return cls(row, action, UNREADABLE, str(error), error.source, bad=True)
+        if isinstance(error, CutsMediaError):
+            return cls(row, action, CUTS_MEDIA, str(error), bad=True)
         return cls(row, action, INVALID, f"{type(error).__name__}: {error}"[:_MAX_TEXT], bad=True)
 
     @property
     def why(self) -> str:
         return f"{self.reason}: {self.detail}" if self.detail else self.reason
+
+
+def excerpt_of(row: Any) -> str:
+    """Enough of a streamed row to search for it."""
+    turns = (row.get("messages") or row.get("_prompt")) if isinstance(row, Mapping) else None
+    said = [turn.get("content") for turn in turns or () if isinstance(turn, Mapping) and turn.get("role") != "system"]
+    return str(said[0] if said else row)[:_MAX_EXCERPT]
 
 
 def from_journal(row: int | None, journal: Journal) -> list[Note]:

@@ -53,7 +53,9 @@ class Plan:
         if self.batches == 0:
             raise ScheduleError(self._why_no_steps())
         if self.save_every_epochs and self.batches is None:
-            raise SettingsError("save_every_epochs cannot apply: a stream's epochs have no known length. Use save_steps.")
+            raise SettingsError(
+                "save_every_epochs cannot apply: a stream's epochs have no known length. Use save_steps."
+            )
         if self.save_every_epochs and self.save_strategy == "best":
             raise SettingsError("save_every_epochs cannot apply beside save_strategy: best. Remove one of them.")
 

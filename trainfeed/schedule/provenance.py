@@ -114,6 +114,11 @@ class Provenance:
     def remember(self, dataset: Any, origins: Origins, training: bool) -> None:
         self._datasets.append((dataset, origins, training))
 
+    def note_spread(self, before: Origins, after: Origins) -> None:
+        """A row that a map splits into several samples is not thereby repeated."""
+        (rows, times), (now, times_now) = (np.unique(o.ids, return_counts=True) for o in (before, after))
+        self.spread = np.union1d(self.spread, now[times_now > times[np.searchsorted(rows, now)]])
+
     def origins(self, dataset: Any, training: bool) -> Origins:
         """For a dataset of unknown making, rows are named by their place in it."""
         for known, origins, _ in self._datasets:

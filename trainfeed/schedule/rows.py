@@ -52,6 +52,10 @@ class Rows:
     def has_media(self) -> bool:
         return hasattr(self.base, "select_columns") and self._media is not None
 
+    @property
+    def has_videos(self) -> bool:
+        return self.has_media and "videos" in self._media.column_names
+
     def modality(self, index: int) -> tuple[str, ...]:
         if not self.has_media:
             return ()
@@ -59,6 +63,6 @@ class Rows:
         return tuple(name for name in table.column_names if any(table[name].to_pylist()))
 
     def videos(self, position: int) -> list[Any]:
-        if not self.has_media or "videos" not in self._media.column_names:
+        if not self.has_videos:
             return []
         return list(self._media[position]["videos"][0].as_py() or [])

@@ -28,7 +28,8 @@ class Window:
         """A collective. Under sequence or tensor parallelism, `copies` ranks in a row hold the same batches."""
         own = tags if ranks.rank() % copies == 0 else []
         mail = scratch.collect()
-        notes = [note for tag in own for note in tag.notes] + [Note(**m["note"]) for m in mail if "note" in m]
+        notes = [note for tag in own for note in tag.notes]
+        notes += dict.fromkeys(Note(**m["note"]) for m in mail if "note" in m)
         bad = [item for tag in own for item in tag.bad.items()]
         reads = [read for tag in own for read in tag.reads] + [Read(**m["read"]) for m in mail if "read" in m]
         weighty = sum(not tag.weightless for tag in own)

@@ -138,4 +138,6 @@ def _timed(
 
     timestamps = ticks.astype(np.float64) * unit.numerator / unit.denominator
     timestamps.flags.writeable = False  # shared by every reader of the cached index
-    return Index(timestamps, duration, Fraction(rate), picture, stream.codec_context.codec.canonical_name, packets, lost)
+    return Index(
+        timestamps, duration, Fraction(rate), picture, stream.codec_context.codec.canonical_name, packets, lost
+    )

@@ -1,0 +1,22 @@
+"""Where ms-swift keeps what we hook: in version 4, then in version 3."""
+
+from typing import Any
+
+from trainfeed import patching
+
+_HOMES = {
+    "template": ("swift.template.base", "swift.llm.template.base"),
+    "qwen_templates": ("swift.template.templates.qwen", "swift.llm.template.template.qwen"),
+    "vision": ("swift.template.vision_utils", "swift.llm.template.vision_utils"),
+    "preprocessor": ("swift.dataset.preprocessor.core", "swift.llm.dataset.preprocessor.core"),
+    "dataset_loader": ("swift.dataset.loader", "swift.llm.dataset.loader"),
+    "dataset_utils": ("swift.dataset.utils", "swift.llm.dataset.utils"),
+    "cached_datasets": ("swift.pipelines.utils", "swift.llm.infer.utils"),
+    "sft": ("swift.pipelines.train.sft", "swift.llm.train.sft"),
+    "shard": ("swift.dataloader.shard", "swift.llm.data_loader"),
+    "trainer_mixin": ("swift.trainers.mixin",),
+}
+
+
+def home(name: str) -> Any:
+    return patching.module(*_HOMES[name])

@@ -1,0 +1,1 @@
+"""Hooks in the libraries that both frameworks, and plain scripts, read and prepare video with."""

@@ -1,0 +1,1 @@
+"""Joins the schedule and the monitor to a `transformers.Trainer`."""

@@ -1,0 +1,1 @@
+"""Where a run's time goes: the measurements, the findings and the report."""

@@ -1,0 +1,50 @@
+"""How each framework spells the settings that the findings advise."""
+
+_TRAINER = {
+    "workers": "dataloader_num_workers: {}",
+    "prefetch": "dataloader_prefetch_factor: {}",
+    "fast": 'video_sampling="fast" in attach()',
+    "cache": "video_cache_dir=FOLDER in attach()",
+    "linear_patch_embedding": "linear_patch_embedding=True in attach()",
+    "batch": "raise per_device_train_batch_size and lower gradient_accumulation_steps by the same factor",
+    "recomputation": "gradient_checkpointing: false",
+    "attention": "attn_implementation: flash_attention_2 (or sdpa)",
+    "saves": "raise save_steps, or set save_only_model: true",
+    "evaluations": "raise eval_steps, or use a smaller evaluation set",
+    "map": "raise num_proc in the dataset's map, and keep its cache",
+    "frames": "fewer or smaller frames",
+}
+_SWIFT = {
+    **_TRAINER,
+    "fast": "TRAINFEED_VIDEO_SAMPLING=fast",
+    "cache": "TRAINFEED_VIDEO_CACHE_DIR=FOLDER",
+    "linear_patch_embedding": "TRAINFEED_LINEAR_PATCH_EMBEDDING=true",
+    "attention": "attn_impl: flash_attn (or sdpa)",
+    "map": "raise dataset_num_proc, set load_from_cache_file: true, and run `trainfeed prepare CONFIG` first",
+    "frames": "a lower FPS_MAX_FRAMES or VIDEO_MAX_TOKEN_NUM",
+}
+OPTIONS = {
+    "transformers": _TRAINER,
+    "LLaMA-Factory": {
+        **_TRAINER,
+        "fast": "trainfeed: {{video_sampling: fast}}",
+        "cache": "trainfeed: {{video_cache_dir: FOLDER}}",
+        "linear_patch_embedding": "trainfeed: {{linear_patch_embedding: true}}",
+        "recomputation": "disable_gradient_checkpointing: true",
+        "attention": "flash_attn: fa2 (or sdpa)",
+        "map": "raise preprocessing_num_workers, set overwrite_cache: false, and run `trainfeed prepare CONFIG` first",
+        "frames": "a lower video_maxlen or video_max_pixels",
+    },
+    "ms-swift": _SWIFT,
+    "Megatron-SWIFT": {
+        **_SWIFT,
+        "batch": "raise micro_batch_size and keep global_batch_size",
+        "recomputation": "recompute_granularity: selective",
+        "attention": "attention_backend: flash",
+        "saves": "raise save_steps, or set no_save_optim: true",
+    },
+}
+
+
+def spell(framework: str, option: str, *values: object) -> str:
+    return OPTIONS.get(framework, _TRAINER)[option].format(*values)

@@ -1,0 +1,112 @@
+"""Samples the first node's GPUs, CPU, memory and disks in the background. A source that fails leaves a gap."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from statistics import fmean
+from typing import Any
+
+import psutil
+
+from trainfeed import machine
+from trainfeed.store import Log
+
+Reading = dict[str, float]
+_GIB = 2**30
+_QUICK_SAMPLES, _QUICK_S, _STEADY_S = 60, 1.0, 5.0  # so that a short run has a chart too
+
+
+def _cpu() -> Reading:
+    shares = psutil.cpu_times_percent()
+    return {"cpu_idle": shares.idle, **({"iowait": shares.iowait} if hasattr(shares, "iowait") else {})}
+
+
+def _memory() -> Reading:
+    return {"memory_free_gib": machine.free_memory() / _GIB}
+
+
+class _Rate:
+    def __init__(self) -> None:
+        self._last: tuple[float, float] | None = None
+
+    def __call__(self, name: str, total_bytes: float) -> Reading:
+        last, self._last = self._last, (time.monotonic(), total_bytes)
+        return {} if last is None else {name: (total_bytes - last[1]) / (self._last[0] - last[0]) / 1e6}
+
+
+class Gpus:
+    """The GPUs of this node's ranks, by UUID, since NVML ignores CUDA_VISIBLE_DEVICES."""
+
+    def __init__(self, nvml: Any, uuids: list[str]) -> None:
+        nvml.nvmlInit()
+        self._nvml = nvml
+        self._handles = [nvml.nvmlDeviceGetHandleByUUID(uuid) for uuid in uuids]
+
+    def use(self) -> Reading:
+        return {"gpu_use": fmean(self._nvml.nvmlDeviceGetUtilizationRates(gpu).gpu for gpu in self._handles)}
+
+    def memory(self) -> Reading:
+        fullest = max(map(self._nvml.nvmlDeviceGetMemoryInfo, self._handles), key=lambda info: info.used / info.total)
+        return {"gpu_memory_gib": fullest.used / _GIB, "gpu_total_gib": fullest.total / _GIB}
+
+    def power(self) -> Reading:
+        return {"gpu_power_w": fmean(map(self._nvml.nvmlDeviceGetPowerUsage, self._handles)) / 1000}
+
+
+def gpu_sources(device: Any) -> list[Callable[[], Reading]]:
+    with contextlib.suppress(Exception):
+        if device.type == "cuda":
+            import pynvml
+            import torch
+
+            own = (
+                range(min(machine.local_ranks(), torch.cuda.device_count())) if machine.local_ranks() > 1 else [device]
+            )
+            gpus = Gpus(pynvml, [f"GPU-{torch.cuda.get_device_properties(gpu).uuid}" for gpu in own])
+            return [gpus.use, gpus.memory, gpus.power]
+    return []
+
+
+class Sampler:
+    def __init__(self, log: Log, step: Callable[[], int], more: list[Callable[[], Reading]]) -> None:
+        self._log = log
+        self._step = step
+        self._swap_rate, self._disk_rate = _Rate(), _Rate()
+        self._sources = [_cpu, _memory, self._swap, self._disk, *more]
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="trainfeed-resources", daemon=True)
+
+    def _swap(self) -> Reading:
+        swap = psutil.swap_memory()
+        return {
+            "swap_gib": swap.used / _GIB,
+            "swap_total_gib": swap.total / _GIB,
+            **self._swap_rate("swap_mb_s", swap.sin),
+        }
+
+    def _disk(self) -> Reading:
+        counters = psutil.disk_io_counters()
+        return self._disk_rate("disk_read_mb_s", counters.read_bytes) if counters else {}
+
+    def read(self) -> Reading:
+        reading: Reading = {}
+        for source in self._sources:
+            with contextlib.suppress(Exception):
+                reading.update(source())
+        return {name: round(value, 2) for name, value in reading.items()}
+
+    def _run(self) -> None:
+        self.read()  # rates and CPU shares are differences
+        taken = 0
+        while not self._stopped.wait(_QUICK_S if taken < _QUICK_SAMPLES else _STEADY_S):
+            self._log.append([{"step": self._step(), "time": round(time.time(), 1), **self.read()}])
+            taken += 1
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._thread.is_alive():
+            self._thread.join(1)

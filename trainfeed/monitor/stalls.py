@@ -1,0 +1,66 @@
+"""Says what a rank and its workers are doing when no step ends for far longer than usual."""
+
+import os
+import statistics
+import threading
+import time
+from collections import deque
+from typing import Any
+
+import psutil
+
+from trainfeed import console, scratch
+from trainfeed.schedule.builder import name_samples
+
+FIRST_STEP_S = 600.0  # kernels compile and workers start
+LEAST_S = 60.0
+TIMES_USUAL = 10
+POLL_S = 5.0
+
+
+class Watchdog:
+    """One on every rank, and it uses no collective: a stalled rank would not answer."""
+
+    def __init__(self, rank: int) -> None:
+        self.doing = "starting"
+        self._rank = rank
+        self._recent: deque[float] = deque(maxlen=25)
+        self._moved_at = time.monotonic()
+        self._patience = FIRST_STEP_S
+        self._stopped = threading.Event()
+
+    def moved(self, step_s: float | None = None) -> None:
+        if step_s is not None:
+            self._recent.append(step_s)
+        self._moved_at = time.monotonic()
+        if self._recent:
+            self._patience = max(LEAST_S, TIMES_USUAL * statistics.median_low(self._recent))
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="trainfeed-stalls", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(POLL_S):
+            if (stalled := time.monotonic() - self._moved_at) > self._patience:
+                self._patience = 2 * stalled
+                self._tell(stalled)
+
+    @console.never_fatal
+    def _tell(self, stalled: float) -> None:
+        lines = [f"No step has ended for {console.seconds(stalled)}. Rank {self._rank} is {self.doing}."]
+        for activity in scratch.activities():
+            is_worker = activity["pid"] != os.getpid()
+            if psutil.pid_exists(activity["pid"]) and (is_worker or activity.get("samples")):
+                who = f"worker {activity['pid']}" if is_worker else "its main process"
+                lines.append(f"  rank {self._rank}, {who}: {self._describe(activity)}")
+        console.say(*lines, every_rank=True)
+
+    def _describe(self, activity: dict[str, Any]) -> str:
+        if not activity.get("samples"):
+            return f"reading video {activity['video']!r}" if activity.get("video") else "idle"
+        samples = activity["samples"] if activity.get("sample") is None else [activity["sample"]]
+        video = f", video {activity['video']!r}" if activity.get("video") else ""
+        return f"{name_samples(activity['builder'], samples)}{video}, for {console.seconds(time.time() - activity['since'])}"

@@ -1,0 +1,1 @@
+"""The frameworks' dataset maps, run so that no row leaves without a note."""
