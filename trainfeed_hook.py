@@ -70,6 +70,14 @@ def _add_key(parser: "Any") -> None:
         print(f"trainfeed cannot hook into LLaMA-Factory: {error!r}", file=sys.stderr)
 
 
+def _refuse_v1(parser: "Any") -> None:
+    from llamafactory_ext.key import refuse_v1
+
+    refuse_v1(parser)
+
+
 def start() -> None:
     if os.environ.get("TRAINFEED_NO_HOOK", "0").lower() in ("", "0", "false"):
         when_imported("llamafactory.hparams.parser", _add_key)
+        if os.environ.get("USE_V1"):
+            when_imported("llamafactory.v1.config.arg_parser", _refuse_v1)

@@ -9,18 +9,19 @@ from llamafactory_ext import tokenized
 from llamafactory_ext.encoding import Encoding
 from llamafactory_ext.pretraining import Packer, Pretraining
 from trainfeed import patching
+from trainfeed.host import Host
 from trainfeed.monitor import phases
 from trainfeed.preprocess.traced import TracedMap
 from trainfeed.schedule.files import DataSource
-from trainfeed.schedule.provenance import ROW, Origins, Provenance, column, has_ids
+from trainfeed.schedule.provenance import ROW, Origins, column, has_ids
 from trainfeed.settings import Settings
 
 Original = Callable[..., Any]
 
 
 class DatasetHooks:
-    def __init__(self, provenance: Provenance, settings: Settings) -> None:
-        self.provenance = provenance
+    def __init__(self, host: Host, settings: Settings) -> None:
+        self.host, self.provenance = host, host.provenance
         self.lists_all_errors = False
         self._settings = settings
         self._streams = False

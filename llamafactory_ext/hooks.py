@@ -49,15 +49,14 @@ def switch_on(settings: Settings, given: Any, model: Any, data: Any, training: A
         [name for name in (tuning.WORKERS, tuning.PREFETCH) if name not in names],
         {**vars(model), **vars(data), **vars(finetuning)},
     )
-    current = DatasetHooks(host.provenance, settings)
+    current = DatasetHooks(host, settings)
     current.install()
     loader = patching.module("llamafactory.model.loader")
     patching.wrap(loader, "patch_model", _mend_patch_embedding)
     patching.wrap_everywhere(loader, "load_model", phases.timed("model_load"))
     if not own_loop:
         attach_to_every_trainer(host)
-    notes = [f"{own_loop} has its own loop: it gets the reader, but no plan, ledger or timing"] if own_loop else []
-    activation.announce(f"{NAME} {patching.version_of('llamafactory')}", *notes)
+    activation.announce(f"{NAME} {patching.version_of('llamafactory')}", own_loop)
 
 
 def _mend_patch_embedding(original: Callable[..., Any], /, model: Any, *args: Any, **kwargs: Any) -> Any:

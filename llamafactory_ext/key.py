@@ -53,3 +53,14 @@ def settings_from(value: Any) -> Settings | None:
     except ValueError:
         raise SettingsError(f"{KEY} must be true, false or a mapping of settings; got {value!r}.") from None
     return Settings.load(value if isinstance(value, Mapping) else None) if is_on else None
+
+
+def refuse_v1(parser_module: Any) -> None:
+    def parse(original: Callable[..., Any], parser: Any, /, args: Any, *rest: Any, **kwargs: Any) -> Any:
+        if settings_from(args.get(KEY)):
+            raise SettingsError(
+                "trainfeed cannot apply to LLaMA-Factory v1. Unset USE_V1, or remove the trainfeed key."
+            )
+        return original(parser, {name: value for name, value in args.items() if name != KEY}, *rest, **kwargs)
+
+    patching.wrap(parser_module.HfArgumentParser, "parse_dict", parse, permanent=True)

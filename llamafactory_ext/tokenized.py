@@ -1,4 +1,4 @@
-"""The record that trainfeed keeps in a `tokenized_path`: what its video tokens rest on, and where its rows came from."""
+"""What trainfeed records in a `tokenized_path`: what its video tokens rest on, and where its rows came from."""
 
 from pathlib import Path
 from typing import Any

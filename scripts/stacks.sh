@@ -2,7 +2,7 @@
 # shellcheck shell=bash
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 
-STACKS=(llamafactory swift old oldest)
+STACKS=(llamafactory swift old oldest newest)
 VENVS=$PWD/.venvs
 UV=$VENVS/torch/bin/uv
 PYTHON=${PYTHON:-$(command -v python3.11 || command -v python3)}
@@ -15,7 +15,7 @@ install_torch() {
   fi
   echo "Installing torch (several GB, once)"
   "$PYTHON" -m venv "$VENVS/torch"
-  "$VENVS/torch/bin/pip" install --quiet --no-compile uv -r requirements/torch.txt
+  "$VENVS/torch/bin/pip" install --quiet --no-compile --disable-pip-version-check uv -r requirements/torch.txt
   cp requirements/torch.txt "$VENVS/torch/installed.txt"
 }
 

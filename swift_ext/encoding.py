@@ -47,7 +47,7 @@ class Preprocessing(Step):
 
 
 def note_cut(original: Original, template: Any, /, input_ids: list[int], *args: Any, **kwargs: Any) -> Any:
-    """Truncation spares media tokens, but not the markers and timestamps among them, without which they mean nothing."""
+    """Truncation spares media tokens, but not the markers and timestamps among them, which they need."""
     result = original(template, input_ids, *args, **kwargs)
     kept, detail = result[0], f"{len(input_ids):,} tokens, and max_length is {template.max_length:,}"
     placeholders = set(template.placeholder_tokens)
@@ -62,7 +62,7 @@ def note_cut(original: Original, template: Any, /, input_ids: list[int], *args: 
 
 
 def keep_few_logits(original: Original, trainer: Any, /, inputs: Any) -> Any:
-    """To ms-swift a filler, which has no label, starts at position 0. It would then compute every logit of the batch."""
+    """To ms-swift a filler, which has no label, starts at position 0. It would then compute every logit."""
     labels = inputs["labels"]
     if len(labels) == 1 or labels.dim() != 2:
         return original(trainer, inputs)

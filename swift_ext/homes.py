@@ -13,6 +13,7 @@ _HOMES = {
     "dataset_utils": ("swift.dataset.utils", "swift.llm.dataset.utils"),
     "cached_datasets": ("swift.pipelines.utils", "swift.llm.infer.utils"),
     "sft": ("swift.pipelines.train.sft", "swift.llm.train.sft"),
+    "rlhf": ("swift.pipelines.train.rlhf", "swift.llm.train.rlhf"),
     "shard": ("swift.dataloader.shard", "swift.llm.data_loader"),
     "trainer_mixin": ("swift.trainers.mixin",),
 }

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from swift_ext import encoding, helpers, video
+from swift_ext import encoding, helpers, megatron, video
 from swift_ext.data import DatasetHooks
 from swift_ext.homes import home
 from swift_ext.host import SwiftHost
@@ -31,9 +31,12 @@ def install(settings: Settings) -> None:
 def switch_on(settings: Settings, args: Any) -> None:
     """In the main process, before the arguments have their derived values."""
     global current
-    is_megatron, is_ppo = hasattr(args, "micro_batch_size"), getattr(args, "rlhf_type", None) == "ppo"
-    if is_ppo:
-        settings.refuse(TRAINER_SETTINGS, "PPO has a training loop of its own")
+    is_megatron = hasattr(args, "micro_batch_size")
+    own_loop = "PPO" if getattr(args, "rlhf_type", None) == "ppo" else None
+    if is_megatron and not hasattr(args, "callbacks"):
+        own_loop = "Megatron-SWIFT before version 4"
+    if own_loop:
+        settings.refuse(TRAINER_SETTINGS, f"{own_loop} has a training loop of its own")
     activation.activate(__name__, settings)
 
     unset = [name for name in (tuning.WORKERS, tuning.PREFETCH) if getattr(args, name, 0) is None]
@@ -43,15 +46,12 @@ def switch_on(settings: Settings, args: Any) -> None:
     patching.wrap(pipeline, "_prepare_dataset", phases.timed("dataset_map"))
     patching.wrap(pipeline, "_prepare_model_tokenizer", phases.timed("model_load"))
     patching.wrap(pipeline, "_prepare_template", _tell_if_unserved)
-    notes = ["PPO has its own loop: it gets the reader, but no plan, ledger or timing"] if is_ppo else []
-    if is_megatron:
-        from swift_ext import megatron
-
-        notes += megatron.install(settings, host, args)
-    elif not is_ppo:
+    if is_megatron and not own_loop:
+        megatron.install(settings, host)
+    elif not own_loop:
         attach_to_every_trainer(host)
         patching.wrap(home("trainer_mixin").SwiftMixin, "prepare_logits_to_keep", encoding.keep_few_logits)
-    activation.announce(f"{host.name} {patching.version_of('swift')}", *notes)
+    activation.announce(f"{host.name} {patching.version_of('swift')}", own_loop)
 
 
 def _tell_if_unserved(original: Any, pipeline: Any, /) -> None:

@@ -1,4 +1,4 @@
-"""Waits for ms-swift's arguments. `model_kwargs` can hold settings, and it reaches the environment after plugins load."""
+"""Waits for ms-swift's arguments. Settings in `model_kwargs` reach the environment only after plugins load."""
 
 import os
 from collections.abc import Callable

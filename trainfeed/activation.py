@@ -76,7 +76,7 @@ def _arrive(hooks: str, key: str) -> Token:
     return Token()
 
 
-def announce(framework: str, *notes: str) -> None:
+def announce(framework: str, own_loop: str | None = None) -> None:
     active = settings()
     reader = "the framework's own reader"
     if video := active.video:
@@ -88,5 +88,5 @@ def announce(framework: str, *notes: str) -> None:
         f"trainfeed {__version__} is on, in {framework}",
         f"  video: {reader}",
         f"  other settings: {others or 'the defaults'}",
-        *(f"  {note}" for note in notes),
+        *[f"  {own_loop} has a loop of its own: it gets the reader, but no plan, ledger or timing"] * bool(own_loop),
     )

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 T = TypeVar("T")
 
@@ -22,10 +24,22 @@ def numbers(own: Sequence[float], device: Any) -> list[list[float]]:
     if world() == 1:
         return [[value] for value in own]
     # Integers, because not every accelerator has float64, and float32 cannot count tokens.
-    sent = torch.tensor([round(value * 1e6) for value in own], device="cpu" if dist.get_backend() == "gloo" else device)
+    sent = torch.tensor([round(value * 1e6) for value in own], device=_place(device))
     received = sent.new_empty(world(), len(own))
     dist.all_gather(list(received), sent)
     return [[value / 1e6 for value in column] for column in received.T.tolist()]
+
+
+def summed(own: NDArray[np.int32], device: Any) -> NDArray[np.int32]:
+    if world() == 1:
+        return own
+    total = torch.from_numpy(own).to(_place(device), copy=True)
+    dist.all_reduce(total)
+    return np.asarray(total.cpu())
+
+
+def _place(device: Any) -> Any:
+    return "cpu" if dist.get_backend() == "gloo" else device
 
 
 def joined(own: list[T]) -> list[T]:

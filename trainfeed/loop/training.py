@@ -50,12 +50,8 @@ class Training(transformers.TrainerCallback):
             undo.enter_context(patching.wrapped(transformers.trainer, "skip_first_batches", legacy.skip_first_batches))
             callbacks.insert(0, self)  # first, so that the others' time counts as other
             undo.callback(callbacks.remove, self)
-            try:
+            with self.monitor.watching():
                 yield
-            except BaseException as error:
-                self.monitor.end(error)
-                raise
-            self.monitor.end(None)
 
     def _adopt(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
         if hasattr(self, "schedule"):  # a callback that wants a loader of its own

@@ -27,11 +27,13 @@ class StepClock:
     def begin_fetch(self) -> None:
         self._fetch_began = time.perf_counter()
 
-    def end_fetch(self, waits: Sequence[float], totals: Mapping[str, float]) -> None:
-        """Call once every rank has its batches."""
+    def end_fetch(self, waits: Sequence[float], totals: Mapping[str, float], is_interleaved: bool) -> None:
+        """Call once every rank has its batches: at the end of the step, if it fetches them as it computes."""
         self._fetch_ended = time.perf_counter()
         # What a rank waited while this one was still saving or logging held nobody up.
         wait = min(max(waits), self._fetch_ended - self._fetch_began)
+        if is_interleaved:
+            self._fetch_ended = self._fetch_began + wait
         self._fetched = {
             "data_wait_s": wait,
             "data_wait_mean_s": min(fmean(waits), wait),

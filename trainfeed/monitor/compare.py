@@ -35,3 +35,11 @@ def step_parts(first: Record, second: Record) -> list[tuple[str, str, str, str]]
                 (label, seconds(before), seconds(after), change + (f" ({after / before - 1:+.0%})" if before else ""))
             )
     return rows
+
+
+def describe(first: Record, second: Record) -> list[str]:
+    changed = [f"  {name}: {before} -> {after}" for name, before, after in differences(first, second)]
+    parts = [
+        f"  {label:12}{before:>9} -> {after:>9}  {change}" for label, before, after, change in step_parts(first, second)
+    ]
+    return ["Settings that differ", *(changed or ["  none"]), "A mean step", *(parts or ["  was not timed"])]

@@ -70,11 +70,11 @@ class Monitor:
         self.clock.begin_fetch()
 
     @never_fatal
-    def end_fetch(self, window: Window, model: Any = None) -> None:
+    def end_fetch(self, window: Window, model: Any = None, is_interleaved: bool = False) -> None:
         """With a model, its vision tower is timed on a few steps."""
         if not self.is_timing:
             return
-        self.clock.end_fetch(window.waits, window.totals)
+        self.clock.end_fetch(window.waits, window.totals, is_interleaved)
         self.watchdog.doing = "computing"
         if window.reads:
             rounded = (
@@ -140,8 +140,18 @@ class Monitor:
         if self._writes:
             self._write_report()
 
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around the loop, however it ends."""
+        try:
+            yield
+        except BaseException as error:
+            self._end(error)
+            raise
+        self._end(None)
+
     @never_fatal
-    def end(self, error: BaseException | None) -> None:
+    def _end(self, error: BaseException | None) -> None:
         self.watchdog.stop()
         if self._sampler:
             self._sampler.stop()

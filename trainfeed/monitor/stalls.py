@@ -63,4 +63,5 @@ class Watchdog:
             return f"reading video {activity['video']!r}" if activity.get("video") else "idle"
         samples = activity["samples"] if activity.get("sample") is None else [activity["sample"]]
         video = f", video {activity['video']!r}" if activity.get("video") else ""
-        return f"{name_samples(activity['builder'], samples)}{video}, for {console.seconds(time.time() - activity['since'])}"
+        spent = console.seconds(time.time() - activity["since"])
+        return f"{name_samples(activity['builder'], samples)}{video}, for {spent}"

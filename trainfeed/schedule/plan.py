@@ -12,8 +12,13 @@ from trainfeed.console import count
 from trainfeed.errors import ScheduleError, SettingsError
 from trainfeed.schedule.layout import Layout, ceil_div
 
-_LISTED_SAVES = 1000
+LISTED_SAVES = 1000
 _PRINTED_SAVES = 12
+
+
+def list_saves(saves: list[int]) -> str:
+    shown = saves if len(saves) <= _PRINTED_SAVES else [*saves[: _PRINTED_SAVES - 2], "...", saves[-1]]
+    return f"{count(len(saves), 'save')}, at step {', '.join(map(str, shown))}"
 
 
 @dataclass(frozen=True)
@@ -133,7 +138,7 @@ class Plan:
             **{field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "layout"},
             **{name: layout and getattr(layout, name) for name in ("samples", "drop_last", "padding", "dropped")},
             **{name: getattr(self, name) for name in derived},
-            "saves": list(itertools.islice(self.saves(), _LISTED_SAVES)),
+            "saves": list(itertools.islice(self.saves(), LISTED_SAVES)),
         }
 
     def describe(self, padding_repeats: bool = False) -> list[str]:
@@ -169,8 +174,7 @@ class Plan:
         saves = list(self.saves())
         if not saves:
             return ["no checkpoints"]
-        shown = saves if len(saves) <= _PRINTED_SAVES else [*saves[: _PRINTED_SAVES - 2], "...", saves[-1]]
-        lines = [f"{count(len(saves), 'save')}, at step {', '.join(map(str, shown))}"]
+        lines = [list_saves(saves)]
         removed = [
             step
             for step in (saves[: -self.save_total_limit] if self.save_total_limit else [])

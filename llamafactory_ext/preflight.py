@@ -1,0 +1,64 @@
+"""Loads a config's data as `llamafactory-cli train` would, with no weights and no GPU."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from llamafactory_ext import hooks, tokenized
+from llamafactory_ext.key import KEY, add_key, settings_from
+from trainfeed import activation, machine, patching
+from trainfeed.preflight.job import Job
+from trainfeed.schedule.layout import Layout
+from trainfeed.schedule.plan import Plan
+
+_NEEDS_A_GPU_OR_A_MODEL = (
+    *("deepspeed", "fsdp", "fsdp_config", "bf16", "fp16", "fp8", "pure_bf16", "tf32", "ddp_backend", "optim"),
+    *("use_unsloth", "enable_liger_kernel", "resume_from_checkpoint", "use_swanlab", "push_to_hub"),
+)
+
+
+def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Job:
+    parser = patching.module("llamafactory.hparams.parser")
+    add_key(parser)
+    with patching.replaced(sys, "argv", ["train", str(path), *overrides]):
+        given = parser.read_args()
+    config = {name: value for name, value in given.items() if name not in _NEEDS_A_GPU_OR_A_MODEL}
+    config.update(use_cpu=True, output_dir=folder, report_to="none", log_level="error")
+    config[KEY] = config[KEY] if settings_from(config.get(KEY)) else True
+    if streams := config.get("streaming"):
+        config.update(streaming=False, val_size=int(config.get("val_size") or 0))
+    path_given = config.get("tokenized_path")
+    from_disk = bool(path_given) and patching.module("llamafactory.data.loader").has_tokenized_data(path_given)
+    if only_checks and not from_disk:
+        config.update(overwrite_cache=True, tokenized_path=None, preprocessing_num_workers=machine.cores())
+    model_args, data_args, training_args, finetuning_args, _ = parser.get_train_args(config)
+    hooks.current.lists_all_errors = only_checks
+
+    data = patching.module("llamafactory.data")
+    tools = patching.module("llamafactory.model").load_tokenizer(model_args)
+    template = data.get_template_and_fix_tokenizer(tools["tokenizer"], data_args)
+    stage = "rm" if finetuning_args.stage == "dpo" else finetuning_args.stage
+    datasets = tokenized.splits(data.get_dataset(template, model_args, data_args, training_args, stage, **tools))
+
+    def read_videos(sample: Any) -> None:
+        if videos := sample.get("videos"):
+            template.mm_plugin._get_mm_inputs([], videos, [], tools["processor"])
+
+    def plan(ranks: int) -> Plan:
+        settings = activation.settings()
+        drop_last = training_args.dataloader_drop_last if settings.drop_last is None else settings.drop_last
+        layout = (
+            None
+            if streams
+            else Layout(len(datasets["train"]), ranks, training_args.per_device_train_batch_size, drop_last)
+        )
+        return Plan.of(training_args, layout, layout and layout.batches, ranks, settings.save_every_epochs)
+
+    reuse = (
+        "streaming: false"
+        if streams
+        else "overwrite_cache: false"
+        if data_args.overwrite_cache and not path_given
+        else None
+    )
+    return Job(hooks.current.host, datasets, read_videos, plan, reuse, from_disk)

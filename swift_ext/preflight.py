@@ -1,0 +1,98 @@
+"""Loads a config's data as `swift sft` would, with no weights and no GPU."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from swift_ext import hooks
+from swift_ext.homes import home
+from swift_ext.megatron_plan import MegatronPlan
+from swift_ext.register import PLUGIN
+from trainfeed import activation, machine, patching
+from trainfeed.preflight.job import Described, Job, read_config
+from trainfeed.schedule.layout import Layout
+from trainfeed.schedule.plan import Plan
+
+_NEEDS_A_GPU_OR_A_MODEL = (
+    *("deepspeed", "fsdp", "fsdp_config", "tf32", "ddp_backend", "optim", "sequence_parallel_size", "use_liger_kernel"),
+    *("resume_from_checkpoint", "push_to_hub", "use_ray", "logging_dir", "callbacks"),
+)
+_PAIRED = ("dpo", "orpo", "simpo", "cpo", "kto", "rm")
+
+
+def _as_arguments(config: dict[str, Any], folder: str) -> list[str]:
+    """Through ms-swift's own reader, which also applies the ENV block."""
+    file, main = Path(folder) / "config.json", patching.module("swift.cli.main")
+    file.write_text(json.dumps(config, default=str))
+    arguments = [str(file)] if hasattr(main, "parse_yaml_args") else ["--config", str(file)]
+    (getattr(main, "parse_yaml_args", None) or main.prepare_config_args)(arguments)
+    return arguments
+
+
+def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Job:
+    given = read_config(path)
+    kind = home("rlhf").SwiftRLHF if given.get("rlhf_type") in _PAIRED else home("sft").SwiftSft
+    is_megatron = bool({"micro_batch_size", "global_batch_size"} & set(given))
+    config = {name: value for name, value in given.items() if name not in _NEEDS_A_GPU_OR_A_MODEL and value is not None}
+    if is_megatron or given.get("rlhf_type") not in (None, *_PAIRED):  # their rows are read as for `swift sft`
+        known = {field.name for field in dataclasses.fields(kind.args_class)} | {"ENV"}
+        config = {name: value for name, value in config.items() if name in known}
+        config.setdefault("attn_impl", "flash_attn")
+    plugins = config.get("external_plugins") or []
+    config.update(use_cpu=True, bf16=False, fp16=False, output_dir=folder, report_to="none", streaming=False)
+    config["external_plugins"] = [*([plugins] if isinstance(plugins, str) else plugins), str(PLUGIN)]
+    if only_checks:
+        config.update(load_from_cache_file=False, dataset_num_proc=machine.cores(), strict=False)
+
+    pipeline = kind.__new__(kind)
+    super(home("sft").SwiftSft, pipeline).__init__(_as_arguments(config, folder) + overrides)
+    args, pipeline.train_msg = pipeline.args, {}
+    needs_model = getattr(args.template_meta.template_cls, "use_model", False)
+    with torch.device("meta"):
+        home("sft").SwiftSft._prepare_model_tokenizer(
+            pipeline, **{"return_dummy_model": True} if needs_model else {"load_model": False}
+        )
+    pipeline._prepare_template()
+    with patching.replaced(pipeline, "_show_dataset", lambda *_: None):
+        train, evaluation = pipeline._prepare_dataset()
+
+    def plan(ranks: int) -> Described:
+        settings, training = activation.settings(), args.training_args
+        if is_megatron:
+            return _megatron_plan(
+                given, None if given.get("streaming") else len(train), ranks, settings.save_every_epochs
+            )
+        ranks = max(ranks // given.get("sequence_parallel_size", 1), 1)
+        drop_last = training.dataloader_drop_last if settings.drop_last is None else settings.drop_last
+        strided = given.get("rlhf_type") in (None, "dpo")
+        layout = (
+            None
+            if given.get("streaming")
+            else Layout(len(train), ranks, training.per_device_train_batch_size, drop_last, strided)
+        )
+        return Plan.of(training, layout, layout and layout.batches, ranks, settings.save_every_epochs)
+
+    reuse = (
+        "streaming: false"
+        if given.get("streaming")
+        else None
+        if args.load_from_cache_file
+        else "load_from_cache_file: true"
+    )
+    has_evaluation = evaluation is not None and not getattr(args, "predict_with_generate", False)
+    return Job(hooks.current, {"train": train, **({"eval": evaluation} if has_evaluation else {})}, None, plan, reuse)
+
+
+def _megatron_plan(config: dict[str, Any], samples: int | None, ranks: int, every: float | None) -> MegatronPlan:
+    for name in ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"):
+        ranks = max(ranks // config.get(name, 1), 1)
+    each_epoch = config.get("save_strategy") == "epoch"
+    batches = config.get("micro_batch_size", 1), config.get("global_batch_size", 16)
+    save_steps = None if each_epoch else config.get("save_steps", 500)
+    plan = MegatronPlan(samples, ranks, *batches, config.get("train_iters") or 0, save_steps, each_epoch, every)
+    if samples and (epochs := config.get("num_train_epochs")):
+        return dataclasses.replace(plan, total_steps=plan.epoch_samples * epochs // plan.step_samples)
+    return plan

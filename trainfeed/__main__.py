@@ -1,0 +1,3 @@
+from trainfeed.cli import main
+
+raise SystemExit(main())

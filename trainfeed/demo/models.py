@@ -1,0 +1,116 @@
+"""Tiny Qwen models with random weights, built offline. They load in transformers 4 and 5."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+from tokenizers import pre_tokenizers
+
+Kind = Literal["text", "qwen3vl", "qwen25vl"]
+
+_SPECIAL = [
+    f"<|{name}|>"
+    for name in (
+        *("endoftext", "im_start", "im_end", "object_ref_start", "object_ref_end", "box_start", "box_end"),
+        *("quad_start", "quad_end", "vision_start", "vision_end", "vision_pad", "image_pad", "video_pad"),
+    )
+]
+_QWEN_FIRST_SPECIAL = 151643  # ms-swift's templates hold Qwen's media token ids as constants
+_CHAT = (
+    "{% for m in messages %}<|im_start|>{{ m['role'] }}\n"
+    "{% if m['content'] is string %}{{ m['content'] }}{% else %}{% for c in m['content'] %}"
+    "{% if c['type'] == 'image' %}<|vision_start|><|image_pad|><|vision_end|>"
+    "{% elif c['type'] == 'video' %}<|vision_start|><|video_pad|><|vision_end|>"
+    "{% else %}{{ c['text'] }}{% endif %}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_IS_V5 = int(transformers.__version__.split(".")[0]) >= 5
+
+
+def _tokenizer(folder: Path, first_special: int) -> Any:
+    """One token a byte, so that a test can count them."""
+    vocabulary = {char: at for at, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    vocabulary.update({f"_{at}": at for at in range(256, first_special)})
+    vocabulary.update({token: first_special + at for at, token in enumerate(_SPECIAL)})
+    (folder / "vocab.json").write_text(json.dumps(vocabulary))
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    special = {
+        "unk_token": None,
+        "eos_token": "<|im_end|>",
+        "pad_token": "<|endoftext|>",
+        "additional_special_tokens": _SPECIAL[1:],
+    }
+    tokenizer = transformers.Qwen2TokenizerFast.from_pretrained(folder, model_max_length=131072, **special)
+    tokenizer.chat_template = _CHAT
+    return tokenizer
+
+
+def make_model(kind: Kind, folder: Path, real_token_ids: bool = True) -> Path:
+    """Without `real_token_ids` the vocabulary is 270 tokens, which is much quicker, but ms-swift cannot show it video."""
+    torch.manual_seed(0)
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer = _tokenizer(folder, _QWEN_FIRST_SPECIAL if real_token_ids and kind != "text" else 256)
+    token = tokenizer.convert_tokens_to_ids
+    text = {"vocab_size": len(tokenizer), "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    text.update(num_attention_heads=2, num_key_value_heads=1, max_position_embeddings=131072, tie_word_embeddings=True)
+    text.update(
+        bos_token_id=token("<|endoftext|>"), eos_token_id=token("<|im_end|>"), pad_token_id=token("<|endoftext|>")
+    )
+    if kind == "text":
+        model, processor = transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**text)), tokenizer
+    else:
+        ids = {f"{name}_token_id": token(f"<|{name}_pad|>") for name in ("image", "video")}
+        ids.update(
+            {f"{name}_token_id": token(f"<|{name}|>") for name in ("vision_start", "vision_end")},
+            tie_word_embeddings=True,
+        )
+        vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 32}
+        model, processor = (_qwen3vl if kind == "qwen3vl" else _qwen25vl)(text, vision, ids, tokenizer)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def _rope(**more: Any) -> dict[str, Any]:
+    rope = {"rope_type": "default", "mrope_section": [4, 2, 2], **more}
+    return {"rope_parameters": {**rope, "rope_theta": 1e6}} if _IS_V5 else {"rope_scaling": rope, "rope_theta": 1e6}
+
+
+def _size(shortest: int, longest: int) -> dict[str, Any]:
+    return {"size": {"shortest_edge": shortest, "longest_edge": longest}}
+
+
+def _qwen3vl(text: dict[str, Any], vision: dict[str, Any], ids: dict[str, Any], tokenizer: Any) -> tuple[Any, Any]:
+    config = transformers.Qwen3VLConfig(
+        text_config={**text, "head_dim": 16, **_rope(mrope_interleaved=True)},
+        vision_config={**vision, "patch_size": 16, "num_position_embeddings": 64, "deepstack_visual_indexes": [0]},
+        **ids,
+    )
+    patches = {
+        "patch_size": 16,
+        "temporal_patch_size": 2,
+        "merge_size": 2,
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+    }
+    return transformers.Qwen3VLForConditionalGeneration(config), transformers.Qwen3VLProcessor(
+        image_processor=transformers.Qwen2VLImageProcessor(**_size(65536, 16777216), **patches),
+        video_processor=transformers.Qwen3VLVideoProcessor(**_size(4096, 25165824), **patches),
+        tokenizer=tokenizer,
+        chat_template=_CHAT,
+    )
+
+
+def _qwen25vl(text: dict[str, Any], vision: dict[str, Any], ids: dict[str, Any], tokenizer: Any) -> tuple[Any, Any]:
+    text = {**text, **_rope()}
+    config = transformers.Qwen2_5_VLConfig(
+        vision_config={**vision, "fullatt_block_indexes": [1], "tokens_per_second": 2},
+        **({"text_config": text, **ids} if _IS_V5 else {**text, **ids}),
+    )
+    parts = {"image_processor": transformers.Qwen2VLImageProcessor(**_size(3136, 12845056))}
+    if hasattr(transformers, "Qwen2VLVideoProcessor"):
+        parts["video_processor"] = transformers.Qwen2VLVideoProcessor(**_size(3136, 12845056))
+    processor = transformers.Qwen2_5_VLProcessor(**parts, tokenizer=tokenizer, chat_template=_CHAT)
+    return transformers.Qwen2_5_VLForConditionalGeneration(config), processor

@@ -1,0 +1,1 @@
+"""`trainfeed check` and `trainfeed prepare`: a run's data, without its model."""
