@@ -2,6 +2,7 @@
 # shellcheck shell=bash
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 
+unset PYTHONDONTWRITEBYTECODE # without bytecode, each start of a framework takes four times as long
 STACKS=(llamafactory swift old oldest newest)
 VENVS=$PWD/.venvs
 UV=$VENVS/torch/bin/uv

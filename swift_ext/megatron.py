@@ -188,9 +188,9 @@ class MegatronRun:
                     for row in self._builder.ids(sample)
                 ]
         self._ledger.record(notes, epoch=epoch + 1, step=self._trainer.state.iteration)
-        dropped = sum(note.action == "dropped" for note in notes)
+        dropped = console.count(sum(note.action == "dropped" for note in notes), "row")
         console.say(
-            f"Epoch {epoch + 1} ended in step {self._trainer.state.iteration:,}: {console.count(dropped, 'row')} dropped"
+            f"Epoch {epoch + 1} ended in step {self._trainer.state.iteration:,}: {dropped} dropped"
         )
 
     def _on_log(self, logs: dict[str, Any]) -> None:

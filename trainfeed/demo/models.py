@@ -48,8 +48,9 @@ def _tokenizer(folder: Path, first_special: int) -> Any:
 
 
 def make_model(kind: Kind, folder: Path, real_token_ids: bool = True) -> Path:
-    """Without `real_token_ids` the vocabulary is 270 tokens, which is much quicker, but ms-swift cannot show it video."""
+    """Without `real_token_ids` the vocabulary is 270 tokens, which is quicker, but only for LLaMA-Factory."""
     torch.manual_seed(0)
+    transformers.logging.disable_progress_bar()
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer = _tokenizer(folder, _QWEN_FIRST_SPECIAL if real_token_ids and kind != "text" else 256)
     token = tokenizer.convert_tokens_to_ids

@@ -49,6 +49,7 @@ def train(
     environment.update(
         variables, HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="", HF_DATASETS_CACHE=str(output.parent / "cache")
     )
+    environment.setdefault("OMP_NUM_THREADS", "1")  # as on a GPU machine, the model leaves the cores to the loader
     if framework == "llamafactory":
         config, command = (
             {**config, "trainfeed": settings or True, "overwrite_output_dir": True},

@@ -60,7 +60,8 @@ def prepare(job: Job, share: Share) -> None:
         raise TrainfeedError(f"Cannot create the frame cache in {video.cache_dir!r}: {error.strerror}.") from None
     used, free = cache.used_bytes(), shutil.disk_usage(cache.root).free
     console.say(
-        f"The frames need about {needed / 1e9:.3g} GB. The cache holds {used / 1e9:.3g} of at most {video.cache_gb:g} GB, and {free / 1e9:.0f} GB are free."
+        f"The frames need about {needed / 1e9:.3g} GB. "
+        f"The cache holds {used / 1e9:.3g} of at most {video.cache_gb:g} GB, and {free / 1e9:.0f} GB are free."
     )
     if min(needed, cache.limit_bytes) - used > free:
         raise TrainfeedError("The disk is too small. Lower video_cache_gb, or set video_cache_format: jpeg.")
@@ -74,5 +75,6 @@ def prepare(job: Job, share: Share) -> None:
             totals.update("cached" if read.cache_hit else "decoded" for read in seen.reads)
             console.say(*(f"{note.action}: {ledger.describe(origins, note)}" for note in seen.notes if note.bad))
     console.say(
-        f"{count(totals['decoded'], 'video')} decoded, {totals['cached']:,} already cached. The cache holds {cache.used_bytes() / 1e9:.3g} GB."
+        f"{count(totals['decoded'], 'video')} decoded, {totals['cached']:,} already cached. "
+        f"The cache holds {cache.used_bytes() / 1e9:.3g} GB."
     )

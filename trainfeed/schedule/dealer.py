@@ -65,6 +65,9 @@ class Dealer:
     def __len__(self) -> int:
         return self.layout.batches - self.skip
 
+    def __bool__(self) -> bool:
+        return True  # even with no batches
+
     def set_epoch(self, epoch: int) -> None:
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)

@@ -1,0 +1,71 @@
+import functools
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Before any framework is imported, here or in the fork server.
+_CACHE = tempfile.mkdtemp(prefix="trainfeed-tests-")
+os.environ.update(HF_HUB_OFFLINE="1", USE_HF="1", HF_HOME=_CACHE, MODELSCOPE_CACHE=_CACHE, CUDA_VISIBLE_DEVICES="")
+os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", PYTHONPATH=str(Path(__file__).parent))
+for name in [name for name in os.environ if name.startswith("TRAINFEED_")]:
+    del os.environ[name]
+
+from support import clips as clip_maker  # noqa: E402
+from support.lab import FRAMEWORKS, TRANSFORMERS, Lab  # noqa: E402
+from trainfeed import activation  # noqa: E402
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_CACHE, ignore_errors=True)
+
+
+def pytest_generate_tests(metafunc):
+    if "framework" in metafunc.fixturenames:
+        only = [name for name in ("llamafactory", "swift") if metafunc.definition.get_closest_marker(name)]
+        metafunc.parametrize("framework", [name for name in FRAMEWORKS if name in only or not only])
+
+
+@pytest.fixture(autouse=True)
+def _switched_off():
+    yield
+    activation.deactivate()
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clips")
+    clip_maker.make_all(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def truth(clips):
+    return json.loads((clips / "truth.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def clip(tmp_path_factory):
+    """An ordinary video: 10 s of H.264 at 25 fps, with B-frames and a key frame every 2 s."""
+    return clip_maker.encode(tmp_path_factory.mktemp("clip") / "plain.mp4")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    @functools.cache
+    def make(kind, real_token_ids=False):
+        from trainfeed.demo.models import make_model
+
+        if kind == "qwen3vl" and TRANSFORMERS < (4, 57):
+            pytest.skip("Qwen3-VL needs transformers 4.57")
+        return make_model(kind, tmp_path_factory.mktemp(kind), real_token_ids)
+
+    return make
+
+
+@pytest.fixture
+def lab(framework, tmp_path, model):
+    return Lab(framework, tmp_path, model)

@@ -1,0 +1,114 @@
+"""Delays are planted with sleeps, which only ever run long, so the bounds hold on a busy machine."""
+
+import json
+import statistics
+
+import pytest
+from support.clips import encode
+from support.data import text_rows, video_rows
+
+from trainfeed.demo.videos import make_video, repeat_video
+
+NO_WORKERS = {"dataloader_num_workers": 0}
+
+
+def usual(run, name):
+    return statistics.median(step[name] for step in run.lines("steps"))
+
+
+def causes(run):
+    return [finding["cause"] for finding in run.summary["findings"]]
+
+
+def test_a_slow_dataset_is_data_wait_and_the_advice_helps(lab):
+    plant, window = {"data_s": 0.1, "model_s": 0.08}, {"gradient_accumulation_steps": 2}
+    run = lab.train(text_rows(24), plant=plant, report_to="tensorboard", save_strategy="epoch", **window, **NO_WORKERS)
+    assert 0.2 <= usual(run, "data_wait_s") < 0.3
+    assert 0.16 <= usual(run, "compute_s") < 0.36
+    steps = run.lines("steps")
+    parts = [step["data_wait_s"] + step["compute_s"] + step["other_s"] for step in steps]
+    assert sum(parts[1:]) == pytest.approx(steps[-1]["time"] - steps[0]["time"], abs=0.02)
+    assert [step["samples"] for step in steps] == [2] * 12
+
+    history = json.loads((run.output / "checkpoint-12" / "trainer_state.json").read_text())["log_history"]
+    assert [entry["data_wait_s"] for entry in history] == pytest.approx([step["data_wait_s"] for step in steps], abs=1e-3)
+    assert "'data_wait_s'" in run.log
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    (events,) = run.output.rglob("events.out.*")
+    assert len(EventAccumulator(str(events)).Reload().Scalars("train/compute_s")) == 12
+
+    assert causes(run) == ["data_bound"]
+    assert "Set dataloader_num_workers: 1 and dataloader_prefetch_factor: 2" in run.summary["findings"][0]["advice"][0]
+    advised = lab.train(text_rows(24), plant=plant, dataloader_num_workers=1, dataloader_prefetch_factor=2, **window)
+    assert usual(advised, "data_wait_s") < usual(run, "data_wait_s") / 2
+    assert advised.losses == run.losses
+
+    compared = lab.run(["trainfeed", "report", run.output, advised.output]).log
+    assert "dataloader_num_workers: 0 -> 1" in compared
+    assert "Training waits for data" in compared
+
+
+def test_a_slow_model_is_compute_and_nothing_else_is_blamed(lab):
+    early = {"trainfeed.monitor.run.EARLY_S": 0}
+    run = lab.train(text_rows(12), plant={"model_s": 0.15, "constants": early})
+    assert usual(run, "compute_s") > usual(run, "forward_s") >= 0.15
+    assert usual(run, "data_wait_s") < 0.05
+    assert (run.summary["verdict"]["cause"], causes(run)) == ("compute", [])
+    assert "After 10 steps: The model sets the pace" in run.log
+    assert run.summary["resources"]["cpu_idle"]["peak"] <= 100
+    assert {"model_load", "dataset_map", "first_batch", "training"} <= run.summary["phases"].keys()
+
+
+@pytest.mark.parametrize("delay", ["data_s", "model_s"])
+def test_a_slow_rank_is_named(lab, delay):
+    run = lab.train(text_rows(16), True, 2, plant={delay: 0.25, "only_rank": "1"}, **NO_WORKERS)
+    assert run.summary["findings"][0]["title"] == "Rank 1 holds the others up"
+    if delay == "data_s":
+        assert usual(run, "slowest_rank") == 1
+        assert usual(run, "data_wait_s") > 0.2 > usual(run, "data_wait_mean_s") > 0.1
+        assert usual(run, "compute_s") < 0.2
+
+
+def test_frequent_saves_are_the_cause(lab):
+    run = lab.train(text_rows(8), plant={"save_s": 0.3}, save_strategy="steps", save_steps=1)
+    assert run.summary["verdict"]["cause"] == "saves"
+    assert usual(run, "other_s") > usual(run, "save_s") >= 0.3
+
+
+def test_one_long_video_is_the_cause(lab):
+    scene = make_video(lab.folder / "scene.mp4", 5, (720, 1280), preset="ultrafast")
+    long, short = repeat_video(scene, lab.folder / "long.mp4", 20), encode(lab.folder / "short.mp4", indices=range(25))
+    arguments = {"env": {"FPS_MAX_FRAMES": "16", "VIDEO_MAX_TOKEN_NUM": "8"}, "lf": {"video_maxlen": 16, "video_max_pixels": 8192}}
+    run = lab.train(video_rows(long, *[short] * 5), num_train_epochs=2, **arguments, **NO_WORKERS)
+    assert run.summary["verdict"]["cause"] == "slow_files"
+    assert run.summary["slowest_videos"][0]["video"] == str(long)
+    assert 0 < run.summary["totals"]["vision_share"] < 1
+
+
+def test_a_stall_says_which_row_each_worker_holds(lab, clip):
+    constants = {f"trainfeed.monitor.stalls.{name}": 0.1 for name in ("LEAST_S", "POLL_S")}
+    constants["trainfeed.monitor.stalls.TIMES_USUAL"] = 1
+    plant = {"stall_at": 4, "stall_s": 4, "constants": constants}
+    run = lab.train(video_rows(*[clip] * 4), {"tune_loader": False}, plant=plant, dataloader_num_workers=1, lf={"video_maxlen": 8})
+    assert "Rank 0 is waiting for its own data" in run.log
+    assert "rows.jsonl' (videos), for" in run.log
+
+
+def test_a_killed_run_still_has_a_report_and_resumes_its_log(lab):
+    arguments = {"save_strategy": "steps", "save_steps": 3}
+    killed = lab.train(text_rows(8), plant={"kill_at": 6}, ok=False, **arguments)
+    with open(killed.output / "trainfeed" / "steps.jsonl", "a") as log:
+        log.write('{"format_version": 1, "step": 6, "da')
+    assert "running, or killed, at step 5" in lab.run(["trainfeed", "report", killed.output]).log
+    checkpoint = str(killed.output / "checkpoint-3")
+    rest = lab.train(text_rows(8), resume_from_checkpoint=checkpoint, output_dir=str(killed.output), **arguments)
+    assert [step["step"] for step in rest.lines("steps")] == list(range(1, 9))
+
+
+def test_a_log_that_cannot_be_written_does_not_end_the_run(lab):
+    (lab.folder / "out").mkdir()
+    (lab.folder / "out" / "trainfeed").write_text("in the way")
+    run = lab.train(text_rows(3), output_dir=str(lab.folder / "out"), lf={"overwrite_output_dir": True})
+    assert len(run.losses) == 3
+    assert "Monitoring failed" in run.log

@@ -1,0 +1,45 @@
+"""Imported once by a fork server. Each run is a fork of it, which calls the framework's stock entry point."""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import runpy
+import sys
+
+import transformers
+
+from support import spy
+
+for name in (
+    *("llamafactory.train.tuner", "llamafactory.launcher", "swift.cli.main", "swift.pipelines.train", "swift.llm.train"),
+    *("swift.trainers.seq2seq_trainer", "swift.trainers.trainers", "swift.infer_engine.protocol", "torch._dynamo"),
+    *(f"transformers.models.{family}.modeling_{family}" for family in ("qwen2", "qwen2_5_vl", "qwen3_vl")),
+):
+    with contextlib.suppress(ImportError):
+        importlib.import_module(name)
+
+
+def main(command, environment, folder, log):
+    multiprocessing.set_start_method("fork", force=True)
+    os.setsid()
+    os.environ.update(environment)
+    os.chdir(folder)
+    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(output, 1), os.dup2(output, 2)
+    spy.install(transformers.Trainer)
+    program, action, *arguments = command
+    if program == "llamafactory-cli" and "RANK" in environment:  # what its torchrun relaunch runs
+        sys.argv = [program, *arguments]
+        runpy.run_path(sys.modules["llamafactory.launcher"].__file__, run_name="__main__")
+    elif program == "swift":  # its command line turns the YAML into flags, and starts this file with them
+        cli = sys.modules["swift.cli.main"]
+        (getattr(cli, "parse_yaml_args", None) or cli.prepare_config_args)(arguments)
+        sys.argv = [program, *arguments]
+        runpy.run_module(f"swift.cli.{action}", run_name="__main__")
+    elif program == "python":
+        sys.argv = [action, *arguments]
+        runpy.run_path(action, run_name="__main__")
+    else:
+        sys.argv = command
+        sys.exit(importlib.import_module({"llamafactory-cli": "llamafactory.cli", "trainfeed": "trainfeed.cli"}[program]).main())

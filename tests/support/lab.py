@@ -1,0 +1,124 @@
+"""Runs a framework's stock entry point on a tiny real model."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import yaml
+
+from support.run import Run
+from swift_ext.register import PLUGIN
+from trainfeed.demo.configs import tiny_config, write_rows
+from trainfeed.patching import version_of
+
+TESTS = Path(__file__).parent.parent
+FRAMEWORKS = [name for name in ("llamafactory", "swift") if version_of(name)]
+IS_SWIFT_3 = str(version_of("swift")).startswith("3.")
+TRANSFORMERS = tuple(int(part) for part in version_of("transformers").split(".")[:2])
+_TIMEOUT_S = 200
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["support.entry"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def _enter(*args):
+    from support import entry
+
+    entry.main(*args)
+
+
+class Lab:
+    def __init__(self, framework, folder, model):
+        self.framework, self.folder, self.model = framework, folder, model
+        self.is_swift = framework == "swift"
+        self._runs = 0
+
+    def config(self, rows, kind=None, lf=None, swift=None, **common):
+        """`lf` and `swift` hold the arguments that only one framework has. None removes an argument."""
+        file = rows if isinstance(rows, Path) else self.rows_file(rows)
+        kind = kind or ("qwen3vl" if "videos" in file.read_text()[:100_000] else "text")
+        self._runs += 1
+        config = tiny_config(self.framework, kind, self.model(kind, self.is_swift), file, self.folder / f"run{self._runs}" / "out")
+        config.update({**common, **((swift if self.is_swift else lf) or {})})
+        if self.is_swift and IS_SWIFT_3:
+            config["train_type"] = config.pop("tuner_type")
+        return {name: value for name, value in config.items() if value is not None}
+
+    def rows_file(self, rows, name="rows"):
+        return write_rows(self.folder / "data" / f"{name}.jsonl", rows)
+
+    def write(self, config):
+        path = self.folder / f"run{self._runs}.yaml"
+        path.write_text(yaml.safe_dump(config))
+        return str(path)
+
+    def switch_on(self, config, plugin):
+        """`plugin` is None for stock, True, or settings. Returns the config, and the variables that go with it."""
+        if plugin is None or not self.is_swift:
+            return {**config, **({} if plugin is None else {"trainfeed": plugin})}, {}
+        settings = {f"TRAINFEED_{name.upper()}": str(value) for name, value in ({} if plugin is True else plugin).items()}
+        return {**config, "custom_register_path": str(PLUGIN)}, settings
+
+    def train(self, rows, plugin=True, ranks=1, action="sft", env=None, plant=None, ok=True, real=False, **arguments):
+        config, settings = self.switch_on(self.config(rows, **arguments), plugin)
+        config.update({"ddp_backend": "gloo"} if ranks > 1 else {})
+        path = self.write(config)
+        command = ["swift", action, *["--config"] * IS_SWIFT_3, path] if self.is_swift else ["llamafactory-cli", "train", path]
+        return self.run(command, config["output_dir"], ranks, {**settings, **(env or {})}, plant, ok, real)
+
+    def trainfeed(self, action, rows, *flags, plugin=None, env=None, ok=True, ranks=1, **arguments):
+        config, settings = self.switch_on(self.config(rows, **arguments), plugin)
+        return self.run(["trainfeed", action, self.write(config), *flags], None, ranks, {**settings, **(env or {})}, ok=ok)
+
+    def run(self, command, output=None, ranks=1, env=None, plant=None, ok=True, real=False):
+        """With `real` the command is started as a user would, and does its own launching. That takes longer."""
+        folder = self.folder / f"run{self._runs}"
+        while (folder / "log").exists():
+            folder = folder.with_name(folder.name + "+")
+        folder.mkdir(exist_ok=True)
+        environment = {"SPY_FOLDER": str(folder), "SPY_PLANT": json.dumps(plant or {})}
+        # Only for speed: by default ms-swift scales small frames up.
+        environment.update({"VIDEO_MIN_TOKEN_NUM": "4", "FPS_MAX_FRAMES": "8"} if self.is_swift else {}, **(env or {}))
+        if ranks > 1:
+            environment.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), GLOO_SOCKET_IFNAME="lo", ACCELERATE_TORCH_DEVICE="cpu")
+        code = (self._start if real else self._fork)(list(map(str, command)), environment, ranks, folder / "log")
+        run = Run(folder, Path(output or folder), code, (folder / "log").read_text(errors="replace"))
+        assert ok is None or (code == 0) == ok, f"exit status {code}\n{run.log[-6000:]}"
+        return run
+
+    def _start(self, command, environment, ranks, log):
+        environment.update({"NPROC_PER_NODE": str(ranks), "FORCE_TORCHRUN": "1"} if ranks > 1 else {})
+        paths = {"PATH": Path(sys.executable).parent, "PYTHONPATH": TESTS / "support" / "site"}
+        environment = {**os.environ, **{name: f"{path}:{os.environ[name]}" for name, path in paths.items()}, **environment}
+        with open(log, "w") as file:
+            return subprocess.run(command, env=environment, cwd=self.folder, stdout=file, stderr=file, timeout=_TIMEOUT_S).returncode
+
+    def _fork(self, command, environment, ranks, log):
+        processes = []
+        for rank in range(ranks):
+            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks} if ranks > 1 else {}
+            own = {**environment, **{name: str(value) for name, value in place.items()}}
+            processes.append(_forks.Process(target=_enter, args=(command, own, self.folder, log)))
+            processes[-1].start()
+        deadline = time.monotonic() + _TIMEOUT_S
+        for process in processes:
+            process.join(max(deadline - time.monotonic(), 0))
+        codes = [process.exitcode for process in processes]
+        for process in processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        assert None not in codes, f"It hangs.\n{log.read_text(errors='replace')[-6000:]}"
+        assert len({bool(code) for code in codes}) == 1, f"Only some ranks failed.\n{log.read_text(errors='replace')[-6000:]}"
+        return codes[0]

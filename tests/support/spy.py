@@ -1,0 +1,89 @@
+"""Runs inside a training process. Records each batch on its way into the model, and plants delays and faults."""
+
+import functools
+import json
+import os
+import pickle
+import time
+from pathlib import Path
+
+import torch
+
+
+def _around(owner, name):
+    def decorate(wrapper):
+        original = getattr(owner, name)
+        setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+
+    return decorate
+
+
+def _record(**event):
+    with open(Path(os.environ["SPY_FOLDER"]) / f"rank{os.environ.get('RANK', 0)}.spy", "ab") as file:
+        pickle.dump(event, file)
+
+
+def _tensors(inputs):
+    items = inputs.items() if hasattr(inputs, "items") else ()
+    return {name: value.numpy() for name, value in items if torch.is_tensor(value)}
+
+
+class _Collator:
+    def __init__(self, collate, plant):
+        self.collate, self.plant, self.calls = collate, plant, 0
+
+    def __call__(self, samples):
+        self.calls += 1
+        if self.calls == self.plant.get("stop_iteration_at"):
+            raise StopIteration
+        if self.calls == self.plant.get("stall_at"):
+            time.sleep(self.plant["stall_s"])
+        time.sleep(self.plant.get("data_s", 0))
+        return self.collate(samples)
+
+
+def install(trainer_class):
+    plant = json.loads(os.environ["SPY_PLANT"])
+    if plant.pop("only_rank", os.environ.get("RANK", "0")) != os.environ.get("RANK", "0"):
+        plant = {}
+    for name, value in plant.get("constants", {}).items():
+        module, _, constant = name.rpartition(".")
+        setattr(__import__(module, fromlist=[constant]), constant, value)
+
+    if "killed_by" in plant:
+        from trainfeed.video.source import Source
+
+        @_around(Source, "identity")
+        def run_out_of_memory(original, source):
+            return os.kill(os.getpid(), 9) if source.name.endswith(plant["killed_by"]) else original(source)
+
+    @_around(trainer_class, "train")
+    def train(original, trainer, *args, **kwargs):
+        if {"data_s", "stop_iteration_at", "stall_at"} & set(plant):
+            trainer.data_collator = _Collator(trainer.data_collator, plant)
+        if "model_s" in plant:
+            trainer.model.register_forward_pre_hook(lambda *_: time.sleep(plant["model_s"]))
+        return original(trainer, *args, **kwargs)
+
+    @_around(trainer_class, "training_step")
+    def training_step(original, trainer, model, inputs, *args, **kwargs):
+        state = trainer.state
+        if state.global_step + 1 == plant.get("kill_at"):
+            os.kill(os.getpid(), 9)
+        _record(kind="train", step=state.global_step + 1, epoch=int(state.epoch or 0) + 1, batch=_tensors(inputs))
+        return original(trainer, model, inputs, *args, **kwargs)
+
+    @_around(trainer_class, "prediction_step")
+    def prediction_step(original, trainer, model, inputs, *args, **kwargs):
+        _record(kind="eval", step=trainer.state.global_step, epoch=0, batch=_tensors(inputs))
+        return original(trainer, model, inputs, *args, **kwargs)
+
+    @_around(trainer_class, "log")
+    def log(original, trainer, logs, *args, **kwargs):
+        _record(kind="log", logs=dict(logs))
+        return original(trainer, logs, *args, **kwargs)
+
+    @_around(trainer_class, "_save_rng_state")
+    def save(original, *args, **kwargs):
+        time.sleep(plant.get("save_s", 0))
+        return original(*args, **kwargs)
