@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -46,6 +47,8 @@ class Encoding(Step):
 
     def transform(self, row: Row, row_id: int | None) -> list[Row] | Note:
         encoded: list[Any] = []
+        if row.get("_videos"):
+            row["_videos"] = list(map(self._found, row["_videos"]))
 
         def encode(original: Callable[..., Any], /, **fields: Any) -> Any:
             encoded.append(original(**fields))
@@ -59,6 +62,11 @@ class Encoding(Step):
         if not samples:
             return Note(row_id, "dropped", INVALID, "its turns do not alternate, or an answer is missing")
         return [{"row": row, "encoded": encoded[0]}] if self._packs or self._mixes_rows else samples
+
+    def _found(self, video: Any) -> Any:
+        """A video that was missing when the cached conversion ran still lacks its `media_dir`."""
+        is_lost = isinstance(video, str) and not os.path.isfile(video)
+        return path if is_lost and os.path.isfile(path := os.path.join(self.media_root, video)) else video
 
     @contextmanager
     def _quiet(self) -> Iterator[None]:

@@ -56,6 +56,8 @@ class DatasetHooks:
         dataset, step = self._tagged(dataset), Preprocessing(preprocessor, kwargs.get("strict", False))
         if hasattr(dataset, "__len__") and not has_ids(dataset):  # not the run's data
             return original(preprocessor, dataset, **kwargs)
+        if type(preprocessor).batched_preprocess is not home("preprocessor").RowPreprocessor.batched_preprocess:
+            return self._after_whole_batches(original(preprocessor, dataset, **kwargs), dataset)
 
         def mapped(afresh: bool) -> Any:
             with patching.replaced(preprocessor, "batched_preprocess", step):
@@ -70,6 +72,14 @@ class DatasetHooks:
         return TracedMap(step, self._provenance, count, "dataset_num_proc", step.only_measures, agree).run(
             dataset, mapped
         )
+
+    def _after_whole_batches(self, result: Any, dataset: Any) -> Any:
+        """A preprocessor that works across rows, as KTO's does, cannot be given one at a time."""
+        if not has_ids(dataset) or has_ids(result):
+            return result
+        if len(result) == len(dataset):
+            return result.add_column(ROW, column(dataset, ROW).to_numpy())
+        return self._provenance.tag(result, DataSource("a custom preprocessor's output", len(result)))
 
     def _select(self, original: Original, /, *args: Any) -> Any:
         kept, whole = original(*args), next(value for value in args if has_ids(value))

@@ -189,9 +189,7 @@ class MegatronRun:
                 ]
         self._ledger.record(notes, epoch=epoch + 1, step=self._trainer.state.iteration)
         dropped = console.count(sum(note.action == "dropped" for note in notes), "row")
-        console.say(
-            f"Epoch {epoch + 1} ended in step {self._trainer.state.iteration:,}: {dropped} dropped"
-        )
+        console.say(f"Epoch {epoch + 1} ended in step {self._trainer.state.iteration:,}: {dropped} dropped")
 
     def _on_log(self, logs: dict[str, Any]) -> None:
         if "grad_norm" in logs:

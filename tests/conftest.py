@@ -16,6 +16,7 @@ for name in [name for name in os.environ if name.startswith("TRAINFEED_")]:
 
 from support import clips as clip_maker  # noqa: E402
 from support.lab import FRAMEWORKS, TRANSFORMERS, Lab  # noqa: E402
+
 from trainfeed import activation  # noqa: E402
 
 

@@ -21,7 +21,7 @@ def test_bad_files_are_named_once_and_ranks_stay_in_step(lab, clips, short):
     assert set(run.ledger("row", "video")) == {(2, str(bad[0])), (4, str(bad[1]))}
     assert [run.log.count(f"Skipped: row {row} of") for row in (2, 4)] == [1, 1]
     assert "No such file" in run.log
-    assert "<b>" not in (run.output / "trainfeed" / "report.html").read_text()
+    assert "gone &lt;b&gt;.mp4" in (run.output / "trainfeed" / "report.html").read_text()
 
 
 def test_too_many_bad_rows_stop_every_rank_with_the_list(lab, clips, short):

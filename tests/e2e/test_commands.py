@@ -22,9 +22,16 @@ def test_check_lists_each_faulty_row_and_the_plan(lab, clip, clips):
     run = lab.trainfeed("check", rows, "--json", "--ranks", "2", ok=False, kind="qwen25vl", **LIMITS)
     result = as_json(run)
     assert run.code == 1
-    assert [(row["row"], row["action"] == "damaged") for row in result["rows"]] == [(2, False), (3, False), (4, True), (5, False)]
+    assert [(row["row"], row["action"] == "damaged") for row in result["rows"]] == [
+        (2, False),
+        (3, False),
+        (4, True),
+        (5, False),
+    ]
     assert (result["rows_in_files"], result["unusable_rows"]) == (6, 3)
-    assert result["plan"]["steps_per_epoch"] == (3 if lab.is_swift else 2)  # ms-swift keeps a filler in each bad row's place
+    assert result["plan"]["steps_per_epoch"] == (
+        3 if lab.is_swift else 2
+    )  # ms-swift keeps a filler in each bad row's place
     assert result["video_seconds"]["max"] == 10
     assert 50 < result["tokens"]["min"] <= result["tokens"]["max"] <= 500
 
@@ -36,9 +43,19 @@ def test_only_deep_finds_damage_inside_a_file(lab, clips):
 
 
 def test_check_needs_no_weights_and_passes_clean_rows(lab):
-    bare = shutil.copytree(lab.model("text", lab.is_swift), lab.folder / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    bare = shutil.copytree(
+        lab.model("text", lab.is_swift), lab.folder / "bare", ignore=shutil.ignore_patterns("*.safetensors")
+    )
     gpu_only = {"deepspeed": "zero3", "bf16": True, "use_cpu": None, "per_device_train_batch_size": 4}
-    run = lab.trainfeed("check", text_rows(605), "--ranks", "16", lf={"model_name_or_path": str(bare)}, swift={"model": str(bare)}, **gpu_only)
+    run = lab.trainfeed(
+        "check",
+        text_rows(605),
+        "--ranks",
+        "16",
+        lf={"model_name_or_path": str(bare)},
+        swift={"model": str(bare)},
+        **gpu_only,
+    )
     assert "10 steps an epoch; the last has 29 samples" in run.log
     assert run.log.endswith("Every row can be used.\n")
 
@@ -64,7 +81,10 @@ def test_training_repeats_nothing_that_prepare_did(lab, clip):
 
 def test_a_killed_map_worker_is_explained(lab, clip):
     rows = [video_row(number, clip) for number in range(5)] + [video_row(5, lab.folder / "fatal.mp4")]
-    arguments = {"lf": {"preprocessing_num_workers": 2}, "swift": {"dataset_num_proc": 2, "lazy_tokenize": False, "dataset_shuffle": False}}
+    arguments = {
+        "lf": {"preprocessing_num_workers": 2},
+        "swift": {"dataset_num_proc": 2, "lazy_tokenize": False, "dataset_shuffle": False},
+    }
     run = lab.train(rows, plant={"killed_by": "fatal.mp4"}, ok=False, **arguments)
     message = run.log.rpartition("DataError")[2]
     assert re.search(r"held 3 rows, from row 4 of .* to row 6 of .*fatal.mp4', using \d\.\d GiB", message)

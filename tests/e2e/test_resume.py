@@ -31,7 +31,9 @@ def test_a_resumed_run_equals_an_unbroken_one(lab, ranks, rows, steps):
         assert order(rest) == order(whole, after=step)
         assert rest.losses == whole.losses[step:]
         assert all(np.array_equal(rest.weights()[name], weight) for name, weight in whole.weights().items())
-        assert [(s["step"], s["epoch"]) for s in rest.lines("steps")] == [(s["step"], s["epoch"]) for s in whole.lines("steps")]
+        assert [(s["step"], s["epoch"]) for s in rest.lines("steps")] == [
+            (s["step"], s["epoch"]) for s in whole.lines("steps")
+        ]
         assert f"Epoch 2: {rows} rows trained" in rest.log
 
 

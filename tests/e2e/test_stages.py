@@ -29,16 +29,22 @@ def test_dpo_decodes_a_pair_s_video_once(lab, shorts):
 
 def test_kto_and_reward_models_train_every_row(lab):
     rows = [{**row, "label": bool(number % 2)} for number, row in enumerate(text_rows(5))]
-    kto = lab.train(rows, True, 2, "rlhf", per_device_train_batch_size=2, lf={"stage": "kto"}, swift={"rlhf_type": "kto"})
+    kto = lab.train(
+        rows, True, 2, "rlhf", per_device_train_batch_size=2, lf={"stage": "kto"}, swift={"rlhf_type": "kto"}
+    )
     assert "5 rows trained" in kto.log
     assert kto.trained(key="completion_labels" if lab.is_swift else "labels").keys() == set(range(5))
-    reward = lab.train(as_pairs(lab.framework, text_rows(5)), action="rlhf", lf={"stage": "rm"}, swift={"rlhf_type": "rm"})
+    reward = lab.train(
+        as_pairs(lab.framework, text_rows(5)), action="rlhf", lf={"stage": "rm"}, swift={"rlhf_type": "rm"}
+    )
     assert reward.trained(key="input_ids") == dict.fromkeys(range(5), 1)
 
 
 def test_lora_with_evaluation_and_the_linear_patch_embedding(lab, shorts):
     arguments = {"eval_strategy": "epoch", "save_strategy": "epoch", "per_device_eval_batch_size": 1}
-    arguments.update(lf={"finetuning_type": "lora", "val_size": 0.3}, swift={"tuner_type": "lora", "split_dataset_ratio": 0.34})
+    arguments.update(
+        lf={"finetuning_type": "lora", "val_size": 0.3}, swift={"tuner_type": "lora", "split_dataset_ratio": 0.34}
+    )
     run = lab.train(video_rows(*shorts), {"linear_patch_embedding": True}, **arguments)
     assert sorted([*run.trained(), *run.trained("eval")]) == [0, 1, 2]
     assert "1 removed: held out for evaluation" in run.log
@@ -50,7 +56,13 @@ def test_lora_with_evaluation_and_the_linear_patch_embedding(lab, shorts):
 
 def test_streaming_skips_a_bad_video_and_says_what_it_cannot_know(lab, shorts):
     rows = video_rows(shorts[0], lab.folder / "gone.mp4", *shorts[1:])
-    run = lab.train(rows, streaming=True, max_steps=5, dataloader_num_workers=1, lf={"accelerator_config": {"dispatch_batches": False}})
+    run = lab.train(
+        rows,
+        streaming=True,
+        max_steps=5,
+        dataloader_num_workers=1,
+        lf={"accelerator_config": {"dispatch_batches": False}},
+    )
     assert "cannot be known in advance" in run.log
     assert run.trained().keys() == {0, 2, 3}
     assert len(run.lines("steps")) == 5
@@ -60,8 +72,7 @@ def test_streaming_skips_a_bad_video_and_says_what_it_cannot_know(lab, shorts):
 
 def test_packing_trains_each_row_once_and_counts_tokens_without_decoding(lab, shorts):
     rows = video_rows(*shorts, lab.folder / "gone.mp4", *shorts)
-    arguments = {**PACKING, "swift": {**PACKING["swift"], "attn_impl": "sdpa"}}
-    run = lab.train(rows, **arguments)
+    run = lab.train(rows, plant={"no_flash_attention": lab.is_swift}, **PACKING)
     assert run.trained() == dict.fromkeys((0, 1, 2, 4, 5, 6), 1)
     assert len(run.batches()) < 6
     assert run.ledger("row", "action") == [(4, "dropped")]
@@ -72,7 +83,10 @@ def test_packing_trains_each_row_once_and_counts_tokens_without_decoding(lab, sh
 @pytest.mark.llamafactory
 def test_pretraining_blocks_lose_no_token_for_any_workers(lab):
     documents = [f"<{number}{'x' * (number % 37)}>" for number in range(60)]
-    rows, arguments = [{"text": text} for text in documents], {"stage": "pt", "cutoff_len": 64, "disable_shuffling": True}
+    rows, arguments = (
+        [{"text": text} for text in documents],
+        {"stage": "pt", "cutoff_len": 64, "disable_shuffling": True},
+    )
 
     def blocks(plugin, workers, batch):
         run = lab.train(rows, plugin, preprocessing_num_workers=workers, preprocessing_batch_size=batch, **arguments)
@@ -118,7 +132,10 @@ def test_grpo_reports_the_rows_that_whole_groups_cost(lab, shorts):
 @pytest.mark.llamafactory
 def test_ppo_is_told_what_cannot_apply(lab):
     arguments = {"stage": "ppo", "reward_model": "none", "reward_model_type": "full", "ok": False}
-    assert "save_every_epochs cannot apply, because PPO" in lab.train(text_rows(2), {"save_every_epochs": 1}, **arguments).log
+    assert (
+        "save_every_epochs cannot apply, because PPO"
+        in lab.train(text_rows(2), {"save_every_epochs": 1}, **arguments).log
+    )
     assert "PPO has a loop of its own" in lab.train(text_rows(2), **arguments).log
 
 

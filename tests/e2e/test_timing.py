@@ -31,7 +31,9 @@ def test_a_slow_dataset_is_data_wait_and_the_advice_helps(lab):
     assert [step["samples"] for step in steps] == [2] * 12
 
     history = json.loads((run.output / "checkpoint-12" / "trainer_state.json").read_text())["log_history"]
-    assert [entry["data_wait_s"] for entry in history] == pytest.approx([step["data_wait_s"] for step in steps], abs=1e-3)
+    assert [entry["data_wait_s"] for entry in history] == pytest.approx(
+        [step["data_wait_s"] for step in steps], abs=1e-3
+    )
     assert "'data_wait_s'" in run.log
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -79,7 +81,10 @@ def test_frequent_saves_are_the_cause(lab):
 def test_one_long_video_is_the_cause(lab):
     scene = make_video(lab.folder / "scene.mp4", 5, (720, 1280), preset="ultrafast")
     long, short = repeat_video(scene, lab.folder / "long.mp4", 20), encode(lab.folder / "short.mp4", indices=range(25))
-    arguments = {"env": {"FPS_MAX_FRAMES": "16", "VIDEO_MAX_TOKEN_NUM": "8"}, "lf": {"video_maxlen": 16, "video_max_pixels": 8192}}
+    arguments = {
+        "env": {"FPS_MAX_FRAMES": "16", "VIDEO_MAX_TOKEN_NUM": "8"},
+        "lf": {"video_maxlen": 16, "video_max_pixels": 8192},
+    }
     run = lab.train(video_rows(long, *[short] * 5), num_train_epochs=2, **arguments, **NO_WORKERS)
     assert run.summary["verdict"]["cause"] == "slow_files"
     assert run.summary["slowest_videos"][0]["video"] == str(long)
@@ -90,7 +95,9 @@ def test_a_stall_says_which_row_each_worker_holds(lab, clip):
     constants = {f"trainfeed.monitor.stalls.{name}": 0.1 for name in ("LEAST_S", "POLL_S")}
     constants["trainfeed.monitor.stalls.TIMES_USUAL"] = 1
     plant = {"stall_at": 4, "stall_s": 4, "constants": constants}
-    run = lab.train(video_rows(*[clip] * 4), {"tune_loader": False}, plant=plant, dataloader_num_workers=1, lf={"video_maxlen": 8})
+    run = lab.train(
+        video_rows(*[clip] * 4), {"tune_loader": False}, plant=plant, dataloader_num_workers=1, lf={"video_maxlen": 8}
+    )
     assert "Rank 0 is waiting for its own data" in run.log
     assert "rows.jsonl' (videos), for" in run.log
 

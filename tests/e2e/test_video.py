@@ -17,16 +17,25 @@ FEW_FRAMES = {"lf": {"video_maxlen": 8}}
 @pytest.fixture(scope="module")
 def footage(tmp_path_factory):
     """Real footage where it lies beside the checkout, and always a generated scene."""
-    return [make_video(tmp_path_factory.mktemp("scene") / "scene.mp4", 3, (360, 640), preset="veryfast"), *sorted(FOOTAGE.glob("*.mp4"))]
+    return [
+        make_video(tmp_path_factory.mktemp("scene") / "scene.mp4", 3, (360, 640), preset="veryfast"),
+        *sorted(FOOTAGE.glob("*.mp4")),
+    ]
 
 
 @pytest.mark.every_stack
 @pytest.mark.parametrize(("kind", "ranks"), [("qwen3vl", 1), ("qwen25vl", 2)])
 def test_ordinary_video_gives_stock_tokens_through_our_reader(lab, footage, kind, ranks):
     videos = (footage * 2)[: max(len(footage) // 2 * 2, 2) + (len(footage) > 2) * 2]
-    arguments = {"kind": kind, "env": {"VIDEO_MAX_TOKEN_NUM": "64"}, "freeze_vit" if lab.is_swift else "freeze_vision_tower": True}
+    arguments = {
+        "kind": kind,
+        "env": {"VIDEO_MAX_TOKEN_NUM": "64"},
+        "freeze_vit" if lab.is_swift else "freeze_vision_tower": True,
+    }
     ours, stock = (lab.train(video_rows(*videos), plugin, ranks, **arguments, **FEW_FRAMES) for plugin in (True, None))
-    assert sorted((read["video"], read["backend"]) for read in ours.lines("videos")) == sorted((str(v), "pyav") for v in videos)
+    assert sorted((read["video"], read["backend"]) for read in ours.lines("videos")) == sorted(
+        (str(v), "pyav") for v in videos
+    )
     assert ours.by_row().keys() == stock.by_row().keys() == set(range(len(videos)))
     for row, batch in ours.by_row().items():
         theirs = stock.by_row()[row]
@@ -54,7 +63,9 @@ def test_every_awkward_clip_trains_right_or_is_named(lab, clips, truth):
     names = list(truth)
     run = lab.train(video_rows(*(clips / name for name in names)), {"max_bad_rows": 4}, **FEW_FRAMES)
     batches = {names[row]: batch for row, batch in run.by_row().items()}
-    by_status = {status: {n for n in names if truth[n]["status"] == status} for status in ("ok", "damaged", "unreadable")}
+    by_status = {
+        status: {n for n in names if truth[n]["status"] == status} for status in ("ok", "damaged", "unreadable")
+    }
     assert batches.keys() == by_status["ok"] | by_status["damaged"]
     for name in sorted(by_status["ok"]):
         try:
@@ -76,7 +87,9 @@ def test_clips_that_break_decord_all_train_quietly(lab, clips):
     run = lab.train(video_rows(*videos), env={"FORCE_QWENVL_VIDEO_READER": "decord", "FPS_MAX_FRAMES": "16"})
     assert run.trained() == dict.fromkeys(range(6), 1)
     assert not run.lines("rows")
-    assert not [word for word in ("EOF", "smart_nframes", "Traceback", "torchvision", "decord error") if word in run.log]
+    assert not [
+        word for word in ("EOF", "smart_nframes", "Traceback", "torchvision", "decord error") if word in run.log
+    ]
 
 
 @pytest.mark.llamafactory
@@ -90,7 +103,9 @@ def test_stock_faults_on_cut_and_headerless_clips(lab, clips, clip):
 @pytest.mark.every_stack
 def test_each_of_several_videos_gets_its_own_frames_and_times(lab, clip):
     short, slow = encode(lab.folder / "short.mp4", indices=range(50)), encode(lab.folder / "slow.mp4", fps=10)
-    in_two_turns = {"messages": [*turns("<video>q", 9)[:1], {"role": "assistant", "content": "a"}, *turns("<video>q", 3)]}
+    in_two_turns = {
+        "messages": [*turns("<video>q", 9)[:1], {"role": "assistant", "content": "a"}, *turns("<video>q", 3)]
+    }
     groups = [(clip, short), (short, clip), (clip, slow), (short, clip)]
     rows = [video_row(number, *videos) for number, videos in enumerate(groups)]
     rows[3].update(in_two_turns)
@@ -99,7 +114,9 @@ def test_each_of_several_videos_gets_its_own_frames_and_times(lab, clip):
     own = {video: batches[number] for number, video in enumerate((clip, short, slow), 4)}
     for number, videos in enumerate(groups):
         assert barcodes_in(batches[number]) == [barcodes_in(own[video])[0] for video in videos]
-        assert times_in(batches[number]["input_ids"]) == [time for video in videos for time in times_in(own[video]["input_ids"])]
+        assert times_in(batches[number]["input_ids"]) == [
+            time for video in videos for time in times_in(own[video]["input_ids"])
+        ]
     if not lab.is_swift and TRANSFORMERS >= (5, 0):
         (stock,) = lab.train(rows[2:3], None, **FEW_FRAMES).batches()
         assert times_in(stock["input_ids"]) == times_in(own[clip]["input_ids"]) * 2
@@ -107,7 +124,9 @@ def test_each_of_several_videos_gets_its_own_frames_and_times(lab, clip):
 
 def test_fast_sampling_moves_to_key_frames_and_tells_their_times(lab, clip):
     arguments = {"lf": {"video_maxlen": 4}, "env": {"FPS_MAX_FRAMES": "4"}, "swift": {"load_from_cache_file": True}}
-    (exact,), (fast,) = (lab.train(video_rows(clip), {"video_sampling": how}, **arguments).batches() for how in ("exact", "fast"))
+    (exact,), (fast,) = (
+        lab.train(video_rows(clip), {"video_sampling": how}, **arguments).batches() for how in ("exact", "fast")
+    )
     assert barcodes_in(exact) == [[0, 83, 166, 249]]
     (codes,) = barcodes_in(fast)
     assert len(set(codes)) == 4
@@ -131,8 +150,13 @@ def test_lists_of_frames_give_stock_tokens(lab):
 
 @pytest.mark.llamafactory
 def test_a_stale_tokenized_path_is_refused(lab, clip, clips):
-    rows, arguments = video_rows(clip, clips / "empty.mp4"), {"tokenized_path": str(lab.folder / "tokens"), **FEW_FRAMES}
+    rows, arguments = (
+        video_rows(clip, clips / "empty.mp4"),
+        {"tokenized_path": str(lab.folder / "tokens"), **FEW_FRAMES},
+    )
     first, second = lab.train(rows, **arguments), lab.train(rows, **arguments)
     assert "Loaded tokenized dataset" in second.log
     assert second.ledger("row", "action") == first.ledger("row", "action") == [(2, "dropped")]
-    assert "is stale: the video reader was exact" in lab.train(rows, {"video_sampling": "fast"}, ok=False, **arguments).log
+    assert (
+        "is stale: the video reader was exact" in lab.train(rows, {"video_sampling": "fast"}, ok=False, **arguments).log
+    )

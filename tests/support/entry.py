@@ -1,6 +1,7 @@
 """Imported once by a fork server. Each run is a fork of it, which calls the framework's stock entry point."""
 
 import contextlib
+import faulthandler
 import importlib
 import multiprocessing
 import os
@@ -12,7 +13,13 @@ import transformers
 from support import spy
 
 for name in (
-    *("llamafactory.train.tuner", "llamafactory.launcher", "swift.cli.main", "swift.pipelines.train", "swift.llm.train"),
+    *(
+        "llamafactory.train.tuner",
+        "llamafactory.launcher",
+        "swift.cli.main",
+        "swift.pipelines.train",
+        "swift.llm.train",
+    ),
     *("swift.trainers.seq2seq_trainer", "swift.trainers.trainers", "swift.infer_engine.protocol", "torch._dynamo"),
     *(f"transformers.models.{family}.modeling_{family}" for family in ("qwen2", "qwen2_5_vl", "qwen3_vl")),
 ):
@@ -27,6 +34,7 @@ def main(command, environment, folder, log):
     os.chdir(folder)
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1), os.dup2(output, 2)
+    faulthandler.enable()
     spy.install(transformers.Trainer)
     program, action, *arguments = command
     if program == "llamafactory-cli" and "RANK" in environment:  # what its torchrun relaunch runs
@@ -42,4 +50,8 @@ def main(command, environment, folder, log):
         runpy.run_path(action, run_name="__main__")
     else:
         sys.argv = command
-        sys.exit(importlib.import_module({"llamafactory-cli": "llamafactory.cli", "trainfeed": "trainfeed.cli"}[program]).main())
+        sys.exit(
+            importlib.import_module(
+                {"llamafactory-cli": "llamafactory.cli", "trainfeed": "trainfeed.cli"}[program]
+            ).main()
+        )

@@ -50,7 +50,9 @@ class Lab:
         file = rows if isinstance(rows, Path) else self.rows_file(rows)
         kind = kind or ("qwen3vl" if "videos" in file.read_text()[:100_000] else "text")
         self._runs += 1
-        config = tiny_config(self.framework, kind, self.model(kind, self.is_swift), file, self.folder / f"run{self._runs}" / "out")
+        config = tiny_config(
+            self.framework, kind, self.model(kind, self.is_swift), file, self.folder / f"run{self._runs}" / "out"
+        )
         config.update({**common, **((swift if self.is_swift else lf) or {})})
         if self.is_swift and IS_SWIFT_3:
             config["train_type"] = config.pop("tuner_type")
@@ -68,23 +70,31 @@ class Lab:
         """`plugin` is None for stock, True, or settings. Returns the config, and the variables that go with it."""
         if plugin is None or not self.is_swift:
             return {**config, **({} if plugin is None else {"trainfeed": plugin})}, {}
-        settings = {f"TRAINFEED_{name.upper()}": str(value) for name, value in ({} if plugin is True else plugin).items()}
+        settings = {
+            f"TRAINFEED_{name.upper()}": str(value) for name, value in ({} if plugin is True else plugin).items()
+        }
         return {**config, "custom_register_path": str(PLUGIN)}, settings
 
     def train(self, rows, plugin=True, ranks=1, action="sft", env=None, plant=None, ok=True, real=False, **arguments):
         config, settings = self.switch_on(self.config(rows, **arguments), plugin)
         config.update({"ddp_backend": "gloo"} if ranks > 1 else {})
         path = self.write(config)
-        command = ["swift", action, *["--config"] * IS_SWIFT_3, path] if self.is_swift else ["llamafactory-cli", "train", path]
+        command = (
+            ["swift", action, *["--config"] * IS_SWIFT_3, path]
+            if self.is_swift
+            else ["llamafactory-cli", "train", path]
+        )
         return self.run(command, config["output_dir"], ranks, {**settings, **(env or {})}, plant, ok, real)
 
     def trainfeed(self, action, rows, *flags, plugin=None, env=None, ok=True, ranks=1, **arguments):
         config, settings = self.switch_on(self.config(rows, **arguments), plugin)
-        return self.run(["trainfeed", action, self.write(config), *flags], None, ranks, {**settings, **(env or {})}, ok=ok)
+        return self.run(
+            ["trainfeed", action, self.write(config), *flags], None, ranks, {**settings, **(env or {})}, ok=ok
+        )
 
-    def run(self, command, output=None, ranks=1, env=None, plant=None, ok=True, real=False):
+    def run(self, command, output=None, ranks=1, env=None, plant=None, ok=True, real=False, name=None):
         """With `real` the command is started as a user would, and does its own launching. That takes longer."""
-        folder = self.folder / f"run{self._runs}"
+        folder = self.folder / (name or f"run{self._runs}")
         while (folder / "log").exists():
             folder = folder.with_name(folder.name + "+")
         folder.mkdir(exist_ok=True)
@@ -92,7 +102,9 @@ class Lab:
         # Only for speed: by default ms-swift scales small frames up.
         environment.update({"VIDEO_MIN_TOKEN_NUM": "4", "FPS_MAX_FRAMES": "8"} if self.is_swift else {}, **(env or {}))
         if ranks > 1:
-            environment.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), GLOO_SOCKET_IFNAME="lo", ACCELERATE_TORCH_DEVICE="cpu")
+            environment.update(
+                MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), GLOO_SOCKET_IFNAME="lo", ACCELERATE_TORCH_DEVICE="cpu"
+            )
         code = (self._start if real else self._fork)(list(map(str, command)), environment, ranks, folder / "log")
         run = Run(folder, Path(output or folder), code, (folder / "log").read_text(errors="replace"))
         assert ok is None or (code == 0) == ok, f"exit status {code}\n{run.log[-6000:]}"
@@ -101,14 +113,22 @@ class Lab:
     def _start(self, command, environment, ranks, log):
         environment.update({"NPROC_PER_NODE": str(ranks), "FORCE_TORCHRUN": "1"} if ranks > 1 else {})
         paths = {"PATH": Path(sys.executable).parent, "PYTHONPATH": TESTS / "support" / "site"}
-        environment = {**os.environ, **{name: f"{path}:{os.environ[name]}" for name, path in paths.items()}, **environment}
+        environment = {
+            **os.environ,
+            **{name: f"{path}:{os.environ[name]}" for name, path in paths.items()},
+            **environment,
+        }
         with open(log, "w") as file:
-            return subprocess.run(command, env=environment, cwd=self.folder, stdout=file, stderr=file, timeout=_TIMEOUT_S).returncode
+            return subprocess.run(
+                command, env=environment, cwd=self.folder, stdout=file, stderr=file, timeout=_TIMEOUT_S
+            ).returncode
 
     def _fork(self, command, environment, ranks, log):
         processes = []
         for rank in range(ranks):
-            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks} if ranks > 1 else {}
+            place = (
+                {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks} if ranks > 1 else {}
+            )
             own = {**environment, **{name: str(value) for name, value in place.items()}}
             processes.append(_forks.Process(target=_enter, args=(command, own, self.folder, log)))
             processes[-1].start()
@@ -120,5 +140,7 @@ class Lab:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
         assert None not in codes, f"It hangs.\n{log.read_text(errors='replace')[-6000:]}"
-        assert len({bool(code) for code in codes}) == 1, f"Only some ranks failed.\n{log.read_text(errors='replace')[-6000:]}"
+        assert len({bool(code) for code in codes}) == 1, (
+            f"Only some ranks failed.\n{log.read_text(errors='replace')[-6000:]}"
+        )
         return codes[0]

@@ -18,12 +18,12 @@ def _around(owner, name):
     return decorate
 
 
-def _record(**event):
+def record(**event):
     with open(Path(os.environ["SPY_FOLDER"]) / f"rank{os.environ.get('RANK', 0)}.spy", "ab") as file:
         pickle.dump(event, file)
 
 
-def _tensors(inputs):
+def tensors(inputs):
     items = inputs.items() if hasattr(inputs, "items") else ()
     return {name: value.numpy() for name, value in items if torch.is_tensor(value)}
 
@@ -50,6 +50,15 @@ def install(trainer_class):
         module, _, constant = name.rpartition(".")
         setattr(__import__(module, fromlist=[constant]), constant, value)
 
+    if plant.get("no_flash_attention"):  # ms-swift's packing insists on it, and it needs a GPU
+        from swift_ext.homes import home
+
+        home("sft").SwiftSft.args_class._check_padding_free = lambda args: setattr(args, "padding_free", True)
+
+    if "start_method" in plant:
+        for library in ("multiprocessing", "multiprocess"):  # the loader's, and the dataset map's
+            __import__(library).set_start_method(plant["start_method"], force=True)
+
     if "killed_by" in plant:
         from trainfeed.video.source import Source
 
@@ -70,17 +79,17 @@ def install(trainer_class):
         state = trainer.state
         if state.global_step + 1 == plant.get("kill_at"):
             os.kill(os.getpid(), 9)
-        _record(kind="train", step=state.global_step + 1, epoch=int(state.epoch or 0) + 1, batch=_tensors(inputs))
+        record(kind="train", step=state.global_step + 1, epoch=int(state.epoch or 0) + 1, batch=tensors(inputs))
         return original(trainer, model, inputs, *args, **kwargs)
 
     @_around(trainer_class, "prediction_step")
     def prediction_step(original, trainer, model, inputs, *args, **kwargs):
-        _record(kind="eval", step=trainer.state.global_step, epoch=0, batch=_tensors(inputs))
+        record(kind="eval", step=trainer.state.global_step, epoch=0, batch=tensors(inputs))
         return original(trainer, model, inputs, *args, **kwargs)
 
     @_around(trainer_class, "log")
     def log(original, trainer, logs, *args, **kwargs):
-        _record(kind="log", logs=dict(logs))
+        record(kind="log", logs=dict(logs))
         return original(trainer, logs, *args, **kwargs)
 
     @_around(trainer_class, "_save_rng_state")

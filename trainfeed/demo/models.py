@@ -55,7 +55,9 @@ def make_model(kind: Kind, folder: Path, real_token_ids: bool = True) -> Path:
     tokenizer = _tokenizer(folder, _QWEN_FIRST_SPECIAL if real_token_ids and kind != "text" else 256)
     token = tokenizer.convert_tokens_to_ids
     text = {"vocab_size": len(tokenizer), "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-    text.update(num_attention_heads=2, num_key_value_heads=1, max_position_embeddings=131072, tie_word_embeddings=True)
+    text.update(
+        num_attention_heads=2, num_key_value_heads=2, max_position_embeddings=131072, tie_word_embeddings=kind != "text"
+    )
     text.update(
         bos_token_id=token("<|endoftext|>"), eos_token_id=token("<|im_end|>"), pad_token_id=token("<|endoftext|>")
     )

@@ -44,9 +44,9 @@ class Note:
         return f"{self.reason}: {self.detail}" if self.detail else self.reason
 
 
-def excerpt_of(row: Any) -> str:
+def excerpt_of(row: Mapping[str, Any]) -> str:
     """Enough of a streamed row to search for it."""
-    turns = (row.get("messages") or row.get("_prompt")) if isinstance(row, Mapping) else None
+    turns = next((value for name, value in row.items() if name.endswith(("messages", "_prompt"))), None)
     said = [turn.get("content") for turn in turns or () if isinstance(turn, Mapping) and turn.get("role") != "system"]
     return str(said[0] if said else row)[:_MAX_EXCERPT]
 

@@ -19,7 +19,6 @@ SourceLike = str | os.PathLike[str] | bytes | BinaryIO
 Identity = tuple[str, int, int, int]
 T = TypeVar("T")
 
-MAX_FRAME_PIXELS = 150_000_000  # 16K 360-degree video has 134 million
 _GRACE_S = 0.5  # lets the work notice its own deadline and clean up
 _NETWORK_PROTOCOLS = "http,https,tcp,tls,httpproxy,crypto,ftp"
 
@@ -77,13 +76,11 @@ class Source:
         self.check_deadline()
         # Given a file object and no protocol, FFmpeg cannot follow a playlist or a concat list to anything else.
         file = None if self.is_url else self.open_file()
-        options = {
-            "protocol_whitelist": _NETWORK_PROTOCOLS if file is None else "none",
-            "max_pixels": str(MAX_FRAME_PIXELS),
-        }
+        allowed = {"protocol_whitelist": _NETWORK_PROTOCOLS if file is None else "none"}
         try:
-            target = file or self.data
-            return av.open(target, "r", options=options, timeout=self.seconds_left, metadata_errors="ignore"), file
+            # Not `options`: with any, PyAV before 17 crashes on formats that declare their streams late, such as FLV.
+            target, wait = file or self.data, self.seconds_left
+            return av.open(target, "r", container_options=allowed, timeout=wait, metadata_errors="ignore"), file
         except BaseException:
             if file is not None:
                 file.close()

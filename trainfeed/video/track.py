@@ -5,9 +5,10 @@ from typing import Any, BinaryIO, Literal
 
 import av
 
-from trainfeed.video.source import MAX_FRAME_PIXELS, Source
+from trainfeed.video.source import Source
 
 StreamChoice = Literal["best", "first"]
+MAX_FRAME_PIXELS = 150_000_000  # 16K 360-degree video has 134 million
 _COVER_ART = 0x400  # AV_DISPOSITION_ATTACHED_PIC
 
 
@@ -47,6 +48,7 @@ class Track:
         width, height = stream.codec_context.width, stream.codec_context.height
         if width * height > MAX_FRAME_PIXELS:
             raise self.source.error(f"its {width} x {height} frames are over the limit of {MAX_FRAME_PIXELS:,} pixels")
+        stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}  # frames can grow mid-stream
         return stream
 
     def use_threads(self, threads: int) -> None:

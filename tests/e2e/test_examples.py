@@ -1,0 +1,45 @@
+from pathlib import Path
+
+import pytest
+import yaml
+from support.data import barcodes_in, video_rows
+from support.run import json_lines
+
+from swift_ext.register import PLUGIN
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+TINY = ("model", "model_name_or_path", "model_type", "template", "dataset", "dataset_dir", "output_dir", "add_version")
+TINY += ("use_cpu", "use_hf", "check_model", "torch_dtype")
+
+
+@pytest.mark.parametrize("name", ["qwen3vl_lora", "safe", "fast"])
+def test_each_config_trains_with_the_tiny_model_swapped_in(lab, clip, name):
+    tiny = lab.config(video_rows(clip, clip))
+    config = yaml.safe_load((EXAMPLES / lab.framework / f"{name}.yaml").read_text())
+    config.update({key: tiny[key] for key in TINY if key in tiny}, bf16=False)
+    config.update(
+        {"attn_impl": "sdpa", "dataset_num_proc": 1}
+        if lab.is_swift
+        else {"flash_attn": "sdpa", "preprocessing_num_workers": 1}
+    )
+    path = lab.write(config)
+    command = (
+        ["swift", "sft", path, "--custom_register_path", PLUGIN]
+        if lab.is_swift
+        else ["llamafactory-cli", "train", path]
+    )
+    run = lab.run(command, config["output_dir"])
+    assert run.trained() == {0: 3, 1: 3}
+    assert run.checkpoints == [1, 2, 3]
+    assert len(run.lines("videos")) == 6
+    assert any(read["cache_hit"] for read in run.lines("videos")) == (name == "fast")
+
+
+def test_the_trl_example(lab, clip):
+    rows, output = lab.rows_file(video_rows(clip, lab.folder / "gone.mp4", clip)), lab.folder / "out"
+    run = lab.run(["python", EXAMPLES / "trl_video.py", lab.model("qwen3vl"), rows, output], output)
+    assert run.trained() == {0: 2, 2: 2}
+    assert barcodes_in(run.batches()[0]) == [[0, 36, 71, 107, 142, 178, 213, 249]]
+    assert run.checkpoints == [3, 6]
+    assert run.ledger("row", "action") == [(2, "skipped")] * 2
+    assert len(json_lines(output / "trainfeed" / "steps.jsonl")) == 6

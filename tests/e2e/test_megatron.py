@@ -1,0 +1,66 @@
+import importlib.util
+import json
+
+import pytest
+from support.data import barcodes_in, text_rows, video_rows
+from support.lab import TESTS
+
+pytestmark = [
+    pytest.mark.swift,
+    pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core"),
+]
+KEPT = (
+    "model",
+    "model_type",
+    "template",
+    "dataset",
+    "output_dir",
+    "add_version",
+    "use_hf",
+    "check_model",
+    "logging_steps",
+)
+
+
+def train(lab, rows, plugin=True, ok=True, **arguments):
+    config = {name: value for name, value in lab.config(rows).items() if name in KEPT}
+    config.update(
+        arguments, save_strategy="epoch", skip_megatron_init=True, padding_free=False, dataloader_num_workers=0
+    )
+    config, settings = lab.switch_on(config, plugin)
+    return lab.run(
+        ["python", TESTS / "support" / "megatron_on_cpu.py", lab.write(config)],
+        config["output_dir"],
+        2,
+        settings,
+        ok=ok,
+    )
+
+
+def test_epoch_saves_do_not_drift_and_lost_rows_are_named(lab):
+    arguments = {"micro_batch_size": 4, "global_batch_size": 64, "num_train_epochs": 3}
+    assert train(lab, text_rows(1003), None, **arguments).checkpoints == [15, 30, 45, 46]
+    run = train(lab, text_rows(1003), **arguments)
+    assert run.checkpoints == run.summary["plan"]["saves"] == [16, 32, 46]
+    assert json.loads((run.output / "checkpoint-16" / "trainfeed_plan.json").read_text())["epoch"] == 1.024
+    missed = [row - 1 for row, action in run.ledger("row", "action") if action == "dropped"]
+    assert len(missed) == 3 * 3 + 56
+    assert {row: run.trained()[row] + missed.count(row) for row in range(1003)} == dict.fromkeys(range(1003), 3)
+    assert [step["samples"] for step in run.lines("steps")] == [64] * 46
+    assert min(step["compute_s"] for step in run.lines("steps")) > 0
+    assert len(run.logged("data_wait_s")) == 46
+    assert run.summary["framework"] == "Megatron-SWIFT"
+
+
+def test_video_goes_through_our_reader_and_a_bad_row_gets_a_filler(lab, clip):
+    run = train(
+        lab,
+        video_rows(clip, lab.folder / "gone.mp4", clip, clip),
+        micro_batch_size=1,
+        global_batch_size=2,
+        num_train_epochs=1,
+    )
+    assert run.trained() == {0: 1, 2: 1, 3: 1}
+    assert all(barcodes_in(batch)[0][-1] == 249 for batch in run.batches())
+    assert {read["backend"] for read in run.lines("videos")} == {"pyav"}
+    assert run.ledger("row", "action") == [(2, "skipped")]

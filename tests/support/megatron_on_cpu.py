@@ -1,0 +1,76 @@
+"""Runs Megatron-SWIFT's own arguments, pipeline, loop, callbacks and sampler on a CPU.
+
+mcore-bridge needs CUDA even to be imported, so it is a stand-in, and so is everything that touches the model:
+its set-up, one step, and saving its weights.
+"""
+
+import importlib.abc
+import importlib.machinery
+import os
+import sys
+import time
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import torch
+from megatron.core import parallel_state
+
+from support import spy
+
+
+class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name, path=None, target=None):
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if name.startswith("mcore_bridge") else None
+
+    def create_module(self, spec):
+        return MagicMock(__version__="1.6.5")
+
+    def exec_module(self, module):
+        pass
+
+
+def main():
+    sys.meta_path.insert(0, Absent())
+    from swift.cli.main import parse_yaml_args
+    from swift.megatron.callbacks import megatron_callbacks_map
+    from swift.megatron.pipelines.train.sft import MegatronSft
+    from swift.megatron.trainers.trainer import MegatronTrainer
+    from swift.megatron.trainers.utils import TrainerState
+
+    class Recorder(megatron_callbacks_map["default_flow"].__base__):
+        def on_log(self, logs):
+            spy.record(kind="log", logs=dict(logs))
+
+    class OnCpu(MegatronTrainer):
+        def __init__(self, args, template):
+            self.args, self.template, self.state = args, template, TrainerState(max_steps=args.train_iters)
+            self.unwrapped_models = self.wrapped_models = [torch.nn.Identity()]
+            self.config, self.optimizer = MagicMock(num_moe_experts=None), MagicMock(param_groups=[])
+            self.data_collator = self._get_data_collator()
+            self.callbacks = [Recorder(self), megatron_callbacks_map["default_flow"](self)]
+
+        def train_step(self, batches):
+            for _ in range(
+                self.args.global_batch_size // self.args.micro_batch_size // torch.distributed.get_world_size()
+            ):
+                spy.record(kind="train", step=self.state.iteration + 1, epoch=0, batch=spy.tensors(next(batches)))
+            time.sleep(0.01)
+            return [], 1.0, True
+
+        def save_checkpoint(self):
+            self.state.last_model_checkpoint = str(Path(self.args.output_dir) / f"checkpoint-{self.state.iteration}")
+            os.makedirs(self.state.last_model_checkpoint, exist_ok=True)
+
+        def _determine_best_metric(self, metrics):
+            return False
+
+    torch.distributed.init_process_group("gloo")
+    parallel_state.initialize_model_parallel()
+    arguments = sys.argv[1:]
+    parse_yaml_args(arguments)
+    pipeline = MegatronSft(arguments)
+    pipeline.prepare_trainer = lambda: OnCpu(pipeline.args, pipeline.template)
+    pipeline.main()
+
+
+main()

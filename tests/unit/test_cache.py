@@ -1,0 +1,106 @@
+import errno
+import multiprocessing
+import os
+import shutil
+
+import numpy as np
+import pytest
+from support.clips import encode, read_barcode
+
+from trainfeed import Settings, journal
+from trainfeed.video import cache as cache_module
+from trainfeed.video.cache import Cache, key_of
+from trainfeed.video.training import TrainingVideo
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(path, frames=(3, 70), size=(64, 96), **settings):
+        video = Settings.load({"video_cache_dir": tmp_path / "cache", **settings}, {}).video
+        with journal.keep() as book, TrainingVideo(str(path), video, "best") as opened:
+            pixels = opened.frames(np.array(frames), size)
+        return [read_barcode(frame) for frame in pixels], book.reads[0].cache_hit, pixels
+
+    return read
+
+
+@pytest.mark.parametrize("form", ["raw", "jpeg"])
+def test_a_hit_gives_the_pixels_of_the_miss(read, clip, form):
+    miss, hit = read(clip, video_cache_format=form), read(clip, video_cache_format=form)
+    assert (miss[:2], hit[:2]) == (([3, 70], False), ([3, 70], True))
+    np.testing.assert_array_equal(miss[2], hit[2])
+
+
+def test_whatever_shapes_the_frames_is_in_the_key(read, clip, tmp_path):
+    video = shutil.copy(clip, tmp_path / "video.mp4")
+    read(video)
+    assert not any(
+        read(video, **other)[1] for other in ({"frames": (3, 71)}, {"size": (32, 48)}, {"video_cache_format": "jpeg"})
+    )
+    before = os.stat(video)
+    encode(video, indices=range(100, 350))
+    os.utime(video, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert read(video)[:2] == ([103, 170], False)
+
+
+@pytest.mark.parametrize("spoil", [lambda data: data[:-9], lambda data: data[:-9] + bytes(9), lambda _: b""])
+def test_a_corrupt_entry_is_replaced(read, clip, tmp_path, spoil):
+    read(clip)
+    for entry in (tmp_path / "cache").rglob("*.entry"):
+        entry.write_bytes(spoil(entry.read_bytes()))
+    assert [read(clip)[:2] for _ in range(2)] == [([3, 70], False), ([3, 70], True)]
+
+
+def test_a_full_disk_only_costs_the_hit(read, clip, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", full)
+    assert [read(clip)[:2] for _ in range(2)] == [([3, 70], False)] * 2
+    assert not list(tmp_path.rglob("*.part"))
+
+
+def _die_while_writing(folder):
+    os.replace = lambda *_: os.kill(os.getpid(), 9)
+    Cache(folder, 1e6).put(key_of(0), {}, b"x" * 100)
+
+
+def test_a_killed_writer_leaves_no_entry(tmp_path):
+    (writer := multiprocessing.get_context("fork").Process(target=_die_while_writing, args=(tmp_path,))).start()
+    writer.join()
+    cache = Cache(tmp_path, 1e6)
+    assert (writer.exitcode, cache.get(key_of(0))) == (-9, None)
+    cache.put(key_of(0), {}, b"y")
+    assert cache.get(key_of(0)) == ({}, b"y")
+
+
+def _epoch(folder, seed):
+    cache, hits = Cache(folder, 50 * 1100), 0
+    for row in np.random.default_rng(seed).permutation(100).tolist():
+        if entry := cache.get(key_of(row)):
+            assert entry == ({"row": row}, bytes([row]) * 1000)
+            hits += 1
+        else:
+            cache.put(key_of(row), {"row": row}, bytes([row]) * 1000)
+    return hits
+
+
+def test_many_writers_keep_to_the_limit_and_a_full_cache_still_helps(tmp_path):
+    with multiprocessing.get_context("fork").Pool(4) as pool:
+        pool.starmap(_epoch, [(tmp_path, seed) for seed in range(4)])
+    assert Cache(tmp_path, 0).used_bytes() <= 50 * 1100
+    assert _epoch(tmp_path, 9) >= 40
+
+
+def test_it_deletes_only_its_own_files(tmp_path, monkeypatch):
+    cache = Cache(tmp_path, 1500)
+    cache.put(key_of("old"), {}, bytes(1000))
+    (old,) = tmp_path.rglob("*.entry")
+    others = [tmp_path / "video.entry", old.with_name("notes.entry")]
+    for path in [*others, old]:
+        path.touch()
+        os.utime(path, (0, 0))
+    monkeypatch.setattr(cache_module, "_RECOUNT_S", -1)
+    cache.put(key_of("new"), {}, bytes(1000))
+    assert (cache.has(key_of("old")), cache.has(key_of("new"))) == (False, True)
+    assert all(path.exists() for path in others)
