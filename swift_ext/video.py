@@ -24,7 +24,10 @@ def locate(text: str) -> SourceLike:
             return str(path)
         if "." in text[-8:] and not text.startswith("data:"):  # a missing file whose name happens to decode as base64
             return os.path.join(os.environ.get("ROOT_IMAGE_DIR", ""), text)
-    data: SourceLike = vision.load_file(text)
+    try:
+        data: SourceLike = vision.load_file(text)
+    except (ValueError, AssertionError) as error:
+        raise OSError(f"it is neither a file, a URL nor base64 ({error})") from error
     return data
 
 

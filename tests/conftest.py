@@ -1,4 +1,5 @@
 import functools
+import hashlib
 import json
 import os
 import shutil
@@ -6,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 # Before any framework is imported, here or in the fork server.
 _CACHE = tempfile.mkdtemp(prefix="trainfeed-tests-")
@@ -18,6 +20,17 @@ from support import clips as clip_maker  # noqa: E402
 from support.lab import FRAMEWORKS, TRANSFORMERS, Lab  # noqa: E402
 
 from trainfeed import activation  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the slow tests")
+
+
+def pytest_runtest_setup(item):
+    is_swift = getattr(item, "callspec", None) and item.callspec.params.get("framework") == "swift"
+    is_slow = item.get_closest_marker("slow") or (is_swift and item.get_closest_marker("slow_in_swift"))
+    if is_slow and not item.config.getoption("--all"):
+        pytest.skip("slow; run with --all")
 
 
 def pytest_unconfigure():
@@ -37,9 +50,13 @@ def _switched_off():
 
 
 @pytest.fixture(scope="session")
-def clips(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("clips")
-    clip_maker.make_all(folder)
+def clips():
+    """Made once for all stacks, and again when their maker changes."""
+    digest = hashlib.sha256(Path(clip_maker.__file__).read_bytes()).hexdigest()[:12]
+    folder = Path(__file__).parent / ".clips" / digest
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "truth.json").exists():
+            clip_maker.make_all(folder)
     return folder
 
 

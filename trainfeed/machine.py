@@ -12,6 +12,7 @@ import psutil
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 _MAX_DECODER_THREADS = 8
+_LOCAL_RANKS = "_TRAINFEED_LOCAL_RANKS"
 _map_workers = 0
 
 
@@ -65,7 +66,12 @@ def free_shared_memory() -> int:
 
 
 def local_ranks() -> int:
-    return max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
+    return max(int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get(_LOCAL_RANKS) or 1), 1)
+
+
+def set_local_ranks(count: int) -> None:
+    """For launchers that do not say, such as Ray. Workers inherit it."""
+    os.environ[_LOCAL_RANKS] = str(count)
 
 
 def cores_per_rank() -> int:

@@ -35,6 +35,7 @@ def test_each_config_trains_with_the_tiny_model_swapped_in(lab, clip, name):
     assert any(read["cache_hit"] for read in run.lines("videos")) == (name == "fast")
 
 
+@pytest.mark.llamafactory  # importing ms-swift changes every Trainer in the process
 def test_the_trl_example(lab, clip):
     rows, output = lab.rows_file(video_rows(clip, lab.folder / "gone.mp4", clip)), lab.folder / "out"
     run = lab.run(["python", EXAMPLES / "trl_video.py", lab.model("qwen3vl"), rows, output], output)

@@ -6,11 +6,13 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import pytest
 import torch
 
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow_in_swift
 def test_a_wheel_runs_the_demo_and_uninstalls_cleanly(framework, tmp_path):
     def run(*command):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -20,7 +20,7 @@ def served(run):
 
 def test_the_stock_command_relaunches_on_two_ranks(lab, clip):
     run = lab.train(video_rows(clip, clip, clip), {"video_sampling": "fast"}, 2, real=True, **FEW_FRAMES)
-    assert served(run) == ["pyav"] * 3
+    assert served(run) == ["pyav"] * 4  # a filler has a video too
     assert run.trained() == {0: 1, 1: 1, 2: 1}
     assert run.log.count("is on, in") == run.log.count("video: pyav, fast sampling") == 1
 
@@ -42,13 +42,14 @@ def test_a_misspelt_setting_stops_the_run_before_the_model_loads(lab):
     assert "safetensors" not in run.log
 
 
+@pytest.mark.slow_in_swift
 def test_it_holds_in_spawned_workers(lab, clip):
     workers = {
         "lf": {"preprocessing_num_workers": 1, "video_maxlen": 4},
         "swift": {"lazy_tokenize": False, "dataset_num_proc": 1},
     }
     rows = video_rows(clip, lab.folder / "gone.mp4")
-    run = lab.train(rows, plant={"start_method": "spawn"}, dataloader_num_workers=1, **workers)
+    run = lab.train(rows, plant={"start_method": "spawn"}, kind="qwen25vl", dataloader_num_workers=1, **workers)
     assert served(run) == ["pyav"]
     assert run.ledger("row", "reason") == [(2, "unreadable video")]
 
@@ -79,6 +80,7 @@ def test_v1_is_told_that_it_cannot_apply(lab):
     assert "trainfeed cannot apply to LLaMA-Factory v1" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.llamafactory
 def test_two_nodes_on_loopback(lab, clip):
     config = lab.config(video_rows(clip, clip, clip), trainfeed=True, ddp_backend="gloo", **FEW_FRAMES)
@@ -98,4 +100,21 @@ def test_two_nodes_on_loopback(lab, clip):
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(node, (0, 1))
     assert first.trained() + second.trained() == {0: 1, 1: 1, 2: 1}
-    assert served(first) == ["pyav"] * 3
+    assert served(first) == ["pyav"] * 4  # a filler has a video too
+
+
+@pytest.mark.slow
+@pytest.mark.llamafactory
+def test_ray_on_a_local_cluster(lab, clip):
+    pytest.importorskip("ray")
+    config = lab.config(video_rows(clip, clip), trainfeed=True, ddp_backend="gloo", **FEW_FRAMES)
+    config.update(ray_num_workers=1, ray_init_kwargs={"num_cpus": 10, "include_dashboard": False})
+    (script := lab.folder / "script.py").write_text(
+        "from llamafactory.train import tuner\n"
+        "place = tuner.get_placement_group  # with no GPU it asks for ten CPUs for each CPU, and waits for ever\n"
+        "tuner.get_placement_group = lambda devices: place(1)\n"
+        f"tuner.run_exp({config!r})"
+    )
+    loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    run = lab.run(["python", script], config["output_dir"], env={"USE_RAY": "1", **loopback}, real=True)
+    assert served(run) == ["pyav"] * 2

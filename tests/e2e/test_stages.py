@@ -28,12 +28,12 @@ def test_dpo_decodes_a_pair_s_video_once(lab, shorts):
 
 
 def test_kto_and_reward_models_train_every_row(lab):
-    rows = [{**row, "label": bool(number % 2)} for number, row in enumerate(text_rows(5))]
+    rows = [{**row, "label": bool(number % 2)} for number, row in enumerate(text_rows(6))]
     kto = lab.train(
         rows, True, 2, "rlhf", per_device_train_batch_size=2, lf={"stage": "kto"}, swift={"rlhf_type": "kto"}
     )
-    assert "5 rows trained" in kto.log
-    assert kto.trained(key="completion_labels" if lab.is_swift else "labels").keys() == set(range(5))
+    assert "6 rows trained" in kto.log
+    assert kto.trained(key="completion_labels" if lab.is_swift else "labels").keys() == set(range(6))
     reward = lab.train(
         as_pairs(lab.framework, text_rows(5)), action="rlhf", lf={"stage": "rm"}, swift={"rlhf_type": "rm"}
     )

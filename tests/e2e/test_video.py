@@ -50,8 +50,9 @@ def check_clip(batch, about):
     shown = about["frames"]
     positions = [shown.index(code) for code in codes]
     assert positions == sorted(positions)
-    assert (positions[0], positions[-1]) == (0, len(shown) - 1)
     distinct = sorted(set(positions))
+    is_a_moment = about["times"][-1] < 1 and distinct == [0]  # LLaMA-Factory's rule then asks for one frame
+    assert is_a_moment or (positions[0], positions[-1]) == (0, len(shown) - 1)
     assert np.abs(distinct - np.linspace(0, len(shown) - 1, len(distinct))).max() <= 1
     true_times = np.array(about["times"])[positions].reshape(-1, 2).mean(axis=1)
     np.testing.assert_allclose(times_in(batch["input_ids"]), true_times, atol=0.051)

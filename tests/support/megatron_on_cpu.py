@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest.mock import MagicMock
 
 import torch
+import yaml
 from megatron.core import parallel_state
 
 from support import spy
@@ -31,7 +32,6 @@ class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 def main():
     sys.meta_path.insert(0, Absent())
-    from swift.cli.main import parse_yaml_args
     from swift.megatron.callbacks import megatron_callbacks_map
     from swift.megatron.pipelines.train.sft import MegatronSft
     from swift.megatron.trainers.trainer import MegatronTrainer
@@ -44,6 +44,7 @@ def main():
     class OnCpu(MegatronTrainer):
         def __init__(self, args, template):
             self.args, self.template, self.state = args, template, TrainerState(max_steps=args.train_iters)
+            args.is_multimodal = False  # set with the rest of what needs CUDA; only the model's set-up reads it
             self.unwrapped_models = self.wrapped_models = [torch.nn.Identity()]
             self.config, self.optimizer = MagicMock(num_moe_experts=None), MagicMock(param_groups=[])
             self.data_collator = self._get_data_collator()
@@ -66,9 +67,7 @@ def main():
 
     torch.distributed.init_process_group("gloo")
     parallel_state.initialize_model_parallel()
-    arguments = sys.argv[1:]
-    parse_yaml_args(arguments)
-    pipeline = MegatronSft(arguments)
+    pipeline = MegatronSft(MegatronSft.args_class(**yaml.safe_load(Path(sys.argv[1]).read_text())))
     pipeline.prepare_trainer = lambda: OnCpu(pipeline.args, pipeline.template)
     pipeline.main()
 

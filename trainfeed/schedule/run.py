@@ -1,12 +1,13 @@
 """Holds one training loop to its plan."""
 
 import dataclasses
+import socket
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from trainfeed import console, ranks, store
+from trainfeed import console, machine, ranks, store
 from trainfeed.errors import ScheduleError
 from trainfeed.host import Host
 from trainfeed.schedule import checkpoints, legacy, tuning
@@ -39,6 +40,7 @@ class Schedule:
         if feed.batches == 0 and self.account:
             console.say(*describe_account(self.account, None))
         self.plan.check()
+        machine.set_local_ranks(ranks.joined([socket.gethostname()]).count(socket.gethostname()))
         if settings.tune_loader:
             tuning.tune(feed, host.unset, self.plan.accumulation)
 

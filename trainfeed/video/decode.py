@@ -77,8 +77,9 @@ def decode_run(track: Track, packets: Packets, run: Run, sink: Sink) -> None:
             if frame.pts in missing:
                 sink(missing.pop(frame.pts), frame)
 
+    sizes = iter(packets.sizes[run.start : run.stop].tolist())
     for pts, packet in zip(expected, stream, strict=False):
-        if packet.pts != pts:
+        if packet.pts != pts or packet.size != next(sizes, packet.size):
             raise UnexpectedFrames
         if skipping:
             codec.skip_frame = "DEFAULT" if pts in missing else "NONREF"

@@ -37,7 +37,7 @@ def to_frames(meta: dict[str, Any], payload: bytes | bytearray | memoryview) -> 
 
 def from_index(index: Index) -> Entry:
     packets = index.packets
-    arrays = [] if packets is None else [packets.pts, packets.keys, packets.key_dts, packets.shown]
+    arrays = [] if packets is None else [packets.pts, packets.keys, packets.key_dts, packets.shown, packets.sizes]
     meta = {
         "duration": str(index.duration),
         "fps": str(index.fps),

@@ -1,6 +1,6 @@
 """Which frames a player shows, and when. Read from the packets where they can be trusted, else by decoding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
@@ -23,6 +23,7 @@ class Packets:
     keys: Ints  # positions of the key frames in `pts`
     key_dts: Ints
     shown: Ints  # position in `pts` of each shown frame, in display order
+    sizes: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # where the packets were demuxed
 
     @property
     def shown_pts(self) -> Ints:
@@ -55,11 +56,13 @@ def scan_packets(track: Track) -> tuple[Packets, int] | None:
     """Demux the stream. Return its packets and the last frame's length, or None if they may misstate the frames."""
     codec = track.stream.codec_context
     holds_one_frame = packet_check(codec)
-    # AVI stores no display times, so FFmpeg makes them up in stored order.
-    if holds_one_frame is None or (track.container.format.name == "avi" and codec.has_b_frames):
+    # AVI stores no display times, so FFmpeg makes them up in stored order. An MPEG program stream times only some
+    # frames, and after a seek FFmpeg gives those times to the wrong ones.
+    container = track.container.format.name
+    if holds_one_frame is None or container == "mpeg" or (container == "avi" and codec.has_b_frames):
         return None
     pts: list[int] = []
-    keys, key_dts, hidden = [], [], []
+    keys, key_dts, hidden, sizes = [], [], [], []
     last_pts, last_length = None, 0
     for packet in track.packets():
         if not pts and not packet.is_keyframe:
@@ -77,9 +80,10 @@ def scan_packets(track: Track) -> tuple[Packets, int] | None:
         elif last_pts is None or time > last_pts:
             last_pts, last_length = time, packet.duration or 0
         pts.append(time)
+        sizes.append(packet.size)
 
     packets = in_display_order(*(np.array(values, np.int64) for values in (pts, keys, key_dts, hidden)))
-    return None if track.errors or packets is None else (packets, last_length)
+    return None if track.errors or packets is None else (replace(packets, sizes=np.array(sizes, np.int64)), last_length)
 
 
 def in_display_order(pts: Ints, keys: Ints, key_dts: Ints, hidden: Ints) -> Packets | None:
