@@ -41,9 +41,8 @@ def main():
                 [sys.executable, "-m", "trainfeed", "check", config], env={**os.environ, **caches}, **quiet
             )
             _, status, usage = os.wait4(process.pid, 0)
-            print(
-                f"{count:,} rows: {time.perf_counter() - started:.0f} s, largest process {usage.ru_maxrss / 1024:.0f} MB, exit {status}"
-            )
+            seconds, peak = time.perf_counter() - started, usage.ru_maxrss / 1024
+            print(f"{count:,} rows: {seconds:.0f} s, largest process {peak:.0f} MB, exit {status}")
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def draw(results, path):
     figure, axes = plt.subplots(1, 2, figsize=(10, 2.5), layout="constrained")
     titles = "LLaMA-Factory: 16 frames of 5 minutes", "ms-swift defaults: a 30-second clip"
     for axis, title, (*case, modes) in zip(axes, titles, CASES, strict=False):
-        times = [results[*case, mode]["seconds"] for mode in modes]
+        times = [results[(*case, mode)]["seconds"] for mode in modes]
         names = [mode if mode == "stock" else f"trainfeed, {mode}" for mode in modes]
         bars = axis.barh(names, times, color=["#9aa5b3"] + ["#2f6fd0"] * 3)
         axis.bar_label(

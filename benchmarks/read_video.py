@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from samples import OPTIONS, sample
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+from samples import OPTIONS, sample
 
 import trainfeed
 from trainfeed.video import backends, video

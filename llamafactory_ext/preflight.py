@@ -52,7 +52,7 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
             if streams
             else Layout(len(datasets["train"]), ranks, training_args.per_device_train_batch_size, drop_last)
         )
-        return Plan.of(training_args, layout, layout and layout.batches, ranks, settings.save_every_epochs)
+        return Plan.of(training_args, layout, layout.batches if layout else None, ranks, settings.save_every_epochs)
 
     reuse = (
         "streaming: false"

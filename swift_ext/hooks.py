@@ -22,6 +22,7 @@ def install(settings: Settings) -> None:
     libraries.install(settings, video.locate)
     patching.wrap(home("template").Template, "_truncate", encoding.note_cut)
     if settings.video:
+        patching.wrap(home("template").Template, "_data_collator_mm_data", video.join_without_copy)
         for name in ("Qwen2VLTemplate", "Qwen2_5OmniTemplate"):
             patching.wrap(patching.require(home("qwen_templates"), name), "replace_tag", video.keep_uint8)
         for name in helpers.SERVED:

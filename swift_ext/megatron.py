@@ -89,13 +89,14 @@ class MegatronRun:
             with monitor.pause(part, doing):
                 return original(*args, **kwargs)
 
+        wrappers: dict[str, patching.Wrapper] = {
+            "_prepare_dataloader": self._adopt,
+            "call_event": self._event,
+            "evaluate": functools.partial(paused, "eval_s", "evaluating"),
+            "save_checkpoint": functools.partial(paused, "save_s", "saving"),
+        }
         with ExitStack() as undo:
-            for name, wrapper in {
-                "_prepare_dataloader": self._adopt,
-                "call_event": self._event,
-                "evaluate": functools.partial(paused, "eval_s", "evaluating"),
-                "save_checkpoint": functools.partial(paused, "save_s", "saving"),
-            }.items():
+            for name, wrapper in wrappers.items():
                 undo.enter_context(patching.wrapped(trainer, name, wrapper))
             undo.enter_context(monitor.watching())
             return train()

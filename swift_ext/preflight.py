@@ -73,7 +73,7 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
             if given.get("streaming")
             else Layout(len(train), ranks, training.per_device_train_batch_size, drop_last, strided)
         )
-        return Plan.of(training, layout, layout and layout.batches, ranks, settings.save_every_epochs)
+        return Plan.of(training, layout, layout.batches if layout else None, ranks, settings.save_every_epochs)
 
     reuse = (
         "streaming: false"

@@ -9,6 +9,7 @@ from trainfeed.libraries import qwen_utils
 from trainfeed.libraries.patchify import PROCESSORS
 from trainfeed.video.source import SourceLike
 
+_PIXELS = "pixel_values_videos"
 _OWN_READERS = {"keye": "keye-vl-utils", "ovis2": "moviepy", "ixcomposer2": "the model's own code"}
 
 
@@ -37,3 +38,11 @@ def keep_uint8(original: Callable[..., Any], template: Any, /, *args: Any, **kwa
     is_qwen = type(template).__module__ == home("qwen_templates").__name__ and processor in PROCESSORS.values()
     with qwen_utils.as_uint8(shapes_suffice=is_qwen):
         return original(template, *args, **kwargs)
+
+
+def join_without_copy(original: Callable[..., Any], template: Any, /, batch: list[dict[str, Any]]) -> Any:
+    """Concatenating a batch's only video would copy it, and it can be half a gigabyte."""
+    videos = [sample[_PIXELS] for sample in batch if sample.get(_PIXELS) is not None]
+    if len(videos) != 1:
+        return original(template, batch)
+    return {**original(template, [{**sample, _PIXELS: None} for sample in batch]), _PIXELS: videos[0]}

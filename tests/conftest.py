@@ -26,6 +26,11 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow tests")
 
 
+def pytest_itemcollected(item):
+    if item.path.parent.name == "e2e":
+        item.add_marker("e2e")
+
+
 def pytest_runtest_setup(item):
     is_swift = getattr(item, "callspec", None) and item.callspec.params.get("framework") == "swift"
     is_slow = item.get_closest_marker("slow") or (is_swift and item.get_closest_marker("slow_in_swift"))

@@ -86,7 +86,7 @@ def post(message: dict[str, Any]) -> None:
 
 def collect() -> list[dict[str, Any]]:
     """The messages posted since the last call."""
-    messages = []
+    messages: list[dict[str, Any]] = []
     for path in _files("mail"):
         with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
             file.seek(_read_up_to.get(path, 0))

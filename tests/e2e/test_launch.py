@@ -108,7 +108,9 @@ def test_two_nodes_on_loopback(lab, clip):
 def test_ray_on_a_local_cluster(lab, clip):
     pytest.importorskip("ray")
     config = lab.config(video_rows(clip, clip), trainfeed=True, ddp_backend="gloo", **FEW_FRAMES)
-    config.update(ray_num_workers=1, ray_init_kwargs={"num_cpus": 10, "include_dashboard": False})
+    config.update(
+        master_addr="127.0.0.1", ray_num_workers=1, ray_init_kwargs={"num_cpus": 10, "include_dashboard": False}
+    )
     (script := lab.folder / "script.py").write_text(
         "from llamafactory.train import tuner\n"
         "place = tuner.get_placement_group  # with no GPU it asks for ten CPUs for each CPU, and waits for ever\n"

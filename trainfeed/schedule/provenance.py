@@ -139,7 +139,7 @@ class Provenance:
 
         notes = list(dict.fromkeys(self.notes))
         reasons = {n.row: n.reason for n in notes if n.action == "dropped" and (n.row or 0) >> _ROW_BITS not in foreign}
-        dropped = np.isin(absent, list(reasons))
+        dropped = np.isin(absent, [row for row in reasons if row is not None])
         held = np.isin(absent, held_out) & ~dropped
         removed = Counter(reasons[row] for row in absent[dropped].tolist())
         removed += Counter({HELD_OUT: int(held.sum()), LEFT_OUT: int((~dropped & ~held).sum())})

@@ -34,7 +34,8 @@ class Schedule:
         batches = feed.batches and feed.batches * self._parts
         self.plan = Plan.of(trainer.args, layout, batches, ranks.world(), settings.save_every_epochs)
         self.account = host.provenance.account(feed.builder.origins) if feed.builder else None
-        self._dataset = feed.builder and checkpoints.dataset_digest(feed.builder.rows.base, feed.builder.origins)
+        builder = feed.builder
+        self._dataset = checkpoints.dataset_digest(builder.rows.base, builder.origins) if builder else None
         if feed.batches and not feed.dealer and settings.drop_last is False:
             settings.refuse(["drop_last"], "trainfeed cannot see how this loader shares rows among the ranks")
         if feed.batches == 0 and self.account:

@@ -9,7 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar, cast
 
 import av
 
@@ -69,7 +69,7 @@ class Source:
             return io.BytesIO(self.data)
         if "\0" in self.data:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
-        return _File(self.data)  # type: ignore[return-value]
+        return _File(self.data)
 
     def open(self) -> tuple[Any, BinaryIO | None]:
         """Return a container, and the file under it, which must be closed too."""
@@ -107,8 +107,7 @@ class Source:
         result, error = outcome.pop() if outcome else (None, self.timed_out())
         if error is not None:
             raise error
-        value: T = result
-        return value
+        return cast(T, result)
 
     def check_deadline(self) -> None:
         if time.monotonic() > self._deadline:

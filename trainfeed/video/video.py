@@ -209,4 +209,4 @@ class Video:
             decode_in_order(self._from_start(self._threads if healthy else 1), packets, wanted, new_sink())
         except UnexpectedFrames:
             error = self.source.error("it is damaged: some of its frames cannot be decoded")
-            raise DamagedVideoError(*error.args, error.source) from None
+            raise DamagedVideoError(str(error), error.source) from None
