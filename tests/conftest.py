@@ -31,9 +31,16 @@ def pytest_itemcollected(item):
         item.add_marker("e2e")
 
 
+def _in_swift(item):
+    return hasattr(item, "callspec") and item.callspec.params.get("framework") == "swift"
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=_in_swift)  # each change of framework restarts the fork server
+
+
 def pytest_runtest_setup(item):
-    is_swift = getattr(item, "callspec", None) and item.callspec.params.get("framework") == "swift"
-    is_slow = item.get_closest_marker("slow") or (is_swift and item.get_closest_marker("slow_in_swift"))
+    is_slow = item.get_closest_marker("slow") or (_in_swift(item) and item.get_closest_marker("slow_in_swift"))
     if is_slow and not item.config.getoption("--all"):
         pytest.skip("slow; run with --all")
 

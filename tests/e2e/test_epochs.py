@@ -28,7 +28,7 @@ def test_605_rows_take_100_steps_and_save_every_10(lab):
     if TRANSFORMERS < (4, 52):
         stock = lab.train(text_rows(605), None, **arguments)
         assert len(stock.losses) == 90
-        assert not stock.trained(epoch=10)
+        assert stock.trained().total() < 6050
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import importlib
 import multiprocessing
 import os
@@ -12,19 +13,16 @@ import transformers
 
 from support import spy
 
-for name in (
-    *(
-        "llamafactory.train.tuner",
-        "llamafactory.launcher",
-        "swift.cli.main",
-        "swift.pipelines.train",
-        "swift.llm.train",
-    ),
-    *("swift.trainers.seq2seq_trainer", "swift.trainers.trainers", "swift.infer_engine.protocol", "torch._dynamo"),
-    *(f"transformers.models.{family}.modeling_{family}" for family in ("qwen2", "qwen2_5_vl", "qwen3_vl")),
-):
+_FRAMEWORK_MODULES = {
+    "llamafactory": ["llamafactory.train.tuner", "llamafactory.launcher"],
+    "swift": ["swift.cli.main", "swift.pipelines.train.sft", "swift.llm.train", "swift.trainers.seq2seq_trainer"],
+}
+_MODELS = [f"transformers.models.{family}.modeling_{family}" for family in ("qwen2", "qwen2_5_vl", "qwen3_vl")]
+for name in [*_FRAMEWORK_MODULES[os.environ["LAB_FRAMEWORK"]], *_MODELS, "torch._dynamo", "av"]:
     with contextlib.suppress(ImportError):
         importlib.import_module(name)
+
+gc.freeze()  # or each fork copies every page that the collector walks
 
 
 def main(command, environment, folder, log):

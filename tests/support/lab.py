@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import socket
@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import yaml
 
 from support.run import Run
@@ -49,6 +50,8 @@ class Lab:
         """`lf` and `swift` hold the arguments that only one framework has. None removes an argument."""
         file = rows if isinstance(rows, Path) else self.rows_file(rows)
         kind = kind or ("qwen3vl" if "videos" in file.read_text()[:100_000] else "text")
+        if kind != "text" and not self.is_swift and TRANSFORMERS < (4, 52):
+            pytest.skip("LLaMA-Factory's video needs transformers 4.52")
         self._runs += 1
         config = tiny_config(
             self.framework, kind, self.model(kind, self.is_swift), file, self.folder / f"run{self._runs}" / "out"
@@ -124,6 +127,9 @@ class Lab:
             ).returncode
 
     def _fork(self, command, environment, ranks, log):
+        if os.environ.get("LAB_FRAMEWORK") != self.framework:  # importing ms-swift changes every Trainer
+            multiprocessing.forkserver._forkserver._stop()
+            os.environ["LAB_FRAMEWORK"] = self.framework
         processes = []
         for rank in range(ranks):
             place = (
