@@ -1,6 +1,6 @@
 """Time each framework from a video file to a collated Qwen3-VL batch, stock beside trainfeed, in one run.
 
-It uses the environments that scripts/test builds, and needs Linux.
+The first two cases are repeated. It uses the environments that scripts/test builds, and needs Linux.
 """
 
 import argparse
@@ -36,12 +36,8 @@ def measure(framework, cases, args, folder):
         "fast": {"video_sampling": "fast"},
         "warm cache": {"video_cache_dir": folder},
     }
-    keys = [
-        (framework, video, cores, mode)
-        for _, video, cores, modes in cases
-        for _ in range(args.repeats)
-        for mode in modes
-    ]
+    turns = (case for case in cases for _ in range(args.repeats if case in CASES[:2] else 1))
+    keys = [(framework, video, cores, mode) for _, video, cores, modes in turns for mode in modes]
     requests = [
         {"video": str(sample(video, args.footage)), "cores": cores, "settings": settings[mode]}
         for _, video, cores, mode in keys

@@ -4,6 +4,7 @@ With no videos named, it makes three at 720p30 and keeps them in benchmarks/vide
 """
 
 import argparse
+import contextlib
 import statistics
 import sys
 import time
@@ -57,28 +58,28 @@ def bytes_read():
 def compare(path, count, sampling, threads, repeats):
     """Return each reader's median seconds and its share of the file read, and why any peer is left out."""
     frames = spread(trainfeed.probe_video(path).num_frames, count).tolist()
-    started = time.perf_counter()
-    exact = read_trainfeed(path, frames, threads, "exact")
-    repeats = max(repeats, min(30, int(3 / (time.perf_counter() - started))))  # short reads are noisy
-    readers, faults = {"trainfeed": partial(read_trainfeed, sampling=sampling)}, {}
-    for name, read in PEERS.items():
-        try:
-            theirs = read(path, frames, threads)
-        except Exception as error:
-            print(f"{name} on {str(path)!r}: {error}", file=sys.stderr)
-            faults[name] = "failed"
-            continue
-        if np.array_equal(exact, theirs):
-            readers[name] = read
-        else:
-            faults[name] = "other pixels"
-    seconds, shares = {name: [] for name in readers}, {}
-    for _ in range(repeats):  # interleaved, so that a busy moment slows every reader
-        for name, read in readers.items():
+    exact = read_trainfeed(path, frames, threads, "exact") if sampling == "fast" else None
+    readers = {"trainfeed": partial(read_trainfeed, sampling=sampling), **PEERS}
+    seconds, shares, faults, began = {}, {}, {}, time.perf_counter()
+    for turn in range(30):
+        if turn >= repeats and time.perf_counter() - began > 10:  # short reads are noisy, so they get more turns
+            break
+        for name in [name for name in readers if name not in faults]:  # interleaved, so that a busy moment slows all
             before, started = bytes_read(), time.perf_counter()
-            read(path, frames, threads)
-            seconds[name].append(time.perf_counter() - started)
-            shares[name] = (bytes_read() - before) / path.stat().st_size
+            try:
+                pixels = readers[name](path, frames, threads)
+            except Exception as error:
+                if name == "trainfeed":
+                    raise
+                print(f"{name} on {str(path)!r}: {error}", file=sys.stderr)
+                faults[name] = "failed"
+                continue
+            spent, shares[name] = time.perf_counter() - started, (bytes_read() - before) / path.stat().st_size
+            exact = pixels if exact is None else exact
+            if name == "trainfeed" or np.array_equal(exact, pixels):
+                seconds.setdefault(name, []).append(spent)
+            else:
+                faults[name] = "other pixels"
     return {name: statistics.median(times) for name, times in seconds.items()}, shares, faults
 
 
@@ -88,6 +89,9 @@ def main():
     parser.add_argument("--frames", nargs="+", type=int, default=[16, 128], help="per video that you name")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     args = parser.parse_args()
+    for backend in ("torchcodec", "decord"):  # so that no import is timed
+        with contextlib.suppress(trainfeed.SettingsError):
+            backends.require(backend)
 
     table = Table("video", "frames", "sampling", "threads", "trainfeed", *PEERS, "speed-up")
     table.caption = (

@@ -50,7 +50,8 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
     pipeline = kind.__new__(kind)
     super(home("sft").SwiftSft, pipeline).__init__(_as_arguments(config, folder) + overrides)
     args, pipeline.train_msg = pipeline.args, {}
-    needs_model = getattr(args.template_meta.template_cls, "use_model", False)
+    templates = patching.module(home("template").__package__).TEMPLATE_MAPPING
+    needs_model = getattr(templates[args.template].template_cls, "use_model", False)
     with torch.device("meta"):
         home("sft").SwiftSft._prepare_model_tokenizer(
             pipeline, **{"return_dummy_model": True} if needs_model else {"load_model": False}
