@@ -9,13 +9,13 @@ from llamafactory_ext.key import add_key
 from trainfeed import patching
 
 
-def _relaunch_through_us(original: Callable[..., Any], /, command: list[str], **kwargs: Any) -> Any:
+def _relaunch_through_us(original: Callable[..., Any], /, args: Any, **kwargs: Any) -> Any:
     """torchrun starts new interpreters, which need the key too."""
     launcher = sys.modules["llamafactory.launcher"].__file__
-    if launcher in command:
-        at = command.index(launcher)
-        command = [*command[:at], "-m", "llamafactory_ext", "train", *command[at + 1 :]]
-    return original(command, **kwargs)
+    if isinstance(args, list) and launcher in args:
+        at = args.index(launcher)
+        args = [*args[:at], "-m", "llamafactory_ext", "train", *args[at + 1 :]]
+    return original(args, **kwargs)
 
 
 def main() -> None:

@@ -40,8 +40,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    is_slow = item.get_closest_marker("slow") or (_in_swift(item) and item.get_closest_marker("slow_in_swift"))
-    if is_slow and not item.config.getoption("--all"):
+    if item.get_closest_marker("slow") and not item.config.getoption("--all"):
         pytest.skip("slow; run with --all")
 
 

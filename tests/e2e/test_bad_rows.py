@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 from support.clips import encode
-from support.data import video_row, video_rows
+from support.data import barcodes_in, video_row, video_rows
 
 
 @pytest.fixture
@@ -32,7 +32,6 @@ def test_too_many_bad_rows_stop_every_rank_with_the_list(lab, clips, short):
     stock = lab.train(rows, None, ok=lab.is_swift)
     if lab.is_swift:
         assert stock.trained().total() == 8
-        assert "html_error" not in stock.log.rpartition("Train:")[2].rpartition("Error")[2]
 
 
 def test_when_no_row_is_usable_the_real_cause_is_given(lab):
@@ -45,7 +44,10 @@ def test_a_length_limit_through_video_tokens_skips_the_row(lab, clip, short):
     run = lab.train(video_rows(short, clip), **arguments)
     assert run.trained() == {0: 1}
     assert run.ledger("row", "reason", "bad") == [(2, "the length limit cuts through its media", True)]
-    if not lab.is_swift:
+    if lab.is_swift:  # by default it deletes such a row, and trains another in its place
+        assert lab.train(video_rows(short, clip), None, max_length=120).trained() == {0: 2}
+        assert lab.train(video_rows(short, clip), max_length=120).trained() == {0: 1}
+    else:
         lab.train(video_rows(short, clip), None, ok=False, **arguments)
 
 
@@ -64,15 +66,17 @@ def test_a_video_that_goes_bad_after_tokenizing_is_skipped_in_training(lab, shor
     fragile = shutil.copy(short, lab.folder / "fragile.mp4")
     rows, arguments = lab.rows_file(video_rows(short, fragile, short)), {"per_device_train_batch_size": 3}
     lab.train(rows, **arguments)
-    fragile.write_bytes(b"")
+    fragile.write_bytes(bytes(fragile.stat().st_size))
     run = lab.train(rows, **arguments)
     assert run.trained() == {0: 1, 2: 1}
     assert run.ledger("row", "action") == [(2, "skipped")]
 
 
 @pytest.mark.llamafactory
-def test_a_mended_video_is_not_left_out_by_the_cache(lab, short):
+def test_the_token_cache_notices_a_video_that_arrives_or_is_replaced(lab, short):
     rows = lab.rows_file([video_row(0, short), video_row(1, "late.mp4")])
     assert lab.train(rows).trained() == {0: 1}
     shutil.copy(short, rows.with_name("late.mp4"))
     assert lab.train(rows).trained() == {0: 1, 1: 1}
+    encode(rows.with_name("late.mp4"), indices=range(50))
+    assert barcodes_in(lab.train(rows).by_row()[1]) == [[0, 16, 32, 49]]

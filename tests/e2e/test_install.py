@@ -12,8 +12,8 @@ import torch
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.slow_in_swift
-def test_a_wheel_runs_the_demo_and_uninstalls_cleanly(framework, tmp_path):
+@pytest.mark.parametrize("with_demo", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_wheel_works_and_uninstalls_cleanly(framework, tmp_path, with_demo):
     def run(*command):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
@@ -28,10 +28,12 @@ def test_a_wheel_runs_the_demo_and_uninstalls_cleanly(framework, tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", ROOT)
     run(*pip, "install", "--no-deps", "--no-index", "--ignore-installed", *tmp_path.glob("*.whl"))
     assert run(home / "bin" / "trainfeed", "swift-plugin").startswith(str(site))
-    assert (site / "trainfeed" / "py.typed").exists()
+    assert all((site / "trainfeed" / name).exists() for name in ("py.typed", "monitor/report.html.j2"))
+    assert "trainfeed_hook" in run(python, "-c", "import sys; print(sys.meta_path)")
 
-    table = run(home / "bin" / "trainfeed", "demo", "--framework", framework, "--seconds", "2", "--folder", "demo")
-    assert all(title in table for title in ("stock reader", "trainfeed, fast", "data wait"))
-    assert (tmp_path / "demo" / "run_1" / "trainfeed" / "report.html").exists()
+    if with_demo:
+        table = run(home / "bin" / "trainfeed", "demo", "--framework", framework, "--seconds", "2", "--folder", "demo")
+        assert all(title in table for title in ("stock reader", "trainfeed, fast", "data wait"))
+        assert (tmp_path / "demo" / "run_1" / "trainfeed" / "report.html").exists()
     run(*pip, "uninstall", "--yes", "trainfeed")
     assert set(home.rglob("*")) == before

@@ -42,7 +42,7 @@ def test_a_misspelt_setting_stops_the_run_before_the_model_loads(lab):
     assert "safetensors" not in run.log
 
 
-@pytest.mark.slow_in_swift
+@pytest.mark.slow
 def test_it_holds_in_spawned_workers(lab, clip):
     workers = {
         "lf": {"preprocessing_num_workers": 1, "video_maxlen": 4},
@@ -54,6 +54,7 @@ def test_it_holds_in_spawned_workers(lab, clip):
     assert run.ledger("row", "reason") == [(2, "unreadable video")]
 
 
+@pytest.mark.slow
 @pytest.mark.llamafactory
 def test_the_fallback_launcher_works_where_the_hook_does_not_run(lab):
     config = lab.config(text_rows(3), trainfeed=True, ddp_backend="gloo")

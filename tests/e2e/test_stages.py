@@ -72,7 +72,7 @@ def test_streaming_skips_a_bad_video_and_says_what_it_cannot_know(lab, shorts):
 
 def test_packing_trains_each_row_once_and_counts_tokens_without_decoding(lab, shorts):
     rows = video_rows(*shorts, lab.folder / "gone.mp4", *shorts)
-    run = lab.train(rows, plant={"no_flash_attention": lab.is_swift}, **PACKING)
+    run = lab.train(rows, plant={"no_flash_attention": lab.is_swift, "no_decoding_in_maps": True}, **PACKING)
     assert run.trained() == dict.fromkeys((0, 1, 2, 4, 5, 6), 1)
     assert len(run.batches()) < 6
     assert run.ledger("row", "action") == [(4, "dropped")]

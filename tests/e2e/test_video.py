@@ -26,7 +26,7 @@ def footage(tmp_path_factory):
 @pytest.mark.every_stack
 @pytest.mark.parametrize(("kind", "ranks"), [("qwen3vl", 1), ("qwen25vl", 2)])
 def test_ordinary_video_gives_stock_tokens_through_our_reader(lab, footage, kind, ranks):
-    videos = (footage * 2)[: max(len(footage) // 2 * 2, 2) + (len(footage) > 2) * 2]
+    videos = footage + footage[:1] * (len(footage) % ranks)  # so that stock loses no row
     arguments = {
         "kind": kind,
         "env": {"VIDEO_MAX_TOKEN_NUM": "64"},

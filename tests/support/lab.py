@@ -56,6 +56,7 @@ class Lab:
         config = tiny_config(
             self.framework, kind, self.model(kind, self.is_swift), file, self.folder / f"run{self._runs}" / "out"
         )
+        config.update({"system" if self.is_swift else "default_system": "s"} if kind == "text" else {})  # for speed
         config.update({**common, **((swift if self.is_swift else lf) or {})})
         if self.is_swift and IS_SWIFT_3:
             config["train_type"] = config.pop("tuner_type")

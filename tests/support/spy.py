@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import time
+import traceback
 from pathlib import Path
 
 import torch
@@ -58,6 +59,14 @@ def install(trainer_class):
     if "start_method" in plant:
         for library in ("multiprocessing", "multiprocess"):  # the loader's, and the dataset map's
             __import__(library).set_start_method(plant["start_method"], force=True)
+
+    if plant.get("no_decoding_in_maps"):
+        from trainfeed.video.video import Video
+
+        @_around(Video, "read")
+        def read(original, *args):
+            assert not any(frame.filename.endswith("step.py") for frame in traceback.extract_stack())
+            return original(*args)
 
     if "killed_by" in plant:
         from trainfeed.video.source import Source

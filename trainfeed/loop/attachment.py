@@ -28,7 +28,7 @@ def attach(trainer: Any, **settings: Any) -> None:
     """
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"attach needs a transformers.Trainer; got {type(trainer).__name__}.")
-    if not type(trainer).train.__module__.startswith("transformers.") and "PPO" in type(trainer).__name__:
+    if "PPO" in type(trainer).__name__:
         raise HookError(f"trainfeed cannot attach to {type(trainer).__name__}, which has a training loop of its own.")
     loaded = Settings.load(settings)
     activation.activate("trainfeed.libraries.hooks", loaded)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +27,7 @@ class RowFailure(Exception):
 class Outcome:
     samples: list[Row] = field(default_factory=list)  # each with ROW
     notes: list[Note] = field(default_factory=list)
-    seconds: list[float] = field(default_factory=list)  # the lengths of the videos
+    seconds: dict[str, float] = field(default_factory=dict)  # each video's length
 
 
 def rows_of(batch: Mapping[str, Any]) -> list[Row]:
@@ -68,7 +68,7 @@ class Step:
             notes = [result] if isinstance(result, Note) else from_journal(row_id, book)
             outcome.notes += [dataclasses.replace(note, excerpt=excerpt) for note in notes]
             outcome.samples += [] if isinstance(result, Note) else [{**sample, ROW: row_id} for sample in result]
-            outcome.seconds += book.durations.values()
+            outcome.seconds.update(book.durations)
             for read in book.reads if row_id is None and self.purpose == "train" else ():
                 scratch.post({"read": vars(read)})
         return outcome
@@ -102,29 +102,31 @@ class Step:
     def _attach(self, outcome: Outcome, samples: Batch) -> None:
         unsent = self._unsent
         unsent.notes += outcome.notes
-        unsent.seconds += outcome.seconds
+        unsent.seconds.update(outcome.seconds)
         if samples:
-            bad_files = {
-                note.video: self.stamp(note.video) for note in unsent.notes if note.reason == UNREADABLE and note.video
-            }
+            unreadable = [note.video for note in unsent.notes if note.reason == UNREADABLE and note.video]
             record = {
                 "notes": list(map(dataclasses.asdict, unsent.notes)),
-                "seconds": unsent.seconds,
-                "files": bad_files,
+                "seconds": list(unsent.seconds.values()),
+                "sizes": {video: self._sizes(video) for video in [*unsent.seconds, *unreadable]},
+                "timeout": activation.settings().video_timeout if unreadable else None,
             }
             samples[RECORD] = [json.dumps(record)] + [""] * (len(outcome.samples) - 1)
             self._unsent = Outcome()
 
-    def stamp(self, video: str) -> list[list[int]]:
-        """Changes when a bad file is replaced, or a missing one arrives."""
-        return list(_stamps(video, os.path.join(self.media_root, video)))
+    def is_stale(self, record: dict[str, Any]) -> bool:
+        """Whether a video of a cached batch has been replaced, has arrived, or may now have time enough."""
+        if record["timeout"] not in (None, activation.settings().video_timeout):
+            return True
+        return any(self._sizes(video) != sizes for video, sizes in record["sizes"].items())
+
+    def _sizes(self, video: str) -> list[int]:
+        """Not the change times, which differ between each node's copy of the data."""
+        sizes = []
+        for path in dict.fromkeys([video, os.path.join(self.media_root, video)]):
+            with contextlib.suppress(OSError, ValueError):
+                sizes.append(os.stat(path).st_size)
+        return sizes
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_unsent": Outcome(), "_columns": []}  # the pickle is the cache key
-
-
-def _stamps(*paths: str) -> Iterator[list[int]]:
-    for path in paths:
-        with contextlib.suppress(OSError, ValueError):
-            status = os.stat(path)
-            yield [status.st_size, status.st_mtime_ns]

@@ -1,7 +1,8 @@
 """The main process's side of a map: it collects the notes, and accounts for every row that went in."""
 
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,10 @@ from trainfeed.schedule.notes import Note
 from trainfeed.schedule.provenance import ROW, Origins, Provenance, column, has_ids
 
 _EXPLAINED = 10
+
+
+def _parsed(records: Any) -> Iterator[dict[str, Any]]:
+    return (json.loads(text.as_py()) for text in records)
 
 
 @dataclass
@@ -33,14 +38,14 @@ class TracedMap:
             return mapped(False)
         before = Origins.read(self.provenance.sources, dataset)
         result, records = self._attempt(mapped, False, before)
-        files = (item for record in records for item in record["files"].items())
-        if self.agree(any(self.step.stamp(video) != stamp for video, stamp in files)):
-            console.say("A video that could not be read has changed since the dataset was cached. Mapping it again.")
+        looks = not int(os.environ.get("LOCAL_RANK") or 0)  # the others read the cache that it leaves
+        if self.agree(looks and any(map(self.step.is_stale, _parsed(records)))):
+            console.say("A video has changed since the dataset was cached. Mapping it again.")
             result, records = self._attempt(mapped, True, before)
         if not has_ids(result) or not len(result):
             raise self._nothing_left(dataset, before)
 
-        notes = [Note(**note) for record in records for note in record["notes"]]
+        notes = [Note(**note) for record in _parsed(records) for note in record["notes"]]
         after = Origins.read(self.provenance.sources, result)
         # A record needs a surviving row to ride on, so those of a worker's last rows can be missing.
         unexplained = np.flatnonzero(
@@ -50,11 +55,13 @@ class TracedMap:
         for note in notes:
             recurs = self.notes_recur and note.action != "dropped"
             (self.provenance.previews if recurs else self.provenance.notes).append(note)
-        self.provenance.video_seconds.append(np.array([s for record in records for s in record["seconds"]], np.float32))
+        self.provenance.video_seconds.append(
+            np.array([s for record in _parsed(records) for s in record["seconds"]], np.float32)
+        )
         self.provenance.note_spread(before, after)
         return result.remove_columns(RECORD)
 
-    def _attempt(self, mapped: Callable[[bool], Any], afresh: bool, names: Origins) -> tuple[Any, list[Any]]:
+    def _attempt(self, mapped: Callable[[bool], Any], afresh: bool, names: Origins) -> tuple[Any, Any]:
         import pyarrow.compute as pc
 
         try:
@@ -65,7 +72,7 @@ class TracedMap:
         if RECORD not in (getattr(result, "column_names", None) or ()):
             return result, []
         texts = column(result, RECORD)
-        return result, list(map(json.loads, texts.filter(pc.not_equal(texts, "")).to_pylist()))
+        return result, texts.filter(pc.not_equal(texts, ""))
 
     def _explain(self, dataset: Any, positions: Any) -> list[Note]:
         notes: list[Note] = []

@@ -12,7 +12,7 @@ from trainfeed.errors import DataError
 from trainfeed.schedule.notes import Note
 from trainfeed.schedule.provenance import LEFT_OUT, Account, Origins
 
-_PRINTED = 20
+_PRINTED, _PRINTED_BAD = 20, 1000
 _STREAM_ALLOWANCE = 10
 
 
@@ -86,7 +86,7 @@ class Ledger:
         if note.bad:
             self._bad[text if note.row is None else str(note.row)] = text
         # Rows that the user asked to have deleted can be most of a dataset.
-        if text not in self._printed and (note.bad or len(self._printed) < _PRINTED):
+        if text not in self._printed and len(self._printed) < (_PRINTED_BAD if note.bad else _PRINTED):
             self._printed.add(text)
             console.say(f"{'Trained with what is readable' if note.action == 'damaged' else 'Skipped'}: {text}")
 
