@@ -1,6 +1,6 @@
 """The share of each step spent waiting for data, in whole runs of this environment's framework.
 
-The model is tiny and sleeps in each forward pass, as the host does while a GPU works. Every run has one loader worker.
+The model is tiny and sleeps for each batch, as the host does while a GPU works. Every run has one loader worker.
 """
 
 import argparse
