@@ -46,7 +46,7 @@ def switch_on(settings: Settings, args: Any) -> None:
     pipeline = home("sft").SwiftSft
     patching.wrap(pipeline, "_prepare_dataset", phases.timed("dataset_map"))
     patching.wrap(pipeline, "_prepare_model_tokenizer", phases.timed("model_load"))
-    patching.wrap(pipeline, "_prepare_template", _tell_if_unserved)
+    patching.wrap(pipeline, "_prepare_template", tell_if_unserved)
     if is_megatron and not own_loop:
         megatron.install(settings, host)
     elif not own_loop:
@@ -55,7 +55,7 @@ def switch_on(settings: Settings, args: Any) -> None:
     activation.announce(f"{host.name} {patching.version_of('swift')}", own_loop)
 
 
-def _tell_if_unserved(original: Any, pipeline: Any, /) -> None:
+def tell_if_unserved(original: Any, pipeline: Any, /) -> None:
     original(pipeline)
     settings = activation.settings()
     if settings.video and (reader := video.own_reader(pipeline.args.template)):

@@ -5,20 +5,21 @@ import functools
 import http.server
 import inspect
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from swift_ext import helpers, video
+from swift_ext import helpers, hooks, video
 from swift_ext.homes import home
-from trainfeed import Settings, VideoError, activation, journal, read_video
+from trainfeed import Settings, SettingsError, VideoError, activation, journal, read_video
 from trainfeed.video.training import TrainingVideo
 
 pytest.importorskip("swift")
 
 
-def switch_on():
-    activation.activate("swift_ext.hooks", Settings.load())
+def switch_on(**settings):
+    activation.activate("swift_ext.hooks", Settings.load(settings))
 
 
 @pytest.mark.parametrize("name", helpers.SERVED)
@@ -52,6 +53,16 @@ def test_the_unserved_families_are_real_templates():
 
     names = import_module(home("template").__package__).TEMPLATE_MAPPING
     assert {video.own_reader(name) for name in names} == {None, "keye-vl-utils", "moviepy", "the model's own code"}
+
+
+def test_an_unserved_family_gets_one_line_or_an_error_if_the_reader_was_asked_for(capsys):
+    pipeline = SimpleNamespace(args=SimpleNamespace(template="keye_vl"))
+    switch_on()
+    hooks.tell_if_unserved(id, pipeline)
+    assert capsys.readouterr().err.count("The stock video reader stays in use") == 1
+    switch_on(video_sampling="fast")
+    with pytest.raises(SettingsError, match="video_sampling cannot apply, because the keye_vl template"):
+        hooks.tell_if_unserved(id, pipeline)
 
 
 def test_paths_urls_and_base64_all_work(clip, monkeypatch):

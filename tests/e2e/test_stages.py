@@ -106,7 +106,7 @@ def test_pretraining_blocks_lose_no_token_for_any_workers(lab):
 @pytest.mark.swift
 def test_max_epochs_and_swift_pretraining(lab):
     rows = [{"messages": [{"role": "assistant", "content": f"..R{number}R"}]} for number in range(5)]
-    run = lab.train(rows, True, 2, "pt", max_steps=50, max_epochs=2)
+    run = lab.train(rows, True, 2, "pt", max_steps=50, max_epochs=2, system=None)
     assert "6 steps in all (max_epochs)" in run.log
     assert run.trained() == dict.fromkeys(range(5), 2)
 

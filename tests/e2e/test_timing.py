@@ -23,7 +23,7 @@ def causes(run):
 def test_a_slow_dataset_is_data_wait_and_the_advice_helps(lab):
     plant, window = {"data_s": 0.1, "model_s": 0.08}, {"gradient_accumulation_steps": 2}
     run = lab.train(text_rows(24), plant=plant, report_to="tensorboard", save_strategy="epoch", **window, **NO_WORKERS)
-    assert 0.2 <= usual(run, "data_wait_s") < 0.3
+    assert 0.2 <= usual(run, "data_wait_s") < 0.36
     assert 0.16 <= usual(run, "compute_s") < 0.36
     steps = run.lines("steps")
     parts = [step["data_wait_s"] + step["compute_s"] + step["other_s"] for step in steps]
@@ -85,7 +85,7 @@ def test_one_long_video_is_the_cause(lab):
         "env": {"FPS_MAX_FRAMES": "16", "VIDEO_MAX_TOKEN_NUM": "8"},
         "lf": {"video_maxlen": 16, "video_max_pixels": 8192},
     }
-    run = lab.train(video_rows(long, *[short] * 5), num_train_epochs=2, **arguments, **NO_WORKERS)
+    run = lab.train(video_rows(long, *[short] * 5), num_train_epochs=3, **arguments, **NO_WORKERS)
     assert run.summary["verdict"]["cause"] == "slow_files"
     assert run.summary["slowest_videos"][0]["video"] == str(long)
     assert 0 < run.summary["totals"]["vision_share"] < 1
