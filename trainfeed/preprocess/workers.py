@@ -3,9 +3,8 @@
 import os
 import signal
 import sys
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -33,14 +32,6 @@ def settle() -> None:
     for module, setter in (("torch", "set_num_threads"), ("cv2", "setNumThreads"), ("pyarrow", "set_cpu_count")):
         if module in sys.modules:
             getattr(sys.modules[module], setter)(1)
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, _leave)
-
-
-def _leave(*_: Any) -> None:
-    """The pool ends the other workers when one dies. They clear their record, so that the one left is the cause."""
-    scratch.begin()
-    os._exit(128 + signal.SIGTERM)
 
 
 def holding(ids: list[Any], row_id: int | None) -> None:
@@ -53,14 +44,23 @@ def holding(ids: list[Any], row_id: int | None) -> None:
 @contextmanager
 def watched(count: int | None, names: Origins, setting: str) -> Iterator[None]:
     """Around a map of `count` workers. `setting` is the framework's name for that number."""
+    started: list[Any] = []
+
+    def start(original: Callable[..., Any], process: Any, /) -> None:
+        started.append(process)
+        original(process)
+
     scratch.clear_activities()
+    processes = patching.module("multiprocess.process").BaseProcess  # the library that `datasets` maps with
     try:
-        with patching.replaced(os.environ, _VARIABLE, str(count or 1)):
+        with patching.replaced(os.environ, _VARIABLE, str(count or 1)), patching.wrapped(processes, "start", start):
             yield
     except RuntimeError as error:
         if "abruptly died" not in str(error):
             raise
-        held = [_describe(activity, names) for activity in scratch.activities() if activity.get("rows")]
+        # Once one has died, the pool ends the others.
+        killed = {process.pid for process in started if process.exitcode not in (None, 0, -signal.SIGTERM)}
+        held = [_describe(last, names) for last in scratch.activities() if last["pid"] in killed and last.get("rows")]
         raise DataError(
             f"A worker of the dataset map was killed, most likely for memory. {' '.join(held)} "
             f"{machine.free_memory() / 2**30:.1f} GiB are free now, for {count} workers. Lower {setting}, "
