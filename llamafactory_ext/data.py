@@ -12,7 +12,7 @@ from trainfeed import patching
 from trainfeed.host import Host
 from trainfeed.monitor import phases
 from trainfeed.preprocess.traced import TracedMap
-from trainfeed.schedule.files import DataSource
+from trainfeed.schedule.files import DataSource, named_if_unreadable
 from trainfeed.schedule.provenance import ROW, Origins, column, has_ids
 from trainfeed.settings import Settings
 
@@ -35,10 +35,12 @@ class DatasetHooks:
         patching.wrap_everywhere(self._loader, "get_dataset", phases.timed("dataset_map"))
 
     def _load(self, original: Original, /, path: str, **kwargs: Any) -> Any:
-        dataset, files = original(path, **kwargs), kwargs.get("data_files") or []
+        files = kwargs.get("data_files") or []
+        name = files[0] if len(files) == 1 else os.path.dirname(files[0]) if files else path
+        with named_if_unreadable(name):
+            dataset = original(path, **kwargs)
         if not hasattr(dataset, "__len__") or self._streams:
             return dataset
-        name = files[0] if len(files) == 1 else os.path.dirname(files[0]) if files else path
         return self.provenance.tag(dataset, DataSource(name, len(dataset), files if len(files) > 1 else [], path))
 
     def _align(self, original: Original, /, dataset: Any, dataset_attr: Any, *args: Any, **kwargs: Any) -> Any:

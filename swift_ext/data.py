@@ -9,7 +9,7 @@ from swift_ext.encoding import Preprocessing
 from swift_ext.homes import home
 from trainfeed import patching, ranks
 from trainfeed.preprocess.traced import TracedMap
-from trainfeed.schedule.files import DataSource
+from trainfeed.schedule.files import DataSource, named_if_unreadable
 from trainfeed.schedule.notes import OVER_LENGTH, Note
 from trainfeed.schedule.provenance import ROW, Provenance, column, has_ids
 
@@ -48,7 +48,8 @@ class DatasetHooks:
     def _load(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
         self._loading = next(value for value in args if isinstance(value, str))
         try:
-            return self._tagged(original(*args, **kwargs))
+            with named_if_unreadable(self._loading):
+                return self._tagged(original(*args, **kwargs))
         finally:
             self._loading = None
 

@@ -60,6 +60,13 @@ def test_check_needs_no_weights_and_passes_clean_rows(lab):
     assert run.log.endswith("Every row can be used.\n")
 
 
+def test_a_malformed_dataset_is_named(lab):
+    (file := lab.rows_file(text_rows(2))).write_text('{"messages": [],}\n')
+    run = lab.trainfeed("check", file, ok=False)
+    assert run.code == 2
+    assert f"Cannot read the dataset {str(file)!r}" in run.log
+
+
 def test_training_repeats_nothing_that_prepare_did(lab, clip):
     videos = [shutil.copy(clip, lab.folder / f"{number}.mp4") for number in range(4)]
     rows, plugin = lab.rows_file(video_rows(*videos)), {"video_cache_dir": str(lab.folder / "frames")}

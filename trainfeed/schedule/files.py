@@ -3,13 +3,29 @@
 import bisect
 import functools
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trainfeed.errors import DataError
+
 _TEXT_LINES = (".jsonl", ".json", ".ndjson")
+
+
+@contextmanager
+def named_if_unreadable(name: str) -> Iterator[None]:
+    """`datasets` does not say which file it failed on."""
+    from datasets.exceptions import DatasetGenerationError
+
+    try:
+        yield
+    except (DatasetGenerationError, ValueError) as error:
+        cause = error.__cause__ or error
+        raise DataError(f"Cannot read the dataset {name!r}: {cause!r}. Is it empty, or malformed?") from error
 
 
 @dataclass
