@@ -1,7 +1,6 @@
 """Follows each row from its file to the tokenized dataset."""
 
 import os
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,12 +10,11 @@ from llamafactory_ext.pretraining import Packer, Pretraining
 from trainfeed import patching
 from trainfeed.host import Host
 from trainfeed.monitor import phases
+from trainfeed.patching import Original
 from trainfeed.preprocess.traced import TracedMap
 from trainfeed.schedule.files import DataSource, named_if_unreadable
 from trainfeed.schedule.provenance import ROW, Origins, column, has_ids
 from trainfeed.settings import Settings
-
-Original = Callable[..., Any]
 
 
 class DatasetHooks:

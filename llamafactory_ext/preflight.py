@@ -6,9 +6,8 @@ from typing import Any
 
 from llamafactory_ext import hooks, tokenized
 from llamafactory_ext.key import KEY, add_key, settings_from
-from trainfeed import activation, machine, patching
-from trainfeed.preflight.job import Job
-from trainfeed.schedule.layout import Layout
+from trainfeed import machine, patching
+from trainfeed.preflight.job import Job, trainer_plan
 from trainfeed.schedule.plan import Plan
 
 _NEEDS_A_GPU_OR_A_MODEL = (
@@ -45,14 +44,7 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
             template.mm_plugin._get_mm_inputs([], videos, [], tools["processor"])
 
     def plan(ranks: int) -> Plan:
-        settings = activation.settings()
-        drop_last = training_args.dataloader_drop_last if settings.drop_last is None else settings.drop_last
-        layout = (
-            None
-            if streams
-            else Layout(len(datasets["train"]), ranks, training_args.per_device_train_batch_size, drop_last)
-        )
-        return Plan.of(training_args, layout, layout.batches if layout else None, ranks, settings.save_every_epochs)
+        return trainer_plan(training_args, None if streams else len(datasets["train"]), ranks)
 
     reuse = (
         "streaming: false"

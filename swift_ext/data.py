@@ -1,6 +1,5 @@
 """Follows each row from its file to the dataset that the trainer gets."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,12 +7,11 @@ import numpy as np
 from swift_ext.encoding import Preprocessing
 from swift_ext.homes import home
 from trainfeed import patching, ranks
+from trainfeed.patching import Original
 from trainfeed.preprocess.traced import TracedMap
 from trainfeed.schedule.files import DataSource, named_if_unreadable
 from trainfeed.schedule.notes import OVER_LENGTH, Note
 from trainfeed.schedule.provenance import ROW, Provenance, column, has_ids
-
-Original = Callable[..., Any]
 
 
 class DatasetHooks:

@@ -1,17 +1,16 @@
 """What ms-swift's templates and preprocessors do to a row, made visible."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from swift_ext.homes import home
 from trainfeed import journal, patching
 from trainfeed.monitor.facts import video_variables
+from trainfeed.patching import Original
 from trainfeed.preprocess.step import Row, Step, batch_of, rows_of
 from trainfeed.schedule.batches import IGNORED
 from trainfeed.schedule.notes import INVALID, OVER_LENGTH, Action, CutsMediaError, Note
-
-Original = Callable[..., Any]
 
 
 def note_of(row: int | None, action: Action, error: Exception) -> Note:

@@ -16,6 +16,7 @@ from trainfeed import console, patching, ranks, store
 from trainfeed.host import Host
 from trainfeed.monitor import facts
 from trainfeed.monitor.run import Monitor
+from trainfeed.patching import Original
 from trainfeed.schedule import checkpoints
 from trainfeed.schedule.builder import Builder
 from trainfeed.schedule.ledger import Ledger, describe_account
@@ -24,7 +25,6 @@ from trainfeed.schedule.provenance import Origins
 from trainfeed.schedule.window import Window
 from trainfeed.settings import Settings
 
-Original = Callable[..., Any]
 SAMPLER, RUN_END = "Megatron's sampler", "the run ends within this epoch's last global batch"
 
 

@@ -12,9 +12,7 @@ from swift_ext.homes import home
 from swift_ext.megatron_plan import MegatronPlan
 from swift_ext.register import PLUGIN
 from trainfeed import activation, machine, patching
-from trainfeed.preflight.job import Described, Job, read_config
-from trainfeed.schedule.layout import Layout
-from trainfeed.schedule.plan import Plan
+from trainfeed.preflight.job import Described, Job, read_config, trainer_plan
 
 _NEEDS_A_GPU_OR_A_MODEL = (
     *("deepspeed", "fsdp", "fsdp_config", "tf32", "ddp_backend", "optim", "sequence_parallel_size", "use_liger_kernel"),
@@ -61,20 +59,11 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
         train, evaluation = pipeline._prepare_dataset()
 
     def plan(ranks: int) -> Described:
-        settings, training = activation.settings(), args.training_args
+        samples = None if given.get("streaming") else len(train)
         if is_megatron:
-            return _megatron_plan(
-                given, None if given.get("streaming") else len(train), ranks, settings.save_every_epochs
-            )
+            return _megatron_plan(given, samples, ranks, activation.settings().save_every_epochs)
         ranks = max(ranks // given.get("sequence_parallel_size", 1), 1)
-        drop_last = training.dataloader_drop_last if settings.drop_last is None else settings.drop_last
-        strided = given.get("rlhf_type") in (None, "dpo")
-        layout = (
-            None
-            if given.get("streaming")
-            else Layout(len(train), ranks, training.per_device_train_batch_size, drop_last, strided)
-        )
-        return Plan.of(training, layout, layout.batches if layout else None, ranks, settings.save_every_epochs)
+        return trainer_plan(args.training_args, samples, ranks, strided=given.get("rlhf_type") in (None, "dpo"))
 
     reuse = (
         "streaming: false"

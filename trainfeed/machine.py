@@ -11,7 +11,7 @@ import psutil
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
-_MAX_DECODER_THREADS = 8
+_MAX_LOADER_WORKERS, _MAX_DECODER_THREADS = 16, 8
 _LOCAL_RANKS = "_TRAINFEED_LOCAL_RANKS"
 _map_workers = 0
 
@@ -76,6 +76,11 @@ def set_local_ranks(count: int) -> None:
 
 def cores_per_rank() -> int:
     return max(cores() // local_ranks(), 1)
+
+
+def most_loader_workers(rank_cores: int) -> int:
+    """One core is left to the training loop."""
+    return min(max(rank_cores - 1, 1), _MAX_LOADER_WORKERS)
 
 
 def set_map_workers(count: int) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import trainfeed_hook
 from trainfeed.errors import HookError
 
+Original = Callable[..., Any]
 Wrapper = Callable[..., Any]  # called with the original, then the original's arguments
 _ABSENT = object()
 _DISTRIBUTIONS = {"swift": "ms-swift"}

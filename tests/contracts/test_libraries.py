@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from support.clips import read_barcode
 from support.lab import TRANSFORMERS
 
 from trainfeed import Settings, SettingsError, VideoError, activation, journal, patching
-from trainfeed.libraries import patch_embedding
+from trainfeed.libraries import patch_embedding, patchify
 
 
 def switch_on(**settings):
@@ -97,7 +98,9 @@ def test_patches_cut_in_uint8_equal_stock(model, kind, resize):
     stock = processor(**options)
     switch_on()
     assert any(type(processor).__name__ in name for name in patching.applied())
-    ours = processor(**options)
+    with mock.patch.object(patchify, "np", wraps=np, float32=np.float32) as numpy:
+        ours = processor(**options)
+    numpy.empty.assert_called_once()  # it did not hand the videos back to stock
     assert ours.keys() == stock.keys()
     assert all(torch.equal(ours[name], stock[name]) and ours[name].dtype == stock[name].dtype for name in stock)
 

@@ -36,7 +36,7 @@ def _in_uint8(original: Callable[..., Any], processor: Any, /, videos: Any, *arg
         result[_PIXELS] = result[_PIXELS].float()
         return result
 
-    # NumPy asks the kernel for huge pages, which halves the time to fill an array of this size.
+    # NumPy asks the kernel for huge pages, so filling an array of this size takes fewer page faults.
     floats, start = np.empty(result[_PIXELS].shape, np.float32), 0
     scaling, rows = [kwargs[name] for name in _SCALING], max(_CHUNK // floats.shape[1], 1)
     for chunk in (chunk for piece in pieces for chunk in piece.split(rows)):

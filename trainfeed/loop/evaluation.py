@@ -1,19 +1,17 @@
 """Counts each evaluation row once, and skips the unusable ones as training does."""
 
 import functools
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from trainfeed import patching, ranks
 from trainfeed.host import Host
 from trainfeed.monitor.run import Monitor
+from trainfeed.patching import Original
 from trainfeed.schedule import losses
 from trainfeed.schedule.feed import Feed
 from trainfeed.schedule.ledger import Ledger
 from trainfeed.schedule.notes import Note
-
-Original = Callable[..., Any]
 
 
 class Evaluation:

@@ -1,6 +1,6 @@
 """The wraps that last for one training loop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from trainfeed import patching, ranks, store
 from trainfeed.host import Host
 from trainfeed.monitor import facts
 from trainfeed.monitor.run import Monitor
+from trainfeed.patching import Original
 from trainfeed.schedule import legacy, losses
 from trainfeed.schedule.batches import Tag
 from trainfeed.schedule.feed import base_loader
@@ -19,8 +20,6 @@ from trainfeed.schedule.ledger import Ledger
 from trainfeed.schedule.run import Schedule
 from trainfeed.schedule.window import Window
 from trainfeed.settings import Settings
-
-Original = Callable[..., Any]
 
 
 class Training(transformers.TrainerCallback):

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 
+from trainfeed import machine
 from trainfeed.console import count, seconds
 from trainfeed.monitor.evidence import Evidence, Finding
 
 _STRAGGLER_STEPS, _LEAST_STEPS = 0.75, 4
 _FEW_FILES, _TIMES_USUAL = 5, 5
-_MAX_WORKERS = 16
 _BUSY_DISK = 10  # per cent iowait
 _WORTH_SAYING = 0.02
 
@@ -107,7 +107,7 @@ def _remedies(seen: Evidence, workers: int) -> Iterator[tuple[float, str]]:
     digest, wait = seen.digest, seen.total("data_wait_s")
     busy = seen.wall_s - wait
     build = seen.total("build_s") or wait * max(workers, 1)
-    most = min(max(int(seen.number("machine", "cores_per_rank")) - 1, 1), _MAX_WORKERS)
+    most = machine.most_loader_workers(int(seen.number("machine", "cores_per_rank")))
     wanted = min(max(math.ceil(1.5 * build / max(busy, 1e-9)), workers + 1), most)
     if wanted > workers:
         depth = max(math.ceil(seen.number("plan", "accumulation") / wanted), 2)

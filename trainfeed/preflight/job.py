@@ -13,8 +13,11 @@ from typing import Any, Literal, Protocol
 import yaml
 from filelock import FileLock
 
+from trainfeed import activation
 from trainfeed.errors import TrainfeedError
 from trainfeed.host import Host
+from trainfeed.schedule.layout import Layout
+from trainfeed.schedule.plan import Plan
 
 
 class Described(Protocol):
@@ -31,6 +34,14 @@ class Job:
     plan: Callable[[int], Described]  # from the number of ranks
     reuse_tokens: str | None  # what to set, if training would ignore the tokenized cache
     from_disk: bool = False  # the tokens were loaded, so no video has been opened yet
+
+
+def trainer_plan(args: Any, samples: int | None, ranks: int, strided: bool = False) -> Plan:
+    """The plan that a trainer with these arguments would come to. `samples` is None for a stream."""
+    settings = activation.settings()
+    drop_last = args.dataloader_drop_last if settings.drop_last is None else settings.drop_last
+    layout = None if samples is None else Layout(samples, ranks, args.per_device_train_batch_size, drop_last, strided)
+    return Plan.of(args, layout, layout.batches if layout else None, ranks, settings.save_every_epochs)
 
 
 def read_config(path: Path) -> dict[str, Any]:

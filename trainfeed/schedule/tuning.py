@@ -18,7 +18,6 @@ from trainfeed.schedule.feed import Feed, base_loader
 from trainfeed.schedule.layout import ceil_div
 
 WORKERS, PREFETCH = "dataloader_num_workers", "dataloader_prefetch_factor"
-_MAX_WORKERS = 16
 _WORKER_BYTES = 400 << 20  # a forked interpreter's own pages, and a decoder
 _BUILD_COPIES = 3  # of a batch, while it is built
 _MARGIN = 2  # batches vary, and only one is measured
@@ -51,7 +50,7 @@ def choose(budget: Budget, batch_bytes: int, window: int, workers: int | None, p
         building = count * (_WORKER_BYTES + _BUILD_COPIES * batch_bytes)
         return queued <= budget.shared_memory and queued + building <= budget.memory * 0.8
 
-    counts = range(min(max(budget.cores - 1, 1), _MAX_WORKERS), 0, -1) if workers is None else [workers]
+    counts = range(machine.most_loader_workers(budget.cores), 0, -1) if workers is None else [workers]
     for number in counts:
         depths = [prefetch] if prefetch else range(max(ceil_div(window, max(number, 1)), 2), 0, -1)
         if depth := next((depth for depth in depths if fits(number, depth)), None):
