@@ -52,9 +52,7 @@ class TracedMap:
             ~np.isin(before.ids, np.union1d(after.ids, [n.row for n in notes if n.row is not None]))
         )
         notes += self._explain(dataset, unexplained)
-        for note in notes:
-            recurs = self.notes_recur and note.action != "dropped"
-            (self.provenance.previews if recurs else self.provenance.notes).append(note)
+        self.provenance.notes += [note for note in notes if note.action == "dropped" or not self.notes_recur]
         self.provenance.video_seconds.append(
             np.array([s for record in _parsed(records) for s in record["seconds"]], np.float32)
         )

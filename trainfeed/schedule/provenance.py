@@ -92,7 +92,6 @@ class Account:
 class Provenance:
     sources: list[DataSource] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
-    previews: list[Note] = field(default_factory=list)  # seen in preprocessing, but recorded when they recur
     spread: Ids = field(default_factory=lambda: np.empty(0, np.int64))  # rows that became several samples
     video_seconds: list[NDArray[np.float32]] = field(default_factory=list)
     _datasets: list[tuple[Any, Origins, bool]] = field(default_factory=list)
