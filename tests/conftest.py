@@ -12,7 +12,9 @@ from filelock import FileLock
 # Before any framework is imported, here or in the fork server.
 _CACHE = tempfile.mkdtemp(prefix="trainfeed-tests-")
 os.environ.update(HF_HUB_OFFLINE="1", USE_HF="1", HF_HOME=_CACHE, MODELSCOPE_CACHE=_CACHE, CUDA_VISIBLE_DEVICES="")
-os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", PYTHONPATH=str(Path(__file__).parent))
+os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+# The checkout comes first, so that a second work tree can share the first one's environments.
+os.environ["PYTHONPATH"] = os.pathsep.join(str(folder) for folder in Path(__file__).parents[:2])
 for name in [name for name in os.environ if name.startswith("TRAINFEED_")]:
     del os.environ[name]
 

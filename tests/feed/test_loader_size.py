@@ -1,0 +1,13 @@
+"""The loader's workers and prefetch depth."""
+
+from trainfeed.schedule.tuning import Budget, choose
+
+GIB = 2**30
+
+
+def test_the_loader_fits_the_cores_memory_and_shared_memory():
+    roomy = Budget(14, 200 * GIB, 100 * GIB)
+    assert choose(roomy, 50 << 20, 64, None, None) == (13, 5)
+    assert choose(roomy, 50 << 20, 8, 2, None) == (2, 4)
+    assert choose(Budget(14, 8 * GIB, 100 * GIB), 200 << 20, 1, None, None)[0] < 4
+    assert choose(Budget(14, 200 * GIB, 64 << 20), 50 << 20, 1, None, None)[0] == 0
