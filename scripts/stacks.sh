@@ -21,8 +21,15 @@ install_torch() {
 }
 
 install_stack() {
-  local venv=$VENVS/$1 site=lib/python3.11/site-packages
+  local venv=$VENVS/$1 site=lib/python3.11/site-packages wanted
   install_torch
+  wanted=$({
+    realpath -m "$venv"
+    cat "requirements/$1.txt" pyproject.toml trainfeed_hook.pth scripts/stacks.sh
+    grep -h '^__version__' trainfeed/*.py
+  } | sha256sum)
+  [ -f "$venv/installed.txt" ] && [ "$(cat "$venv/installed.txt")" = "$wanted" ] && return
+  rm -f "$venv/installed.txt"
   echo "Installing the $1 stack"
   [ -x "$venv/bin/python" ] || "$PYTHON" -m venv --without-pip "$venv"
   "$UV" pip install --quiet --python "$venv" --no-deps -r "requirements/$1.txt"
@@ -31,6 +38,7 @@ install_stack() {
   # LLaMA-Factory looks for torchrun on PATH, and it must start this stack's Python.
   printf '#!/bin/sh\nexec "$(dirname "$0")/python" -m torch.distributed.run "$@"\n' > "$venv/bin/torchrun"
   chmod +x "$venv/bin/torchrun"
+  echo "$wanted" > "$venv/installed.txt"
 }
 
 install_ffmpeg() {

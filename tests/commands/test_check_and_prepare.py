@@ -39,6 +39,7 @@ def test_check_lists_each_faulty_row_and_the_plan(lab, clip, clips):
 def test_only_deep_finds_damage_inside_a_file(lab, clips):
     rows, every_frame = video_rows(clips / "zeroed_middle.mp4"), {"FPS": "25", "FPS_MAX_FRAMES": "250"}
     arguments = {"env": every_frame, "lf": {"video_fps": 25, "video_maxlen": 250}}
+    assert as_json(lab.trainfeed("check", rows, "--json", **arguments))["rows"] == []
     assert "damaged: row 1 of" in lab.trainfeed("check", rows, "--deep", **arguments).log
 
 

@@ -8,13 +8,14 @@ import pytest
 from support.data import as_pairs, text_rows, turns
 from support.lab import TRANSFORMERS
 
-pytestmark = pytest.mark.every_stack
+pytestmark = [pytest.mark.every_stack, pytest.mark.stacks("old")]
 
 
 def once(count):
     return Counter(range(count))
 
 
+@pytest.mark.stacks("oldest")
 def test_605_rows_take_100_steps_and_save_every_10(lab):
     arguments = {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 4, "num_train_epochs": 10}
     arguments.update(save_strategy="epoch", save_only_model=True)

@@ -14,6 +14,7 @@ from trainfeed.schedule.dealer import Dealer, Dealing
 from trainfeed.schedule.layout import Layout
 from trainfeed.schedule.plan import Plan
 
+pytestmark = pytest.mark.contract
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 shapes = given(st.integers(1, 3000), st.integers(1, 9) | st.integers(1, 1024), st.integers(1, 8), st.booleans())
 

@@ -5,6 +5,7 @@ import pytest
 
 from trainfeed import HookError, Settings, SettingsError, activation, journal, patching
 
+pytestmark = pytest.mark.contract
 plugins = pytest.importorskip("llamafactory.data.mm_plugin")
 LIMITS = {"image_min_pixels": 256, "video_fps": 2.0, "video_maxlen": 7}
 

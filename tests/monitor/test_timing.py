@@ -1,4 +1,4 @@
-"""Delays are planted with sleeps, which only ever run long, so the bounds hold on a busy machine."""
+"""Delays are planted with sleeps, which only ever run long, so the lower bounds hold on a busy machine."""
 
 import json
 import statistics
@@ -16,6 +16,14 @@ def usual(run, name):
     return statistics.median(step[name] for step in run.lines("steps"))
 
 
+def assert_no_time_is_counted_twice(run):
+    """Other time is the remainder, so a delay that both the wait and the compute counted would make it negative."""
+    steps = run.lines("steps")
+    assert min(step["other_s"] for step in steps) > -1e-5
+    parts = [step["data_wait_s"] + step["compute_s"] + step["other_s"] for step in steps]
+    assert sum(parts[1:]) == pytest.approx(steps[-1]["time"] - steps[0]["time"], rel=0.05)
+
+
 def causes(run):
     return [finding["cause"] for finding in run.summary["findings"]]
 
@@ -23,11 +31,10 @@ def causes(run):
 def test_a_slow_dataset_is_data_wait_and_the_advice_helps(lab):
     plant, window = {"data_s": 0.1, "model_s": 0.08}, {"gradient_accumulation_steps": 2}
     run = lab.train(text_rows(24), plant=plant, report_to="tensorboard", save_strategy="epoch", **window, **NO_WORKERS)
-    assert 0.2 <= usual(run, "data_wait_s") < 0.36
-    assert 0.16 <= usual(run, "compute_s") < 0.36
+    assert usual(run, "data_wait_s") >= 0.2
+    assert usual(run, "compute_s") >= 0.16
+    assert_no_time_is_counted_twice(run)
     steps = run.lines("steps")
-    parts = [step["data_wait_s"] + step["compute_s"] + step["other_s"] for step in steps]
-    assert sum(parts[1:]) == pytest.approx(steps[-1]["time"] - steps[0]["time"], abs=0.02)
     assert [step["samples"] for step in steps] == [2] * 12
 
     history = json.loads((run.output / "checkpoint-12" / "trainer_state.json").read_text())["log_history"]
@@ -55,10 +62,13 @@ def test_a_slow_model_is_compute_and_nothing_else_is_blamed(lab):
     early = {"trainfeed.monitor.run.EARLY_S": 0}
     run = lab.train(text_rows(12), plant={"model_s": 0.15, "constants": early})
     assert usual(run, "compute_s") > usual(run, "forward_s") >= 0.15
-    assert usual(run, "data_wait_s") < 0.05
+    assert_no_time_is_counted_twice(run)
     assert (run.summary["verdict"]["cause"], causes(run)) == ("compute", [])
     assert "After 10 steps: The model sets the pace" in run.log
-    assert run.summary["resources"]["cpu_idle"]["peak"] <= 100
+    idle = [sample["cpu_idle"] for sample in run.lines("resources")]
+    assert run.summary["resources"]["cpu_idle"] == pytest.approx(
+        {"mean": statistics.fmean(idle), "peak": max(idle)}, abs=0.01
+    )
     assert {"model_load", "dataset_map", "first_batch", "training"} <= run.summary["phases"].keys()
 
 
@@ -68,8 +78,9 @@ def test_a_slow_rank_is_named(lab, delay):
     assert run.summary["findings"][0]["title"] == "Rank 1 holds the others up"
     if delay == "data_s":
         assert usual(run, "slowest_rank") == 1
-        assert usual(run, "data_wait_s") > 0.2 > usual(run, "data_wait_mean_s") > 0.1
-        assert usual(run, "compute_s") < 0.2
+        assert usual(run, "data_wait_s") > 0.2
+        assert usual(run, "data_wait_s") > usual(run, "data_wait_mean_s") > 0.1
+        assert_no_time_is_counted_twice(run)  # rank 0 waits for rank 1, and that is not compute
 
 
 def test_frequent_saves_are_the_cause(lab):

@@ -24,7 +24,13 @@ def footage(tmp_path_factory):
 
 
 @pytest.mark.every_stack
-@pytest.mark.parametrize(("kind", "ranks"), [("qwen3vl", 1), ("qwen25vl", 2)])
+@pytest.mark.parametrize(
+    ("kind", "ranks"),
+    [
+        pytest.param("qwen3vl", 1, marks=pytest.mark.stacks("old", "newest")),
+        pytest.param("qwen25vl", 2, marks=pytest.mark.stacks("oldest")),
+    ],
+)
 def test_ordinary_video_gives_stock_tokens_through_our_reader(lab, footage, kind, ranks):
     videos = footage + footage[:1] * (len(footage) % ranks)  # so that stock loses no row
     arguments = {

@@ -13,6 +13,8 @@ from support.lab import TRANSFORMERS
 from trainfeed import Settings, SettingsError, VideoError, activation, journal, patching
 from trainfeed.libraries import patch_embedding, patchify
 
+pytestmark = pytest.mark.contract
+
 
 def switch_on(**settings):
     activation.activate("trainfeed.libraries.hooks", Settings.load(settings))

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+pytestmark = pytest.mark.e2e
 ROOT = Path(__file__).parents[2]
 
 

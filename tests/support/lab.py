@@ -9,20 +9,21 @@ import socket
 import subprocess
 import sys
 import time
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import yaml
 
 from support.run import Run
-from swift_ext.register import PLUGIN
 from trainfeed.demo.configs import tiny_config, write_rows
-from trainfeed.patching import version_of
 
 TESTS = Path(__file__).parent.parent
-FRAMEWORKS = [name for name in ("llamafactory", "swift") if version_of(name)]
-IS_SWIFT_3 = str(version_of("swift")).startswith("3.")
-TRANSFORMERS = tuple(int(part) for part in version_of("transformers").split(".")[:2])
+PLUGIN = TESTS.parent / "swift_ext" / "plugin" / "trainfeed_swift_plugin.py"
+FRAMEWORKS = [name for name in ("llamafactory", "swift") if find_spec(name)]
+IS_SWIFT_3 = "swift" in FRAMEWORKS and version("ms-swift").startswith("3.")
+TRANSFORMERS = tuple(int(part) for part in version("transformers").split(".")[:2])
 _TIMEOUT_S = 200
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["support.entry"])

@@ -15,6 +15,7 @@ from swift_ext.homes import home
 from trainfeed import Settings, SettingsError, VideoError, activation, journal, read_video
 from trainfeed.video.training import TrainingVideo
 
+pytestmark = pytest.mark.contract
 pytest.importorskip("swift")
 
 

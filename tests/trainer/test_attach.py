@@ -9,6 +9,8 @@ from support.run import json_lines
 
 import trainfeed
 
+pytestmark = pytest.mark.contract
+
 
 @pytest.fixture
 def trainer(model, tmp_path):

@@ -3,7 +3,7 @@ import pytest
 from support.data import numbers_in, text_rows
 from support.lab import TRANSFORMERS
 
-pytestmark = pytest.mark.every_stack
+pytestmark = [pytest.mark.every_stack, pytest.mark.stacks("old")]
 # On one rank, an epoch is 4 steps, and its last is short.
 ARGUMENTS = {
     "per_device_train_batch_size": 2,

@@ -80,6 +80,7 @@ def test_packing_trains_each_row_once_and_counts_tokens_without_decoding(lab, sh
 
 
 @pytest.mark.every_stack
+@pytest.mark.stacks("old")
 @pytest.mark.llamafactory
 def test_pretraining_blocks_lose_no_token_for_any_workers(lab):
     documents = [f"<{number}{'x' * (number % 37)}>" for number in range(60)]
@@ -103,6 +104,7 @@ def test_pretraining_blocks_lose_no_token_for_any_workers(lab):
 
 
 @pytest.mark.every_stack
+@pytest.mark.stacks("old")
 @pytest.mark.swift
 def test_max_epochs_and_swift_pretraining(lab):
     rows = [{"messages": [{"role": "assistant", "content": f"..R{number}R"}]} for number in range(5)]
