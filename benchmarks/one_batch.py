@@ -12,7 +12,7 @@ import torch
 
 from trainfeed import Settings, activation
 from trainfeed.demo.models import make_model
-from trainfeed.video.video import forget_indexes
+from trainfeed.video.opened import forget_indexes
 
 TURNS = [{"role": "user", "content": "<video>What happens?"}, {"role": "assistant", "content": "This."}]
 

@@ -19,12 +19,12 @@ from rich.text import Text
 from samples import OPTIONS, sample
 
 import trainfeed
-from trainfeed.video import backends, video
-from trainfeed.video.plan import spread
+from trainfeed.video import backends, opened
+from trainfeed.video.frame_plan import spread
 
 
 def read_trainfeed(path, frames, threads, sampling):
-    video.forget_indexes()  # the peers index the file on every read, so we do too
+    opened.forget_indexes()  # the peers index the file on every read, so we do too
     return trainfeed.read_video(path, frames, sampling=sampling, threads=threads).data
 
 

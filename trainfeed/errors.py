@@ -1,5 +1,9 @@
 """The errors that trainfeed raises on purpose."""
 
+from typing import Literal
+
+Fault = Literal["file", "absent", "passing"]
+
 
 class TrainfeedError(Exception):
     """Base class. The message says what is wrong and what to do."""
@@ -22,8 +26,16 @@ class DataError(TrainfeedError, RuntimeError):
 
 
 class VideoError(TrainfeedError, RuntimeError):
-    """A video cannot be read. The message names the source and the cause."""
+    """A video cannot be read. The message names the source and the cause.
 
-    def __init__(self, message: str, source: str | None = None) -> None:
+    Attributes:
+        source: The path or URL as it was given, or a description of the bytes. None if unknown.
+        fault: Whether trying again can help. "file": no, the video itself or the request is at fault. "absent": there
+            is no such file. "passing": the fault is on the way to the file, such as a timeout, an I/O error or a cut
+            connection, and says nothing about the video.
+    """
+
+    def __init__(self, message: str, source: str | None = None, *, fault: Fault = "file") -> None:
         super().__init__(message)
         self.source = source
+        self.fault: Fault = fault

@@ -61,7 +61,7 @@ def install(trainer_class):
             __import__(library).set_start_method(plant["start_method"], force=True)
 
     if plant.get("no_decoding_in_maps"):
-        from trainfeed.video.video import Video
+        from trainfeed.video.opened import Video
 
         @_around(Video, "read")
         def read(original, *args):

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from trainfeed.video.frame_plan import cheapest_nearby, plan_runs, spread
 from trainfeed.video.index import in_display_order
-from trainfeed.video.plan import cheapest_nearby, plan_runs, spread
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 

@@ -12,7 +12,7 @@ from support.clips import H264, HEVC, PATCHES, VP9, encode, ffmpeg, read_barcode
 
 from trainfeed import VideoError, probe_video, read_video
 from trainfeed.patching import version_of
-from trainfeed.video import video
+from trainfeed.video import opened
 
 OPTIONAL = [name for name in ("torchcodec", "decord") if version_of(name)]
 
@@ -114,7 +114,7 @@ def test_bad_arguments_are_explained(clip, arguments, message):
 
 def test_a_huge_frame_is_refused(tmp_path):
     (path := tmp_path / "huge.y4m").write_bytes(b"YUV4MPEG2 W16000 H16000 F25:1 Cmono\nFRAME\n" + bytes(1000))
-    with pytest.raises(VideoError, match=r"huge\.y4m"):
+    with pytest.raises(VideoError, match=r"huge\.y4m.*16000 x 16000 frames are over the limit of 150,000,000 pixels"):
         read_video(path)
 
 
@@ -132,7 +132,7 @@ def test_memory_and_open_files_stay_flat_over_3000_reads(clips):
 
     def read(times):
         for number in range(times):
-            video.forget_indexes()
+            opened.forget_indexes()
             try:
                 read_video(clips / names[number % 3], num_frames=2, threads=2)
             except VideoError:

@@ -8,18 +8,27 @@ from typing import get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from trainfeed.settings import Backend, Sampling
 from trainfeed.video import backends
 from trainfeed.video.convert import Pixels
+from trainfeed.video.frame_plan import spread
 from trainfeed.video.index import Ints
-from trainfeed.video.plan import spread
+from trainfeed.video.opened import DamagedVideoError, Video, logger
+from trainfeed.video.options import Backend, Sampling
 from trainfeed.video.source import SourceLike
-from trainfeed.video.video import DamagedVideoError, Video, logger
 
 
 @dataclass(frozen=True, eq=False)
 class VideoInfo:
-    """What a player shows. Width and height are the first frame's, upright."""
+    """What a player shows of a video.
+
+    Attributes:
+        num_frames: How many frames it shows. Frames that an edit list hides are not counted.
+        width: Of the first frame, upright, in stored pixels: non-square pixels are not stretched.
+        height: Likewise.
+        duration: Seconds from the start of the first frame to the end of the last.
+        fps: Frames per second; the average, where the rate varies.
+        timestamps: When each frame is shown, in seconds from the first. Ascending and read-only.
+    """
 
     num_frames: int
     width: int
@@ -31,14 +40,34 @@ class VideoInfo:
 
 @dataclass(frozen=True, eq=False)
 class Clip:
-    data: Pixels  # (T, H, W, 3), RGB, upright
-    indices: list[int]  # positions among the frames a player shows
-    timestamps: list[float]  # seconds from the first frame shown
-    backend: str  # which library decoded it
+    """Frames read from a video, in the order in which they were asked for.
+
+    Attributes:
+        data: The pixels: uint8 of shape (frames, height, width, 3), RGB, upright.
+        indices: Each frame's position among those that a player shows, from 0. With `sampling="fast"` these are the
+            frames that were read, which can differ from those asked for.
+        timestamps: When each frame is shown, in seconds from the video's first.
+        backend: The library that decoded them: "pyav", "torchcodec" or "decord".
+    """
+
+    data: Pixels
+    indices: list[int]
+    timestamps: list[float]
+    backend: str
 
 
 def probe_video(source: SourceLike, *, timeout: float | None = 120) -> VideoInfo:
-    """Count and time the frames of a path, URL, bytes or binary file. Raises VideoError if it is unreadable."""
+    """Count and time a video's frames. Of most files it decodes only the first.
+
+    Args:
+        source: A path, a URL, the video's bytes, or a binary file, which is read whole and left open.
+        timeout: Seconds that the call may take, or None for no limit.
+
+    Raises:
+        VideoError: The source is absent or unreadable, or was not read in time. Its `fault` says which.
+        ValueError: `timeout` is not a number above 0.
+        TypeError: `source` is of another type.
+    """
     _check_timeout(timeout)
     with Video(source, timeout, 1, "best") as video:
         index = video.index
@@ -58,8 +87,27 @@ def read_video(
 ) -> Clip:
     """Read the frames at `indices`, or `num_frames` spread from first to last, or else every frame.
 
-    Without `size` (height, width), the PyAV backend's pixels equal a sequential decode bit for bit.
-    Raises VideoError if the source is unreadable or an index is out of range.
+    A damaged video gives the frames that can be decoded, and a warning on the "trainfeed" logger.
+
+    Args:
+        source: A path, a URL, the video's bytes, or a binary file, which is read whole and left open.
+        indices: Positions among the frames that a player shows, from 0. Any order, and repeats, are fine.
+        num_frames: How many frames to spread evenly. If the video has fewer, some are repeated.
+        size: (height, width) in pixels to resize to, bicubic with antialiasing. By default that of the first frame,
+            and then PyAV's pixels equal a sequential decode bit for bit.
+        sampling: "exact" reads the very frames. "fast" moves each to the one that is cheapest to decode, less than
+            half way to its neighbour.
+        backend: "auto" or "pyav" for PyAV. "torchcodec" and "decord" decode the files that they are known to get
+            right, and leave the others to PyAV.
+        threads: How many threads decode. By default this process's share of the machine's cores.
+        timeout: Seconds that the call may take, or None for no limit.
+
+    Raises:
+        VideoError: The source is absent or unreadable or was not read in time, an index is out of range, or the
+            frames would take over 32 GiB. Its `fault` says whether trying again can help.
+        SettingsError: `backend` is not installed.
+        ValueError: An argument is invalid, or both `indices` and `num_frames` are given.
+        TypeError: `source` is of another type.
     """
     if indices is not None and num_frames is not None:
         raise ValueError("Give either indices or num_frames, not both.")
@@ -78,20 +126,19 @@ def read_video(
     if backend not in ("auto", "pyav"):
         backends.require(backend)
 
+    def read(video: Video) -> Clip:
+        total = len(video.index)
+        frames = spread(total, num_frames or total) if asked is None else asked
+        frames = video.choose(frames, sampling)
+        pixels, used = video.read(frames, size, backend)
+        return Clip(pixels, frames.tolist(), video.index.timestamps[frames].tolist(), used)
+
     with Video(source, timeout, threads, "best") as video:
-
-        def read() -> Clip:
-            total = len(video.index)
-            frames = spread(total, num_frames or total) if asked is None else asked
-            frames = video.choose(frames, sampling)
-            pixels, used = video.read(frames, size, backend)
-            return Clip(pixels, frames.tolist(), video.index.timestamps[frames].tolist(), used)
-
         try:
-            clip = read()
+            clip = read(video)
         except DamagedVideoError:
             video.reindex()
-            clip = read()
+            clip = read(video)
         if video.index.lost_frames:
             logger.warning("Video %r is damaged: %d frames are lost.", video.source.name, video.index.lost_frames)
         return clip

@@ -1,7 +1,7 @@
 """torchcodec and decord behind our index. They decode only the files that they are known to get right."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from trainfeed.video.track import Track
 _MODULES = {"torchcodec": "torchcodec.decoders", "decord": "decord.video_reader"}
 
 
-def require(backend: str) -> Any:
+def require(backend: str) -> ModuleType:
     """Import an optional backend. torchcodec also fails here when FFmpeg's shared libraries are missing."""
     try:
         return importlib.import_module(_MODULES[backend])
@@ -34,8 +34,8 @@ def suits(backend: str, track: Track, index: Index) -> bool:
     if not np.array_equal(packets.shown[packets.keys], packets.keys):
         return False
     if backend == "decord":  # it cannot choose a stream, and its FFmpeg is old
-        codec = stream.codec_context.name
-        if stream.index != track.container.streams.best("video").index or codec not in ("h264", "hevc", "vp9"):
+        best = track.container.streams.best("video")
+        if best is None or best.index != stream.index or stream.codec_context.name not in ("h264", "hevc", "vp9"):
             return False
     return bool(track.container.format.name.startswith(("mov,", "matroska,")))
 
@@ -45,18 +45,21 @@ def decode(backend: str, source: Source, stream: int, index: Index, frames: list
     module = require(backend)
     read = _torchcodec if backend == "torchcodec" else _decord
     try:
-        pixels: Pixels | None = read(module, source, stream, len(index), frames, threads)
+        return read(module, source, stream, len(index), frames, threads)
     except Exception:  # PyAV reads the file next, and names the cause if it fails too
         return None
-    return pixels
 
 
-def _torchcodec(module: Any, source: Source, stream: int, total: int, frames: list[int], threads: int) -> Any:
+def _torchcodec(
+    module: ModuleType, source: Source, stream: int, total: int, frames: list[int], threads: int
+) -> Pixels | None:
     decoder = module.VideoDecoder(source.data, stream_index=stream, dimension_order="NHWC", num_ffmpeg_threads=threads)
     return decoder.get_frames_at(frames).data.numpy() if len(decoder) == total else None
 
 
-def _decord(module: Any, source: Source, stream: int, total: int, frames: list[int], threads: int) -> Any:
+def _decord(
+    module: ModuleType, source: Source, stream: int, total: int, frames: list[int], threads: int
+) -> Pixels | None:
     reader = module.VideoReader(source.handle(), num_threads=threads)
     if len(reader) != total:
         return None

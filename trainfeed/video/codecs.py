@@ -1,43 +1,58 @@
 """What can safely be assumed about each codec."""
 
 from collections.abc import Callable
-from typing import Any
 
-PacketCheck = Callable[[Any], bool]
+from av import Packet, VideoCodecContext
+
+PacketCheck = Callable[[Packet], bool]
 
 _ONE_FRAME_PER_PACKET = {"av1", "libdav1d", "libaom-av1", "vp9", "mpeg2video", "mjpeg", "prores", "gif"}
 _EMPTY_MPEG4_FRAME_BYTES = 8
+_VP8_SHOW_FRAME = 0x10
 
 
-def packet_check(codec: Any) -> PacketCheck | None:
+def packet_check(codec: VideoCodecContext) -> PacketCheck | None:
     """Return a test that a packet holds one shown frame, or None if only decoding can tell."""
     if codec.name in ("h264", "hevc"):
         return _starts_with_whole_unit if _length_prefix(codec) == 4 else _always
     if codec.name == "vp8":
-        return lambda packet: bool(memoryview(packet)[0] & 0x10)  # show_frame
+        return _is_shown_vp8_frame
     if codec.name == "mpeg4":
-        return lambda packet: bool(packet.size > _EMPTY_MPEG4_FRAME_BYTES)
+        return _is_coded_mpeg4_frame
     return _always if codec.name in _ONE_FRAME_PER_PACKET else None
 
 
-def can_skip_unreferenced(codec: Any) -> bool:
+def can_skip_unreferenced(codec: VideoCodecContext) -> bool:
     """Whether the frames that FFmpeg's NONREF mode skips are, by the standard, never predicted from."""
     if codec.name == "hevc":
         # "Non-reference" holds only within a temporal layer, and FFmpeg skips such frames in every layer.
-        return _length_prefix(codec) is not None and (codec.extradata[21] >> 3) & 7 == 1
+        if codec.extradata is None or _length_prefix(codec) is None:
+            return False
+        temporal_layers = (codec.extradata[21] >> 3) & 7
+        return bool(temporal_layers == 1)
     return bool(codec.name == "h264")
 
 
-def _length_prefix(codec: Any) -> int | None:
+def _length_prefix(codec: VideoCodecContext) -> int | None:
     """The size of a unit's length field, from the avcC or hvcC record. None for start-code streams."""
     record = codec.extradata or b""
     position = 21 if codec.name == "hevc" else 4
-    return (record[position] & 3) + 1 if len(record) > position and record[0] == 1 else None
+    if len(record) <= position or record[0] != 1:
+        return None
+    return (record[position] & 3) + 1
 
 
-def _starts_with_whole_unit(packet: Any) -> bool:
+def _starts_with_whole_unit(packet: Packet) -> bool:
     return bool(0 < int.from_bytes(memoryview(packet)[:4], "big") <= packet.size - 4)
 
 
-def _always(packet: Any) -> bool:
+def _is_shown_vp8_frame(packet: Packet) -> bool:
+    return bool(memoryview(packet)[0] & _VP8_SHOW_FRAME)
+
+
+def _is_coded_mpeg4_frame(packet: Packet) -> bool:
+    return bool(packet.size > _EMPTY_MPEG4_FRAME_BYTES)
+
+
+def _always(packet: Packet) -> bool:
     return True

@@ -4,11 +4,11 @@ import functools
 import importlib.util
 import struct
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import Colorspace, VideoReformatter
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -32,15 +32,15 @@ class Picture:
     flip_columns: bool = False
 
     @classmethod
-    def of(cls, frame: Any) -> "Picture":
+    def of(cls, frame: av.VideoFrame) -> "Picture":
         matrix = frame.side_data.get("DISPLAYMATRIX")
         if matrix is None:
             return cls(frame.height, frame.width)
         # A stored point (x, y) is shown at (a x + c y, b x + d y).
         a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
         if abs(b) > abs(a):
-            return cls(frame.width, frame.height, True, b < 0, c < 0)
-        return cls(frame.height, frame.width, False, d < 0, a < 0)
+            return cls(frame.width, frame.height, transposed=True, flip_rows=b < 0, flip_columns=c < 0)
+        return cls(frame.height, frame.width, flip_rows=d < 0, flip_columns=a < 0)
 
     @property
     def size(self) -> Size:
@@ -51,8 +51,13 @@ class Picture:
         return self.transposed or self.flip_rows or self.flip_columns
 
     def upright(self, pixels: Pixels) -> Pixels:
-        pixels = pixels.transpose(1, 0, 2) if self.transposed else pixels
-        return pixels[:: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1]
+        if self.transposed:
+            pixels = pixels.transpose(1, 0, 2)
+        if self.flip_rows:
+            pixels = pixels[::-1]
+        if self.flip_columns:
+            pixels = pixels[:, ::-1]
+        return pixels
 
 
 class Converter:
@@ -61,29 +66,29 @@ class Converter:
     def __init__(self, picture: Picture, size: Size) -> None:
         self._picture = picture
         self._size = size
-        self._reformatters: dict[tuple[int, int], Any] = {}
+        self._reformatters: dict[tuple[int, int], VideoReformatter] = {}
 
-    def __call__(self, frame: Any) -> Pixels:
+    def __call__(self, frame: av.VideoFrame) -> Pixels:
         return resize(self._picture.upright(self._rgb(frame)), self._size)
 
-    def _rgb(self, frame: Any) -> Pixels:
-        colours = frame.colorspace, frame.color_range or _implied_range(frame)
+    def _rgb(self, frame: av.VideoFrame) -> Pixels:
+        colour_range = frame.color_range or _implied_range(frame)
+        colours = frame.colorspace, colour_range
         if colours not in self._reformatters:
             self._reformatters[colours] = VideoReformatter()
         rgb = self._reformatters[colours].reformat(
             frame,
             format="rgb24",
-            src_color_range=colours[1],
+            src_color_range=colour_range,
             dst_color_range=_FULL,
             # RGB has no matrix, but PyAV 16 applies the source's only when the two differ.
-            dst_colorspace="itu709" if frame.colorspace == _FCC else "fcc",
+            dst_colorspace=Colorspace.ITU709 if frame.colorspace == _FCC else Colorspace.FCC,
             **_ONE_THREAD,
         )
-        pixels: Pixels = rgb.to_ndarray()
-        return pixels
+        return cast(Pixels, rgb.to_ndarray())
 
 
-def _implied_range(frame: Any) -> int:
+def _implied_range(frame: av.VideoFrame) -> int:
     return _FULL if frame.format.is_rgb or frame.format.name.startswith(("yuvj", "gray")) else _LIMITED
 
 

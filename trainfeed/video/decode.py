@@ -5,17 +5,16 @@ import queue
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from typing import Any
 
 import av
 import numpy as np
 
 from trainfeed.video.codecs import can_skip_unreferenced
+from trainfeed.video.frame_plan import Run, plan_runs
 from trainfeed.video.index import Packets
-from trainfeed.video.plan import Run
 from trainfeed.video.track import Track
 
-Sink = Callable[[int, Any], None]  # takes a frame's index and the decoded frame
+Sink = Callable[[int, av.VideoFrame], None]  # takes a frame's index and the decoded frame
 
 
 class UnexpectedFrames(Exception):
@@ -32,8 +31,10 @@ def decode_runs(track: Track, packets: Packets, runs: list[Run], threads: int, n
     """Decode `runs` on `track` and, given threads, on further tracks of the same source."""
     decoders, threads_each = split_threads(threads, len(runs))
     waiting: queue.SimpleQueue[Run | None] = queue.SimpleQueue()
-    for item in [*runs, *[None] * decoders]:
-        waiting.put(item)
+    for run in runs:
+        waiting.put(run)
+    for _ in range(decoders):
+        waiting.put(None)  # tells one decoder to stop
     failed = False
 
     def work(own: Track) -> None:
@@ -61,6 +62,7 @@ def decode_runs(track: Track, packets: Packets, runs: list[Run], threads: int, n
 
 
 def decode_run(track: Track, packets: Packets, run: Run, sink: Sink) -> None:
+    """Give the run's wanted frames to `sink`, checking each packet and frame against the index."""
     expected = packets.pts[run.start : run.stop].tolist()
     missing = dict(run.wanted)
     stream = _packets_from(track, packets, run)
@@ -68,7 +70,7 @@ def decode_run(track: Track, packets: Packets, run: Run, sink: Sink) -> None:
     skipping = can_skip_unreferenced(codec)
     errors = track.errors
 
-    def take(frames: list[Any]) -> None:
+    def take(frames: list[av.VideoFrame]) -> None:
         for frame in frames:
             if frame.pts is None or (frame.pts >= expected[0] and frame.is_corrupt):
                 raise UnexpectedFrames
@@ -77,9 +79,9 @@ def decode_run(track: Track, packets: Packets, run: Run, sink: Sink) -> None:
             if frame.pts in missing:
                 sink(missing.pop(frame.pts), frame)
 
-    sizes = iter(packets.sizes[run.start : run.stop].tolist())
-    for pts, packet in zip(expected, stream, strict=False):
-        if packet.pts != pts or packet.size != next(sizes, packet.size):
+    sizes = packets.sizes[run.start : run.stop].tolist()  # empty if the index came from an MP4's tables
+    for position, (pts, packet) in enumerate(zip(expected, stream, strict=False)):
+        if packet.pts != pts or (sizes and packet.size != sizes[position]):
             raise UnexpectedFrames
         if skipping:
             codec.skip_frame = "DEFAULT" if pts in missing else "NONREF"
@@ -90,11 +92,18 @@ def decode_run(track: Track, packets: Packets, run: Run, sink: Sink) -> None:
         raise UnexpectedFrames
 
 
-def _packets_from(track: Track, packets: Packets, run: Run) -> Iterator[Any]:
+def decode_first_frame(track: Track, packets: Packets) -> av.VideoFrame:
+    decoded: list[av.VideoFrame] = []
+    (run,) = plan_runs(packets, np.array([0]))
+    decode_run(track, packets, run, lambda _, frame: decoded.append(frame))
+    return decoded[0]
+
+
+def _packets_from(track: Track, packets: Packets, run: Run) -> Iterator[av.Packet]:
     """Return the packets from the run's key frame on. Seeks overshoot in many formats, so check and aim earlier."""
     key_pts = int(packets.pts[run.start])
     earlier = [int(packets.key_dts[key]) for key in (run.key, run.key - 1, run.key - 3) if key >= 0]
-    for target in [key_pts, *earlier, None]:
+    for target in [key_pts, *earlier, None]:  # None: from the start of the file
         if target is None:
             track.reopen()
         else:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any
 
+import av
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,6 +12,7 @@ from trainfeed.video.convert import Picture
 from trainfeed.video.track import Track
 
 Ints = NDArray[np.int64]
+_HDR_TRANSFERS = {16: "PQ", 18: "HLG"}  # by transfer characteristic, as in ITU-T H.273
 _FALLBACK_FPS = Fraction(25)  # FFmpeg's own, for streams that state no rate
 
 
@@ -32,13 +33,16 @@ class Packets:
 
 @dataclass(frozen=True)
 class Index:
-    timestamps: NDArray[np.float64]
-    duration: Fraction
+    """All that is known of a video before its frames are read. Its length is the number of frames shown."""
+
+    timestamps: NDArray[np.float64]  # seconds from the first frame shown
+    duration: Fraction  # seconds
     fps: Fraction
     picture: Picture
     codec: str
     packets: Packets | None  # None: seeking cannot be trusted, so decode in order
-    lost_frames: int = 0
+    lost_frames: int = 0  # frames that the file should hold, beyond those in `timestamps`
+    hdr: str | None = None  # "HLG" or "PQ". Such frames are not tone-mapped
 
     def __len__(self) -> int:
         return len(self.timestamps)
@@ -52,8 +56,16 @@ class Index:
         return [frame if abs(at - frame) < 0.5 else at for frame, at in zip(frames.tolist(), true, strict=True)]
 
 
-def scan_packets(track: Track) -> tuple[Packets, int] | None:
-    """Demux the stream. Return its packets and the last frame's length, or None if they may misstate the frames."""
+@dataclass(frozen=True)
+class Scan:
+    """What the packets, or the tables that list them, say without decoding."""
+
+    packets: Packets
+    last_length: int  # ticks for which the last frame is shown; 0 if unknown
+
+
+def scan_packets(track: Track) -> Scan | None:
+    """Demux the stream. Return None if its packets may misstate the frames."""
     codec = track.stream.codec_context
     holds_one_frame = packet_check(codec)
     # AVI stores no display times, so FFmpeg makes them up in stored order. An MPEG program stream times only some
@@ -82,8 +94,14 @@ def scan_packets(track: Track) -> tuple[Packets, int] | None:
         pts.append(time)
         sizes.append(packet.size)
 
-    packets = in_display_order(*(np.array(values, np.int64) for values in (pts, keys, key_dts, hidden)))
-    return None if track.errors or packets is None else (replace(packets, sizes=np.array(sizes, np.int64)), last_length)
+    packets = in_display_order(_ints(pts), _ints(keys), _ints(key_dts), _ints(hidden))
+    if track.errors or packets is None:
+        return None
+    return Scan(replace(packets, sizes=_ints(sizes)), last_length)
+
+
+def _ints(values: list[int]) -> Ints:
+    return np.array(values, np.int64)
 
 
 def in_display_order(pts: Ints, keys: Ints, key_dts: Ints, hidden: Ints) -> Packets | None:
@@ -97,14 +115,14 @@ def in_display_order(pts: Ints, keys: Ints, key_dts: Ints, hidden: Ints) -> Pack
     return Packets(pts, keys, key_dts, shown)
 
 
-def _changes_parameters(packet: Any) -> bool:
+def _changes_parameters(packet: av.Packet) -> bool:
     # Seeking past such a packet would decode what follows with the old parameters. PyAV 14 cannot tell.
     return hasattr(packet, "has_sidedata") and bool(packet.has_sidedata("new_extradata"))
 
 
-def index_from_packets(track: Track, packets: Packets, last_length: int, first_frame: Any) -> Index:
-    stream = track.stream
-    return _timed(stream, packets.shown_pts, stream.time_base, last_length, Picture.of(first_frame), packets)
+def index_from_packets(track: Track, scan: Scan, first_frame: av.VideoFrame) -> Index:
+    stream, packets = track.stream, scan.packets
+    return _timed(stream, packets.shown_pts, stream.time_base, scan.last_length, Picture.of(first_frame), packets)
 
 
 def index_by_decoding(track: Track) -> Index:
@@ -124,12 +142,21 @@ def index_by_decoding(track: Track) -> Index:
 
 
 def _timed(
-    stream: Any, pts: Ints, unit: Fraction, last_length: int, picture: Picture, packets: Packets | None, lost: int = 0
+    stream: av.VideoStream,
+    pts: Ints,
+    unit: Fraction,
+    last_length: int,
+    picture: Picture,
+    packets: Packets | None,
+    lost: int = 0,
 ) -> Index:
+    """The index of frames shown at `pts`, in ticks of `unit` seconds."""
     ticks = pts - pts[0]
     rate = stream.average_rate or stream.guessed_rate or _FALLBACK_FPS
-    last = (last_length or (int(ticks[-1] - ticks[-2]) if len(ticks) > 1 else 0)) * unit or 1 / rate
-    duration = int(ticks[-1]) * unit + last
+    if not last_length and len(ticks) > 1:
+        last_length = int(ticks[-1] - ticks[-2])
+    last_seconds = last_length * unit if last_length else 1 / rate
+    duration = int(ticks[-1]) * unit + last_seconds
 
     # Where the header agrees with the frames, keep its exact figures: stock's sampling rules round on them.
     frame = duration / len(ticks)
@@ -142,6 +169,6 @@ def _timed(
 
     timestamps = ticks.astype(np.float64) * unit.numerator / unit.denominator
     timestamps.flags.writeable = False  # shared by every reader of the cached index
-    return Index(
-        timestamps, duration, Fraction(rate), picture, stream.codec_context.codec.canonical_name, packets, lost
-    )
+    codec = stream.codec_context
+    hdr = _HDR_TRANSFERS.get(codec.color_trc)
+    return Index(timestamps, duration, Fraction(rate), picture, codec.codec.canonical_name, packets, lost, hdr)

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from trainfeed.video.index import Ints, Packets, in_display_order
+from trainfeed.video.index import Ints, Scan, in_display_order
 from trainfeed.video.track import Track
 
 # Below this, demuxing is as cheap, and it also finds damage.
@@ -21,7 +21,7 @@ class _NotPlain(Exception):
     pass
 
 
-def read_tables(track: Track) -> tuple[Packets, int] | None:
+def read_tables(track: Track) -> Scan | None:
     """Return what `scan_packets` would, or None unless the file is whole, unfragmented and untrimmed."""
     source, stream = track.source, track.stream
     if source.is_url or not track.container.format.name.startswith("mov,"):
@@ -45,7 +45,7 @@ def read_tables(track: Track) -> tuple[Packets, int] | None:
     if packets is None:
         track.reopen()
         return None
-    return packets, last_length
+    return Scan(packets, last_length)
 
 
 def _moov(file: BinaryIO, size: int) -> memoryview:

@@ -9,14 +9,16 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import BinaryIO, TypeVar
 
 import av
+from av.container import InputContainer
 
-from trainfeed.errors import VideoError
+from trainfeed.errors import Fault, VideoError
+from trainfeed.video.faults import fault_of
 
 SourceLike = str | os.PathLike[str] | bytes | BinaryIO
-Identity = tuple[str, int, int, int]
+Identity = tuple[str, int, int, int]  # path, size, and the times of the last write and change in nanoseconds
 T = TypeVar("T")
 
 _GRACE_S = 0.5  # lets the work notice its own deadline and clean up
@@ -71,7 +73,7 @@ class Source:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
         return _File(self.data)
 
-    def open(self) -> tuple[Any, BinaryIO | None]:
+    def open(self) -> tuple[InputContainer, BinaryIO | None]:
         """Return a container, and the file under it, which must be closed too."""
         self.check_deadline()
         # Given a file object and no protocol, FFmpeg cannot follow a playlist or a concat list to anything else.
@@ -88,36 +90,40 @@ class Source:
 
     def within_deadline(self, work: Callable[[], T], abandon: Callable[[], None]) -> T:
         """Wait for `work` from outside: neither a stalled file system nor a spinning decoder can be interrupted."""
-        outcome: list[tuple[Any, BaseException | None]] = []
+        results: list[T] = []
+        errors: list[BaseException] = []
 
         def run() -> None:
             try:
                 with self._named_errors():
-                    outcome.append((work(), None))
+                    results.append(work())
             except BaseException as error:
-                outcome.append((None, error))
+                errors.append(error)
 
         thread = threading.Thread(target=run, name="trainfeed-read", daemon=True)
         thread.start()
         try:
             thread.join(None if self.seconds_left is None else min(self.seconds_left + _GRACE_S, threading.TIMEOUT_MAX))
         finally:
-            if not outcome:
+            finished = bool(results or errors)
+            if not finished:
                 abandon()
-        result, error = outcome.pop() if outcome else (None, self.timed_out())
-        if error is not None:
-            raise error
-        return cast(T, result)
+        if not finished:
+            raise self.timed_out()
+        if errors:
+            raise errors.pop()
+        return results.pop()
 
     def check_deadline(self) -> None:
         if time.monotonic() > self._deadline:
             raise self.timed_out()
 
     def timed_out(self) -> VideoError:
-        return self.error(f"it was not read within {self.timeout:g} s (raise video_timeout if it is just large)")
+        cause = f"it was not read within {self.timeout:g} s (raise video_timeout if it is just large)"
+        return self.error(cause, "passing")
 
-    def error(self, cause: str) -> VideoError:
-        return VideoError(f"Cannot read video {self.name!r}: {cause}", self.name)
+    def error(self, cause: str, fault: Fault = "file") -> VideoError:
+        return VideoError(f"Cannot read video {self.name!r}: {cause}", self.name, fault=fault)
 
     @contextmanager
     def _named_errors(self) -> Iterator[None]:
@@ -130,7 +136,7 @@ class Source:
                 raise
             if isinstance(error, av.error.ExitError):
                 raise self.timed_out() from error
-            raise self.error(error.strerror or str(error)) from error
+            raise self.error(error.strerror or str(error), fault_of(error)) from error
 
 
 class _File(io.FileIO):

@@ -1,9 +1,10 @@
 """One open video stream: its packets, in order, and its decoder."""
 
 from collections.abc import Iterator
-from typing import Any, BinaryIO, Literal
+from typing import BinaryIO, Literal
 
 import av
+from av.container import InputContainer
 
 from trainfeed.video.source import Source
 
@@ -19,24 +20,34 @@ class Track:
         self.source = source
         self.choice = choice
         self.threads = threads
-        self.errors = 0
-        self.container: Any = None
-        self.stream: Any = None
+        self.errors = 0  # packets that could not be demuxed or decoded
+        self._container: InputContainer | None = None
+        self._stream: av.VideoStream | None = None
         self._file: BinaryIO | None = None
         self.reopen()
+
+    @property
+    def container(self) -> InputContainer:
+        assert self._container is not None, "the track is closed"
+        return self._container
+
+    @property
+    def stream(self) -> av.VideoStream:
+        assert self._stream is not None, "the track is closed"
+        return self._stream
 
     def reopen(self) -> None:
         """Go back to the first packet. Seeking there fails or overshoots in some formats."""
         self.close()
-        self.container, self._file = self.source.open()
+        self._container, self._file = self.source.open()
         try:
-            self.stream = self._choose_stream()
+            self._stream = self._choose_stream()
         except BaseException:
             self.close()
             raise
         self.use_threads(self.threads)
 
-    def _choose_stream(self) -> Any:
+    def _choose_stream(self) -> av.VideoStream:
         streams = self.container.streams
         moving = [stream for stream in streams.video if not stream.disposition.value & _COVER_ART]
         if not moving:
@@ -57,7 +68,7 @@ class Track:
         self.stream.codec_context.thread_count = threads
         self.stream.codec_context.thread_type = "AUTO"
 
-    def packets(self) -> Iterator[Any]:
+    def packets(self) -> Iterator[av.Packet]:
         """Yield packets from the current position until the end, or until the file stops making sense."""
         try:
             for packet in self.container.demux(self.stream):
@@ -67,7 +78,7 @@ class Track:
         except av.error.InvalidDataError:
             self.errors += 1
 
-    def decode(self, packet: Any) -> list[Any]:
+    def decode(self, packet: av.Packet | None) -> list[av.VideoFrame]:
         """Decode a packet, or drain the decoder when given None. Like a player, carry on past a bad packet."""
         try:
             return list(self.stream.codec_context.decode(packet))
@@ -77,7 +88,7 @@ class Track:
             self.errors += 1
             return []
 
-    def frames(self) -> Iterator[Any]:
+    def frames(self) -> Iterator[av.VideoFrame]:
         """Yield every frame that a player shows. The track must be newly opened."""
         started = False
         for packet in self.packets():
@@ -87,7 +98,8 @@ class Track:
         yield from self.decode(None)
 
     def close(self) -> None:
-        container, self.container, self.stream = self.container, None, None
+        container = self._container
+        self._container = self._stream = None  # the decoder's threads end with its last reference
         if container is not None:
             container.close()
         if self._file is not None:

@@ -11,11 +11,11 @@ from trainfeed.settings import VideoSettings
 from trainfeed.video import entries
 from trainfeed.video.cache import Cache, key_of
 from trainfeed.video.convert import Pixels, Size
+from trainfeed.video.frame_plan import cheapest_nearby, decoding_cost
 from trainfeed.video.index import Index, Ints
-from trainfeed.video.plan import cheapest_nearby, decoding_cost
+from trainfeed.video.opened import DamagedVideoError, Video
 from trainfeed.video.source import SourceLike
 from trainfeed.video.track import StreamChoice
-from trainfeed.video.video import DamagedVideoError, Video
 
 Locate = Callable[[str], SourceLike]
 

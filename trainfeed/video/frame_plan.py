@@ -18,6 +18,7 @@ class Run:
 
 
 def spread(total: int, count: int) -> Ints:
+    """`count` of `total` frames, evenly spaced from the first to the last."""
     return np.linspace(0, total - 1, count).round().astype(np.int64)
 
 
@@ -27,6 +28,7 @@ def _keys_of(packets: Packets, frames: Ints) -> Ints:
 
 
 def plan_runs(packets: Packets, frames: Ints) -> list[Run]:
+    """One run for each GOP that holds any of `frames`."""
     frames = np.unique(frames)
     keys = _keys_of(packets, frames)
     runs = []
@@ -52,5 +54,7 @@ def cheapest_nearby(packets: Packets, frames: Ints) -> Ints:
     for frame, start, stop in zip(distinct, starts, stops, strict=True):
         candidates = np.arange(start, stop)
         cost = packets.shown[candidates] - packets.keys[_keys_of(packets, candidates)]
-        moved.append(candidates[np.lexsort((np.abs(candidates - frame), cost))[0]])
+        distance = np.abs(candidates - frame)
+        cheapest_then_nearest = np.lexsort((distance, cost))
+        moved.append(candidates[cheapest_then_nearest[0]])
     return np.array(moved, np.int64)[position]

@@ -3,18 +3,26 @@
 import logging
 import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import av
 import numpy as np
 
 from trainfeed import machine
 from trainfeed.errors import VideoError
-from trainfeed.settings import Backend, Sampling
 from trainfeed.video import backends, mp4
 from trainfeed.video.convert import Converter, Pixels, Size, resize
-from trainfeed.video.decode import Sink, UnexpectedFrames, decode_in_order, decode_run, decode_runs, split_threads
+from trainfeed.video.decode import (
+    Sink,
+    UnexpectedFrames,
+    decode_first_frame,
+    decode_in_order,
+    decode_runs,
+    split_threads,
+)
+from trainfeed.video.frame_plan import cheapest_nearby, plan_runs
 from trainfeed.video.index import Index, Ints, index_by_decoding, index_from_packets, scan_packets
-from trainfeed.video.plan import cheapest_nearby, plan_runs
+from trainfeed.video.options import Backend, Sampling
 from trainfeed.video.source import Identity, Source, SourceLike
 from trainfeed.video.track import StreamChoice, Track
 
@@ -33,11 +41,23 @@ class DamagedVideoError(VideoError):
 
 
 def forget_indexes() -> None:
+    """Empty this process's memory of the files that it indexed last."""
     _indexes.clear()
 
 
 class Video:
-    """Use as a context manager. The timeout runs from creation and covers the index and the read."""
+    """Indexes a video on creation, and then reads its frames. Use as a context manager.
+
+    Args:
+        source: A path, a URL, bytes or a binary file.
+        timeout: Seconds from now for the index and every read together, or None for no limit.
+        threads: How many threads decode, or None for this process's share of the cores.
+        stream: Which of several video streams to take: the one that FFmpeg finds "best", or the "first".
+        name: What messages call the video. By default its path or URL.
+
+    Raises:
+        VideoError: It cannot be indexed.
+    """
 
     def __init__(
         self,
@@ -49,11 +69,11 @@ class Video:
     ) -> None:
         self.source = Source(source, timeout, name)
         self.identity: Identity | None = None
-        self.resize_s = 0.0  # per decoding thread
+        self.resize_s = 0.0  # seconds spent on colours and resizing, by the thread that spent most
         self._threads = threads or machine.decoder_threads()
         self._choice = stream
         self._track: Track | None = None
-        self._first_frame: Any = None
+        self._first_frame: av.VideoFrame | None = None
         self._abandoned = False
         try:
             self.index: Index = self._guarded(self._find_index)
@@ -77,6 +97,8 @@ class Video:
             track.close()
 
     def _guarded(self, work: Callable[[], T]) -> T:
+        """Do `work` under the deadline, with every failure as a VideoError."""
+
         def run() -> T:
             try:
                 return work()
@@ -84,10 +106,14 @@ class Video:
                 if self._abandoned:
                     self._release()
 
-        return self.source.within_deadline(run, lambda: setattr(self, "_abandoned", True))
+        return self.source.within_deadline(run, self._abandon)
+
+    def _abandon(self) -> None:
+        self._abandoned = True
 
     def _open(self) -> Track:
-        self._track = self._track or Track(self.source, self._choice)
+        if self._track is None:
+            self._track = Track(self.source, self._choice)
         return self._track
 
     def _from_start(self, threads: int) -> Track:
@@ -108,18 +134,17 @@ class Video:
 
     def _build_index(self) -> Index:
         track = self._open()
-        scanned = mp4.read_tables(track) or scan_packets(track)
-        if scanned is None:
+        scan = mp4.read_tables(track) or scan_packets(track)
+        if scan is None:
             return self._index_by_decoding()
-        packets, last_length = scanned
-        # Only a decoded frame tells the true size and rotation.
-        track.use_threads(split_threads(self._threads, len(packets.keys))[1])
+        _, threads_each = split_threads(self._threads, len(scan.packets.keys))
+        track.use_threads(threads_each)
         try:
-            (run,) = plan_runs(packets, np.array([0]))
-            decode_run(track, packets, run, lambda _, frame: setattr(self, "_first_frame", frame))
+            # Only a decoded frame tells the true size and rotation.
+            self._first_frame = decode_first_frame(track, scan.packets)
         except UnexpectedFrames:
             return self._index_by_decoding()
-        return index_from_packets(track, packets, last_length, self._first_frame)
+        return index_from_packets(track, scan, self._first_frame)
 
     def _index_by_decoding(self) -> Index:
         # On one thread, because with more it varies which frames survive an error.
@@ -130,6 +155,7 @@ class Video:
         self.index = self._guarded(self._index_by_decoding)
 
     def choose(self, frames: Sequence[int] | Ints, sampling: Sampling) -> Ints:
+        """The frames to read in place of `frames`. Raises VideoError if one is out of range."""
         chosen = np.asarray(frames, np.int64)
         outside = chosen[(chosen < 0) | (chosen >= len(self.index))]
         if len(outside):
@@ -139,15 +165,19 @@ class Video:
         return chosen
 
     def read(self, frames: Ints, size: Size | None, backend: Backend) -> tuple[Pixels, str]:
-        """Return the pixels, and the name of the backend that decoded them."""
-        height, width = size = size or self.index.picture.size
+        """Return the pixels, and the name of the backend that decoded them.
+
+        Raises DamagedVideoError if the frames are not those of the index: `reindex`, choose again and read again.
+        """
+        size = size or self.index.picture.size
+        height, width = size
         if len(frames) * height * width * 3 > MAX_READ_BYTES:
             raise self.source.error(
                 f"{len(frames):,} frames of {width} x {height} are over the limit of {MAX_READ_BYTES >> 30} GiB "
                 "for one read (ask for fewer or smaller frames)"
             )
         pixels = np.empty((len(frames), height, width, 3), np.uint8)
-        slots: dict[int, list[int]] = {}
+        slots: dict[int, list[int]] = {}  # where in `pixels` each frame goes
         for slot, frame in enumerate(frames.tolist()):
             slots.setdefault(frame, []).append(slot)
 
@@ -173,13 +203,14 @@ class Video:
         return True
 
     def _read_with_pyav(self, slots: dict[int, list[int]], size: Size, pixels: Pixels) -> None:
-        spent: list[float] = []
+        spent: list[float] = []  # seconds, by sink
 
         def new_sink() -> Sink:
-            convert, own = Converter(self.index.picture, size), len(spent)
+            convert = Converter(self.index.picture, size)
+            own = len(spent)
             spent.append(0.0)
 
-            def sink(position: int, frame: Any) -> None:
+            def sink(position: int, frame: av.VideoFrame) -> None:
                 started = time.perf_counter()
                 image = convert(frame)
                 for slot in slots[position]:
@@ -190,7 +221,8 @@ class Video:
 
         wanted = set(slots)
         if 0 in wanted and self._first_frame is not None:
-            new_sink()(0, self._first_frame)
+            sink = new_sink()
+            sink(0, self._first_frame)
             wanted.remove(0)
         if wanted:
             self._decode(wanted, new_sink)

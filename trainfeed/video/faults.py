@@ -1,0 +1,92 @@
+"""Tells a fault of a file from a fault on the way to it, so that callers know whether trying again can help."""
+
+import errno
+import http.client
+import socket
+import ssl
+import urllib.error
+from collections.abc import Iterator
+
+import av
+
+from trainfeed.errors import Fault, VideoError
+
+_ABSENT_CODES = frozenset({errno.ENOENT, errno.ENOTDIR})
+_PASSING_NAMES = (
+    *("EIO", "EREMOTEIO", "ESTALE", "ENXIO", "ENODEV", "EBUSY", "ENOLCK"),  # the storage
+    *("ETIMEDOUT", "ENOTCONN", "ESHUTDOWN", "EPIPE", "ECOMM", "ENOLINK"),  # a connection, also of a mount
+    *("ECONNREFUSED", "ECONNRESET", "ECONNABORTED", "EADDRNOTAVAIL"),
+    *("EHOSTDOWN", "EHOSTUNREACH", "ENETDOWN", "ENETUNREACH", "ENETRESET"),
+    *("EAGAIN", "EINTR", "EMFILE", "ENFILE", "ENOMEM", "ENOBUFS", "ENOSPC", "EDQUOT"),  # this machine's resources
+)
+_PASSING_CODES = frozenset(getattr(errno, name) for name in _PASSING_NAMES if hasattr(errno, name))
+_PASSING_TYPES = (
+    TimeoutError,
+    ConnectionError,
+    MemoryError,
+    socket.gaierror,
+    ssl.SSLEOFError,
+    http.client.IncompleteRead,
+    av.error.ExitError,  # PyAV's timeout
+    av.error.HTTPServerError,
+)
+# By name: `requests` is not our dependency, and PyAV 14 lacks the last.
+_PASSING_TYPE_NAMES = frozenset(
+    {"ConnectionError", "Timeout", "ChunkedEncodingError", "RetryError", "HTTPTooManyRequestsError"}
+)
+
+
+def fault_of(error: BaseException) -> Fault:
+    """Say what kind of fault an error from reading a file or a URL stands for.
+
+    Args:
+        error: An error of the operating system, PyAV, `urllib` or `requests`, a `VideoError`, or any error that was
+            raised `from` one of them. The outermost that is understood decides.
+
+    Returns:
+        "absent" if there is no such file (ENOENT, ENOTDIR, HTTP 404 and 410). "passing" if the same read may work
+        later (a timeout, an I/O error, a lack of memory or file descriptors, a refused or cut connection, HTTP 5xx, 408
+        and 429). Otherwise "file".
+    """
+    for link in _chain(error):
+        fault = _own_fault(link)
+        if fault is not None:
+            return fault
+    return "file"
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        yield link
+        if isinstance(link, urllib.error.URLError) and isinstance(link.reason, BaseException):
+            link = link.reason
+        else:
+            link = link.__cause__
+
+
+def _own_fault(error: BaseException) -> Fault | None:
+    if isinstance(error, VideoError):
+        return error.fault
+    status = _http_status(error)
+    if status is not None:
+        if status in (404, 410):
+            return "absent"
+        return "passing" if status >= 500 or status in (408, 429) else "file"
+    code = getattr(error, "errno", None)
+    if code in _ABSENT_CODES or isinstance(error, FileNotFoundError | NotADirectoryError | av.error.HTTPNotFoundError):
+        return "absent"
+    if code in _PASSING_CODES or isinstance(error, _PASSING_TYPES):
+        return "passing"
+    if any(kind.__name__ in _PASSING_TYPE_NAMES for kind in type(error).__mro__):
+        return "passing"
+    return None
+
+
+def _http_status(error: BaseException) -> int | None:
+    if isinstance(error, urllib.error.HTTPError):
+        return error.code
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status if isinstance(status, int) and status >= 400 else None
