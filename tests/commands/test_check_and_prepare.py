@@ -4,8 +4,10 @@ import json
 import re
 import shutil
 
+import av
 import numpy as np
 import pytest
+from support.clips import encode
 from support.data import text_rows, turns, video_row, video_rows
 
 LIMITS = {"lf": {"cutoff_len": 500, "video_maxlen": 8}, "swift": {"max_length": 500}}
@@ -36,8 +38,14 @@ def test_check_lists_each_faulty_row_and_the_plan(lab, clip, clips):
     assert 50 < result["tokens"]["min"] <= result["tokens"]["max"] <= 500
 
 
-def test_only_deep_finds_damage_inside_a_file(lab, clips):
-    rows, every_frame = video_rows(clips / "zeroed_middle.mp4"), {"FPS": "25", "FPS_MAX_FRAMES": "250"}
+def test_only_deep_finds_damage_inside_a_file(lab):
+    video = encode(lab.folder / "damaged.mp4", indices=range(50))
+    with av.open(video) as container:
+        last = [packet for packet in container.demux(video=0) if packet.size][-1]
+    with open(video, "r+b") as file:  # the packet keeps its length and type, so only a decoder can tell
+        file.seek(last.pos + 6)
+        file.write(bytes(last.size - 6))
+    rows, every_frame = video_rows(video), {"FPS": "25", "FPS_MAX_FRAMES": "250"}
     arguments = {"env": every_frame, "lf": {"video_fps": 25, "video_maxlen": 250}}
     assert as_json(lab.trainfeed("check", rows, "--json", **arguments))["rows"] == []
     assert "damaged: row 1 of" in lab.trainfeed("check", rows, "--deep", **arguments).log
