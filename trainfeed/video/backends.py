@@ -27,8 +27,11 @@ def require(backend: str) -> ModuleType:
 
 
 def suits(backend: str, track: Track, index: Index) -> bool:
-    """Whether the file is plain: MP4 or Matroska, upright, closed GOPs, and no frame hidden by an edit list."""
+    """Whether the file is local, whole and plain: MP4 or Matroska, upright, closed GOPs, no hidden frame."""
     packets, stream = index.packets, track.stream
+    # Only PyAV reads through a file of ours, which notices a cut connection.
+    if track.source.is_url or index.lost_frames:
+        return False
     if packets is None or len(packets.shown) != len(packets.pts) or index.picture.is_turned:
         return False
     if not np.array_equal(packets.shown[packets.keys], packets.keys):

@@ -2,6 +2,7 @@
 
 import errno
 import http.client
+import mmap
 import socket
 import ssl
 import urllib.error
@@ -11,6 +12,7 @@ import av
 
 from trainfeed.errors import Fault, VideoError
 
+_AMPLE_BYTES = 512 << 20  # more than any sound header or packet needs
 _ABSENT_CODES = frozenset({errno.ENOENT, errno.ENOTDIR})
 _PASSING_NAMES = (
     *("EIO", "EREMOTEIO", "ESTALE", "ENXIO", "ENODEV", "EBUSY", "ENOLCK"),  # the storage
@@ -30,7 +32,7 @@ _PASSING_TYPES = (
     av.error.ExitError,  # PyAV's timeout
     av.error.HTTPServerError,
 )
-# By name: `requests` is not our dependency, and PyAV 14 lacks the last.
+# By name, as `requests` calls them and as PyAV does from version 15.
 _PASSING_TYPE_NAMES = frozenset(
     {"ConnectionError", "Timeout", "ChunkedEncodingError", "RetryError", "HTTPTooManyRequestsError"}
 )
@@ -53,6 +55,15 @@ def fault_of(error: BaseException) -> Fault:
         if fault is not None:
             return fault
     return "file"
+
+
+def memory_is_ample() -> bool:
+    """FFmpeg's demuxers answer a wild count or size in a file as they do a full machine. This tells which it was."""
+    try:
+        mmap.mmap(-1, _AMPLE_BYTES, flags=mmap.MAP_PRIVATE).close()  # never touched, so it costs nothing
+    except OSError:
+        return False
+    return True
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

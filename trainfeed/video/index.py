@@ -134,11 +134,10 @@ def index_by_decoding(track: Track) -> Index:
     if picture is None:
         raise track.source.error("no frame of it can be decoded")
     stream = track.stream
-    lost = max(stream.frames - len(pts), track.errors) if track.errors else 0
     if None in pts or len(set(pts)) < len(pts):
         rate = stream.codec_context.framerate or stream.guessed_rate or _FALLBACK_FPS
-        return _timed(stream, np.arange(len(pts)), 1 / rate, 1, picture, None, lost)
-    return _timed(stream, np.sort(pts), stream.time_base, 0, picture, None, lost)
+        return _timed(stream, np.arange(len(pts)), 1 / rate, 1, picture, None)
+    return _timed(stream, np.sort(pts), stream.time_base, 0, picture, None)
 
 
 def _timed(
@@ -148,7 +147,6 @@ def _timed(
     last_length: int,
     picture: Picture,
     packets: Packets | None,
-    lost: int = 0,
 ) -> Index:
     """The index of frames shown at `pts`, in ticks of `unit` seconds."""
     ticks = pts - pts[0]
@@ -171,4 +169,4 @@ def _timed(
     timestamps.flags.writeable = False  # shared by every reader of the cached index
     codec = stream.codec_context
     hdr = _HDR_TRANSFERS.get(codec.color_trc)
-    return Index(timestamps, duration, Fraction(rate), picture, codec.codec.canonical_name, packets, lost, hdr)
+    return Index(timestamps, duration, Fraction(rate), picture, codec.codec.canonical_name, packets, hdr=hdr)

@@ -1,125 +1,217 @@
-"""Reads a plain MP4's packets from its sample tables, so that indexing a long file does not read all of it."""
+"""Reads a plain MP4's packets from its sample tables, so that indexing a long file does not read all of it.
 
-import os
-import struct
-from collections.abc import Iterator
-from typing import BinaryIO
+A sample is a packet. The tables give each one's length in time (stts), the delay until it is shown (ctts) and its size
+(stsz), which are key frames (stss), how many each chunk of the file holds (stsc) and where the chunks are (stco, co64).
+"""
 
+from dataclasses import dataclass
+from fractions import Fraction
+
+import av
 import numpy as np
 
+from trainfeed.video.boxes import BadBox, Box, Extent, top_level
+from trainfeed.video.codecs import packet_check
 from trainfeed.video.index import Ints, Scan, in_display_order
 from trainfeed.video.track import Track
+from trainfeed.video.watched_file import WatchedFile
 
 # Below this, demuxing is as cheap, and it also finds damage.
 MIN_FILE_BYTES = 4 << 20
-_MAX_MOOV_BYTES = 256 << 20
 _CODECS = ("h264", "hevc", "av1", "vp9")
 _NORMAL_RATE = 1 << 16
+_MAX_SPOT_CHECKS = 8
+_MAX_SAMPLE_BYTES = 64 << 20
 
 
 class _NotPlain(Exception):
-    pass
+    """The tables disagree, or hold something that only FFmpeg should interpret."""
+
+
+@dataclass(frozen=True)
+class _Samples:
+    """In stored order. Times are in the track's ticks."""
+
+    pts: Ints
+    dts: Ints
+    lengths: Ints
+    keys: Ints  # positions of the key frames
 
 
 def read_tables(track: Track) -> Scan | None:
     """Return what `scan_packets` would, or None unless the file is whole, unfragmented and untrimmed."""
-    source, stream = track.source, track.stream
-    if source.is_url or not track.container.format.name.startswith("mov,"):
+    if track.source.is_url or not track.container.format.name.startswith("mov,"):
         return None
-    if stream.codec_context.codec.canonical_name not in _CODECS:
+    if track.stream.codec_context.codec.canonical_name not in _CODECS:
         return None
-    with source.open_file() as file:
-        size = file.seek(0, os.SEEK_END)
+    with track.source.file() as file:
+        size = file.size()
         if size < MIN_FILE_BYTES:
             return None
         try:
-            pts, dts, keys, last_length = _video_samples(_moov(file, size), stream.id, stream.frames)
-        except (_NotPlain, LookupError, ValueError, ZeroDivisionError, struct.error):
+            samples = _video_samples(file, size, track.stream)
+        except (_NotPlain, BadBox):
             return None
-    # FFmpeg shifts the times by the edit list. Its first packet says by how much.
-    first = next(track.packets(), None)
+    scan = _as_demuxed(samples, next(track.packets(), None))
+    if scan is None:
+        track.reopen()
+    return scan
+
+
+def _as_demuxed(samples: _Samples, first: av.Packet | None) -> Scan | None:
+    """FFmpeg shifts the times by the edit list. Its first packet says by how much."""
     if first is None or first.pts is None or first.dts is None or first.is_discard or not first.is_keyframe:
-        track.reopen()
         return None
-    packets = in_display_order(pts + (first.pts - pts[0]), keys, dts[keys] + first.dts, keys[:0])
-    if packets is None:
-        track.reopen()
+    # FFmpeg 7 can take a packet's length from the codec's own header.
+    if np.all(samples.lengths == samples.lengths[0]) and first.duration != samples.lengths[0]:
         return None
-    return Scan(packets, last_length)
+    pts = samples.pts + (first.pts - samples.pts[0])
+    packets = in_display_order(pts, samples.keys, samples.dts[samples.keys] + first.dts, np.empty(0, np.int64))
+    return None if packets is None else Scan(packets, int(samples.lengths[pts.argmax()]))
 
 
-def _moov(file: BinaryIO, size: int) -> memoryview:
-    position, moov = 0, None
-    while position < size:
-        file.seek(position)
-        header = file.read(16)
-        length, name = struct.unpack_from(">I4s", header)
-        start = 16 if length == 1 else 8
-        length = struct.unpack_from(">Q", header, 8)[0] if length == 1 else length
-        if length < start or position + length > size or name == b"moof":
-            raise _NotPlain
-        if name == b"moov":
-            if moov is not None or length > _MAX_MOOV_BYTES:
-                raise _NotPlain
-            file.seek(position + start)
-            moov = memoryview(file.read(length - start))
-        position += length
-    if moov is None:
+def _video_samples(file: WatchedFile, size: int, stream: av.VideoStream) -> _Samples:
+    moov, media = _layout(file, size)
+    traks = [trak for trak in moov.children(b"trak") if trak.child(b"tkhd").after_dates() == stream.id]
+    if len(traks) != 1:
         raise _NotPlain
-    return moov
+    tables = _tables(traks[0])
+    if tables.child(b"stsd").number(4) != 1:  # the codec's parameters change on the way
+        raise _NotPlain
+    sizes = _sizes(tables)
+    if len(sizes) != stream.frames:
+        raise _NotPlain
+    samples = _times(tables, len(sizes))
+    _check_header(traks[0].child(b"mdia", b"mdhd"), samples, stream)
+    _check_untrimmed(moov, traks[0], samples)
+    _check_media(file, moov, media, tables, sizes, stream)
+    return samples
 
 
-def _boxes(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
-    while len(data) >= 8:
-        length, name = struct.unpack_from(">I4s", data)
-        if not 8 <= length <= len(data):
+def _check_header(header: Box, samples: _Samples, stream: av.VideoStream) -> None:
+    scale, duration = header.after_dates(), header.number(8 + 2 * header.time_bytes, header.time_bytes)
+    if not scale or stream.time_base != Fraction(1, scale):
+        raise _NotPlain
+    # No later sample bears out the last one's length, and it ends the video unless frames are reordered.
+    if samples.pts[-1] == samples.pts.max() and 0 < duration < int(samples.lengths.sum()):
+        raise _NotPlain
+
+
+def _check_media(
+    file: WatchedFile, moov: Box, media: list[Extent], tables: Box, sizes: Ints, stream: av.VideoStream
+) -> None:
+    """The samples must lie where the tables say."""
+    offsets, last_in_chunk = _offsets(tables, sizes)
+    ends = offsets + sizes
+    if offsets[0] < media[0].start or ends[-1] > media[-1].end:
+        raise _NotPlain
+    # A chunk that does not end where another begins may have a wrong size or offset. The last may not have arrived.
+    borders = [_chunk_offsets(_tables(trak)) for trak in moov.children(b"trak")]
+    borders.append(np.array([box.end for box in media]))
+    loose = last_in_chunk[~np.isin(ends[last_in_chunk], np.concatenate(borders))].tolist()
+    suspects = {*loose[:_MAX_SPOT_CHECKS], len(sizes) - 1}
+    if loose:  # a wrong size can move the last sample onto the start of another
+        suspects.update(range(max(loose[0] - _MAX_SPOT_CHECKS, 0), loose[0]))
+    holds_one_frame = packet_check(stream.codec_context)
+    for sample in sorted(suspects):
+        data = file.read_at(int(offsets[sample]), int(sizes[sample]))
+        if holds_one_frame is None or not any(data) or not holds_one_frame(av.Packet(data)):
             raise _NotPlain
-        yield name, data[8:length]
-        data = data[length:]
 
 
-def _inside(data: memoryview, *path: bytes) -> dict[bytes, memoryview]:
-    for name in path:
-        data = dict(_boxes(data))[name]
-    return dict(_boxes(data))
+def _layout(file: WatchedFile, size: int) -> tuple[Box, list[Extent]]:
+    """The box that holds the tables, and those that hold the samples."""
+    moovs, media, end = [], [], 0
+    for box in top_level(file, size):
+        if box.name == b"moof":
+            raise _NotPlain
+        if box.name == b"moov":
+            moovs.append(box)
+        elif box.name == b"mdat":
+            media.append(box)
+        end = box.end
+    if end != size or len(moovs) != 1 or not media:
+        raise _NotPlain
+    return Box.read(file, moovs[0], size), media
 
 
-def _after_dates(header: memoryview) -> int:
-    """The field after a header's two dates: a time scale, or a track's id."""
-    return int(struct.unpack_from(">I", header, 20 if header[0] else 12)[0])
+def _tables(trak: Box) -> Box:
+    return trak.child(b"mdia", b"minf", b"stbl")
 
 
-def _table(box: memoryview, columns: int) -> Ints:
-    (rows,) = struct.unpack_from(">I", box, 4)
-    return np.frombuffer(box, ">i4", rows * columns, 8).astype(np.int64).reshape(rows, columns)
+def _sizes(tables: Box) -> Ints:
+    """Each sample's bytes. This table has a row for each, so the file's own size bounds every array here."""
+    stsz = tables.child(b"stsz")
+    if stsz.number(4):  # one size for all
+        raise _NotPlain
+    sizes = stsz.table(1, count_at=8)[:, 0]
+    if not len(sizes) or sizes.min() == 0 or sizes.max() > _MAX_SAMPLE_BYTES:
+        raise _NotPlain
+    return sizes
 
 
-def _per_sample(box: memoryview, samples: int) -> Ints:
-    counts, values = _table(box, 2).T
-    if counts.sum() != samples:
+def _per_sample(box: Box, samples: int) -> Ints:
+    """Unfold a table of (count, value)."""
+    counts, values = box.table(2, ">i4").T
+    if np.any(counts <= 0) or counts.sum() != samples:
         raise _NotPlain
     return np.repeat(values, counts)
 
 
-def _video_samples(moov: memoryview, track_id: int, samples: int) -> tuple[Ints, Ints, Ints, int]:
-    (trak,) = (box for name, box in _boxes(moov) if name == b"trak" and _after_dates(_inside(box)[b"tkhd"]) == track_id)
-    tables = _inside(trak, b"mdia", b"minf", b"stbl")
-    if struct.unpack_from(">I", tables[b"stsd"], 4)[0] != 1:  # the codec's parameters change on the way
+def _times(tables: Box, count: int) -> _Samples:
+    lengths = _per_sample(tables.child(b"stts"), count)
+    if np.any(lengths[:-1] <= 0) or lengths[-1] < 0:
         raise _NotPlain
-    lengths = _per_sample(tables[b"stts"], samples)
+    if lengths[-1] == 0 and np.any(lengths[:-1] != lengths[0]):  # FFmpeg then guesses it
+        raise _NotPlain
     dts = np.cumsum(lengths) - lengths
-    pts = dts + (_per_sample(tables[b"ctts"], samples) if b"ctts" in tables else 0)
-    keys = _table(tables[b"stss"], 1)[:, 0] - 1 if b"stss" in tables else np.arange(samples)
-    if np.any(lengths[:-1] <= 0) or keys[0] != 0 or keys[-1] >= samples or np.any(np.diff(keys) <= 0):
+    pts = dts + _per_sample(tables.child(b"ctts"), count) if tables.has(b"ctts") else dts
+    keys = tables.child(b"stss").table(1)[:, 0] - 1 if tables.has(b"stss") else np.arange(count)
+    if not len(keys) or keys[0] != 0 or keys[-1] >= count or np.any(np.diff(keys) <= 0):
         raise _NotPlain
+    return _Samples(pts, dts, lengths, keys)
 
-    if b"edts" in _inside(trak):
-        edit_list = _inside(trak, b"edts")[b"elst"]
-        (count,) = struct.unpack_from(">I", edit_list, 4)
-        entry = struct.Struct(">Qqi" if edit_list[0] else ">Iii")
-        edits = [entry.unpack_from(edit_list, 8 + n * entry.size) for n in range(count)]
-        ((length, start, rate),) = edits[1:] if edits[0][1] == -1 else edits  # -1 only delays the start
-        ticks = length * _after_dates(_inside(trak, b"mdia")[b"mdhd"]) // _after_dates(_inside(moov)[b"mvhd"])
-        if rate != _NORMAL_RATE or not 0 <= start <= pts.min() or start + ticks <= pts.max():
-            raise _NotPlain
-    return pts, dts, keys, int(lengths[pts.argmax()])
+
+def _chunk_offsets(tables: Box) -> Ints:
+    if tables.has(b"co64"):
+        return tables.child(b"co64").table(1, ">i8")[:, 0]
+    return tables.child(b"stco").table(1)[:, 0]
+
+
+def _offsets(tables: Box, sizes: Ints) -> tuple[Ints, Ints]:
+    """Where each sample starts in the file, and which samples end a chunk."""
+    chunks = _chunk_offsets(tables)
+    first_chunks, counts, descriptions = tables.child(b"stsc").table(3).T
+    repeats = np.diff(first_chunks, append=len(chunks) + 1)
+    if not len(counts) or first_chunks[0] != 1 or np.any(repeats <= 0) or np.any(descriptions != 1):
+        raise _NotPlain
+    per_chunk = np.repeat(counts, repeats)
+    if per_chunk.min() == 0 or per_chunk.sum() != len(sizes):
+        raise _NotPlain
+    last_in_chunk = np.cumsum(per_chunk) - 1
+    bytes_before = np.cumsum(sizes) - sizes
+    offsets = bytes_before + np.repeat(chunks - bytes_before[last_in_chunk + 1 - per_chunk], per_chunk)
+    if np.any(np.diff(offsets) < sizes[:-1]):  # samples overlap, or are out of order
+        raise _NotPlain
+    return offsets, last_in_chunk
+
+
+def _check_untrimmed(moov: Box, trak: Box, samples: _Samples) -> None:
+    """An edit list may delay the start, but must show every sample, once and at normal speed."""
+    if not trak.has(b"edts"):
+        return
+    edits = trak.child(b"edts", b"elst")
+    width = edits.time_bytes
+    row_bytes = 2 * width + 4  # its length in the movie's ticks, its start in the track's, and its rate
+    count, row = edits.number(4), 8
+    if len(edits.data) != row + count * row_bytes:
+        raise _NotPlain
+    if edits.number(row + width, width, signed=True) == -1:  # shows nothing
+        count, row = count - 1, row + row_bytes
+    length, start = edits.number(row, width), edits.number(row + width, width, signed=True)
+    movie_scale, track_scale = moov.child(b"mvhd").after_dates(), trak.child(b"mdia", b"mdhd").after_dates()
+    if count != 1 or edits.number(row + 2 * width) != _NORMAL_RATE or not movie_scale:
+        raise _NotPlain
+    end = start + length * track_scale // movie_scale
+    if not 0 <= start <= int(samples.pts.min()) or end <= int(samples.pts.max()):
+        raise _NotPlain

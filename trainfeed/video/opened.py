@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import av
@@ -22,6 +23,7 @@ from trainfeed.video.decode import (
 )
 from trainfeed.video.frame_plan import cheapest_nearby, plan_runs
 from trainfeed.video.index import Index, Ints, index_by_decoding, index_from_packets, scan_packets
+from trainfeed.video.lost_frames import count_lost
 from trainfeed.video.options import Backend, Sampling
 from trainfeed.video.source import Identity, Source, SourceLike
 from trainfeed.video.track import StreamChoice, Track
@@ -33,6 +35,7 @@ V = TypeVar("V", bound="Video")
 MAX_READ_BYTES = 32 << 30
 # Enough for a batch: preference pairs and token counting index the same file back to back.
 _CACHED_INDEXES = 64
+_PART_MISSING = "part of it did not arrive, or is damaged"
 _indexes: dict[Hashable, Index] = {}
 
 
@@ -99,14 +102,9 @@ class Video:
     def _guarded(self, work: Callable[[], T]) -> T:
         """Do `work` under the deadline, with every failure as a VideoError."""
 
-        def run() -> T:
-            try:
-                return work()
-            finally:
-                if self._abandoned:
-                    self._release()
-
-        return self.source.within_deadline(run, self._abandon)
+        if self._abandoned:
+            raise self.source.timed_out()
+        return self.source.within_deadline(work, self._abandon, self._release)
 
     def _abandon(self) -> None:
         self._abandoned = True
@@ -144,11 +142,20 @@ class Video:
             self._first_frame = decode_first_frame(track, scan.packets)
         except UnexpectedFrames:
             return self._index_by_decoding()
-        return index_from_packets(track, scan, self._first_frame)
+        return self._with_losses(track, index_from_packets(track, scan, self._first_frame))
 
     def _index_by_decoding(self) -> Index:
         # On one thread, because with more it varies which frames survive an error.
-        return index_by_decoding(self._from_start(1))
+        track = self._from_start(1)
+        return self._with_losses(track, index_by_decoding(track))
+
+    def _with_losses(self, track: Track, index: Index) -> Index:
+        """The last step of every index, which is remembered from here on."""
+        lost = count_lost(track, index)
+        self.source.check()
+        if lost and self.source.fetched_by_ffmpeg:
+            raise self.source.error(_PART_MISSING, "passing")
+        return replace(index, lost_frames=lost)
 
     def reindex(self) -> None:
         """After a DamagedVideoError, replace the index with what decoding shows."""
@@ -240,5 +247,7 @@ class Video:
         try:
             decode_in_order(self._from_start(self._threads if healthy else 1), packets, wanted, new_sink())
         except UnexpectedFrames:
+            if self.source.fetched_by_ffmpeg:
+                raise self.source.error(_PART_MISSING, "passing") from None
             error = self.source.error("it is damaged: some of its frames cannot be decoded")
             raise DamagedVideoError(str(error), error.source) from None

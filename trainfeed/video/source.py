@@ -1,4 +1,4 @@
-"""Where a video's bytes come from, and how long reading them may take."""
+"""Where a video's bytes come from, how long reading them may take, and what went wrong on the way."""
 
 import errno
 import io
@@ -8,14 +8,16 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import BinaryIO, TypeVar
 
 import av
 from av.container import InputContainer
 
 from trainfeed.errors import Fault, VideoError
-from trainfeed.video.faults import fault_of
+from trainfeed.video.faults import fault_of, memory_is_ample
+from trainfeed.video.remote import Remote
+from trainfeed.video.watched_file import WatchedFile
 
 SourceLike = str | os.PathLike[str] | bytes | BinaryIO
 Identity = tuple[str, int, int, int]  # path, size, and the times of the last write and change in nanoseconds
@@ -23,6 +25,7 @@ T = TypeVar("T")
 
 _GRACE_S = 0.5  # lets the work notice its own deadline and clean up
 _NETWORK_PROTOCOLS = "http,https,tcp,tls,httpproxy,crypto,ftp"
+_OUT_OF_RESOURCES = (errno.ENOMEM, errno.EAGAIN)
 
 
 class Source:
@@ -31,17 +34,31 @@ class Source:
     def __init__(self, source: SourceLike, timeout: float | None, name: str | None = None) -> None:
         self.timeout = timeout
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
-        self.data: str | bytes
-        self.point_at(source)
-        if isinstance(source, str | os.PathLike):
-            self.name = name or os.fspath(source)
-        else:
-            self.name = name or str(getattr(source, "name", f"<{len(self.data)} bytes>"))
+        self._failure: Exception | None = None  # the first read or seek that failed
+        self.data: str | bytes = b""  # an absolute path, a URL, or the video itself
+        self._remote: Remote | None = None
+        # True for playlists and for other protocols than HTTP. We then see none of the reads that fail.
+        self.fetched_by_ffmpeg = False
+        own_name = os.fspath(source) if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
+        self.name = name or ("<file>" if own_name is None else str(own_name))
+        with self._named_errors():
+            self.point_at(source)
+        if not name and own_name is None:
+            self.name = f"<{len(self.data)} bytes>"
 
     def point_at(self, source: SourceLike) -> None:
+        """Read `source` from now on, under the same name and deadline."""
+        self._remote, self.fetched_by_ffmpeg = None, False
         if isinstance(source, str | os.PathLike):
-            path = os.fspath(source).removeprefix("file://")
-            self.data = path if _is_url(path) else os.path.abspath(path)
+            text = os.fspath(source).removeprefix("file://")
+            if text.lower().startswith(("http://", "https://")):
+                self._remote = Remote(text, self._seconds_to_wait)
+            elif _is_url(text):
+                self.fetched_by_ffmpeg = True
+            elif text and not os.path.isabs(text):
+                # Not normalized: after a symbolic link, only the file system knows where `..` leads.
+                text = os.path.join(os.getcwd(), text)
+            self.data = text
         elif isinstance(source, bytes | bytearray | memoryview) or hasattr(source, "read"):
             self.data = _all_bytes(source)
         else:
@@ -53,45 +70,76 @@ class Source:
 
     def identity(self) -> Identity | None:
         """Changes whenever the file does; None when that cannot be told."""
-        if isinstance(self.data, bytes) or not os.path.isfile(self.data):
+        if isinstance(self.data, bytes) or self.is_url or not os.path.isfile(self.data):
             return None
         status = os.stat(self.data)
-        return self.data, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return _tidy_path(self.data), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     @property
     def seconds_left(self) -> float | None:
         return None if self.timeout is None else max(self._deadline - time.monotonic(), 0.001)
 
+    def _seconds_to_wait(self) -> float | None:
+        self.check()
+        return self.seconds_left
+
     def handle(self) -> str | io.BytesIO:
+        """What to give a library that opens the video itself."""
         return io.BytesIO(self.data) if isinstance(self.data, bytes) else self.data
 
-    def open_file(self) -> BinaryIO:
-        """The bytes of a source that is not a URL."""
+    def _open_file(self) -> WatchedFile:
         if isinstance(self.data, bytes):
-            return io.BytesIO(self.data)
+            return WatchedFile(io.BytesIO(self.data), "<none>", self._note_failure)
+        if self._remote is not None:
+            return WatchedFile(self._remote.open(), self.data, self._note_failure)
         if "\0" in self.data:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
-        return _File(self.data)
+        return WatchedFile(io.FileIO(self.data), self.data, self._note_failure)
 
-    def open(self) -> tuple[InputContainer, BinaryIO | None]:
+    def _note_failure(self, error: Exception) -> None:
+        self._failure = self._failure or error
+
+    @contextmanager
+    def file(self) -> Iterator[WatchedFile]:
+        """The video's bytes, unless FFmpeg fetches them. Raises on leaving if a read failed."""
+        with closing(self._open_file()) as file:
+            yield file
+        self.check()
+
+    def open(self) -> tuple[InputContainer, WatchedFile | None]:
         """Return a container, and the file under it, which must be closed too."""
-        self.check_deadline()
-        # Given a file object and no protocol, FFmpeg cannot follow a playlist or a concat list to anything else.
-        file = None if self.is_url else self.open_file()
-        allowed = {"protocol_whitelist": _NETWORK_PROTOCOLS if file is None else "none"}
-        try:
-            # Not `options`: with any, PyAV before 17 crashes on formats that declare their streams late, such as FLV.
-            target, wait = file or self.data, self.seconds_left
-            return av.open(target, "r", container_options=allowed, timeout=wait, metadata_errors="ignore"), file
-        except BaseException:
-            if file is not None:
+        self.check()
+        if not self.fetched_by_ffmpeg:
+            file = self._open_file()
+            try:
+                if self._remote is None or not _is_playlist(file):
+                    # Given a file and no protocol, FFmpeg cannot follow a playlist or a concat list to anything else.
+                    return self._open_container(file, "none"), file
+            except BaseException:
                 file.close()
+                raise
+            file.close()
+            self.fetched_by_ffmpeg = True
+        return self._open_container(str(self.data), _NETWORK_PROTOCOLS), None
+
+    def _open_container(self, target: WatchedFile | str, protocols: str) -> InputContainer:
+        # Not `options`: with any, PyAV before 17 crashes on formats that declare their streams late, such as FLV.
+        allowed = {"protocol_whitelist": protocols}
+        try:
+            return av.open(target, "r", container_options=allowed, timeout=self.seconds_left, metadata_errors="ignore")
+        except MemoryError as error:
+            if memory_is_ample():
+                raise self.error("it is damaged: its header asks for more memory than any video needs") from error
             raise
 
-    def within_deadline(self, work: Callable[[], T], abandon: Callable[[], None]) -> T:
-        """Wait for `work` from outside: neither a stalled file system nor a spinning decoder can be interrupted."""
+    def within_deadline(self, work: Callable[[], T], abandon: Callable[[], None], clean_up: Callable[[], None]) -> T:
+        """Wait for `work` from outside: neither a stalled file system nor a spinning decoder can be interrupted.
+
+        If the wait ends first, `abandon` is called at once, and `clean_up` whenever the work returns.
+        """
         results: list[T] = []
         errors: list[BaseException] = []
+        claim = threading.Lock()  # taken by whichever ends first, the work or the wait
 
         def run() -> None:
             try:
@@ -99,24 +147,35 @@ class Source:
                     results.append(work())
             except BaseException as error:
                 errors.append(error)
+            if not claim.acquire(blocking=False):
+                errors.clear()
+                clean_up()
 
         thread = threading.Thread(target=run, name="trainfeed-read", daemon=True)
         thread.start()
         try:
             thread.join(None if self.seconds_left is None else min(self.seconds_left + _GRACE_S, threading.TIMEOUT_MAX))
         finally:
-            finished = bool(results or errors)
-            if not finished:
+            gave_up = claim.acquire(blocking=False)
+            if gave_up:
                 abandon()
-        if not finished:
+        if gave_up:
             raise self.timed_out()
         if errors:
             raise errors.pop()
         return results.pop()
 
-    def check_deadline(self) -> None:
+    def check(self) -> None:
+        """Raise if the time is up, or if a read has failed. Call it before trusting what FFmpeg made of the bytes."""
         if time.monotonic() > self._deadline:
             raise self.timed_out()
+        self._check_reads()
+
+    def _check_reads(self) -> None:
+        if self._failure is not None:
+            if time.monotonic() > self._deadline:
+                raise self.timed_out() from self._failure
+            raise self.error(f"reading it failed part way ({_cause(self._failure)})", "passing") from self._failure
 
     def timed_out(self) -> VideoError:
         cause = f"it was not read within {self.timeout:g} s (raise video_timeout if it is just large)"
@@ -129,28 +188,54 @@ class Source:
     def _named_errors(self) -> Iterator[None]:
         try:
             yield
-        except (av.FFmpegError, OSError, VideoError) as error:
-            # A traceback would keep a decoder's threads alive, and a process forked then hangs.
-            traceback.clear_frames(error.__traceback__)
-            if isinstance(error, VideoError):
+        except Exception as error:
+            _clear_tracebacks(error)
+            _clear_tracebacks(self._failure)
+            self._check_reads()  # after a failed read, any other error is only its echo
+            if not isinstance(error, av.FFmpegError | OSError | MemoryError):
                 raise
-            if isinstance(error, av.error.ExitError):
+            fault = self._fault_of(error)
+            if isinstance(error, av.error.ExitError) or (fault == "passing" and time.monotonic() > self._deadline):
                 raise self.timed_out() from error
-            raise self.error(error.strerror or str(error), fault_of(error)) from error
+            raise self.error(_cause(error), fault) from error
+        self._check_reads()
+
+    def _fault_of(self, error: Exception) -> Fault:
+        # Demuxers answer EIO to a file that ends too soon. Where the reads are ours, we know that none failed.
+        if isinstance(error, av.FFmpegError) and not self.fetched_by_ffmpeg and error.errno not in _OUT_OF_RESOURCES:
+            return "file"
+        return fault_of(error)
 
 
-class _File(io.FileIO):
-    def seek(self, offset: int, whence: int = 0, /) -> int:
-        # FFmpeg tries impossible seeks while probing and expects a status, where Python would raise.
-        try:
-            return super().seek(offset, whence)
-        except OSError:
-            return -1
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+def _clear_tracebacks(error: BaseException | None) -> None:
+    """A traceback would keep a decoder's threads alive, and a process forked then hangs."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
+def _tidy_path(path: str) -> str:
+    """An existing file's path without `.` and `..`. Symbolic links stay, unless that would name another file."""
+    tidy = os.path.abspath(path)
+    if ".." not in path.split(os.sep) or (os.path.exists(tidy) and os.path.samefile(tidy, path)):
+        return tidy
+    return os.path.realpath(path)
 
 
 def _is_url(text: str) -> bool:
     scheme, found, _ = text.partition("://")
     return bool(found) and scheme.isalnum()
+
+
+def _is_playlist(file: WatchedFile) -> bool:
+    """Whether it is an HLS playlist or a DASH manifest, which name other URLs."""
+    start = file.read(1024)
+    file.seek(0)
+    return start.startswith(b"#EXTM3U") or (start.lstrip().startswith(b"<") and b"<MPD" in start)
 
 
 def _all_bytes(source: bytes | BinaryIO) -> bytes:

@@ -1,12 +1,15 @@
 """One open video stream: its packets, in order, and its decoder."""
 
+import errno
 from collections.abc import Iterator
-from typing import BinaryIO, Literal
+from typing import Literal
 
 import av
 from av.container import InputContainer
 
+from trainfeed.video.faults import memory_is_ample
 from trainfeed.video.source import Source
+from trainfeed.video.watched_file import WatchedFile
 
 StreamChoice = Literal["best", "first"]
 MAX_FRAME_PIXELS = 150_000_000  # 16K 360-degree video has 134 million
@@ -23,7 +26,7 @@ class Track:
         self.errors = 0  # packets that could not be demuxed or decoded
         self._container: InputContainer | None = None
         self._stream: av.VideoStream | None = None
-        self._file: BinaryIO | None = None
+        self._file: WatchedFile | None = None
         self.reopen()
 
     @property
@@ -41,6 +44,7 @@ class Track:
         self.close()
         self._container, self._file = self.source.open()
         try:
+            self.source.check()
             self._stream = self._choose_stream()
         except BaseException:
             self.close()
@@ -72,18 +76,25 @@ class Track:
         """Yield packets from the current position until the end, or until the file stops making sense."""
         try:
             for packet in self.container.demux(self.stream):
-                self.source.check_deadline()
+                self.source.check()
                 if packet.size:
                     yield packet
         except av.error.InvalidDataError:
             self.errors += 1
+        except MemoryError:
+            if not memory_is_ample():
+                raise
+            self.errors += 1
+        self.source.check()  # a failed read looks like the end
 
     def decode(self, packet: av.Packet | None) -> list[av.VideoFrame]:
         """Decode a packet, or drain the decoder when given None. Like a player, carry on past a bad packet."""
+        codec = self.stream.codec_context
         try:
-            return list(self.stream.codec_context.decode(packet))
+            return list(codec.decode(packet))
         except av.FFmpegError as error:
-            if isinstance(error, MemoryError):
+            no_threads = error.errno == errno.EAGAIN and not codec.is_open
+            if no_threads or isinstance(error, MemoryError):  # the machine's fault, not the packet's
                 raise
             self.errors += 1
             return []

@@ -1,0 +1,63 @@
+"""An HTTP server on the loopback address, with the faults that real ones have."""
+
+import http.server
+import re
+import threading
+import urllib.parse
+
+
+class Server(http.server.ThreadingHTTPServer):
+    """Serves `files`, by path. `/status/503` answers with that status, and `/stall` not until `release` is set."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files = {}
+        self.ranges = True
+        self.most_per_range = None
+        self.states_length = True
+        self.cut = lambda number: None  # the position in the file at which the nth request's connection is cut
+        self.requests = 0
+        self.release = threading.Event()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def handle_error(self, *_):
+        """Readers hang up whenever they seek."""
+
+    def close(self):
+        self.release.set()
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        server, path = self.server, urllib.parse.unquote(self.path)
+        cut = server.cut(server.requests)
+        server.requests += 1
+        if path == "/stall":
+            server.release.wait()
+        elif path.startswith("/status/"):
+            self.send_error(int(path.removeprefix("/status/")))
+        elif path not in server.files:
+            self.send_error(404)
+        else:
+            self._send(server.files[path], cut)
+
+    def _send(self, data, cut):
+        asked = re.match(r"bytes=(\d+)-", self.headers.get("Range", "")) if self.server.ranges else None
+        start, end = int(asked[1]) if asked else 0, len(data)
+        if asked and start >= end:
+            self.send_error(416)
+            return
+        self.send_response(206 if asked else 200)
+        if asked:
+            end = min(end, start + (self.server.most_per_range or end))
+            self.send_header("Content-Range", f"bytes {start}-{end - 1}/{len(data)}")
+        if self.server.states_length:
+            self.send_header("Content-Length", str(end - start))
+        self.end_headers()
+        self.wfile.write(data[start : end if cut is None or cut < start else min(cut, end)])
