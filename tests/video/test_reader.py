@@ -14,6 +14,8 @@ from trainfeed import VideoError, probe_video, read_video
 from trainfeed.patching import version_of
 from trainfeed.video import opened
 
+pytestmark = [pytest.mark.contract, pytest.mark.pyav]
+
 OPTIONAL = [name for name in ("torchcodec", "decord") if version_of(name)]
 
 

@@ -12,6 +12,8 @@ from trainfeed import VideoError, read_video
 from trainfeed.patching import version_of
 from trainfeed.video import backends
 
+pytestmark = [pytest.mark.contract, pytest.mark.pyav]
+
 BACKENDS = ["pyav", *(name for name in ("torchcodec", "decord") if version_of(name))]
 
 
