@@ -29,6 +29,7 @@ OTHER_STACKS = ("old", "oldest", "newest")
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow tests, and more on the other stacks")
     parser.addoption("--gpu", action="store_true", help="run only the tests that need a GPU")
+    parser.addoption("--record", action="store_true", help="record the stored runs again, from release 0.1.0")
     parser.addoption("--stack", choices=["llamafactory", "swift", *OTHER_STACKS], help="run only this stack's share")
 
 

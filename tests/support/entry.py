@@ -25,7 +25,13 @@ for name in [*_FRAMEWORK_MODULES[os.environ["LAB_FRAMEWORK"]], *_MODELS, "torch.
 gc.freeze()  # or each fork copies every page that the collector walks
 
 
-def main(command, environment, folder, log):
+def _start_probe(name, source):
+    defined = {}
+    exec(source, defined)
+    defined[name](lambda value: spy.record(kind="note", value=value))
+
+
+def main(command, environment, folder, log, probe):
     multiprocessing.set_start_method("fork", force=True)
     os.setsid()
     os.environ.update(environment)
@@ -34,6 +40,8 @@ def main(command, environment, folder, log):
     os.dup2(output, 1), os.dup2(output, 2)
     faulthandler.enable()
     spy.install(transformers.Trainer)
+    if probe:
+        _start_probe(*probe)
     program, action, *arguments = command
     if program == "llamafactory-cli" and "RANK" in environment:  # what its torchrun relaunch runs
         sys.argv = [program, *arguments]
@@ -43,6 +51,9 @@ def main(command, environment, folder, log):
         (getattr(cli, "parse_yaml_args", None) or cli.prepare_config_args)(arguments)
         sys.argv = [program, *arguments]
         runpy.run_module(f"swift.cli.{action}", run_name="__main__")
+    elif (program, action) == ("python", "-m"):
+        sys.argv = arguments
+        runpy.run_module(arguments[0], run_name="__main__")
     elif program == "python":
         sys.argv = [action, *arguments]
         runpy.run_path(action, run_name="__main__")

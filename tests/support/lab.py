@@ -1,6 +1,7 @@
 """Runs a framework's stock entry point on a tiny real model."""
 
 import contextlib
+import inspect
 import json
 import multiprocessing.forkserver
 import os
@@ -8,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import textwrap
 import time
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -45,7 +47,13 @@ class Lab:
     def __init__(self, framework, folder, model):
         self.framework, self.folder, self.model = framework, folder, model
         self.is_swift = framework == "swift"
+        self.plugin_file = PLUGIN
         self._runs = 0
+        self._probe = None
+
+    def probe(self, function):
+        """Later forked runs call `function(note)` first, from its source. What it gives `note` is in `Run.notes`."""
+        self._probe = function.__name__, textwrap.dedent(inspect.getsource(function))
 
     def config(self, rows, kind=None, lf=None, swift=None, **common):
         """`lf` and `swift` hold the arguments that only one framework has. None removes an argument."""
@@ -78,7 +86,7 @@ class Lab:
         settings = {
             f"TRAINFEED_{name.upper()}": str(value) for name, value in ({} if plugin is True else plugin).items()
         }
-        return {**config, "custom_register_path": str(PLUGIN)}, settings
+        return {**config, "custom_register_path": str(self.plugin_file)}, settings
 
     def train(self, rows, plugin=True, ranks=1, action="sft", env=None, plant=None, ok=True, real=False, **arguments):
         config, settings = self.switch_on(self.config(rows, **arguments), plugin)
@@ -138,7 +146,7 @@ class Lab:
                 {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks} if ranks > 1 else {}
             )
             own = {**environment, **{name: str(value) for name, value in place.items()}}
-            processes.append(_forks.Process(target=_enter, args=(command, own, self.folder, log)))
+            processes.append(_forks.Process(target=_enter, args=(command, own, self.folder, log, self._probe)))
             processes[-1].start()
         deadline = time.monotonic() + _TIMEOUT_S
         for process in processes:

@@ -39,6 +39,20 @@ class Run:
         """How often each row carried loss."""
         return Counter(number for batch in self.batches(kind, epoch) for number in numbers_in(batch[key]))
 
+    def rows_by_step(self):
+        """For each step and rank, the rows that carried loss in each batch."""
+        steps = {}
+        for event in self._events:
+            if event["kind"] == "train":
+                batches = steps.setdefault(f"step {event['step']}", {}).setdefault(f"rank {event['rank']}", [])
+                batches.append(numbers_in(event["batch"]["labels"]))
+        return steps
+
+    @property
+    def notes(self):
+        """From the function given to `Lab.probe`."""
+        return [event["value"] for event in self._events if event["kind"] == "note"]
+
     def by_row(self):
         """At a batch size of 1."""
         return {number: batch for batch in self.batches() for number in numbers_in(batch["labels"])}
