@@ -7,7 +7,7 @@ from support.clips import encode
 from support.data import text_rows, video_rows
 
 # 7 rows make an epoch of 4 steps, so step 6 is in the middle of the second.
-EPOCHS = {"per_device_train_batch_size": 2, "num_train_epochs": 3, "save_strategy": "steps", "save_steps": 6}
+EPOCHS = {"per_device_train_batch_size": 2, "num_train_epochs": 3, "save_strategy": "steps", "save_steps": 2}
 
 
 def order(run):
@@ -37,10 +37,11 @@ def test_persistent_workers_get_each_epoch_s_order_and_resume(lab):
     assert order(kept) == order(fresh)
     assert order(kept)[:4] != order(kept)[4:8]
 
-    checkpoint = str(kept.output / "checkpoint-6")
-    rest = lab.train(text_rows(7), dataloader_persistent_workers=True, resume_from_checkpoint=checkpoint, **arguments)
-    assert order(rest) == order(kept)[6:]
-    assert rest.losses == kept.losses[6:]
+    arguments.update(dataloader_persistent_workers=True)
+    for step in (4, 6):
+        rest = lab.train(text_rows(7), resume_from_checkpoint=str(kept.output / f"checkpoint-{step}"), **arguments)
+        assert order(rest) == order(kept)[step:]
+        assert rest.losses == kept.losses[step:]
 
 
 def test_ignore_data_skip_starts_the_epoch_again(lab):
