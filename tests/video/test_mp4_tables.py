@@ -107,6 +107,11 @@ def test_tables_that_disagree_are_not_used(even, seeds):
     assert duration > 0
 
 
+def test_a_wild_size_in_the_sound_track_leaves_the_file_to_the_packets(seeds):
+    data = with_word(seeds / "with_sound.mp4", b"stsz", 24, lambda size: size | 1 << 29)
+    assert scanned(mp4.read_tables, data) is None
+
+
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("count", [300, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_mutated_files_give_the_packets_answer_or_an_error(seeds, count):

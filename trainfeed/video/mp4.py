@@ -84,6 +84,7 @@ def _video_samples(file: WatchedFile, size: int, stream: av.VideoStream) -> _Sam
     samples = _times(tables, len(sizes))
     _check_header(traks[0].child(b"mdia", b"mdhd"), samples, stream)
     _check_untrimmed(moov, traks[0], samples)
+    _check_other_tracks(moov, size)
     _check_media(file, moov, media, tables, sizes, stream)
     return samples
 
@@ -95,6 +96,15 @@ def _check_header(header: Box, samples: _Samples, stream: av.VideoStream) -> Non
     # No later sample bears out the last one's length, and it ends the video unless frames are reordered.
     if samples.pts[-1] == samples.pts.max() and 0 < duration < int(samples.lengths.sum()):
         raise _NotPlain
+
+
+def _check_other_tracks(moov: Box, size: int) -> None:
+    """FFmpeg stops at a sample that it cannot read, in whichever track."""
+    for trak in moov.children(b"trak"):
+        for stsz in _tables(trak).children(b"stsz"):
+            at_least = stsz.number(4) or stsz.table(1, count_at=8).sum()
+            if at_least > size:
+                raise _NotPlain
 
 
 def _check_media(
