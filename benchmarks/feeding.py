@@ -13,9 +13,9 @@ from rich.table import Table
 from samples import OPTIONS, sample
 
 from swift_ext.register import PLUGIN
+from trainfeed.demo.comparison import pick_framework, train
 from trainfeed.demo.configs import tiny_config, write_rows
 from trainfeed.demo.models import make_model
-from trainfeed.demo.run import pick_framework, train
 
 SLEEPER = """
 import time, trainfeed_hook

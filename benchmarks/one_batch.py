@@ -10,7 +10,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from trainfeed import Settings, activation
+from llamafactory_ext.hooks import LlamaFactorySession
+from swift_ext.hooks import SwiftSession
+from trainfeed import Settings
 from trainfeed.demo.models import make_model
 from trainfeed.video.opened import forget_indexes
 
@@ -55,7 +57,8 @@ def measure(batch, framework, warm_up, video, settings, cores):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     torch.set_num_threads(cores)
     if settings is not None:
-        activation.activate(f"{framework}_ext.hooks", Settings.load(settings, {}))
+        session = LlamaFactorySession if framework == "llamafactory" else SwiftSession
+        session(Settings.load(settings, {})).open()
     batch(warm_up)
     if settings and "video_cache_dir" in settings:
         batch(video)

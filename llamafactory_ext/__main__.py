@@ -2,14 +2,13 @@
 
 import os
 import sys
-from collections.abc import Callable
-from typing import Any
 
 from llamafactory_ext.key import add_key
-from trainfeed import patching
+from trainfeed.runtime import packages, patching
+from trainfeed.runtime.patching import Original
 
 
-def _relaunch_through_us(original: Callable[..., Any], /, args: Any, **kwargs: Any) -> Any:
+def _relaunch_through_us(original: Original, /, args: object, **kwargs: object) -> object:
     """torchrun starts new interpreters, which need the key too."""
     launcher = sys.modules["llamafactory.launcher"].__file__
     if isinstance(args, list) and launcher in args:
@@ -19,13 +18,13 @@ def _relaunch_through_us(original: Callable[..., Any], /, args: Any, **kwargs: A
 
 
 def main() -> None:
-    add_key(patching.module("llamafactory.hparams.parser"))
+    add_key(packages.module("llamafactory.hparams.parser"))
     if "LOCAL_RANK" in os.environ and sys.argv[1:2] == ["train"]:  # already under torchrun
         del sys.argv[1]
-        patching.module("llamafactory.train.tuner").run_exp()
+        packages.module("llamafactory.train.tuner").run_exp()
     else:
-        patching.wrap(patching.module("llamafactory.launcher").subprocess, "run", _relaunch_through_us, permanent=True)
-        patching.module("llamafactory.cli").main()
+        patching.add_switch(packages.module("llamafactory.launcher").subprocess, "run", _relaunch_through_us)
+        packages.module("llamafactory.cli").main()
 
 
 if __name__ == "__main__":

@@ -4,10 +4,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from llamafactory_ext import hooks, tokenized
+from llamafactory_ext import tokenized_path
+from llamafactory_ext.hooks import LlamaFactorySession
 from llamafactory_ext.key import KEY, add_key, settings_from
-from trainfeed import machine, patching
-from trainfeed.preflight.job import Job, trainer_plan
+from trainfeed.commands.job import Job, trainer_plan
+from trainfeed.runtime import machine, packages, patching
 from trainfeed.schedule.plan import Plan
 
 _NEEDS_A_GPU_OR_A_MODEL = (
@@ -17,7 +18,7 @@ _NEEDS_A_GPU_OR_A_MODEL = (
 
 
 def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Job:
-    parser = patching.module("llamafactory.hparams.parser")
+    parser = packages.module("llamafactory.hparams.parser")
     add_key(parser)
     with patching.replaced(sys, "argv", ["train", str(path), *overrides]):
         given = parser.read_args()
@@ -27,30 +28,30 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
     if streams := config.get("streaming"):
         config.update(streaming=False, val_size=int(config.get("val_size") or 0))
     path_given = config.get("tokenized_path")
-    from_disk = bool(path_given) and patching.module("llamafactory.data.loader").has_tokenized_data(path_given)
+    from_disk = bool(path_given) and packages.module("llamafactory.data.loader").has_tokenized_data(path_given)
     if only_checks and not from_disk:
         config.update(overwrite_cache=True, tokenized_path=None, preprocessing_num_workers=machine.cores())
     model_args, data_args, training_args, finetuning_args, _ = parser.get_train_args(config)
-    hooks.current.lists_all_errors = only_checks
+    session = LlamaFactorySession.current()
+    session.datasets.lists_all_errors = only_checks
+    session.datasets.keeps_books = False
 
-    data = patching.module("llamafactory.data")
-    tools = patching.module("llamafactory.model").load_tokenizer(model_args)
+    data = packages.module("llamafactory.data")
+    tools = packages.module("llamafactory.model").load_tokenizer(model_args)
     template = data.get_template_and_fix_tokenizer(tools["tokenizer"], data_args)
     stage = "rm" if finetuning_args.stage == "dpo" else finetuning_args.stage
-    datasets = tokenized.splits(data.get_dataset(template, model_args, data_args, training_args, stage, **tools))
+    datasets = tokenized_path.splits(data.get_dataset(template, model_args, data_args, training_args, stage, **tools))
 
     def read_videos(sample: Any) -> None:
         if videos := sample.get("videos"):
             template.mm_plugin._get_mm_inputs([], videos, [], tools["processor"])
 
     def plan(ranks: int) -> Plan:
-        return trainer_plan(training_args, None if streams else len(datasets["train"]), ranks)
+        return trainer_plan(training_args, session.settings, None if streams else len(datasets["train"]), ranks)
 
-    reuse = (
-        "streaming: false"
-        if streams
-        else "overwrite_cache: false"
-        if data_args.overwrite_cache and not path_given
-        else None
-    )
-    return Job(hooks.current.host, datasets, read_videos, plan, reuse, from_disk)
+    reuse = None
+    if streams:
+        reuse = "streaming: false"
+    elif data_args.overwrite_cache and not path_given:
+        reuse = "overwrite_cache: false"
+    return Job(session, session.framework, datasets, read_videos, plan, reuse, from_disk)

@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from llamafactory_ext.encoding import without_limit
-from trainfeed.preprocess import workers
-from trainfeed.preprocess.step import Batch, Outcome, Row, Step, batch_of, rows_of
-from trainfeed.schedule.notes import OVER_LENGTH, Note, excerpt_of
-from trainfeed.schedule.provenance import ROW
+from llamafactory_ext.tokenizing import without_limit
+from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.rows.notes import OVER_LENGTH, Note, excerpt_of
+from trainfeed.rows.origins import ROW
+from trainfeed.rows.outbox import Outbox
+from trainfeed.rows.row_map import Columns, Outcome, Row, RowIds, RowMap, columns_of, rows_of
 
 PACKING_TAIL = "the remainder of a packing batch"
 
@@ -17,31 +18,31 @@ def _first_token(tokenizer: Any) -> list[int]:
     return [tokenizer.bos_token_id] if getattr(tokenizer, "add_bos_token", False) else []
 
 
-class Pretraining(Step):
+class Pretraining(RowMap):
     """With `keeps_tail`, sized datasets come out as whole documents, for `Packer` to pack in a map of its own."""
 
-    def __init__(self, processor: Any, keeps_tail: bool) -> None:
-        super().__init__()
+    def __init__(self, session: ReadingSession, outbox: Outbox, processor: Any) -> None:
+        super().__init__(session, outbox)
         self.processor = processor
-        self.keeps_tail = keeps_tail and bool(processor.data_args.packing)
+        self.keeps_tail = session.settings.keep_packing_tail and bool(processor.data_args.packing)
 
-    def run(self, rows: list[Row], ids: list[Any]) -> Outcome:
-        workers.holding(ids, ids[0])
+    def run(self, rows: list[Row], ids: RowIds) -> Outcome:
+        self.beat(ids, ids[0])
         if self.keeps_tail:
             documents = [
                 {"input_ids": tokens, ROW: row} for tokens, row in zip(self._documents(rows), ids, strict=True)
             ]
             # A stream's last batch cannot be told from the others, so each ends in a short block.
             return Outcome(documents if ids[0] is not None else Packer(self.processor, len(rows)).pack(documents))
-        samples = rows_of(self.processor.preprocess_dataset(batch_of(rows)))
+        samples = rows_of(self.processor.preprocess_dataset(columns_of(rows)))
         return (self._stock_blocks if self.processor.data_args.packing else self._unpacked)(rows, ids, samples)
 
     def _documents(self, rows: list[Row]) -> list[list[int]]:
         start = len(_first_token(self.processor.tokenizer))
-        encoded = without_limit(self.processor, packing=False).preprocess_dataset(batch_of(rows))
+        encoded = without_limit(self.processor, packing=False).preprocess_dataset(columns_of(rows))
         return [tokens[start:] for tokens in encoded["input_ids"]]
 
-    def _unpacked(self, rows: list[Row], ids: list[Any], samples: list[Row]) -> Outcome:
+    def _unpacked(self, rows: list[Row], ids: RowIds, samples: list[Row]) -> Outcome:
         outcome, limit = Outcome(), self.processor.data_args.cutoff_len
         for row, row_id, sample in zip(rows, ids, samples, strict=True):
             outcome.samples.append({**sample, ROW: row_id})
@@ -53,7 +54,7 @@ class Pretraining(Step):
                     outcome.notes.append(Note(row_id, "cut", OVER_LENGTH, detail, excerpt=excerpt))
         return outcome
 
-    def _stock_blocks(self, rows: list[Row], ids: list[Any], blocks: list[Row]) -> Outcome:
+    def _stock_blocks(self, rows: list[Row], ids: RowIds, blocks: list[Row]) -> Outcome:
         outcome, size = Outcome([{**block, ROW: []} for block in blocks]), self.processor.data_args.cutoff_len
         ends = itertools.accumulate(map(len, self._documents(rows)), initial=0)
         for row_id, (start, end) in zip(ids, itertools.pairwise(ends), strict=True):
@@ -76,8 +77,8 @@ class Packer:
         self._tokens: list[int] = []
         self._rows: list[Any] = []  # the row of each token
 
-    def __call__(self, batch: Mapping[str, Any]) -> Batch:
-        return batch_of(self.pack(rows_of(batch))) or {"input_ids": [], "attention_mask": [], ROW: []}
+    def __call__(self, batch: Mapping[str, Any]) -> Columns:
+        return columns_of(self.pack(rows_of(batch))) or {"input_ids": [], "attention_mask": [], ROW: []}
 
     def pack(self, documents: list[Row]) -> list[Row]:
         for document in documents:

@@ -1,16 +1,16 @@
 """The Qwen3-VL plugin gives every video the first one's frame count, and picks timestamps by turn, not by video."""
 
-from collections.abc import Callable
 from typing import Any
 
-from trainfeed import patching
+from trainfeed.runtime import packages
+from trainfeed.runtime.patching import Original
 
 
 def expand_each(
-    original: Callable[..., Any], plugin: Any, /, messages: Any, images: Any, videos: Any, audios: Any, processor: Any
+    original: Original, plugin: Any, /, messages: Any, images: Any, videos: Any, audios: Any, processor: Any
 ) -> Any:
     """Have it expand each video alone, in a first turn, where it is right."""
-    placeholder = patching.module("llamafactory.data.mm_plugin").VIDEO_PLACEHOLDER
+    placeholder = packages.module("llamafactory.data.mm_plugin").VIDEO_PLACEHOLDER
     if not videos or (len(videos) == 1 and placeholder in messages[0]["content"]):
         return original(plugin, messages, images, videos, audios, processor)
     plugin._validate_input(processor, images, videos, audios)

@@ -1,8 +1,8 @@
 """Where ms-swift keeps what we hook: in version 4, then in version 3."""
 
-from typing import Any
+from types import ModuleType
 
-from trainfeed import patching
+from trainfeed.runtime import packages
 
 _HOMES = {
     "template": ("swift.template.base", "swift.llm.template.base"),
@@ -19,5 +19,5 @@ _HOMES = {
 }
 
 
-def home(name: str) -> Any:
-    return patching.module(*_HOMES[name])
+def home(name: str) -> ModuleType:
+    return packages.module(*_HOMES[name])

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from swift_ext import hooks
 from swift_ext.homes import home
-from swift_ext.megatron_plan import MegatronPlan
+from swift_ext.hooks import SwiftSession
+from swift_ext.megatron.steps import MegatronPlan
 from swift_ext.register import PLUGIN
-from trainfeed import activation, machine, patching
-from trainfeed.preflight.job import Described, Job, read_config, trainer_plan
+from trainfeed.commands.job import Described, Job, read_config, trainer_plan
+from trainfeed.runtime import machine, packages, patching
 
 _NEEDS_A_GPU_OR_A_MODEL = (
     *("deepspeed", "fsdp", "fsdp_config", "tf32", "ddp_backend", "optim", "sequence_parallel_size", "use_liger_kernel"),
@@ -23,7 +23,7 @@ _PAIRED = ("dpo", "orpo", "simpo", "cpo", "kto", "rm")
 
 def _as_arguments(config: dict[str, Any], folder: str) -> list[str]:
     """Through ms-swift's own reader, which also applies the ENV block."""
-    file, main = Path(folder) / "config.json", patching.module("swift.cli.main")
+    file, main = Path(folder) / "config.json", packages.module("swift.cli.main")
     file.write_text(json.dumps(config, default=str))
     arguments = [str(file)] if hasattr(main, "parse_yaml_args") else ["--config", str(file)]
     (getattr(main, "parse_yaml_args", None) or main.prepare_config_args)(arguments)
@@ -48,7 +48,7 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
     pipeline = kind.__new__(kind)
     super(home("sft").SwiftSft, pipeline).__init__(_as_arguments(config, folder) + overrides)
     args, pipeline.train_msg = pipeline.args, {}
-    templates = patching.module(home("template").__package__).TEMPLATE_MAPPING
+    templates = packages.module(home("template").__name__.rpartition(".")[0]).TEMPLATE_MAPPING
     needs_model = getattr(templates[args.template].template_cls, "use_model", False)
     with torch.device("meta"):
         home("sft").SwiftSft._prepare_model_tokenizer(
@@ -58,22 +58,26 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
     with patching.replaced(pipeline, "_show_dataset", lambda *_: None):
         train, evaluation = pipeline._prepare_dataset()
 
+    session = SwiftSession.current()
+
     def plan(ranks: int) -> Described:
         samples = None if given.get("streaming") else len(train)
         if is_megatron:
-            return _megatron_plan(given, samples, ranks, activation.settings().save_every_epochs)
+            return _megatron_plan(given, samples, ranks, session.settings.save_every_epochs)
         ranks = max(ranks // given.get("sequence_parallel_size", 1), 1)
-        return trainer_plan(args.training_args, samples, ranks, strided=given.get("rlhf_type") in (None, "dpo"))
+        return trainer_plan(
+            args.training_args, session.settings, samples, ranks, strided=given.get("rlhf_type") in (None, "dpo")
+        )
 
-    reuse = (
-        "streaming: false"
-        if given.get("streaming")
-        else None
-        if args.load_from_cache_file
-        else "load_from_cache_file: true"
-    )
-    has_evaluation = evaluation is not None and not getattr(args, "predict_with_generate", False)
-    return Job(hooks.current, {"train": train, **({"eval": evaluation} if has_evaluation else {})}, None, plan, reuse)
+    reuse = None
+    if given.get("streaming"):
+        reuse = "streaming: false"
+    elif not args.load_from_cache_file:
+        reuse = "load_from_cache_file: true"
+    datasets = {"train": train}
+    if evaluation is not None and not getattr(args, "predict_with_generate", False):
+        datasets["eval"] = evaluation
+    return Job(session, session.framework, datasets, None, plan, reuse)
 
 
 def _megatron_plan(config: dict[str, Any], samples: int | None, ranks: int, every: float | None) -> MegatronPlan:

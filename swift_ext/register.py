@@ -1,11 +1,12 @@
 """Waits for ms-swift's arguments. Settings in `model_kwargs` reach the environment only after plugins load."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trainfeed import activation, patching
+from trainfeed.runtime import packages, patching
+from trainfeed.runtime.patching import Original
+from trainfeed.runtime.session import Session
 from trainfeed.settings import Settings
 
 PLUGIN = Path(__file__).parent / "plugin" / "trainfeed_swift_plugin.py"
@@ -14,20 +15,20 @@ _files: set[str] = set()
 
 
 def register(file: str) -> None:
+    """Have each training run that names the plugin `file` switch trainfeed on."""
     _files.add(os.path.realpath(file))
-    arguments = patching.module("swift.arguments.base_args.base_args", "swift.llm.argument.base_args.base_args")
-    patching.wrap(arguments.BaseArguments, "_init_model_kwargs", _start, permanent=True)
+    arguments = packages.module("swift.arguments.base_args.base_args", "swift.llm.argument.base_args.base_args")
+    patching.add_switch(arguments.BaseArguments, "_init_model_kwargs", _start)
 
 
-def _start(original: Callable[..., Any], args: Any, /) -> None:
+def _start(original: Original, args: Any, /) -> None:
     original(args)
     # `swift infer` and `swift export` load the plugins of the run that made a checkpoint. There it does nothing.
     if not _TRAINING & {kind.__name__ for kind in type(args).__mro__}:
         return
     plugins = [*args.external_plugins, *(args.custom_register_path or ())]
+    Session.close_all()  # an earlier run in this process may have had it on
     if _files & {os.path.realpath(os.path.expanduser(plugin)) for plugin in plugins}:
         from swift_ext.hooks import switch_on
 
         switch_on(Settings.load(), args)
-    else:  # a later run in the same process
-        activation.deactivate()

@@ -21,7 +21,7 @@ for name in [name for name in os.environ if name.startswith("TRAINFEED_")]:
 from support import clips as clip_maker  # noqa: E402
 from support.lab import FRAMEWORKS, TRANSFORMERS, Lab  # noqa: E402
 
-from trainfeed import activation  # noqa: E402
+from trainfeed.runtime.session import Session  # noqa: E402
 
 OTHER_STACKS = ("old", "oldest", "newest")
 
@@ -105,7 +105,7 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(autouse=True)
 def _switched_off():
     yield
-    activation.deactivate()
+    Session.close_all()
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,10 @@ def test_before_import_after_import_and_cancelled(module):
 def test_other_programs_import_only_the_hook():
     code = "import sys; print(sorted(name for name in sys.modules if 'trainfeed' in name or name in ('torch', 'av')))"
     assert python(code).stdout == "['trainfeed_hook']\n"
-    assert python(f"import trainfeed; {code}").stdout == "['trainfeed', 'trainfeed.errors', 'trainfeed_hook']\n"
+    assert (
+        python(f"import trainfeed; {code}").stdout
+        == "['trainfeed', 'trainfeed._version', 'trainfeed.errors', 'trainfeed_hook']\n"
+    )
 
 
 def test_the_kill_switch():

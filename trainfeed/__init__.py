@@ -3,14 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from trainfeed._version import __version__ as __version__
 from trainfeed.errors import DataError, HookError, ScheduleError, SettingsError, TrainfeedError, VideoError
 
 if TYPE_CHECKING:
-    from trainfeed.loop.attachment import attach
     from trainfeed.settings import Settings
+    from trainfeed.trainer.attachment import attach
     from trainfeed.video.api import Clip, VideoInfo, probe_video, read_video
 
-__version__ = "0.1.0"
 __all__ = [
     "Clip",
     "DataError",
@@ -29,7 +29,7 @@ __all__ = [
 # Loaded on first use, so that `import trainfeed` pulls in neither PyAV nor torch.
 _HOMES = {
     "Settings": "settings",
-    "attach": "loop.attachment",
+    "attach": "trainer.attachment",
     **dict.fromkeys(("Clip", "VideoInfo", "probe_video", "read_video"), "video.api"),
 }
 

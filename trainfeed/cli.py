@@ -9,12 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainfeed import __version__, patching
-from trainfeed.console import plain
+from trainfeed._version import __version__
 from trainfeed.errors import TrainfeedError
+from trainfeed.runtime import packages
+from trainfeed.runtime.console import plain
 
 if TYPE_CHECKING:
-    from trainfeed.preflight.job import Job
+    from trainfeed.commands.job import Job
 
 FOUND_PROBLEMS, FAILED = 1, 2
 
@@ -33,7 +34,7 @@ def _swift_plugin(args: argparse.Namespace) -> int:
 
 def _demo(args: argparse.Namespace) -> int:
     from swift_ext.register import PLUGIN
-    from trainfeed.demo.run import run
+    from trainfeed.demo.comparison import run
 
     run(args.framework, args.folder, args.seconds, PLUGIN)
     return 0
@@ -41,10 +42,10 @@ def _demo(args: argparse.Namespace) -> int:
 
 @contextmanager
 def _job(args: argparse.Namespace, only_checks: bool) -> Iterator["Job"]:
-    from trainfeed.preflight import job
+    from trainfeed.commands import job
 
     framework = job.framework_of(args.config)
-    if not patching.version_of(framework):
+    if not packages.version_of(framework):
         raise TrainfeedError(f"{str(args.config)!r} is a config for {framework}, which is not installed here.")
     with tempfile.TemporaryDirectory(prefix="trainfeed-") as folder:
         with job.framework_errors(args.config), job.one_at_a_time(args.config, needed=not only_checks):
@@ -58,7 +59,7 @@ def _job(args: argparse.Namespace, only_checks: bool) -> Iterator["Job"]:
 
 def _check(args: argparse.Namespace) -> int:
     with _job(args, only_checks=True) as job:
-        from trainfeed.preflight import check
+        from trainfeed.commands import check
 
         result = check.check(job, args.ranks, args.deep)
     _print([json.dumps(result)] if args.json else check.describe(result))
@@ -66,7 +67,7 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _prepare(args: argparse.Namespace) -> int:
-    from trainfeed.preflight import prepare
+    from trainfeed.commands import prepare
 
     share = prepare.Share.take()
     with _job(args, only_checks=False) as job:
@@ -75,7 +76,7 @@ def _prepare(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace) -> int:
-    from trainfeed.monitor import compare, report, summary
+    from trainfeed.report import compare, page, summary
 
     summaries = []
     for path in filter(None, (args.run, args.other)):
@@ -91,8 +92,8 @@ def _report(args: argparse.Namespace) -> int:
             ]
         )
         try:
-            report.write(folder, loaded)
-            _print([f"Report: {str(folder / report.PAGE)!r}", ""])
+            page.write(folder, loaded)
+            _print([f"Report: {str(folder / page.PAGE)!r}", ""])
         except OSError as error:
             _print([f"The report cannot be written to {str(folder)!r}: {error.strerror}", ""])
     if args.other:
@@ -101,7 +102,7 @@ def _report(args: argparse.Namespace) -> int:
 
 
 def _doctor(args: argparse.Namespace) -> int:
-    from trainfeed.doctor import examine
+    from trainfeed.commands.doctor import examine
 
     lines = examine()
     _print(f"{line.level:8}{line.text}" for line in lines)

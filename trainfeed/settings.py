@@ -5,11 +5,13 @@ import difflib
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from trainfeed.errors import SettingsError
 
+# The reader has its own copies of these two, since it knows no setting. mypy holds them together.
 Backend = Literal["auto", "pyav", "torchcodec", "decord"]
 Sampling = Literal["exact", "fast"]
 CacheFormat = Literal["raw", "jpeg"]
@@ -30,10 +32,34 @@ class VideoSettings:
     cache_dir: str | None
     cache_gb: float
     cache_format: CacheFormat
+    max_lost_frames: float = 0.1
 
 
 @dataclass(frozen=True)
 class Settings:
+    """Every setting, with its default. `Settings.load` validates them; the constructor does not.
+
+    Attributes:
+        video_backend: The library that decodes: "auto" (PyAV), "pyav", "torchcodec" or "decord". "stock" leaves the
+            framework's reader alone.
+        video_sampling: "exact" takes the frames that the framework's rule picks. "fast" moves each to the cheapest
+            frame in its own interval.
+        video_timeout: Seconds for one read of a video, retries included.
+        video_cache_dir: The folder of the frame cache. None switches it off.
+        video_cache_gb: The frame cache's size limit, in units of 10**9 bytes.
+        video_cache_format: "raw" is lossless; "jpeg" is smaller.
+        max_bad_rows: How many rows may be unusable at one time. None is 1% of the rows chosen for training.
+        drop_last: Overrides the framework's `dataloader_drop_last`, unless None.
+        save_every_epochs: Also save at each multiple of this many epochs.
+        keep_packing_tail: Whether LLaMA-Factory's pre-training packing keeps each batch's last tokens.
+        tune_loader: Whether to choose the loader's workers and prefetch depth where they were left unset.
+        linear_patch_embedding: Whether a Conv3d patch embedding runs as a matrix product. None is true on torch 2.9.
+        timing: Whether to time steps, sample resources and watch for stalls.
+        given: The names of the settings that the user set.
+        max_lost_frames: The share of a video's frames, from 0 to 1, that may be lost before its row is bad.
+        save_on_signal: Whether SIGTERM and SIGUSR1 make all ranks finish the step, save and stop.
+    """
+
     video_backend: Backend | Literal["stock"] = "auto"
     video_sampling: Sampling = "exact"
     video_timeout: float = 120.0
@@ -49,10 +75,21 @@ class Settings:
     timing: bool = True
     # Which of them the user set: a default that cannot apply is reported, a request is refused.
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    _: KW_ONLY  # so that the released ones keep their positions
+    max_lost_frames: float = 0.1
+    save_on_signal: bool = False
 
     @classmethod
     def load(cls, values: Mapping[str, Any] | None = None, environ: Mapping[str, str] | None = None) -> "Settings":
-        """Validate `values` over the TRAINFEED_* variables."""
+        """Read and validate settings.
+
+        Args:
+            values: Settings by name, as values or as text. They win over the variables.
+            environ: Where to look for TRAINFEED_<NAME> variables. None is the process's environment.
+
+        Raises:
+            SettingsError: A name is unknown, a value is invalid, or two settings contradict each other.
+        """
         environ = os.environ if environ is None else environ
         found = {
             name.removeprefix(ENV_PREFIX).lower(): (name, value)
@@ -64,7 +101,9 @@ class Settings:
         parsed = {name: value for name, value in parsed.items() if value is not None}
         settings = cls(**parsed, given=frozenset(parsed))
         if settings.video_backend == "stock":
-            settings.refuse(("video_sampling", "video_cache_dir"), "video_backend: stock leaves the reader alone")
+            settings.refuse(
+                ("video_sampling", "video_cache_dir", "max_lost_frames"), "video_backend: stock leaves the reader alone"
+            )
         return settings
 
     @property
@@ -73,7 +112,7 @@ class Settings:
         if self.video_backend == "stock":
             return None
         cache = self.video_cache_dir, self.video_cache_gb, self.video_cache_format
-        return VideoSettings(self.video_backend, self.video_sampling, self.video_timeout, *cache)
+        return VideoSettings(self.video_backend, self.video_sampling, self.video_timeout, *cache, self.max_lost_frames)
 
     def as_dict(self) -> dict[str, Any]:
         return {name: value for name, value in dataclasses.asdict(self).items() if name != "given"}
@@ -89,20 +128,20 @@ class Settings:
 _OFF = {
     "video_backend": "stock",
     "video_sampling": "exact",
-    **dict.fromkeys(("keep_packing_tail", "tune_loader", "timing"), False),
+    **dict.fromkeys(("keep_packing_tail", "tune_loader", "timing", "save_on_signal"), False),
 }
-VIDEO_SETTINGS = ("video_backend", "video_sampling", "video_timeout", "video_cache_dir")
-TRAINER_SETTINGS = ("max_bad_rows", "drop_last", "save_every_epochs", "tune_loader", "timing")
+VIDEO_SETTINGS = ("video_backend", "video_sampling", "video_timeout", "video_cache_dir", "max_lost_frames")
+TRAINER_SETTINGS = ("max_bad_rows", "drop_last", "save_every_epochs", "tune_loader", "timing", "save_on_signal")
 
 
-def parse_boolean(value: Any) -> bool:
+def parse_boolean(value: object) -> bool:
     if str(value).strip().lower() not in _BOOLEANS:
         raise ValueError("true or false")
     return _BOOLEANS[str(value).strip().lower()]
 
 
-def _one_of(*valid: str) -> Callable[[Any], str]:
-    def parse(value: Any) -> str:
+def _one_of(*valid: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
         text = str(value).strip().lower()
         if text not in valid:
             raise ValueError(f"one of {', '.join(valid)} (the nearest is {_nearest(text, valid)})")
@@ -111,35 +150,41 @@ def _one_of(*valid: str) -> Callable[[Any], str]:
     return parse
 
 
-def _number(value: Any) -> float:
+def _number(value: object) -> float:
     try:
         return float(str(value))
     except ValueError:
         return math.nan
 
 
-def _positive(value: Any) -> float:
+def _positive(value: object) -> float:
     if not 0 < _number(value) < math.inf:
         raise ValueError("a number above 0")
     return _number(value)
 
 
-def _count(value: Any) -> int:
+def _share(value: object) -> float:
+    if not 0 <= _number(value) <= 1:
+        raise ValueError("a share from 0 to 1, such as 0.1")
+    return _number(value)
+
+
+def _count(value: object) -> int:
     if not (_number(value) >= 0 and _number(value).is_integer()):
         raise ValueError("a whole number of rows, 0 or more")
     return int(_number(value))
 
 
-def _folder(value: Any) -> str:
+def _folder(value: object) -> str:
     if not isinstance(value, str | os.PathLike) or "\0" in str(value) or "://" in str(value):
         raise ValueError("the path of a folder")
-    path = os.path.abspath(os.path.expanduser(value))
+    path = str(Path(value).expanduser().absolute())  # `..` after a link is left for the system to follow
     if os.path.isfile(path):
         raise ValueError("a folder, not a file")
     return path
 
 
-_PARSERS: dict[str, Callable[[Any], Any]] = {
+_PARSERS: dict[str, Callable[[object], Any]] = {
     "video_backend": _one_of(*get_args(Backend), "stock"),
     "video_sampling": _one_of(*get_args(Sampling)),
     "video_timeout": _positive,
@@ -153,6 +198,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "tune_loader": parse_boolean,
     "linear_patch_embedding": parse_boolean,
     "timing": parse_boolean,
+    "max_lost_frames": _share,
+    "save_on_signal": parse_boolean,
 }
 
 
@@ -160,7 +207,7 @@ def _nearest(word: str, valid: Iterable[str]) -> str:
     return difflib.get_close_matches(word, list(valid), n=1, cutoff=0)[0]
 
 
-def _parse(name: str, written_as: str, value: Any) -> Any:
+def _parse(name: str, written_as: str, value: object) -> Any:
     """Return the setting's value, or None for its default."""
     text = str(value).strip().lower()
     if name not in _PARSERS:

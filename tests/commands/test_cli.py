@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from trainfeed import cli, doctor
+from trainfeed import cli
+from trainfeed.commands import doctor
 
 
 def test_doctor_knows_the_bad_combinations():

@@ -1,6 +1,6 @@
 """The loader's workers and prefetch depth."""
 
-from trainfeed.schedule.tuning import Budget, choose
+from trainfeed.feed.loader_size import Budget, choose
 
 GIB = 2**30
 

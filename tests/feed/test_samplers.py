@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from support.lab import TRANSFORMERS
 from transformers import Trainer
 
-from trainfeed.schedule.dealer import Dealer, Dealing
+from trainfeed.feed.dealer import Dealer
+from trainfeed.feed.dealing import Dealing, Recipe
+from trainfeed.runtime.world import World
 from trainfeed.schedule.layout import Layout
 from trainfeed.schedule.plan import Plan
 
@@ -20,7 +22,7 @@ shapes = given(st.integers(1, 3000), st.integers(1, 9) | st.integers(1, 1024), s
 
 
 def dealt(dealing):
-    return list(Dealer(dealing, dealing.layout.samples))
+    return list(Dealer(dealing, dealing.layout.samples, World(), lambda index: ()))
 
 
 def some_ranks(ranks):
@@ -34,7 +36,7 @@ def test_the_layout_is_accelerate_s(rows, ranks, batch, drop_last):
     for rank in some_ranks(ranks):
         stock = torch.utils.data.BatchSampler(order, batch, drop_last)
         stock = list(BatchSamplerShard(stock, ranks, rank) if ranks > 1 else stock)
-        ours = dealt(Dealing(layout, rank, SimpleNamespace(set_epoch=None), lambda: order))
+        ours = dealt(Dealing(layout, rank, SimpleNamespace(set_epoch=None), lambda recipe: order))
         assert len(ours) == len(stock) == layout.batches
         assert [[slot.index for slot in slots] for slots in ours] == stock
 
@@ -44,7 +46,7 @@ def test_the_layout_is_accelerate_s(rows, ranks, batch, drop_last):
 def test_the_layout_is_swift_s_with_its_lost_rows_restored(rows, ranks, batch, drop_last):
     pytest.importorskip("swift")
     from swift_ext.homes import home
-    from swift_ext.host import shard_dealing
+    from swift_ext.loaders import shard_dealing
 
     for rank in some_ranks(ranks):
         with pytest.MonkeyPatch.context() as patch:
@@ -52,7 +54,11 @@ def test_the_layout_is_swift_s_with_its_lost_rows_restored(rows, ranks, batch, d
                 patch.setattr(torch.distributed, name, lambda value=value: value)
             sampler = home("shard").BatchSamplerShard(rows, batch, True, drop_last, 7)
             dealing = shard_dealing(sampler, rows)
-            stock, ours, order = [index for indices in sampler for index in indices], dealt(dealing), dealing.order()
+            stock, ours, order = (
+                [index for indices in sampler for index in indices],
+                dealt(dealing),
+                dealing.order(Recipe()),
+            )
         indices = [slot.index for slots in ours for slot in slots]
         assert sorted(order) == list(range(rows))
         assert len(ours) == dealing.layout.batches

@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
-from trainfeed import HookError, Settings, SettingsError, activation, journal, patching
+from llamafactory_ext.hooks import LlamaFactorySession
+from trainfeed import HookError, Settings, SettingsError
+from trainfeed.reading import recording
+from trainfeed.runtime.session import Session
 
 pytestmark = pytest.mark.contract
 plugins = pytest.importorskip("llamafactory.data.mm_plugin")
@@ -11,7 +14,7 @@ LIMITS = {"image_min_pixels": 256, "video_fps": 2.0, "video_maxlen": 7}
 
 
 def switch_on():
-    activation.activate("llamafactory_ext.hooks", Settings.load())
+    LlamaFactorySession(Settings.load()).open()
 
 
 @pytest.mark.parametrize("name", ["BasePlugin", "Gemma4Plugin", "Qwen2VLPlugin"])
@@ -22,7 +25,7 @@ def test_each_loop_gives_stock_frames_and_times(clip, name, pixels):
     plugin = getattr(plugins, name)("<i>", "<v>", None)
     stock = plugin._regularize_videos([str(clip)], image_max_pixels=pixels, **LIMITS)
     switch_on()
-    with journal.keep() as book:
+    with recording.record() as book:
         ours = plugin._regularize_videos([str(clip)], image_max_pixels=pixels, **LIMITS)
     assert [read.frames for read in book.reads] == [7]
     frames, theirs = (np.array(result.pop("videos")[0], float) for result in (ours, stock))
@@ -34,8 +37,8 @@ def test_each_loop_gives_stock_frames_and_times(clip, name, pixels):
 def test_switching_off_undoes_every_patch():
     stock = plugins.av, plugins.MMPluginMixin._get_video_sample_indices
     switch_on()
-    assert "llamafactory.data.mm_plugin.av" in patching.applied()
-    activation.deactivate()
+    assert "llamafactory.data.mm_plugin.av" in Session.current().patches.names
+    Session.close_all()
     assert (plugins.av, plugins.MMPluginMixin._get_video_sample_indices) == stock
 
 
@@ -62,12 +65,12 @@ def test_the_key_is_read_from_a_dict_that_stays_whole(arguments, monkeypatch):
     monkeypatch.setenv("TRAINFEED_VIDEO_TIMEOUT", "7")
     monkeypatch.setenv("TRAINFEED_VIDEO_SAMPLING", "exact")
     get_infer_args({"model_name_or_path": "m", "trainfeed": True})
-    assert not activation.is_active()
+    assert not Session.find()
     get_train_args(config := {**arguments, "trainfeed": {"video_sampling": "fast"}})
     assert "trainfeed" in config
-    assert (activation.settings().video_sampling, activation.settings().video_timeout) == ("fast", 7)
+    assert (Session.current().settings.video_sampling, Session.current().settings.video_timeout) == ("fast", 7)
     get_train_args({**arguments, "trainfeed": False})
-    assert not activation.is_active()
+    assert not Session.find()
 
 
 @pytest.mark.parametrize("flag", [["--trainfeed"], ["--trainfeed", "true"], ['--trainfeed={"timing": true}']])
@@ -75,7 +78,7 @@ def test_the_key_is_read_from_flags(arguments, flag):
     from llamafactory.hparams import get_train_args
 
     get_train_args([*flag, *(word for name, value in arguments.items() for word in (f"--{name}", str(value)))])
-    assert activation.is_active()
+    assert Session.find()
 
 
 @pytest.mark.parametrize(

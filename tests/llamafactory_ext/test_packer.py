@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamafactory_ext.pretraining import Packer
-from trainfeed.schedule.provenance import ROW
+from trainfeed.rows.origins import ROW
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 

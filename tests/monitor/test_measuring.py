@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from trainfeed.feed.window import Sums
 from trainfeed.monitor import facts, resources
 from trainfeed.monitor.clock import StepClock
 from trainfeed.monitor.spans import Spans
@@ -32,7 +33,7 @@ def test_queued_work_counts_as_compute_and_in_its_own_part():
     device, clock = QueuedDevice(), StepClock()
     spans = Spans(device)
     clock.begin_fetch()
-    clock.end_fetch([0.0], dict.fromkeys(("build_s", "samples", "tokens", "padded_tokens"), 0), False)
+    clock.end_fetch([0.0], Sums.of([]), False)
     device.launch(0.2)
     with spans.of("forward"):
         device.launch(0.1)
@@ -61,7 +62,7 @@ def test_a_source_that_fails_leaves_only_a_gap():
         "gpu_total_gib": 49,
     }
     assert "cpu_idle" in reading
-    assert resources.gpu_sources(SimpleNamespace(type="cuda")) == []
+    assert resources.gpu_sources(SimpleNamespace(type="cuda"), 1) == []
 
 
 def test_credentials_stay_out_of_the_report():

@@ -59,7 +59,7 @@ def test_a_slow_dataset_is_data_wait_and_the_advice_helps(lab):
 
 
 def test_a_slow_model_is_compute_and_nothing_else_is_blamed(lab):
-    early = {"trainfeed.monitor.run.EARLY_S": 0}
+    early = {"trainfeed.trainer.lifecycle.EARLY_S": 0}
     run = lab.train(text_rows(12), plant={"model_s": 0.15, "constants": early})
     assert usual(run, "compute_s") > usual(run, "forward_s") >= 0.15
     assert_no_time_is_counted_twice(run)

@@ -7,17 +7,18 @@ import numpy as np
 import pytest
 from support.clips import encode, read_barcode
 
-from trainfeed import Settings, journal
-from trainfeed.video import cache as cache_module
-from trainfeed.video.cache import Cache, key_of
-from trainfeed.video.training import TrainingVideo
+from trainfeed import Settings
+from trainfeed.reading import frame_cache as cache_module
+from trainfeed.reading import recording
+from trainfeed.reading.frame_cache import FrameCache, key_of
+from trainfeed.reading.library_hooks import ReadingSession
 
 
 @pytest.fixture
 def read(tmp_path):
     def read(path, frames=(3, 70), size=(64, 96), **settings):
-        video = Settings.load({"video_cache_dir": tmp_path / "cache", **settings}, {}).video
-        with journal.keep() as book, TrainingVideo(str(path), video, "best") as opened:
+        reader = ReadingSession(Settings.load({"video_cache_dir": tmp_path / "cache", **settings}, {})).reader
+        with recording.record() as book, reader.open(str(path)) as opened:
             pixels = opened.frames(np.array(frames), size)
         return [read_barcode(frame) for frame in pixels], book.reads[0].cache_hit, pixels
 
@@ -62,20 +63,20 @@ def test_a_full_disk_only_costs_the_hit(read, clip, tmp_path, monkeypatch):
 
 def _die_while_writing(folder):
     os.replace = lambda *_: os.kill(os.getpid(), 9)
-    Cache(folder, 1e6).put(key_of(0), {}, b"x" * 100)
+    FrameCache(folder, 1e6).put(key_of(0), {}, b"x" * 100)
 
 
 def test_a_killed_writer_leaves_no_entry(tmp_path):
     (writer := multiprocessing.get_context("fork").Process(target=_die_while_writing, args=(tmp_path,))).start()
     writer.join()
-    cache = Cache(tmp_path, 1e6)
+    cache = FrameCache(tmp_path, 1e6)
     assert (writer.exitcode, cache.get(key_of(0))) == (-9, None)
     cache.put(key_of(0), {}, b"y")
     assert cache.get(key_of(0)) == ({}, b"y")
 
 
 def _epoch(folder, seed):
-    cache, hits = Cache(folder, 50 * 1100), 0
+    cache, hits = FrameCache(folder, 50 * 1100), 0
     for row in np.random.default_rng(seed).permutation(100).tolist():
         if entry := cache.get(key_of(row)):
             assert entry == ({"row": row}, bytes([row]) * 1000)
@@ -88,12 +89,12 @@ def _epoch(folder, seed):
 def test_many_writers_keep_to_the_limit_and_a_full_cache_still_helps(tmp_path):
     with multiprocessing.get_context("fork").Pool(4) as pool:
         pool.starmap(_epoch, [(tmp_path, seed) for seed in range(4)])
-    assert Cache(tmp_path, 0).used_bytes() <= 50 * 1100
+    assert FrameCache(tmp_path, 0).used_bytes() <= 50 * 1100
     assert _epoch(tmp_path, 9) >= 40
 
 
 def test_it_deletes_only_its_own_files(tmp_path, monkeypatch):
-    cache = Cache(tmp_path, 1500)
+    cache = FrameCache(tmp_path, 1500)
     cache.put(key_of("old"), {}, bytes(1000))
     (old,) = tmp_path.rglob("*.entry")
     others = [tmp_path / "video.entry", old.with_name("notes.entry")]

@@ -10,20 +10,24 @@ import torch
 from support.clips import read_barcode
 from support.lab import TRANSFORMERS
 
-from trainfeed import Settings, SettingsError, VideoError, activation, journal, patching
-from trainfeed.libraries import patch_embedding, patchify
+from trainfeed import Settings, SettingsError, VideoError
+from trainfeed.reading import patchify, recording
+from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.runtime.patching import Patches
+from trainfeed.runtime.session import Session
+from trainfeed.trainer import patch_embedding
 
 pytestmark = pytest.mark.contract
 
 
 def switch_on(**settings):
-    activation.activate("trainfeed.libraries.hooks", Settings.load(settings))
+    ReadingSession(Settings.load(settings)).open()
 
 
 def stock_and_ours(work):
     stock = work()
     switch_on()
-    with journal.keep() as book:
+    with recording.record() as book:
         ours = work()
     assert [read.backend for read in book.reads] == ["pyav"]
     return stock, ours
@@ -99,7 +103,7 @@ def test_patches_cut_in_uint8_equal_stock(model, kind, resize):
     options = {"videos": videos, "do_resize": resize, "do_sample_frames": False, "return_tensors": "pt"}
     stock = processor(**options)
     switch_on()
-    assert any(type(processor).__name__ in name for name in patching.applied())
+    assert any(type(processor).__name__ in name for name in Session.current().patches.names)
     with mock.patch.object(patchify, "np", wraps=np, float32=np.float32) as numpy:
         ours = processor(**options)
     numpy.empty.assert_called_once()  # it did not hand the videos back to stock
@@ -112,7 +116,7 @@ def test_the_linear_patch_embedding_equals_the_convolution(model, kind):
     from transformers import AutoModelForImageTextToText
 
     stock = AutoModelForImageTextToText.from_pretrained(model(kind))
-    patch_embedding.apply(ours := copy.deepcopy(stock), True)
+    patch_embedding.apply(Patches(), ours := copy.deepcopy(stock), True)
     assert not any(isinstance(module, torch.nn.Conv3d) for module in ours.modules())
     assert {n: p.shape for n, p in ours.state_dict().items()} == {n: p.shape for n, p in stock.state_dict().items()}
     results = []
@@ -129,7 +133,7 @@ def test_the_linear_patch_embedding_equals_the_convolution(model, kind):
 def test_the_patch_embedding_follows_the_torch_version_unless_told(monkeypatch):
     def is_changed(version, setting):
         monkeypatch.setattr(torch, "__version__", version)
-        patch_embedding.apply(layer := torch.nn.Conv3d(3, 4, 2, 2), setting)
+        patch_embedding.apply(Patches(), layer := torch.nn.Conv3d(3, 4, 2, 2), setting)
         return not isinstance(layer, torch.nn.Conv3d)
 
     assert [is_changed(*case) for case in (("2.9.1+cu128", None), ("2.9.0", False), ("2.10.0", None))] == [
@@ -138,4 +142,4 @@ def test_the_patch_embedding_follows_the_torch_version_unless_told(monkeypatch):
         False,
     ]
     with pytest.raises(SettingsError, match="no Conv3d"):
-        patch_embedding.apply(torch.nn.Linear(2, 2), True)
+        patch_embedding.apply(Patches(), torch.nn.Linear(2, 2), True)

@@ -29,7 +29,7 @@ def test_a_wheel_works_and_uninstalls_cleanly(framework, tmp_path, with_demo):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", ROOT)
     run(*pip, "install", "--no-deps", "--no-index", "--ignore-installed", *tmp_path.glob("*.whl"))
     assert run(home / "bin" / "trainfeed", "swift-plugin").startswith(str(site))
-    assert all((site / "trainfeed" / name).exists() for name in ("py.typed", "monitor/report.html.j2"))
+    assert all((site / "trainfeed" / name).exists() for name in ("py.typed", "report/report.html.j2"))
     assert "trainfeed_hook" in run(python, "-c", "import sys; print(sys.meta_path)")
 
     if with_demo:

@@ -4,9 +4,10 @@ import tracemalloc
 
 import pytest
 
-from trainfeed import TrainfeedError, store
-from trainfeed.monitor import report, summary
-from trainfeed.monitor.digest import Digest
+from trainfeed import TrainfeedError
+from trainfeed.report import page, summary
+from trainfeed.report.digest import Digest
+from trainfeed.runtime import json_files
 
 HEALTHY_GPU = {
     "gpu_use": 96,
@@ -33,7 +34,7 @@ def judge(tmp_path):
             "videos": videos,
         }
         for name, lines in logs.items():
-            store.Log(tmp_path / f"{name}.jsonl").append(lines)
+            json_files.Log(tmp_path / f"{name}.jsonl").append(lines)
         run = {
             "model": {"device": "cuda", "attention": "flash_attention_2", "recomputation": "full"},
             "loader": {"workers": 4, "prefetch": 2},
@@ -41,7 +42,7 @@ def judge(tmp_path):
             "machine": {"ranks": 1, "cores_per_rank": 14},
         }
         run.update({group: {**run.get(group, {}), **values} for group, values in facts.items()})
-        store.write(tmp_path / "run.json", {"framework": framework, "status": "finished", **run})
+        json_files.write(tmp_path / "run.json", {"framework": framework, "status": "finished", **run})
         return summary.load(tmp_path)
 
     return judge
@@ -119,18 +120,18 @@ def test_users_text_stays_text_and_the_page_needs_no_network(judge):
     result = judge(
         3, videos=[read(hostile, 60), *[read("b.mp4", 0.1)] * 9], rows=rows, options={"prompt": hostile[:-8]}
     )
-    page = report.render(result)
+    html = page.render(result)
     assert result["verdict"]["cause"] == "slow_files"
-    assert "&lt;script" in page
-    assert not [text for text in ("<script", "\x1b", "href=", "url(", "https:") if text in page]
+    assert "&lt;script" in html
+    assert not [text for text in ("<script", "\x1b", "href=", "url(", "https:") if text in html]
 
 
 def test_memory_does_not_grow_with_the_steps(tmp_path):
-    digest, log, sizes = Digest(tmp_path), store.Log(tmp_path / "steps.jsonl"), []
+    digest, log, sizes = Digest(tmp_path), json_files.Log(tmp_path / "steps.jsonl"), []
     tracemalloc.start()
     for start in (0, 10_000):
         log.append({"step": start + n, "data_wait_s": 1, "compute_s": 2, "other_s": 0} for n in range(10_000))
-        store.Log(tmp_path / "videos.jsonl").append(read(f"{start + n}.mp4") for n in range(2000))
+        json_files.Log(tmp_path / "videos.jsonl").append(read(f"{start + n}.mp4") for n in range(2000))
         digest.update()
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()

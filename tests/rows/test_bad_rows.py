@@ -19,7 +19,8 @@ def test_bad_files_are_named_once_and_ranks_stay_in_step(lab, clips, short):
     assert all("pixel_values_videos" in batch for batch in run.batches())
     assert np.isfinite(run.losses).all()
     assert set(run.ledger("row", "video")) == {(2, str(bad[0])), (4, str(bad[1]))}
-    assert [run.log.count(f"Skipped: row {row} of") for row in (2, 4)] == [1, 1]
+    word = "Skipped" if lab.is_swift else "Dropped"  # LLaMA-Factory meets them as it tokenizes
+    assert [run.log.count(f"{word}: row {row} of") for row in (2, 4)] == [1, 1]
     assert "No such file" in run.log
     assert "gone &lt;b&gt;.mp4" in (run.output / "trainfeed" / "report.html").read_text()
 
@@ -52,13 +53,13 @@ def test_a_length_limit_through_video_tokens_skips_the_row(lab, clip, short):
 
 
 @pytest.mark.swift
-def test_a_stalled_file_times_out_in_a_worker_and_only_once(lab, short):
+def test_a_stalled_file_times_out_in_a_worker_once_an_epoch(lab, short):
     os.mkfifo(stalled := lab.folder / "stalled.mp4")
     arguments = {"num_train_epochs": 3, "dataloader_num_workers": 1, "dataset_shuffle": False}
     run = lab.train(video_rows(short, stalled), {"video_timeout": 2}, **arguments)
     assert run.trained() == {0: 3}
     assert all("not read within 2 s" in why for (why,) in run.ledger("why"))
-    assert sum(step["build_s"] > 2 for step in run.lines("steps")) == 1
+    assert sum(step["build_s"] > 2 for step in run.lines("steps")) >= 3
 
 
 @pytest.mark.llamafactory

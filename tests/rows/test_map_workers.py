@@ -1,23 +1,30 @@
-import multiprocessing
 import os
 
+import multiprocess
 import pyarrow
 import torch
 
-from trainfeed import machine, scratch
-from trainfeed.preprocess import workers
-
-
-def _pools():
-    torch.set_num_threads(8)
-    pyarrow.set_cpu_count(8)
-    workers.settle()
-    return torch.get_num_threads(), pyarrow.cpu_count(), machine.decoder_threads(), os.environ["TOKENIZERS_PARALLELISM"]
+from trainfeed import Settings
+from trainfeed.rows import map_workers
+from trainfeed.rows.origins import Catalog
+from trainfeed.runtime import machine
+from trainfeed.runtime.session import Session
 
 
 def test_a_worker_keeps_to_its_share_of_the_cores(monkeypatch):
+    def pools():
+        threads = Session.current().decoder_threads()
+        return torch.get_num_threads(), pyarrow.cpu_count(), threads, os.environ["TOKENIZERS_PARALLELISM"]
+
     monkeypatch.setattr(machine, "cores", lambda: 112)
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
-    scratch.create()
-    with workers.watched(56, None, "workers"), multiprocessing.get_context("fork").Pool(1) as pool:
-        assert pool.apply(_pools) == (1, 1, 2, "false")
+    own = torch.get_num_threads(), pyarrow.cpu_count()
+    torch.set_num_threads(8)
+    pyarrow.set_cpu_count(8)
+    with Session(Settings()) as session, map_workers.watched(session, 56, Catalog(), "workers"):
+        receiving, sending = multiprocess.Pipe()
+        multiprocess.get_context("fork").Process(target=lambda: sending.send(pools())).start()
+        seen = receiving.recv()
+    torch.set_num_threads(own[0])
+    pyarrow.set_cpu_count(own[1])
+    assert seen == (1, 1, 2, "false")

@@ -1,6 +1,6 @@
 """The cores and memory that a process has."""
 
-from trainfeed import machine
+from trainfeed.runtime import machine
 
 
 def test_container_limits_count(tmp_path, monkeypatch):

@@ -65,7 +65,7 @@ def install(trainer_class):
 
         @_around(Video, "read")
         def read(original, *args):
-            assert not any(frame.filename.endswith("step.py") for frame in traceback.extract_stack())
+            assert not any(frame.filename.endswith("row_map.py") for frame in traceback.extract_stack())
             return original(*args)
 
     if "killed_by" in plant:

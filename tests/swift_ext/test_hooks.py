@@ -10,20 +10,22 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from swift_ext import helpers, hooks, video
+from swift_ext import decode_helpers, hooks, video_hooks
 from swift_ext.homes import home
-from trainfeed import Settings, SettingsError, VideoError, activation, journal, read_video
-from trainfeed.video.training import TrainingVideo
+from trainfeed import Settings, SettingsError, VideoError, read_video
+from trainfeed.reading import recording
+from trainfeed.runtime.session import Session
 
 pytestmark = pytest.mark.contract
 pytest.importorskip("swift")
 
 
 def switch_on(**settings):
-    activation.activate("swift_ext.hooks", Settings.load(settings))
+    Session.close_all()
+    return hooks.SwiftSession(Settings.load(settings)).open()
 
 
-@pytest.mark.parametrize("name", helpers.SERVED)
+@pytest.mark.parametrize("name", decode_helpers.SERVED)
 def test_each_helper_gives_stock_frames(clip, name):
     decord = pytest.importorskip("decord")
 
@@ -34,7 +36,7 @@ def test_each_helper_gives_stock_frames(clip, name):
     with decord.bridge._BridgeScope("native"):
         stock = load()
     switch_on()
-    with journal.keep() as book:
+    with recording.record() as book:
         ours = load()
     assert [read.backend for read in book.reads] == ["pyav"]
     assert (type(ours), type(ours[0])) == (type(stock), type(stock[0]))
@@ -53,17 +55,20 @@ def test_the_unserved_families_are_real_templates():
     from importlib import import_module
 
     names = import_module(home("template").__package__).TEMPLATE_MAPPING
-    assert {video.own_reader(name) for name in names} == {None, "keye-vl-utils", "moviepy", "the model's own code"}
+    assert {video_hooks.own_reader(name) for name in names} == {
+        None,
+        "keye-vl-utils",
+        "moviepy",
+        "the model's own code",
+    }
 
 
 def test_an_unserved_family_gets_one_line_or_an_error_if_the_reader_was_asked_for(capsys):
     pipeline = SimpleNamespace(args=SimpleNamespace(template="keye_vl"))
-    switch_on()
-    hooks.tell_if_unserved(id, pipeline)
+    hooks.tell_if_unserved(Settings(), id, pipeline)
     assert capsys.readouterr().err.count("The stock video reader stays in use") == 1
-    switch_on(video_sampling="fast")
     with pytest.raises(SettingsError, match="video_sampling cannot apply, because the keye_vl template"):
-        hooks.tell_if_unserved(id, pipeline)
+        hooks.tell_if_unserved(Settings.load({"video_sampling": "fast"}), id, pipeline)
 
 
 def test_paths_urls_and_base64_all_work(clip, monkeypatch):
@@ -72,9 +77,10 @@ def test_paths_urls_and_base64_all_work(clip, monkeypatch):
     threading.Thread(target=server.serve_forever, daemon=True).start()
     monkeypatch.setenv("ROOT_IMAGE_DIR", str(clip.parent))
     text, url = base64.b64encode(clip.read_bytes()).decode(), f"http://127.0.0.1:{server.server_port}"
-    assert video.locate(clip.name) == str(clip)  # a path, so the file is not read whole
+    reader = hooks.SwiftSession(Settings()).reader
+    assert video_hooks.locate(clip.name) == str(clip)  # a path, so the file is not read whole
     for name in (str(clip), clip.name, f"{url}/{clip.name}", text, f"data:video/mp4;base64,{text}"):
-        with TrainingVideo(name, Settings().video, "best", video.locate) as opened:
+        with reader.open(name) as opened:
             np.testing.assert_array_equal(opened.frames(np.array([9])), read_video(clip, [9]).data)
     for name, cause in (
         ("gone1.mp4", "No such file"),
@@ -82,5 +88,5 @@ def test_paths_urls_and_base64_all_work(clip, monkeypatch):
         ("data:video/mp4;base64,AAAAA", "base64"),
     ):
         with pytest.raises(VideoError, match=cause):
-            TrainingVideo(name, Settings().video, "best", video.locate)
+            reader.open(name)
     server.shutdown()

@@ -47,7 +47,7 @@ def test_lora_with_evaluation_and_the_linear_patch_embedding(lab, shorts):
     )
     run = lab.train(video_rows(*shorts), {"linear_patch_embedding": True}, **arguments)
     assert sorted([*run.trained(), *run.trained("eval")]) == [0, 1, 2]
-    assert "1 removed: held out for evaluation" in run.log
+    assert "1 dropped: held out for evaluation" in run.log
     assert "runs as a matrix product" in run.log
     assert np.isfinite(run.logged("eval_loss")).all()
     assert (run.output / "checkpoint-2" / "adapter_model.safetensors").exists()

@@ -11,7 +11,7 @@ import pytest
 from support.clips import H264, HEVC, PATCHES, VP9, encode, ffmpeg, read_barcode, read_blocks
 
 from trainfeed import VideoError, probe_video, read_video
-from trainfeed.patching import version_of
+from trainfeed.runtime.packages import version_of
 from trainfeed.video import opened
 
 pytestmark = [pytest.mark.contract, pytest.mark.pyav]

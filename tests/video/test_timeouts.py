@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from trainfeed import VideoError, read_video
-from trainfeed.patching import version_of
+from trainfeed.runtime.packages import version_of
 from trainfeed.video import backends
 
 pytestmark = [pytest.mark.contract, pytest.mark.pyav]

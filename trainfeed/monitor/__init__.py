@@ -1,1 +1,1 @@
-"""Where a run's time goes: the measurements, the findings and the report."""
+"""What a run measures: the step clock, resources and stalls."""

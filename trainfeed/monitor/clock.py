@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from trainfeed.store import Record
+from trainfeed.feed.window import Sums
+from trainfeed.runtime.json_files import Record
 
 _LISTED_RANKS = 64
 _COUNTS = ("samples", "tokens", "padded_tokens")
@@ -27,7 +28,7 @@ class StepClock:
     def begin_fetch(self) -> None:
         self._fetch_began = time.perf_counter()
 
-    def end_fetch(self, waits: Sequence[float], totals: Mapping[str, float], is_interleaved: bool) -> None:
+    def end_fetch(self, waits: Sequence[float], totals: Sums, is_interleaved: bool) -> None:
         """Call once every rank has its batches: at the end of the step, if it fetches them as it computes."""
         self._fetch_ended = time.perf_counter()
         # What a rank waited while this one was still saving or logging held nobody up.
@@ -38,8 +39,8 @@ class StepClock:
             "data_wait_s": wait,
             "data_wait_mean_s": min(fmean(waits), wait),
             "slowest_rank": _slowest(waits),
-            "build_s": totals["build_s"] / len(waits),
-            **{name: round(totals[name]) for name in _COUNTS},
+            "build_s": totals.build_s / len(waits),
+            **{name: round(getattr(totals, name)) for name in _COUNTS},
             **_by_rank("rank_wait_s", waits),
         }
 

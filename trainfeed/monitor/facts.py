@@ -5,10 +5,14 @@ import os
 import platform
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from trainfeed import __version__, patching
+from trainfeed._version import __version__
+from trainfeed.runtime.json_files import Record
+from trainfeed.runtime.packages import version_of
 
+RUN_FILE = "run.json"
 PACKAGES = (
     *("llamafactory", "ms-swift", "torch", "transformers", "accelerate", "datasets", "trl"),
     *("av", "torchcodec", "decord", "qwen-vl-utils"),
@@ -19,8 +23,35 @@ _LINEAR_ATTENTION = ("qwen3_5", "qwen3_next")
 _KERNELS = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}
 
 
+@dataclass
+class LoaderFacts:
+    workers: int
+    prefetch: int | None
+
+
+@dataclass
+class ModelFacts:
+    type: str | None
+    device: str
+    attention: str | None
+    recomputation: str | None
+    missing_kernels: list[str]
+    slow_conv3d: bool = False
+
+
+@dataclass
+class About:
+    """What a loop says of its run."""
+
+    framework: str
+    plan: Record
+    loader: LoaderFacts
+    model: ModelFacts
+    options: Record
+
+
 def versions() -> dict[str, str]:
-    found = {name: version for name in PACKAGES if (version := patching.version_of(name))}
+    found = {name: version for name in PACKAGES if (version := version_of(name))}
     return {"trainfeed": __version__, "python": platform.python_version(), **found}
 
 
@@ -47,16 +78,14 @@ def missing_kernels(model_type: str) -> list[str]:
     return [package for module, package in needed.items() if importlib.util.find_spec(module) is None]
 
 
-def of_model(model: Any, device: Any) -> dict[str, Any]:
-    from trainfeed.libraries.patch_embedding import has_slow_convolution
-
+def of_model(model: object, device: Any, has_slow_convolution: bool) -> ModelFacts:
     config = getattr(model, "config", None)
     model_type = str(getattr(config, "model_type", ""))
-    return {
-        "type": model_type,
-        "device": device.type,
-        "attention": getattr(config, "_attn_implementation", None),
-        "recomputation": "full" if getattr(model, "is_gradient_checkpointing", False) else None,
-        "slow_conv3d": device.type == "cuda" and has_slow_convolution(model),
-        "missing_kernels": missing_kernels(model_type),
-    }
+    return ModelFacts(
+        type=model_type,
+        device=device.type,
+        attention=getattr(config, "_attn_implementation", None),
+        recomputation="full" if getattr(model, "is_gradient_checkpointing", False) else None,
+        missing_kernels=missing_kernels(model_type),
+        slow_conv3d=device.type == "cuda" and has_slow_convolution,
+    )

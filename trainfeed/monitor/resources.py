@@ -9,8 +9,8 @@ from typing import Any
 
 import psutil
 
-from trainfeed import machine
-from trainfeed.store import Log
+from trainfeed.runtime import machine
+from trainfeed.runtime.json_files import Log
 
 Reading = dict[str, float]
 _GIB = 2**30
@@ -54,15 +54,13 @@ class Gpus:
         return {"gpu_power_w": fmean(map(self._nvml.nvmlDeviceGetPowerUsage, self._handles)) / 1000}
 
 
-def gpu_sources(device: Any) -> list[Callable[[], Reading]]:
+def gpu_sources(device: Any, local_ranks: int) -> list[Callable[[], Reading]]:
     with contextlib.suppress(Exception):
         if device.type == "cuda":
             import pynvml
             import torch
 
-            own = (
-                range(min(machine.local_ranks(), torch.cuda.device_count())) if machine.local_ranks() > 1 else [device]
-            )
+            own = range(min(local_ranks, torch.cuda.device_count())) if local_ranks > 1 else [device]
             gpus = Gpus(pynvml, [f"GPU-{torch.cuda.get_device_properties(gpu).uuid}" for gpu in own])
             return [gpus.use, gpus.memory, gpus.power]
     return []

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from trainfeed.console import never_fatal
+from trainfeed.runtime.console import never_fatal
 
 _TOWER_NAMES = ("visual", "vision_tower", "vision_model", "vision_encoder", "vpm", "vit")
 

@@ -5,12 +5,12 @@ import statistics
 import threading
 import time
 from collections import deque
-from typing import Any
 
 import psutil
 
-from trainfeed import console, scratch
-from trainfeed.schedule.builder import name_samples
+from trainfeed.feed.builder import Builder
+from trainfeed.runtime import console
+from trainfeed.runtime.heartbeat import Activity, Heartbeat
 
 FIRST_STEP_S = 600.0  # kernels compile and workers start
 LEAST_S = 60.0
@@ -21,8 +21,10 @@ POLL_S = 5.0
 class Watchdog:
     """One on every rank, and it uses no collective: a stalled rank would not answer."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, heartbeat: Heartbeat) -> None:
         self.doing = "starting"
+        self.builder: Builder | None = None  # it can name the rows of a training sample
+        self._heartbeat = heartbeat
         self._rank = rank
         self._recent: deque[float] = deque(maxlen=25)
         self._moved_at = time.monotonic()
@@ -51,17 +53,18 @@ class Watchdog:
     @console.never_fatal
     def _tell(self, stalled: float) -> None:
         lines = [f"No step has ended for {console.seconds(stalled)}. Rank {self._rank} is {self.doing}."]
-        for activity in scratch.activities():
-            is_worker = activity["pid"] != os.getpid()
-            if psutil.pid_exists(activity["pid"]) and (is_worker or activity.get("samples")):
-                who = f"worker {activity['pid']}" if is_worker else "its main process"
+        for activity in self._heartbeat.activities():
+            is_worker = activity.pid != os.getpid()
+            if psutil.pid_exists(activity.pid) and (is_worker or activity.samples):
+                who = f"worker {activity.pid}" if is_worker else "its main process"
                 lines.append(f"  rank {self._rank}, {who}: {self._describe(activity)}")
         console.say(*lines, every_rank=True)
 
-    def _describe(self, activity: dict[str, Any]) -> str:
-        if not activity.get("samples"):
-            return f"reading video {activity['video']!r}" if activity.get("video") else "idle"
-        samples = activity["samples"] if activity.get("sample") is None else [activity["sample"]]
-        video = f", video {activity['video']!r}" if activity.get("video") else ""
-        spent = console.seconds(time.time() - activity["since"])
-        return f"{name_samples(activity['builder'], samples)}{video}, for {spent}"
+    def _describe(self, activity: Activity) -> str:
+        if not activity.samples:
+            return f"reading video {activity.video!r}" if activity.video else "idle"
+        rows = "a batch for evaluation"
+        if self.builder and not activity.evaluating:
+            rows = self.builder.describe(activity.samples)
+        video = f", video {activity.video!r}" if activity.video else ""
+        return f"{rows}{video}, for {console.seconds(time.time() - activity.since)}"

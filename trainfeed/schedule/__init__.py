@@ -1,1 +1,1 @@
-"""Which rows are trained when: the plan, the loader that keeps to it, the saves and the ledger."""
+"""The arithmetic of a run: the layout of an epoch, the plan and the position. No I/O and no torch."""

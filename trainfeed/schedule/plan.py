@@ -5,12 +5,15 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum
 from fractions import Fraction
-from typing import Any
+from typing import Protocol
 
-from trainfeed.console import count
 from trainfeed.errors import ScheduleError, SettingsError
+from trainfeed.runtime.console import count
+from trainfeed.runtime.json_files import Record
 from trainfeed.schedule.layout import Layout, ceil_div
+from trainfeed.schedule.position import Curve, Geometry
 
 LISTED_SAVES = 1000
 _PRINTED_SAVES = 12
@@ -19,6 +22,19 @@ _PRINTED_SAVES = 12
 def list_saves(saves: list[int]) -> str:
     shown = saves if len(saves) <= _PRINTED_SAVES else [*saves[: _PRINTED_SAVES - 2], "...", saves[-1]]
     return f"{count(len(saves), 'save')}, at step {', '.join(map(str, shown))}"
+
+
+class TrainingArguments(Protocol):
+    """What a plan reads of either framework's arguments."""
+
+    per_device_train_batch_size: int
+    gradient_accumulation_steps: int
+    dataloader_drop_last: bool
+    num_train_epochs: float
+    max_steps: int
+    save_strategy: str | Enum
+    save_steps: float | None
+    save_total_limit: int | None
 
 
 @dataclass(frozen=True)
@@ -35,10 +51,15 @@ class Plan:
     save_steps: float = 0
     save_every_epochs: float | None = None
     save_total_limit: int | None = None
+    # After a resume with another global batch, steps go on rising from where they were.
+    resumed_step: int = 0
+    step_offset: int = 0  # a step's number, less the one that it would have had with this batch from the start
+    added_steps: int = 0  # to the run's end, so that it ends at the same epoch
 
     @classmethod
-    def of(cls, args: Any, layout: Layout | None, batches: int | None, ranks: int, every: float | None) -> "Plan":
-        """From either framework's training arguments."""
+    def of(
+        cls, args: TrainingArguments, layout: Layout | None, batches: int | None, ranks: int, every: float | None
+    ) -> "Plan":
         return cls(
             layout,
             batches,
@@ -48,7 +69,7 @@ class Plan:
             args.num_train_epochs,
             args.max_steps,
             getattr(args, "max_epochs", None),
-            getattr(args.save_strategy, "value", args.save_strategy),
+            args.save_strategy.value if isinstance(args.save_strategy, Enum) else args.save_strategy,
             args.save_steps or 0,
             every,
             args.save_total_limit,
@@ -80,19 +101,31 @@ class Plan:
 
     @property
     def scheduled_steps(self) -> int:
-        """What the learning rate schedule spans."""
+        """The step at which the learning rate's schedule ends."""
+        if self.max_steps > 0:
+            return self.max_steps
         # In floating point, as the trainer does it: 1.1 epochs of 100 steps come to 111.
-        return self.max_steps if self.max_steps > 0 else math.ceil(self.epochs * (self.steps_per_epoch or 0))
+        return math.ceil(self.epochs * (self.steps_per_epoch or 0)) + self.added_steps
 
     @property
     def total_steps(self) -> int:
         if self.max_epochs is None or self.steps_per_epoch is None:
             return self.scheduled_steps
-        return min(self.scheduled_steps, max(math.ceil(self.max_epochs), 1) * self.steps_per_epoch)
+        return min(self.scheduled_steps, max(math.ceil(self.max_epochs), 1) * self.steps_per_epoch + self.step_offset)
 
     @property
     def step_samples(self) -> int:
-        return self.ranks * self.batch_size * self.accumulation
+        return self.geometry.step_samples
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.ranks, self.batch_size, self.accumulation)
+
+    @property
+    def curve(self) -> Curve | None:
+        if self.layout is None or not self.steps_per_epoch:
+            return None
+        return Curve(self.steps_per_epoch, self.step_samples / (self.layout.samples - self.layout.dropped))
 
     @property
     def last_step_samples(self) -> int | None:
@@ -102,44 +135,47 @@ class Plan:
         return self.layout.samples - self.layout.dropped - (self.steps_per_epoch - 1) * self.step_samples
 
     def ends_epoch(self, step: int) -> bool:
-        return bool(self.steps_per_epoch and step % self.steps_per_epoch == 0)
+        return bool(self.steps_per_epoch and (step - self.step_offset) % self.steps_per_epoch == 0)
 
     def is_epoch_multiple(self, step: int) -> bool:
         """Whether this is the first step at or past a multiple of `save_every_epochs`."""
         if not (self.save_every_epochs and self.steps_per_epoch):
             return False
-        interval = self._epoch_interval()
-        return step // interval > (step - 1) // interval
+        interval, own_step = self._epoch_interval(), step - self.step_offset
+        return own_step // interval > (own_step - 1) // interval
 
     def _epoch_interval(self) -> Fraction:
         epochs = Fraction(self.save_every_epochs or 0).limit_denominator(10**6)
         return max(epochs * (self.steps_per_epoch or 0), Fraction(1))
 
     def saves(self) -> Iterator[int]:
-        intervals = [self._epoch_interval()] if self.save_every_epochs and self.steps_per_epoch else []
+        """Those still to come."""
+        series: list[tuple[int, Fraction]] = []  # where each starts, and its interval
+        if self.save_every_epochs and self.steps_per_epoch:
+            series.append((self.step_offset, self._epoch_interval()))
         if self.save_strategy == "epoch" and self.steps_per_epoch:
-            intervals.append(Fraction(self.steps_per_epoch))
+            series.append((self.step_offset, Fraction(self.steps_per_epoch)))
         if self.save_strategy == "steps" and self.save_steps > 0:
-            share = self.save_steps < 1
-            intervals.append(Fraction(math.ceil(self.save_steps * (self.scheduled_steps if share else 1))))
-        step = 0
-        while intervals:
-            following = min(math.ceil((step // interval + 1) * interval) for interval in intervals)
+            steps = self.save_steps * self.scheduled_steps if self.save_steps < 1 else self.save_steps
+            series.append((0, Fraction(math.ceil(steps))))
+        step = self.resumed_step
+        while series:
+            following = min(start + math.ceil(((step - start) // every + 1) * every) for start, every in series)
             if following > self.total_steps:
                 break
-            yield (step := following)
+            step = following
+            yield step
         if self.save_strategy in ("steps", "epoch") and step < self.total_steps:
             yield self.total_steps
 
-    def as_dict(self) -> dict[str, Any]:
-        derived = ("steps_per_epoch", "step_samples", "last_step_samples", "total_steps")
-        layout = self.layout
-        return {
-            **{field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "layout"},
-            **{name: layout and getattr(layout, name) for name in ("samples", "drop_last", "padding", "dropped")},
-            **{name: getattr(self, name) for name in derived},
-            "saves": list(itertools.islice(self.saves(), LISTED_SAVES)),
-        }
+    def as_dict(self) -> Record:
+        record = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "layout"}
+        for name in ("samples", "drop_last", "padding", "dropped"):
+            record[name] = getattr(self.layout, name, None)
+        for name in ("steps_per_epoch", "step_samples", "last_step_samples", "total_steps"):
+            record[name] = getattr(self, name)
+        record["saves"] = list(itertools.islice(self.saves(), LISTED_SAVES))
+        return record
 
     def describe(self, padding_repeats: bool = False) -> list[str]:
         lines = [
@@ -158,12 +194,20 @@ class Plan:
             lines.append(f"{padding} an epoch to even out the ranks")
         elif self.layout.drop_last:
             lines.append(f"drop_last costs {count(self.layout.dropped, 'sample')} an epoch")
-        limit = " (max_epochs)" if self.total_steps < self.scheduled_steps else " (max_steps)" * (self.max_steps > 0)
+        limit = " (max_steps)" if self.max_steps > 0 else ""
+        if self.total_steps < self.scheduled_steps:
+            limit = " (max_epochs)"
         lines.append(f"{count(self.total_steps, 'step')} in all{limit}, to epoch {self._epoch_at(self.total_steps)}")
+        if self.total_steps < self.scheduled_steps:
+            lines.append(
+                f"warning: the learning rate's schedule, warm-up included, spans {self.scheduled_steps:,} steps, and "
+                f"the run ends {self.total_steps / self.scheduled_steps:.1%} of the way through it. "
+                "Set num_train_epochs in place of max_epochs and max_steps"
+            )
         return [*lines, *self._describe_saves()]
 
     def _epoch_at(self, step: int) -> str:
-        whole, rest = divmod(step, self.steps_per_epoch or 1)
+        whole, rest = divmod(step - self.step_offset, self.steps_per_epoch or 1)
         return f"{whole + rest * self.accumulation / (self.batches or 1):.4g}"
 
     def _describe_saves(self) -> list[str]:

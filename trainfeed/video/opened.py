@@ -9,8 +9,8 @@ from typing import TypeVar
 import av
 import numpy as np
 
-from trainfeed import machine
 from trainfeed.errors import VideoError
+from trainfeed.runtime import machine
 from trainfeed.video import backends, mp4
 from trainfeed.video.convert import Converter, Pixels, Size, resize
 from trainfeed.video.decode import (
@@ -73,7 +73,7 @@ class Video:
         self.source = Source(source, timeout, name)
         self.identity: Identity | None = None
         self.resize_s = 0.0  # seconds spent on colours and resizing, by the thread that spent most
-        self._threads = threads or machine.decoder_threads()
+        self._threads = threads or machine.own_decoder_threads()
         self._choice = stream
         self._track: Track | None = None
         self._first_frame: av.VideoFrame | None = None

@@ -1,0 +1,128 @@
+"""Follows each row from its file to the tokenized dataset."""
+
+import os
+from types import SimpleNamespace
+from typing import Any
+
+from llamafactory_ext import tokenized_path
+from llamafactory_ext.pretraining import Packer, Pretraining
+from llamafactory_ext.tokenizing import Tokenizing
+from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.rows.data_files import DataSource, named_if_unreadable
+from trainfeed.rows.ledger import stop_if_too_many_are_bad
+from trainfeed.rows.origins import ROW, Origins, column, has_ids
+from trainfeed.rows.provenance import Provenance
+from trainfeed.rows.traced_map import TracedMap
+from trainfeed.runtime import packages, patching
+from trainfeed.runtime.patching import Original
+
+
+class DatasetHooks:
+    def __init__(self, session: ReadingSession, provenance: Provenance, keeps_books: bool) -> None:
+        self.provenance = provenance
+        self.lists_all_errors = False
+        self.keeps_books = keeps_books  # whether a ledger will follow, and with it the limit on bad rows
+        self._session = session
+        self._streams = False
+        self._loader = packages.module("llamafactory.data.loader")
+
+    def install(self) -> None:
+        patches = self._session.patches
+        patches.wrap(self._loader, "load_dataset", self._load)
+        patches.wrap(self._loader, "align_dataset", self._align)
+        patches.wrap(self._loader, "_get_preprocessed_dataset", self._tokenize)
+        patches.wrap_everywhere(self._loader, "get_dataset", self._get)
+        patches.wrap_everywhere(self._loader, "get_dataset", self._session.timing("dataset_map"))
+
+    def _load(self, original: Original, /, path: str, **kwargs: Any) -> Any:
+        files = kwargs.get("data_files") or []
+        name = path
+        if files:
+            name = files[0] if len(files) == 1 else os.path.dirname(files[0])
+        with named_if_unreadable(name):
+            dataset = original(path, **kwargs)
+        if not hasattr(dataset, "__len__") or self._streams:
+            return dataset
+        return self.provenance.tag(dataset, DataSource(name, len(dataset), files if len(files) > 1 else [], path))
+
+    def _align(self, original: Original, /, dataset: Any, dataset_attr: Any, *args: object, **kwargs: object) -> Any:
+        aligned = original(dataset, dataset_attr, *args, **kwargs)
+        if has_ids(dataset):
+            return aligned.add_column(ROW, column(dataset, ROW).to_numpy())
+        if hasattr(aligned, "__len__") and not self._streams:  # from a hub or a cloud file
+            return self.provenance.tag(aligned, DataSource(dataset_attr.dataset_name, len(aligned)))
+        return aligned
+
+    def _tokenize(
+        self, original: Original, dataset: Any, data_args: Any, training_args: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if dataset is None:
+            return None
+        stage, template, tokenizer, processor = args
+        generates = training_args.predict_with_generate and kwargs.get("is_eval", False)
+        stock = self._loader._get_dataset_processor(
+            data_args, stage, template, tokenizer, processor, do_generate=generates
+        )
+        session, outbox = self._session, self.provenance.outbox
+        row_map = (
+            Pretraining(session, outbox, stock)
+            if stage == "pt"
+            else Tokenizing(session, outbox, stock, self.lists_all_errors)
+        )
+        seen: list[Any] = []
+        stand_in = SimpleNamespace(preprocess_dataset=row_map, print_data_example=seen.append)
+
+        def mapped(afresh: bool) -> Any:
+            # The map's cache key holds `data_args`, so the flag goes on a view of them that only the loader sees.
+            view = SimpleNamespace(**{**vars(data_args), "overwrite_cache": data_args.overwrite_cache or afresh})
+            with patching.replaced(self._loader, "_get_dataset_processor", lambda *_, **__: stand_in):
+                try:
+                    return original(dataset, view, training_args, *args, **kwargs)
+                except RuntimeError as error:
+                    if has_ids(dataset) and str(error).startswith("Cannot find"):
+                        return None  # no row is left, and the traced map says why
+                    raise
+
+        traced = TracedMap(
+            session, row_map, self.provenance, data_args.preprocessing_num_workers, "preprocessing_num_workers"
+        )
+        result = traced.run(dataset, mapped)
+        if isinstance(row_map, Pretraining) and row_map.keeps_tail and has_ids(result):
+            result = self._pack(result, stock, not data_args.overwrite_cache or training_args.local_process_index != 0)
+        result = self.provenance.untag(result, training=not kwargs.get("is_eval", False))
+        if seen:
+            stock.print_data_example(result[0] if hasattr(result, "__len__") else seen[0])
+        return result
+
+    def _pack(self, documents: Any, processor: Any, from_cache: bool) -> Any:
+        packer = Packer(processor, len(documents))
+        options = {"batched": True, "remove_columns": documents.column_names, "load_from_cache_file": from_cache}
+        blocks = documents.map(packer, desc="Packing", **options)
+        self.provenance.note_spread(*(Origins.read(self.provenance.catalog, each) for each in (documents, blocks)))
+        return blocks
+
+    def _get(
+        self,
+        original: Original,
+        /,
+        template: Any,
+        model_args: Any,
+        data_args: Any,
+        training_args: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        path, self._streams = data_args.tokenized_path, data_args.streaming
+        existed = path is not None and self._loader.has_tokenized_data(path)
+        if existed:
+            tokenized_path.check(path, self._session.tokens_key, model_args)
+        module = original(template, model_args, data_args, training_args, *args, **kwargs)
+        if existed:
+            tokenized_path.restore(path, module, self.provenance)
+        elif path is not None and training_args.should_save:
+            tokenized_path.stamp(path, self._session.tokens_key, model_args, module, self.provenance)
+        train = module.get("train_dataset")
+        if self.keeps_books and self.provenance.knows(train):  # before the model is loaded
+            account = self.provenance.account(self.provenance.origins(train, training=True))
+            stop_if_too_many_are_bad(self._session, self.provenance.catalog, account, training_args.output_dir)
+        return module

@@ -1,0 +1,72 @@
+"""What trainfeed records in a `tokenized_path`: what its video tokens rest on, and where its rows came from."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainfeed.errors import DataError
+from trainfeed.rows.origins import Origins
+from trainfeed.rows.provenance import Provenance
+from trainfeed.rows.samples import Samples
+from trainfeed.runtime import json_files
+
+FILE, IDS = "trainfeed_tokens.json", "trainfeed_rows.npz"
+_VIDEO_ARGUMENTS = ("video_fps", "video_maxlen", "video_max_pixels", "video_min_pixels")
+
+
+def _basis(tokens_key: str, model_args: Any) -> dict[str, Any]:
+    return {
+        "the video reader": tokens_key,
+        **{name: getattr(model_args, name) for name in _VIDEO_ARGUMENTS},
+    }
+
+
+def splits(module: dict[str, Any]) -> dict[str, Any]:
+    evaluation = module.get("eval_dataset")
+    named = (
+        {f"eval_{name}": part for name, part in evaluation.items()}
+        if isinstance(evaluation, dict)
+        else {"eval": evaluation}
+    )
+    return {
+        name: part for name, part in {"train": module.get("train_dataset"), **named}.items() if hasattr(part, "__len__")
+    }
+
+
+def stamp(path: str, tokens_key: str, model_args: Any, module: dict[str, Any], provenance: Provenance) -> None:
+    arrays: dict[str, Any] = {"spread": provenance.spread}
+    for name, dataset in splits(module).items():
+        origins = provenance.origins(dataset, name == "train")
+        arrays[f"{name}.ids"] = origins.ids
+        if origins.starts is not None:
+            arrays[f"{name}.starts"] = origins.starts
+    np.savez(Path(path) / IDS, **arrays)
+    json_files.write(Path(path) / FILE, {"basis": _basis(tokens_key, model_args), **provenance.state_dict()})
+
+
+def check(path: str, tokens_key: str, model_args: Any) -> None:
+    from datasets import load_from_disk
+
+    now, stored = _basis(tokens_key, model_args), json_files.read(Path(path) / FILE)
+    then = stored["basis"] if stored else {**now, "the video reader": "stock"}
+    changed = [f"{name} was {then[name]} and is {now[name]}" for name in now if then[name] != now[name]]
+    if not changed:
+        return
+    loaded = load_from_disk(path)
+    if any(Samples(part).has_videos for part in (loaded.values() if isinstance(loaded, dict) else [loaded])):
+        raise DataError(
+            f"tokenized_path {path!r} is stale: {'; '.join(changed)}. Its video tokens would not match the frames. "
+            "Delete it, or give another path."
+        )
+
+
+def restore(path: str, module: dict[str, Any], provenance: Provenance) -> None:
+    if (stored := json_files.read(Path(path) / FILE)) is None:
+        return
+    provenance.load_state_dict(stored)
+    with np.load(Path(path) / IDS) as arrays:
+        provenance.spread = arrays["spread"]
+        for name, dataset in splits(module).items():
+            origins = Origins(provenance.catalog, arrays[f"{name}.ids"], arrays.get(f"{name}.starts"))
+            provenance.remember(dataset, origins, name == "train")

@@ -1,0 +1,107 @@
+"""Follows each row from its file to the dataset that the trainer gets."""
+
+from typing import Any
+
+import numpy as np
+
+from swift_ext.homes import home
+from swift_ext.preprocessing import Preprocessing
+from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.rows.data_files import DataSource, named_if_unreadable
+from trainfeed.rows.notes import OVER_LENGTH, Note
+from trainfeed.rows.origins import ROW, column, has_ids
+from trainfeed.rows.provenance import Provenance
+from trainfeed.rows.traced_map import TracedMap
+from trainfeed.runtime import patching
+from trainfeed.runtime.patching import Original
+
+
+class DatasetHooks:
+    def __init__(self, session: ReadingSession, provenance: Provenance, timeout_s: float) -> None:
+        """`timeout_s` is how long a rank waits for the others."""
+        self._session, self._timeout_s = session, timeout_s
+        self._provenance = provenance
+        self._loading: str | None = None
+
+    def install(self) -> None:
+        patches, preprocessor = self._session.patches, home("preprocessor").RowPreprocessor
+        pipeline, cached = home("sft").SwiftSft, home("cached_datasets")
+        patches.replace(preprocessor, "standard_keys", [*preprocessor.standard_keys, ROW])
+        patches.wrap(preprocessor, "__call__", self._map)
+        for name in ("_load_dataset_path", "_load_repo_dataset"):
+            patches.wrap(home("dataset_loader").DatasetLoader, name, self._load)
+        patches.wrap(cached, "load_from_disk", self._load)
+        patches.wrap(cached, "_select_dataset", self._select)
+        patches.wrap(pipeline, "_save_val_dataset", self._save_without_ids)
+        patches.wrap(
+            pipeline, "_post_process_datasets", lambda original, sft, datasets: original(sft, self._bare(datasets))
+        )
+        patches.wrap(pipeline, "_prepare_dataset", lambda original, sft: self._bare(original(sft)))
+        patches.wrap(pipeline, "_show_dataset", self._show)
+
+    def _tagged(self, dataset: Any) -> Any:
+        if self._loading is None or has_ids(dataset) or not hasattr(dataset, "__len__"):
+            return dataset
+        return self._provenance.tag(dataset, DataSource(self._loading, len(dataset)))
+
+    def _load(self, original: Original, /, *args: object, **kwargs: object) -> Any:
+        self._loading = next(value for value in args if isinstance(value, str))
+        try:
+            with named_if_unreadable(self._loading):
+                return self._tagged(original(*args, **kwargs))
+        finally:
+            self._loading = None
+
+    def _map(self, original: Original, preprocessor: Any, /, dataset: Any, **kwargs: Any) -> Any:
+        dataset = self._tagged(dataset)
+        row_map = Preprocessing(self._session, self._provenance.outbox, preprocessor, kwargs.get("strict", False))
+        if hasattr(dataset, "__len__") and not has_ids(dataset):  # not the run's data
+            return original(preprocessor, dataset, **kwargs)
+        if type(preprocessor).batched_preprocess is not home("preprocessor").RowPreprocessor.batched_preprocess:
+            return self._after_whole_batches(original(preprocessor, dataset, **kwargs), dataset)
+
+        def mapped(afresh: bool) -> Any:
+            options = {**kwargs, "load_from_cache_file": False} if afresh else kwargs
+            with patching.replaced(preprocessor, "batched_preprocess", row_map):
+                return original(preprocessor, dataset, **options)
+
+        def any_rank(is_stale: bool) -> bool:
+            return any(self._session.join(self._timeout_s).joined([is_stale]))
+
+        count = kwargs.get("num_proc")
+        return TracedMap(
+            self._session, row_map, self._provenance, count, "dataset_num_proc", row_map.only_measures, any_rank
+        ).run(dataset, mapped)
+
+    def _after_whole_batches(self, result: Any, dataset: Any) -> Any:
+        """A preprocessor that works across rows, as KTO's does, cannot be given one at a time."""
+        if not has_ids(dataset) or has_ids(result):
+            return result
+        if len(result) == len(dataset):
+            return result.add_column(ROW, column(dataset, ROW).to_numpy())
+        return self._provenance.tag(result, DataSource("a custom preprocessor's output", len(result)))
+
+    def _select(self, original: Original, /, *args: Any) -> Any:
+        kept, whole = original(*args), next(value for value in args if has_ids(value))
+        dropped = np.setdiff1d(column(whole, ROW).to_numpy(), column(kept, ROW).to_numpy())
+        self._provenance.notes += [Note(row, "dropped", OVER_LENGTH) for row in dropped.tolist()]
+        return kept
+
+    def _save_without_ids(self, original: Original, pipeline: Any, /, dataset: Any) -> Any:
+        return original(pipeline, dataset.remove_columns(ROW) if has_ids(dataset) else dataset)
+
+    def _bare(self, datasets: list[Any]) -> list[Any]:
+        return [self._provenance.untag(dataset, training=at == 0) for at, dataset in enumerate(datasets)]
+
+    def _show(self, original: Original, pipeline: Any, /, train: Any, *rest: Any) -> None:
+        """It prints one row. If that is bad, training names it, where this would print a traceback or a wrong cause."""
+        lazy = next((d for d in (train, getattr(train, "dataset", None)) if hasattr(d, "traceback_limit")), None)
+        if lazy is None:
+            original(pipeline, train, *rest)
+            return
+        try:
+            with patching.replaced(lazy, "traceback_limit", 0):
+                original(pipeline, train, *rest)
+        except ValueError as error:
+            if not str(error).startswith("Failed to retrieve"):
+                raise

@@ -1,0 +1,91 @@
+"""ms-swift's datasets and samplers, as the core needs to see them."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
+from transformers import Trainer
+
+from swift_ext.homes import home
+from swift_ext.preprocessing import note_of
+from trainfeed.feed.dealing import Dealing, Recipe
+from trainfeed.feed.framework import Framework, LossKind
+from trainfeed.rows.notes import Note
+from trainfeed.rows.samples import Samples
+from trainfeed.schedule.layout import Layout
+
+
+class SwiftSamples(Samples):
+    """Encodes each row itself: the lazy dataset would hand over another row in place of one that fails."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        super().__init__(dataset)
+        self.packed = hasattr(dataset, "packed_idx")
+        self._rows = dataset.dataset if self.packed else dataset
+        self._is_lazy = isinstance(self._rows, home("dataset_utils").LazyLLMDataset)
+
+    @property
+    def base(self) -> Dataset:
+        return self._rows.dataset if self._is_lazy else self._rows
+
+    def members(self, index: int) -> Sequence[int]:
+        return self.dataset.packed_idx[index] if self.packed else (index,)
+
+    def fetch(self, position: int) -> Any:
+        row = self.base[position]
+        return self._rows.encode_func(row, return_length=True) if self._is_lazy else row
+
+    def excuse(self, row: int | None, error: Exception) -> Note | None:
+        return note_of(row, "skipped", error) if self._is_lazy and not self._rows.strict else None
+
+
+class SwiftFramework(Framework):
+    def samples(self, dataset: Dataset) -> Samples:
+        return SwiftSamples(dataset)
+
+    def loss_kind_of(self, trainer: Trainer) -> LossKind:
+        if self.options.get("rlhf_type") == "grpo":
+            return "groups"
+        is_sft = self.options.get("task_type") == "causal_lm" and not self.options.get("rlhf_type")
+        return "tokens" if is_sft else "samples"
+
+    def dealing(self, loader: DataLoader) -> Dealing | None:
+        shard = home("shard")
+        if not isinstance(loader, shard.DataLoaderShard):
+            return super().dealing(loader)
+        if type(loader.batch_sampler) is shard.BatchSamplerShard:
+            return shard_dealing(loader.batch_sampler, len(loader.dataset))
+        if type(loader.sampler).__name__ == "SequenceParallelSampler":
+            return _sequence_parallel_dealing(loader.sampler, loader.batch_size, loader.drop_last)
+        return None
+
+
+def shard_dealing(sampler: Sampler, size: int) -> Dealing:
+    def order(recipe: Recipe) -> list[int]:
+        shape = recipe.geometry
+        ranks, batch_size = (shape.ranks, shape.batch_size) if shape else (sampler.world_size, sampler.batch_size)
+        whole = copy.copy(sampler)
+        whole.tp_size = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1  # so one rank
+        whole.total_samples, whole.batch_size, whole.drop_last = size // ranks * ranks, batch_size * ranks, False
+        if recipe.seeds:
+            whole.curr_seed += (recipe.seeds.data_seed or 0) - whole.base_seed
+        indices = [index for batch in whole for index in batch]
+        # It leaves out the last rows before it shuffles. With them at the end, the others keep stock's order.
+        return indices + list(range(len(indices), size))
+
+    return Dealing(
+        Layout(size, sampler.world_size, sampler.batch_size, sampler.drop_last, True), sampler.rank, sampler, order
+    )
+
+
+def _sequence_parallel_dealing(sampler: Sampler, batch_size: int, drop_last: bool) -> Dealing:
+    size = len(sampler.dataset)
+
+    def order(recipe: Recipe) -> list[int]:
+        whole = copy.copy(sampler)
+        whole.rank, whole.world_size, whole.total_size = 0, 1, size
+        return list(whole)
+
+    return Dealing(Layout(size, sampler.world_size, batch_size, drop_last, True), sampler.rank, sampler, order)

@@ -1,0 +1,75 @@
+"""Megatron-SWIFT's loaders, timed, and with our builder inside where a row's loss can be switched off."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+
+from torch.utils.data import DataLoader, Sampler
+
+from trainfeed.feed.adoption import failures_of
+from trainfeed.feed.builder import Builder, Slots
+from trainfeed.feed.dealer import Failures, Slot
+from trainfeed.feed.fillers import Batch
+from trainfeed.feed.loader import Taken
+from trainfeed.feed.tags import Tag
+from trainfeed.rows.bad_rows import BadRows
+
+
+class _Sampler:
+    """Passes the stock sampler's batches on, and remembers them until they come back."""
+
+    def __init__(self, stock: Sampler, failures: Failures | None) -> None:
+        """With `failures`, they are passed on as slots for the builder."""
+        self.dealt: deque[list[int]] = deque()
+        self._stock, self._failures = stock, failures
+
+    def __len__(self) -> int:
+        return len(self._stock)
+
+    def __iter__(self) -> Iterator[list[int] | list[Slot]]:
+        for batch in self._stock:
+            if self._failures:
+                yield [Slot(index, "turn", self._failures(index)) for index in batch]
+            else:
+                self.dealt.append(list(batch))
+                yield batch
+
+
+class MegatronFeed:
+    def __init__(self, loader: DataLoader, builder: Builder | None, bad_rows: BadRows, builds: bool) -> None:
+        """With a builder that does not build, the rows are only counted. A stream has none."""
+        self._loader, self._builder, self._builds = loader, builder, builds
+        self._taken = Taken()
+        if builder is None:
+            return
+        self._sampler = _Sampler(loader.batch_sampler, failures_of(builder, bad_rows) if builds else None)
+        # DataLoader refuses plain assignment once it is built.
+        vars(loader).update(batch_sampler=self._sampler)
+        if builds:
+            vars(loader).update(dataset=Slots(len(loader.dataset)), collate_fn=builder)
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self._loader, "set_epoch"):
+            self._loader.set_epoch(epoch)
+
+    def take(self) -> Taken:
+        taken, self._taken = self._taken, Taken()
+        return taken
+
+    def __iter__(self) -> Iterator[Batch]:
+        started = time.perf_counter()
+        for item in self._loader:
+            batch, tag = item if self._builds else (item, self._tag_of(item))
+            self._taken.tags.append(tag)
+            self._taken.waited_s += time.perf_counter() - started
+            yield batch
+            started = time.perf_counter()
+        self._taken.waited_s += time.perf_counter() - started
+
+    def _tag_of(self, batch: Batch) -> Tag:
+        tag = Tag.of_foreign(batch)
+        if self._builder:
+            tag.indices = self._sampler.dealt.popleft()
+            tag.samples = len(tag.indices)
+            tag.rows = [row for index in tag.indices for row in self._builder.ids(index)]
+        return tag

@@ -1,0 +1,82 @@
+"""Counts how often Megatron's own sampler draws each sample. It is the part of a checkpoint that holds the position."""
+
+import numpy as np
+
+from swift_ext.megatron.steps import MegatronPlan
+from trainfeed.feed.builder import Builder
+from trainfeed.feed.tags import Tag
+from trainfeed.rows.notes import Note
+from trainfeed.rows.origins import Ids
+from trainfeed.runtime.json_files import Record
+from trainfeed.runtime.world import World
+from trainfeed.trainer.data_state import DataState
+from trainfeed.trainer.progress import Resumption
+
+SAMPLER = "Megatron's sampler"
+_TOLD_CHANGES = {
+    "samples": "the number of samples",
+    "ranks": "the number of ranks",
+    "batch_size": "the micro batch size",
+    "step_samples": "the global batch size",
+}
+
+
+class Draws:
+    def __init__(self, plan: MegatronPlan, builder: Builder, world: World, consumed: int) -> None:
+        """A collective. `consumed` is the samples of all epochs so far."""
+        self._plan, self._builder, self._world = plan, builder, world
+        self._data = DataState(builder, world)
+        self._times = np.zeros(len(self._data.origins), np.int32)  # in this epoch, on this rank
+        self._starts_epoch = consumed % plan.epoch_samples == 0
+        self._epoch = consumed / plan.epoch_samples
+        self._has_seen_all = self._starts_epoch
+        self.resumption = Resumption(
+            ["The checkpoint does not list its rows, so changes to the data cannot be seen."],
+            starts_epoch=self._starts_epoch,
+        )
+
+    def add(self, tags: list[Tag]) -> None:
+        for tag in tags:
+            np.add.at(self._times, tag.indices, 1)
+
+    def close_epoch(self, reason: str) -> tuple[list[Note], Ids | None]:
+        """A collective. The rows that the ranks did not draw exactly once, and those that must add up, if known."""
+        times = self._world.summed(self._times)
+        has_seen_all, self._has_seen_all = self._has_seen_all, True
+        self._times[:] = 0
+        if not has_seen_all:
+            return [], None
+        notes = []
+        for index in np.flatnonzero(times != 1).tolist():
+            for row in self._builder.ids(index):
+                notes.append(Note(row, "repeated", SAMPLER) if times[index] else Note(row, "dropped", reason))
+        return notes, self._data.origins.ids if times.max() <= 1 else None
+
+    def state_dict(self) -> Record:
+        """A collective."""
+        done = self._world.summed(self._times).astype(np.int64)
+        return {"megatron_plan": self._plan.as_dict(), "lists_all": self._has_seen_all, **self._data.record(done)}
+
+    def load_state_dict(self, state: Record) -> None:
+        old, new, match = state["megatron_plan"], self._plan.as_dict(), self._data.match(state)
+        changes = [
+            f"{label} from {old[key]} to {new[key]}" for key, label in _TOLD_CHANGES.items() if old[key] != new[key]
+        ]
+        if match.done is not None:
+            self.resumption = Resumption([], starts_epoch=self._starts_epoch, is_same_data=match.is_same_data)
+            if not match.is_same_data and old["samples"] == new["samples"]:
+                changes.append("the dataset's rows or their order")
+        is_in_place = int(state["epoch"] or 0) == int(self._epoch) and not self._starts_epoch
+        if match.done is not None and match.is_exact and state["lists_all"] and is_in_place:
+            self._has_seen_all = True
+            self.resumption.done_rows = self._data.rows_in(match.done)
+            if self._world.is_first:  # the ranks' counts are added up
+                self._times[:] = match.done
+        if changes:
+            self.resumption.lines.append(f"Changed since the checkpoint: {'; '.join(changes)}.")
+        if changes and not self._starts_epoch:
+            told = "The ledger will name them." if self._has_seen_all else "Its totals count from here."
+            self.resumption.lines.append(
+                f"Megatron's sampler goes on by count, so in epoch {int(self._epoch) + 1} some rows may be trained "
+                f"twice and others not at all. {told}"
+            )

@@ -1,0 +1,205 @@
+"""Turns the events of Megatron-SWIFT's loop into calls on the lifecycle."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from swift_ext.megatron.batches import MegatronFeed
+from swift_ext.megatron.draws import SAMPLER, Draws
+from swift_ext.megatron.steps import MegatronPlan
+from trainfeed.feed.builder import Builder
+from trainfeed.feed.tags import Tag
+from trainfeed.feed.window import Window
+from trainfeed.monitor import facts
+from trainfeed.runtime import packages
+from trainfeed.runtime.patching import Original, Patches
+from trainfeed.trainer.attachment import FrameworkSession
+from trainfeed.trainer.lifecycle import Lifecycle
+from trainfeed.trainer.progress import Resumption
+
+MegatronTrainer = Any  # its module cannot be imported without CUDA
+RUN_END = "the run ends within this epoch's last global batch"
+
+
+def install(session: FrameworkSession) -> None:
+    settings = session.settings
+    if settings.drop_last is False:
+        settings.refuse(["drop_last"], "Megatron's sampler always drops the remainder")
+    settings.refuse(["tune_loader"], "Megatron-SWIFT sets its own loader defaults")
+    settings.refuse(["linear_patch_embedding"], "Megatron-SWIFT builds the model itself")
+
+    def train(original: Original, trainer: MegatronTrainer, /, train_dataset: Dataset, val_dataset: Dataset) -> object:
+        run = MegatronRun(trainer, train_dataset, session)
+        return run.watch(functools.partial(original, trainer, train_dataset, val_dataset))
+
+    def wrap_train(module: ModuleType) -> None:
+        session.patches.wrap(module.BaseMegatronTrainer, "train", train)
+
+    session.patches.when_imported("swift.megatron.trainers.base", wrap_train)
+
+
+class MegatronRun:
+    def __init__(self, trainer: MegatronTrainer, dataset: Dataset, session: FrameworkSession) -> None:
+        mpu, args = packages.module("megatron.core.parallel_state"), trainer.args
+        self._trainer, self._session, self._world = trainer, session, session.join(args.ddp_timeout)
+        self._device = (
+            torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+        )
+        # The ranks of one model replica all read the same batches.
+        self._counts = not (
+            mpu.get_tensor_model_parallel_rank()
+            or mpu.get_pipeline_model_parallel_rank()
+            or mpu.get_context_parallel_rank()
+        )
+        is_sized = hasattr(dataset, "__len__") and args.rlhf_type not in ("grpo", "gkd")
+        self._masks = is_sized and args.task_type == "causal_lm" and not args.rlhf_type
+        each_epoch = is_sized and args.save_strategy == "epoch"
+        if each_epoch:  # these are whole steps, rounded down, so they would drift
+            args.save_steps = args.eval_steps = None
+        geometry = mpu.get_data_parallel_world_size(), args.micro_batch_size, args.global_batch_size, args.train_iters
+        every = session.settings.save_every_epochs
+        self.plan = MegatronPlan(len(dataset) if is_sized else None, *geometry, args.save_steps, each_epoch, every)
+        self.plan.check()
+
+        provenance = session.framework.provenance
+        self._lifecycle = Lifecycle(session, provenance.catalog, args.output_dir, self._device)
+        self._consumed = trainer.state.consumed_train_samples
+        self._builder = self._new_builder(dataset, training=True) if is_sized else None
+        self._draws: Draws | None = None
+        if self._builder:
+            self._draws = Draws(self.plan, self._builder, self._world, self._consumed)
+            self._lifecycle.track(self._draws, self._builder, provenance.account(self._builder.origins))
+        self._feeds: list[MegatronFeed] = []  # one for each virtual pipeline stage
+        self._evaluation_feeds: list[MegatronFeed] = []
+
+    def _new_builder(self, dataset: Dataset, training: bool) -> Builder:
+        framework = self._session.framework
+        samples = framework.samples(dataset)
+        origins = framework.provenance.origins(samples.base, training)
+        return Builder(self._session, samples, origins, self._trainer.data_collator, True, training)
+
+    def watch(self, train: Callable[[], object]) -> object:
+        def paused(part: str, doing: str, original: Original, /, *args: object, **kwargs: object) -> object:
+            with self._lifecycle.monitor.pause(part, doing):
+                return original(*args, **kwargs)
+
+        with Patches() as patches, self._lifecycle.running():
+            patches.wrap(self._trainer, "_prepare_dataloader", self._adopt)
+            patches.wrap(self._trainer, "call_event", self._event)
+            patches.wrap(self._trainer, "evaluate", functools.partial(paused, "eval_s", "evaluating"))
+            patches.wrap(self._trainer, "save_checkpoint", functools.partial(paused, "save_s", "saving"))
+            return train()
+
+    def _adopt(
+        self, original: Original, /, *args: object, **kwargs: object
+    ) -> tuple[MegatronFeed, DataLoader | MegatronFeed | None]:
+        loader, evaluation = original(*args, **kwargs)
+        bad_rows = self._lifecycle.ledger.bad_rows
+        self._feeds.append(MegatronFeed(loader, self._builder, bad_rows, self._masks))
+        if evaluation is not None and self._masks:
+            evaluation = MegatronFeed(evaluation, self._new_builder(evaluation.dataset, training=False), bad_rows, True)
+            self._evaluation_feeds.append(evaluation)
+        return self._feeds[-1], evaluation
+
+    def _event(self, original: Original, event: str, /, **kwargs: object) -> None:
+        """Before the callbacks, so that their time counts as other and the loggers get our figures."""
+        if handle := getattr(self, f"_{event}", None):
+            handle(**kwargs)
+        original(event, **kwargs)
+
+    def _about(self) -> facts.About:
+        args, account = self._trainer.args, self._lifecycle.account
+        lines = account.describe(self.plan.samples) if account else []
+        lines += self.plan.describe()
+        if not self._masks:
+            lines.append("in this stage ms-swift still swaps a row that fails for another")
+        model = facts.ModelFacts(
+            type=args.model_type,
+            device=self._device.type,
+            attention=getattr(args.attention_backend, "name", args.attention_backend),
+            recomputation=args.recompute_granularity,
+            missing_kernels=facts.missing_kernels(args.model_type or ""),
+        )
+        loader = facts.LoaderFacts(args.dataloader_num_workers, args.dataloader_prefetch_factor)
+        plan = {**self.plan.as_dict(), "text": lines}
+        return facts.About(self._session.framework.name, plan, loader, model, facts.options(vars(args)))
+
+    def _on_train_begin(self) -> None:
+        args, step = self._trainer.args, self._trainer.state.iteration
+        folder = args.mcore_adapter or args.mcore_model
+        checkpoint = Path(folder) if step and folder else None
+        if checkpoint:
+            self._lifecycle.resume(checkpoint)
+        resumption = self._draws.resumption if self._draws else Resumption([])
+        self._lifecycle.begin(step, checkpoint, resumption if step else None, self._about())
+
+    def _on_step_begin(self) -> None:
+        self._lifecycle.begin_step()
+        self._lifecycle.monitor.watchdog.doing = "in a step, fetching or computing"
+
+    def _on_step_end(self) -> None:
+        state, plan, lifecycle = self._trainer.state, self.plan, self._lifecycle
+        taken = [feed.take() for feed in self._feeds]
+        window = lifecycle.exchange(taken[0].tags, sum(part.waited_s for part in taken), self._counts)
+        window.totals = window.totals._replace(build_s=window.totals.build_s * (self._world.size // plan.ranks))
+        before, self._consumed = self._consumed, self._consumed + plan.step_samples
+        lifecycle.monitor.end_fetch(window, is_interleaved=True)
+        lifecycle.end_step(state.iteration, self._epoch)
+        if self._draws is None:
+            lifecycle.admit(window, 1, state.iteration)
+            return
+        self._admit_by_epoch(self._draws, window, before)
+        state.should_save |= plan.saves_at(self._consumed)
+        if plan.saves_each_epoch and plan.crosses(self._consumed, 1) and self._trainer.args.eval_iters > 0:
+            state.should_eval = True
+
+    def _admit_by_epoch(self, draws: Draws, window: Window, consumed: int) -> None:
+        """A step can span the end of an epoch."""
+        plan, tags = self.plan, window.tags
+        while consumed < self._consumed:
+            epoch, done = divmod(consumed, plan.epoch_samples)
+            samples = min(plan.epoch_samples - done, self._consumed - consumed)
+            batches = samples // (plan.ranks * plan.batch_size)
+            own: list[Tag] = tags[:batches]
+            part = window if samples == plan.step_samples else self._lifecycle.exchange(own, 0.0, self._counts)
+            self._lifecycle.admit(part, epoch + 1, self._trainer.state.iteration)
+            draws.add(own if self._counts else [])
+            consumed, tags = consumed + samples, tags[batches:]
+            if done + samples == plan.epoch_samples:
+                self._close_epoch(draws, epoch + 1, SAMPLER)
+
+    @property
+    def _epoch(self) -> float | None:
+        return self._consumed / self.plan.epoch_samples if self.plan.samples else None
+
+    def _close_epoch(self, draws: Draws, epoch: int, reason: str) -> None:
+        step = self._trainer.state.iteration
+        notes, expected = draws.close_epoch(reason)
+        self._lifecycle.note(notes, epoch, step)
+        self._lifecycle.end_epoch(epoch, step, True, expected)
+        self._lifecycle.begin_epoch()
+
+    def _on_eval_end(self) -> None:
+        if not self._evaluation_feeds:
+            return
+        taken = [feed.take() for feed in self._evaluation_feeds]
+        window = self._lifecycle.exchange(taken[0].tags, 0.0, self._counts)
+        self._lifecycle.ledger.record_evaluation(window.notes, window.recovered, self._trainer.state.iteration)
+
+    def _on_log(self, logs: dict[str, float]) -> None:
+        if "grad_norm" in logs:
+            logs.update(self._lifecycle.monitor.clock.averages())
+
+    def _on_save(self, output_dir: str) -> None:
+        self._lifecycle.save(Path(output_dir), self._trainer.state.iteration, self._epoch)
+
+    def _on_train_end(self) -> None:
+        if self._draws:
+            epoch, done = divmod(self._consumed, self.plan.epoch_samples)
+            if done and epoch + 1 == self._trainer.args.num_train_epochs:
+                self._close_epoch(self._draws, epoch + 1, RUN_END)

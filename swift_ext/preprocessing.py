@@ -1,0 +1,77 @@
+"""What ms-swift's templates and preprocessors do to a row, made visible."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from swift_ext.homes import home
+from trainfeed.feed.fillers import IGNORED
+from trainfeed.monitor.facts import video_variables
+from trainfeed.reading import recording
+from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.rows.notes import INVALID, OVER_LENGTH, Action, Note
+from trainfeed.rows.outbox import Outbox
+from trainfeed.rows.row_map import Row, RowMap, columns_of, rows_of
+from trainfeed.rows.verdict import CutsMediaError, judge
+from trainfeed.runtime import patching
+from trainfeed.runtime.patching import Original
+
+
+def note_of(row: int | None, action: Action, error: Exception) -> Note:
+    if isinstance(error, home("template").MaxLengthError):  # raised only under `truncation_strategy: delete`
+        return Note(row, action, OVER_LENGTH, str(error))
+    return judge(row, action, error)
+
+
+class Preprocessing(RowMap):
+    """One of ms-swift's row preprocessors, a row at a time, so that the errors which it would swallow are seen."""
+
+    def __init__(self, session: ReadingSession, outbox: Outbox, preprocessor: Any, strict: bool) -> None:
+        super().__init__(session, outbox)
+        self.preprocessor = preprocessor
+        self.media_root = os.environ.get("ROOT_IMAGE_DIR", "")
+        self.only_measures = isinstance(preprocessor, home("dataset_utils").AddLengthPreprocessor)
+        self.purpose = "count" if self.only_measures else "train"
+        self._strict = strict
+        # qwen-vl-utils' limits shape the tokens, yet are in no cache key of ms-swift's.
+        self._limits = sorted(video_variables().items()) if hasattr(preprocessor, "template") else []
+
+    def excuse(self, row_id: int | None, error: Exception) -> Note | None:
+        return None if self._strict else note_of(row_id, "dropped", error)
+
+    def transform(self, row: Row, row_id: int | None) -> list[Row] | Note:
+        preprocessor = self.preprocessor
+        # In strict mode it logs advice to turn that off.
+        with patching.replaced(home("preprocessor").logger, "warning", lambda *_, **__: None):
+            batch = type(preprocessor).batched_preprocess(
+                preprocessor, columns_of([row]), strict=True, ignore_max_length_error=True
+            )
+        return rows_of(batch) or Note(row_id, "dropped", INVALID, f"{type(preprocessor).__name__} filters it out")
+
+
+def note_cut(original: Original, template: Any, /, input_ids: list[int], *args: object, **kwargs: object) -> Any:
+    """Truncation spares media tokens, but not the markers and timestamps among them, which they need."""
+    result = original(template, input_ids, *args, **kwargs)
+    kept, detail = result[0], f"{len(input_ids):,} tokens, and max_length is {template.max_length:,}"
+    placeholders = set(template.placeholder_tokens)
+    media = [at for at, token in enumerate(input_ids) if token in placeholders]
+    if media and any("video" in name for part in args if isinstance(part, Mapping) for name in part):
+        head, tail = input_ids[: media[-1] + 2], input_ids[max(media[0] - 1, 0) :]
+        is_whole = kept[: len(head)] == head if template.truncation_strategy == "right" else kept[-len(tail) :] == tail
+        if not is_whole:
+            raise CutsMediaError(f"{detail}. Raise it, or use fewer or smaller frames")
+    recording.current().cuts.append(detail)
+    return result
+
+
+def keep_few_logits(original: Original, trainer: Any, /, inputs: Any) -> Any:
+    """To ms-swift a filler, which has no label, starts at position 0. It would then compute every logit."""
+    labels = inputs["labels"]
+    if len(labels) == 1 or labels.dim() != 2:
+        return original(trainer, inputs)
+    fillers = (labels == IGNORED).all(dim=1)
+    inputs["labels"] = labels = labels.clone()
+    labels[:, -1].masked_fill_(fillers, 0)
+    result = original(trainer, inputs)
+    inputs["labels"][:, -1].masked_fill_(fillers, IGNORED)
+    return result

@@ -1,0 +1,1 @@
+"""The commands that work on a config or an environment, and train nothing."""

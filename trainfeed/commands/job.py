@@ -1,0 +1,96 @@
+"""A training config, and what an adapter makes of it."""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import yaml
+from filelock import FileLock
+
+from trainfeed.errors import TrainfeedError
+from trainfeed.feed.fillers import Sample
+from trainfeed.feed.framework import Framework
+from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.schedule.layout import Layout
+from trainfeed.schedule.plan import Plan, TrainingArguments
+from trainfeed.settings import Settings
+
+
+class Described(Protocol):
+    def check(self) -> None: ...
+    def describe(self) -> list[str]: ...
+    def as_dict(self) -> dict[str, Any]: ...
+
+
+@dataclass
+class Job:
+    session: ReadingSession
+    framework: Framework
+    datasets: dict[str, Any]  # "train" first, then any for evaluation
+    read_videos: Callable[[Sample], None] | None  # for a sample whose videos are read only by the collator
+    plan: Callable[[int], Described]  # from the number of ranks
+    reuse_tokens: str | None  # what to set, if training would ignore the tokenized cache
+    from_disk: bool = False  # the tokens were loaded, so no video has been opened yet
+
+
+def trainer_plan(
+    args: TrainingArguments, settings: Settings, samples: int | None, ranks: int, strided: bool = False
+) -> Plan:
+    """The plan that a trainer with these arguments would come to. `samples` is None for a stream."""
+    drop_last = args.dataloader_drop_last if settings.drop_last is None else settings.drop_last
+    layout = None if samples is None else Layout(samples, ranks, args.per_device_train_batch_size, drop_last, strided)
+    return Plan.of(args, layout, layout.batches if layout else None, ranks, settings.save_every_epochs)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_bytes()
+        config = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
+    except OSError as error:
+        raise TrainfeedError(f"Cannot read the config {str(path)!r}: {error.strerror}.") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise TrainfeedError(f"The config {str(path)!r} cannot be parsed: {error}") from None
+    if not isinstance(config, dict):
+        raise TrainfeedError(f"The config {str(path)!r} must be a mapping of training arguments.")
+    return config
+
+
+def framework_of(path: Path) -> Literal["llamafactory", "swift"]:
+    config = read_config(path)
+    if "model_name_or_path" in config:
+        return "llamafactory"
+    if {"model", "mcore_model"} & set(config):
+        return "swift"
+    raise TrainfeedError(
+        f"The config {str(path)!r} has neither model_name_or_path (LLaMA-Factory) nor model (ms-swift)."
+    )
+
+
+@contextlib.contextmanager
+def framework_errors(config: Path) -> Iterator[None]:
+    """Keeps standard output for the result, and turns the framework's tracebacks into a message."""
+    os.environ.update(CUDA_VISIBLE_DEVICES="")
+    for name in ("LLAMAFACTORY_VERBOSITY", "LOG_LEVEL"):
+        os.environ.setdefault(name, "ERROR")
+    try:
+        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+            yield
+    except TrainfeedError:
+        raise
+    except Exception as error:
+        cause = f" ({error.__cause__})" if error.__cause__ else ""
+        raise TrainfeedError(
+            f"The framework cannot load {str(config)!r} or its data: {type(error).__name__}: {error}{cause}"
+        ) from error
+
+
+def one_at_a_time(config: Path, needed: bool) -> contextlib.AbstractContextManager[Any]:
+    """Of a host's processes, the first builds the tokenized cache and the others find it."""
+    name = hashlib.sha256(os.fsencode(f"{Path.home()} {config.resolve()}")).hexdigest()[:16]
+    return FileLock(Path(tempfile.gettempdir()) / f"trainfeed-{name}.lock") if needed else contextlib.nullcontext()

@@ -1,0 +1,79 @@
+"""`trainfeed prepare`: fills the frame cache. Loading the job has already built the framework's tokenized cache."""
+
+import os
+import shutil
+from collections import Counter
+from dataclasses import dataclass
+
+from trainfeed.commands.job import Job
+from trainfeed.commands.survey import survey
+from trainfeed.errors import TrainfeedError
+from trainfeed.reading.frame_cache import FrameCache
+from trainfeed.runtime import console
+from trainfeed.runtime.console import count
+from trainfeed.settings import VideoSettings
+
+_ESTIMATED_FROM = 200
+_JPEG_SHARE = 0.15
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+
+
+@dataclass(frozen=True)
+class Share:
+    """This process's part of the work."""
+
+    rank: int
+    ranks: int
+
+    @classmethod
+    def take(cls) -> "Share":
+        """From torchrun's variables, which are removed: the processes need no process group."""
+        found = {name: os.environ.pop(name, None) for name in _LAUNCHER_VARIABLES}
+        return cls(int(found["RANK"] or 0), int(found["WORLD_SIZE"] or 1))
+
+
+def _estimate(job: Job, video: VideoSettings) -> float:
+    total = 0.0
+    for name, dataset in job.datasets.items():
+        some = range(0, len(dataset), max(len(dataset) // _ESTIMATED_FROM, 1))
+        reads = [read for seen in survey(job, name, some, "count", True, f"Sizing {name}") for read in seen.reads]
+        volumes = {(read.video, read.frames): read.frame_bytes for read in reads}
+        total += sum(volumes.values()) * len(dataset) / max(len(some), 1)
+    return total * (_JPEG_SHARE if video.cache_format == "jpeg" else 1)
+
+
+def prepare(job: Job, share: Share) -> None:
+    console.say(
+        f"Training will tokenize again unless you set {job.reuse_tokens}."
+        if job.reuse_tokens
+        else "The tokenized cache is ready."
+    )
+    video = job.session.settings.video
+    if video is None or video.cache_dir is None:
+        console.say("video_cache_dir is not set, so there is no frame cache to fill.")
+        return
+    cache, needed = FrameCache(video.cache_dir, video.cache_gb * 1e9), _estimate(job, video)
+    try:
+        cache.root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise TrainfeedError(f"Cannot create the frame cache in {video.cache_dir!r}: {error.strerror}.") from None
+    used, free = cache.used_bytes(), shutil.disk_usage(cache.root).free
+    console.say(
+        f"The frames need about {needed / 1e9:.3g} GB. "
+        f"The cache holds {used / 1e9:.3g} of at most {video.cache_gb:g} GB, and {free / 1e9:.0f} GB are free."
+    )
+    if min(needed, cache.limit_bytes) - used > free:
+        raise TrainfeedError("The disk is too small. Lower video_cache_gb, or set video_cache_format: jpeg.")
+    if needed > cache.limit_bytes:
+        console.say("Not all of them will fit. Raise video_cache_gb, or set video_cache_format: jpeg.")
+
+    totals: Counter[str] = Counter()
+    for name, dataset in job.datasets.items():
+        origins = job.framework.provenance.origins(job.framework.samples(dataset).base, name == "train")
+        for seen in survey(job, name, range(share.rank, len(dataset), share.ranks), "fill", True, f"Decoding {name}"):
+            totals.update("cached" if read.cache_hit else "decoded" for read in seen.reads)
+            console.say(*(f"{note.action}: {origins.catalog.describe(note)}" for note in seen.notes if note.bad))
+    console.say(
+        f"{count(totals['decoded'], 'video')} decoded, {totals['cached']:,} already cached. "
+        f"The cache holds {cache.used_bytes() / 1e9:.3g} GB."
+    )

@@ -1,0 +1,83 @@
+"""Builds each sample as training would, in parallel, and keeps only what happened."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from trainfeed.commands.job import Job
+from trainfeed.errors import DataError
+from trainfeed.feed.builder import Builder
+from trainfeed.reading import recording
+from trainfeed.rows.notes import Note
+from trainfeed.rows.verdict import judge
+from trainfeed.runtime import machine
+from trainfeed.schedule.layout import ceil_div
+
+_MAX_CHUNK = 64
+_MAX_WORKERS = 32
+_WORKER_BYTES = 2 << 30
+
+
+@dataclass
+class Seen:
+    notes: list[Note] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    reads: list[recording.Read] = field(default_factory=list)
+
+
+def _tokens(sample: Any) -> int:
+    if not isinstance(sample, Mapping):
+        return sum(map(_tokens, sample))
+    return max((len(ids) for name, ids in sample.items() if name.endswith("input_ids")), default=0)
+
+
+class _Chunks:
+    def __init__(self, job: Job, name: str, samples: Sequence[int], purpose: recording.Purpose, reads: bool) -> None:
+        dataset, training = job.framework.samples(job.datasets[name]), name == "train"
+        origins = job.framework.provenance.origins(dataset.base, training)
+        self._builder = Builder(job.session, dataset, origins, self._collate, True, training)
+        self._samples, self._purpose, self._read_videos = samples, purpose, job.read_videos if reads else None
+        self._size = max(min(len(samples) // 100, _MAX_CHUNK), 1)
+        self._seen = Seen()
+
+    def __len__(self) -> int:
+        return ceil_div(len(self._samples), self._size)
+
+    def _collate(self, samples: list[Any]) -> None:
+        if self._read_videos:
+            self._read_videos(samples[0])
+        self._seen.tokens.append(_tokens(samples[0]))
+
+    def __getitem__(self, chunk: int) -> Seen:
+        self._seen = seen = Seen()
+        for index in self._samples[chunk * self._size : (chunk + 1) * self._size]:
+            with recording.record(self._purpose, share=True) as book:
+                try:
+                    seen.notes += self._builder.try_alone(index).notes
+                except DataError as error:  # it would end the run, so it is worth listing
+                    seen.notes += [judge(row, "skipped", error.__cause__ or error) for row in self._builder.ids(index)]
+            seen.seconds += book.durations.values()
+            seen.reads += book.reads
+        return seen
+
+
+def _as_is(seen: Seen) -> Seen:
+    return seen
+
+
+def survey(
+    job: Job, name: str, samples: Sequence[int], purpose: recording.Purpose, reads: bool, title: str
+) -> Iterator[Seen]:
+    """With `reads`, videos that only the collator would open are opened too."""
+    chunks = _Chunks(job, name, samples, purpose, reads)
+    fitting = machine.free_memory() // job.session.world.local_size // _WORKER_BYTES
+    workers = min(machine.cores_per_rank(job.session.world.local_size), _MAX_WORKERS, fitting, len(chunks))
+    options = {"num_workers": workers, "multiprocessing_context": "fork"} if workers > 1 else {}
+    loader = torch.utils.data.DataLoader(chunks, batch_size=None, collate_fn=_as_is, **options)
+    # Forked before the bar starts its thread.
+    yield from track(iter(loader), title, total=len(chunks), console=Console(stderr=True))

@@ -1,0 +1,106 @@
+"""Trains one tiny job three ways through the framework's stock command line, and shows where the time went."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import yaml
+from rich.console import Console
+from rich.table import Table
+
+from trainfeed.demo.configs import tiny_config, write_rows
+from trainfeed.demo.videos import make_video, repeat_video
+from trainfeed.errors import TrainfeedError
+from trainfeed.runtime import console, json_files, packages
+
+_VIDEOS, _SCENE_S, _SIZE, _FRAMES = 6, 10, (360, 640), 8
+# The first run has only trainfeed's clock in it: the reader and the loader are stock.
+RUNS: dict[str, dict[str, Any]] = {
+    "stock reader": {"video_backend": "stock", "tune_loader": False},
+    "trainfeed": {},
+    "trainfeed, fast": {"video_sampling": "fast"},
+}
+
+
+def pick_framework(asked: str | None) -> str:
+    found = next(
+        (name for name in ([asked] if asked else ["llamafactory", "swift"]) if packages.version_of(name)), None
+    )
+    if found is None:
+        raise TrainfeedError("The demo needs a framework. Run: pip install llamafactory (or ms-swift qwen-vl-utils)")
+    if importlib.util.find_spec("transformers.models.qwen3_vl") is None:
+        raise TrainfeedError("The demo trains Qwen3-VL, which needs transformers 4.57 or later.")
+    return found
+
+
+def train(
+    framework: str, config: dict[str, Any], settings: dict[str, Any], plugin: Path, variables: dict[str, str]
+) -> json_files.Record:
+    """Run the stock command line with trainfeed on, and return the run's summary."""
+    output = Path(config["output_dir"])
+    file, log = output.with_suffix(".yaml"), output.with_suffix(".log")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TRAINFEED_")}
+    environment.update(
+        variables, HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="", HF_DATASETS_CACHE=str(output.parent / "cache")
+    )
+    environment.setdefault("OMP_NUM_THREADS", "1")  # as on a GPU machine, the model leaves the cores to the loader
+    if framework == "llamafactory":
+        config, command = (
+            {**config, "trainfeed": settings or True, "overwrite_output_dir": True},
+            ["llamafactory.cli", "train", str(file)],
+        )
+    else:
+        is_v3 = str(packages.version_of("swift")).startswith("3.")
+        config = {"train_type" if is_v3 and name == "tuner_type" else name: value for name, value in config.items()}
+        environment.update({f"TRAINFEED_{name.upper()}": str(value) for name, value in settings.items()})
+        environment.update(MODELSCOPE_CACHE=environment["HF_DATASETS_CACHE"])
+        command = ["swift.cli.main", "sft", *["--config"] * is_v3, str(file), "--custom_register_path", str(plugin)]
+    file.write_text(yaml.safe_dump(config))
+    with open(log, "w") as lines:
+        failed = subprocess.run(
+            [sys.executable, "-m", *command], env=environment, stdout=lines, stderr=lines
+        ).returncode
+    if failed or not (summary := json_files.read(output / json_files.FOLDER / "summary.json")):
+        raise TrainfeedError(f"The run failed. Its log ends:\n{log.read_text(errors='replace')[-3000:]}")
+    return summary
+
+
+def _make_rows(folder: Path, seconds: int) -> Path:
+    scene, rows = make_video(folder / "scene.mp4", min(seconds, _SCENE_S), _SIZE), []
+    for number in range(_VIDEOS):
+        video = repeat_video(scene, folder / f"video_{number}.mp4", max(seconds // _SCENE_S, 1))
+        turns = [{"role": "user", "content": "<video>What moves?"}, {"role": "assistant", "content": "Six squares."}]
+        rows.append({"messages": turns, "videos": [str(video)]})
+    return write_rows(folder / "rows.jsonl", rows)
+
+
+def run(asked: str | None, kept: Path | None, seconds: int, plugin: Path) -> None:
+    framework = pick_framework(asked)
+    from trainfeed.demo.models import make_model
+
+    if kept and kept.exists() and (not kept.is_dir() or any(kept.iterdir())):
+        raise TrainfeedError(f"{str(kept)!r} is not an empty folder. Give a new one.")
+    table = Table("", "data wait", "compute", "other", "all steps", "loss", title=f"{_VIDEOS} videos of {seconds} s")
+    with nullcontext(kept) if kept else tempfile.TemporaryDirectory(prefix="trainfeed-demo-") as name:
+        folder = Path(name).absolute()
+        console.say("Making a tiny Qwen3-VL and some videos")
+        model = make_model("qwen3vl", folder / "model", real_token_ids=framework == "swift")
+        rows = _make_rows(folder, seconds)
+        for number, (title, settings) in enumerate(RUNS.items()):
+            console.say(f"Training in {framework}: {title}")
+            config = tiny_config(framework, "qwen3vl", model, rows, folder / f"run_{number}")
+            config.update({"video_maxlen": _FRAMES} if framework == "llamafactory" else {}, save_strategy="epoch")
+            limits = {"FPS_MAX_FRAMES": str(_FRAMES), "VIDEO_MIN_TOKEN_NUM": "4", "VIDEO_MAX_TOKEN_NUM": "64"}
+            totals = train(framework, config, settings, plugin, limits)["totals"]
+            state = json.loads((folder / f"run_{number}" / f"checkpoint-{_VIDEOS}" / "trainer_state.json").read_text())
+            times = [f"{totals[part]:.1f} s" for part in ("data_wait_s", "compute_s", "other_s", "wall_s")]
+            table.add_row(title, *times, f"{state['log_history'][-1]['loss']:.3f}")
+    Console().print(table)
+    if kept:
+        console.say(f"Each run's report is in {str(kept / 'run_*' / json_files.FOLDER)!r}.")

@@ -1,0 +1,43 @@
+"""What the core asks of a framework. The defaults suit a plain `transformers.Trainer`."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from torch.utils.data import DataLoader, Dataset
+
+from trainfeed.feed.dealing import Dealing, accelerate_dealing
+from trainfeed.rows.provenance import Provenance
+from trainfeed.rows.samples import Samples
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+# tokens: a sample's loss can be switched off through its labels. samples: it cannot. groups: GRPO and its kin.
+LossKind = Literal["tokens", "samples", "groups"]
+
+
+@dataclass
+class Framework:
+    name: str = "transformers"
+    loss_kind: LossKind | None = None
+    unset: Collection[str] = ()  # the loader arguments that the user left to the framework
+    options: Mapping[str, object] = field(default_factory=dict)  # its own arguments, beside the trainer's
+    provenance: Provenance = field(default_factory=Provenance)
+
+    def samples(self, dataset: Dataset) -> Samples:
+        return Samples(dataset)
+
+    def dealing(self, loader: DataLoader) -> Dealing | None:
+        """How the loader shares rows among ranks, or None if we cannot tell."""
+        return accelerate_dealing(loader)
+
+    def loss_kind_of(self, trainer: "Trainer") -> LossKind:
+        if self.loss_kind:
+            return self.loss_kind
+        if hasattr(trainer, "num_generations"):
+            return "groups"
+        from_trl = {kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}
+        only_sft = not from_trl or ("SFTTrainer" in from_trl and "GKDTrainer" not in from_trl)
+        can_generate = hasattr(trainer.model, "can_generate") and trainer.model.can_generate()
+        return "tokens" if only_sft and can_generate else "samples"

@@ -1,0 +1,48 @@
+"""The tag: all that a worker tells the main process, sent along with each batch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from trainfeed.feed.fillers import IGNORED, Batch
+from trainfeed.reading.recording import Read
+from trainfeed.rows.notes import Note
+
+
+@dataclass
+class Tag:
+    samples: int = 0  # trained for the first time this epoch
+    rows: list[int | None] = field(default_factory=list)  # the ids in those samples; None for a row that has none
+    indices: list[int] = field(default_factory=list)  # the samples whose turn it was, usable or not
+    repeats: int = 0
+    fillers: int = 0
+    tokens: int = 0
+    padded_tokens: int = 0
+    build_s: float = 0.0
+    weightless: bool = False  # nothing in it may carry loss
+    notes: list[Note] = field(default_factory=list)
+    recovered: list[int] = field(default_factory=list)  # rows that had failed before
+    reads: list[Read] = field(default_factory=list)
+
+    def count_tokens(self, batch: Batch) -> None:
+        if not isinstance(batch, Mapping):
+            return
+        for name, ids in batch.items():
+            if str(name).endswith("input_ids") and torch.is_tensor(ids):
+                mask: torch.Tensor = batch.get(name.removesuffix("input_ids") + "attention_mask")
+                has_mask = torch.is_tensor(mask) and mask.shape == ids.shape
+                self.tokens += int(torch.count_nonzero(mask)) if has_mask else ids.numel()
+                self.padded_tokens += ids.numel()
+
+    @classmethod
+    def of_foreign(cls, batch: Batch) -> "Tag":
+        """For a batch that our builder did not make."""
+        from transformers.trainer_pt_utils import find_batch_size
+
+        samples = len(batch) if isinstance(batch, list) else find_batch_size(batch) or 0
+        tag = cls(samples=samples, rows=[None] * samples)
+        tag.count_tokens(batch)
+        labels: torch.Tensor = batch.get("labels") if isinstance(batch, Mapping) else None
+        tag.weightless = torch.is_tensor(labels) and labels.dim() == 2 and not labels.ne(IGNORED).any()
+        return tag

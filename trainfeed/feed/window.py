@@ -1,0 +1,83 @@
+"""One optimizer step's batches, added up over the ranks."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from trainfeed.feed.tags import Tag
+from trainfeed.reading.recording import Read
+from trainfeed.rows.notes import Note
+from trainfeed.rows.totals import checksum
+from trainfeed.runtime.world import World
+
+
+class Sums(NamedTuple):
+    batches: float
+    weighty_batches: float  # those that carry loss
+    samples: float
+    rows: float
+    rows_checksum: float
+    fillers: float
+    tokens: float
+    padded_tokens: float
+    build_s: float
+    news: float  # notes and recovered rows
+    reads: float
+
+    @classmethod
+    def of(cls, tags: list[Tag]) -> "Sums":
+        rows = [row for tag in tags for row in tag.rows]
+        return cls(
+            batches=len(tags),
+            weighty_batches=sum(not tag.weightless for tag in tags),
+            samples=sum(tag.samples for tag in tags),
+            rows=len(rows),
+            rows_checksum=checksum([row for row in rows if row is not None]),
+            fillers=sum(tag.fillers for tag in tags),
+            tokens=sum(tag.tokens for tag in tags),
+            padded_tokens=sum(tag.padded_tokens for tag in tags),
+            build_s=sum(tag.build_s for tag in tags),
+            news=sum(len(tag.notes) + len(tag.recovered) for tag in tags),
+            reads=sum(len(tag.reads) for tag in tags),
+        )
+
+
+@dataclass
+class Window:
+    tags: list[Tag]  # this rank's
+    waits: list[float]  # seconds, by rank
+    by_rank: list[Sums]
+    totals: Sums
+    notes: list[Note]
+    recovered: list[int]
+    reads: list[Read]  # every rank's, on rank 0
+
+    @classmethod
+    def exchange(cls, world: World, tags: list[Tag], waited_s: float, counts: bool, with_reads: bool) -> "Window":
+        """A collective. Of the ranks that hold the same batches, as under tensor parallelism, only one `counts`."""
+        own = tags if counts else []
+        waits, *columns = world.numbers([waited_s, *Sums.of(own)])
+        totals = Sums(*map(sum, columns))
+        window = cls(tags, waits, [Sums(*row) for row in zip(*columns, strict=True)], totals, [], [], [])
+        if totals.news:
+            for notes, recovered in world.joined([(tag.notes, tag.recovered) for tag in own]):
+                window.notes += notes
+                window.recovered += recovered
+        if totals.reads and with_reads:
+            window.reads = world.joined_on_first([read for tag in own for read in tag.reads])
+        return window
+
+    @property
+    def is_weightless(self) -> bool:
+        """Whether the whole step is fillers."""
+        return not self.totals.weighty_batches
+
+    @property
+    def batch_scale(self) -> float:
+        """Restores a mean over batches, of which some carry no loss."""
+        return self.totals.batches / max(self.totals.weighty_batches, 1)
+
+    @property
+    def rank_scale(self) -> float:
+        """The same for a mean over ranks."""
+        counting = sum(sums.batches > 0 for sums in self.by_rank)
+        return counting / max(sum(sums.weighty_batches > 0 for sums in self.by_rank), 1)

@@ -1,1 +1,0 @@
-"""Joins the schedule and the monitor to a `transformers.Trainer`."""

@@ -1,1 +1,0 @@
-"""`trainfeed check` and `trainfeed prepare`: a run's data, without its model."""

@@ -1,0 +1,1 @@
+"""Video as a run reads it: under its settings, through the frame cache, and from inside other libraries."""

@@ -1,0 +1,67 @@
+"""What happens to videos and tokens while a batch is built or a row is mapped, and whether pixels are needed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trainfeed.errors import VideoError
+from trainfeed.video.convert import Pixels
+
+# count: only shapes are needed, so nothing is decoded. fill: the same, but the frame cache is filled.
+Purpose = Literal["train", "count", "fill"]
+
+
+@dataclass
+class Read:
+    """One line of videos.jsonl."""
+
+    video: str
+    codec: str
+    duration_s: float
+    height: int
+    width: int
+    frames: int
+    frame_bytes: int
+    open_s: float
+    decode_s: float = 0.0
+    resize_s: float = 0.0
+    cache_hit: bool = False
+    backend: str | None = None
+    fast_share: float = 1.0  # of this decoding, what `video_sampling: fast` would still need
+
+
+@dataclass
+class Recording:
+    """The frameworks' code lies between us and the reader, so this is how the two tell each other things."""
+
+    purpose: Purpose = "train"
+    reads: list[Read] = field(default_factory=list)
+    durations: dict[str, float] = field(default_factory=dict)  # seconds, by video
+    damaged: dict[str, int] = field(default_factory=dict)  # frames lost, by video
+    hdr: dict[str, str] = field(default_factory=dict)  # "HLG" or "PQ", by video
+    cuts: list[str] = field(default_factory=list)  # how a length limit shortened the row
+    # By video. Finding the row at fault reads each video again, and a second timeout would cost as much as the first.
+    failures: dict[str, VideoError] = field(default_factory=dict)
+    shared: dict[str, Pixels] | None = None  # decoded frames, kept while both halves of a pair are built
+
+
+_current: ContextVar[Recording] = ContextVar("recording")
+
+
+def current() -> Recording:
+    """Outside `record`, one that nobody reads."""
+    return _current.get(None) or Recording()
+
+
+@contextmanager
+def record(purpose: Purpose = "train", share: bool = False) -> Iterator[Recording]:
+    """With `share`, the same frames of the same video are decoded only once."""
+    recording = Recording(purpose, shared={} if share else None)
+    token = _current.set(recording)
+    try:
+        yield recording
+    finally:
+        _current.reset(token)
+        recording.shared = None

@@ -1,0 +1,1 @@
+"""What is made of a run's measurements: the findings, the summary, the page and comparisons."""

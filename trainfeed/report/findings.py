@@ -1,0 +1,80 @@
+"""Every rule's findings, ranked by cost, and the verdict that they come to."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from trainfeed.report import data_rules, model_rules
+from trainfeed.report.evidence import LEAST_SHARE, Evidence, Finding
+from trainfeed.rows.notes import ASKED_FOR
+from trainfeed.runtime.console import count, seconds
+from trainfeed.runtime.json_files import Record
+
+_LONG_MAP_S = 60
+_FULL_SWAP, _SWAPPING_MB_S = 0.9, 10
+
+
+def _pauses(seen: Evidence) -> Iterator[Finding]:
+    for cause, part, noun in (("saves", "save_s", "save"), ("evaluations", "eval_s", "evaluation")):
+        cost, number = seen.total(part), seen.digest.steady.counts[part]
+        if number > 1 and seen.matters(cost):
+            evidence = f"{count(number, noun)} in {count(seen.digest.steady.lines, 'step')} took {seconds(cost)}."
+            title = f"{cause.capitalize()} are too frequent"
+            yield seen.finding(cause, title, cost, [evidence], [f"To spend less, {seen.spell(cause)}."])
+
+
+def _long_map(seen: Evidence) -> Iterator[Finding]:
+    cost = seen.number("phases", "dataset_map")
+    # It is paid once, so it is weighed against the whole planned run.
+    planned = (seen.digest.steady.mean("wall_s") or 0) * seen.number("plan", "total_steps")
+    if cost >= _LONG_MAP_S and (share := cost / (cost + planned)) >= LEAST_SHARE:
+        evidence, advice = f"It took {seconds(cost)} before the first step.", f"To shorten it, {seen.spell('map')}."
+        yield Finding("dataset_map", "The dataset map is long", round(cost, 3), round(share, 4), [evidence], [advice])
+
+
+def _swap(seen: Evidence) -> Iterator[Finding]:
+    resources = seen.digest.resources
+    used, total = resources.peaks.get("swap_gib", 0), resources.peaks.get("swap_total_gib", 0)
+    rate = resources.mean("swap_mb_s") or 0
+    if total and (used >= _FULL_SWAP * total or rate >= _SWAPPING_MB_S):
+        evidence = [f"{used:.1f} of {total:.1f} GiB of swap are used, and {rate:.0f} MB/s are read back."]
+        advice = [f"Free memory on the node, or lower {seen.spell('prefetch', 'N')} or {seen.spell('workers', 'N')}."]
+        cost = seen.wall_s * (resources.mean("iowait") or 0) / 100
+        yield seen.finding("swap", "The node is short of memory", cost, evidence, advice, estimated=True)
+
+
+def _lost_rows(seen: Evidence) -> Iterator[Finding]:
+    if lost := seen.digest.lost_rows():
+        evidence = [
+            f"{number:,} {action}: {reason}."
+            for (action, reason), number in seen.digest.rows.most_common()
+            if action in ("dropped", "skipped") and reason not in ASKED_FOR
+        ]
+        advice = ["rows.jsonl names each one. `trainfeed check CONFIG` finds them before a run."]
+        yield seen.finding("rows_lost", f"An epoch misses {count(lost, 'row')}", 0, evidence, advice)
+
+
+def find(seen: Evidence) -> list[Finding]:
+    rules = (data_rules.waiting, model_rules.on_the_gpu, _pauses, _long_map, _swap, _lost_rows)
+    return sorted((finding for rule in rules for finding in rule(seen)), key=lambda finding: -finding.share)
+
+
+def verdict(seen: Evidence, found: list[Finding]) -> Record:
+    """The first finding that costs time, or else the part of the step that takes the most."""
+    if not seen.digest.steady.lines:
+        return {"cause": "unknown", "text": "Too few steps were timed to say where the time goes."}
+    if found and (first := found[0]).share >= LEAST_SHARE:
+        return {
+            "cause": first.cause,
+            "text": f"{first.title}: {'about ' * first.estimated}{first.share:.0%} of the time.",
+        }
+    shares = {part: seen.share(seen.total(f"{part}_s")) for part in ("compute", "data_wait", "other")}
+    if shares["compute"] < max(shares.values()):
+        return {"cause": "unknown", "text": f"No cause stands out in {seconds(seen.wall_s)} of steps."}
+    parts = [part for part in ("forward", "backward", "optimizer") if seen.total(f"{part}_s")]
+    split = ", ".join(f"{part} {seen.share(seen.total(f'{part}_s')):.0%}" for part in parts)
+    text = f"The model sets the pace: compute takes {shares['compute']:.0%} of the time" + f" ({split})" * bool(split)
+    return {"cause": "compute", "text": f"{text}, and waiting for data {shares['data_wait']:.0%}."}
+
+
+def as_records(found: list[Finding]) -> list[Record]:
+    return [dataclasses.asdict(finding) for finding in found]

@@ -1,0 +1,68 @@
+"""report.html: a summary as one page, with its charts drawn inline."""
+
+import math
+from pathlib import Path
+
+import jinja2
+
+from trainfeed.runtime import console, json_files
+from trainfeed.runtime.json_files import Record
+
+PAGE = "report.html"
+_RESOURCES = {
+    "gpu_use": ("GPU use", "%"),
+    "gpu_memory_gib": ("GPU memory", "GiB"),
+    "gpu_power_w": ("GPU power", "W"),
+    "cpu_idle": ("CPU idle", "%"),
+    "iowait": ("CPU iowait", "%"),
+    "memory_free_gib": ("Free memory", "GiB"),
+    "swap_gib": ("Swap used", "GiB"),
+    "disk_read_mb_s": ("Disk reads", "MB/s"),
+}
+
+
+def _axis_top(peak: float) -> float:
+    """The next round number."""
+    if peak <= 0:
+        return 1.0
+    unit = 10.0 ** math.floor(math.log10(peak))
+    return next(step * unit for step in (1, 1.2, 1.6, 2, 3, 4, 6, 8, 10) if step * unit >= peak * (1 - 1e-9))
+
+
+def _lines(summary: Record) -> list[Record]:
+    """One small chart for each resource that was sampled, in a box of 100 by 100."""
+    points, charts = summary["series"]["resources"], []
+    for name, (title, unit) in _RESOURCES.items():
+        if name in summary["resources"]:
+            top = 100 if unit == "%" else _axis_top(summary["resources"][name]["peak"])
+            path = [
+                f"{100 * at / max(len(points) - 1, 1):.1f},{100 - 100 * point[name] / top:.1f}"
+                for at, point in enumerate(points)
+                if name in point
+            ]
+            charts.append(
+                {"title": title, "unit": unit, "top": top, "path": " ".join(path), **summary["resources"][name]}
+            )
+    return charts
+
+
+def render(summary: Record) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("trainfeed.report", ""),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.ChainableUndefined,
+    )
+    environment.filters.update(
+        seconds=console.seconds, plain=console.plain, percent="{:.0%}".format, commas="{:,}".format
+    )
+    walls = [step["data_wait_s"] + step["compute_s"] + step["other_s"] for step in summary["series"]["steps"]]
+    # The first step pays for workers and kernels, and would flatten the others.
+    top = _axis_top(max(walls[1:] or walls, default=0))
+    return environment.get_template("report.html.j2").render(run=summary, top=top, lines=_lines(summary))
+
+
+def write(folder: Path, summary: Record) -> None:
+    json_files.write(folder / "summary.json", summary)
+    json_files.write_text(folder / PAGE, [render(summary)])

@@ -1,0 +1,51 @@
+"""Where the rows of the training files went before the first step."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainfeed.rows.notes import Note
+from trainfeed.rows.origins import Ids
+from trainfeed.runtime.console import count
+
+
+@dataclass
+class Account:
+    """in_files = kept + the dropped, by note or as asked for. An epoch holds kept + repeats + pieces."""
+
+    in_files: int
+    kept: int
+    notes: list[Note]
+    dropped_by_note: dict[str, int]  # by reason
+    asked_for: dict[str, Ids]  # the rows that the user chose not to train, by reason
+    repeats: int  # further copies, from oversampling
+    pieces: int  # further parts of rows that were split over several samples
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        return dict(Counter(self.dropped_by_note) + Counter({why: len(ids) for why, ids in self.asked_for.items()}))
+
+    @property
+    def chosen(self) -> int:
+        """The rows that the user wants trained."""
+        return self.kept + sum(self.dropped_by_note.values())
+
+    def asked_for_runs(self) -> Iterator[tuple[str, int, int]]:
+        """As a reason, a first id and a length: `max_samples` can leave out millions of rows."""
+        for reason, ids in self.asked_for.items():
+            for run in np.split(ids, np.flatnonzero(np.diff(ids) != 1) + 1):
+                if len(run):
+                    yield reason, int(run[0]), len(run)
+
+    def describe(self, samples: int | None) -> list[str]:
+        lines = [f"{count(self.in_files, 'row')} in the files"]
+        lines += [f"  {number:,} dropped: {reason}" for reason, number in self.dropped.items()]
+        if cut := sum(note.action == "cut" for note in self.notes):
+            lines.append(f"  {cut:,} cut to the length limit")
+        if self.repeats:
+            lines.append(f"  {count(self.repeats, 'repeat')} from oversampling")
+        is_packed = samples is not None and samples != self.kept + self.repeats
+        lines.append(f"{count(self.kept, 'row')} to train on" + (f", in {samples:,} samples" if is_packed else ""))
+        return lines

@@ -1,0 +1,73 @@
+"""Which rows cannot be used, and until when. Every rank keeps the same list."""
+
+import math
+from collections.abc import Iterable
+
+from trainfeed.errors import DataError
+from trainfeed.rows.notes import LOSING, Note
+from trainfeed.rows.origins import Catalog
+from trainfeed.runtime.console import count, plain
+from trainfeed.runtime.json_files import Record
+
+_LISTED = 20
+_LEAST_STREAM_ROWS = 1000  # so that a stream's first bad rows do not end the run
+
+
+class BadRows:
+    """A row is listed from when it fails until it next trains."""
+
+    def __init__(self, catalog: Catalog, max_bad_rows: int | None) -> None:
+        self.chosen: int | None = None  # the rows that the user wants trained; unknown for a stream
+        self.streamed = 0
+        self._catalog = catalog
+        self._max_bad_rows = max_bad_rows
+        self._failures: dict[int, Note] = {}  # the latest of each row, whether or not it counts
+        self._counted: dict[str, str] = {}  # what to say of each row that counts toward the limit
+
+    def __len__(self) -> int:
+        return len(self._counted)
+
+    @property
+    def limit(self) -> int:
+        if self._max_bad_rows is not None:
+            return self._max_bad_rows
+        return math.ceil((self.chosen or max(self.streamed, _LEAST_STREAM_ROWS)) / 100)
+
+    @property
+    def has_failures(self) -> bool:
+        return bool(self._failures)
+
+    def add(self, notes: Iterable[Note]) -> None:
+        for note in notes:
+            if note.action == "skipped" and note.row is not None:
+                self._failures[note.row] = note
+            if note.bad and note.action in LOSING:
+                text = self._catalog.describe(note)
+                self._counted[text if note.row is None else str(note.row)] = text
+
+    def remove(self, rows: Iterable[int]) -> None:
+        for row in rows:
+            self._failures.pop(row, None)
+            self._counted.pop(str(row), None)
+
+    def failures_of(self, rows: Iterable[int]) -> tuple[Note, ...]:
+        return tuple(self._failures[row] for row in rows if row in self._failures)
+
+    def check(self) -> None:
+        if len(self) > self.limit:
+            listed = [f"  {plain(text)}" for text in list(self._counted.values())[:_LISTED]]
+            raise DataError(
+                f"{count(len(self), 'row')} cannot be used, and max_bad_rows is {self.limit}. Mend or remove them "
+                "(`trainfeed check CONFIG` finds them all), or raise max_bad_rows. They are in trainfeed/rows.jsonl "
+                "in the output folder:\n" + "\n".join(listed)
+            )
+
+    def state_dict(self) -> Record:
+        return {"bad_rows": dict(self._counted)}
+
+    def load_state_dict(self, state: Record) -> None:
+        """Each row is tried again: its file may have been mended while the run was down."""
+        for key, text in state["bad_rows"].items():
+            self._counted[key] = text
+            if key.isdecimal():
+                self._failures[int(key)] = Note(int(key), "skipped", "bad before the resume", bad=True)

@@ -1,0 +1,185 @@
+"""The function that a dataset map calls, in whichever process it runs."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from trainfeed.errors import VideoError
+from trainfeed.reading import recording
+from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.reading.recording import Purpose, Read
+from trainfeed.rows.notes import Note, excerpt_of, take_notes
+from trainfeed.rows.origins import ROW
+from trainfeed.rows.outbox import Outbox
+from trainfeed.runtime.heartbeat import Activity
+from trainfeed.settings import Settings
+
+Row = dict[str, Any]
+Columns = dict[str, list[Any]]
+RowIds = list[int | None]  # a stream's rows have none
+# The column of a `MapRecord`, as JSON on one row that survived. In the table, it is cached with the result.
+RECORD = "trainfeed_record"
+_BEAT_S = 0.05
+
+
+class RowFailure(Exception):
+    """Its arguments are the row's id and the cause. Only the main process can name the row."""
+
+
+@dataclass
+class Outcome:
+    samples: list[Row] = field(default_factory=list)  # each with ROW
+    notes: list[Note] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)  # each video's length
+    reads: list[Read] = field(default_factory=list)
+
+
+@dataclass
+class MapRecord:
+    """What happened to some rows of a map, and what that rested on."""
+
+    notes: list[Note]
+    seconds: list[float]
+    sizes: dict[str, list[int]]  # of each video, in each place where it may be
+    session: str
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "MapRecord":
+        fields = json.loads(text)
+        return cls(**{**fields, "notes": [Note(**note) for note in fields["notes"]]})
+
+
+def rows_of(batch: Mapping[str, Any]) -> list[Row]:
+    columns = {name: batch[name] for name in batch}
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def columns_of(rows: list[Row]) -> Columns:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
+def _verdict_settings(settings: Settings) -> tuple[object, ...]:
+    """Those that decide whether a row can be used."""
+    return (settings.max_lost_frames,)
+
+
+class RowMap:
+    """Subclasses implement `transform`, or `run` where rows depend on each other.
+
+    Its pickle is part of the `datasets` cache key, so it holds what shapes the result, and no session.
+    """
+
+    purpose: Purpose = "count"
+    media_root = ""  # where a video may also be looked for
+
+    def __init__(self, session: ReadingSession, outbox: Outbox) -> None:
+        self._basis = session.tokens_key, _verdict_settings(session.settings)
+        self._outbox = outbox
+        self._unsent = Outcome()
+        self._columns: list[str] = []
+        self._last_beat = 0.0
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_unsent": Outcome(), "_columns": [], "_last_beat": 0.0}
+
+    def transform(self, row: Row, row_id: int | None) -> list[Row] | Note:
+        """The samples that a row becomes, or why it becomes none."""
+        raise NotImplementedError
+
+    def excuse(self, row_id: int | None, error: Exception) -> Note | None:
+        """None if the error must end the run."""
+        raise NotImplementedError
+
+    def run(self, rows: list[Row], ids: RowIds) -> Outcome:
+        outcome = Outcome()
+        failures: dict[str, VideoError] = {}  # rows that ask about one video often come together
+        for row, row_id in zip(rows, ids, strict=True):
+            excerpt = excerpt_of(row) if row_id is None else None
+            self.beat(ids, row_id)
+            with recording.record(self.purpose, share=True) as record:
+                record.failures = failures
+                result = self._transformed(row, row_id)
+            if isinstance(result, Note):
+                notes = [result]
+            else:
+                notes = take_notes(row_id, record)
+                outcome.samples += [{**sample, ROW: row_id} for sample in result]
+            outcome.notes += [dataclasses.replace(note, excerpt=excerpt) for note in notes]
+            outcome.seconds.update(record.durations)
+            if self.purpose == "train":
+                outcome.reads += record.reads
+        return outcome
+
+    def beat(self, ids: RowIds, row_id: int | None) -> None:
+        """Say which rows this worker holds, in case it is killed."""
+        session = ReadingSession.current()
+        if session.map_workers and (row_id == ids[0] or time.monotonic() - self._last_beat > _BEAT_S):
+            self._last_beat = time.monotonic()
+            memory = psutil.Process().memory_info().rss
+            session.heartbeat.begin(
+                Activity(first_row=ids[0], last_row=ids[-1], row=row_id, row_count=len(ids), memory=memory)
+            )
+
+    def _transformed(self, row: Row, row_id: int | None) -> list[Row] | Note:
+        try:
+            return self.transform(row, row_id)
+        except Exception as error:
+            if (note := self.excuse(row_id, error)) is None:
+                raise RowFailure(row_id, repr(error)) from error
+            return note
+
+    def outcome_of(self, batch: Mapping[str, Any]) -> Outcome:
+        rows = rows_of(batch)
+        return self.run(rows, [row.pop(ROW, None) for row in rows])
+
+    def __call__(self, batch: Mapping[str, Any], **_: object) -> Columns:
+        outcome = self.outcome_of(batch)
+        ReadingSession.current().heartbeat.begin()
+        samples = columns_of(outcome.samples)
+        if ROW in batch:
+            self._attach_record(outcome, samples)
+        else:  # a stream, mapped while it trains
+            samples.pop(ROW, None)
+            self._outbox.notes += outcome.notes
+            self._outbox.reads += outcome.reads
+        self._columns = list(samples) or self._columns
+        return samples or {name: [] for name in self._columns or [ROW]}
+
+    def _attach_record(self, outcome: Outcome, samples: Columns) -> None:
+        unsent = self._unsent
+        unsent.notes += outcome.notes
+        unsent.seconds.update(outcome.seconds)
+        if not samples:
+            return
+        videos = [*unsent.seconds, *(note.media for note in unsent.notes if note.media)]
+        sizes = {video: self._sizes(video) for video in videos}
+        record = MapRecord(unsent.notes, list(unsent.seconds.values()), sizes, ReadingSession.current().id)
+        samples[RECORD] = [record.to_json()] + [""] * (len(outcome.samples) - 1)
+        self._unsent = Outcome()
+
+    def is_stale(self, record: MapRecord) -> bool:
+        """Whether a row of a cached batch might fare otherwise now."""
+        if record.session == ReadingSession.current().id:
+            return False
+        if any(note.fault == "passing" for note in record.notes):
+            return True
+        return any(self._sizes(video) != sizes for video, sizes in record.sizes.items())
+
+    def _sizes(self, video: str) -> list[int]:
+        """Not the change times, which differ between each node's copy of the data."""
+        sizes = []
+        for path in dict.fromkeys([video, os.path.join(self.media_root, video)]):
+            with contextlib.suppress(OSError, ValueError):
+                sizes.append(os.stat(path).st_size)
+        return sizes

@@ -1,0 +1,85 @@
+"""A dataset as the batch builder sees it: samples, each made of rows. Adapters override what their framework hides."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trainfeed.rows.notes import Note
+from trainfeed.rows.origins import Origins
+from trainfeed.rows.verdict import is_a_bad_row, judge
+
+if TYPE_CHECKING:
+    import datasets
+
+_MEDIA = ("images", "videos", "audios")
+
+
+class Samples:
+    packed = False
+
+    def __init__(self, dataset: "datasets.Dataset") -> None:
+        self.dataset = dataset
+
+    @property
+    def base(self) -> "datasets.Dataset":
+        """The dataset that holds the rows, under any lazy encoding or packing."""
+        return self.dataset
+
+    def members(self, index: int) -> Sequence[int]:
+        """The positions in `base` that make up a sample."""
+        return (index,)
+
+    def origins(self, of_base: Origins) -> Origins:
+        """The rows in each sample, from those in each row of `base`."""
+        if not self.packed:
+            return of_base
+        packs = [self.rows(index, of_base) for index in range(len(self.dataset))]
+        ids = np.array([row for pack in packs for row in pack], np.int64)
+        return Origins(of_base.catalog, ids, np.cumsum([0, *map(len, packs)]))
+
+    def rows(self, index: int, of_base: Origins) -> list[int]:
+        return [row for position in self.members(index) for row in of_base.of(position)]
+
+    def fetch(self, position: int) -> Any:
+        return self.dataset[position]
+
+    def excuse(self, row: int | None, error: Exception) -> Note | None:
+        """A note if the row may be skipped for this error; None if the error must end the run."""
+        return judge(row, "skipped", error) if is_a_bad_row(error) else None
+
+    @functools.cached_property
+    def _media(self) -> "datasets.Dataset":
+        """The media columns that hold anything."""
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        def is_used(name: str) -> bool:
+            values = self.base.data.column(name)
+            with contextlib.suppress(pa.ArrowException):
+                return bool(pc.max(pc.list_value_length(values)).as_py())
+            return bool(values.null_count < len(values))
+
+        names = [name for name in _MEDIA if name in self.base.column_names and is_used(name)]
+        return self.base.select_columns(names).with_format("arrow") if names else None
+
+    @property
+    def has_media(self) -> bool:
+        return hasattr(self.base, "select_columns") and self._media is not None
+
+    @property
+    def has_videos(self) -> bool:
+        return self.has_media and "videos" in self._media.column_names
+
+    def modality(self, index: int) -> tuple[str, ...]:
+        if not self.has_media:
+            return ()
+        table = self._media[list(self.members(index))]
+        return tuple(name for name in table.column_names if any(table[name].to_pylist()))
+
+    def videos(self, position: int) -> list[object]:
+        if not self.has_videos:
+            return []
+        return list(self._media[position]["videos"][0].as_py() or [])

@@ -1,0 +1,56 @@
+"""What trainfeed prints."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+from trainfeed.runtime.world import World
+
+P = ParamSpec("P")
+S = TypeVar("S")
+
+
+def plain(text: str) -> str:
+    """Escape control characters, so that a file name or a prompt cannot drive the terminal or forge a line."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def say(*lines: str, every_rank: bool = False) -> None:
+    if lines and (every_rank or World.of_launcher().is_first):
+        with contextlib.suppress(OSError, UnicodeError):
+            print("".join(f"[trainfeed] {plain(line)}\n" for line in lines), end="", file=sys.stderr, flush=True)
+
+
+def never_fatal(method: Callable[Concatenate[S, P], None]) -> Callable[Concatenate[S, P], None]:
+    """For monitoring, which must not end a run. Each object tells of each method's first failure.
+
+    Never use it around a collective: the ranks would fall out of step.
+    """
+
+    @functools.wraps(method)
+    def guarded(self: S, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            method(self, *args, **kwargs)
+        except Exception as error:
+            told = vars(self).setdefault("_told_failures", set())
+            if method not in told:
+                told.add(method)
+                say(f"Monitoring failed in {method.__qualname__}, and training goes on: {error!r}", every_rank=True)
+
+    return guarded
+
+
+def count(number: int, noun: str) -> str:
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}{'es' if noun.endswith('tch') else 's'}"
+
+
+def seconds(value: float) -> str:
+    if value >= 5400:
+        return f"{value / 3600:.1f} h"
+    if value >= 120:
+        return f"{value / 60:.0f} min"
+    return f"{value:.1f} s" if value >= 1 else f"{value * 1000:.0f} ms"

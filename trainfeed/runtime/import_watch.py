@@ -1,0 +1,55 @@
+"""Calls back once a module has been imported, without importing it."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+class ImportWatch:
+    """A finder that finds nothing itself. It has the usual finders look, and follows their loader."""
+
+    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+        self.name = name
+        self.callback = callback
+        self._is_searching = False
+
+    def start(self) -> None:
+        if self.name in sys.modules:
+            self.callback(sys.modules[self.name])
+        else:
+            sys.meta_path = [self, *sys.meta_path]
+
+    def cancel(self) -> None:
+        # A new list, because an import in another thread may be walking the old one.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != self.name or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _FollowedLoader(spec, spec.loader, self)  # type: ignore[assignment]
+        return spec
+
+
+class _FollowedLoader:
+    def __init__(self, spec: ModuleSpec, loader: Loader, watch: ImportWatch) -> None:
+        self._spec = spec
+        self._loader = loader
+        self._watch = watch
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._loader
+        self._loader.exec_module(module)
+        self._watch.cancel()
+        self._watch.callback(module)

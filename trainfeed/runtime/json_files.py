@@ -1,0 +1,89 @@
+"""The files of a run: JSON documents and JSON lines, each with a format version."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from trainfeed.errors import TrainfeedError
+from trainfeed.runtime.console import never_fatal
+
+FORMAT_VERSION = 1
+FOLDER = "trainfeed"
+Record = dict[str, Any]  # a JSON object
+
+
+def write_text(path: Path, text: Iterable[str]) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    part = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with open(part, "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(text)
+        os.replace(part, path)
+    finally:
+        part.unlink(missing_ok=True)
+
+
+def _encoded(record: Record, indent: int | None = None) -> str:
+    versioned = {"format_version": FORMAT_VERSION, **record}
+    return json.dumps(versioned, ensure_ascii=False, indent=indent, default=str) + "\n"
+
+
+def _checked(record: object, path: Path) -> Record:
+    if not isinstance(record, dict) or not isinstance(version := record.get("format_version"), int):
+        raise ValueError("it has no format_version")
+    if version > FORMAT_VERSION:
+        raise TrainfeedError(f"{str(path)!r} has format {version}, from a newer trainfeed. Upgrade trainfeed.")
+    return record
+
+
+def write(path: Path, document: Record) -> None:
+    write_text(path, [_encoded(document, 1)])
+
+
+def read(path: Path) -> Record | None:
+    """None if there is no such file."""
+    try:
+        return _checked(json.loads(path.read_bytes()), path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError as error:
+        raise TrainfeedError(f"{str(path)!r} is damaged ({error}). Restore it or delete it.") from None
+
+
+class Log:
+    """A file of JSON lines."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._read_up_to = 0
+
+    @never_fatal
+    def restart(self, keep_to_step: int, earlier: Path | None = None) -> None:
+        """Keep the lines of steps 1 to `keep_to_step`, taking them from the folder of an earlier run if given."""
+        source = earlier / self.path.name if earlier and (earlier / self.path.name).exists() else self.path
+        kept = Log(source).new_lines() if keep_to_step else ()
+        write_text(self.path, (_encoded(line) for line in kept if 0 < (line.get("step") or 0) <= keep_to_step))
+
+    @never_fatal
+    def append(self, records: Iterable[Record]) -> None:
+        with open(self.path, "a", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(map(_encoded, records))
+
+    def new_lines(self) -> Iterator[Record]:
+        """The whole lines that this object has not yet read. Torn ones are passed over."""
+        if not self.path.is_file():
+            return
+        with open(self.path, "rb") as file:
+            file.seek(self._read_up_to)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return
+                self._read_up_to += len(line)
+                try:
+                    yield _checked(json.loads(line), self.path)
+                except ValueError:
+                    continue

@@ -1,0 +1,91 @@
+"""The cores, memory and shared memory that this process really has, container limits included."""
+
+import math
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from trainfeed.runtime.world import World
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+_MAX_LOADER_WORKERS, _MAX_DECODER_THREADS = 16, 8
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, in both versions of the hierarchy. Any of them may set a limit."""
+    try:
+        lines = OWN_CGROUPS.read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            for folder in (own, *own.parents):
+                yield CGROUP_ROOT / (controller if controllers else "") / folder
+
+
+def _words(*files: Path) -> list[str]:
+    try:
+        return [word for file in files for word in file.read_text().split()]
+    except OSError:
+        return []
+
+
+def cores() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for folder in _cgroup_folders("cpu"):
+        quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+        if quota and quota[0].isdigit():
+            count = min(count, math.ceil(int(quota[0]) / int(quota[1])))
+    return max(count, 1)
+
+
+def free_memory() -> int:
+    free = int(psutil.virtual_memory().available)
+    for folder in _cgroup_folders("memory"):
+        words = _words(folder / "memory.max", folder / "memory.current") or _words(
+            folder / "memory.limit_in_bytes", folder / "memory.usage_in_bytes"
+        )
+        if words and words[0].isdigit():
+            stat = _words(folder / "memory.stat")
+            counters = dict(zip(stat[::2], stat[1::2], strict=False))
+            reclaimable = sum(int(counters.get(name, 0)) for name in ("inactive_file", "active_file"))
+            free = min(free, int(words[0]) - int(words[1]) + reclaimable)
+    return max(free, 0)
+
+
+def free_shared_memory() -> int:
+    """Loader workers hand their batches over through it. Docker's default is 64 MB."""
+    return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else free_memory()
+
+
+def cores_per_rank(local_ranks: int) -> int:
+    return max(cores() // local_ranks, 1)
+
+
+def most_loader_workers(rank_cores: int) -> int:
+    """One core is left to the training loop."""
+    return min(max(rank_cores - 1, 1), _MAX_LOADER_WORKERS)
+
+
+def decoder_threads(local_ranks: int, workers: int) -> int:
+    """One reader's share of the cores, where each of the machine's ranks has `workers` that read."""
+    return max(1, min(cores_per_rank(local_ranks) // max(workers, 1), _MAX_DECODER_THREADS))
+
+
+def own_decoder_threads() -> int:
+    """This process's share, where no run says what it is."""
+    return decoder_threads(World.of_launcher().local_size, loader_workers())
+
+
+def loader_workers() -> int:
+    """How many workers the loader has that this process works for, or 0."""
+    data = sys.modules.get("torch.utils.data")
+    worker = data.get_worker_info() if data else None
+    return int(worker.num_workers) if worker else 0

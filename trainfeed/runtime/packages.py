@@ -1,0 +1,53 @@
+"""Finds things in other people's packages, and says which package is at fault when one is missing."""
+
+import importlib
+import importlib.metadata
+from types import ModuleType
+from typing import Any
+
+from trainfeed.errors import HookError
+
+_DISTRIBUTIONS = {"swift": "ms-swift"}
+
+
+def version_of(package: str) -> str | None:
+    """None if it is not installed."""
+    try:
+        return importlib.metadata.version(_DISTRIBUTIONS.get(package, package))
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def module(*names: str) -> ModuleType:
+    """Import the first that exists: hook points move between versions."""
+    for name in names:
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not (name + ".").startswith(f"{error.name}."):  # it exists, but one of its own imports fails
+                raise
+    raise _missing(names[0], f"the module {names[0]}")
+
+
+def require(owner: object, name: str) -> Any:
+    """Like `getattr`, but a missing attribute is a HookError."""
+    if not hasattr(owner, name):
+        raise _missing(label(owner), f"{label(owner)}.{name}")
+    return getattr(owner, name)
+
+
+def label(owner: object) -> str:
+    """The dotted name of a module, of a class, or of an object's class."""
+    if isinstance(owner, ModuleType):
+        return owner.__name__
+    kind = owner if isinstance(owner, type) else type(owner)
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _missing(dotted_name: str, point: str) -> HookError:
+    package = dotted_name.partition(".")[0]
+    name = _DISTRIBUTIONS.get(package, package)
+    return HookError(
+        f"trainfeed needs {point}, which {name} {version_of(package) or '(not installed)'} does not have. "
+        "Install a version from trainfeed's support table (`trainfeed doctor` lists them), or switch trainfeed off."
+    )

@@ -1,0 +1,157 @@
+"""trainfeed being on: the settings, the patches and whatever else a run's processes share."""
+
+import atexit
+import os
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable
+from typing import ClassVar, TypeVar
+
+from trainfeed._version import __version__
+from trainfeed.errors import HookError
+from trainfeed.runtime import console, machine
+from trainfeed.runtime.heartbeat import Heartbeat
+from trainfeed.runtime.patching import Original, Patches, Wrapper
+from trainfeed.runtime.world import World
+from trainfeed.settings import Settings
+
+S = TypeVar("S", bound="Session")
+
+
+class Session:
+    """Opened once and closed once. A subclass says in `install` what it changes in every process.
+
+    Forked workers inherit it. Spawned workers open their own copy when they unpickle it.
+    """
+
+    # Patches hold for a whole process, so the process must know whose they are. The last lies over the others.
+    _open: ClassVar[list["Session"]] = []
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.id = uuid.uuid4().hex
+        self.patches = Patches()
+        self.world = World.of_launcher()
+        self.heartbeat = Heartbeat()
+        self.phases: dict[str, float] = defaultdict(float)  # seconds spent before the first step
+        self.map_workers = 0  # in a worker of a dataset map, how many there are
+        self._has_joined = False
+        self._owner: int | None = None  # the process that opened it
+
+    def install(self) -> None:
+        """Apply, through `patches`, what the main process and its workers all need."""
+
+    def open(self: S) -> S:
+        assert self._owner is None, "a session opens once"
+        self._owner = os.getpid()
+        self.heartbeat = Heartbeat.create()
+        atexit.register(self._remove_files)
+        self._enter()
+        return self
+
+    def _enter(self) -> None:
+        Session._open.append(self)
+        try:
+            self.install()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Undo everything. Sessions that were opened over this one close first, since their wraps call ours."""
+        if not self.is_open:
+            return
+        while Session._open[-1] is not self:
+            Session._open[-1].close()
+        Session._open.pop()
+        self.patches.undo()
+        if self._owner == os.getpid():
+            self.world.leave()
+        self._remove_files()
+        atexit.unregister(self._remove_files)
+
+    def _remove_files(self) -> None:
+        if self._owner == os.getpid():
+            self.heartbeat.remove()
+
+    def __enter__(self: S) -> S:
+        return self.open()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def is_open(self) -> bool:
+        return self in Session._open
+
+    @classmethod
+    def find(cls: type[S]) -> S | None:
+        """The latest open session of this class."""
+        return next((session for session in reversed(Session._open) if isinstance(session, cls)), None)
+
+    @classmethod
+    def current(cls: type[S]) -> S:
+        if (session := cls.find()) is None:
+            raise HookError("trainfeed is not switched on in this process.")
+        return session
+
+    @staticmethod
+    def close_all() -> None:
+        if Session._open:
+            Session._open[0].close()
+
+    def __reduce__(self) -> tuple[Callable[..., "Session"], tuple[object, ...]]:
+        return _arrive, (type(self), self.settings, self.id, self.world.without_group(), self.heartbeat.folder)
+
+    def join(self, timeout_s: float) -> World:
+        """A collective, the first time: from then on `world` can talk."""
+        if not self._has_joined:
+            self.world, self._has_joined = World.join(timeout_s), True
+        return self.world
+
+    def decoder_threads(self) -> int:
+        """This process's share of the cores, among the machine's ranks and their workers."""
+        return machine.decoder_threads(self.world.local_size, machine.loader_workers() or self.map_workers)
+
+    def timing(self, phase: str) -> Wrapper:
+        """A wrapper that adds each call's time to a phase."""
+
+        def timed(original: Original, /, *args: object, **kwargs: object) -> object:
+            started = time.perf_counter()
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self.phases[phase] += time.perf_counter() - started
+
+        return timed
+
+    def announce(self, framework: str, own_loop: str | None = None) -> None:
+        settings = self.settings
+        reader = "the framework's own reader"
+        if video := settings.video:
+            reader = f"{'pyav' if video.backend == 'auto' else video.backend}, {video.sampling} sampling"
+            if video.cache_dir:
+                reader += f", {video.cache_format} frame cache of {video.cache_gb:g} GB in {video.cache_dir!r}"
+        others = [
+            f"{name}={getattr(settings, name)}" for name in sorted(settings.given) if not name.startswith("video_")
+        ]
+        lines = [
+            f"trainfeed {__version__} is on, in {framework}",
+            f"  video: {reader}",
+            f"  other settings: {', '.join(others) or 'the defaults'}",
+        ]
+        if own_loop:
+            lines.append(f"  {own_loop} has a loop of its own: it gets the reader, but no plan, ledger or timing")
+        console.say(*lines)
+
+
+def _arrive(kind: type[Session], settings: Settings, session_id: str, world: World, folder: str | None) -> Session:
+    """The session in the process that unpickles it. A forked one has it already."""
+    for known in Session._open:
+        if known.id == session_id:
+            return known
+    session = kind(settings)
+    session.id, session.world, session.heartbeat = session_id, world, Heartbeat(folder)
+    session._enter()
+    return session

@@ -1,0 +1,158 @@
+"""Who this process is among the ranks, and all talk between them. With one process, that costs nothing."""
+
+import os
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import TYPE_CHECKING, TypeVar
+
+from trainfeed.errors import TrainfeedError
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+    from numpy.typing import NDArray
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    """Each method but `of_launcher` and `without_group` is a collective: all ranks must call it, in the same order."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1  # the ranks on this machine
+    # A gloo group of our own, so that bookkeeping never waits for the device. None until the ranks have joined.
+    group: "torch.distributed.ProcessGroup | None" = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def of_launcher(cls) -> "World":
+        """What torchrun's variables say. It needs no torch, and cannot talk."""
+
+        def number(name: str, least: int) -> int:
+            return max(int(os.environ.get(name) or least), least)
+
+        return cls(number("RANK", 0), number("WORLD_SIZE", 1), number("LOCAL_RANK", 0), number("LOCAL_WORLD_SIZE", 1))
+
+    @classmethod
+    def join(cls, timeout_s: float) -> "World":
+        """The ranks of torch's default process group. A rank waits `timeout_s` for the others, as it does there."""
+        import torch.distributed as dist
+
+        if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+            return cls(local_size=cls.of_launcher().local_size)
+        rank, size = dist.get_rank(), dist.get_world_size()
+        try:
+            group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s))
+        except RuntimeError as error:
+            raise TrainfeedError(
+                f"The ranks cannot reach each other over gloo ({error}). Set GLOO_SOCKET_IFNAME to the network "
+                "interface that joins the nodes, as you would NCCL_SOCKET_IFNAME."
+            ) from error
+        # Some launchers, such as Ray, do not say how many ranks share a machine.
+        hosts = cls(rank, size, group=group).joined([socket.gethostname()])
+        launcher = cls.of_launcher()
+        if "LOCAL_WORLD_SIZE" in os.environ:
+            return cls(rank, size, launcher.local_rank, launcher.local_size, group)
+        return cls(rank, size, hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank]), group)
+
+    def leave(self) -> None:
+        if self.group is not None:
+            import torch.distributed as dist
+
+            if dist.is_initialized() and self.group in dist.distributed_c10d._world.pg_map:
+                dist.destroy_process_group(self.group)
+
+    def without_group(self) -> "World":
+        """For a worker, which must not talk."""
+        return World(self.rank, self.size, self.local_rank, self.local_size)
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def numbers(self, own: Sequence[float]) -> list[list[float]]:
+        """Each number's value on every rank: one list for each number."""
+        if self.size == 1:
+            return [[value] for value in own]
+        import torch
+
+        sent = torch.tensor(own, dtype=torch.float64, device="cpu")
+        received = sent.new_empty(self.size, len(own))
+        torch.distributed.all_gather(list(received), sent, group=self._joined_group())
+        columns: list[list[float]] = received.T.tolist()
+        return columns
+
+    def summed(self, own: "NDArray[np.int32]") -> "NDArray[np.int32]":
+        total = own.copy()
+        if self.size > 1:
+            import torch
+
+            torch.distributed.all_reduce(torch.from_numpy(total), group=self._joined_group())
+        return total
+
+    def joined(self, own: list[T]) -> list[T]:
+        """Every rank's items, on every rank."""
+        if self.size == 1:
+            return own
+        import torch.distributed as dist
+
+        parts: list[list[T]] = [[] for _ in range(self.size)]
+        dist.all_gather_object(parts, own, group=self._joined_group())
+        return [item for part in parts for item in part]
+
+    def joined_on_first(self, own: list[T]) -> list[T]:
+        """Every rank's items on rank 0, and none elsewhere."""
+        if self.size == 1:
+            return own
+        import torch.distributed as dist
+
+        parts: list[list[T]] = [[] for _ in range(self.size)]
+        dist.gather_object(own, parts if self.is_first else None, group=self._joined_group())
+        return [item for part in parts for item in part]
+
+    def from_first(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work. Every rank gets its result, or raises its error."""
+        if self.size == 1:
+            return work()
+        import torch.distributed as dist
+
+        box: list[tuple[T | None, Exception | None]] = [_attempt(work) if self.is_first else (None, None)]
+        own_error = box[0][1]
+        box[0] = box[0][0], _portable(own_error, self.rank)
+        dist.broadcast_object_list(box, group=self._joined_group())
+        result, error = box[0]
+        if error is not None:
+            raise own_error or error
+        return result  # type: ignore[return-value]
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Every rank does the work. If it fails on any of them, it fails on all."""
+        if self.size == 1:
+            return work()
+        result, own_error = _attempt(work)
+        errors = [error for error in self.joined([_portable(own_error, self.rank)]) if error is not None]
+        if errors:
+            raise own_error or errors[0]
+        return result  # type: ignore[return-value]
+
+    def _joined_group(self) -> "torch.distributed.ProcessGroup":
+        assert self.group is not None, "the ranks have not joined"
+        return self.group
+
+
+def _attempt(work: Callable[[], T]) -> tuple[T | None, Exception | None]:
+    try:
+        return work(), None
+    except Exception as error:
+        return None, error
+
+
+def _portable(error: Exception | None, rank: int) -> Exception | None:
+    """Our own errors can be sent to other ranks as they are. Those of others may not pickle."""
+    if error is None or isinstance(error, TrainfeedError):
+        return error
+    return TrainfeedError(f"Rank {rank} failed: {error!r}")

@@ -1,0 +1,74 @@
+"""Where a run stands, in samples and not in steps, so that any number of ranks and any batch can go on from there."""
+
+import base64
+import math
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Counts = NDArray[np.int64]  # how often each sample, or each row, has had its turn in this epoch
+Order = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How a step's samples are split up."""
+
+    ranks: int
+    batch_size: int
+    accumulation: int
+
+    @property
+    def step_samples(self) -> int:
+        return self.ranks * self.batch_size * self.accumulation
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The steps that the learning rate's schedule counts in: those of the run's first start."""
+
+    steps_per_epoch: int
+    step_share: float  # of an epoch's samples, in one full step
+
+    def span(self, epochs: float) -> int:
+        return math.ceil(epochs * self.steps_per_epoch)
+
+    def point(self, epoch: int, share_done: float) -> float:
+        """The step at which the first start would have been this far. `epoch` counts from 0."""
+        within = self.steps_per_epoch if share_done >= 1 else min(share_done / self.step_share, self.steps_per_epoch)
+        return epoch * self.steps_per_epoch + round(within, 9)
+
+
+def done_first(order: Order, done: Counts) -> Order:
+    """Move the samples that are done to the front. The others keep their order."""
+    is_done = has_had_its_turn(order, done[order])
+    return np.concatenate([order[is_done], order[~is_done]])
+
+
+def has_had_its_turn(values: Order, turns: Counts) -> NDArray[np.bool_]:
+    """For each of `values`, whether it is among the first `turns` occurrences of that value."""
+    by_value = np.argsort(values, kind="stable")
+    ordered = values[by_value]
+    earlier = np.empty(len(values), np.int64)
+    earlier[by_value] = np.arange(len(values)) - np.searchsorted(ordered, ordered)
+    return earlier < turns
+
+
+def pack_counts(counts: Counts) -> str:
+    """As text. Counts of 0 and 1 take a little over a bit each."""
+    planes = [np.packbits(counts >> bit & 1) for bit in range(int(counts.max(initial=0)).bit_length())]
+    return base64.b64encode(zlib.compress(b"".join(plane.tobytes() for plane in planes))).decode()
+
+
+def unpack_counts(text: str, size: int) -> Counts:
+    """Raises ValueError if the text does not hold `size` counts."""
+    try:
+        data = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
+    except zlib.error as error:
+        raise ValueError(error) from None
+    counts = np.zeros(size, np.int64)
+    for bit, plane in enumerate(data.reshape(-1, max(math.ceil(size / 8), 1))):
+        counts += np.unpackbits(plane, count=size).astype(np.int64) << bit
+    return counts

@@ -1,0 +1,1 @@
+"""One lifecycle of a run, and its binding to `transformers.Trainer`."""

@@ -1,0 +1,141 @@
+"""`attach`, and how the adapters reach the trainer that their framework builds."""
+
+from pathlib import Path
+
+import transformers
+from transformers import Trainer
+
+from trainfeed.errors import HookError
+from trainfeed.feed import loader_size
+from trainfeed.feed.framework import Framework
+from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.runtime import console
+from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.session import Session
+from trainfeed.settings import Settings
+from trainfeed.trainer import legacy, patch_embedding
+from trainfeed.trainer.binding import Binding
+from trainfeed.trainer.evaluation import Evaluation
+
+_KEY = "_trainfeed"
+
+
+class _AttachSession(ReadingSession):
+    """At most one is open: that of the trainer which was last attached or used."""
+
+
+def attach(trainer: Trainer, **settings: object) -> "Attachment":
+    """Give a trainer the plan, the ledger, epoch saves, timing and the report, and switch the video reader on.
+
+    Args:
+        trainer: A `transformers.Trainer` or a subclass, before its `train` is called. Attaching again replaces the
+            settings.
+        **settings: Those of `Settings`, by name. They win over any TRAINFEED_<NAME> variables. `tune_loader` applies
+            only if it is passed.
+
+    Returns:
+        An object whose `detach()` undoes all this, and nothing else. It need not be kept.
+
+    Raises:
+        TypeError: `trainer` is not a `transformers.Trainer`.
+        SettingsError: A setting is unknown or invalid, or cannot apply.
+        HookError: The trainer has a loop of its own, or transformers is too old.
+    """
+    if not isinstance(trainer, transformers.Trainer):
+        raise TypeError(f"attach needs a transformers.Trainer; got {type(trainer).__name__}.")
+    if "PPO" in type(trainer).__name__:
+        raise HookError(f"trainfeed cannot attach to {type(trainer).__name__}, which has a training loop of its own.")
+    loaded = Settings.load(settings)
+    # Here the default of 0 workers cannot be told from a choice, and a user's collator may not survive a fork.
+    asked = "tune_loader" in loaded.given and not trainer.args.dataloader_num_workers
+    framework = Framework(unset=(loader_size.WORKERS, loader_size.PREFETCH) if asked else ())
+    if earlier := vars(trainer).get(_KEY):
+        earlier.detach()
+    session = _open_own_session(loaded)
+    session.announce(type(trainer).__name__)
+    return Attachment(trainer, session, _framework_of(trainer) or framework)
+
+
+def _open_own_session(settings: Settings) -> Session:
+    if earlier := _AttachSession.find():
+        earlier.close()
+    return _AttachSession(settings).open()
+
+
+class FrameworkSession(ReadingSession):
+    """An adapter's session. In the main process, it knows the run's framework."""
+
+    framework: Framework
+
+    def attach_to_every_trainer(self) -> None:
+        def on_first_use(original: Original, trainer: Trainer, /, *args: object, **kwargs: object) -> object:
+            if _KEY not in vars(trainer):
+                self.patches.on_undo(Attachment(trainer, self, self.framework).patches.undo)
+            return original(trainer, *args, **kwargs)
+
+        for name in ("train", "evaluate"):
+            self.patches.wrap(transformers.Trainer, name, on_first_use)
+
+
+def _framework_of(trainer: Trainer) -> Framework | None:
+    """Inside a run that is on already, the framework that made the trainer's data."""
+    session = FrameworkSession.find()
+    if session and session.framework.provenance.knows(session.framework.samples(trainer.train_dataset).base):
+        return session.framework
+    return None
+
+
+class Attachment:
+    """trainfeed on one trainer."""
+
+    def __init__(self, trainer: Trainer, session: Session, framework: Framework) -> None:
+        self._trainer, self._session, self._framework = trainer, session, framework
+        self._evaluation = Evaluation(trainer, self._session_in_force, framework)
+        self.patches = Patches()
+        try:
+            self._install(session.settings)
+        except BaseException:
+            self.detach()
+            raise
+
+    def _install(self, settings: Settings) -> None:
+        trainer, patches = self._trainer, self.patches
+        legacy.mend(patches, trainer)
+        patches.set(trainer, _KEY, self)
+        patches.wrap(trainer, "_inner_training_loop", self._train)
+        self._evaluation.install(patches)
+        if settings.drop_last is not None and self._framework.loss_kind_of(trainer) != "groups":
+            patches.replace(trainer.args, "dataloader_drop_last", settings.drop_last)
+        elif settings.drop_last is False:
+            console.say(
+                "drop_last: false does not reach GRPO, which needs whole groups. The plan says what that costs."
+            )
+        for model in (trainer.model, getattr(trainer, "ref_model", None)):
+            if model is not None:
+                patch_embedding.apply(patches, model, settings.linear_patch_embedding)
+
+    def detach(self) -> None:
+        """Leave the trainer, its model and the libraries as `attach` found them."""
+        self.patches.undo()
+        if isinstance(self._session, _AttachSession):
+            self._session.close()
+
+    def _session_in_force(self) -> Session:
+        """A collective, the first time."""
+        if not self._session.is_open:  # another trainer has been attached since, perhaps with other settings
+            self._session = _open_own_session(self._session.settings)
+        self._session.join(self._trainer.args.ddp_timeout)
+        return self._session
+
+    def _train(self, original: Original, /, batch_size: int | None = None, **kwargs: object) -> object:
+        trainer, resumed = self._trainer, kwargs.get("resume_from_checkpoint")
+        if resumed and not trainer.args.auto_find_batch_size:
+            # Before version 5, the trainer keeps the checkpoint's batch size, whatever its arguments say.
+            batch_size = trainer._train_batch_size = trainer.args.train_batch_size
+        binding = Binding(trainer, self._session_in_force(), self._framework, Path(str(resumed)) if resumed else None)
+        self._evaluation.follow(binding.lifecycle, is_training=True)
+        try:
+            with binding.bound():
+                return original(batch_size, **kwargs)
+        finally:
+            self._evaluation.follow(binding.lifecycle, is_training=False)

@@ -1,0 +1,121 @@
+"""Has one loop of a `transformers.Trainer` drive the lifecycle, through wraps that last as long as the loop."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
+
+from trainfeed.feed.fillers import Batch
+from trainfeed.feed.framework import Framework
+from trainfeed.feed.loader import base_loader
+from trainfeed.monitor import facts
+from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.session import Session
+from trainfeed.trainer import legacy, patch_embedding
+from trainfeed.trainer.course import Course
+from trainfeed.trainer.lifecycle import Lifecycle
+from trainfeed.trainer.passes import Passes
+from trainfeed.trainer.step_numbers import StepNumbers
+
+
+class Binding(transformers.TrainerCallback):
+    # These exist once the loop has asked for its loader.
+    _course: Course
+    _step_numbers: StepNumbers
+
+    def __init__(self, trainer: Trainer, session: Session, framework: Framework, checkpoint: Path | None) -> None:
+        self._trainer, self._session, self._framework, self._checkpoint = trainer, session, framework, checkpoint
+        self.lifecycle = Lifecycle(session, framework.provenance.catalog, trainer.args.output_dir, trainer.args.device)
+        self._passes = Passes(trainer, self.lifecycle, framework.loss_kind_of(trainer))
+        self._stack = ExitStack()
+
+    @contextmanager
+    def bound(self) -> Iterator[None]:
+        trainer, callbacks = self._trainer, self._trainer.callback_handler.callbacks
+        with self._stack as stack:
+            patches = stack.enter_context(Patches())
+            patches.wrap(trainer, "get_train_dataloader", self._adopt)
+            patches.wrap(trainer, "get_batch_samples", self._fetch)
+            patches.wrap(trainer, "log", self._log)
+            patches.wrap(trainer, "_save_checkpoint", self._save)
+            patches.wrap(transformers.trainer, "skip_first_batches", legacy.skip_first_batches)
+            self._passes.install(patches)
+            callbacks.insert(0, self)  # first, so that the others' time counts as other
+            stack.callback(callbacks.remove, self)
+            with self.lifecycle.running():
+                yield
+
+    def _adopt(self, original: Original, /, *args: object, **kwargs: object) -> object:
+        if hasattr(self, "_course"):  # a callback that wants a loader of its own
+            return original(*args, **kwargs)
+        make_loader = functools.partial(original, *args, **kwargs)
+        self._course = course = Course(self._trainer, make_loader, self._session, self._framework, self.lifecycle)
+        if self._checkpoint:
+            course.resume(self._checkpoint)
+        course.size_loader()
+        self._step_numbers = self._stack.enter_context(StepNumbers(self._trainer, course.progress, course.feed))
+        return course.feed
+
+    def _fetch(
+        self, original: Original, batches: Iterator[Batch], wanted: int, /, *args: object, **kwargs: object
+    ) -> tuple[list[Batch], object]:
+        trainer, course = self._trainer, self._course
+        self.lifecycle.begin_step()
+        if course.feed.batches is not None:  # 4.51 sizes an epoch's last window from its rows, and can miss batches
+            wanted = course.plan.accumulation
+        with course.feed.taking() as taken:
+            samples, tokens = original(batches, wanted, *args, **kwargs)
+        if not samples:
+            return samples, tokens
+        window = course.admit(taken, trainer.state.global_step + 1)
+        self._passes.begin_step(window)
+        self.lifecycle.monitor.end_fetch(window, None if trainer.args.torch_compile else trainer.model)
+        # A window of fillers has no tokens to divide by.
+        return samples, tokens.clamp(min=1) if torch.is_tensor(tokens) else tokens
+
+    def _log(self, original: Original, /, logs: dict[str, float], *args: object, **kwargs: object) -> object:
+        if "loss" in logs:
+            logs.update(self.lifecycle.monitor.clock.averages())
+        return original(logs, *args, **kwargs)
+
+    def _save(
+        self, original: Original, model: torch.nn.Module, trial: object, /, *args: object, **kwargs: object
+    ) -> object:
+        trainer, state = self._trainer, self._trainer.state
+        with self.lifecycle.monitor.pause("save_s", "saving"):
+            result = original(model, trial, *args, **kwargs)
+        checkpoint = Path(trainer._get_output_dir(trial=trial)) / f"checkpoint-{state.global_step}"
+        self.lifecycle.save(checkpoint, state.global_step, state.epoch)
+        return result
+
+    def _about(self) -> facts.About:
+        args, model, loader = self._trainer.args, self._trainer.model, base_loader(self._course.feed.loader)
+        return facts.About(
+            self._framework.name,
+            self._course.as_dict(),
+            facts.LoaderFacts(getattr(loader, "num_workers", 0), getattr(loader, "prefetch_factor", None)),
+            facts.of_model(model, args.device, patch_embedding.has_slow_convolution(model)),
+            facts.options(self._framework.options, vars(args)),
+        )
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
+        self._step_numbers.begin(state)
+        self._course.begin(state, control, self._step_numbers.counted_by_trainer)
+        self.lifecycle.begin(state.global_step, self._checkpoint, self._course.progress.resumption, self._about())
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        self._step_numbers.end_step()
+        self._course.end_step(state, control)
+        self.lifecycle.end_step(state.global_step, state.epoch)
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        self._course.end_epoch(state, control)
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        self._course.end(state, control)

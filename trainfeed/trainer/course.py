@@ -1,0 +1,191 @@
+"""Holds one loop of a `transformers.Trainer` to its plan."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainerControl, TrainerState
+
+from trainfeed.errors import ScheduleError
+from trainfeed.feed import loader_size
+from trainfeed.feed.adoption import Adopter
+from trainfeed.feed.dealing import Seeds
+from trainfeed.feed.framework import Framework
+from trainfeed.feed.loader import DealtFeed, Taken, base_loader
+from trainfeed.feed.window import Window
+from trainfeed.rows.notes import Note
+from trainfeed.runtime import console
+from trainfeed.runtime.json_files import Record
+from trainfeed.runtime.session import Session
+from trainfeed.runtime.world import World
+from trainfeed.schedule.plan import Plan
+from trainfeed.trainer import legacy
+from trainfeed.trainer.data_state import DataState
+from trainfeed.trainer.lifecycle import Lifecycle
+from trainfeed.trainer.progress import Progress
+
+
+class Course:
+    def __init__(
+        self,
+        trainer: Trainer,
+        make_loader: Callable[[], DataLoader],
+        session: Session,
+        framework: Framework,
+        lifecycle: Lifecycle,
+    ) -> None:
+        self._trainer, self._lifecycle, self._world = trainer, lifecycle, session.world
+        self._stop_was_requested = False
+        self._counted_epoch: int | None = None  # the one whose rows are being added up
+        self._epoch_has_steps = False
+        self.loss_kind = framework.loss_kind_of(trainer)
+        args, settings, source = trainer.args, session.settings, trainer.train_dataset
+
+        # DeepSpeed's sequence parallelism wraps the loader again and multiplies its length.
+        parts = trainer.get_sp_size() if hasattr(trainer, "get_sp_size") else 1
+        adopter = Adopter(session, framework, lifecycle.ledger.bad_rows, self.loss_kind == "tokens", training=True)
+        self.feed = feed = adopter.adopt(make_loader(), source, self._world, may_deal=parts == 1)
+        feed.make_spare = lambda: adopter.adopt(make_loader(), source, World(), may_deal=parts == 1)
+        dealt = feed if isinstance(feed, DealtFeed) else None
+        batches = feed.batches and feed.batches * parts
+        plan = Plan.of(
+            args, None if dealt is None else dealt.dealer.layout, batches, self._world.size, settings.save_every_epochs
+        )
+
+        account = None if dealt is None else framework.provenance.account(dealt.builder.origins)
+        if feed.batches and dealt is None and settings.drop_last is False:
+            settings.refuse(["drop_last"], "trainfeed cannot see how this loader shares rows among the ranks")
+        if feed.batches == 0 and account:
+            console.say(*account.describe(None))
+        plan.check()
+
+        self._data = None if dealt is None else DataState(dealt.builder, self._world)
+        self.progress = Progress(plan, feed, self._data, Seeds(args.seed, args.data_seed), self.loss_kind == "groups")
+        self.progress.restarts_epoch = args.ignore_data_skip
+        self.progress.parts = parts
+        self.progress.splits_rows = bool(account and account.pieces)
+        lifecycle.track(self.progress, None if dealt is None else dealt.builder, account)
+        self._unset = framework.unset if settings.tune_loader else ()
+
+    @property
+    def plan(self) -> Plan:
+        return self.progress.plan
+
+    @property
+    def copies(self) -> int:
+        """How many ranks in a row hold the same batches."""
+        return max(self._world.size // self.plan.ranks, 1)
+
+    def resume(self, checkpoint: Path) -> None:
+        """Before the trainer loads anything but the weights."""
+        feed, args = self.feed, self._trainer.args
+        saved = self._world.from_first(lambda: _step_and_epoch(checkpoint))
+        if saved is None:  # weights alone: the trainer starts from step 0
+            return
+        if not self._lifecycle.resume(checkpoint):
+            self.progress.resume_without_state(*saved)
+        assert self.progress.resumption and feed.resume_at
+        if args.ignore_data_skip:
+            self.progress.resumption.lines.append(
+                "ignore_data_skip is set, so this epoch starts again from its first row."
+            )
+        feed.hides_skipped = legacy.restarts_its_count()
+        epoch, base = feed.resume_at[0], base_loader(feed.loader)
+        if epoch and getattr(base, "persistent_workers", False) and base.generator is None:
+            # An unbroken run seeds such workers only once, so seeding them now must not move the global generator.
+            base.generator = torch.Generator().manual_seed(args.seed + epoch)
+
+    def size_loader(self) -> None:
+        if isinstance(self.feed, DealtFeed):
+            loader_size.size_loader(self.feed, self._world, self._unset, self.plan.accumulation)
+
+    def describe(self) -> list[str]:
+        feed, account = self.feed, self._lifecycle.account
+        if not isinstance(feed, DealtFeed) or account is None:
+            return self.plan.describe()
+        size = len(feed.builder.samples.dataset)
+        lines = account.describe(size) + self.plan.describe(padding_repeats=self.loss_kind != "tokens")
+        if self.copies > 1:
+            lines.append(f"{self.copies} processes share each rank's batches (sequence or tensor parallelism)")
+        if self.loss_kind == "groups":
+            lost = size % getattr(feed.dealer.sampler, "batch_size", 1)
+            lines.append(f"a sample is one generation; whole groups cost {console.count(lost, 'row')} an epoch")
+        return lines
+
+    def as_dict(self) -> Record:
+        record = {**self.plan.as_dict(), "text": self.describe()}
+        if account := self._lifecycle.account:
+            record.update(rows_in_files=account.in_files, rows=account.kept, removed=account.dropped)
+        return record
+
+    def begin(self, state: TrainerState, control: TrainerControl, counted_by_trainer: int | None) -> None:
+        if state.global_step:  # a resumed run takes this from its checkpoint
+            self.progress.plan = dataclasses.replace(self.plan, save_steps=state.save_steps or 0)
+        expected = dataclasses.replace(self.plan, added_steps=0).scheduled_steps
+        if counted_by_trainer != expected:
+            raise ScheduleError(
+                f"The trainer would run {counted_by_trainer} steps, but its loader and arguments come to {expected}. "
+                "Install a version from trainfeed's support table (`trainfeed doctor`)."
+            )
+        if state.global_step >= self.plan.total_steps:  # the loop would take one more step before it looks
+            self.feed.is_finished = control.should_training_stop = True
+
+    def admit(self, taken: Taken, step: int) -> Window:
+        """Enter the batches of `step` in the books, before they are trained."""
+        feed, lifecycle, resumption = self.feed, self._lifecycle, self.progress.resumption
+        if self._counted_epoch is None and resumption:
+            lifecycle.note(resumption.notes, feed.epoch + 1, step)
+        elif self._counted_epoch != feed.epoch:
+            lifecycle.begin_epoch()
+        self._counted_epoch = feed.epoch
+        window = lifecycle.exchange(taken.tags, taken.waited_s, counts=self._world.rank % self.copies == 0)
+        lifecycle.admit(window, feed.epoch + 1, step)
+        if isinstance(feed, DealtFeed) and feed.position == feed.batches:
+            lifecycle.note(self._left_out(feed), feed.epoch + 1, step)
+        return window
+
+    def _left_out(self, feed: DealtFeed) -> list[Note]:
+        reason = "drop_last" if feed.dealer.deals_each_once() else "not drawn by the sampler"
+        if self.loss_kind == "groups":
+            reason = "GRPO needs whole groups"
+        return [Note(row, "dropped", reason) for index in feed.dealer.left_out() for row in feed.builder.ids(index)]
+
+    def end_step(self, state: TrainerState, control: TrainerControl) -> None:
+        feed, plan = self.feed, self.plan
+        self._epoch_has_steps = True
+        if feed.hides_skipped and feed.batches:
+            state.epoch = feed.epoch + feed.position / feed.batches
+        elif feed.epoch_offset:
+            state.epoch += feed.epoch_offset
+        saves_anyway = plan.save_strategy == "epoch" and plan.ends_epoch(state.global_step)
+        if plan.is_epoch_multiple(state.global_step) and not saves_anyway:
+            control.should_save = True
+
+    def end_epoch(self, state: TrainerState, control: TrainerControl) -> None:
+        self._stop_was_requested |= control.should_epoch_stop
+        feed = self.feed
+        if self._epoch_has_steps:
+            is_whole = not control.should_training_stop if feed.batches is None else feed.position == feed.batches
+            has_each_once = isinstance(feed, DealtFeed) and feed.dealer.deals_each_once()
+            expected = self._data.origins.ids if self._data and has_each_once else None
+            self._lifecycle.end_epoch(feed.epoch + 1, state.global_step, is_whole, expected)
+        self._epoch_has_steps = False
+
+    def end(self, state: TrainerState, control: TrainerControl) -> None:
+        was_requested = control.should_training_stop or self._stop_was_requested
+        if state.global_step < self.plan.total_steps and not was_requested:
+            raise ScheduleError(
+                f"Training ended after {state.global_step:,} of {self.plan.total_steps:,} planned steps, "
+                "though nothing asked it to stop. The model has not been trained as configured."
+            )
+
+
+def _step_and_epoch(checkpoint: Path) -> tuple[int, float | None] | None:
+    file = checkpoint / "trainer_state.json"
+    if not file.is_file():
+        return None
+    state = json.loads(file.read_bytes())
+    return (state["global_step"], state["epoch"]) if state["global_step"] else None

@@ -1,0 +1,60 @@
+"""Mends the training loop of transformers 4.x from outside."""
+
+import inspect
+
+import transformers
+from packaging.version import Version
+from torch.utils.data import DataLoader
+
+from trainfeed.errors import HookError
+from trainfeed.feed.loader import Feed
+from trainfeed.runtime.patching import Original, Patches
+from trainfeed.schedule.layout import ceil_div
+
+OLDEST = "4.51.0"
+
+
+def _is_before(version: str) -> bool:
+    return Version(transformers.__version__).release < Version(version).release
+
+
+def mend(patches: Patches, trainer: transformers.Trainer) -> None:
+    if _is_before(OLDEST):
+        raise HookError(
+            f"transformers {transformers.__version__} miscounts epochs in ways that trainfeed cannot mend. "
+            "Run: pip install 'transformers>=4.51.3'"
+        )
+    if _is_before("4.52.0"):
+        patches.wrap(trainer, "set_initial_training_values", _count_the_short_step)
+
+
+class _RoundedUp:
+    def __init__(self, feed: Feed, length: int) -> None:
+        self.dataset = feed.dataset
+        self._length = length
+
+    def __len__(self) -> int:
+        return self._length
+
+
+def _count_the_short_step(
+    original: Original, args: transformers.TrainingArguments, loader: object, *rest: object
+) -> object:
+    """The loop runs each epoch's short last step, but the total leaves it out, so the run ends early."""
+    if isinstance(loader, Feed) and loader.batches:
+        window = args.gradient_accumulation_steps
+        loader = _RoundedUp(loader, ceil_div(loader.batches, window) * window)
+    return original(args, loader, *rest)
+
+
+def restarts_its_count() -> bool:
+    """Whether a resumed epoch counts its batches from 0, yet waits for the whole epoch's length to take its last step.
+
+    Such a loop must be told the length of what is left.
+    """
+    return "steps_skipped" in inspect.unwrap(transformers.Trainer._inner_training_loop).__code__.co_varnames
+
+
+def skip_first_batches(original: Original, loader: DataLoader, *args: object, **kwargs: object) -> object:
+    """A feed skips by itself. The loader that 4.x builds here would replay the first epoch's shuffle."""
+    return loader if isinstance(loader, Feed) else original(loader, *args, **kwargs)

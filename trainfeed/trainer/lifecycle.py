@@ -1,0 +1,145 @@
+"""What happens at each point of a run, whichever loop drives it. Most methods are collectives."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from trainfeed.feed.builder import Builder
+from trainfeed.feed.tags import Tag
+from trainfeed.feed.window import Window
+from trainfeed.monitor.facts import About
+from trainfeed.monitor.watch import Monitor
+from trainfeed.report.reporter import Reporter
+from trainfeed.rows.account import Account
+from trainfeed.rows.ledger import Ledger
+from trainfeed.rows.notes import Note
+from trainfeed.rows.origins import Catalog, Ids
+from trainfeed.rows.totals import EpochTotals
+from trainfeed.runtime import console, json_files
+from trainfeed.runtime.json_files import Record
+from trainfeed.runtime.session import Session
+from trainfeed.trainer.progress import Resumption
+from trainfeed.trainer.run_state import Part, RunState
+
+EARLY_STEPS, EARLY_S = 10, 30.0  # the early verdict waits for both
+
+
+class Lifecycle:
+    """In order: `resume` if need be, `begin`, then for each step `begin_step`, `admit` and `end_step`."""
+
+    def __init__(self, session: Session, catalog: Catalog, output_dir: str, device: torch.device) -> None:
+        """The session's ranks must have joined."""
+        self.world = world = session.world
+        self._session = session
+        folder = Path(output_dir) / json_files.FOLDER
+        self.ledger = Ledger(folder, catalog, session.settings.max_bad_rows, world.is_first)
+        self.monitor = Monitor(session, folder, device)
+        self.account: Account | None = None  # None for a stream
+        self._totals = EpochTotals()
+        self._reporter = Reporter(folder, session.settings.timing) if world.is_first else None
+        self._state = RunState(world, [self])
+        self._plan: Record = {}
+        self._stored_books: Record | None = None
+        self._began: float | None = None  # until the early verdict is given
+        self._steps = 0
+
+    def track(self, position: Part, builder: Builder | None, account: Account | None) -> None:
+        """Say what the run trains on, and which part of a checkpoint holds the loop's position."""
+        self._state.parts.append(position)
+        self.account = account
+        self.monitor.watchdog.builder = builder
+
+    def state_dict(self) -> Record:
+        return {"plan": self._plan, **self._totals.state_dict(), **self.ledger.bad_rows.state_dict()}
+
+    def load_state_dict(self, state: Record) -> None:
+        if "epoch_totals" in state:  # release 0.1.0 kept no books in Megatron-SWIFT's checkpoints
+            self._totals.load_state_dict(state)
+            self._stored_books = {"bad_rows": dict(state["bad_rows"])}
+
+    def resume(self, checkpoint: Path) -> bool:
+        """False for a checkpoint that was made without trainfeed."""
+        return self._state.load(checkpoint)
+
+    def begin(self, step: int, checkpoint: Path | None, resumption: Resumption | None, about: About) -> None:
+        """After `step`, which is 0 unless the run resumes."""
+        self._plan = about.plan
+        console.say("Plan", *(f"  {line}" for line in about.plan["text"]))
+        earlier = checkpoint.parent / json_files.FOLDER if checkpoint else None
+        if resumption:
+            console.say(f"Resuming after step {step:,}.", *resumption.lines)
+            self._continue_books(resumption)
+        self.monitor.begin(step, earlier, about)
+        self._began = time.monotonic()
+        self.ledger.open(step, earlier, self.account)
+
+    def _continue_books(self, resumption: Resumption) -> None:
+        if resumption.starts_epoch:
+            self._totals.reset()
+        elif self.account is not None or not resumption.is_same_data:  # an unchanged stream keeps its totals
+            self._totals.start_with(resumption.done_rows)
+        if self._stored_books and resumption.is_same_data:
+            self.ledger.bad_rows.load_state_dict(self._stored_books)
+
+    def begin_step(self) -> None:
+        self.monitor.begin_fetch()
+        if self._began is not None and self._steps >= EARLY_STEPS and time.monotonic() - self._began >= EARLY_S:
+            self._began = None
+            self._report(f"After {self._steps} steps")
+
+    def exchange(self, tags: list[Tag], waited_s: float, counts: bool) -> Window:
+        return Window.exchange(self.world, tags, waited_s, counts, with_reads=self._session.settings.timing)
+
+    def admit(self, window: Window, epoch: int, step: int) -> None:
+        """Enter a window's rows in the books. `epoch` counts from 1. Raises DataError if too many are bad."""
+        sums, bad_rows = window.totals, self.ledger.bad_rows
+        self._totals.add_batches(round(sums.rows), round(sums.rows_checksum), round(sums.samples), round(sums.fillers))
+        bad_rows.streamed += round(sums.rows)
+        bad_rows.remove(window.recovered)
+        self.note(window.notes, epoch, step)
+
+    def note(self, notes: list[Note], epoch: int, step: int) -> None:
+        """Every rank must be given the same notes."""
+        self._totals.add_notes(notes)
+        self.ledger.record(notes, epoch, step)
+
+    def end_step(self, step: int, epoch: float | None) -> None:
+        self._steps += 1
+        self.monitor.end_step(step, epoch)
+
+    def begin_epoch(self) -> None:
+        """Not for the first, which may be resumed."""
+        self._totals.reset()
+
+    def end_epoch(self, epoch: int, step: int, is_whole: bool, expected: Ids | None) -> None:
+        """`expected` holds the rows that a whole epoch must account for, if the sampler promises any."""
+        self._session.heartbeat.forget_the_dead()
+        can_verify = is_whole and expected is not None
+        self.ledger.close_epoch(self._totals.summed_up(epoch, self.account if can_verify else None, is_whole), step)
+        if is_whole and expected is not None:
+            self._totals.verify(epoch, expected)
+
+    def save(self, checkpoint: Path, step: int, epoch: float | None) -> None:
+        """Once the framework has written its own files."""
+        self._state.save(checkpoint, step, epoch)
+        self.monitor.close_step()  # a run resumed from this save keeps the lines up to it
+        self._report(None)
+
+    def _report(self, title: str | None) -> None:
+        if self._reporter and self.monitor.run:
+            self._reporter.write(self.monitor.run, title)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around the loop, however it ends."""
+        try:
+            yield
+        except BaseException as error:
+            self.monitor.end(error)
+            self._report(None)
+            raise
+        self.monitor.end(None)
+        self._report("Verdict")

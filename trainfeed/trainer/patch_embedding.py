@@ -1,0 +1,48 @@
+"""Runs a patch embedding's Conv3d as the equal matrix product. On torch 2.9 the convolution is very slow on CUDA."""
+
+import torch
+
+from trainfeed.errors import SettingsError
+from trainfeed.runtime import console
+from trainfeed.runtime.patching import Patches
+
+
+class PatchProduct(torch.nn.Module):
+    """Only ever made from a Conv3d, whose parameters it keeps, so checkpoints do not change."""
+
+    def forward(self, patches: torch.Tensor) -> torch.Tensor:
+        if tuple(patches.shape[2:]) != tuple(self.kernel_size):  # a whole clip, where Qwen gives one patch a row
+            return torch.nn.functional.conv3d(patches, self.weight, self.bias, self.kernel_size)
+        return torch.nn.functional.linear(patches.flatten(1), self.weight.flatten(1), self.bias)[..., None, None, None]
+
+
+def is_slow_torch() -> bool:
+    return torch.__version__.split(".")[:2] == ["2", "9"]
+
+
+def _convolutions(model: torch.nn.Module) -> list[torch.nn.Conv3d]:
+    return [
+        module
+        for module in model.modules()
+        if type(module) is torch.nn.Conv3d
+        and (module.stride, module.padding, module.dilation, module.groups)
+        == (module.kernel_size, (0, 0, 0), (1, 1, 1), 1)
+    ]
+
+
+def has_slow_convolution(model: torch.nn.Module) -> bool:
+    mended_by_swift = hasattr(torch.nn.Conv3d, "_original_forward")
+    return is_slow_torch() and not mended_by_swift and bool(_convolutions(model))
+
+
+def apply(patches: Patches, model: torch.nn.Module, setting: bool | None) -> None:
+    """`setting` is `linear_patch_embedding`; None follows the torch version."""
+    if not (is_slow_torch() if setting is None else setting):
+        return
+    convolutions = _convolutions(model)
+    for module in convolutions:
+        patches.set(module, "__class__", PatchProduct)
+    if convolutions:
+        console.say("The patch embedding runs as a matrix product.")
+    if setting and not any(isinstance(module, PatchProduct) for module in model.modules()):
+        raise SettingsError("linear_patch_embedding cannot apply: the model has no Conv3d patch embedding. Remove it.")

@@ -1,0 +1,197 @@
+"""The part of a checkpoint that says how far the Trainer's run has come, and how a resume goes on from there."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainfeed.feed.dealer import Resumed
+from trainfeed.feed.dealing import Recipe, Seeds
+from trainfeed.feed.loader import DealtFeed, Feed
+from trainfeed.rows.notes import Note
+from trainfeed.rows.origins import Ids
+from trainfeed.runtime.console import count
+from trainfeed.runtime.json_files import Record
+from trainfeed.schedule.plan import Plan
+from trainfeed.schedule.position import Curve, Geometry
+from trainfeed.trainer.data_state import DataState, Match
+
+_TOLD_CHANGES = {
+    "samples": "the number of samples",
+    "ranks": "the number of ranks",
+    "batch_size": "the batch size",
+    "accumulation": "gradient accumulation",
+    "drop_last": "drop_last",
+}
+_UNKNOWN = "In epoch {}, some rows may be trained twice and others not at all. Its totals count from here."
+
+
+@dataclass
+class Resumption:
+    """What the rest of the run must know of a resume."""
+
+    lines: list[str]  # to tell the user
+    done_rows: Ids | None = None  # None if they are not known
+    starts_epoch: bool = False
+    is_same_data: bool = False
+    notes: list[Note] = dataclasses.field(default_factory=list)
+
+
+class Progress:
+    """Owns the plan, which a resume with another global batch shifts."""
+
+    def __init__(self, plan: Plan, feed: Feed, data: DataState | None, seeds: Seeds, in_groups: bool) -> None:
+        self.plan = plan
+        self.curve = plan.curve
+        self.resumption: Resumption | None = None
+        self.restarts_epoch = False  # `ignore_data_skip`
+        self.parts = 1  # that the loop gets of each of the feed's batches
+        self.splits_rows = False  # as pre-training's packing does
+        self._feed, self._data, self._seeds, self._in_groups = feed, data, seeds, in_groups
+
+    def state_dict(self) -> Record:
+        feed, plan = self._feed, self.plan
+        ends_epoch = feed.position == feed.batches
+        record = {"ends_epoch": ends_epoch, "seed": list(self._seeds), "dataset": None, "order_state": None}
+        record.update(feed.state_dict())
+        if isinstance(feed, DealtFeed) and self._data and self.curve:
+            record.update(self._data.record(feed.dealer.done(0 if ends_epoch else feed.position)))
+            record["order_state"] = feed.dealer.generator_state(mid_epoch=not ends_epoch)
+            record["order_geometry"] = dataclasses.asdict(feed.dealer.order_geometry or plan.geometry)
+            record["curve"] = dataclasses.asdict(self.curve)
+        return record
+
+    def load_state_dict(self, state: Record) -> None:
+        feed, old, step = self._feed, state["plan"], state["step"]
+        new = self.plan.as_dict()
+        changes = [
+            f"{label} from {old[key]} to {new[key]}" for key, label in _TOLD_CHANGES.items() if old[key] != new[key]
+        ]
+        if Seeds(*state["seed"]) != self._seeds:
+            changes.append("the seed")
+        if isinstance(feed, DealtFeed) and self._data and old["samples"]:
+            match = self._data.match(state)
+            if not match.is_same_data and old["samples"] == new["samples"]:
+                changes.append("the dataset's rows or their order")
+            self.resumption = self._deal_the_rest(feed, self._data, state, match)
+        elif feed.batches is None:
+            self.resumption = self._continue_stream(state, bool(changes))
+        else:
+            self.resumption = self._count_steps(step, state["epoch"], is_unchanged=not changes)
+        if changes:
+            self.resumption.lines.insert(0, f"Changed since the checkpoint: {'; '.join(changes)}.")
+
+    def resume_without_state(self, step: int, epoch: float | None) -> None:
+        self.resumption = self._count_steps(step, epoch, is_unchanged=False)
+        self.resumption.lines.insert(
+            0, "The checkpoint was made without trainfeed, so changes to the batch or the data cannot be seen."
+        )
+
+    def _start_at(self, step: int, epoch: int, steps_done: int, added_steps: int | None = 0) -> None:
+        """With None for `added_steps`, the run ends as many steps later as its numbers are ahead."""
+        offset = 0
+        if self.plan.steps_per_epoch:
+            offset = step - epoch * self.plan.steps_per_epoch - steps_done
+        added = offset if added_steps is None else added_steps
+        self.plan = dataclasses.replace(self.plan, resumed_step=step, step_offset=offset, added_steps=added)
+        self._feed.resume_at = epoch, steps_done * self.plan.accumulation // self.parts
+
+    def _count_steps(self, step: int, saved_epoch: float | None, is_unchanged: bool) -> Resumption:
+        """As the trainer does by itself: all that is left where rows cannot be seen."""
+        plan, feed = self.plan, self._feed
+        epoch, steps_done = divmod(step, plan.steps_per_epoch or plan.scheduled_steps)
+        steps_done = 0 if self.restarts_epoch else steps_done
+        self._start_at(step, epoch, steps_done)
+        lines = []
+        if plan.batches and saved_epoch is not None and not self.restarts_epoch:
+            now = epoch + steps_done * plan.accumulation / plan.batches
+            if abs(now - saved_epoch) > 1e-6:
+                lines.append(
+                    f"The trainer counts in steps, so the position moves "
+                    f"from epoch {saved_epoch:.4g} to epoch {now:.4g}."
+                )
+                if steps_done:
+                    lines.append(_UNKNOWN.format(epoch + 1))
+        if isinstance(feed, DealtFeed):
+            feed.dealer.resumed = Resumed(epoch, steps_done * plan.step_samples, None)
+        return Resumption(lines, starts_epoch=not steps_done, is_same_data=is_unchanged)
+
+    def _continue_stream(self, state: Record, has_changed: bool) -> Resumption:
+        epoch, position = state["position"]
+        self.plan = dataclasses.replace(self.plan, resumed_step=state["step"])
+        self._feed.epoch_offset = epoch - state["step"] // self.plan.scheduled_steps
+        self._feed.resume_at = epoch, 0 if self.restarts_epoch else position
+        lines = ["Some rows of the stream may be trained twice, or missed."] if has_changed else []
+        return Resumption(lines, starts_epoch=self.restarts_epoch, is_same_data=not has_changed)
+
+    def _deal_the_rest(self, feed: DealtFeed, data: DataState, state: Record, match: Match) -> Resumption:
+        old, layout, step = state["plan"], feed.dealer.layout, state["step"]
+        then = Geometry(old["ranks"], old["batch_size"], old["accumulation"])
+        keeps_batch = then.step_samples == self.plan.step_samples
+        if keeps_batch:
+            feed.dealer.order_geometry = Geometry(**state["order_geometry"]) if "order_geometry" in state else then
+        epoch, position = state["position"]
+        result = Resumption([], is_same_data=match.is_same_data)
+
+        if position == old["batches"]:
+            start = Resumed(epoch + 1, 0, None)
+        elif self.restarts_epoch:
+            start = Resumed(epoch, 0, None)
+        else:
+            start = self._what_is_done(feed, state, match, result)
+        if start.samples >= layout.samples - layout.dropped:
+            start = Resumed(start.epoch + 1, 0, None)
+        if Seeds(*state["seed"]) == self._seeds:
+            start = dataclasses.replace(start, generator_state=state["order_state"])
+        feed.dealer.resumed = start
+        result.starts_epoch = not start.samples
+        if start.which is not None and match.is_exact:
+            result.done_rows = data.rows_in(start.which)
+
+        keeps_steps = keeps_batch and old["steps_per_epoch"] == self.plan.steps_per_epoch
+        steps_done = start.samples // self.plan.step_samples
+        self._start_at(step, start.epoch, steps_done, old.get("added_steps", 0) if keeps_steps else None)
+        old_curve = Curve(old["steps_per_epoch"], then.step_samples / (old["samples"] - old["dropped"]))
+        self.curve = Curve(**state["curve"]) if "curve" in state else old_curve
+        if not keeps_steps:
+            result.lines.append(self._describe_new_steps(start))
+        return result
+
+    def _what_is_done(self, feed: DealtFeed, state: Record, match: Match, result: Resumption) -> Resumed:
+        """For a checkpoint from the middle of an epoch."""
+        old, layout, (epoch, position) = state["plan"], feed.dealer.layout, state["position"]
+        then = Geometry(old["ranks"], old["batch_size"], old["accumulation"])
+        dealt = position * then.ranks * then.batch_size
+        is_unchanged = match.is_same_data and then == self.plan.geometry and Seeds(*state["seed"]) == self._seeds
+        # A prompt's generations must stay together, so GRPO's order cannot be rearranged.
+        if (self._in_groups and not is_unchanged) or (match.done is None and not match.is_same_data):
+            result.lines.append(_UNKNOWN.format(epoch + 1))
+            whole_steps = dealt * layout.samples // old["samples"] // self.plan.step_samples
+            return Resumed(epoch, whole_steps * self.plan.step_samples, None)
+
+        done = match.done
+        if done is None:
+            order = feed.dealer.earlier_order(epoch, Recipe(then, Seeds(*state["seed"])), state["order_state"])
+            done = np.bincount(order[:dealt], minlength=len(feed.builder.samples.dataset))
+            result.lines.append(
+                "The checkpoint does not list its rows, so they are drawn again from its seed. "
+                "That holds if shuffling is set as it was."
+            )
+        if match.edited:
+            names = ", ".join(map(repr, match.edited))
+            result.lines.append(f"{names} changed since the checkpoint, so rows can be matched only by their numbers.")
+            result.lines.append(_UNKNOWN.format(epoch + 1))
+        elif self.splits_rows and not match.is_same_data:
+            match.is_exact = False
+            result.lines.append(f"The blocks are cut differently now. {_UNKNOWN.format(epoch + 1)}")
+        elif match.again:
+            result.notes = [Note(row, "repeated", "packed anew after a resume") for row in match.again]
+            result.lines.append(f"{count(len(match.again), 'row')} will be trained again, in packs that are new.")
+        return Resumed(epoch, int(done.sum()), done)
+
+    def _describe_new_steps(self, start: Resumed) -> str:
+        dealt = f"The rest of epoch {start.epoch + 1} is dealt anew. " if start.samples else ""
+        if self.plan.max_steps > 0:
+            return f"{dealt}The run ends at max_steps, which is now another epoch."
+        end = f"The run ends at the same epoch, at step {self.plan.total_steps:,}"
+        return f"{dealt}{end}, and the learning rate keeps its curve."

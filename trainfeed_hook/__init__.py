@@ -1,0 +1,63 @@
+"""Imported by trainfeed_hook.pth in every Python of the environment, so it imports nothing that start-up has not."""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+
+class _Tripwire:
+    """Does nothing until its module is asked for. Only then is the code loaded that follows an import."""
+
+    def __init__(self, name: str, callback: "Callable[[ModuleType], None]") -> None:
+        self.name = name
+        self._callback = callback
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
+        if name != self.name:
+            return None
+        from trainfeed.runtime.import_watch import ImportWatch
+
+        self.cancel()
+        watch = ImportWatch(name, self._callback)
+        watch.start()
+        return watch.find_spec(name)
+
+    def cancel(self) -> None:
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+
+def when_imported(name: str, callback: "Callable[[ModuleType], None]") -> "Callable[[], None]":
+    """Call back with the module, now or once it is imported. Returns a function that cancels the wait."""
+    tripwire = _Tripwire(name, callback)
+    if name in sys.modules:
+        callback(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, tripwire)
+    return tripwire.cancel
+
+
+def _add_key(parser: "ModuleType") -> None:
+    try:
+        from llamafactory_ext.key import add_key
+
+        add_key(parser)
+    except Exception as error:  # LLaMA-Factory then rejects the key, so a run that asks for trainfeed still stops
+        print(f"trainfeed cannot hook into LLaMA-Factory: {error!r}", file=sys.stderr)
+
+
+def _refuse_v1(parser: "ModuleType") -> None:
+    from llamafactory_ext.key import refuse_v1
+
+    refuse_v1(parser)
+
+
+def start() -> None:
+    if os.environ.get("TRAINFEED_NO_HOOK", "0").lower() in ("", "0", "false"):
+        when_imported("llamafactory.hparams.parser", _add_key)
+        if os.environ.get("USE_V1"):
+            when_imported("llamafactory.v1.config.arg_parser", _refuse_v1)
