@@ -3,7 +3,9 @@
 import functools
 
 from trainfeed.reading import hf_decoders, patchify, qwen_utils
+from trainfeed.reading.known_folders import KnownFolders
 from trainfeed.reading.reader import READER_VERSION, Locate, Reader
+from trainfeed.reading.retries import Retries
 from trainfeed.runtime.session import Session
 from trainfeed.settings import Settings
 from trainfeed.video import backends
@@ -13,8 +15,12 @@ class ReadingSession(Session):
     def __init__(self, settings: Settings, locate: Locate | None = None) -> None:
         """`locate` is how the framework finds the video that a row names."""
         super().__init__(settings)
+        self.retries = Retries(settings.video_timeout, KnownFolders(self._scratch_folder))
         # None where the framework's own reader is to be left alone.
         self.reader = None if settings.video is None else Reader(self, settings.video, locate)
+
+    def _scratch_folder(self) -> str | None:
+        return self.heartbeat.folder
 
     @property
     def tokens_key(self) -> str:
