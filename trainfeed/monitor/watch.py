@@ -99,10 +99,14 @@ class Monitor:
 
     @never_fatal
     def _record(self, step: int, epoch: float | None, spans: dict[str, float], forwards: list[float]) -> None:
-        parts = {"forward_s": spans["forward"], "backward_s": max(spans["passes"] - spans["forward"], 0.0)}
-        parts.update(
-            optimizer_s=spans["optimizer"], **({"vision_forward_s": spans["vision"]} if "vision" in spans else {})
-        )
+        parts = {
+            "forward_s": spans["forward"],
+            # DeepSpeed steps inside the backward pass.
+            "backward_s": max(spans["passes"] - spans["forward"] - spans["engine_step"], 0.0),
+            "optimizer_s": spans["optimizer"] + spans["engine_step"],
+        }
+        if "vision" in spans:
+            parts["vision_forward_s"] = spans["vision"]
         self.clock.end_step(step, epoch, parts, forwards)
         self.watchdog.doing = "logging"
         assert self.clock.line is not None
@@ -132,7 +136,13 @@ class Monitor:
         self.close_step()
         if not self.run:
             return
-        self.run["status"] = "failed" if error else "finished"
+        self.run["status"] = "finished" if error is None else _status_after(error)
         if error:
             self.run["error"] = f"{type(error).__name__}: {error}"[:_MAX_ERROR]
         json_files.write(self._folder / facts.RUN_FILE, self.run)
+
+
+def _status_after(error: BaseException) -> str:
+    """An error can name the status, as a stop by a signal does. Those of HTTP clients have a number there."""
+    status = getattr(error, "status", None)
+    return status if isinstance(status, str) else "failed"

@@ -53,11 +53,16 @@ def free_memory() -> int:
             folder / "memory.limit_in_bytes", folder / "memory.usage_in_bytes"
         )
         if words and words[0].isdigit():
-            stat = _words(folder / "memory.stat")
-            counters = dict(zip(stat[::2], stat[1::2], strict=False))
-            reclaimable = sum(int(counters.get(name, 0)) for name in ("inactive_file", "active_file"))
-            free = min(free, int(words[0]) - int(words[1]) + reclaimable)
+            free = min(free, int(words[0]) - int(words[1]) + _page_cache(folder))
     return max(free, 0)
+
+
+def _page_cache(folder: Path) -> int:
+    """It counts as used, but can be reclaimed. In cgroup v1, only the `total_` counters include child groups."""
+    stat = _words(folder / "memory.stat")
+    counters = dict(zip(stat[::2], stat[1::2], strict=False))
+    prefix = "total_" if "total_inactive_file" in counters else ""
+    return sum(int(counters.get(prefix + name, 0)) for name in ("inactive_file", "active_file"))
 
 
 def free_shared_memory() -> int:
