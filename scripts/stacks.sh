@@ -4,6 +4,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 
 unset PYTHONDONTWRITEBYTECODE # without bytecode, each start of a framework takes four times as long
 STACKS=(llamafactory swift old oldest newest)
+SIDE_PACKAGES=(deepspeed accelerate-1.7)
 VENVS=$PWD/.venvs
 UV=$VENVS/torch/bin/uv
 PYTHON=${PYTHON:-$(command -v python3.11 || command -v python3)}
@@ -20,9 +21,24 @@ install_torch() {
   cp requirements/torch.txt "$VENVS/torch/installed.txt"
 }
 
+# Each has a folder that only the tests which ask for it see: the frameworks import DeepSpeed wherever they find it.
+install_side_packages() {
+  local name folder
+  for name in "${SIDE_PACKAGES[@]}"; do
+    folder=$VENVS/side/$name
+    cmp -s "requirements/side/$name.txt" "$folder/installed.txt" && continue
+    echo "Installing $name"
+    rm -rf "$folder"
+    DS_ACCELERATOR=cpu "$UV" pip install --quiet --python "$VENVS/torch" --no-deps --target "$folder" \
+      -r "requirements/side/$name.txt"
+    cp "requirements/side/$name.txt" "$folder/installed.txt"
+  done
+}
+
 install_stack() {
   local venv=$VENVS/$1 site=lib/python3.11/site-packages wanted
   install_torch
+  install_side_packages
   wanted=$({
     realpath -m "$venv"
     cat "requirements/$1.txt" pyproject.toml trainfeed_hook.pth scripts/stacks.sh

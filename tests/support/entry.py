@@ -4,14 +4,21 @@ import contextlib
 import faulthandler
 import gc
 import importlib
+import json
 import multiprocessing
 import os
 import runpy
 import sys
 
-import transformers
+_SIDE_PACKAGES = json.loads(os.environ.get("LAB_SIDE_PACKAGES", "[]"))
+sys.path[:0] = _SIDE_PACKAGES
+if _SIDE_PACKAGES:
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    importlib.import_module("deepspeed.ops").__compatible_ops__ = {}  # so it compiles nothing, and uses plain gloo
 
-from support import spy
+import transformers  # noqa: E402
+
+from support import spy  # noqa: E402
 
 _FRAMEWORK_MODULES = {
     "llamafactory": ["llamafactory.train.tuner", "llamafactory.launcher"],
@@ -33,6 +40,7 @@ def _start_probe(name, source):
 
 def main(command, environment, folder, log, probe):
     multiprocessing.set_start_method("fork", force=True)
+    sys.path[:0] = _SIDE_PACKAGES  # each fork is given pytest's path
     os.setsid()
     os.environ.update(environment)
     os.chdir(folder)

@@ -48,6 +48,7 @@ class Lab:
         self.framework, self.folder, self.model = framework, folder, model
         self.is_swift = framework == "swift"
         self.plugin_file = PLUGIN
+        self.side_packages = []  # folders that forked runs search first
         self._runs = 0
         self._probe = None
 
@@ -137,9 +138,10 @@ class Lab:
             ).returncode
 
     def _fork(self, command, environment, ranks, log):
-        if os.environ.get("LAB_FRAMEWORK") != self.framework:  # importing ms-swift changes every Trainer
+        imports = {"LAB_FRAMEWORK": self.framework, "LAB_SIDE_PACKAGES": json.dumps(list(map(str, self.side_packages)))}
+        if not imports.items() <= os.environ.items():  # importing ms-swift or DeepSpeed changes every Trainer
             multiprocessing.forkserver._forkserver._stop()
-            os.environ["LAB_FRAMEWORK"] = self.framework
+            os.environ.update(imports)
         processes = []
         for rank in range(ranks):
             place = (
