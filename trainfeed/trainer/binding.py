@@ -15,8 +15,9 @@ from trainfeed.feed.loader import base_loader
 from trainfeed.monitor import facts
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.runtime.session import Session
-from trainfeed.trainer import legacy, patch_embedding
+from trainfeed.trainer import deepspeed_engine, legacy, patch_embedding
 from trainfeed.trainer.course import Course
+from trainfeed.trainer.empty_steps import EmptySteps
 from trainfeed.trainer.lifecycle import Lifecycle
 from trainfeed.trainer.passes import Passes
 from trainfeed.trainer.step_numbers import StepNumbers
@@ -31,6 +32,7 @@ class Binding(transformers.TrainerCallback):
         self._trainer, self._session, self._framework, self._checkpoint = trainer, session, framework, checkpoint
         self.lifecycle = Lifecycle(session, framework.provenance.catalog, trainer.args.output_dir, trainer.args.device)
         self._passes = Passes(trainer, self.lifecycle, framework.loss_kind_of(trainer))
+        self._empty_steps = EmptySteps(trainer, framework.loss_kind_of(trainer))
         self._stack = ExitStack()
 
     @contextmanager
@@ -44,6 +46,7 @@ class Binding(transformers.TrainerCallback):
             patches.wrap(trainer, "_save_checkpoint", self._save)
             patches.wrap(transformers.trainer, "skip_first_batches", legacy.skip_first_batches)
             self._passes.install(patches)
+            self._empty_steps.install(patches)
             callbacks.insert(0, self)  # first, so that the others' time counts as other
             stack.callback(callbacks.remove, self)
             with self.lifecycle.running():
@@ -73,6 +76,7 @@ class Binding(transformers.TrainerCallback):
             return samples, tokens
         window = course.admit(taken, trainer.state.global_step + 1)
         self._passes.begin_step(window)
+        self._empty_steps.begin_step(window)
         self.lifecycle.monitor.end_fetch(window, None if trainer.args.torch_compile else trainer.model)
         # A window of fillers has no tokens to divide by.
         return samples, tokens.clamp(min=1) if torch.is_tensor(tokens) else tokens
@@ -105,11 +109,13 @@ class Binding(transformers.TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
+        deepspeed_engine.install(self._stack.enter_context(Patches()), self._trainer, self.lifecycle.monitor.spans)
         self._step_numbers.begin(state)
         self._course.begin(state, control, self._step_numbers.counted_by_trainer)
         self.lifecycle.begin(state.global_step, self._checkpoint, self._course.progress.resumption, self._about())
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        self._empty_steps.end_step()
         self._step_numbers.end_step()
         self._course.end_step(state, control)
         self.lifecycle.end_step(state.global_step, state.epoch)
