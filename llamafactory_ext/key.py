@@ -32,9 +32,11 @@ def _parse(original: Original, /, parser: Any, args: Any = None, *rest: Any, **k
     if any(hasattr(group, "per_device_train_batch_size") for group in parsed):
         Session.close_all()  # an earlier `run_exp` in this process may have had it on
         if settings is not None:
-            from llamafactory_ext.hooks import switch_on
+            from llamafactory_ext import resuming
+            from llamafactory_ext.hooks import LlamaFactorySession, switch_on
 
             switch_on(settings, args, *parsed)
+            resuming.install(LlamaFactorySession.current(), parsed[2])
     return parsed
 
 

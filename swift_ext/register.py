@@ -29,6 +29,10 @@ def _start(original: Original, args: Any, /) -> None:
     plugins = [*args.external_plugins, *(args.custom_register_path or ())]
     Session.close_all()  # an earlier run in this process may have had it on
     if _files & {os.path.realpath(os.path.expanduser(plugin)) for plugin in plugins}:
-        from swift_ext.hooks import switch_on
+        from swift_ext import restarts
+        from swift_ext.hooks import MEGATRON, SwiftSession, switch_on
 
         switch_on(Settings.load(), args)
+        session = SwiftSession.current()
+        if session.framework.name != MEGATRON:
+            restarts.install(session)

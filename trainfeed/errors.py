@@ -39,3 +39,7 @@ class VideoError(TrainfeedError, RuntimeError):
         super().__init__(message)
         self.source = source
         self.fault: Fault = fault
+
+
+class CheckpointError(TrainfeedError, ValueError):
+    """A run cannot resume from the checkpoint that it was given."""

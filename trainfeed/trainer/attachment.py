@@ -1,9 +1,11 @@
 """`attach`, and how the adapters reach the trainer that their framework builds."""
 
 from pathlib import Path
+from typing import Any
 
+import torch
 import transformers
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 
 from trainfeed.errors import HookError
 from trainfeed.feed import loader_size
@@ -12,10 +14,12 @@ from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.runtime import console
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.runtime.session import Session
+from trainfeed.runtime.world import World
 from trainfeed.settings import Settings
-from trainfeed.trainer import legacy, patch_embedding
+from trainfeed.trainer import checkpoints, legacy, patch_embedding
 from trainfeed.trainer.binding import Binding
 from trainfeed.trainer.evaluation import Evaluation
+from trainfeed.trainer.saving import Saving
 
 _KEY = "_trainfeed"
 
@@ -66,6 +70,16 @@ class FrameworkSession(ReadingSession):
     """An adapter's session. In the main process, it knows the run's framework."""
 
     framework: Framework
+    late_writers: tuple[type, ...] = ()  # the framework's callbacks that add files to a checkpoint in `on_save`
+
+    def ranks_so_far(self, args: TrainingArguments) -> World:
+        """A collective. This process alone, if the framework has yet to start its process group."""
+        return self.join(args.ddp_timeout) if torch.distributed.is_initialized() else World()
+
+    def before_model_loads(self, args: TrainingArguments) -> None:
+        """A collective. From here on, `args.resume_from_checkpoint` names a whole checkpoint, if it names any."""
+        world = self.ranks_so_far(args)
+        args.resume_from_checkpoint = checkpoints.resolve(args.resume_from_checkpoint, args.output_dir, world)
 
     def attach_to_every_trainer(self) -> None:
         def on_first_use(original: Original, trainer: Trainer, /, *args: object, **kwargs: object) -> object:
@@ -102,6 +116,7 @@ class Attachment:
         trainer, patches = self._trainer, self.patches
         legacy.mend(patches, trainer)
         patches.set(trainer, _KEY, self)
+        patches.wrap(trainer, "train", self._resume_from_whole)
         patches.wrap(trainer, "_inner_training_loop", self._train)
         self._evaluation.install(patches)
         if settings.drop_last is not None and self._framework.loss_kind_of(trainer) != "groups":
@@ -127,6 +142,16 @@ class Attachment:
         self._session.join(self._trainer.args.ddp_timeout)
         return self._session
 
+    def _resume_from_whole(self, original: Original, /, *args: Any, **kwargs: Any) -> object:
+        def resolve(asked: str | bool) -> str | bool | None:
+            return checkpoints.resolve(asked, self._trainer.args.output_dir, self._session_in_force().world)
+
+        if args and args[0]:
+            args = (resolve(args[0]), *args[1:])
+        elif kwargs.get("resume_from_checkpoint"):
+            kwargs["resume_from_checkpoint"] = resolve(kwargs["resume_from_checkpoint"])
+        return original(*args, **kwargs)
+
     def _train(self, original: Original, /, batch_size: int | None = None, **kwargs: object) -> object:
         trainer, resumed = self._trainer, kwargs.get("resume_from_checkpoint")
         if resumed and not trainer.args.auto_find_batch_size:
@@ -135,7 +160,9 @@ class Attachment:
         binding = Binding(trainer, self._session_in_force(), self._framework, Path(str(resumed)) if resumed else None)
         self._evaluation.follow(binding.lifecycle, is_training=True)
         try:
-            with binding.bound():
+            with binding.bound(), Patches() as patches:
+                adapter = FrameworkSession.find()
+                Saving(trainer, binding.lifecycle.world).install(patches, adapter.late_writers if adapter else ())
                 return original(batch_size, **kwargs)
         finally:
             self._evaluation.follow(binding.lifecycle, is_training=False)
