@@ -1,46 +1,8 @@
 """The parts that need a GPU, against stand-ins that behave as its libraries are documented to."""
 
-import time
 from types import SimpleNamespace
 
-import pytest
-
-from trainfeed.feed.window import Sums
 from trainfeed.monitor import facts, resources
-from trainfeed.monitor.clock import StepClock
-from trainfeed.monitor.spans import Spans
-
-
-class QueuedDevice:
-    """Work returns at once and runs later, in order."""
-
-    def __init__(self):
-        self.busy_until = 0.0
-
-    def launch(self, seconds):
-        self.busy_until = max(self.busy_until, time.perf_counter()) + seconds
-
-    def synchronize(self):
-        time.sleep(max(self.busy_until - time.perf_counter(), 0))
-
-    def Event(self, enable_timing):
-        event = SimpleNamespace(elapsed_time=lambda other: (other.at - event.at) * 1000)
-        event.record = lambda: setattr(event, "at", max(self.busy_until, time.perf_counter()))
-        return event
-
-
-def test_queued_work_counts_as_compute_and_in_its_own_part():
-    device, clock = QueuedDevice(), StepClock()
-    spans = Spans(device)
-    clock.begin_fetch()
-    clock.end_fetch([0.0], Sums.of([]), False)
-    device.launch(0.2)
-    with spans.of("forward"):
-        device.launch(0.1)
-    parts = spans.take()
-    clock.end_step(1, 1.0, {}, [parts["forward"]])
-    assert parts["forward"] == pytest.approx(0.1, abs=0.05)
-    assert clock.close()["compute_s"] >= 0.3
 
 
 def test_a_source_that_fails_leaves_only_a_gap():

@@ -1,6 +1,7 @@
 """Delays are planted with sleeps, which only ever run long, so the lower bounds hold on a busy machine."""
 
 import json
+import re
 import statistics
 
 import pytest
@@ -111,6 +112,45 @@ def test_a_stall_says_which_row_each_worker_holds(lab, clip):
     )
     assert "Rank 0 is waiting for its own data" in run.log
     assert "rows.jsonl' (videos), for" in run.log
+
+
+def hang_in_the_second_batch(note):
+    """Rank 1 stays in a forward pass until its watchdog has spoken 10 times. Rank 0 hangs in its backward pass."""
+    import functools
+    import os
+    import time
+
+    import transformers
+
+    from trainfeed.monitor import stalls
+
+    forward, tell, calls, told = transformers.Qwen2ForCausalLM.forward, stalls.Watchdog._tell, [], []
+
+    def telling(watchdog, stalled):
+        watchdog._patience = 0
+        if len(calls) == 2:
+            tell(watchdog, stalled)
+            told.append(None)
+
+    def hanging(*args, **kwargs):
+        calls.append(None)
+        while os.environ["RANK"] == "1" and len(calls) == 2 and len(told) < 10:
+            time.sleep(0.05)
+        return forward(*args, **kwargs)
+
+    transformers.Qwen2ForCausalLM.forward = functools.wraps(forward)(hanging)
+    stalls.Watchdog._tell, stalls.FIRST_STEP_S, stalls.POLL_S = telling, 0, 0.1
+
+
+def test_where_ranks_part_ways_each_gives_its_place_and_rows(lab):
+    lab.probe(hang_in_the_second_batch)
+    run = lab.train(text_rows(4), True, 2, gradient_accumulation_steps=2, **NO_WORKERS)
+    for rank, place in enumerate(["backward", "forward"]):
+        told = re.search(rf"Rank {rank} is computing step 1, batch 2 of 2, in the {place} pass: (.*)", run.log)
+        assert told, run.log[-3000:]
+        (batches,) = (step[f"rank {rank}"] for step in run.rows_by_step().values())
+        assert told[1].startswith(f"row {batches[1][0] + 1} of ")
+        assert told[1].endswith("rows.jsonl' (text).")
 
 
 def test_a_killed_run_still_has_a_report_and_resumes_its_log(lab):

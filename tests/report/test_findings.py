@@ -7,6 +7,8 @@ import pytest
 from trainfeed import TrainfeedError
 from trainfeed.report import page, summary
 from trainfeed.report.digest import Digest
+from trainfeed.rows.notes import HELD_OUT
+from trainfeed.rows.totals import EpochSummary
 from trainfeed.runtime import json_files
 
 HEALTHY_GPU = {
@@ -124,6 +126,41 @@ def test_users_text_stays_text_and_the_page_needs_no_network(judge):
     assert result["verdict"]["cause"] == "slow_files"
     assert "&lt;script" in html
     assert not [text for text in ("<script", "\x1b", "href=", "url(", "https:") if text in html]
+
+
+def test_a_stopped_run_is_not_shown_as_failed(judge):
+    html = page.render({**judge(), "status": "stopped", "error": "SIGTERM"})
+    assert "The run was stopped" in html
+    assert "failed" not in html
+
+
+def test_rows_held_out_or_flagged_are_not_lost_and_hide_no_other_line(judge):
+    held_out = {"action": "dropped", "reason": HELD_OUT, "why": HELD_OUT, "epoch": None, "row": 7, "rows": 3}
+    flagged = {"action": "flagged", "reason": "HDR video", "why": "pale", "epoch": 1}
+    result = judge(rows=[*[held_out] * 100, flagged])
+    assert result["findings"] == []
+    assert [count["rows"] for count in result["rows"]["counts"]] == [300, 1]
+    assert "7 and the next 2" in page.render(result)
+    absent = {"action": "skipped", "reason": "unreadable video", "why": "gone", "epoch": 1, "fault": "absent"}
+    result = judge(rows=[absent])
+    assert result["findings"][0]["title"] == "An epoch misses 1 row"
+    assert "gone <small>(absent)" in page.render(result)
+
+
+def test_every_epoch_is_in_the_totals_and_the_last_are_listed(judge, tmp_path):
+    assert judge()["epochs"] == {"count": 0, "totals": {}, "last": []}
+    epochs = [EpochSummary(epoch, epoch < 500, 29, 26, 2, 1, 0, 0, 0, 3) for epoch in range(1, 501)]
+    json_files.Log(tmp_path / "epochs.jsonl").append({"step": 1, **vars(epoch)} for epoch in epochs)
+    result = judge()
+    totals = {"trained": 13_000, "skipped": 1000, "dropped": 500, "cut": 0, "damaged": 0, "repeated": 0}
+    assert result["epochs"] == {
+        "count": 500,
+        "totals": {**totals, "fillers": 1500},
+        "last": [vars(epoch) for epoch in epochs[-20:]],
+    }
+    html = page.render(result)
+    assert "<td>500, in part</td><td>29</td><td>26</td>" in html
+    assert "<td>All 500</td><td></td><td>13,000</td>" in html
 
 
 def test_memory_does_not_grow_with_the_steps(tmp_path):

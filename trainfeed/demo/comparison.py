@@ -8,20 +8,21 @@ import sys
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import yaml
 from rich.console import Console
 from rich.table import Table
 
-from trainfeed.demo.configs import tiny_config, write_rows
+from trainfeed.demo.configs import Config, tiny_config, write_rows
 from trainfeed.demo.videos import make_video, repeat_video
 from trainfeed.errors import TrainfeedError
+from trainfeed.report.records import Summary
 from trainfeed.runtime import console, json_files, packages
 
 _VIDEOS, _SCENE_S, _SIZE, _FRAMES = 6, 10, (360, 640), 8
 # The first run has only trainfeed's clock in it: the reader and the loader are stock.
-RUNS: dict[str, dict[str, Any]] = {
+RUNS: dict[str, Config] = {
     "stock reader": {"video_backend": "stock", "tune_loader": False},
     "trainfeed": {},
     "trainfeed, fast": {"video_sampling": "fast"},
@@ -29,21 +30,18 @@ RUNS: dict[str, dict[str, Any]] = {
 
 
 def pick_framework(asked: str | None) -> str:
-    found = next(
-        (name for name in ([asked] if asked else ["llamafactory", "swift"]) if packages.version_of(name)), None
-    )
-    if found is None:
+    candidates = [asked] if asked else ["llamafactory", "swift"]
+    installed = [name for name in candidates if packages.version_of(name)]
+    if not installed:
         raise TrainfeedError("The demo needs a framework. Run: pip install llamafactory (or ms-swift qwen-vl-utils)")
     if importlib.util.find_spec("transformers.models.qwen3_vl") is None:
         raise TrainfeedError("The demo trains Qwen3-VL, which needs transformers 4.57 or later.")
-    return found
+    return installed[0]
 
 
-def train(
-    framework: str, config: dict[str, Any], settings: dict[str, Any], plugin: Path, variables: dict[str, str]
-) -> json_files.Record:
+def train(framework: str, config: Config, settings: Config, plugin: Path, variables: dict[str, str]) -> Summary:
     """Run the stock command line with trainfeed on, and return the run's summary."""
-    output = Path(config["output_dir"])
+    output = Path(str(config["output_dir"]))
     file, log = output.with_suffix(".yaml"), output.with_suffix(".log")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TRAINFEED_")}
     environment.update(
@@ -51,24 +49,23 @@ def train(
     )
     environment.setdefault("OMP_NUM_THREADS", "1")  # as on a GPU machine, the model leaves the cores to the loader
     if framework == "llamafactory":
-        config, command = (
-            {**config, "trainfeed": settings or True, "overwrite_output_dir": True},
-            ["llamafactory.cli", "train", str(file)],
-        )
+        config = {**config, "trainfeed": settings or True, "overwrite_output_dir": True}
+        command = ["llamafactory.cli", "train", str(file)]
     else:
-        is_v3 = str(packages.version_of("swift")).startswith("3.")
-        config = {"train_type" if is_v3 and name == "tuner_type" else name: value for name, value in config.items()}
         environment.update({f"TRAINFEED_{name.upper()}": str(value) for name, value in settings.items()})
         environment.update(MODELSCOPE_CACHE=environment["HF_DATASETS_CACHE"])
-        command = ["swift.cli.main", "sft", *["--config"] * is_v3, str(file), "--custom_register_path", str(plugin)]
+        command = ["swift.cli.main", "sft"]
+        if str(packages.version_of("swift")).startswith("3."):
+            config = {"train_type" if name == "tuner_type" else name: value for name, value in config.items()}
+            command.append("--config")
+        command += [str(file), "--custom_register_path", str(plugin)]
     file.write_text(yaml.safe_dump(config))
     with open(log, "w") as lines:
-        failed = subprocess.run(
-            [sys.executable, "-m", *command], env=environment, stdout=lines, stderr=lines
-        ).returncode
-    if failed or not (summary := json_files.read(output / json_files.FOLDER / "summary.json")):
+        process = subprocess.run([sys.executable, "-m", *command], env=environment, stdout=lines, stderr=lines)
+    summary = json_files.read(output / json_files.FOLDER / "summary.json")
+    if process.returncode or summary is None:
         raise TrainfeedError(f"The run failed. Its log ends:\n{log.read_text(errors='replace')[-3000:]}")
-    return summary
+    return cast(Summary, summary)
 
 
 def _make_rows(folder: Path, seconds: int) -> Path:
@@ -95,11 +92,14 @@ def run(asked: str | None, kept: Path | None, seconds: int, plugin: Path) -> Non
         for number, (title, settings) in enumerate(RUNS.items()):
             console.say(f"Training in {framework}: {title}")
             config = tiny_config(framework, "qwen3vl", model, rows, folder / f"run_{number}")
-            config.update({"video_maxlen": _FRAMES} if framework == "llamafactory" else {}, save_strategy="epoch")
+            config["save_strategy"] = "epoch"
+            if framework == "llamafactory":
+                config["video_maxlen"] = _FRAMES
             limits = {"FPS_MAX_FRAMES": str(_FRAMES), "VIDEO_MIN_TOKEN_NUM": "4", "VIDEO_MAX_TOKEN_NUM": "64"}
             totals = train(framework, config, settings, plugin, limits)["totals"]
             state = json.loads((folder / f"run_{number}" / f"checkpoint-{_VIDEOS}" / "trainer_state.json").read_text())
-            times = [f"{totals[part]:.1f} s" for part in ("data_wait_s", "compute_s", "other_s", "wall_s")]
+            parts = (totals["data_wait_s"], totals["compute_s"], totals["other_s"], totals["wall_s"])
+            times = [f"{part:.1f} s" for part in parts]
             table.add_row(title, *times, f"{state['log_history'][-1]['loss']:.3f}")
     Console().print(table)
     if kept:

@@ -2,8 +2,10 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
+from trainfeed.runtime.json_files import Record
+
+Config = dict[str, object]  # arguments by name, as a YAML file holds them
 _TEMPLATES = {
     "llamafactory": {"text": "qwen", "qwen3vl": "qwen3_vl_nothink", "qwen25vl": "qwen2_vl"},
     "swift": {"text": "qwen", "qwen3vl": "qwen3_vl", "qwen25vl": "qwen2_5_vl"},
@@ -29,21 +31,23 @@ _TRAINING = {
 }
 
 
-def write_rows(file: Path, rows: list[dict[str, Any]]) -> Path:
+def write_rows(file: Path, rows: list[Record]) -> Path:
     """Write a dataset that both frameworks read, and list it in the dataset_info.json beside it."""
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     used = {name for row in rows for name in row}
-    entry: dict[str, Any] = {"file_name": file.name, "columns": {"prompt": "text"}}
+    entry: Record = {"file_name": file.name, "columns": {"prompt": "text"}}
     if "text" not in used:
         columns = {role: name for role, name in _COLUMNS.items() if name in used}
         entry.update(formatting="sharegpt", columns=columns, tags=_ROLES, ranking="chosen" in used)
     listing = file.with_name("dataset_info.json")
-    listing.write_text(json.dumps({**(json.loads(listing.read_text()) if listing.exists() else {}), file.stem: entry}))
+    entries = json.loads(listing.read_text()) if listing.exists() else {}
+    entries[file.stem] = entry
+    listing.write_text(json.dumps(entries))
     return file
 
 
-def tiny_config(framework: str, kind: str, model: Path, rows: Path, output: Path) -> dict[str, Any]:
+def tiny_config(framework: str, kind: str, model: Path, rows: Path, output: Path) -> Config:
     common = {"template": _TEMPLATES[framework][kind], "output_dir": str(output), **_TRAINING}
     if framework == "llamafactory":
         data = {"dataset_dir": str(rows.parent), "dataset": rows.stem, "cutoff_len": 8192}

@@ -2,11 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import transformers
 from tokenizers import pre_tokenizers
+
+from trainfeed.runtime.json_files import Record
 
 Kind = Literal["text", "qwen3vl", "qwen25vl"]
 
@@ -29,7 +31,7 @@ _CHAT = (
 _IS_V5 = int(transformers.__version__.split(".")[0]) >= 5
 
 
-def _tokenizer(folder: Path, first_special: int) -> Any:
+def _tokenizer(folder: Path, first_special: int) -> transformers.PreTrainedTokenizerBase:
     """One token a byte, so that a test can count them."""
     vocabulary = {char: at for at, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     vocabulary.update({f"_{at}": at for at in range(256, first_special)})
@@ -54,42 +56,56 @@ def make_model(kind: Kind, folder: Path, real_token_ids: bool = True) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer = _tokenizer(folder, _QWEN_FIRST_SPECIAL if real_token_ids and kind != "text" else 256)
     token = tokenizer.convert_tokens_to_ids
-    text = {"vocab_size": len(tokenizer), "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-    text.update(
-        num_attention_heads=2, num_key_value_heads=2, max_position_embeddings=131072, tie_word_embeddings=kind != "text"
-    )
-    text.update(
-        bos_token_id=token("<|endoftext|>"), eos_token_id=token("<|im_end|>"), pad_token_id=token("<|endoftext|>")
-    )
+    text = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 131072,
+        "tie_word_embeddings": kind != "text",
+        "bos_token_id": token("<|endoftext|>"),
+        "eos_token_id": token("<|im_end|>"),
+        "pad_token_id": token("<|endoftext|>"),
+    }
+    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 32}
+    shared = {
+        "image_token_id": token("<|image_pad|>"),
+        "video_token_id": token("<|video_pad|>"),
+        "vision_start_token_id": token("<|vision_start|>"),
+        "vision_end_token_id": token("<|vision_end|>"),
+        "tie_word_embeddings": True,
+    }
     if kind == "text":
         model, processor = transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**text)), tokenizer
+    elif kind == "qwen3vl":
+        model, processor = _qwen3vl(text, vision, shared, tokenizer)
     else:
-        ids = {f"{name}_token_id": token(f"<|{name}_pad|>") for name in ("image", "video")}
-        ids.update(
-            {f"{name}_token_id": token(f"<|{name}|>") for name in ("vision_start", "vision_end")},
-            tie_word_embeddings=True,
-        )
-        vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 32}
-        model, processor = (_qwen3vl if kind == "qwen3vl" else _qwen25vl)(text, vision, ids, tokenizer)
+        model, processor = _qwen25vl(text, vision, shared, tokenizer)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
 
 
-def _rope(**more: Any) -> dict[str, Any]:
+def _rope(**more: object) -> Record:
     rope = {"rope_type": "default", "mrope_section": [4, 2, 2], **more}
-    return {"rope_parameters": {**rope, "rope_theta": 1e6}} if _IS_V5 else {"rope_scaling": rope, "rope_theta": 1e6}
+    if _IS_V5:
+        return {"rope_parameters": {**rope, "rope_theta": 1e6}}
+    return {"rope_scaling": rope, "rope_theta": 1e6}
 
 
-def _size(shortest: int, longest: int) -> dict[str, Any]:
+def _size(shortest: int, longest: int) -> Record:
     return {"size": {"shortest_edge": shortest, "longest_edge": longest}}
 
 
-def _qwen3vl(text: dict[str, Any], vision: dict[str, Any], ids: dict[str, Any], tokenizer: Any) -> tuple[Any, Any]:
+def _qwen3vl(
+    text: Record, vision: Record, shared: Record, tokenizer: transformers.PreTrainedTokenizerBase
+) -> tuple[torch.nn.Module, transformers.ProcessorMixin]:
     config = transformers.Qwen3VLConfig(
         text_config={**text, "head_dim": 16, **_rope(mrope_interleaved=True)},
         vision_config={**vision, "patch_size": 16, "num_position_embeddings": 64, "deepstack_visual_indexes": [0]},
-        **ids,
+        **shared,
     )
     patches = {
         "patch_size": 16,
@@ -106,12 +122,15 @@ def _qwen3vl(text: dict[str, Any], vision: dict[str, Any], ids: dict[str, Any], 
     )
 
 
-def _qwen25vl(text: dict[str, Any], vision: dict[str, Any], ids: dict[str, Any], tokenizer: Any) -> tuple[Any, Any]:
+def _qwen25vl(
+    text: Record, vision: Record, shared: Record, tokenizer: transformers.PreTrainedTokenizerBase
+) -> tuple[torch.nn.Module, transformers.ProcessorMixin]:
     text = {**text, **_rope()}
-    config = transformers.Qwen2_5_VLConfig(
-        vision_config={**vision, "fullatt_block_indexes": [1], "tokens_per_second": 2},
-        **({"text_config": text, **ids} if _IS_V5 else {**text, **ids}),
-    )
+    vision = {**vision, "fullatt_block_indexes": [1], "tokens_per_second": 2}
+    if _IS_V5:
+        config = transformers.Qwen2_5_VLConfig(vision_config=vision, text_config=text, **shared)
+    else:
+        config = transformers.Qwen2_5_VLConfig(vision_config=vision, **{**text, **shared})
     parts = {"image_processor": transformers.Qwen2VLImageProcessor(**_size(3136, 12845056))}
     if hasattr(transformers, "Qwen2VLVideoProcessor"):
         parts["video_processor"] = transformers.Qwen2VLVideoProcessor(**_size(3136, 12845056))

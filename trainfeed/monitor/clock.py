@@ -1,97 +1,255 @@
-"""Splits wall time into data wait, compute and other, step by step."""
+"""Splits wall time into data wait, compute and other, step by step, without waiting for the device.
+
+The host queues work and runs ahead, so its own clock would charge a step's queued work to whatever waits for the device
+next, such as the next fetch. Each boundary is therefore a mark on the device's clock, read once the device has passed
+it. A fetch during which the device was busy then takes no time, since it cost none.
+"""
 
 import time
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
 from statistics import fmean
-from typing import Any
 
 from trainfeed.feed.window import Sums
-from trainfeed.runtime.json_files import Record
+from trainfeed.monitor.marks import Mark, Span, Timer, seconds_by_name
+from trainfeed.monitor.step_line import StepLine, listed, slowest
+from trainfeed.runtime.console import never_fatal
+from trainfeed.runtime.world import World
 
-_LISTED_RANKS = 64
-_COUNTS = ("samples", "tokens", "padded_tokens")
+_NOT_YET = -1.0  # sent in place of a forward time that the device has not got to
+_SHARED_AT_ONCE = 8  # more than one, so that the ranks catch up after a device has lagged
+
+
+@dataclass
+class _Fetch:
+    began: Mark
+    ended: Mark
+    waits: Sequence[float]  # by rank, on the hosts' clocks
+    totals: Sums
+    is_interleaved: bool
+
+
+@dataclass
+class _Step:
+    """A step that the host has ended."""
+
+    number: int
+    epoch: float | None
+    fetch: _Fetch
+    spans: list[Span]
+    ended: Mark
+    is_measured: bool = False
+    line: StepLine | None = None  # once it is measured, unless that failed
+    forwards: list[float] | None = None  # by rank, once all have measured it
+
+    @property
+    def forward_s(self) -> float:
+        return self.line.forward_s if self.line else 0.0
+
+
+@dataclass
+class _ClosedStep:
+    """A step whose logging, evaluation and saving are over too."""
+
+    step: _Step
+    opened: Mark
+    closed: Mark
+    pauses: list[Span]
+    time: float
+    is_first: bool
+
+
+@dataclass
+class _Unlogged:
+    """Sums over the steps since the framework last logged."""
+
+    steps: int = 0
+    ranks: int = 1
+    data_wait_s: float = 0.0
+    data_wait_mean_s: float = 0.0
+    compute_s: float = 0.0
+    other_s: float = 0.0
+    samples: int = 0
+    tokens: int = 0
+    wait_by_slowest_rank: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+
+    def add(self, line: StepLine, ranks: int) -> None:
+        self.steps += 1
+        self.ranks = ranks
+        self.data_wait_s += line.data_wait_s
+        self.data_wait_mean_s += line.data_wait_mean_s
+        self.compute_s += line.compute_s
+        self.samples += line.samples
+        self.tokens += line.tokens
+        self.wait_by_slowest_rank[line.slowest_rank] += line.data_wait_s
 
 
 class StepClock:
     """A step's wall time runs from the close of the one before, so that nothing falls between two steps."""
 
-    def __init__(self) -> None:
-        self.line: Record | None = None  # the step that has ended, while logging, evaluation and saving go on
-        self._closed_at = self._fetch_began = self._fetch_ended = time.perf_counter()
-        self._fetched: Record = {}
-        self._others: dict[str, float] = {}
+    def __init__(self, timer: Timer, world: World) -> None:
+        self.latest_step_s: float | None = None  # the wait and compute of the last step that was measured
+        self._timer, self._world = timer, world
+        self._opened = self._fetch_began = timer.mark()
+        self._fetch: _Fetch | None = None
+        self._pauses: list[Span] = []
+        self._unclosed: _Step | None = None
         self._is_first = True
-        self._unlogged: Any = Counter()
-        self._rank_waits: Any = Counter()
+        self._unmeasured: deque[_Step] = deque()
+        self._unshared: deque[_Step] = deque()  # the same steps on every rank, whatever their devices have done
+        self._unfinished: deque[_ClosedStep] = deque()
+        self._finished: list[StepLine] = []
+        self._unlogged = _Unlogged()
 
     def begin_fetch(self) -> None:
-        self._fetch_began = time.perf_counter()
+        self._fetch_began = self._timer.mark()
 
     def end_fetch(self, waits: Sequence[float], totals: Sums, is_interleaved: bool) -> None:
         """Call once every rank has its batches: at the end of the step, if it fetches them as it computes."""
-        self._fetch_ended = time.perf_counter()
-        # What a rank waited while this one was still saving or logging held nobody up.
-        wait = min(max(waits), self._fetch_ended - self._fetch_began)
-        if is_interleaved:
-            self._fetch_ended = self._fetch_began + wait
-        self._fetched = {
-            "data_wait_s": wait,
-            "data_wait_mean_s": min(fmean(waits), wait),
-            "slowest_rank": _slowest(waits),
-            "build_s": totals.build_s / len(waits),
-            **{name: round(getattr(totals, name)) for name in _COUNTS},
-            **_by_rank("rank_wait_s", waits),
-        }
+        self._fetch = _Fetch(self._fetch_began, self._timer.mark(), waits, totals, is_interleaved)
 
-    def end_step(self, step: int, epoch: float | None, parts: Mapping[str, float], forwards: Sequence[float]) -> None:
-        """Call once the device is idle."""
-        compute = time.perf_counter() - self._fetch_ended
-        self.line = line = {"step": step, "epoch": epoch, "compute_s": compute, **self._fetched, **parts}
-        if len(forwards) > 1:
-            line.update(
-                forward_max_s=max(forwards), forward_mean_s=fmean(forwards), **_by_rank("rank_forward_s", forwards)
-            )
-            line["slowest_forward_rank"] = _slowest(forwards)
-        self._unlogged.update({name: line[name] for name in ("data_wait_s", "data_wait_mean_s", "compute_s", *_COUNTS)})
-        self._unlogged["steps"] += 1
-        self._rank_waits[line["slowest_rank"]] += line["data_wait_s"]
+    def end_step(self, number: int, epoch: float | None, spans: list[Span]) -> None:
+        """A collective, in which each rank tells what its device has done so far."""
+        fetch = self._fetch or _Fetch(self._fetch_began, self._fetch_began, [0.0], Sums.of([]), False)
+        step = _Step(number, epoch, fetch, spans, self._timer.mark())
+        self._fetch, self._unclosed = None, step
+        self._unmeasured.append(step)
+        self._unshared.append(step)
+        self._measure_reached()
+        oldest = islice(self._unshared, _SHARED_AT_ONCE)
+        self._share([each.forward_s if each.is_measured else _NOT_YET for each in oldest])
 
-    def add_other(self, name: str, seconds: float) -> None:
-        self._others[name] = self._others.get(name, 0.0) + seconds
+    def add_pause(self, pause: Span) -> None:
+        """A span named "eval_s" or "save_s", which is part of the step's other time."""
+        self._pauses.append(pause)
 
-    def close(self) -> Record | None:
-        """The finished line of steps.jsonl, if a step has ended since the last call."""
-        line, self.line, now = self.line, None, time.perf_counter()
-        if line is None:
-            return None
-        wall, self._closed_at = now - self._closed_at, now
-        line["other_s"] = wall - line["data_wait_s"] - line["compute_s"]
-        line.update(self._others, wall_s=wall, samples_per_s=line["samples"] / wall, tokens_per_s=line["tokens"] / wall)
-        line["padding_share"] = 1 - line["tokens"] / line["padded_tokens"] if line["padded_tokens"] else 0.0
-        line.update(time=time.time(), **({"first": True} if self._is_first else {}))
-        self._others, self._is_first = {}, False
-        self._unlogged["other_s"] += line["other_s"]
-        return {name: round(value, 6) if isinstance(value, float) else value for name, value in line.items()}
+    def close(self) -> None:
+        """Ends the wall time of the step that has ended since the last call, if one has."""
+        if self._unclosed is None:
+            return
+        now = self._timer.mark()
+        self._unfinished.append(
+            _ClosedStep(self._unclosed, self._opened, now, self._pauses, time.time(), self._is_first)
+        )
+        self._unclosed, self._opened, self._pauses, self._is_first = None, now, [], False
+
+    def catch_up(self) -> None:
+        """A collective. It waits for the device, so that the line of every closed step can be finished."""
+        self._wait_for_device()
+        self._measure_reached()
+        if self._unshared:
+            self._share([step.forward_s for step in self._unshared])
+
+    def give_up_on_other_ranks(self) -> None:
+        """After an error they may never answer, nor the device finish. What it has finished still gets its lines."""
+        self._measure_reached()
+        while self._unshared and self._unshared[0].is_measured:
+            self._unshared.popleft().forwards = []
+
+    def take_lines(self) -> list[StepLine]:
+        """Those that have become complete since the last call, in order."""
+        self._finish_reached()
+        lines, self._finished = self._finished, []
+        return lines
 
     def averages(self) -> dict[str, float]:
-        """Per step, since the last call. A step logs before it saves, so its other time shows in the next entry."""
-        sums, self._unlogged = self._unlogged, Counter()
-        waits, self._rank_waits = self._rank_waits, Counter()
-        if not sums["steps"]:
+        """Per step, over those that the device has finished since the last call.
+
+        A step logs before it saves, so its other time shows in the next entry.
+        """
+        self._measure_reached()
+        self._finish_reached()
+        sums = self._unlogged
+        wall = sums.data_wait_s + sums.compute_s + sums.other_s
+        if not sums.steps or wall <= 0:
             return {}
-        wall = sums["data_wait_s"] + sums["compute_s"] + sums["other_s"]
-        figures = {name: sums[name] / sums["steps"] for name in ("data_wait_s", "compute_s", "other_s")}
-        figures.update(samples_per_s=sums["samples"] / wall, tokens_per_s=sums["tokens"] / wall)
-        if self.line and "forward_max_s" in self.line:
-            figures["data_wait_mean_s"] = sums["data_wait_mean_s"] / sums["steps"]
-            figures["slowest_rank"] = waits.most_common(1)[0][0]
+        self._unlogged = _Unlogged()
+        figures = {
+            "data_wait_s": sums.data_wait_s / sums.steps,
+            "compute_s": sums.compute_s / sums.steps,
+            "other_s": sums.other_s / sums.steps,
+            "samples_per_s": sums.samples / wall,
+            "tokens_per_s": sums.tokens / wall,
+        }
+        if sums.ranks > 1:
+            waits = sums.wait_by_slowest_rank
+            figures["data_wait_mean_s"] = sums.data_wait_mean_s / sums.steps
+            figures["slowest_rank"] = max(waits, key=lambda rank: waits[rank])
         return {name: round(value, 4) for name, value in figures.items()}
 
+    def _share(self, own_forwards: list[float]) -> None:
+        """They are of the oldest unshared steps. All ranks get the same answer, so all settle the same steps."""
+        for forwards in self._world.numbers(own_forwards):
+            if _NOT_YET in forwards:
+                return
+            self._unshared.popleft().forwards = forwards
 
-def _slowest(seconds: Sequence[float]) -> int:
-    return max(range(len(seconds)), key=seconds.__getitem__)
+    @never_fatal
+    def _wait_for_device(self) -> None:
+        self._timer.mark().wait()
+
+    @never_fatal
+    def _measure_reached(self) -> None:
+        while self._unmeasured and self._unmeasured[0].ended.is_reached():
+            step = self._unmeasured.popleft()
+            step.is_measured = True
+            step.line = line = _measure(step)
+            self._unlogged.add(line, len(step.fetch.waits))
+            self.latest_step_s = line.data_wait_s + line.compute_s
+
+    @never_fatal
+    def _finish_reached(self) -> None:
+        while self._unfinished:
+            oldest = self._unfinished[0]
+            line, forwards = oldest.step.line, oldest.step.forwards
+            if forwards is None or not oldest.closed.is_reached():
+                return
+            self._unfinished.popleft()
+            if line is None:
+                continue
+            pauses = seconds_by_name(oldest.pauses)
+            line.eval_s, line.save_s = pauses.get("eval_s"), pauses.get("save_s")
+            line.set_forwards(forwards)
+            line.set_wall(oldest.opened.seconds_until(oldest.closed))
+            line.time = oldest.time
+            if oldest.is_first:
+                line.first = True
+            self._unlogged.other_s += line.other_s
+            self._finished.append(line)
 
 
-def _by_rank(name: str, seconds: Sequence[float]) -> Record:
-    return {name: [round(value, 4) for value in seconds]} if 1 < len(seconds) <= _LISTED_RANKS else {}
+def _measure(step: _Step) -> StepLine:
+    fetch, totals = step.fetch, step.fetch.totals
+    fetch_s = fetch.began.seconds_until(fetch.ended)
+    waits = fetch.waits
+    if not fetch.is_interleaved:
+        # For this long the host fetched while the device was still busy with the step before.
+        hidden_s = max(fetch.ended.host_s - fetch.began.host_s - fetch_s, 0.0)
+        waits = [max(wait - hidden_s, 0.0) for wait in waits]
+    # What a rank waited while this one was still saving or logging held nobody up.
+    wait_s = min(max(waits), fetch_s)
+    compute_s = fetch.ended.seconds_until(step.ended)
+    if fetch.is_interleaved:
+        compute_s += fetch_s - wait_s
+
+    parts = seconds_by_name(step.spans)
+    forward_s, engine_step_s = parts.get("forward", 0.0), parts.get("engine_step", 0.0)
+    return StepLine(
+        step=step.number,
+        epoch=step.epoch,
+        compute_s=compute_s,
+        data_wait_s=wait_s,
+        data_wait_mean_s=min(fmean(waits), wait_s),
+        slowest_rank=slowest(fetch.waits),
+        build_s=totals.build_s / len(waits),
+        samples=round(totals.samples),
+        tokens=round(totals.tokens),
+        padded_tokens=round(totals.padded_tokens),
+        forward_s=forward_s,
+        backward_s=max(parts.get("passes", 0.0) - forward_s - engine_step_s, 0.0),
+        optimizer_s=parts.get("optimizer", 0.0) + engine_step_s,
+        vision_forward_s=parts.get("vision"),
+        rank_wait_s=listed(waits),
+    )

@@ -6,7 +6,7 @@ import platform
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol, TypedDict
 
 from trainfeed._version import __version__
 from trainfeed.runtime.json_files import Record
@@ -19,8 +19,16 @@ PACKAGES = (
 )
 _VIDEO_VARIABLES = re.compile(r"(VIDEO_|IMAGE_|FPS)\w*|M(AX|IN)_PIXELS|NFRAMES")
 _SECRET = re.compile(r"token$|secret|passw|api_?key|webhook", re.IGNORECASE)
+_MAX_OPTION = 500  # characters
 _LINEAR_ATTENTION = ("qwen3_5", "qwen3_next")
 _KERNELS = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}
+
+
+class Device(Protocol):
+    """What we use of torch.device. Reports import this module, and need no torch."""
+
+    @property
+    def type(self) -> str: ...
 
 
 @dataclass
@@ -50,27 +58,56 @@ class About:
     options: Record
 
 
+class MachineFacts(TypedDict):
+    ranks: int
+    cores_per_rank: int
+
+
+class RunFile(TypedDict, total=False):
+    """run.json. A reader expects no field, since the file may be from another release."""
+
+    status: str  # running, finished, stopped or failed
+    error: str
+    framework: str
+    settings: Record
+    versions: dict[str, str]
+    machine: MachineFacts
+    plan: Record
+    loader: Record  # LoaderFacts
+    model: Record  # ModelFacts
+    options: Record
+    phases: dict[str, float]  # seconds
+
+
 def versions() -> dict[str, str]:
-    found = {name: version for name in PACKAGES if (version := version_of(name))}
-    return {"trainfeed": __version__, "python": platform.python_version(), **found}
+    found = {"trainfeed": __version__, "python": platform.python_version()}
+    for name in PACKAGES:
+        version = version_of(name)
+        if version:
+            found[name] = version
+    return found
 
 
 def video_variables() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if _VIDEO_VARIABLES.fullmatch(name)}
 
 
-def options(*groups: Mapping[str, Any]) -> dict[str, Any]:
+def options(*groups: Mapping[str, object]) -> Record:
     """The plain values among a framework's arguments, and the variables that size videos. No credentials."""
-    merged: dict[str, Any] = video_variables()
-    merged.update({name: getattr(value, "value", value) for group in groups for name, value in group.items()})
+    merged: dict[str, object] = dict(video_variables())
+    for group in groups:
+        for name, value in group.items():
+            merged[name] = getattr(value, "value", value)  # of an enum
+    return {name: value for name, value in merged.items() if _is_plain(value) and not _is_private(name)}
 
-    def is_plain(value: Any) -> bool:
-        parts = value if isinstance(value, list | tuple) else [value]
-        return all(part is None or isinstance(part, str | int | float) for part in parts) and len(str(value)) < 500
 
-    return {
-        name: value for name, value in merged.items() if is_plain(value) and name[0] != "_" and not _SECRET.search(name)
-    }
+def _is_plain(value: object) -> bool:
+    parts = value if isinstance(value, list | tuple) else [value]
+    return all(part is None or isinstance(part, str | int | float) for part in parts) and len(str(value)) < _MAX_OPTION
+
+
+def _is_private(name: str) -> bool:
+    return name.startswith("_") or _SECRET.search(name) is not None
 
 
 def missing_kernels(model_type: str) -> list[str]:
@@ -78,7 +115,7 @@ def missing_kernels(model_type: str) -> list[str]:
     return [package for module, package in needed.items() if importlib.util.find_spec(module) is None]
 
 
-def of_model(model: object, device: Any, has_slow_convolution: bool) -> ModelFacts:
+def of_model(model: object, device: Device, has_slow_convolution: bool) -> ModelFacts:
     config = getattr(model, "config", None)
     model_type = str(getattr(config, "model_type", ""))
     return ModelFacts(

@@ -5,9 +5,10 @@ import threading
 import time
 from collections.abc import Callable
 from statistics import fmean
-from typing import Any
+from typing import Protocol
 
 import psutil
+import torch
 
 from trainfeed.runtime import machine
 from trainfeed.runtime.json_files import Log
@@ -19,7 +20,10 @@ _QUICK_SAMPLES, _QUICK_S, _STEADY_S = 60, 1.0, 5.0  # so that a short run has a 
 
 def _cpu() -> Reading:
     shares = psutil.cpu_times_percent()
-    return {"cpu_idle": shares.idle, **({"iowait": shares.iowait} if hasattr(shares, "iowait") else {})}
+    reading = {"cpu_idle": shares.idle}
+    if hasattr(shares, "iowait"):  # only Linux has it
+        reading["iowait"] = shares.iowait
+    return reading
 
 
 def _memory() -> Reading:
@@ -27,18 +31,48 @@ def _memory() -> Reading:
 
 
 class _Rate:
+    """MB/s, from a counter of bytes. The first call has nothing to compare with."""
+
     def __init__(self) -> None:
-        self._last: tuple[float, float] | None = None
+        self._read_at: float | None = None
+        self._bytes = 0.0
 
     def __call__(self, name: str, total_bytes: float) -> Reading:
-        last, self._last = self._last, (time.monotonic(), total_bytes)
-        return {} if last is None else {name: (total_bytes - last[1]) / (self._last[0] - last[0]) / 1e6}
+        now, reading = time.monotonic(), {}
+        if self._read_at is not None:
+            reading[name] = (total_bytes - self._bytes) / (now - self._read_at) / 1e6
+        self._read_at, self._bytes = now, total_bytes
+        return reading
+
+
+class _Utilization(Protocol):
+    gpu: int  # per cent
+
+
+class _MemoryInfo(Protocol):
+    used: int  # bytes
+    total: int
+
+
+class Nvml(Protocol):
+    """What we use of pynvml. Its handles are opaque."""
+
+    def nvmlInit(self) -> None: ...
+
+    def nvmlDeviceGetHandleByUUID(self, uuid: str, /) -> object: ...
+
+    def nvmlDeviceGetUtilizationRates(self, handle: object, /) -> _Utilization: ...
+
+    def nvmlDeviceGetMemoryInfo(self, handle: object, /) -> _MemoryInfo: ...
+
+    def nvmlDeviceGetPowerUsage(self, handle: object, /) -> int:
+        """In milliwatts."""
 
 
 class Gpus:
     """The GPUs of this node's ranks, by UUID, since NVML ignores CUDA_VISIBLE_DEVICES."""
 
-    def __init__(self, nvml: Any, uuids: list[str]) -> None:
+    def __init__(self, nvml: Nvml, uuids: list[str]) -> None:
         nvml.nvmlInit()
         self._nvml = nvml
         self._handles = [nvml.nvmlDeviceGetHandleByUUID(uuid) for uuid in uuids]
@@ -54,11 +88,10 @@ class Gpus:
         return {"gpu_power_w": fmean(map(self._nvml.nvmlDeviceGetPowerUsage, self._handles)) / 1000}
 
 
-def gpu_sources(device: Any, local_ranks: int) -> list[Callable[[], Reading]]:
+def gpu_sources(device: torch.device, local_ranks: int) -> list[Callable[[], Reading]]:
     with contextlib.suppress(Exception):
         if device.type == "cuda":
             import pynvml
-            import torch
 
             own = range(min(local_ranks, torch.cuda.device_count())) if local_ranks > 1 else [device]
             gpus = Gpus(pynvml, [f"GPU-{torch.cuda.get_device_properties(gpu).uuid}" for gpu in own])

@@ -1,46 +1,45 @@
-"""Times parts of a step on the device's own clock, without making the host wait for the device."""
+"""Marks the parts of a step, and knows which of them the host is in."""
 
-import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
+from trainfeed.monitor.marks import Mark, Span, Timer
 from trainfeed.runtime.console import never_fatal
 
 _TOWER_NAMES = ("visual", "vision_tower", "vision_model", "vision_encoder", "vpm", "vit")
 
 
-def device_module(device: Any) -> Any:
-    """torch.cuda or its like, or None where work is done by the time a call returns."""
-    module = getattr(torch, device.type, None)
-    return module if device.type != "cpu" and hasattr(module, "synchronize") else None
-
-
 class Spans:
-    def __init__(self, device: Any) -> None:
-        self._device = device
-        self._open: dict[str, Any] = {}
-        self._closed: list[tuple[str, Any, Any]] = []
-        self._hooks: list[Any] = []
+    """The names that count:
 
-    def _mark(self) -> Any:
-        if self._device is None:
-            return time.perf_counter()
-        event = self._device.Event(enable_timing=True)
-        event.record()
-        return event
+    - "passes": one batch's forward and backward pass.
+    - "forward", inside "passes", and "vision" inside that.
+    - "engine_step", inside "passes": the optimizer's step, where the engine takes it in the backward pass.
+    - "optimizer": from the end of the last batch to the end of the step.
+    """
 
-    @never_fatal
+    def __init__(self, timer: Timer) -> None:
+        self.batch = 0  # of this step, from 1: the last that has begun
+        self._timer = timer
+        self._open: dict[str, Mark] = {}
+        self._closed: list[Span] = []
+        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self._is_past_forward = False
+
     def start(self, name: str) -> None:
-        self._open[name] = self._mark()
+        if name == "passes":
+            self.batch += 1
+            self._is_past_forward = False
+        self._open[name] = self._timer.mark()
 
-    @never_fatal
     def stop(self, name: str) -> None:
-        if name in self._open:
-            self._closed.append((name, self._open.pop(name), self._mark()))
+        if name == "forward":
+            self._is_past_forward = True
+        start = self._open.pop(name, None)
+        if start is not None:
+            self._closed.append(Span(name, start, self._timer.mark()))
 
     @contextmanager
     def of(self, name: str) -> Iterator[None]:
@@ -50,28 +49,33 @@ class Spans:
         finally:
             self.stop(name)
 
-    @never_fatal
-    def watch_vision(self, model: Any) -> None:
-        """Until the next `take`."""
-        towers = (part for name, part in model.named_modules() if name.rpartition(".")[2] in _TOWER_NAMES)
-        if (tower := next(towers, None)) is not None:
-            self._hooks += [
-                tower.register_forward_pre_hook(lambda *_: self.start("vision")),
-                tower.register_forward_hook(lambda *_: self.stop("vision")),
-            ]
+    def place(self, batches: int) -> str:
+        """Where the host is, in a step of that many batches. Another thread may ask."""
+        if "engine_step" in self._open:
+            return "in the optimizer"
+        if "forward" in self._open:
+            return "in the forward pass"
+        if "passes" in self._open and self._is_past_forward:
+            return "in the backward pass"
+        if "passes" in self._open or not self.batch:
+            return "before the forward pass"
+        if self.batch < batches:
+            return "after the backward pass"
+        return "in the optimizer"
 
-    def take(self) -> dict[str, float]:
-        """Wait for the device, or its queued work would be charged to the next fetch. Return each part's seconds."""
-        if self._device is not None:
-            self._device.synchronize()
-        seconds: dict[str, float] = defaultdict(float)
-        self._add_up(seconds)
+    @never_fatal
+    def watch_vision(self, model: torch.nn.Module) -> None:
+        """Until the next `take`."""
+        for name, part in model.named_modules():
+            if name.rpartition(".")[2] in _TOWER_NAMES:
+                self._hooks.append(part.register_forward_pre_hook(lambda *_: self.start("vision")))
+                self._hooks.append(part.register_forward_hook(lambda *_: self.stop("vision")))
+                return
+
+    def take(self) -> list[Span]:
+        """The step's spans, which the device may not have reached yet."""
         while self._hooks:
             self._hooks.pop().remove()
-        self._open, self._closed = {}, []
-        return seconds
-
-    @never_fatal
-    def _add_up(self, seconds: dict[str, float]) -> None:
-        for name, start, stop in self._closed:
-            seconds[name] += stop - start if self._device is None else start.elapsed_time(stop) / 1000
+        closed = self._closed
+        self._open, self._closed, self.batch = {}, [], 0
+        return closed

@@ -5,10 +5,13 @@ import statistics
 import threading
 import time
 from collections import deque
+from dataclasses import dataclass
 
 import psutil
 
 from trainfeed.feed.builder import Builder
+from trainfeed.feed.tags import Tag
+from trainfeed.monitor.spans import Spans
 from trainfeed.runtime import console
 from trainfeed.runtime.heartbeat import Activity, Heartbeat
 
@@ -18,11 +21,20 @@ TIMES_USUAL = 10
 POLL_S = 5.0
 
 
+@dataclass
+class Computing:
+    """A step whose batches this rank has. Its spans tell how far the rank has got."""
+
+    step: int
+    tags: list[Tag]
+    spans: Spans
+
+
 class Watchdog:
     """One on every rank, and it uses no collective: a stalled rank would not answer."""
 
     def __init__(self, rank: int, heartbeat: Heartbeat) -> None:
-        self.doing = "starting"
+        self.doing: str | Computing = "starting"
         self.builder: Builder | None = None  # it can name the rows of a training sample
         self._heartbeat = heartbeat
         self._rank = rank
@@ -46,19 +58,35 @@ class Watchdog:
 
     def _run(self) -> None:
         while not self._stopped.wait(POLL_S):
-            if (stalled := time.monotonic() - self._moved_at) > self._patience:
+            stalled = time.monotonic() - self._moved_at
+            if stalled > self._patience:
                 self._patience = 2 * stalled
                 self._tell(stalled)
 
     @console.never_fatal
     def _tell(self, stalled: float) -> None:
-        lines = [f"No step has ended for {console.seconds(stalled)}. Rank {self._rank} is {self.doing}."]
+        lines = [f"No step has ended for {console.seconds(stalled)}. Rank {self._rank} is {self._place()}."]
         for activity in self._heartbeat.activities():
             is_worker = activity.pid != os.getpid()
             if psutil.pid_exists(activity.pid) and (is_worker or activity.samples):
                 who = f"worker {activity.pid}" if is_worker else "its main process"
                 lines.append(f"  rank {self._rank}, {who}: {self._describe(activity)}")
         console.say(*lines, every_rank=True)
+
+    def _place(self) -> str:
+        doing = self.doing
+        if isinstance(doing, str):
+            return doing
+        batches, batch = len(doing.tags), max(doing.spans.batch, 1)
+        place = f"computing step {doing.step:,}, batch {batch} of {batches}, {doing.spans.place(batches)}"
+        if batch > batches:
+            return place
+        tag = doing.tags[batch - 1]
+        if tag.indices and self.builder:
+            return f"{place}: {self.builder.describe(tag.indices)}"
+        if tag.weightless:
+            return f"{place}: fillers alone"
+        return place
 
     def _describe(self, activity: Activity) -> str:
         if not activity.samples:

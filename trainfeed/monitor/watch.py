@@ -1,7 +1,6 @@
 """Watches one training loop, whichever framework runs it, and keeps its files up to date."""
 
 import dataclasses
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,8 +10,10 @@ import torch
 from trainfeed.feed.window import Window
 from trainfeed.monitor import facts, resources
 from trainfeed.monitor.clock import StepClock
-from trainfeed.monitor.spans import Spans, device_module
-from trainfeed.monitor.stalls import Watchdog
+from trainfeed.monitor.marks import Span, Timer, device_module
+from trainfeed.monitor.spans import Spans
+from trainfeed.monitor.stalls import Computing, Watchdog
+from trainfeed.reading.recording import Read
 from trainfeed.runtime import json_files, machine
 from trainfeed.runtime.console import never_fatal
 from trainfeed.runtime.json_files import Log, Record
@@ -27,10 +28,11 @@ class Monitor:
 
     def __init__(self, session: Session, folder: Path, device: torch.device) -> None:
         self.is_timing = session.settings.timing
-        self.clock = StepClock()
-        self.spans = Spans(device_module(device) if self.is_timing else None)
+        self._timer = Timer(device_module(device) if self.is_timing else None)
+        self.clock = StepClock(self._timer, session.world)
+        self.spans = Spans(self._timer)
         self.watchdog = Watchdog(session.world.rank, session.heartbeat)
-        self.run: Record = {}  # run.json, on rank 0
+        self.run: facts.RunFile = {}  # on rank 0
         self._session, self._world, self._folder, self._device = session, session.world, folder, device
         self._writes = session.world.is_first
         self._steps = Log(folder / "steps.jsonl")
@@ -48,7 +50,7 @@ class Monitor:
             self.watchdog.start()
         if self._writes:
             self._start_files(step, earlier, about)
-        self.clock = StepClock()
+        self.clock = StepClock(self._timer, self._world)
 
     def _start_files(self, step: int, earlier: Path | None, about: facts.About) -> None:
         world = self._world
@@ -63,13 +65,21 @@ class Monitor:
             "settings": self._session.settings.as_dict(),
             "versions": facts.versions(),
             "machine": {"ranks": world.size, "cores_per_rank": machine.cores_per_rank(world.local_size)},
-            **dataclasses.asdict(about),
+            "framework": about.framework,
+            "plan": dict(about.plan),
+            "loader": dataclasses.asdict(about.loader),
+            "model": dataclasses.asdict(about.model),
+            "options": dict(about.options),
             "phases": dict(self._session.phases),
         }
-        json_files.write(self._folder / facts.RUN_FILE, self.run)
+        self._write_run()
+
+    def _write_run(self) -> None:
+        json_files.write(self._folder / facts.RUN_FILE, dict(self.run))
 
     def begin_fetch(self) -> None:
-        self.close_step()
+        self.clock.close()
+        self._write_lines()
         self.watchdog.doing = "waiting for its own data"
         self.clock.begin_fetch()
 
@@ -79,67 +89,77 @@ class Monitor:
         if not self.is_timing:
             return
         self.clock.end_fetch(window.waits, window.totals, is_interleaved)
-        self.watchdog.doing = "computing"
+        self.watchdog.doing = Computing(self._step, window.tags, self.spans)
         if window.reads:
-            rounded = (
-                {k: round(v, 5) if isinstance(v, float) else v for k, v in vars(read).items()} for read in window.reads
-            )
-            self._videos.append({"step": self._step, **read} for read in rounded)
+            self._videos.append(_video_line(self._step, read) for read in window.reads)
         if model is not None and self._writes and self._taken % _VISION_EVERY in _VISION_STEPS:
             self.spans.watch_vision(model)
 
     def end_step(self, step: int, epoch: float | None) -> None:
-        """A collective."""
+        """A collective, which waits for no device."""
         self.spans.stop("optimizer")
+        self.watchdog.doing = f"waiting for the other ranks to end step {step:,}"
         spans = self.spans.take()
         self._step, self._taken = step + 1, self._taken + 1
         if self.is_timing:
-            (forwards,) = self._world.numbers([spans["forward"]])
-            self._record(step, epoch, spans, forwards)
-
-    @never_fatal
-    def _record(self, step: int, epoch: float | None, spans: dict[str, float], forwards: list[float]) -> None:
-        parts = {
-            "forward_s": spans["forward"],
-            # DeepSpeed steps inside the backward pass.
-            "backward_s": max(spans["passes"] - spans["forward"] - spans["engine_step"], 0.0),
-            "optimizer_s": spans["optimizer"] + spans["engine_step"],
-        }
-        if "vision" in spans:
-            parts["vision_forward_s"] = spans["vision"]
-        self.clock.end_step(step, epoch, parts, forwards)
-        self.watchdog.doing = "logging"
-        assert self.clock.line is not None
-        self.watchdog.moved(self.clock.line["data_wait_s"] + self.clock.line["compute_s"])
+            self.clock.end_step(step, epoch, spans)
+            self.watchdog.doing = f"logging step {step:,}"
+            self.watchdog.moved(self.clock.latest_step_s)
 
     @contextmanager
     def pause(self, part: str, doing: str) -> Iterator[None]:
-        """Time a save or an evaluation, as part of the step's other time."""
-        started, self.watchdog.doing = time.perf_counter(), doing
+        """Time an evaluation ("eval_s") or a save ("save_s"), as part of the step's other time."""
+        started = self._timer.mark()
+        self.watchdog.doing = doing
         try:
             yield
         finally:
-            self.clock.add_other(part, time.perf_counter() - started)
+            if self.is_timing:
+                self.clock.add_pause(Span(part, started, self._timer.mark()))
             self.watchdog.moved()
 
-    @never_fatal
     def close_step(self) -> None:
-        line = self.clock.close()
-        if line is not None and self._writes:
-            self._steps.append([line])
+        """A collective, for a save. It waits for the device, and writes the line of every step that has ended."""
+        self.clock.close()
+        self.clock.catch_up()
+        self._write_lines()
+
+    def _write_lines(self) -> None:
+        lines = self.clock.take_lines()
+        if lines and self._writes:
+            self._steps.append(line.as_record() for line in lines)
 
     @never_fatal
     def end(self, error: BaseException | None) -> None:
+        """A collective, unless there is an error."""
         self.watchdog.stop()
         if self._sampler:
             self._sampler.stop()
-        self.close_step()
+        self.clock.close()
+        if error is None:
+            self._catch_up_at_the_end()
+        self.clock.give_up_on_other_ranks()
+        self._write_lines()
         if not self.run:
             return
-        self.run["status"] = "finished" if error is None else _status_after(error)
-        if error:
+        if error is None:
+            self.run["status"] = "finished"
+        else:
+            self.run["status"] = _status_after(error)
             self.run["error"] = f"{type(error).__name__}: {error}"[:_MAX_ERROR]
-        json_files.write(self._folder / facts.RUN_FILE, self.run)
+        self._write_run()
+
+    @never_fatal
+    def _catch_up_at_the_end(self) -> None:
+        """No collective of ours follows, so a failure cannot put the ranks out of step."""
+        self.clock.catch_up()
+
+
+def _video_line(step: int, read: Read) -> Record:
+    line: Record = {"step": step}
+    for name, value in vars(read).items():
+        line[name] = round(value, 5) if isinstance(value, float) else value
+    return line
 
 
 def _status_after(error: BaseException) -> str:

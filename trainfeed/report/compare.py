@@ -1,43 +1,57 @@
 """Two runs side by side: which settings differ, and what that did to each part of the step."""
 
+from typing import NamedTuple
+
+from trainfeed.report.evidence import group_of
+from trainfeed.report.records import Summary
 from trainfeed.report.summary import STEP_PARTS
 from trainfeed.runtime.console import seconds
-from trainfeed.runtime.json_files import Record
 
 _GROUPS = ("settings", "options", "loader", "machine", "versions")
 _ALWAYS_DIFFERENT = ("output_dir", "logging_dir", "run_name", "tensorboard_dir")
 
 
-def differences(first: Record, second: Record) -> list[tuple[str, str, str]]:
-    rows = []
+class Difference(NamedTuple):
+    name: str
+    before: str
+    after: str
+
+
+class PartChange(NamedTuple):
+    label: str
+    before: str
+    after: str
+    change: str
+
+
+def differences(first: Summary, second: Summary) -> list[Difference]:
+    found = []
     for group in _GROUPS:
-        before, after = first.get(group, {}), second.get(group, {})
-        rows += [
-            (
-                name if group in ("settings", "options") else f"{name} ({group})",
-                str(before.get(name)),
-                str(after.get(name)),
-            )
-            for name in {**before, **after}
-            if before.get(name) != after.get(name) and name not in _ALWAYS_DIFFERENT
-        ]
-    return rows
+        before, after = group_of(first, group), group_of(second, group)
+        for name in {**before, **after}:
+            if before.get(name) == after.get(name) or name in _ALWAYS_DIFFERENT:
+                continue
+            label = name if group in ("settings", "options") else f"{name} ({group})"
+            found.append(Difference(label, str(before.get(name)), str(after.get(name))))
+    return found
 
 
-def step_parts(first: Record, second: Record) -> list[tuple[str, str, str, str]]:
-    rows = []
+def step_parts(first: Summary, second: Summary) -> list[PartChange]:
+    parts = []
     for name in STEP_PARTS:
         before, after = first["mean_step"][name], second["mean_step"][name]
-        if before or after:
-            label = "whole step" if name == "wall_s" else name.removesuffix("_s").replace("_", " ")
-            change = f"{'+' if after >= before else '-'}{seconds(abs(after - before))}"
-            rows.append(
-                (label, seconds(before), seconds(after), change + (f" ({after / before - 1:+.0%})" if before else ""))
-            )
-    return rows
+        if not before and not after:
+            continue
+        label = "whole step" if name == "wall_s" else name.removesuffix("_s").replace("_", " ")
+        sign = "+" if after >= before else "-"
+        change = sign + seconds(abs(after - before))
+        if before:
+            change += f" ({after / before - 1:+.0%})"
+        parts.append(PartChange(label, seconds(before), seconds(after), change))
+    return parts
 
 
-def describe(first: Record, second: Record) -> list[str]:
+def describe(first: Summary, second: Summary) -> list[str]:
     changed = [f"  {name}: {before} -> {after}" for name, before, after in differences(first, second)]
     parts = [
         f"  {label:12}{before:>9} -> {after:>9}  {change}" for label, before, after, change in step_parts(first, second)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from trainfeed.report.digest import RankTally
 from trainfeed.report.evidence import Evidence, Finding
 from trainfeed.runtime import machine
 from trainfeed.runtime.console import count, seconds
@@ -15,27 +16,29 @@ _WORTH_SAYING = 0.02
 
 def waiting(seen: Evidence) -> Iterator[Finding]:
     wait = seen.total("data_wait_s")
-    if finding := _straggler(seen, "forward"):
-        yield finding
-    if finding := _slow_files(seen, wait) or _straggler(seen, "wait"):
-        yield finding
-        wait -= finding.cost_s
+    slow_gpu = _straggler(
+        seen, seen.digest.forwards, "in the forward pass", "its GPU's clocks and temperature, and other jobs on it"
+    )
+    if slow_gpu:
+        yield slow_gpu
+    culprit = _slow_files(seen, wait)
+    if culprit is None:
+        culprit = _straggler(seen, seen.digest.waits, "waiting for data", "its node's storage, free cores and memory")
+    if culprit:
+        yield culprit
+        wait -= culprit.cost_s
     if seen.matters(wait):
         yield _too_little_prefetch(seen, wait) or _data_bound(seen, wait)
 
 
-def _straggler(seen: Evidence, part: str) -> Finding | None:
+def _straggler(seen: Evidence, part: RankTally, what: str, suspects: str) -> Finding | None:
     digest, ranks = seen.digest, seen.number("machine", "ranks")
-    if ranks < 2 or digest.steady.lines < _LEAST_STEPS or not digest.slowest_steps[part]:
+    if ranks < 2 or digest.steady.lines < _LEAST_STEPS or not part.slowest_steps:
         return None
-    ((rank, steps),) = digest.slowest_steps[part].most_common(1)
-    cost = digest.lag[part][rank] * ranks / (ranks - 1)  # behind the others, not behind a mean that includes it
+    rank, steps = part.slowest_steps.most_common(1)[0]
+    cost = part.lag_s[rank] * ranks / (ranks - 1)  # behind the others, not behind a mean that includes it
     if steps < _STRAGGLER_STEPS * digest.steady.lines or not seen.matters(cost):
         return None
-    what, suspects = {
-        "wait": ("waiting for data", "its node's storage, free cores and memory"),
-        "forward": ("in the forward pass", "its GPU's clocks and temperature, and other jobs on it"),
-    }[part]
     evidence = [f"It was the slowest {what} in {steps:,} of {digest.steady.lines:,} steps, by {seconds(cost)} in all."]
     return seen.finding("straggler", f"Rank {rank} holds the others up", cost, evidence, [f"Check {suspects}."])
 
@@ -83,9 +86,10 @@ def _data_bound(seen: Evidence, wait: float) -> Finding:
             f"{seconds(digest.reads.mean(f'{part}_s') or 0)} to {part}" for part in ("open", "decode", "resize")
         )
         evidence.append(f"A video takes {parts}.")
-    if (use := digest.resources.mean("gpu_use")) is not None:
+    use, idle, iowait = (digest.resources.mean(name) for name in ("gpu_use", "cpu_idle", "iowait"))
+    if use is not None:
         evidence.append(f"The GPU is in use {use:.0f}% of the time.")
-    if (idle := digest.resources.mean("cpu_idle")) is not None:
+    if idle is not None:
         evidence.append(f"The CPU is {idle:.0f}% idle.")
     remedies = sorted(((min(gain, wait), text) for gain, text in _remedies(seen, workers)), reverse=True)
     advice = [
@@ -93,13 +97,14 @@ def _data_bound(seen: Evidence, wait: float) -> Finding:
         for gain, text in remedies
         if seen.share(gain) >= _WORTH_SAYING
     ]
-    if (iowait := digest.resources.mean("iowait")) is not None:
-        evidence.append(
-            f"iowait is {iowait:.0f}%" + (", so the disk is not the cause." if iowait < _BUSY_DISK else ".")
-        )
-        advice += ["Move the data to faster storage."] * (iowait >= _BUSY_DISK)
-    fallback = [f"Give each rank more cores, or train on {seen.spell('frames')}."]
-    return seen.finding("data_bound", "Training waits for data", wait, evidence, advice or fallback)
+    if iowait is not None and iowait < _BUSY_DISK:
+        evidence.append(f"iowait is {iowait:.0f}%, so the disk is not the cause.")
+    elif iowait is not None:
+        evidence.append(f"iowait is {iowait:.0f}%.")
+        advice.append("Move the data to faster storage.")
+    if not advice:
+        advice.append(f"Give each rank more cores, or train on {seen.spell('frames')}.")
+    return seen.finding("data_bound", "Training waits for data", wait, evidence, advice)
 
 
 def _remedies(seen: Evidence, workers: int) -> Iterator[tuple[float, str]]:

@@ -1,10 +1,11 @@
 """What the rules look at, and what they return."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from trainfeed.monitor.facts import RunFile
 from trainfeed.report import spelling
 from trainfeed.report.digest import Digest
-from trainfeed.runtime.json_files import Record
 
 # Below either, a cause is not worth a user's attention.
 LEAST_SHARE, LEAST_S = 0.1, 1.0
@@ -21,9 +22,15 @@ class Finding:
     estimated: bool = False  # the cost comes from a rule of thumb, not from a clock
 
 
+def group_of(run: RunFile, group: str) -> Mapping[str, object]:
+    """One of run.json's objects, such as "settings". It is empty if the file has none."""
+    values = run.get(group)
+    return values if isinstance(values, Mapping) else {}
+
+
 @dataclass(frozen=True)
 class Evidence:
-    run: Record  # run.json
+    run: RunFile
     digest: Digest
 
     def total(self, name: str) -> float:
@@ -34,7 +41,7 @@ class Evidence:
         return self.total("wall_s")
 
     def fact(self, group: str, name: str) -> object:
-        return self.run.get(group, {}).get(name)
+        return group_of(self.run, group).get(name)
 
     def number(self, group: str, name: str) -> float:
         value = self.fact(group, name)

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import cast
 
 from trainfeed.report import data_rules, model_rules
+from trainfeed.report.digest import is_a_loss
 from trainfeed.report.evidence import LEAST_SHARE, Evidence, Finding
-from trainfeed.rows.notes import ASKED_FOR
+from trainfeed.report.records import StoredFinding, Verdict
 from trainfeed.runtime.console import count, seconds
-from trainfeed.runtime.json_files import Record
 
 _LONG_MAP_S = 60
 _FULL_SWAP, _SWAPPING_MB_S = 0.9, 10
@@ -26,7 +27,10 @@ def _long_map(seen: Evidence) -> Iterator[Finding]:
     cost = seen.number("phases", "dataset_map")
     # It is paid once, so it is weighed against the whole planned run.
     planned = (seen.digest.steady.mean("wall_s") or 0) * seen.number("plan", "total_steps")
-    if cost >= _LONG_MAP_S and (share := cost / (cost + planned)) >= LEAST_SHARE:
+    if cost < _LONG_MAP_S:
+        return
+    share = cost / (cost + planned)
+    if share >= LEAST_SHARE:
         evidence, advice = f"It took {seconds(cost)} before the first step.", f"To shorten it, {seen.spell('map')}."
         yield Finding("dataset_map", "The dataset map is long", round(cost, 3), round(share, 4), [evidence], [advice])
 
@@ -43,11 +47,12 @@ def _swap(seen: Evidence) -> Iterator[Finding]:
 
 
 def _lost_rows(seen: Evidence) -> Iterator[Finding]:
-    if lost := seen.digest.lost_rows():
+    lost = seen.digest.lost_rows()
+    if lost:
         evidence = [
             f"{number:,} {action}: {reason}."
             for (action, reason), number in seen.digest.rows.most_common()
-            if action in ("dropped", "skipped") and reason not in ASKED_FOR
+            if is_a_loss(action, reason)
         ]
         advice = ["rows.jsonl names each one. `trainfeed check CONFIG` finds them before a run."]
         yield seen.finding("rows_lost", f"An epoch misses {count(lost, 'row')}", 0, evidence, advice)
@@ -58,23 +63,24 @@ def find(seen: Evidence) -> list[Finding]:
     return sorted((finding for rule in rules for finding in rule(seen)), key=lambda finding: -finding.share)
 
 
-def verdict(seen: Evidence, found: list[Finding]) -> Record:
+def verdict(seen: Evidence, found: list[Finding]) -> Verdict:
     """The first finding that costs time, or else the part of the step that takes the most."""
     if not seen.digest.steady.lines:
-        return {"cause": "unknown", "text": "Too few steps were timed to say where the time goes."}
-    if found and (first := found[0]).share >= LEAST_SHARE:
-        return {
-            "cause": first.cause,
-            "text": f"{first.title}: {'about ' * first.estimated}{first.share:.0%} of the time.",
-        }
+        return Verdict(cause="unknown", text="Too few steps were timed to say where the time goes.")
+    if found and found[0].share >= LEAST_SHARE:
+        first = found[0]
+        about = "about " if first.estimated else ""
+        return Verdict(cause=first.cause, text=f"{first.title}: {about}{first.share:.0%} of the time.")
     shares = {part: seen.share(seen.total(f"{part}_s")) for part in ("compute", "data_wait", "other")}
     if shares["compute"] < max(shares.values()):
-        return {"cause": "unknown", "text": f"No cause stands out in {seconds(seen.wall_s)} of steps."}
+        return Verdict(cause="unknown", text=f"No cause stands out in {seconds(seen.wall_s)} of steps.")
     parts = [part for part in ("forward", "backward", "optimizer") if seen.total(f"{part}_s")]
     split = ", ".join(f"{part} {seen.share(seen.total(f'{part}_s')):.0%}" for part in parts)
-    text = f"The model sets the pace: compute takes {shares['compute']:.0%} of the time" + f" ({split})" * bool(split)
-    return {"cause": "compute", "text": f"{text}, and waiting for data {shares['data_wait']:.0%}."}
+    text = f"The model sets the pace: compute takes {shares['compute']:.0%} of the time"
+    if split:
+        text += f" ({split})"
+    return Verdict(cause="compute", text=f"{text}, and waiting for data {shares['data_wait']:.0%}.")
 
 
-def as_records(found: list[Finding]) -> list[Record]:
-    return [dataclasses.asdict(finding) for finding in found]
+def as_records(found: list[Finding]) -> list[StoredFinding]:
+    return [cast(StoredFinding, dataclasses.asdict(finding)) for finding in found]

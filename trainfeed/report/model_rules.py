@@ -18,11 +18,12 @@ def on_the_gpu(seen: Evidence) -> Iterator[Finding]:
     def finding(cause: str, title: str, cost: float, evidence: str, advice: str) -> Finding:
         return seen.finding(cause, title, cost * seen.total("compute_s"), [evidence], [advice], estimated=True)
 
-    resources, vision = seen.digest.resources, seen.digest.vision.sums
+    resources = seen.digest.resources
     used, total = resources.peaks.get("gpu_memory_gib", 0), resources.peaks.get("gpu_total_gib", 0)
     if total and 1 - used / total >= _SPARE_MEMORY:
         memory = f"At most {used:.0f} of {total:.0f} GiB are used"
-        if (use := resources.mean("gpu_use")) is not None and use < _BUSY_GPU:
+        use = resources.mean("gpu_use")
+        if use is not None and use < _BUSY_GPU:
             evidence = f"{memory}, and the GPU is in use {use:.0f}% of the time."
             yield finding(
                 "spare_memory", "GPU memory is unused", _SMALL_BATCH_COST, evidence, f"Try to {seen.spell('batch')}."
@@ -31,17 +32,20 @@ def on_the_gpu(seen: Evidence) -> Iterator[Finding]:
             title, evidence = "Activations are recomputed with memory to spare", f"{memory}, and each layer runs twice."
             advice = f"Try {seen.spell('recomputation')}; go back if memory runs out."
             yield finding("recomputation", title, _RECOMPUTATION_COST, evidence, advice)
-    if (attention := seen.fact("model", "attention")) in _UNFUSED:
+    attention = seen.fact("model", "attention")
+    if attention in _UNFUSED:
         evidence = f"The attention is {attention}, which builds the whole score matrix."
         yield finding(
             "attention", "Attention is not fused", _ATTENTION_COST, evidence, f"Set {seen.spell('attention')}."
         )
     if seen.fact("model", "slow_conv3d"):
         evidence = f"torch {seen.fact('versions', 'torch')} runs it 10 to 20 times slower on CUDA in half precision."
-        cost = vision["vision_forward_s"] / vision["forward_s"] if vision["forward_s"] else _CONV3D_COST
+        vision_share = seen.digest.vision_share()
+        cost = _CONV3D_COST if vision_share is None else vision_share
         advice = f"Set {seen.spell('linear_patch_embedding')}, or use a torch other than 2.9."
         yield finding("conv3d", "The patch embedding is a slow Conv3d", cost, evidence, advice)
-    if isinstance(missing := seen.fact("model", "missing_kernels"), list) and missing:
+    missing = seen.fact("model", "missing_kernels")
+    if isinstance(missing, list) and missing:
         evidence = f"{seen.fact('model', 'type')} falls back to plain torch without {' and '.join(missing)}."
         advice = f"Run: pip install {' '.join(missing)}"
         yield finding("kernels", "Linear-attention kernels are missing", _KERNELS_COST, evidence, advice)

@@ -1,12 +1,13 @@
 """report.html: a summary as one page, with its charts drawn inline."""
 
 import math
+from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 
+from trainfeed.report.records import Summary
 from trainfeed.runtime import console, json_files
-from trainfeed.runtime.json_files import Record
 
 PAGE = "report.html"
 _RESOURCES = {
@@ -21,6 +22,16 @@ _RESOURCES = {
 }
 
 
+@dataclass
+class _LineChart:
+    title: str
+    unit: str
+    top: float
+    path: str  # its points, in a box of 100 by 100
+    mean: float
+    peak: float
+
+
 def _axis_top(peak: float) -> float:
     """The next round number."""
     if peak <= 0:
@@ -29,24 +40,24 @@ def _axis_top(peak: float) -> float:
     return next(step * unit for step in (1, 1.2, 1.6, 2, 3, 4, 6, 8, 10) if step * unit >= peak * (1 - 1e-9))
 
 
-def _lines(summary: Record) -> list[Record]:
-    """One small chart for each resource that was sampled, in a box of 100 by 100."""
+def _lines(summary: Summary) -> list[_LineChart]:
+    """One small chart for each resource that was sampled."""
     points, charts = summary["series"]["resources"], []
     for name, (title, unit) in _RESOURCES.items():
-        if name in summary["resources"]:
-            top = 100 if unit == "%" else _axis_top(summary["resources"][name]["peak"])
-            path = [
-                f"{100 * at / max(len(points) - 1, 1):.1f},{100 - 100 * point[name] / top:.1f}"
-                for at, point in enumerate(points)
-                if name in point
-            ]
-            charts.append(
-                {"title": title, "unit": unit, "top": top, "path": " ".join(path), **summary["resources"][name]}
-            )
+        resource = summary["resources"].get(name)
+        if resource is None:
+            continue
+        top = 100 if unit == "%" else _axis_top(resource["peak"])
+        path = [
+            f"{100 * at / max(len(points) - 1, 1):.1f},{100 - 100 * point[name] / top:.1f}"
+            for at, point in enumerate(points)
+            if name in point
+        ]
+        charts.append(_LineChart(title, unit, top, " ".join(path), resource["mean"], resource["peak"]))
     return charts
 
 
-def render(summary: Record) -> str:
+def render(summary: Summary) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("trainfeed.report", ""),
         autoescape=True,
@@ -63,6 +74,6 @@ def render(summary: Record) -> str:
     return environment.get_template("report.html.j2").render(run=summary, top=top, lines=_lines(summary))
 
 
-def write(folder: Path, summary: Record) -> None:
-    json_files.write(folder / "summary.json", summary)
+def write(folder: Path, summary: Summary) -> None:
+    json_files.write(folder / "summary.json", dict(summary))
     json_files.write_text(folder / PAGE, [render(summary)])

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from trainfeed.monitor.facts import RunFile
 from trainfeed.report import page, summary
 from trainfeed.report.digest import Digest
 from trainfeed.runtime import console
-from trainfeed.runtime.json_files import Record
 
 _SHOWN_FINDINGS = 3
 
@@ -16,7 +16,7 @@ class Reporter:
         self._digest = Digest(folder)
 
     @console.never_fatal
-    def write(self, run: Record, title: str | None) -> None:
+    def write(self, run: RunFile, title: str | None) -> None:
         """With a title, the verdict is printed too."""
         written = summary.summarize(run, self._digest.update())
         page.write(self._folder, written)

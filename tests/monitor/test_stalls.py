@@ -1,0 +1,32 @@
+"""The place that a stall message gives."""
+
+from types import SimpleNamespace
+
+from trainfeed.feed.tags import Tag
+from trainfeed.monitor.marks import Timer
+from trainfeed.monitor.spans import Spans
+from trainfeed.monitor.stalls import Computing, Watchdog
+from trainfeed.runtime.heartbeat import Heartbeat
+
+
+def test_the_place_follows_the_spans(capsys):
+    spans, watchdog = Spans(Timer(None)), Watchdog(3, Heartbeat())
+    watchdog.builder = SimpleNamespace(describe=lambda indices: f"samples {indices}")
+    watchdog.doing = Computing(7, [Tag(indices=[4, 5]), Tag(weightless=True)], spans)
+
+    def told():
+        watchdog._tell(60)
+        return capsys.readouterr().err.partition("Rank 3 is computing step 7, ")[2].strip()
+
+    assert told() == "batch 1 of 2, before the forward pass: samples [4, 5]."
+    with spans.of("passes"):
+        with spans.of("forward"):
+            assert told() == "batch 1 of 2, in the forward pass: samples [4, 5]."
+        assert told() == "batch 1 of 2, in the backward pass: samples [4, 5]."
+    spans.start("optimizer")
+    assert told() == "batch 1 of 2, after the backward pass: samples [4, 5]."
+    with spans.of("passes"):
+        assert told() == "batch 2 of 2, before the forward pass: fillers alone."
+        with spans.of("engine_step"):
+            assert told() == "batch 2 of 2, in the optimizer: fillers alone."
+    assert told() == "batch 2 of 2, in the optimizer: fillers alone."

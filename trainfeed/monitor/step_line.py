@@ -1,0 +1,81 @@
+"""One line of steps.jsonl. docs/diagnosis.md explains the fields."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from trainfeed.runtime.json_files import Record
+
+_LISTED_RANKS = 64
+
+
+@dataclass
+class StepLine:
+    """A field that is None is left out of the file, except `epoch`."""
+
+    step: int
+    epoch: float | None
+    compute_s: float
+    data_wait_s: float
+    data_wait_mean_s: float
+    slowest_rank: int
+    build_s: float
+    samples: int
+    tokens: int
+    padded_tokens: int
+    forward_s: float
+    backward_s: float
+    optimizer_s: float
+    vision_forward_s: float | None = None
+    # With several ranks.
+    rank_wait_s: list[float] | None = None
+    forward_max_s: float | None = None
+    forward_mean_s: float | None = None
+    rank_forward_s: list[float] | None = None
+    slowest_forward_rank: int | None = None
+    # Once logging, evaluation and saving are over.
+    other_s: float = 0.0
+    wall_s: float = 0.0
+    samples_per_s: float = 0.0
+    tokens_per_s: float = 0.0
+    padding_share: float = 0.0
+    time: float = 0.0
+    first: bool | None = None
+    eval_s: float | None = None
+    save_s: float | None = None
+
+    def set_forwards(self, by_rank: Sequence[float]) -> None:
+        if len(by_rank) > 1:
+            self.forward_max_s = max(by_rank)
+            self.forward_mean_s = fmean(by_rank)
+            self.rank_forward_s = listed(by_rank)
+            self.slowest_forward_rank = slowest(by_rank)
+
+    def set_wall(self, wall_s: float) -> None:
+        self.wall_s = wall_s
+        self.other_s = wall_s - self.data_wait_s - self.compute_s
+        if wall_s > 0:
+            self.samples_per_s = self.samples / wall_s
+            self.tokens_per_s = self.tokens / wall_s
+        if self.padded_tokens:
+            self.padding_share = 1 - self.tokens / self.padded_tokens
+
+    def as_record(self) -> Record:
+        record: Record = {}
+        for name, value in vars(self).items():
+            if isinstance(value, float):
+                record[name] = round(value, 6)
+            elif value is not None or name == "epoch":
+                record[name] = value
+        return record
+
+
+def slowest(by_rank: Sequence[float]) -> int:
+    return by_rank.index(max(by_rank))
+
+
+def listed(by_rank: Sequence[float]) -> list[float] | None:
+    """None for one rank, and for too many to list in every line."""
+    if not 1 < len(by_rank) <= _LISTED_RANKS:
+        return None
+    return [round(seconds, 4) for seconds in by_rank]
