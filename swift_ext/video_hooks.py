@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+import torch
+
 from swift_ext.homes import home
 from trainfeed.reading import qwen_utils
 from trainfeed.reading.patchify import PROCESSORS
@@ -10,6 +12,7 @@ from trainfeed.runtime.patching import Original
 from trainfeed.video.source import SourceLike
 
 _PIXELS = "pixel_values_videos"
+_LEAST_BASE64 = 256  # characters; no video is shorter
 _OWN_READERS = {"keye": "keye-vl-utils", "ovis2": "moviepy", "ixcomposer2": "the model's own code"}
 
 
@@ -21,10 +24,14 @@ def locate(text: str) -> SourceLike:
     """As ms-swift's `load_file` does, except that a local file is not read into memory."""
     vision, text = home("vision"), text.strip().removeprefix("file://")
     if not text.startswith(("http://", "https://")):
-        if path := vision._check_path(text):
-            return str(path)
-        if "." in text[-8:] and not text.startswith("data:"):  # a missing file whose name happens to decode as base64
-            return os.path.join(os.environ.get("ROOT_IMAGE_DIR", ""), text)
+        # Not ms-swift's own check, whose `abspath` names another file where `..` follows a symbolic link.
+        rooted = os.path.expanduser(os.path.join(os.environ.get("ROOT_IMAGE_DIR", ""), text))
+        for path in (text, rooted):
+            if os.path.exists(path):
+                return path
+        # A missing file's name may happen to decode as base64.
+        if not text.startswith("data:") and (len(text) < _LEAST_BASE64 or "." in text):
+            return rooted
     try:
         data: SourceLike = vision.load_file(text)
     except (ValueError, AssertionError) as error:
@@ -45,4 +52,7 @@ def join_without_copy(original: Original, template: Any, /, batch: list[dict[str
     videos = [sample[_PIXELS] for sample in batch if sample.get(_PIXELS) is not None]
     if len(videos) != 1:
         return original(template, batch)
-    return {**original(template, [{**sample, _PIXELS: None} for sample in batch]), _PIXELS: videos[0]}
+    (pixels,) = videos
+    if pixels.is_inference():  # as ms-swift encodes it. Autograd refuses that tensor, but not another on its memory
+        pixels = torch.from_dlpack(pixels)
+    return {**original(template, [{**sample, _PIXELS: None} for sample in batch]), _PIXELS: pixels}

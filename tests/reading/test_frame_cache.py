@@ -14,6 +14,10 @@ from trainfeed.reading.frame_cache import FrameCache, key_of
 from trainfeed.reading.library_hooks import ReadingSession
 
 
+def get(cache, name):
+    return cache.load(key_of(name), lambda *entry: entry, 1 << 20)
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(path, frames=(3, 70), size=(64, 96), **settings):
@@ -70,15 +74,15 @@ def test_a_killed_writer_leaves_no_entry(tmp_path):
     (writer := multiprocessing.get_context("fork").Process(target=_die_while_writing, args=(tmp_path,))).start()
     writer.join()
     cache = FrameCache(tmp_path, 1e6)
-    assert (writer.exitcode, cache.get(key_of(0))) == (-9, None)
+    assert (writer.exitcode, get(cache, 0)) == (-9, None)
     cache.put(key_of(0), {}, b"y")
-    assert cache.get(key_of(0)) == ({}, b"y")
+    assert get(cache, 0) == ({}, b"y")
 
 
 def _epoch(folder, seed):
     cache, hits = FrameCache(folder, 50 * 1100), 0
     for row in np.random.default_rng(seed).permutation(100).tolist():
-        if entry := cache.get(key_of(row)):
+        if entry := get(cache, row):
             assert entry == ({"row": row}, bytes([row]) * 1000)
             hits += 1
         else:
@@ -91,6 +95,34 @@ def test_many_writers_keep_to_the_limit_and_a_full_cache_still_helps(tmp_path):
         pool.starmap(_epoch, [(tmp_path, seed) for seed in range(4)])
     assert FrameCache(tmp_path, 0).used_bytes() <= 50 * 1100
     assert _epoch(tmp_path, 9) >= 40
+
+
+def test_a_run_with_a_lower_limit_only_stops_adding(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache_module, "_RECOUNT_S", -1)
+    large, small = FrameCache(tmp_path, 1e6), FrameCache(tmp_path, 5000)
+    for name in range(20):
+        large.put(key_of(name), {}, bytes(1000))
+    small.put(key_of("more"), {}, bytes(1000))
+    assert not small.has(key_of("more"))
+    assert all(get(cache, name) for name in range(20) for cache in (large, small))
+
+
+@pytest.mark.parametrize("text", [b"", b"\xff", b"-99999 0", b"9999 " + b"9" * 400])
+def test_a_wild_counter_is_counted_again(tmp_path, text):
+    cache = FrameCache(tmp_path, 2500)
+    for name in range(3):
+        cache.put(key_of(name), {}, bytes(1000))
+        (cache.root / "usage").write_bytes(text)
+    assert [cache.has(key_of(name)) for name in range(3)] == [True, True, False]
+
+
+def test_its_folder_is_the_one_that_the_system_would_open(read, clip, tmp_path):
+    (tmp_path / "elsewhere" / "inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "elsewhere" / "inner")
+    folder = f"{tmp_path}/link/../frames"
+    assert [read(clip, video_cache_dir=folder)[1] for _ in range(2)] == [False, True]
+    assert list((tmp_path / "elsewhere" / "frames").rglob("*.entry"))
+    assert not (tmp_path / "frames").exists()
 
 
 def test_it_deletes_only_its_own_files(tmp_path, monkeypatch):

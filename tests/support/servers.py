@@ -17,6 +17,8 @@ class Server(http.server.ThreadingHTTPServer):
         self.most_per_range = None
         self.states_length = True
         self.cut = lambda number: None  # the position in the file at which the nth request's connection is cut
+        self.refuse = lambda number: None  # the status with which the nth request is refused
+        self.stall_s = None  # how long `/stall` waits at most
         self.requests = 0
         self.release = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -36,10 +38,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         server, path = self.server, urllib.parse.unquote(self.path)
-        cut = server.cut(server.requests)
+        cut, refusal = server.cut(server.requests), server.refuse(server.requests)
         server.requests += 1
-        if path == "/stall":
-            server.release.wait()
+        if refusal:
+            self.send_error(refusal)
+        elif path == "/stall":
+            server.release.wait(server.stall_s)
         elif path.startswith("/status/"):
             self.send_error(int(path.removeprefix("/status/")))
         elif path not in server.files:

@@ -1,62 +1,166 @@
-"""How frames and indexes are laid out in the cache. Plain JSON and numbers: nothing in an entry is executed."""
+"""How frames and indexes are laid out in the cache. Plain JSON and numbers: nothing in an entry is executed.
 
-import dataclasses
+A checksum tells only that an entry is as it was written. So whatever reads one here raises ValueError unless its parts
+agree with each other and with what was asked for, and does so before anything is allocated.
+"""
+
 import io
 import itertools
+import typing
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from fractions import Fraction
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
+from trainfeed.settings import CacheFormat
 from trainfeed.video.convert import Picture, Pixels
-from trainfeed.video.index import Index, Packets
+from trainfeed.video.index import Index, Packets, in_display_order
+from trainfeed.video.track import MAX_FRAME_PIXELS
 
-Entry = tuple[dict[str, Any], bytes | memoryview]
+Entry = tuple[object, bytes | bytearray | memoryview]  # what goes into JSON, and the payload
+Shape = tuple[int, int, int, int]  # frames, height, width, 3
+R = TypeVar("R")
+
+# Raise when an index entry gains a field or changes its meaning. It is in their keys only, so frames still hit.
+INDEX_VERSION = 2
 _JPEG_QUALITY = 95
+_SLACK_BYTES = 4096  # for an entry's own fields, and for each JPEG's tables
+_MAX_INDEX_BYTES = 256 << 20  # 2 days at 30 frames a second
 
 
-def from_frames(pixels: Pixels, form: str) -> Entry:
+@dataclass(frozen=True)
+class RawFrames:
+    shape: list[int]
+    lost_frames: int  # as decoding found
+
+
+@dataclass(frozen=True)
+class JpegFrames(RawFrames):
+    jpeg_ends: list[int]  # where each frame ends in the payload
+
+
+@dataclass(frozen=True)
+class StoredIndex:
+    duration: list[int]  # numerator and denominator
+    fps: list[int]
+    picture: Picture
+    codec: str
+    lost_frames: int
+    hdr: str  # empty for none
+    lengths: list[int]  # of the payload's arrays: the timestamps, and then any packet tables
+
+
+def _require(holds: object) -> None:
+    if not holds:
+        raise ValueError("not a sound cache entry")
+
+
+def _typed(kind: type[R], value: typing.Any) -> R:
+    """A value from JSON as `kind`, with exactly its fields. Every number is a count."""
+    if is_dataclass(kind):
+        _require(isinstance(value, dict) and value.keys() == {field.name for field in fields(kind)})
+        return kind(**{name: _typed(hint, value[name]) for name, hint in typing.get_type_hints(kind).items()})
+    _require(type(value) is (typing.get_origin(kind) or kind))
+    if type(value) is list:
+        for item in value:
+            _typed(int, item)
+    if type(value) is int:
+        _require(0 <= value < 1 << 63)
+    return typing.cast(R, value)
+
+
+def most_frame_bytes(shape: Shape) -> int:
+    """No sound entry is larger. A JPEG of noise can take more than its pixels."""
+    count, height, width, channels = shape
+    return _SLACK_BYTES + count * (_SLACK_BYTES + 4 * height * width * channels)
+
+
+def from_frames(pixels: Pixels, form: CacheFormat, lost_frames: int) -> Entry:
     if form == "raw":
-        return {"shape": pixels.shape}, pixels.reshape(-1).data
+        return asdict(RawFrames(list(pixels.shape), lost_frames)), pixels.reshape(-1).data
     buffer, ends = io.BytesIO(), []
     for frame in pixels:
         Image.fromarray(frame).save(buffer, "JPEG", quality=_JPEG_QUALITY, subsampling=0)
         ends.append(buffer.tell())
-    return {"shape": pixels.shape, "jpeg_ends": ends}, buffer.getvalue()
+    return asdict(JpegFrames(list(pixels.shape), lost_frames, ends)), buffer.getvalue()
 
 
-def to_frames(meta: dict[str, Any], payload: bytes | bytearray | memoryview) -> Pixels:
-    if "jpeg_ends" not in meta:
-        return np.frombuffer(payload, np.uint8).reshape(meta["shape"])
-    pixels = np.empty(meta["shape"], np.uint8)
-    for frame, (start, end) in zip(pixels, itertools.pairwise([0, *meta["jpeg_ends"]]), strict=True):
-        frame[:] = Image.open(io.BytesIO(payload[start:end]), formats=["JPEG"])
+def about_frames(meta: object, form: CacheFormat, shape: Shape, whole: int) -> RawFrames:
+    """`whole` is the number of frames that the video should have."""
+    about = _typed(RawFrames if form == "raw" else JpegFrames, meta)
+    _require(tuple(about.shape) == shape and about.lost_frames <= whole)
+    return about
+
+
+def to_frames(about: RawFrames, payload: bytes | bytearray | memoryview) -> Pixels:
+    if not isinstance(about, JpegFrames):
+        return np.frombuffer(payload, np.uint8).reshape(about.shape)
+    count, height, width, _ = about.shape
+    edges = [0, *about.jpeg_ends]
+    _require(len(about.jpeg_ends) == count and edges == sorted(edges) and edges[-1] == len(payload))
+    pixels = np.empty(about.shape, np.uint8)
+    for frame, (start, end) in zip(pixels, itertools.pairwise(edges), strict=True):
+        try:
+            with Image.open(io.BytesIO(payload[start:end]), formats=["JPEG"]) as image:
+                _require(image.size == (width, height) and image.mode == "RGB")
+                image.load()
+                frame[:] = image
+        except (OSError, Image.DecompressionBombError) as error:
+            raise ValueError("not a sound JPEG") from error
     return pixels
+
+
+def most_index_bytes(video_bytes: int) -> int:
+    """A frame takes at least a byte of its video, and at most six numbers here."""
+    return min(_SLACK_BYTES + 48 * video_bytes, _MAX_INDEX_BYTES)
 
 
 def from_index(index: Index) -> Entry:
     packets = index.packets
-    arrays = [] if packets is None else [packets.pts, packets.keys, packets.key_dts, packets.shown, packets.sizes]
-    meta = {
-        "duration": str(index.duration),
-        "fps": str(index.fps),
-        "picture": dataclasses.asdict(index.picture),
-        "codec": index.codec,
-        "lost_frames": index.lost_frames,
-        "lengths": [len(array) for array in (index.timestamps, *arrays)],
-    }
-    return meta, b"".join([index.timestamps.astype("<f8").tobytes(), *(a.astype("<i8").tobytes() for a in arrays)])
-
-
-def to_index(meta: dict[str, Any], payload: bytearray) -> Index:
-    timestamps, *arrays = np.split(np.frombuffer(bytes(payload), "<i8"), np.cumsum(meta["lengths"])[:-1])
-    return Index(
-        timestamps.view("<f8"),
-        Fraction(meta["duration"]),
-        Fraction(meta["fps"]),
-        Picture(**meta["picture"]),
-        meta["codec"],
-        Packets(*arrays) if arrays else None,
-        meta["lost_frames"],
+    tables = [] if packets is None else [packets.pts, packets.keys, packets.key_dts, packets.shown, packets.sizes]
+    about = StoredIndex(
+        duration=list(index.duration.as_integer_ratio()),
+        fps=list(index.fps.as_integer_ratio()),
+        picture=index.picture,
+        codec=index.codec,
+        lost_frames=int(index.lost_frames),
+        hdr=index.hdr or "",
+        lengths=[len(array) for array in (index.timestamps, *tables)],
     )
+    arrays = [index.timestamps.astype("<f8"), *(table.astype("<i8") for table in tables)]
+    return asdict(about), b"".join(array.tobytes() for array in arrays)
+
+
+def to_index(meta: object, payload: bytes | bytearray | memoryview) -> Index:
+    about = _typed(StoredIndex, meta)
+    _require(len(about.lengths) in (1, 6) and 8 * sum(about.lengths) == len(payload))
+    _require(0 < about.picture.height * about.picture.width <= MAX_FRAME_PIXELS)
+    _require(about.hdr in ("", "HLG", "PQ") and about.lost_frames < 1 << 31)
+    first, *tables = np.split(np.frombuffer(bytes(payload), "<i8"), np.cumsum(about.lengths)[:-1])
+    timestamps, duration, fps = first.view("<f8"), _fraction(about.duration), _fraction(about.fps)
+    _require(len(timestamps) and timestamps[0] == 0 and np.all(timestamps[1:] > timestamps[:-1]))
+    # An index keeps the header's figures where they are within a frame or so of the frames' own.
+    _require(abs(duration * fps - len(timestamps)) <= 2 and timestamps[-1] <= float(duration + 2 / fps))
+    packets = Packets(*tables) if tables else None
+    if packets is not None:
+        _check_packets(packets, timestamps)
+    return Index(timestamps, duration, fps, about.picture, about.codec, packets, about.lost_frames, about.hdr or None)
+
+
+def _fraction(ratio: list[int]) -> Fraction:
+    _require(len(ratio) == 2 and all(ratio))
+    return Fraction(ratio[0], ratio[1])
+
+
+def _check_packets(packets: Packets, timestamps: NDArray[np.float64]) -> None:
+    pts, keys, count = packets.pts, packets.keys, len(packets.pts)
+    _require(len(keys) == len(packets.key_dts) > 0 and len(packets.sizes) in (0, count))
+    _require(keys[0] == 0 and keys[-1] < count and np.all(keys[1:] > keys[:-1]))
+    _require(len(packets.shown) == len(timestamps))
+    ordered = in_display_order(pts, keys, packets.key_dts, np.setdiff1d(np.arange(count), packets.shown))
+    _require(ordered is not None and np.array_equal(ordered.shown, packets.shown))
+    ticks = (packets.shown_pts - packets.shown_pts[0]).astype(np.float64)
+    _require(np.allclose(ticks * timestamps[-1], timestamps * ticks[-1], rtol=1e-12, atol=0))

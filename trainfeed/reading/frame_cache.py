@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import json
 import logging
 import os
@@ -10,26 +11,39 @@ import struct
 import time
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from filelock import FileLock
 
 logger = logging.getLogger("trainfeed")
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 _HEADER = struct.Struct("<4s32sIQI")  # magic, key, bytes of JSON, bytes of payload, CRC-32 of both
 _MAGIC = b"TFC1"
 _OWN_NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{32}\.part|\.entry)")
+_MAX_PEEK_BYTES = 1 << 20
+_COUNTER = re.compile(r"(\d{1,18}) (\d{1,18})")  # bytes used, and when they were last counted
 _LOCK_WAIT_S = 5
 _RECOUNT_S = 600
 _DEAD_WRITER_S = 3600
 UNUSED_S = 7 * 86400
+_UNSOUND = (ValueError, struct.error, RecursionError)  # the last from JSON that is nested too deep
 
 
-def key_of(*parts: Any) -> str:
+def key_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def _header(file: io.BufferedReader, key: str) -> tuple[int, int, int]:
+    """The bytes of JSON, the bytes of payload and the checksum."""
+    magic, stored_key, meta_bytes, payload_bytes, checksum = _HEADER.unpack(file.read(_HEADER.size))
+    is_whole = os.fstat(file.fileno()).st_size == _HEADER.size + meta_bytes + payload_bytes
+    if not is_whole or (magic, stored_key.hex()) != (_MAGIC, key):
+        raise ValueError("not this key's entry")
+    return meta_bytes, payload_bytes, checksum
 
 
 class FrameCache:
@@ -46,30 +60,47 @@ class FrameCache:
     def has(self, key: str) -> bool:
         return os.path.isfile(self._path(key))
 
-    def get(self, key: str) -> tuple[dict[str, Any], bytearray] | None:
-        path = self._path(key)
+    def load(self, key: str, parse: Callable[[object, bytearray], T], most_bytes: int) -> T | None:
+        """What `parse` makes of an entry's JSON and payload. If it raises ValueError, the entry is deleted."""
         try:
-            with open(path, "rb") as file:
-                magic, stored_key, meta_bytes, payload_bytes, checksum = _HEADER.unpack(file.read(_HEADER.size))
-                whole = os.fstat(file.fileno()).st_size == _HEADER.size + meta_bytes + payload_bytes
-                if not whole or (magic, stored_key.hex()) != (_MAGIC, key):
-                    raise ValueError
+            with open(self._path(key), "rb") as file:
+                meta_bytes, payload_bytes, checksum = _header(file, key)
+                if meta_bytes + payload_bytes > most_bytes:
+                    raise ValueError("too large")
                 meta, payload = file.read(meta_bytes), bytearray(payload_bytes)
                 if file.readinto(payload) != payload_bytes or zlib.crc32(payload, zlib.crc32(meta)) != checksum:
-                    raise ValueError
+                    raise ValueError("not as it was written")
+            found = parse(json.loads(meta), payload)
         except OSError:
             return None
-        except (ValueError, struct.error):
-            with contextlib.suppress(OSError):
-                size = path.stat().st_size
-                path.unlink()
-                self._reserve(-size)
+        except _UNSOUND:
+            self.discard(key)
             return None
-        with contextlib.suppress(OSError):
-            os.utime(path)  # marks it as in use
-        return json.loads(meta), payload
+        self._mark_in_use(key)
+        return found
 
-    def put(self, key: str, meta: dict[str, Any], payload: bytes | memoryview) -> None:
+    def peek(self, key: str) -> object:
+        """An entry's JSON alone, or None. The checksum is not checked, since that takes the whole payload."""
+        try:
+            with open(self._path(key), "rb") as file:
+                meta_bytes, _, _ = _header(file, key)
+                meta = json.loads(file.read(min(meta_bytes, _MAX_PEEK_BYTES)))
+        except (OSError, *_UNSOUND):
+            return None
+        self._mark_in_use(key)
+        return meta
+
+    def _mark_in_use(self, key: str) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self._path(key))
+
+    def discard(self, key: str) -> None:
+        with contextlib.suppress(OSError):
+            size = self._path(key).stat().st_size
+            self._path(key).unlink()
+            self._reserve(-size)
+
+    def put(self, key: str, meta: object, payload: bytes | bytearray | memoryview) -> None:
         text, path = json.dumps(meta).encode(), self._path(key)
         checksum = zlib.crc32(payload, zlib.crc32(text))
         header = _HEADER.pack(_MAGIC, bytes.fromhex(key), len(text), len(payload), checksum)
@@ -98,10 +129,10 @@ class FrameCache:
     def _reserve(self, size: int) -> bool:
         counter = self.root / "usage"
         with FileLock(self.root / "usage.lock", timeout=_LOCK_WAIT_S):
-            try:
-                used, counted_at = map(int, counter.read_text().split())
-            except (OSError, ValueError):
-                used, counted_at = self._recount(), int(time.time())
+            counted = None
+            with contextlib.suppress(OSError, ValueError):
+                counted = _COUNTER.fullmatch(counter.read_text())
+            used, counted_at = map(int, counted.groups()) if counted else (self._recount(), int(time.time()))
             # Killed writers and deleted entries make the counter too high, which matters only once it says "full".
             if used + size > self.limit_bytes and abs(time.time() - counted_at) > _RECOUNT_S:
                 used, counted_at = self._recount(), int(time.time())
@@ -110,13 +141,14 @@ class FrameCache:
         return fits
 
     def _recount(self) -> int:
-        """Delete what dead writers left, what has long gone unused, and what is over a lowered limit."""
-        files = sorted(self._own_files(), key=lambda file: file[1].st_mtime)
-        used = sum(status.st_size for _, status in files)
-        for path, status in files:
-            is_part = path.suffix == ".part"
-            expired = time.time() - status.st_mtime > (_DEAD_WRITER_S if is_part else UNUSED_S)
-            if expired or (used > self.limit_bytes and not is_part):
+        """Delete what dead writers left and what has long gone unused, and count the rest.
+
+        The rest stays even over the limit: another run, with a higher one, may be using it.
+        """
+        used = 0
+        for path, status in self._own_files():
+            used += status.st_size
+            if time.time() - status.st_mtime > (_DEAD_WRITER_S if path.suffix == ".part" else UNUSED_S):
                 with contextlib.suppress(OSError):
                     path.unlink()
                     used -= status.st_size

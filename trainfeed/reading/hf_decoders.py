@@ -1,33 +1,50 @@
 """transformers' table of video decoders, which serves every processor that is given paths."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from types import ModuleType
+from urllib.parse import urlparse
 
 import numpy as np
 import torch
 
-from trainfeed.errors import VideoError
 from trainfeed.reading.reader import Reader
 from trainfeed.runtime.packages import require
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.video.source import SourceLike
 
 _RETURN_TENSORS = ("torchvision", "torchcodec")  # channels first; the others return arrays, channels last
+_YOUTUBE = ("www.youtube.com", "youtube.com")  # transformers fetches these with yt-dlp
+
+
+class _Forwarded(str):
+    """Carries a video's name through `load_video` to our decoder, as the path of a file that is always there.
+
+    Left to itself, `load_video` refuses a file during an outage, and downloads a URL whatever the server's status.
+    """
+
+    video: str
+
+    @classmethod
+    def of(cls, video: str) -> "_Forwarded":
+        forwarded = cls(__file__)
+        forwarded.video = video
+        return forwarded
 
 
 def serve(patches: Patches, reader: Reader, module: ModuleType) -> None:
     decoders = require(module, "VIDEO_DECODERS")
     for name in list(decoders):
         patches.register(decoders, name, functools.partial(_decode, reader, module, name))
-    patches.wrap_everywhere(module, "load_video", _name_a_missing_file)
+    ours = dict(decoders)
 
+    def forward(original: Original, /, video: object, *args: object, **kwargs: object) -> object:
+        # A decoder that someone has registered since would not understand it.
+        if isinstance(video, str) and decoders == ours and urlparse(video).netloc not in _YOUTUBE:
+            video = _Forwarded.of(video)
+        return original(video, *args, **kwargs)
 
-def _name_a_missing_file(original: Original, /, video: object, *args: object, **kwargs: object) -> object:
-    if isinstance(video, str) and "://" not in video and not os.path.isfile(video):
-        raise VideoError(f"Cannot read video {video!r}: No such file or directory", video)
-    return original(video, *args, **kwargs)
+    patches.wrap_everywhere(module, "load_video", forward)
 
 
 def _decode(
@@ -39,7 +56,7 @@ def _decode(
     sample_indices_fn: Callable[..., Sequence[int]],
     **kwargs: object,
 ) -> tuple[object, object]:
-    with reader.open(video_path) as video:
+    with reader.open(video_path.video if isinstance(video_path, _Forwarded) else video_path) as video:
         index = video.index
         height, width = index.picture.size
         facts = {"total_num_frames": len(index), "fps": float(index.fps), "duration": float(index.duration)}

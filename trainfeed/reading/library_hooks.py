@@ -17,7 +17,7 @@ class ReadingSession(Session):
         super().__init__(settings)
         self.retries = Retries(settings.video_timeout, KnownFolders(self._scratch_folder))
         # None where the framework's own reader is to be left alone.
-        self.reader = None if settings.video is None else Reader(self, settings.video, locate)
+        self.reader = None if settings.video is None else Reader(self, settings.video, self.retries, locate)
 
     def _scratch_folder(self) -> str | None:
         return self.heartbeat.folder

@@ -1,25 +1,31 @@
 """A video as the frameworks read it: under the run's settings, through the frame cache, and on the record."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from trainfeed.errors import VideoError
 from trainfeed.reading import cache_entries, recording
+from trainfeed.reading.cache_entries import RawFrames, Shape
 from trainfeed.reading.frame_cache import FrameCache, key_of
 from trainfeed.reading.recording import Read
+from trainfeed.reading.retries import Retries
 from trainfeed.reading.stamps import BadFileError
 from trainfeed.runtime.session import Session
 from trainfeed.settings import VideoSettings
 from trainfeed.video.convert import Pixels, Size
 from trainfeed.video.frame_plan import cheapest_nearby, decoding_cost
 from trainfeed.video.index import Index, Ints
-from trainfeed.video.opened import DamagedVideoError, Video
+from trainfeed.video.opened import DamagedVideoError, Video, forget_indexes
 from trainfeed.video.source import SourceLike
 from trainfeed.video.track import StreamChoice
 
 Locate = Callable[[str], SourceLike]
+T = TypeVar("T")
 
 # Raise when a change to the reader alters counts, times or pixels: it is part of every cache key.
 READER_VERSION = 1
@@ -35,10 +41,11 @@ def display_name(value: str) -> str:
 class Reader:
     """One session's way to videos. Every hook opens them through it."""
 
-    def __init__(self, session: Session, settings: VideoSettings, locate: Locate | None) -> None:
-        """`locate` turns the text in a row into a path, a URL or bytes. It runs under the timeout."""
+    def __init__(self, session: Session, settings: VideoSettings, retries: Retries, locate: Locate | None) -> None:
+        """`locate` turns the text in a row into a path, a URL or bytes. It runs under the timeout, at each try."""
         self.session = session
         self.settings = settings
+        self.retries = retries
         self.locate = locate
         self.cache = FrameCache(settings.cache_dir, settings.cache_gb * 1e9) if settings.cache_dir else None
 
@@ -48,20 +55,53 @@ class Reader:
         return RunVideo(self, source, stream)
 
 
+@dataclass(frozen=True)
+class _Decoded:
+    pixels: Pixels
+    backend: str
+    lost_frames: int = 0  # as decoding found
+
+
+class _OtherVideo(Exception):
+    """Indexed afresh, the file is not the video whose frames were chosen."""
+
+
 class RunVideo(Video):
     def __init__(self, reader: Reader, source: SourceLike, stream: StreamChoice) -> None:
         started = time.perf_counter()
-        self._settings, self._cache, self._locate = reader.settings, reader.cache, reader.locate
+        self._settings, self._cache = reader.settings, reader.cache
+        self._retries, self._locate = reader.retries, reader.locate
         self._text = source if isinstance(source, str) else None
         name = None if self._text is None else display_name(self._text)
         reader.session.heartbeat.at_video(name)
+        super().__init__(source, reader.settings.timeout, reader.session.decoder_threads(), stream, name)
+        self._open_s = time.perf_counter() - started
+        record = recording.current()
+        record.durations[self.source.name] = float(self.index.duration)
+        if self.index.hdr:
+            record.hdr[self.source.name] = self.index.hdr
+
+    def _load_index(self) -> None:
+        self._patiently(super()._load_index)
+        self._judge_losses(self.index.lost_frames)
+
+    def _patiently(self, work: Callable[[], T], before_retry: Callable[[], None] = lambda: None) -> T:
+        """Do `work`, again after each fault that passes, until the deadline that all this video's reads share."""
+        tries = 0
+
+        def one_try() -> T:
+            nonlocal tries
+            tries += 1
+            if tries > 1:
+                self.start_over()
+                before_retry()
+            return work()
+
         try:
-            super().__init__(source, reader.settings.timeout, reader.session.decoder_threads(), stream, name)
+            source = self.source
+            return self._retries.run(source.name, one_try, place=lambda: self.source.data, deadline=source.deadline)
         except VideoError as error:
             raise self._failure(error) from error.__cause__
-        self._open_s = time.perf_counter() - started
-        recording.current().durations[self.source.name] = float(self.index.duration)
-        self._report_damage(self.index.lost_frames)
 
     def _failure(self, error: VideoError) -> VideoError:
         if error.fault == "file" and self.identity is not None:
@@ -70,23 +110,39 @@ class RunVideo(Video):
             recording.current().failures[self._text] = error
         return error
 
-    def _report_damage(self, lost_frames: int) -> None:
-        if lost_frames > 0:
-            recording.current().damaged[self.source.name] = lost_frames
+    @property
+    def _whole(self) -> int:
+        """How many frames the video should have."""
+        return len(self.index) + self.index.lost_frames
+
+    def _judge_losses(self, lost_frames: int) -> None:
+        lost, limit = max(lost_frames, self.index.lost_frames), self._settings.max_lost_frames
+        share = lost / self._whole
+        if share > limit:
+            cause = (
+                f"{lost:,} of its {self._whole:,} frames are lost, a share of {share:.3g}, and max_lost_frames is "
+                f"{limit:g} (copy or download it again, or raise max_lost_frames to train on what is left)"
+            )
+            raise self._failure(self.source.error(cause))
+        if lost:
+            recording.current().damaged[self.source.name] = lost
 
     def _find_index(self) -> Index:
         if self._locate is not None and self._text is not None:
             self.source.point_at(self._locate(self._text))
         return super()._find_index()
 
+    def _index_key(self) -> str:
+        return key_of("index", READER_VERSION, cache_entries.INDEX_VERSION, self.identity, self._choice)
+
     def _build_index(self) -> Index:
         if self._cache is None or self.identity is None:
             return super()._build_index()
-        key = key_of("index", READER_VERSION, self.identity, self._choice)
-        if entry := self._cache.get(key):
-            return cache_entries.to_index(*entry)
-        index = super()._build_index()
-        self._cache.put(key, *cache_entries.from_index(index))
+        key, (_, video_bytes, _, _) = self._index_key(), self.identity
+        index = self._cache.load(key, cache_entries.to_index, cache_entries.most_index_bytes(video_bytes))
+        if index is None:
+            index = super()._build_index()
+            self._cache.put(key, *cache_entries.from_index(index))
         return index
 
     def sample(self, frames: Sequence[int] | Ints) -> Ints:
@@ -97,7 +153,7 @@ class RunVideo(Video):
         """The pixels, or None while the recording's purpose needs only their shape."""
         index, record = self.index, recording.current()
         size = size or index.picture.size
-        key = self._frames_key(frames, size)
+        key, shape = self._frames_key(frames, size), (len(frames), *size, 3)
         if key and record.shared is not None and key in record.shared:
             return record.shared[key]
         height, width = index.picture.size
@@ -106,11 +162,14 @@ class RunVideo(Video):
             self.source.name, index.codec, float(index.duration), height, width, len(frames), volume, self._open_s
         )
         pixels = None
-        if record.purpose == "fill" and key and self._cache and self._cache.has(key):
+        if record.purpose == "fill" and key and self._is_cached_whole(key, shape):
             read.cache_hit = True
         elif record.purpose != "count":
             started = time.perf_counter()
-            pixels = self._cached_or_decoded(key, frames, size, read)
+            pixels = self._cached(key, shape)
+            read.cache_hit = pixels is not None
+            if pixels is None:
+                pixels = self._decode_and_store(key, frames, size, read)
             read.resize_s = self.resize_s
             read.decode_s = max(time.perf_counter() - started - self.resize_s, 0.0)
             if key and record.shared is not None:
@@ -124,36 +183,86 @@ class RunVideo(Video):
         shape = frames.tolist(), size, self._settings.backend, self._settings.cache_format
         return key_of("frames", READER_VERSION, self.identity, self._choice, *shape)
 
-    def _cached_or_decoded(self, key: str | None, frames: Ints, size: Size, read: Read) -> Pixels:
-        cache = self._cache
-        if cache and key and (entry := cache.get(key)):
-            read.cache_hit = True
-            self._report_damage(entry[0]["lost_frames"])
-            return cache_entries.to_frames(*entry)
+    def _about(self, meta: object, shape: Shape) -> RawFrames:
+        return cache_entries.about_frames(meta, self._settings.cache_format, shape, self._whole)
+
+    def _is_cached_whole(self, key: str, shape: Shape) -> bool:
+        """Whether there is an entry, and it tells of no lost frame. Its pixels are not read."""
+        if self._cache is None:
+            return False
+        try:
+            return not self._about(self._cache.peek(key), shape).lost_frames
+        except ValueError:
+            return False
+
+    def _cached(self, key: str | None, shape: Shape) -> Pixels | None:
+        if self._cache is None or key is None:
+            return None
+
+        def parse(meta: object, payload: bytearray) -> _Decoded:
+            about = self._about(meta, shape)
+            return _Decoded(cache_entries.to_frames(about, payload), "cache", about.lost_frames)
+
+        found = self._cache.load(key, parse, cache_entries.most_frame_bytes(shape))
+        if found is None:
+            return None
+        self._judge_losses(found.lost_frames)
+        return found.pixels
+
+    def _decode_and_store(self, key: str | None, frames: Ints, size: Size, read: Read) -> Pixels:
         if (packets := self.index.packets) is not None:
             read.fast_share = decoding_cost(packets, cheapest_nearby(packets, frames)) / decoding_cost(packets, frames)
-        pixels, read.backend, lost_frames = self._decoded(frames, size)
-        self._report_damage(lost_frames)
-        if cache and key and self.source.identity() == self.identity:
-            meta, payload = cache_entries.from_frames(pixels, self._settings.cache_format)
-            cache.put(key, {**meta, "lost_frames": lost_frames}, payload)
-            if self._settings.cache_format != "raw":  # a miss must give the pixels that a hit would
-                pixels = cache_entries.to_frames(meta, payload)
-        return pixels
+        identity = self.identity
+        try:
+            decoded = self._patiently(lambda: self._decoded(frames, size), before_retry=self._index_afresh)
+        except _OtherVideo:
+            raise self._failure(self.source.error("it changed while it was read", "passing")) from None
+        self._judge_losses(decoded.lost_frames)
+        pixels, read.backend, form = decoded.pixels, decoded.backend, self._settings.cache_format
+        if self._cache is None or key is None:
+            return pixels
+        meta, payload = cache_entries.from_frames(pixels, form, decoded.lost_frames)
+        with contextlib.suppress(OSError):
+            if self.source.identity() == identity:
+                self._cache.put(key, meta, payload)
+        if form == "raw":
+            return pixels
+        # A miss must give the pixels that a hit would.
+        return cache_entries.to_frames(self._about(meta, (len(frames), *size, 3)), payload)
 
-    def _decoded(self, frames: Ints, size: Size) -> tuple[Pixels, str, int]:
-        """The pixels, the backend that decoded them, and how many frames turned out to be lost."""
+    def _index_afresh(self) -> None:
+        """The file may have been replaced meanwhile. All frames then come from the new one, if its index fits."""
+        promised, index = self.index, self._guarded(self._find_index)
+        if index.picture.size != promised.picture.size or not np.array_equal(index.timestamps, promised.timestamps):
+            raise _OtherVideo
+        self.index = index
+
+    def _doubt_the_cached_index(self) -> None:
+        """Where the file and its index disagree, the file is blamed only once the index is known to be its own."""
+        if self._cache is not None and self.identity is not None:
+            self._cache.discard(self._index_key())
+            forget_indexes()
+            self.start_over()
+            self._index_afresh()
+
+    def _has_the_indexed_size(self) -> bool:
+        codec = self._open().stream.codec_context
+        return sorted((codec.height, codec.width)) == sorted(self.index.picture.size)
+
+    def _decoded(self, frames: Ints, size: Size) -> _Decoded:
+        if self._cache is not None and not self._guarded(self._has_the_indexed_size):
+            self._doubt_the_cached_index()
+        try:
+            return _Decoded(*self.read(frames, size, self._settings.backend))
+        except DamagedVideoError:
+            self._doubt_the_cached_index()
         promised = self.index
         try:
-            try:
-                return *self.read(frames, size, self._settings.backend), 0
-            except DamagedVideoError:
-                # Tokens were counted from the promised index, so each lost frame becomes the nearest readable one.
-                self.reindex()
-                times = self.index.timestamps
-                nearest = np.searchsorted((times[:-1] + times[1:]) / 2, promised.timestamps[frames])
-                return *self.read(nearest, size, "pyav"), max(len(promised) - len(times), self.index.lost_frames)
-        except VideoError as error:
-            raise self._failure(error) from error.__cause__
+            # Tokens were counted from the promised index, so each lost frame becomes the nearest readable one.
+            self.reindex()
+            times = self.index.timestamps
+            nearest = np.searchsorted((times[:-1] + times[1:]) / 2, promised.timestamps[frames])
+            lost_frames = max(len(promised) + promised.lost_frames - len(times), self.index.lost_frames)
+            return _Decoded(*self.read(nearest, size, "pyav"), min(lost_frames, len(promised) + promised.lost_frames))
         finally:
             self.index = promised

@@ -79,10 +79,18 @@ class Video:
         self._first_frame: av.VideoFrame | None = None
         self._abandoned = False
         try:
-            self.index: Index = self._guarded(self._find_index)
+            self._load_index()
         except BaseException:
             self.close()
             raise
+
+    def _load_index(self) -> None:
+        self.index: Index = self._guarded(self._find_index)
+
+    def start_over(self) -> None:
+        """Drop what is open, and with it any read that failed. The deadline stays."""
+        self.close()
+        self.source = self.source.renewed()
 
     def __enter__(self: V) -> V:
         return self

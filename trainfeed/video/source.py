@@ -33,7 +33,7 @@ class Source:
 
     def __init__(self, source: SourceLike, timeout: float | None, name: str | None = None) -> None:
         self.timeout = timeout
-        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self.deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._failure: Exception | None = None  # the first read or seek that failed
         self.data: str | bytes = b""  # an absolute path, a URL, or the video itself
         self._remote: Remote | None = None
@@ -45,6 +45,12 @@ class Source:
             self.point_at(source)
         if not name and own_name is None:
             self.name = f"<{len(self.data)} bytes>"
+
+    def renewed(self) -> "Source":
+        """The same video, name and deadline, with no read failed yet."""
+        source = Source(self.data, self.timeout, self.name)
+        source.deadline = self.deadline
+        return source
 
     def point_at(self, source: SourceLike) -> None:
         """Read `source` from now on, under the same name and deadline."""
@@ -77,7 +83,7 @@ class Source:
 
     @property
     def seconds_left(self) -> float | None:
-        return None if self.timeout is None else max(self._deadline - time.monotonic(), 0.001)
+        return None if self.timeout is None else max(self.deadline - time.monotonic(), 0.001)
 
     def _seconds_to_wait(self) -> float | None:
         self.check()
@@ -167,13 +173,13 @@ class Source:
 
     def check(self) -> None:
         """Raise if the time is up, or if a read has failed. Call it before trusting what FFmpeg made of the bytes."""
-        if time.monotonic() > self._deadline:
+        if time.monotonic() > self.deadline:
             raise self.timed_out()
         self._check_reads()
 
     def _check_reads(self) -> None:
         if self._failure is not None:
-            if time.monotonic() > self._deadline:
+            if time.monotonic() > self.deadline:
                 raise self.timed_out() from self._failure
             raise self.error(f"reading it failed part way ({_cause(self._failure)})", "passing") from self._failure
 
@@ -195,7 +201,7 @@ class Source:
             if not isinstance(error, av.FFmpegError | OSError | MemoryError):
                 raise
             fault = self._fault_of(error)
-            if isinstance(error, av.error.ExitError) or (fault == "passing" and time.monotonic() > self._deadline):
+            if isinstance(error, av.error.ExitError) or (fault == "passing" and time.monotonic() > self.deadline):
                 raise self.timed_out() from error
             raise self.error(_cause(error), fault) from error
         self._check_reads()
