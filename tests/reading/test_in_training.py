@@ -68,7 +68,9 @@ def check_clip(batch, about):
 
 def test_every_awkward_clip_trains_right_or_is_named(lab, clips, truth):
     names = list(truth)
-    run = lab.train(video_rows(*(clips / name for name in names)), {"max_bad_rows": 5}, **FEW_FRAMES)
+    run = lab.train(
+        video_rows(*(clips / name for name in names)), {"max_bad_rows": 5, "max_lost_frames": 0.2}, **FEW_FRAMES
+    )
     batches = {names[row]: batch for row, batch in run.by_row().items()}
     by_status = {
         status: {n for n in names if truth[n]["status"] == status} for status in ("ok", "damaged", "unreadable")
@@ -84,7 +86,7 @@ def test_every_awkward_clip_trains_right_or_is_named(lab, clips, truth):
     noted = {(names[row - 1], action, Path(video).name) for row, action, video in run.ledger("row", "action", "video")}
     skipped = {(name, "skipped" if lab.is_swift else "dropped", name) for name in by_status["unreadable"]}
     assert skipped <= noted
-    assert "a share of 0.5" in run.log
+    assert ("zeroed_middle.mp4", "damaged", "zeroed_middle.mp4") in noted
     assert {name for name, _, _ in noted - skipped} <= by_status["damaged"]
     assert not [word for word in ("smart_nframes", "Traceback", "torchvision as default") if word in run.log]
 

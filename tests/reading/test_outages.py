@@ -121,8 +121,8 @@ def test_check_and_the_ledger_tell_of_hdr_and_of_lost_frames(lab, clips):
             2: "flagged",
             3: "skipped" if lab.is_swift else "dropped",
         }
-        assert "is HLG and is not tone-mapped" in by_row[2]["detail"]
-        assert "max_lost_frames is 0.1" in by_row[3]["detail"]
+        assert "is HLG and is not tone-mapped" in str(by_row[2])
+        assert "max_lost_frames is 0.1" in str(by_row[3])
 
     lenient = lab.train(rows[2:], {"max_lost_frames": 0.6}, lf={"video_maxlen": 4})
     assert lenient.trained() == {2: 1}
@@ -134,7 +134,7 @@ def test_the_vision_tower_trains_on_a_lone_video_without_workers(lab):
     from safetensors.numpy import load_file
 
     rows = video_rows(*short_videos(lab.folder / "videos", 2))
-    run = lab.train(rows, freeze_vit=False, dataloader_num_workers=0, torch_dtype="float32")
+    run = lab.train(rows, freeze_vit=False, dataloader_num_workers=0, torch_dtype="float32", save_strategy="epoch")
     assert run.trained() == {0: 1, 1: 1}
     before = load_file(lab.model("qwen3vl", True) / "model.safetensors")
     (name,) = (name for name in before if name.endswith("patch_embed.proj.weight"))
@@ -146,7 +146,6 @@ def test_the_vision_tower_trains_on_a_lone_video_without_workers(lab):
 def test_ms_swift_finds_the_file_that_open_would_and_waits_under_its_root(tmp_path, monkeypatch):
     pytest.importorskip("swift")
     from swift_ext.hooks import SwiftSession
-
     from trainfeed import Settings, VideoError
 
     root = tmp_path / "root"
