@@ -1,0 +1,56 @@
+"""Keeps the ranks together when one has a batch of text and another has media.
+
+Outside DeepSpeed, ms-swift 4 lets such a batch skip Qwen3-VL's vision tower. DDP then waits for gradients that never
+come, unless it looks for unused parameters, and FSDP waits for the tower's weights to be gathered.
+"""
+
+from accelerate import DistributedType
+from transformers import Trainer
+
+from trainfeed.runtime import packages
+from trainfeed.runtime.patching import Original, Patches
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(Trainer, "train", _train)
+
+
+def _train(original: Original, trainer: Trainer, /, *args: object, **kwargs: object) -> object:
+    with Patches() as patches:
+        if trainer.args.world_size > 1:
+            _keep_together(patches, trainer)
+        return original(trainer, *args, **kwargs)
+
+
+def _keep_together(patches: Patches, trainer: Trainer) -> None:
+    # ms-swift leaves `origin_forward` on the models to which it has given a second forward pass, for DeepSpeed.
+    parts = (part for part in trainer.model.modules() if "origin_forward" in vars(part))
+    towers = [part.visual for part in parts if hasattr(part, "visual")]
+    if not towers or trainer.is_deepspeed_enabled:
+        return
+    if trainer.accelerator.distributed_type == DistributedType.FSDP:
+        _always_run_the_tower(patches)
+    elif any(weight.requires_grad for tower in towers for weight in tower.parameters()):
+        if _may_find_unused(trainer):
+            _find_unused(patches, trainer)  # a step of text alone then leaves the tower as it is, as on one rank
+        else:
+            _always_run_the_tower(patches)
+
+
+def _may_find_unused(trainer: Trainer) -> bool:
+    """DDP cannot under reentrant checkpointing, which ms-swift uses there only when it is asked to."""
+    args = trainer.args
+    is_reentrant = (args.gradient_checkpointing_kwargs or {}).get("use_reentrant")
+    return args.ddp_find_unused_parameters is not False and not is_reentrant
+
+
+def _find_unused(patches: Patches, trainer: Trainer) -> None:
+    patches.replace(trainer.args, "ddp_find_unused_parameters", True)
+    if handler := trainer.accelerator.ddp_handler:  # transformers 5 has read the argument already
+        patches.replace(handler, "find_unused_parameters", True)
+
+
+def _always_run_the_tower(patches: Patches) -> None:
+    """That second pass runs the tower once for each batch: on a blank picture, with a weight of 0, if need be."""
+    models = packages.module("swift.model.models.qwen", "swift.llm.model.model.qwen")
+    patches.replace(models, "is_deepspeed_enabled", lambda: True)
