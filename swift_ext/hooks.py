@@ -3,7 +3,7 @@
 import functools
 from typing import TYPE_CHECKING
 
-from swift_ext import decode_helpers, preprocessing, video_hooks
+from swift_ext import decode_helpers, mixed_rows, preprocessing, video_hooks
 from swift_ext.dataset_hooks import DatasetHooks
 from swift_ext.homes import home
 from swift_ext.loaders import SwiftFramework
@@ -59,6 +59,7 @@ def switch_on(settings: Settings, args: "SftArguments") -> None:
         megatron.install(session)
     elif not own_loop:
         session.attach_to_every_trainer()
+        mixed_rows.install(patches)
         patches.wrap(home("trainer_mixin").SwiftMixin, "prepare_logits_to_keep", preprocessing.keep_few_logits)
     session.announce(f"{session.framework.name} {packages.version_of('swift')}", own_loop)
 
