@@ -43,8 +43,9 @@ def zero(lab, stage, **more):
     return {"deepspeed": str(path), "use_cpu": False, "fp16": False, "bf16": False}
 
 
-def fsdp2(lab, state_dict_type="FULL_STATE_DICT"):
-    config = {"fsdp_version": 2, "reshard_after_forward": True, "state_dict_type": state_dict_type}
+def fsdp2(lab):
+    """With sharded checkpoints, which are the default."""
+    config = {"fsdp_version": 2, "reshard_after_forward": True}
     arguments = {"fsdp": "full_shard auto_wrap", "fsdp_config": config}
     path = lab.folder / "fsdp.json"
     path.write_text(json.dumps(arguments))
@@ -109,6 +110,18 @@ def rows_of_steps(run):
         int(step.split()[1]): sorted(row for batches in ranks.values() for batch in batches for row in batch)
         for step, ranks in run.rows_by_step().items()
     }
+
+
+def weights_of(run):
+    """In its last checkpoint, whichever engine wrote that."""
+    shards = run.output / f"checkpoint-{run.checkpoints[-1]}" / "pytorch_model_fsdp_0"
+    if not shards.exists():
+        return run.weights()
+    import torch
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    dcp_to_torch_save(shards, run.folder / "whole.pt")
+    return {name: weight.numpy() for name, weight in torch.load(run.folder / "whole.pt")["model"].items()}
 
 
 def assert_same_weights(actual, expected, within):

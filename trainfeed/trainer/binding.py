@@ -45,6 +45,7 @@ class Binding(transformers.TrainerCallback):
             patches.wrap(trainer, "log", self._log)
             patches.wrap(trainer, "_save_checkpoint", self._save)
             patches.wrap(transformers.trainer, "skip_first_batches", legacy.skip_first_batches)
+            patches.wrap(transformers.trainer, "load_fsdp_optimizer", legacy.load_fsdp_optimizer)
             self._passes.install(patches)
             self._empty_steps.install(patches)
             callbacks.insert(0, self)  # first, so that the others' time counts as other

@@ -1,7 +1,9 @@
-"""Mends the training loop of transformers 4.x from outside."""
+"""Mends the training loop of older transformers and accelerate from outside."""
 
 import inspect
 
+import accelerate
+import torch
 import transformers
 from packaging.version import Version
 from torch.utils.data import DataLoader
@@ -58,3 +60,28 @@ def restarts_its_count() -> bool:
 def skip_first_batches(original: Original, loader: DataLoader, *args: object, **kwargs: object) -> object:
     """A feed skips by itself. The loader that 4.x builds here would replay the first epoch's shuffle."""
     return loader if isinstance(loader, Feed) else original(loader, *args, **kwargs)
+
+
+def load_fsdp_optimizer(
+    original: Original,
+    plugin: accelerate.FullyShardedDataParallelPlugin,
+    accelerator: accelerate.Accelerator,
+    optimizer: torch.optim.Optimizer,
+    model: torch.nn.Module,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    """Under FSDP2, accelerate 1.11 reads from a sharded checkpoint only the entries that the optimizer has already.
+
+    A new optimizer has none, so the run would go on without its moments, and say nothing.
+    """
+    with Patches() as patches:
+        is_sharded_fsdp2 = getattr(plugin, "fsdp_version", 1) == 2 and "SHARDED" in str(plugin.state_dict_type)
+        is_mended = "get_optimizer_state_dict" in inspect.unwrap(original).__code__.co_names
+        if is_sharded_fsdp2 and not is_mended:
+            from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+            entries = get_optimizer_state_dict(model, optimizer)
+            patches.replace(optimizer, "state_dict", lambda: entries)
+        return original(plugin, accelerator, optimizer, model, *args, **kwargs)
