@@ -16,7 +16,7 @@ from trainfeed.runtime.patching import Original, Patches
 from trainfeed.runtime.session import Session
 from trainfeed.runtime.world import World
 from trainfeed.settings import Settings
-from trainfeed.trainer import checkpoints, legacy, patch_embedding
+from trainfeed.trainer import checkpoints, engine_checkpoints, legacy, patch_embedding
 from trainfeed.trainer.binding import Binding
 from trainfeed.trainer.evaluation import Evaluation
 from trainfeed.trainer.saving import Saving
@@ -80,6 +80,7 @@ class FrameworkSession(ReadingSession):
         """A collective. From here on, `args.resume_from_checkpoint` names a whole checkpoint, if it names any."""
         world = self.ranks_so_far(args)
         args.resume_from_checkpoint = checkpoints.resolve(args.resume_from_checkpoint, args.output_dir, world)
+        engine_checkpoints.check_resume(args, world)
 
     def attach_to_every_trainer(self) -> None:
         def on_first_use(original: Original, trainer: Trainer, /, *args: object, **kwargs: object) -> object:
