@@ -1,9 +1,11 @@
-"""Settles which checkpoint ms-swift resumes from, before it loads anything."""
+"""Settles which checkpoint ms-swift resumes from before it loads anything, and lets a stopped run start again."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from swift_ext.homes import home
+from trainfeed.errors import Stopped
 from trainfeed.runtime.patching import Original
 from trainfeed.trainer import checkpoints
 from trainfeed.trainer.attachment import FrameworkSession
@@ -27,6 +29,12 @@ def install(session: FrameworkSession) -> None:
         return original(pipeline, *given, **named)
 
     session.patches.wrap(home("sft").SwiftSft, "_prepare_model_tokenizer", settle)
+    session.patches.wrap(home("sft").SwiftSft, "_save_trainer_state", _unless_stopped)
+
+
+def _unless_stopped(original: Original, /, *args: object, **kwargs: object) -> object:
+    """It runs in a `finally`. It would push to the hub, and make `last` and `best` links that it cannot make twice."""
+    return None if isinstance(sys.exc_info()[1], Stopped) else original(*args, **kwargs)
 
 
 def _is_same(checkpoint: str | None, output_dir: str) -> bool:

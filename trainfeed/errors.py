@@ -43,3 +43,16 @@ class VideoError(TrainfeedError, RuntimeError):
 
 class CheckpointError(TrainfeedError, ValueError):
     """A run cannot resume from the checkpoint that it was given."""
+
+
+class Stopped(SystemExit):
+    """A signal ended the run, after a whole checkpoint was saved. Uncaught, it exits with 128 + the signal's number."""
+
+    status = "stopped"  # in run.json
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message

@@ -30,6 +30,7 @@ def install(session: FrameworkSession) -> None:
     settings = session.settings
     if settings.drop_last is False:
         settings.refuse(["drop_last"], "Megatron's sampler always drops the remainder")
+    settings.refuse(["save_on_signal"], "Megatron-SWIFT saves in a way of its own, in the background if asked")
     settings.refuse(["tune_loader"], "Megatron-SWIFT sets its own loader defaults")
     settings.refuse(["linear_patch_embedding"], "Megatron-SWIFT builds the model itself")
 

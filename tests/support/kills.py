@@ -16,7 +16,6 @@ def strike(note):
     import functools
     import json
     import os
-    import shutil
     import signal
     import subprocess
     import sys
@@ -55,12 +54,13 @@ def strike(note):
 
         setattr(owner, name, call)
 
-    def remove_a_part(path, **_):
-        weights = Path(path) / "model.safetensors"
-        is_older = weights.exists() and not (Path(path) / checkpoints.MARK).exists()
-        if is_older and moment["signal"] == "SIGKILL":
-            weights.unlink()
-        return is_older
+    def leave_it_without_weights(path, **_):
+        is_older = path.parent.name != f"checkpoint-{trainers[0].state.global_step}"
+        if is_older and path.name == "model.safetensors":
+            if moment["signal"] == "SIGKILL":
+                os.unlink(path)
+            return True
+        return False
 
     before(transformers.Trainer, "train", "start")
     before(transformers.Trainer, "get_batch_samples", "fetch", ahead=1)
@@ -70,7 +70,7 @@ def strike(note):
     before(transformers.Trainer, "_save_rng_state", "optimizer saved")
     before(run_state.RunState, "save", "all but the plan saved")
     before(checkpoints, "sweep", "whole")
-    before(shutil, "rmtree", "removal", first=remove_a_part)
+    before(Path, "unlink", "removal", first=leave_it_without_weights)
 
 
 def same_weights(run, other):

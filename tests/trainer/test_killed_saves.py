@@ -2,7 +2,9 @@ import pytest
 from support import kills
 from support.data import text_rows
 
-pytestmark = [pytest.mark.every_stack, pytest.mark.stacks("old")]
+from trainfeed.trainer.checkpoints import MARK
+
+pytestmark = pytest.mark.every_stack
 ROWS = text_rows(4)
 
 
@@ -28,9 +30,7 @@ def test_no_kill_in_a_save_costs_the_last_whole_checkpoint(lab):
 
     third = train(kills.at("removal", 4))
     assert f"'{output}/checkpoint-4' is half-written" in third.log and "Resuming after step 2." in third.log
-    assert third.checkpoints == [4], "what is left of checkpoint-2 has lost its name"
+    assert (output / "checkpoint-2" / MARK).exists() and not (output / "checkpoint-2" / "model.safetensors").exists()
     last = train()
     assert "Resuming after step 4." in last.log and kills.same_weights(last, whole)
-    assert [path.name for path in output.iterdir() if "checkpoint-" in path.name or "removed" in path.name] == [
-        "checkpoint-8"
-    ]
+    assert last.checkpoints == [8]

@@ -10,7 +10,7 @@ from typing import ClassVar, TypeVar
 
 from trainfeed._version import __version__
 from trainfeed.errors import HookError
-from trainfeed.runtime import console, machine
+from trainfeed.runtime import console, machine, signals
 from trainfeed.runtime.heartbeat import Heartbeat
 from trainfeed.runtime.patching import Original, Patches, Wrapper
 from trainfeed.runtime.world import World
@@ -54,6 +54,8 @@ class Session:
         Session._open.append(self)
         try:
             self.install()
+            if self.settings.save_on_signal and self._owner:  # from the start: packing workers precede the loop
+                signals.shield_workers(self.patches)
         except BaseException:
             self.close()
             raise

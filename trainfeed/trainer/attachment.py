@@ -1,5 +1,7 @@
 """`attach`, and how the adapters reach the trainer that their framework builds."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from trainfeed.runtime.patching import Original, Patches
 from trainfeed.runtime.session import Session
 from trainfeed.runtime.world import World
 from trainfeed.settings import Settings
-from trainfeed.trainer import checkpoints, engine_checkpoints, legacy, patch_embedding
+from trainfeed.trainer import checkpoints, engine_checkpoints, legacy, patch_embedding, stopping
 from trainfeed.trainer.binding import Binding
 from trainfeed.trainer.evaluation import Evaluation
 from trainfeed.trainer.saving import Saving
@@ -78,6 +80,8 @@ class FrameworkSession(ReadingSession):
 
     def before_model_loads(self, args: TrainingArguments) -> None:
         """A collective. From here on, `args.resume_from_checkpoint` names a whole checkpoint, if it names any."""
+        if self.settings.save_on_signal:
+            stopping.refuse_conflicts(args)
         world = self.ranks_so_far(args)
         args.resume_from_checkpoint = checkpoints.resolve(args.resume_from_checkpoint, args.output_dir, world)
         engine_checkpoints.check_resume(args, world)
@@ -115,6 +119,8 @@ class Attachment:
 
     def _install(self, settings: Settings) -> None:
         trainer, patches = self._trainer, self.patches
+        if settings.save_on_signal:
+            stopping.refuse_conflicts(trainer.args)
         legacy.mend(patches, trainer)
         patches.set(trainer, _KEY, self)
         patches.wrap(trainer, "train", self._resume_from_whole)
@@ -161,9 +167,18 @@ class Attachment:
         binding = Binding(trainer, self._session_in_force(), self._framework, Path(str(resumed)) if resumed else None)
         self._evaluation.follow(binding.lifecycle, is_training=True)
         try:
-            with binding.bound(), Patches() as patches:
-                adapter = FrameworkSession.find()
-                Saving(trainer, binding.lifecycle.world).install(patches, adapter.late_writers if adapter else ())
+            with self._bound(binding):
                 return original(batch_size, **kwargs)
         finally:
             self._evaluation.follow(binding.lifecycle, is_training=False)
+
+    @contextmanager
+    def _bound(self, binding: Binding) -> Iterator[None]:
+        trainer, world, adapter = self._trainer, binding.lifecycle.world, FrameworkSession.find()
+        listening = stopping.listening(world) if self._session.settings.save_on_signal else nullcontext()
+        with listening as listener, binding.bound(), Patches() as patches:
+            saving = Saving(trainer, world)
+            saving.install(patches, adapter.late_writers if adapter else ())
+            if listener:
+                stopping.Stopping(trainer, world, listener, saving).install(patches)
+            yield

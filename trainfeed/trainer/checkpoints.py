@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 import shutil
-import uuid
 from pathlib import Path
 from typing import Literal
 
@@ -13,8 +12,7 @@ from trainfeed.runtime import console
 from trainfeed.runtime.world import World
 
 MARK = "checkpoint-is-incomplete.txt"  # the name that transformers gives it in its just-in-time saves
-# The frameworks see only names that start with "checkpoint-".
-_REPLACED, _REMOVED = "replaced-", ".removed-"
+_REPLACED = "replaced-"  # the frameworks see only names that start with "checkpoint-"
 _NAME = re.compile(rf"(?:{_REPLACED})?checkpoint-(\d+)")
 
 Condition = Literal["whole", "marked", "incomplete"]
@@ -43,7 +41,8 @@ def begin(checkpoint: Path, save_id: str) -> None:
     if condition(checkpoint) == "whole":
         aside = checkpoint.with_name(_REPLACED + checkpoint.name)
         remove(aside)
-        checkpoint.rename(aside)
+        with contextlib.suppress(OSError):  # a mounted bucket may not rename folders, and is then overwritten
+            checkpoint.rename(aside)
     remove(checkpoint)
     checkpoint.mkdir(parents=True, exist_ok=True)
     mark.write_text(text)
@@ -54,20 +53,33 @@ def end(checkpoint: Path) -> None:
 
 
 def remove(checkpoint: Path) -> None:
-    """It loses its name first, so that no part of it can pass for the whole."""
-    doomed = checkpoint.with_name(_REMOVED + uuid.uuid4().hex)
-    with contextlib.suppress(FileNotFoundError):
-        checkpoint.rename(doomed)
-        shutil.rmtree(doomed, ignore_errors=True)
+    """It is marked first and the mark goes last, so that no part of it can pass for the whole."""
+    if checkpoint.is_symlink():  # what it points to is not this run's
+        checkpoint.unlink()
+        return
+    with contextlib.suppress(OSError):  # as in the trainer's own removal
+        (checkpoint / MARK).touch()
+        for path in list(checkpoint.iterdir()):
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            elif path.name != MARK:
+                path.unlink(missing_ok=True)
+        (checkpoint / MARK).unlink()
+        checkpoint.rmdir()
 
 
 def sweep(folder: Path) -> None:
-    """Remove what kills have left behind. Only for when a newer checkpoint is whole."""
+    """Clear up after earlier saves and kills. Only for when a newer checkpoint is whole."""
     for path in list(folder.iterdir()):
-        if path.name.startswith(_REMOVED):
-            shutil.rmtree(path, ignore_errors=True)
-        elif is_checkpoint(path) and (path.name.startswith(_REPLACED) or (path / MARK).exists()):
+        if is_checkpoint(path) and (path / MARK).exists():
             remove(path)
+    for aside in list(folder.glob(f"{_REPLACED}checkpoint-*")):
+        place = aside.with_name(aside.name.removeprefix(_REPLACED))
+        if is_checkpoint(aside) and condition(place) == "whole":
+            remove(aside)
+        elif is_checkpoint(aside):  # what was to replace it never came
+            with contextlib.suppress(OSError):
+                aside.rename(place)
 
 
 def names_in(folder: Path, world: World) -> list[str]:

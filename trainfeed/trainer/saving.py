@@ -17,7 +17,8 @@ from trainfeed.trainer import checkpoints
 
 class Saving:
     def __init__(self, trainer: Trainer, world: World) -> None:
-        self.last_step: int | None = None  # of this loop's last whole checkpoint
+        self.last_checkpoint: Path | None = None  # the last whole one that this loop saved
+        self.last_step: int | None = None
         self._trainer, self._world = trainer, world
         self._unfinished: Path | None = None
         self._announcements: list[Callable[[], object]] = []
@@ -79,7 +80,7 @@ class Saving:
             return
         keeps_folder = self._trainer.args.should_save
         self._world.together(lambda: checkpoints.end(checkpoint) if keeps_folder else None)
-        self.last_step = self._trainer.state.global_step
+        self.last_checkpoint, self.last_step = checkpoint, self._trainer.state.global_step
         for announce in self._announcements:
             announce()
         if keeps_folder:
