@@ -70,6 +70,7 @@ def test_a_run_that_is_stopped_and_killed_ends_as_an_unbroken_one(lab):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1200)
 def test_ten_kills_at_seeded_moments(lab):
     survive(lab, seeded_moments(seed=len(lab.framework), count=10))
 

@@ -67,7 +67,7 @@ def names(folder):
 def test_a_checkpoint_that_is_being_overwritten_stays_whole(trainer, tmp_path, capsys):
     trainer().train()
     die_in_a_save(trainer(), 4, resume=str(tmp_path / "checkpoint-2"))
-    with pytest.raises(CheckpointError, match="The last whole one is .*replaced-checkpoint-4"):
+    with pytest.raises(CheckpointError, match=r"The last whole one is .*replaced-checkpoint-4"):
         trainer().train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
     trainer(num_train_epochs=2, save_steps=2).train(resume_from_checkpoint=True)
     assert "Resuming after step 4." in capsys.readouterr().err
