@@ -61,7 +61,8 @@ def survive(lab, moments, **changes):
 
 def test_a_run_that_is_stopped_and_killed_ends_as_an_unbroken_one(lab):
     moments = [("step", 3, "SIGTERM", 1, "all"), ("optimizer saved", 6, "SIGKILL", 1, "all")]
-    last = survive(lab, [*moments, ("fetch", 7, "SIGUSR1", 1, "rank")], num_train_epochs=None, max_steps=9)
+    last = survive(lab, moments, num_train_epochs=None, max_steps=9)
+    assert "checkpoint-6' is half-written" in last.log and "Resuming after step 4." in last.log
 
     plan = last.output / "checkpoint-9" / "trainfeed_plan.json"
     plan.write_text(plan.read_text()[:40])
@@ -73,6 +74,13 @@ def test_a_run_that_is_stopped_and_killed_ends_as_an_unbroken_one(lab):
 @pytest.mark.timeout(1200)
 def test_ten_kills_at_seeded_moments(lab):
     survive(lab, seeded_moments(seed=len(lab.framework), count=10))
+
+
+@pytest.mark.slow
+def test_sigusr1_to_one_rank_at_an_epochs_end_and_sigterm_in_the_last_step(lab):
+    survive(
+        lab, [("fetch", 7, "SIGUSR1", 1, "rank"), ("step", 9, "SIGTERM", 0, "all")], num_train_epochs=None, max_steps=9
+    )
 
 
 @pytest.mark.slow
