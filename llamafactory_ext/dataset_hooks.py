@@ -1,8 +1,10 @@
 """Follows each row from its file to the tokenized dataset."""
 
+import functools
 import os
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from llamafactory_ext import tokenized_path
 from llamafactory_ext.pretraining import Packer, Pretraining
@@ -10,11 +12,32 @@ from llamafactory_ext.tokenizing import Tokenizing
 from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.rows.data_files import DataSource, named_if_unreadable
 from trainfeed.rows.ledger import stop_if_too_many_are_bad
-from trainfeed.rows.origins import ROW, Origins, column, has_ids
+from trainfeed.rows.origins import ROW, Origins, column, has_ids, is_stream
 from trainfeed.rows.provenance import Provenance
+from trainfeed.rows.row_map import Row
+from trainfeed.rows.streamed import last_map
 from trainfeed.rows.traced_map import TracedMap
 from trainfeed.runtime import packages, patching
 from trainfeed.runtime.patching import Original
+
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
+    from llamafactory.data import Template
+    from llamafactory.data.data_utils import DatasetModule
+    from llamafactory.data.parser import DatasetAttr
+    from llamafactory.data.processor import PretrainDatasetProcessor
+    from llamafactory.hparams import DataArguments, ModelArguments, TrainingArguments
+
+    Rows: TypeAlias = Dataset | IterableDataset
+
+
+def _keep_ids(original: Original, /, *args: object, **kwargs: object) -> Callable[[Row], Row]:
+    return functools.partial(_convert, original(*args, **kwargs))
+
+
+def _convert(converter: Callable[[Row], Row], row: Row) -> Row:
+    converted = converter(row)
+    return {**converted, ROW: row[ROW]} if ROW in row else converted
 
 
 class DatasetHooks:
@@ -23,7 +46,6 @@ class DatasetHooks:
         self.lists_all_errors = False
         self.keeps_books = keeps_books  # whether a ledger will follow, and with it the limit on bad rows
         self._session = session
-        self._streams = False
         self._loader = packages.module("llamafactory.data.loader")
 
     def install(self) -> None:
@@ -34,28 +56,42 @@ class DatasetHooks:
         patches.wrap_everywhere(self._loader, "get_dataset", self._get)
         patches.wrap_everywhere(self._loader, "get_dataset", self._session.timing("dataset_map"))
 
-    def _load(self, original: Original, /, path: str, **kwargs: Any) -> Any:
+    def _load(self, original: Original, /, path: str, **kwargs: Any) -> "Rows":
         files = kwargs.get("data_files") or []
         name = path
         if files:
             name = files[0] if len(files) == 1 else os.path.dirname(files[0])
         with named_if_unreadable(name):
             dataset = original(path, **kwargs)
-        if not hasattr(dataset, "__len__") or self._streams:
+        if is_stream(dataset) and dataset.features:  # guessing them could refuse rows that stock takes
+            return self.provenance.tag_stream(dataset, name)
+        if not hasattr(dataset, "__len__"):
             return dataset
         return self.provenance.tag(dataset, DataSource(name, len(dataset), files if len(files) > 1 else [], path))
 
-    def _align(self, original: Original, /, dataset: Any, dataset_attr: Any, *args: object, **kwargs: object) -> Any:
+    def _align(
+        self, original: Original, /, dataset: "Rows", dataset_attr: "DatasetAttr", *args: object, **kwargs: object
+    ) -> "Rows":
+        if is_stream(dataset):
+            with patching.wrapped(packages.module("llamafactory.data.converter"), "get_dataset_converter", _keep_ids):
+                return original(dataset, dataset_attr, *args, **kwargs)
         aligned = original(dataset, dataset_attr, *args, **kwargs)
         if has_ids(dataset):
             return aligned.add_column(ROW, column(dataset, ROW).to_numpy())
-        if hasattr(aligned, "__len__") and not self._streams:  # from a hub or a cloud file
+        if hasattr(aligned, "__len__"):  # from a hub or a cloud file
             return self.provenance.tag(aligned, DataSource(dataset_attr.dataset_name, len(aligned)))
         return aligned
 
     def _tokenize(
-        self, original: Original, dataset: Any, data_args: Any, training_args: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
+        self,
+        original: Original,
+        dataset: "Rows",
+        data_args: "DataArguments",
+        training_args: "TrainingArguments",
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> "Rows":
         if dataset is None:
             return None
         stage, template, tokenizer, processor = args
@@ -69,10 +105,10 @@ class DatasetHooks:
             if stage == "pt"
             else Tokenizing(session, outbox, stock, self.lists_all_errors)
         )
-        seen: list[Any] = []
+        seen: list[Row] = []
         stand_in = SimpleNamespace(preprocess_dataset=row_map, print_data_example=seen.append)
 
-        def mapped(afresh: bool) -> Any:
+        def mapped(afresh: bool) -> "Rows":
             # The map's cache key holds `data_args`, so the flag goes on a view of them that only the loader sees.
             view = SimpleNamespace(**{**vars(data_args), "overwrite_cache": data_args.overwrite_cache or afresh})
             with patching.replaced(self._loader, "_get_dataset_processor", lambda *_, **__: stand_in):
@@ -86,7 +122,12 @@ class DatasetHooks:
         traced = TracedMap(
             session, row_map, self.provenance, data_args.preprocessing_num_workers, "preprocessing_num_workers"
         )
-        result = traced.run(dataset, mapped)
+        if is_stream(dataset):
+            with last_map(row_map, outbox) as found:
+                result = mapped(False)
+            self.provenance.remember_stream(result, found[0])
+        else:
+            result = traced.run(dataset, mapped)
         if isinstance(row_map, Pretraining) and row_map.keeps_tail and has_ids(result):
             result = self._pack(result, stock, not data_args.overwrite_cache or training_args.local_process_index != 0)
         result = self.provenance.untag(result, training=not kwargs.get("is_eval", False))
@@ -94,7 +135,7 @@ class DatasetHooks:
             stock.print_data_example(result[0] if hasattr(result, "__len__") else seen[0])
         return result
 
-    def _pack(self, documents: Any, processor: Any, from_cache: bool) -> Any:
+    def _pack(self, documents: "Dataset", processor: "PretrainDatasetProcessor", from_cache: bool) -> "Dataset":
         packer = Packer(processor, len(documents))
         options = {"batched": True, "remove_columns": documents.column_names, "load_from_cache_file": from_cache}
         blocks = documents.map(packer, desc="Packing", **options)
@@ -105,14 +146,14 @@ class DatasetHooks:
         self,
         original: Original,
         /,
-        template: Any,
-        model_args: Any,
-        data_args: Any,
-        training_args: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        path, self._streams = data_args.tokenized_path, data_args.streaming
+        template: "Template",
+        model_args: "ModelArguments",
+        data_args: "DataArguments",
+        training_args: "TrainingArguments",
+        *args: object,
+        **kwargs: object,
+    ) -> "DatasetModule":
+        path = data_args.tokenized_path
         existed = path is not None and self._loader.has_tokenized_data(path)
         if existed:
             tokenized_path.check(path, self._session.tokens_key, model_args)
@@ -122,7 +163,7 @@ class DatasetHooks:
         elif path is not None and training_args.should_save:
             tokenized_path.stamp(path, self._session.tokens_key, model_args, module, self.provenance)
         train = module.get("train_dataset")
-        if self.keeps_books and self.provenance.knows(train):  # before the model is loaded
+        if self.keeps_books and self.provenance.knows(train) and not is_stream(train):  # before the model is loaded
             account = self.provenance.account(self.provenance.origins(train, training=True))
             stop_if_too_many_are_bad(self._session, self.provenance.catalog, account, training_args.output_dir)
         return module

@@ -2,26 +2,30 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llamafactory_ext.tokenizing import without_limit
 from trainfeed.reading.library_hooks import ReadingSession
-from trainfeed.rows.notes import OVER_LENGTH, Note, excerpt_of
+from trainfeed.rows.notes import OVER_LENGTH, Note
 from trainfeed.rows.origins import ROW
 from trainfeed.rows.outbox import Outbox
 from trainfeed.rows.row_map import Columns, Outcome, Row, RowIds, RowMap, columns_of, rows_of
 
+if TYPE_CHECKING:
+    from llamafactory.data.processor import PretrainDatasetProcessor
+    from transformers import PreTrainedTokenizerBase
+
 PACKING_TAIL = "the remainder of a packing batch"
 
 
-def _first_token(tokenizer: Any) -> list[int]:
+def _first_token(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     return [tokenizer.bos_token_id] if getattr(tokenizer, "add_bos_token", False) else []
 
 
 class Pretraining(RowMap):
     """With `keeps_tail`, sized datasets come out as whole documents, for `Packer` to pack in a map of its own."""
 
-    def __init__(self, session: ReadingSession, outbox: Outbox, processor: Any) -> None:
+    def __init__(self, session: ReadingSession, outbox: Outbox, processor: "PretrainDatasetProcessor") -> None:
         super().__init__(session, outbox)
         self.processor = processor
         self.keeps_tail = session.settings.keep_packing_tail and bool(processor.data_args.packing)
@@ -33,9 +37,11 @@ class Pretraining(RowMap):
                 {"input_ids": tokens, ROW: row} for tokens, row in zip(self._documents(rows), ids, strict=True)
             ]
             # A stream's last batch cannot be told from the others, so each ends in a short block.
-            return Outcome(documents if ids[0] is not None else Packer(self.processor, len(rows)).pack(documents))
+            return Outcome(Packer(self.processor, len(rows)).pack(documents) if self.streams else documents)
         samples = rows_of(self.processor.preprocess_dataset(columns_of(rows)))
-        return (self._stock_blocks if self.processor.data_args.packing else self._unpacked)(rows, ids, samples)
+        if self.processor.data_args.packing:
+            return self._stock_blocks(rows, ids, samples)
+        return self._unpacked(rows, ids, samples)
 
     def _documents(self, rows: list[Row]) -> list[list[int]]:
         start = len(_first_token(self.processor.tokenizer))
@@ -50,8 +56,7 @@ class Pretraining(RowMap):
                 length = len(self._documents([row])[0]) + len(_first_token(self.processor.tokenizer))
                 if length > limit:
                     detail = f"{length:,} tokens, and cutoff_len is {limit:,}"
-                    excerpt = excerpt_of(row) if row_id is None else None
-                    outcome.notes.append(Note(row_id, "cut", OVER_LENGTH, detail, excerpt=excerpt))
+                    outcome.notes.append(Note(row_id, "cut", OVER_LENGTH, detail))
         return outcome
 
     def _stock_blocks(self, rows: list[Row], ids: RowIds, blocks: list[Row]) -> Outcome:
@@ -60,7 +65,7 @@ class Pretraining(RowMap):
         for row_id, (start, end) in zip(ids, itertools.pairwise(ends), strict=True):
             for block in outcome.samples[start // size : (end - 1) // size + 1]:
                 block[ROW].append(row_id)
-            if (lost := end - max(start, len(blocks) * size)) > 0 and row_id is not None:
+            if (lost := end - max(start, len(blocks) * size)) > 0:
                 detail = f"{lost:,} tokens are lost, because keep_packing_tail is off"
                 outcome.notes.append(Note(row_id, "dropped" if lost == end - start else "cut", PACKING_TAIL, detail))
         return outcome
@@ -69,13 +74,13 @@ class Pretraining(RowMap):
 class Packer:
     """Cuts documents, in order, into blocks. It holds back less than two blocks between calls."""
 
-    def __init__(self, processor: Any, documents: int) -> None:
+    def __init__(self, processor: "PretrainDatasetProcessor", documents: int) -> None:
         # Stock writes BOS over each block's first token. Here it is put in front.
         self._first = _first_token(processor.tokenizer)
         self._room = processor.data_args.cutoff_len - len(self._first)
         self._left = documents
         self._tokens: list[int] = []
-        self._rows: list[Any] = []  # the row of each token
+        self._rows: RowIds = []  # the row of each token
 
     def __call__(self, batch: Mapping[str, Any]) -> Columns:
         return columns_of(self.pack(rows_of(batch))) or {"input_ids": [], "attention_mask": [], ROW: []}

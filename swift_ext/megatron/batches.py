@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch.utils.data import DataLoader, Sampler
 
@@ -11,6 +11,7 @@ from trainfeed.feed.builder import Builder, Slots
 from trainfeed.feed.dealer import Failures, Slot
 from trainfeed.feed.fillers import Batch
 from trainfeed.feed.loader import Taken
+from trainfeed.feed.streams import StreamFeed
 from trainfeed.feed.tags import Tag
 from trainfeed.rows.bad_rows import BadRows
 
@@ -36,7 +37,9 @@ class _Sampler:
 
 
 class MegatronFeed:
-    def __init__(self, loader: DataLoader, builder: Builder | None, bad_rows: BadRows, builds: bool) -> None:
+    def __init__(
+        self, loader: DataLoader | StreamFeed, builder: Builder | None, bad_rows: BadRows, builds: bool
+    ) -> None:
         """With a builder that does not build, the rows are only counted. A stream has none."""
         self._loader, self._builder, self._builds = loader, builder, builds
         self._taken = Taken()
@@ -58,13 +61,17 @@ class MegatronFeed:
 
     def __iter__(self) -> Iterator[Batch]:
         started = time.perf_counter()
-        for item in self._loader:
-            batch, tag = item if self._builds else (item, self._tag_of(item))
+        for batch, tag in self._items():
             self._taken.tags.append(tag)
             self._taken.waited_s += time.perf_counter() - started
             yield batch
             started = time.perf_counter()
         self._taken.waited_s += time.perf_counter() - started
+
+    def _items(self) -> Iterable[tuple[Batch, Tag]]:
+        if isinstance(self._loader, StreamFeed):
+            return self._loader.items(0)
+        return (item if self._builds else (item, self._tag_of(item)) for item in self._loader)
 
     def _tag_of(self, batch: Batch) -> Tag:
         tag = Tag.of_foreign(batch)

@@ -1,6 +1,7 @@
 """Turns the events of Megatron-SWIFT's loop into calls on the lifecycle."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -12,7 +13,10 @@ from torch.utils.data import DataLoader, Dataset
 from swift_ext.megatron.batches import MegatronFeed
 from swift_ext.megatron.draws import SAMPLER, Draws
 from swift_ext.megatron.steps import MegatronPlan
+from trainfeed.feed.adoption import Adopter
 from trainfeed.feed.builder import Builder
+from trainfeed.feed.sharing import sharing_of
+from trainfeed.feed.streams import StreamFeed
 from trainfeed.feed.tags import Tag
 from trainfeed.feed.window import Window
 from trainfeed.monitor import facts
@@ -75,6 +79,7 @@ class MegatronRun:
         if self._builder:
             self._draws = Draws(self.plan, self._builder, self._world, self._consumed)
             self._lifecycle.track(self._draws, self._builder, provenance.account(self._builder.origins))
+        self._pass = 1  # through a stream
         self._feeds: list[MegatronFeed] = []  # one for each virtual pipeline stage
         self._evaluation_feeds: list[MegatronFeed] = []
 
@@ -101,11 +106,27 @@ class MegatronRun:
     ) -> tuple[MegatronFeed, DataLoader | MegatronFeed | None]:
         loader, evaluation = original(*args, **kwargs)
         bad_rows = self._lifecycle.ledger.bad_rows
+        loader, evaluation = self._streamed(loader, training=True), self._streamed(evaluation, training=False)
         self._feeds.append(MegatronFeed(loader, self._builder, bad_rows, self._masks))
-        if evaluation is not None and self._masks:
+        if isinstance(evaluation, StreamFeed):
+            evaluation = MegatronFeed(evaluation, None, bad_rows, False)
+            self._evaluation_feeds.append(evaluation)
+        elif evaluation is not None and self._masks:
             evaluation = MegatronFeed(evaluation, self._new_builder(evaluation.dataset, training=False), bad_rows, True)
             self._evaluation_feeds.append(evaluation)
         return self._feeds[-1], evaluation
+
+    def _streamed(self, loader: DataLoader | None, training: bool) -> DataLoader | StreamFeed | None:
+        args, session = self._trainer.args, self._session
+        if loader is None or args.rlhf_type in ("grpo", "gkd") or not sharing_of(loader, self._world):
+            return loader
+        masks = args.task_type == "causal_lm" and not args.rlhf_type
+        adopter = Adopter(session, session.framework, self._lifecycle.ledger.bad_rows, masks, training)
+        adopter.drop_last = training and bool(session.settings.drop_last)
+        feed = adopter.adopt(loader, None, self._world)
+        assert isinstance(feed, StreamFeed)
+        feed.can_fill = masks
+        return feed
 
     def _event(self, original: Original, event: str, /, **kwargs: object) -> None:
         """Before the callbacks, so that their time counts as other and the loggers get our figures."""
@@ -117,7 +138,7 @@ class MegatronRun:
         args, account = self._trainer.args, self._lifecycle.account
         lines = account.describe(self.plan.samples) if account else []
         lines += self.plan.describe()
-        if not self._masks:
+        if not self._masks and not args.streaming:
             lines.append("in this stage ms-swift still swaps a row that fails for another")
         model = facts.ModelFacts(
             type=args.model_type,
@@ -152,12 +173,24 @@ class MegatronRun:
         lifecycle.monitor.end_fetch(window, is_interleaved=True)
         lifecycle.end_step(state.iteration, self._epoch)
         if self._draws is None:
-            lifecycle.admit(window, 1, state.iteration)
+            self._admit_by_pass(window)
             return
         self._admit_by_epoch(self._draws, window, before)
         state.should_save |= plan.saves_at(self._consumed)
         if plan.saves_each_epoch and plan.crosses(self._consumed, 1) and self._trainer.args.eval_iters > 0:
             state.should_eval = True
+
+    def _admit_by_pass(self, window: Window) -> None:
+        """A step can span the end of a stream."""
+        lifecycle, step = self._lifecycle, self._trainer.state.iteration
+        ends = [number for number, tag in enumerate(window.tags, 1) if tag.ends_pass]
+        for start, stop in itertools.pairwise([0, *ends, len(window.tags)]):
+            part = lifecycle.exchange(window.tags[start:stop], 0.0, self._counts) if ends else window
+            lifecycle.admit(part, self._pass, step)
+            if start < stop and stop in ends:
+                lifecycle.end_epoch(self._pass, step, True, None)
+                lifecycle.begin_epoch()
+                self._pass += 1
 
     def _admit_by_epoch(self, draws: Draws, window: Window, consumed: int) -> None:
         """A step can span the end of an epoch."""

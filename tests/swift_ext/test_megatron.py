@@ -24,9 +24,8 @@ KEPT = (
 
 def train(lab, rows, plugin=True, ok=True, **arguments):
     config = {name: value for name, value in lab.config(rows).items() if name in KEPT}
-    config.update(
-        arguments, save_strategy="epoch", skip_megatron_init=True, padding_free=False, dataloader_num_workers=0
-    )
+    config.update(save_strategy="epoch", skip_megatron_init=True, padding_free=False, dataloader_num_workers=0)
+    config.update(arguments)
     config, settings = lab.switch_on(config, plugin)
     return lab.run(
         ["python", TESTS / "support" / "megatron_on_cpu.py", lab.write(config)],
@@ -64,3 +63,13 @@ def test_video_goes_through_our_reader_and_a_bad_row_gets_a_filler(lab, clip):
     assert all(barcodes_in(batch)[0][-1] == 249 for batch in run.batches())
     assert {read["backend"] for read in run.lines("videos")} == {"pyav"}
     assert run.ledger("row", "action") == [(2, "skipped")]
+
+
+def test_a_streams_passes_are_in_the_ledger_though_a_step_spans_them(lab):
+    rows = [*text_rows(5), {"messages": []}]
+    run = train(
+        lab, rows, save_strategy="steps", streaming=True, micro_batch_size=1, global_batch_size=4, train_iters=3
+    )
+    assert run.trained() == dict.fromkeys(range(5), 2)
+    assert run.ledger("epoch", "row", "action") == [(1, 6, "dropped"), (2, 6, "dropped")]
+    assert [(line["step"], line["trained"], line["dropped"]) for line in run.lines("epochs")] == [(2, 5, 1), (3, 5, 1)]

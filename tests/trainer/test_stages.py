@@ -54,7 +54,21 @@ def test_lora_with_evaluation_and_the_linear_patch_embedding(lab, shorts):
     assert run.summary["phases"]["evaluation"] > 0
 
 
-def test_streaming_skips_a_bad_video_and_says_what_it_cannot_know(lab, shorts):
+def test_streaming_names_a_bad_video_even_without_a_temp_folder(lab, shorts):
+    def refuse_our_temp_folder(note):
+        import tempfile
+
+        original = tempfile.mkdtemp
+
+        def make(suffix=None, prefix=None, dir=None):
+            if prefix == "trainfeed-":
+                note("refused")
+                raise PermissionError(13, "Permission denied")
+            return original(suffix, prefix, dir)
+
+        tempfile.mkdtemp = make
+
+    lab.probe(refuse_our_temp_folder)
     rows = video_rows(shorts[0], lab.folder / "gone.mp4", *shorts[1:])
     run = lab.train(
         rows,
@@ -67,7 +81,8 @@ def test_streaming_skips_a_bad_video_and_says_what_it_cannot_know(lab, shorts):
     assert run.trained().keys() == {0, 2, 3}
     assert len(run.lines("steps")) == 5
     assert {read["backend"] for read in run.lines("videos")} == {"pyav"}
-    assert set(run.ledger("video", "excerpt")) == {(str(lab.folder / "gone.mp4"), "<video>q")}
+    assert set(run.ledger("row", "video", "excerpt")) == {(2, str(lab.folder / "gone.mp4"), "<video>q")}
+    assert "refused" in run.notes
 
 
 def test_packing_trains_each_row_once_and_counts_tokens_without_decoding(lab, shorts):

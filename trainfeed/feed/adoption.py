@@ -4,13 +4,17 @@ from dataclasses import dataclass
 
 from torch.utils.data import DataLoader, Dataset
 
-from trainfeed.feed.builder import Builder
+from trainfeed.feed.builder import Builder, Collate
 from trainfeed.feed.dealer import Dealer, Failures
 from trainfeed.feed.framework import Framework
 from trainfeed.feed.loader import DealtFeed, Feed, base_loader
-from trainfeed.feed.streams import UndealtFeed
+from trainfeed.feed.sharing import Sharing, sharing_of
+from trainfeed.feed.stream_batches import StreamBatches
+from trainfeed.feed.streams import StreamFeed
+from trainfeed.feed.undealt import UndealtFeed
 from trainfeed.rows.bad_rows import BadRows
 from trainfeed.rows.notes import Note
+from trainfeed.rows.streamed import Stream
 from trainfeed.runtime.session import Session
 from trainfeed.runtime.world import World
 
@@ -22,10 +26,14 @@ class Adopter:
     bad_rows: BadRows
     can_mask: bool  # whether labels can switch a sample's loss off
     training: bool
+    drop_last: bool = False  # for a stream, whose stock loader is not told
 
     def adopt(self, loader: DataLoader, source: Dataset | None, world: World, may_deal: bool = True) -> Feed:
         """`source` is the dataset as the trainer was given it; the loader may hold a copy with fewer columns."""
         framework, base = self.framework, base_loader(loader)
+        if may_deal and (sharing := sharing_of(loader, self.session.world)):
+            batches = self._stream_batches(sharing, source, base.collate_fn)
+            return StreamFeed(loader, sharing, batches, world, self.bad_rows)
         dealing = framework.dealing(loader) if may_deal else None
         if dealing is None:
             return UndealtFeed(loader, self.session, framework.provenance.outbox, self.can_mask and self.training)
@@ -36,6 +44,25 @@ class Adopter:
         samples = framework.samples(base.dataset)
         builder = Builder(self.session, samples, origins, base.collate_fn, self.can_mask, self.training)
         return DealtFeed(loader, Dealer(dealing, size, world, failures_of(builder, self.bad_rows)), builder)
+
+    def _stream_batches(self, sharing: Sharing, source: Dataset | None, collate: Collate) -> StreamBatches:
+        provenance = self.framework.provenance
+        stream = provenance.stream_of(sharing.rows)
+        if stream is None and sharing.readers == "own" and (whole := provenance.stream_of(source)):
+            stream = whole.shard(sharing.ranks, sharing.rank)
+        reads_all = sharing.readers == "all"
+        return StreamBatches(
+            session=self.session,
+            stream=stream or Stream(sharing.rows, provenance.outbox),
+            catalog=provenance.catalog,
+            collate=collate,
+            batch_size=sharing.batch_size,
+            slices=sharing.ranks if reads_all else 1,
+            own_slice=sharing.rank if reads_all else 0,
+            can_mask=self.can_mask,
+            drop_last=self.drop_last,
+            fills_up=not self.training and sharing.ranks > 1,
+        )
 
 
 def failures_of(builder: Builder, bad_rows: BadRows) -> Failures:

@@ -1,115 +1,161 @@
-"""Feeds from loaders that we do not deal, such as a stream's."""
+"""Feeds from a stream: each rank gets the batches that the stock loader would give it, and the end loses no row."""
 
-import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any
+import dataclasses
+from collections.abc import Iterator
 
+import torch
 from torch.utils.data import DataLoader
 
-from trainfeed.errors import DataError
-from trainfeed.feed.builder import Collate
-from trainfeed.feed.fillers import Batch, Sample, without_loss
+from trainfeed.errors import TrainfeedError
+from trainfeed.feed.fillers import Batch
 from trainfeed.feed.loader import Feed, base_loader
+from trainfeed.feed.rounds import Rounds
+from trainfeed.feed.sharing import Sharing
+from trainfeed.feed.stream_batches import Part, Place, StreamBatches
 from trainfeed.feed.tags import Tag
-from trainfeed.reading import recording
-from trainfeed.rows.notes import take_notes
-from trainfeed.rows.outbox import Outbox
-from trainfeed.rows.verdict import is_a_bad_row, judge
-from trainfeed.runtime.session import Session
+from trainfeed.rows.bad_rows import BadRows
+from trainfeed.rows.notes import Note
+from trainfeed.rows.streamed import Mark
+from trainfeed.runtime.json_files import Record
+from trainfeed.runtime.world import World
+
+Item = tuple[Batch, Tag]
+_LOADER_OPTIONS = (
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+)
 
 
-class UndealtFeed(Feed):
-    def __init__(self, loader: DataLoader, session: Session, outbox: Outbox, can_mask: bool) -> None:
-        try:
-            batches = len(loader)
-        except TypeError:
-            batches = None
-        super().__init__(loader, batches)
-        self._untagging: _Untagging | None = None
-        base = base_loader(loader)
-        if isinstance(base, DataLoader):
-            vars(base).update(collate_fn=_GuardedCollator(session, outbox, base.collate_fn, can_mask))
-            self._untagging = _Untagging(base)
-            if base is not loader:  # the framework's layer may split or join batches, so it must not see tags
-                vars(loader).update(base_dataloader=self._untagging)
+class StreamFeed(Feed):
+    """The stock loader only lends its settings. Each pass has a loader of its own."""
 
-    def items(self, skipped: int) -> Iterator[tuple[Batch, Tag]]:
-        is_bare = self._untagging is not None and self._untagging.base is self.loader
-        for batch in itertools.islice(self._untagging if is_bare else self.loader, skipped, None):  # type: ignore[arg-type]
-            tag = Tag.of_foreign(batch)
-            while self._untagging and self._untagging.tags:
-                arrived = self._untagging.tags.pop(0)
-                tag.notes += arrived.notes
-                tag.reads += arrived.reads
-            yield batch, tag
+    def __init__(
+        self, loader: DataLoader, sharing: Sharing, batches: StreamBatches, world: World, bad_rows: BadRows
+    ) -> None:
+        super().__init__(loader, None)
+        self.sharing = sharing
+        self.window = 1  # the Trainer never steps for a short last window, so a pass is filled up to a whole one
+        self.can_fill = True
+        self.has_ended = False  # the last batch of this pass has been handed out
+        self._batches, self._world, self._bad_rows = batches, world, bad_rows
+        self._place = Place()  # after the last batch that was handed out
+        self._stored: Place | None = None
+        self._turns_to_skip: int | None = None  # batches, of all ranks
+        self._untold: list[Note] = []
 
+    @property
+    def _shape(self) -> list[int]:
+        """What decides which rows each worker reads."""
+        readers = self.sharing.ranks if self.sharing.readers == "own" else 1
+        return [readers, max(base_loader(self.loader).num_workers, 1)]
 
-class _Untagging:
-    def __init__(self, base: DataLoader) -> None:
-        self.base = base
-        self.tags: list[Tag] = []
+    def state_dict(self) -> Record:
+        """A collective."""
+        places = self._world.joined([dataclasses.asdict(self._place)])[: self._shape[0]]
+        return {**super().state_dict(), "stream": {"ended": self.has_ended, "shape": self._shape, "places": places}}
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "base":
-            raise AttributeError(name)
-        return getattr(self.base, name)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __len__(self) -> int:
-        return len(self.base)
-
-    def __iter__(self) -> Iterator[Batch]:
-        for batch, tag in self.base:
-            self.tags.append(tag)
-            yield batch
-
-
-class _GuardedCollator:
-    def __init__(self, session: Session, outbox: Outbox, collate: Collate, can_mask: bool) -> None:
-        self._session = session  # a spawned worker opens it as it unpickles this
-        self._outbox = outbox
-        self._collate = collate
-        self._can_mask = can_mask
-        self._last_good: Sample = None
-
-    def __call__(self, samples: list[Sample]) -> tuple[Batch, Tag]:
-        with recording.record(share=not self._can_mask) as record:
-            try:
-                batch = self._collate_usable(samples)
-            except StopIteration as error:  # to a loader's iterator it would mean that the data has ended
-                raise DataError("The collator raised StopIteration. Do the tokens of a row match its media?") from error
-        notes, reads = self._outbox.take()
-        return batch, Tag(notes=notes + take_notes(None, record), reads=reads + record.reads)
-
-    def _collate_usable(self, samples: list[Sample]) -> Batch:
-        if not (self._can_mask and isinstance(samples, list) and all(_has_labels(sample) for sample in samples)):
-            return self._collate(samples)
-        try:
-            batch = self._collate([dict(sample) for sample in samples])
-        except Exception as error:
-            if not is_a_bad_row(error):
-                raise
-            usable = [sample for sample in samples if self._is_usable(sample)]
-            if (stand_in := usable[0] if usable else self._last_good) is None:
-                raise
-            fillers = [without_loss(stand_in) for _ in samples[len(usable) :]]
-            return self._collate([dict(sample) for sample in usable + fillers])
-        if samples[0].get("videos") or self._last_good is None:
-            self._last_good = samples[0]
-        return batch
-
-    def _is_usable(self, sample: Sample) -> bool:
-        try:
-            self._collate([dict(sample)])
-        except Exception as error:
-            if not is_a_bad_row(error):
-                raise
-            self._outbox.notes.append(judge(None, "skipped", error))
+    def load_state_dict(self, state: Record, batch_size: int) -> bool:
+        """Whether the checkpoint says where each worker was. If not, as many samples are skipped as it had trained."""
+        old, stored = state["plan"], state.get("stream")
+        if stored is None or stored["shape"] != self._shape:
+            # Release 0.1.0 counted every process as a rank, even where several hold the same batches.
+            copies = 1 if stored else max(self._world.size // self.sharing.ranks, 1)
+            self._turns_to_skip = state["position"][1] * old["ranks"] * old["batch_size"] // (batch_size * copies)
             return False
+        place = stored["places"][self.sharing.rank if self.sharing.readers == "own" else 0]
+        marks = {int(worker): mark and Mark(**mark) for worker, mark in place["marks"].items()}
+        self._stored = Place(marks, place["next_worker"])
         return True
 
+    def items(self, skipped: int) -> Iterator[Item]:
+        from accelerate.utils import send_to_device
 
-def _has_labels(sample: Sample) -> bool:
-    return isinstance(sample, Mapping) and sample.get("labels") is not None
+        sharing, self.has_ended = self.sharing, False
+        if sharing.readers == "first" and sharing.ranks > 1:
+            items = self._sent(skipped) if sharing.rank == 0 else self._received()
+        else:
+            items = (own for (own,) in self._rounds(skipped))
+        for batch, tag in items:
+            self.has_ended = tag.ends_pass
+            tag.recovered = [row for row in tag.rows if row is not None and row in self._bad_rows]
+            yield (batch if sharing.device is None else send_to_device(batch, sharing.device)), tag
+
+    def _sent(self, skipped: int) -> Iterator[Item]:
+        sharing, rounds = self.sharing, self._rounds(skipped)
+        while True:
+            try:
+                items = next(rounds, None)
+            except Exception as error:
+                sharing.scatter([TrainfeedError(f"Rank 0 cannot read the stream: {error}")] * sharing.ranks)
+                raise
+            if items is None:
+                sharing.scatter([None] * sharing.ranks)
+                return
+            sharing.scatter([None, *items[1:]])
+            yield items[0]
+
+    def _received(self) -> Iterator[Item]:
+        item: Item | TrainfeedError | None
+        while (item := self.sharing.scatter(None)) is not None:
+            if isinstance(item, TrainfeedError):
+                raise item
+            yield item
+
+    def _rounds(self, skipped: int) -> Iterator[list[Item]]:
+        sharing, batches = self.sharing, self._batches
+        self._set_stream_epoch()
+        start = (self._stored or self._place_after(skipped)) if skipped else Place()
+        self._place = Place(dict(start.marks), start.next_worker)
+        rounds = Rounds(
+            parts=self._parts(dataclasses.replace(batches, start=start)),
+            world=World() if sharing.readers == "first" else self._world,
+            catalog=batches.catalog,
+            width=sharing.ranks if sharing.readers == "first" else 1,
+            reads_all=sharing.readers == "all",
+            is_traced=batches.stream.is_traced,
+            tells_map_notes=batches.own_slice == 0,
+            drop_last=batches.drop_last,
+            can_fill=self.can_fill,
+            can_mask=batches.can_mask,
+            window=self.window,
+        )
+        for items, round_ in rounds:
+            for worker, mark in round_.moves:
+                self._place.move(worker, mark)
+            items[0][1].notes += self._untold
+            self._untold = []
+            yield items
+        self._untold += rounds.untold
+        if rounds.untold and not skipped:
+            raise rounds.nothing_usable(rounds.untold)
+
+    def _set_stream_epoch(self) -> None:
+        rows = self._batches.stream.rows
+        if hasattr(self.loader, "set_epoch") and hasattr(self.sharing.rows, "set_epoch"):  # ms-swift 3 has neither
+            rows.set_epoch(self.epoch)  # type: ignore[attr-defined]
+        elif self.sharing.readers == "all" and isinstance(getattr(rows, "generator", None), torch.Generator):
+            rows.generator.manual_seed(self.epoch)  # type: ignore[attr-defined]  # how accelerate aligns the ranks
+
+    def _place_after(self, skipped: int) -> Place:
+        """Found by going through the rounds again, with nothing collated or decoded."""
+        sharing, place = self.sharing, Place()
+        turns = skipped * sharing.ranks if self._turns_to_skip is None else self._turns_to_skip
+        if sharing.readers != "first":
+            turns //= sharing.ranks
+        parts = self._parts(dataclasses.replace(self._batches, counts_only=True))
+        while turns and (item := next(parts, None)):
+            if part := item[1]:
+                place.move(part.worker, part.mark)
+                turns -= part.takes_turn
+        return place
+
+    def _parts(self, batches: StreamBatches) -> Iterator[tuple[Batch, Part | None]]:
+        base = base_loader(self.loader)
+        options = {name: getattr(base, name) for name in _LOADER_OPTIONS}
+        # Not the global generator, which a resumed run would move at another moment than an unbroken one.
+        generator = torch.Generator().manual_seed((torch.initial_seed() + self.epoch) % 2**63)
+        return iter(DataLoader(batches, batch_size=None, collate_fn=tuple, generator=generator, **options))

@@ -24,6 +24,11 @@ class Tag:
     notes: list[Note] = field(default_factory=list)
     recovered: list[int] = field(default_factory=list)  # rows that had failed before
     reads: list[Read] = field(default_factory=list)
+    ends_pass: bool = False  # of a stream
+
+    def add_news(self, other: "Tag") -> None:
+        self.notes += other.notes
+        self.reads += other.reads
 
     def count_tokens(self, batch: Batch) -> None:
         if not isinstance(batch, Mapping):

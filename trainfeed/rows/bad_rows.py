@@ -27,6 +27,9 @@ class BadRows:
     def __len__(self) -> int:
         return len(self._counted)
 
+    def __contains__(self, row: int) -> bool:
+        return row in self._failures or str(row) in self._counted
+
     @property
     def limit(self) -> int:
         if self._max_bad_rows is not None:

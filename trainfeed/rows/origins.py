@@ -29,6 +29,11 @@ def column(dataset: "datasets.Dataset", name: str) -> "pyarrow.ChunkedArray":
     return values if indices is None else values.take(indices.column(0))
 
 
+def is_stream(dataset: object) -> bool:
+    """Whether it is one of `datasets`."""
+    return hasattr(dataset, "n_shards") and not hasattr(dataset, "__len__")
+
+
 def has_ids(dataset: object) -> bool:
     return hasattr(dataset, "__len__") and ROW in (getattr(dataset, "column_names", None) or ())
 
@@ -42,6 +47,11 @@ class Catalog:
     def add(self, source: DataSource) -> Ids:
         self.sources.append(source)
         return self.ids_of(len(self.sources) - 1)
+
+    def add_stream(self, name: str) -> int:
+        """Its length is not known. Returns the id of its first row."""
+        self.sources.append(DataSource(name, 0))
+        return (len(self.sources) - 1) << ROW_BITS
 
     def ids_of(self, number: int) -> Ids:
         return (number << ROW_BITS) + np.arange(self.sources[number].rows, dtype=np.int64)

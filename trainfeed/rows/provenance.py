@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from trainfeed.rows.account import Account
 from trainfeed.rows.data_files import DataSource
 from trainfeed.rows.notes import HELD_OUT, LEFT_OUT, OVERSAMPLED, Note
-from trainfeed.rows.origins import ROW, ROW_BITS, Catalog, Ids, Origins, has_ids
+from trainfeed.rows.origins import ROW, ROW_BITS, Catalog, Ids, Origins, has_ids, is_stream
 from trainfeed.rows.outbox import Outbox
+from trainfeed.rows.streamed import Stream, TracedStream
+from trainfeed.rows.traces import numbered
 from trainfeed.runtime.json_files import Record
 
 if TYPE_CHECKING:
@@ -33,13 +35,28 @@ class Provenance:
     video_seconds: list[NDArray[np.float32]] = field(default_factory=list)
     outbox: Outbox = field(default_factory=Outbox)
     _known: list[_Known] = field(default_factory=list)
+    _streams: list[tuple[object, Stream]] = field(default_factory=list)  # with the dataset that the trainer is given
 
     def tag(self, dataset: "datasets.Dataset", source: DataSource) -> "datasets.Dataset":
         """Give each row its id."""
         return dataset.add_column(ROW, self.catalog.add(source))
 
+    def tag_stream(self, stream: "datasets.IterableDataset", name: str) -> "datasets.IterableDataset":
+        """Give each row its id, if its place in the stream is its place in the source."""
+        return numbered(stream, self.catalog.add_stream(name)) if stream.n_shards == 1 else stream
+
+    def remember_stream(self, dataset: object, stream: Stream) -> None:
+        self._streams.append((dataset, stream))
+
+    def stream_of(self, dataset: object) -> Stream | None:
+        return next((stream for known, stream in self._streams if known is dataset), None)
+
     def untag(self, dataset: "datasets.Dataset", training: bool) -> "datasets.Dataset":
         """Move the ids from the dataset to here."""
+        if is_stream(dataset) and self.stream_of(dataset) is None:
+            bare = dataset.remove_columns(ROW)
+            self.remember_stream(bare, TracedStream(dataset, self.outbox))
+            return bare
         if not has_ids(dataset):
             return dataset
         bare = dataset.remove_columns(ROW)
@@ -50,7 +67,7 @@ class Provenance:
         self._known.append(_Known(dataset, origins, training))
 
     def knows(self, dataset: object) -> bool:
-        return any(known.dataset is dataset for known in self._known)
+        return any(known.dataset is dataset for known in self._known) or self.stream_of(dataset) is not None
 
     def note_spread(self, before: Origins, after: Origins) -> None:
         """A row that a map splits into several samples is not thereby repeated."""

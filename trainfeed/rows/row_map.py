@@ -15,15 +15,17 @@ from trainfeed.errors import VideoError
 from trainfeed.reading import recording
 from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.reading.recording import Purpose, Read
-from trainfeed.rows.notes import Note, excerpt_of, take_notes
+from trainfeed.rows.notes import INVALID, LOSING, Note, take_notes
 from trainfeed.rows.origins import ROW
 from trainfeed.rows.outbox import Outbox
+from trainfeed.rows.traces import Trace
 from trainfeed.runtime.heartbeat import Activity
 from trainfeed.settings import Settings
 
 Row = dict[str, Any]
 Columns = dict[str, list[Any]]
-RowIds = list[int | None]  # a stream's rows have none
+RowIds = list[int | None]
+Made = tuple[Row, list[Trace]]  # a stream's sample, and the rows that start in it
 # The column of a `MapRecord`, as JSON on one row that survived. In the table, it is cached with the result.
 RECORD = "trainfeed_record"
 _BEAT_S = 0.05
@@ -82,6 +84,8 @@ class RowMap:
 
     purpose: Purpose = "count"
     media_root = ""  # where a video may also be looked for
+    streams = False  # it maps a stream, while that trains
+    keeps_ids = True  # in a stream's samples; not in those that a collator gets
 
     def __init__(self, session: ReadingSession, outbox: Outbox) -> None:
         self._basis = session.tokens_key, _verdict_settings(session.settings)
@@ -105,7 +109,6 @@ class RowMap:
         outcome = Outcome()
         failures: dict[str, VideoError] = {}  # rows that ask about one video often come together
         for row, row_id in zip(rows, ids, strict=True):
-            excerpt = excerpt_of(row) if row_id is None else None
             self.beat(ids, row_id)
             with recording.record(self.purpose, share=True) as record:
                 record.failures = failures
@@ -115,7 +118,7 @@ class RowMap:
             else:
                 notes = take_notes(row_id, record)
                 outcome.samples += [{**sample, ROW: row_id} for sample in result]
-            outcome.notes += [dataclasses.replace(note, excerpt=excerpt) for note in notes]
+            outcome.notes += notes
             outcome.seconds.update(record.durations)
             if self.purpose == "train":
                 outcome.reads += record.reads
@@ -144,17 +147,48 @@ class RowMap:
         return self.run(rows, [row.pop(ROW, None) for row in rows])
 
     def __call__(self, batch: Mapping[str, Any], **_: object) -> Columns:
-        outcome = self.outcome_of(batch)
-        ReadingSession.current().heartbeat.begin()
-        samples = columns_of(outcome.samples)
-        if ROW in batch:
-            self._attach_record(outcome, samples)
-        else:  # a stream, mapped while it trains
-            samples.pop(ROW, None)
-            self._outbox.notes += outcome.notes
-            self._outbox.reads += outcome.reads
+        if self.streams:
+            samples = self._stream_columns(rows_of(batch))
+        else:
+            outcome = self.outcome_of(batch)
+            ReadingSession.current().heartbeat.begin()
+            samples = columns_of(outcome.samples)
+            if ROW in batch:
+                self._attach_record(outcome, samples)
+            else:
+                samples.pop(ROW, None)
         self._columns = list(samples) or self._columns
         return samples or {name: [] for name in self._columns or [ROW]}
+
+    def _stream_columns(self, rows: list[Row]) -> Columns:
+        if not self.keeps_ids:
+            return columns_of([sample for sample, _ in self.streamed(rows)])
+        samples = []
+        for row in rows:
+            made = self.streamed([row])
+            row_id = made[0][1][0].row if made else None
+            samples += [sample if row_id is None else {**sample, ROW: row_id} for sample, _ in made]
+        return columns_of(samples)
+
+    def streamed(self, rows: list[Row]) -> list[Made]:
+        """The samples of some rows of a stream. The notes go to the outbox."""
+        rows = [dict(row) for row in rows]
+        traces = [Trace.take(row) for row in rows]
+        try:
+            outcome = self.run(rows, list(range(len(rows))))  # by position, since a row may have no id
+        except RowFailure as failure:
+            trace, cause = traces[failure.args[0]], failure.args[1]
+            raise RowFailure(trace.row, f"{cause}. The row starts {trace.excerpt!r}") from failure
+        unseen = dict(enumerate(traces))
+        made = []
+        for sample in outcome.samples:
+            held = sample.pop(ROW)
+            made.append((sample, [unseen.pop(at) for at in (held if type(held) is list else [held]) if at in unseen]))
+        lost = {note.row for note in outcome.notes if note.action in LOSING}
+        outcome.notes += [Note(at, "dropped", INVALID, "no sample holds it") for at in unseen if at not in lost]
+        notes = [note if note.row is None else traces[note.row].about(note) for note in outcome.notes]
+        self._outbox.add(notes, outcome.reads)
+        return made
 
     def _attach_record(self, outcome: Outcome, samples: Columns) -> None:
         unsent = self._unsent

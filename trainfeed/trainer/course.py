@@ -15,6 +15,7 @@ from trainfeed.feed.adoption import Adopter
 from trainfeed.feed.dealing import Seeds
 from trainfeed.feed.framework import Framework
 from trainfeed.feed.loader import DealtFeed, Taken, base_loader
+from trainfeed.feed.streams import StreamFeed
 from trainfeed.feed.window import Window
 from trainfeed.rows.notes import Note
 from trainfeed.runtime import console
@@ -47,13 +48,16 @@ class Course:
         # DeepSpeed's sequence parallelism wraps the loader again and multiplies its length.
         parts = trainer.get_sp_size() if hasattr(trainer, "get_sp_size") else 1
         adopter = Adopter(session, framework, lifecycle.ledger.bad_rows, self.loss_kind == "tokens", training=True)
-        self.feed = feed = adopter.adopt(make_loader(), source, self._world, may_deal=parts == 1)
-        feed.make_spare = lambda: adopter.adopt(make_loader(), source, World(), may_deal=parts == 1)
+        adopter.drop_last = args.dataloader_drop_last
+        may_deal = parts == 1 and (self.loss_kind != "groups" or hasattr(source, "__len__"))
+        self.feed = feed = adopter.adopt(make_loader(), source, self._world, may_deal)
+        feed.make_spare = lambda: adopter.adopt(make_loader(), source, World(), may_deal)
+        ranks = self._world.size
+        if isinstance(feed, StreamFeed):
+            feed.window, ranks = args.gradient_accumulation_steps, feed.sharing.ranks
         dealt = feed if isinstance(feed, DealtFeed) else None
         batches = feed.batches and feed.batches * parts
-        plan = Plan.of(
-            args, None if dealt is None else dealt.dealer.layout, batches, self._world.size, settings.save_every_epochs
-        )
+        plan = Plan.of(args, None if dealt is None else dealt.dealer.layout, batches, ranks, settings.save_every_epochs)
 
         account = None if dealt is None else framework.provenance.account(dealt.builder.origins)
         if feed.batches and dealt is None and settings.drop_last is False:
@@ -136,7 +140,7 @@ class Course:
     def admit(self, taken: Taken, step: int) -> Window:
         """Enter the batches of `step` in the books, before they are trained."""
         feed, lifecycle, resumption = self.feed, self._lifecycle, self.progress.resumption
-        if self._counted_epoch is None and resumption:
+        if self._counted_epoch is None and resumption and feed.resume_at and feed.resume_at[0] == feed.epoch:
             lifecycle.note(resumption.notes, feed.epoch + 1, step)
         elif self._counted_epoch != feed.epoch:
             lifecycle.begin_epoch()
@@ -169,6 +173,8 @@ class Course:
         feed = self.feed
         if self._epoch_has_steps:
             is_whole = not control.should_training_stop if feed.batches is None else feed.position == feed.batches
+            if isinstance(feed, StreamFeed):
+                is_whole = feed.has_ended
             has_each_once = isinstance(feed, DealtFeed) and feed.dealer.deals_each_once()
             expected = self._data.origins.ids if self._data and has_each_once else None
             self._lifecycle.end_epoch(feed.epoch + 1, state.global_step, is_whole, expected)

@@ -12,6 +12,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from trainfeed.feed.adoption import Adopter
 from trainfeed.feed.framework import Framework
 from trainfeed.feed.loader import DealtFeed, Feed, Taken, base_loader
+from trainfeed.feed.streams import StreamFeed
 from trainfeed.feed.window import Window
 from trainfeed.rows.ledger import Ledger
 from trainfeed.runtime import json_files
@@ -57,7 +58,9 @@ class Evaluation:
         kind = self._framework.loss_kind_of(trainer)
         # Generated text is matched to the dataset's rows by position, so no row can be stood in for.
         generates = kind == "groups" or getattr(trainer.args, "predict_with_generate", False)
-        if generates or not hasattr(source, "__len__") or not len(loader):
+        # Metrics by the batch need accelerate's own loader to tell them which batch is the last.
+        is_served = len(loader) if hasattr(source, "__len__") else not trainer.args.batch_eval_metrics
+        if generates or not is_served:
             return loader
         base = base_loader(loader)
         if _FEED in vars(base):  # the trainer reuses loaders with persistent workers
@@ -75,7 +78,7 @@ class Evaluation:
             if self._lifecycle and self._is_training:
                 stack.enter_context(self._lifecycle.monitor.pause("eval_s", "evaluating"))
                 patches.wrap(self._trainer, "prediction_step", self._show_progress)
-            if not isinstance(loader, DealtFeed):
+            if not isinstance(loader, DealtFeed | StreamFeed):
                 return original(loader, *args, **kwargs)
             taken = stack.enter_context(loader.taking())
             loss = self._leave_fillers_out(patches, taken)

@@ -8,6 +8,7 @@ import numpy as np
 from trainfeed.feed.dealer import Resumed
 from trainfeed.feed.dealing import Recipe, Seeds
 from trainfeed.feed.loader import DealtFeed, Feed
+from trainfeed.feed.streams import StreamFeed
 from trainfeed.rows.notes import Note
 from trainfeed.rows.origins import Ids
 from trainfeed.runtime.console import count
@@ -117,12 +118,22 @@ class Progress:
         return Resumption(lines, starts_epoch=not steps_done, is_same_data=is_unchanged)
 
     def _continue_stream(self, state: Record, has_changed: bool) -> Resumption:
-        epoch, position = state["position"]
+        feed, (epoch, position) = self._feed, state["position"]
+        is_exact = not has_changed
+        if isinstance(feed, StreamFeed):
+            knows_place = feed.load_state_dict(state, self.plan.batch_size)
+            if "stream" in state:  # release 0.1.0 stored only the position
+                is_exact = knows_place and Seeds(*state["seed"]) == self._seeds
+                if state["stream"]["ended"]:
+                    epoch, position = epoch + 1, 0
+        position = 0 if self.restarts_epoch else position
         self.plan = dataclasses.replace(self.plan, resumed_step=state["step"])
-        self._feed.epoch_offset = epoch - state["step"] // self.plan.scheduled_steps
-        self._feed.resume_at = epoch, 0 if self.restarts_epoch else position
-        lines = ["Some rows of the stream may be trained twice, or missed."] if has_changed else []
-        return Resumption(lines, starts_epoch=self.restarts_epoch, is_same_data=not has_changed)
+        feed.epoch_offset = epoch - state["step"] // self.plan.scheduled_steps
+        feed.resume_at = epoch, position
+        lines = []
+        if position and not is_exact:
+            lines.append("The stream's order may have changed, so some of its rows may be trained twice, or missed.")
+        return Resumption(lines, starts_epoch=not position, is_same_data=is_exact)
 
     def _deal_the_rest(self, feed: DealtFeed, data: DataState, state: Record, match: Match) -> Resumption:
         old, layout, step = state["plan"], feed.dealer.layout, state["step"]

@@ -1,0 +1,162 @@
+"""Batches and collates a stream inside the loader's workers."""
+
+import itertools
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from trainfeed.errors import DataError
+from trainfeed.feed.builder import Collate
+from trainfeed.feed.fillers import Batch, Sample, remove_loss, without_loss
+from trainfeed.feed.tags import Tag
+from trainfeed.reading import recording
+from trainfeed.rows.notes import Note, take_notes
+from trainfeed.rows.origins import Catalog
+from trainfeed.rows.row_map import RowFailure
+from trainfeed.rows.streamed import Mark, Stream, Streamed
+from trainfeed.rows.traces import Trace, digest
+from trainfeed.rows.verdict import is_a_bad_row, judge
+from trainfeed.runtime.session import Session
+
+DROP_LAST = "drop_last"
+
+
+@dataclass
+class Place:
+    """How far a reader's workers have come."""
+
+    marks: dict[int, Mark | None] = field(default_factory=dict)  # by worker; None once it has ended
+    next_worker: int = 0
+
+    def move(self, worker: int, mark: Mark | None) -> None:
+        self.marks[worker] = mark
+        self.next_worker = worker + 1
+
+
+@dataclass
+class Part:
+    """What a worker sends along with a batch, or without one."""
+
+    worker: int
+    mark: Mark | None
+    takes_turn: bool = False  # it stands for one rank's batch, even if none of its rows can be used
+    tag: Tag = field(default_factory=Tag)
+    traces: list[Trace] = field(default_factory=list)  # of the rows in the batch
+    map_notes: list[Note] = field(default_factory=list)  # every rank that reads the whole stream has these
+    digest: int = 0  # of the rows of all ranks' slices
+
+
+@dataclass
+class StreamBatches(IterableDataset):
+    session: Session  # first, so that a spawned worker opens it before it unpickles the rest
+    stream: Stream
+    catalog: Catalog
+    collate: Collate
+    batch_size: int
+    slices: int  # the ranks that read these same rows
+    own_slice: int
+    can_mask: bool
+    drop_last: bool
+    fills_up: bool  # evaluation gathers the ranks' outputs, so their batches must be of one size
+    start: Place = field(default_factory=Place)
+    counts_only: bool = False  # nothing is collated or decoded
+
+    def __iter__(self) -> Iterator[tuple[Batch, Part | None]]:
+        info = get_worker_info()
+        worker = info.id if info else 0
+        if (mark := self.start.marks.get(worker, Mark())) is None:
+            return
+        if worker < self.start.next_worker:
+            yield None, None  # the loader starts with worker 0, whoever's turn it was
+        self.stream.outbox.take()  # left by the framework's look at the first rows
+        samples, size = self.stream.samples(mark, self.counts_only), self.batch_size * self.slices
+        while True:
+            started = time.perf_counter()
+            group = self._next(samples, size)
+            notes, reads = self.stream.outbox.take()
+            own = group[self.own_slice * self.batch_size :][: self.batch_size]
+            has_ended = len(group) < size
+            part = Part(worker, None if has_ended else group[-1].mark, map_notes=notes, tag=Tag(reads=reads))
+            part.takes_turn = bool(group) and not (has_ended and self.drop_last)
+            part.digest = digest(trace for one in group for trace in one.traces)
+            batch = None
+            if not part.takes_turn:
+                part.tag.notes += [trace.note("dropped", DROP_LAST) for one in own for trace in one.traces]
+            elif own and not self.counts_only:
+                batch = self._build(own, part)
+            part.tag.build_s = time.perf_counter() - started
+            yield batch, part
+            if has_ended:
+                return
+
+    def _next(self, samples: Iterator[Streamed], count: int) -> list[Streamed]:
+        outbox = self.stream.outbox
+        outbox.is_awaited = True
+        try:
+            return list(itertools.islice(samples, count))
+        except RowFailure as failure:
+            row, cause = failure.args
+            raise DataError(f"Cannot preprocess {self.catalog.name(row)}: {cause}") from failure
+        finally:
+            outbox.is_awaited = False
+
+    def _build(self, own: list[Streamed], part: Part) -> Batch:
+        tag, usable = part.tag, own
+        size = self.batch_size if self.fills_up else len(own)
+        with recording.record(share=not self.can_mask) as record:
+            try:
+                batch = self._filled(own, size)
+            except Exception as error:
+                if not is_a_bad_row(error):
+                    raise
+                usable = [one for one in own if self._is_usable(one, tag)]
+                take_notes(None, record)  # some are of rows that are not trained
+                size = size if self.can_mask or self.fills_up else len(usable)
+                batch = self._filled(usable, size) if usable else None
+        tag.reads += record.reads
+        if batch is None:
+            return None
+        for note in take_notes(None, record):  # the reader knows only the video
+            naming = [one for one in usable if one.traces and note.video in _videos(one.sample)]
+            tag.notes += [one.traces[0].about(note) for one in naming] or [note]
+        part.traces = [trace for one in usable for trace in one.traces]
+        tag.samples, tag.rows = len(usable), [trace.row for trace in part.traces]
+        if self.can_mask:
+            tag.fillers = size - len(usable)
+        else:
+            tag.repeats = size - len(usable)
+            tag.notes += [trace.note("repeated", "evens out the ranks") for trace in usable[0].traces] * tag.repeats
+        tag.count_tokens(batch)
+        return batch
+
+    def _filled(self, usable: list[Streamed], size: int) -> Batch:
+        samples = [one.sample for one in usable]
+        extras = list(range(len(samples), size))
+        samples += [without_loss(samples[0]) if self.can_mask else samples[0] for _ in extras]
+        batch = self._collated(samples)
+        if extras and self.can_mask:
+            remove_loss(batch, samples, extras)
+        return batch
+
+    def _collated(self, samples: list[Sample]) -> Batch:
+        try:
+            return self.collate([dict(sample) if type(sample) is dict else sample for sample in samples])
+        except StopIteration as error:  # to a loader's iterator it would mean that the data has ended
+            raise DataError("The collator raised StopIteration. Do the tokens of a row match its media?") from error
+
+    def _is_usable(self, one: Streamed, tag: Tag) -> bool:
+        try:
+            self._collated([one.sample])
+        except Exception as error:
+            if not is_a_bad_row(error):
+                raise
+            tag.notes += [trace.about(judge(None, "skipped", error)) for trace in one.traces]
+            return False
+        return True
+
+
+def _videos(sample: Sample) -> list[object]:
+    videos = sample.get("videos") if isinstance(sample, Mapping) else None
+    return [video for video in videos if isinstance(video, str)] if isinstance(videos, list) else []

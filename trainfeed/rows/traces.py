@@ -1,0 +1,67 @@
+"""How a streamed row is known: by its id where it has one, and by its start."""
+
+import dataclasses
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from trainfeed.rows.notes import Action, Note, excerpt_of
+from trainfeed.rows.origins import ROW
+
+if TYPE_CHECKING:
+    import datasets
+    import pyarrow
+
+_SHOWN_TOKENS = 32
+
+
+class Trace(NamedTuple):
+    row: int | None
+    excerpt: str | None
+
+    @classmethod
+    def take(cls, row: dict[str, object]) -> "Trace":
+        """Move the id out of the row. ms-swift puts a prefix on a stream's column names."""
+        ids = [row.pop(name) for name in list(row) if name.endswith(ROW)]
+        return cls(ids[0] if ids and isinstance(ids[0], int) else None, excerpt_of(row))
+
+    @classmethod
+    def of_foreign(cls, sample: object) -> "Trace":
+        """Its text and first tokens. The rest may be large, or print as an address."""
+        if not isinstance(sample, Mapping):
+            return cls(None, None)
+        shown = {name: value for name, value in sample.items() if isinstance(value, str) or name == "messages"}
+        if not shown and "input_ids" in sample:
+            shown = {"input_ids": sample["input_ids"][:_SHOWN_TOKENS]}
+        return cls(None, excerpt_of(shown) if shown else None)
+
+    def note(self, action: Action, reason: str) -> Note:
+        return Note(self.row, action, reason, excerpt=self.excerpt)
+
+    def about(self, note: Note) -> Note:
+        return dataclasses.replace(note, row=self.row, excerpt=self.excerpt)
+
+
+def digest(traces: Iterable[Trace]) -> int:
+    """The same in every process for the same rows in the same order."""
+    known = [trace.excerpt if trace.row is None else trace.row for trace in traces]
+    return zlib.crc32(ascii(known).encode())
+
+
+def numbered(stream: "datasets.IterableDataset", first: int) -> "datasets.IterableDataset":
+    """With ids from `first`. `datasets` counts in each worker, so the stream must have only one shard."""
+    import datasets
+
+    stream = stream._resolve_features()
+    features = datasets.Features({**stream.features, ROW: datasets.Value("int64")})
+    # As tables, so that no value is decoded or converted on the way.
+    tables = stream.with_format("arrow")
+    tables = tables.map(_with_ids, batched=True, with_indices=True, fn_kwargs={"first": first})
+    # Given to the map, the features would stop later maps from getting decoded values.
+    return tables.with_format(None).cast(features)
+
+
+def _with_ids(table: "pyarrow.Table", indices: list[int], first: int) -> "pyarrow.Table":
+    import pyarrow as pa
+
+    return table.append_column(ROW, pa.array([first + index for index in indices], pa.int64()))
