@@ -1,6 +1,6 @@
 """How a sample's loss is switched off, so that it can stand in a batch and teach nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,19 +13,59 @@ Sample = Any
 Batch = Any
 
 
+class _Unlabelled(dict[str, object]):
+    """A filler whose labels the collator has yet to make."""
+
+    is_left_out = False
+
+
 def without_loss(sample: Sample) -> Sample:
     """Before collation, which may join samples into one sequence."""
     if isinstance(sample, list):
         return [without_loss(member) for member in sample]
-    if not isinstance(sample, Mapping) or sample.get("labels") is None:
+    if not isinstance(sample, Mapping):
         return sample
+    if sample.get("labels") is None:
+        return _Unlabelled(sample) if type(sample) is dict else sample
     labels = sample["labels"]
     ignored = torch.full_like(labels, IGNORED) if torch.is_tensor(labels) else [IGNORED] * len(labels)
     return {**sample, "labels": ignored}
 
 
+def _is_filler(sample: Sample) -> bool:
+    if isinstance(sample, list):
+        return all(map(_is_filler, sample))
+    labels = sample.get("labels") if isinstance(sample, Mapping) else None
+    if labels is None:
+        return isinstance(sample, _Unlabelled)
+    if torch.is_tensor(labels):
+        return bool(labels.eq(IGNORED).all())
+    return isinstance(labels, list) and labels.count(IGNORED) == len(labels)
+
+
+class RealSamplesOnly:
+    """A collator that leaves the fillers out of a batch that has a real sample.
+
+    Labels cannot hide a filler from a term that reads every token, such as a router's auxiliary loss.
+    """
+
+    def __init__(self, collate: Callable[[list[Sample]], Batch]) -> None:
+        self._collate = collate
+
+    def __call__(self, samples: list[Sample]) -> Batch:
+        real = [sample for sample in samples if not _is_filler(sample)] if isinstance(samples, list) else []
+        if not real:
+            return self._collate(samples)
+        for sample in samples:
+            if isinstance(sample, _Unlabelled):
+                sample.is_left_out = True
+        return self._collate(real)
+
+
 def remove_loss(batch: Batch, samples: list[Sample], fillers: list[int]) -> None:
     """After collation, since some collators make the labels themselves."""
+    if any(isinstance(sample, _Unlabelled) and sample.is_left_out for sample in samples):
+        return
     labels: torch.Tensor = batch.get("labels") if isinstance(batch, Mapping) else None
     rows = [member for sample in samples for member in (sample if isinstance(sample, list) else [sample])]
     if torch.is_tensor(labels) and labels.dim() == 2:

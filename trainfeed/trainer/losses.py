@@ -1,12 +1,11 @@
 """Keeps fillers out of the loss, in training and in evaluation."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import torch
 from transformers import EvalPrediction, Trainer
 
-from trainfeed.feed.fillers import IGNORED, Batch
+from trainfeed.feed.fillers import IGNORED
+from trainfeed.feed.framework import LossKind
 from trainfeed.feed.window import Window
 from trainfeed.runtime.patching import Original
 from trainfeed.runtime.world import World
@@ -17,22 +16,20 @@ def divides_by_tokens(trainer: Trainer, token_count: object) -> bool:
     return token_count is not None and bool(trainer.model_accepts_loss_kwargs or trainer.compute_loss_func)
 
 
-def training_scale(trainer: Trainer, window: Window, token_count: object) -> float:
-    if not divides_by_tokens(trainer, token_count):
+def training_scale(trainer: Trainer, window: Window, token_count: object, loss_kind: LossKind) -> float:
+    """Undoes what the window's weightless batches do to a mean."""
+    if _is_mean_of_batches(trainer, token_count, loss_kind):
         return window.batch_scale
-    return 1.0 if trainer.args.average_tokens_across_devices else window.rank_scale
+    # The batches' losses are added up. The ranks' are averaged, unless the loss makes up for that.
+    # LLaMA-Factory's ASFT takes a path of its own, which does not.
+    is_asft = getattr(getattr(trainer, "finetuning_args", None), "use_asft_loss", False)
+    return 1.0 if trainer.args.average_tokens_across_devices and not is_asft else window.rank_scale
 
 
-def zero_loss(
-    compute_loss: Original, model: torch.nn.Module, inputs: Batch, can_mask: bool, **kwargs: object
-) -> torch.Tensor:
-    """Run the model, so that every rank takes part in the same collectives, and return a zero with a graph."""
-    result = compute_loss(model, inputs, **{**kwargs, "return_outputs": can_mask})
-    loss, outputs = result if isinstance(result, tuple) else (result, None)
-    logits: torch.Tensor = outputs.get("logits") if isinstance(outputs, Mapping) else None
-    # A mean over no tokens is NaN, and for some losses so is its gradient. The logits are safe.
-    anchor = logits[..., :1] if torch.is_tensor(logits) and logits.requires_grad else loss
-    return (torch.nan_to_num(anchor.float()) * 0).sum()
+def _is_mean_of_batches(trainer: Trainer, token_count: object, loss_kind: LossKind) -> bool:
+    if loss_kind == "samples" and trainer.model_accepts_loss_kwargs:
+        return True  # ms-swift's trainers take the token count as their cue to divide by the number of batches
+    return not divides_by_tokens(trainer, token_count)
 
 
 class EvaluationLoss:

@@ -1,16 +1,19 @@
 """Each batch's forward and backward pass: timed, and with fillers kept out of the loss."""
 
+import functools
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 import torch
 from transformers import Trainer
 
-from trainfeed.feed.fillers import Batch
+from trainfeed.feed.fillers import Batch, RealSamplesOnly
 from trainfeed.feed.framework import LossKind
 from trainfeed.feed.tags import Tag
 from trainfeed.feed.window import Window
-from trainfeed.runtime.patching import Original, Patches
-from trainfeed.trainer import losses
+from trainfeed.runtime.patching import Original, Patches, replaced
+from trainfeed.trainer import losses, weightless
+from trainfeed.trainer.gradient_guard import GradientGuard
 from trainfeed.trainer.lifecycle import Lifecycle
 
 
@@ -21,20 +24,34 @@ class Passes:
         self._trainer, self._lifecycle, self._loss_kind = trainer, lifecycle, loss_kind
         self._tags: Iterator[Tag] = iter(())
         self._tag: Tag | None = None  # of the batch being trained
+        self._guard = GradientGuard(trainer, lifecycle)
 
     def install(self, patches: Patches) -> None:
         patches.wrap(self._trainer, "training_step", self._train_batch)
         patches.wrap(self._trainer, "compute_loss", self._loss)
+        if self._loss_kind == "tokens":
+            patches.wrap(self._trainer, "get_train_dataloader", self._make_loader)
+        self._guard.install(patches)
 
     def begin_step(self, window: Window) -> None:
         self._window, self._tags = window, iter(window.tags)
+        self._guard.begin_step(window)
+
+    def _make_loader(self, original: Original, /, *args: object, **kwargs: object) -> object:
+        """For training alone: an evaluation gathers its batches, which must be of one size on all ranks."""
+        with replaced(self._trainer, "data_collator", RealSamplesOnly(self._trainer.data_collator)):
+            return original(*args, **kwargs)
 
     def _train_batch(self, original: Original, /, *args: object, **kwargs: object) -> torch.Tensor:
         spans = self._lifecycle.monitor.spans
         self._tag = next(self._tags, Tag())
         try:
-            with spans.of("passes"):
-                return original(*args, **kwargs)
+            with spans.of("passes"), ExitStack() as stack:
+                if self._tag.weightless:
+                    stack.enter_context(weightless.without_nan_gradients(self._trainer.model))
+                loss: torch.Tensor = original(*args, **kwargs)
+            self._guard.add_loss(loss)
+            return loss
         finally:
             self._tag = None
             spans.start("optimizer")
@@ -46,9 +63,10 @@ class Passes:
             return original(model, inputs, *args, **kwargs)
         with self._lifecycle.monitor.spans.of("forward"):
             if self._tag.weightless:
-                return losses.zero_loss(original, model, inputs, self._loss_kind == "tokens", **kwargs)
+                compute_loss = functools.partial(original, model, inputs, *args, **kwargs)
+                return weightless.zero_loss(compute_loss, model, self._loss_kind == "tokens")
             loss = original(model, inputs, *args, **kwargs)
-        scale = losses.training_scale(self._trainer, self._window, kwargs.get("num_items_in_batch"))
+        scale = losses.training_scale(self._trainer, self._window, kwargs.get("num_items_in_batch"), self._loss_kind)
         if scale == 1:
             return loss
         return (loss[0] * scale, *loss[1:]) if isinstance(loss, tuple) else loss * scale

@@ -1,0 +1,66 @@
+"""A batch that runs the same forward and backward pass as any other, and adds nothing to the gradient.
+
+Its loss is multiplied by zero, so each gradient behind it is zero or NaN. Hooks remove the NaN, whatever its cause.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+
+def zero_loss(compute_loss: Callable[[], object], model: torch.nn.Module, is_masked: bool) -> torch.Tensor:
+    """A zero with the loss's own graph. With `is_masked`, the batch has no label."""
+    logits: list[torch.Tensor] = []
+
+    def stop_gradient(module: torch.nn.Module, inputs: object, outputs: object) -> None:
+        for tensor in _differentiable(outputs):
+            tensor.register_hook(_zeros)
+        logits.extend(_differentiable(_logits(outputs)))
+
+    with model.register_forward_hook(stop_gradient):
+        result = compute_loss()
+    loss = torch.as_tensor(result[0] if isinstance(result, tuple) else result)
+    ends = [loss]
+    if is_masked or not loss.requires_grad:
+        # Without labels a loss may be a constant, but the other ranks wait for this one's backward pass.
+        ends += [tensor[..., :1] for tensor in logits]
+    device = ends[-1].device if not loss.requires_grad else loss.device
+    return torch.stack([(torch.nan_to_num(end.float()) * 0).sum().to(device) for end in ends]).sum()
+
+
+@contextmanager
+def without_nan_gradients(model: torch.nn.Module) -> Iterator[None]:
+    """Around the backward pass, for a loss that does not go through the model's outputs, such as a fused one.
+
+    The hooks see this batch's share alone, before it is accumulated or sent to other ranks.
+    """
+    with ExitStack() as hooks:
+        for weight in model.parameters():
+            if weight.requires_grad:
+                hooks.enter_context(weight.register_hook(_without_nan))
+        yield
+
+
+def _zeros(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    return None if gradient is None else torch.zeros_like(gradient)
+
+
+def _without_nan(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    # Not plain zeros: under expert parallelism it holds the gradient of other ranks' tokens.
+    return None if gradient is None else gradient.nan_to_num(0.0, torch.inf, -torch.inf)
+
+
+def _logits(outputs: object) -> object:
+    if isinstance(outputs, Mapping):
+        return outputs.get("logits")
+    return next((tensor for tensor in _differentiable(outputs) if tensor.dim()), None)
+
+
+def _differentiable(outputs: object) -> Iterator[torch.Tensor]:
+    if isinstance(outputs, torch.Tensor):
+        if outputs.grad_fn is not None:  # a hook on a weight would outlive the batch
+            yield outputs
+    elif isinstance(outputs, Mapping | tuple | list):
+        for part in outputs.values() if isinstance(outputs, Mapping) else outputs:
+            yield from _differentiable(part)
