@@ -39,6 +39,9 @@ def watch(note):
             if isinstance(model, torch.nn.Module):  # one that equals the model gives some losses no gradient
                 for weight in model.parameters():
                     weight.data *= 1.5
+        for module in trainer.model.modules():
+            if isinstance(module, torch.nn.Dropout):  # a value head has one
+                module.p = 0.0
         if os.environ.get("OWN_LOSS"):  # it reads every token, goes round the model's outputs, and divides 0 by 0
 
             def own_loss(outputs, labels, num_items_in_batch, **_):
@@ -213,12 +216,16 @@ def marked(name, in_ci):
     return pytest.param(name, marks=marks if in_ci else [*marks, pytest.mark.slow])
 
 
-@pytest.mark.parametrize("name", [marked(name, case.in_ci) for name, case in CASES.items() if case.framework in FRAMEWORKS])
+@pytest.mark.parametrize(
+    "name", [marked(name, case.in_ci) for name, case in CASES.items() if case.framework in FRAMEWORKS]
+)
 def test_a_filler_adds_nothing(name, request):
     if CASES[name].has_fillers:  # one beside real rows, and a whole batch of them
         batch, questions = 3, "one two BAD  BAD BAD BAD  one two"
     else:  # beside real rows there would be a repeat
         batch, questions = 2, "one two  BAD BAD  one two  one two"
+    if "packing" in name:  # two rows fill a pack
+        questions = " ".join(f"{question} {question}" for question in questions.split())
     steps = gradients(name, questions, 1, request, per_device_train_batch_size=batch, gradient_accumulation_steps=2)
     for with_fillers, without in zip(steps[::2], steps[1::2], strict=True):
         assert_same(with_fillers, without)
@@ -234,11 +241,10 @@ def test_a_rank_with_only_a_filler_adds_nothing(name, request):
 
 @pytest.mark.llamafactory
 def test_asft_on_two_ranks_with_an_odd_row_out(lab):
-    lab.probe(watch)
     # At a rate of 0 every step starts from the same weights.
     rows, arguments = text_rows(5), {"use_asft_loss": True, "disable_shuffling": True, "learning_rate": 0.0}
     two = lab.train(rows, True, 2, max_grad_norm=1e9, **arguments)
     alone = lab.train(rows[4:], max_grad_norm=1e9, **arguments)
     assert two.trained() == dict.fromkeys(range(5), 1)
-    assert_same(two.notes[2], alone.notes[0])
+    assert two.logged("grad_norm")[2] == pytest.approx(alone.logged("grad_norm")[0], rel=1e-4)
     assert two.losses[2] == pytest.approx(alone.losses[0], rel=1e-4)

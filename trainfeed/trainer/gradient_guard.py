@@ -45,7 +45,7 @@ class _Step:
 class GradientGuard(TrainerCallback):
     def __init__(self, trainer: Trainer, lifecycle: Lifecycle) -> None:
         self._trainer, self._lifecycle = trainer, lifecycle
-        self._indices: list[int] | None = None  # of the step under way
+        self._indices: list[int] | None = None  # of the step under way, if it has a gradient
         self._losses: list[torch.Tensor] = []
         self._own_norm: torch.Tensor | float = 0.0
         self._unread: deque[_Step] = deque()
@@ -61,7 +61,8 @@ class GradientGuard(TrainerCallback):
 
     def begin_step(self, window: Window) -> None:
         """A collective. The latest step stays unread, since the device may still be at work on it."""
-        self._indices, self._losses = [index for tag in window.tags for index in tag.indices], []
+        self._indices = None if window.is_weightless else [index for tag in window.tags for index in tag.indices]
+        self._losses = []
         while len(self._unread) > 1:
             self._judge(self._unread.popleft())
 
@@ -94,6 +95,8 @@ class GradientGuard(TrainerCallback):
             numbers = _LateNumber(seen), _LateNumber(sum(self._losses))
             self._unread.append(_Step(self._trainer.state.global_step, self._indices, *numbers))
             self._indices = None
+        if self._trainer.control.should_save:  # before the checkpoint's folder is begun
+            self._catch_up()
         return original(loss, norm, *args, **kwargs)
 
     def _save(self, original: Original, /, *args: object, **kwargs: object) -> object:
