@@ -11,6 +11,7 @@ from support.lab import FRAMEWORKS, Lab
 
 def watch(note):
     """Notes each step's gradient. A row that says BAD fails as its batch is built, as one with a lost video does."""
+    import functools
     import os
 
     import torch
@@ -20,21 +21,22 @@ def watch(note):
     from trainfeed.errors import VideoError
     from trainfeed.rows.samples import Samples
 
-    step, train, fetch = AcceleratedOptimizer.step, transformers.Trainer.train, Samples.fetch
+    step, train = AcceleratedOptimizer.step, transformers.Trainer.train
 
     def note_gradient(optimizer, *args, **kwargs):
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         note(torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights]).numpy())
         return step(optimizer, *args, **kwargs)
 
-    def fetch_or_fail(samples, position):
+    def fetch_or_fail(samples, fetch, position):
         sample = fetch(samples, position)
         if "33, 32, 35" in str(sample) or "BAD" in str(sample):  # its tokens, or its text
             raise VideoError("It is gone.", "gone.mp4")
         return sample
 
     def train_with_bad_rows(trainer, *args, **kwargs):
-        Samples.fetch = fetch_or_fail
+        for kind in (*Samples.__subclasses__(), Samples):
+            kind.fetch = functools.partialmethod(fetch_or_fail, kind.fetch)
         for model in (getattr(trainer, name, None) for name in ("ref_model", "teacher_model")):
             if isinstance(model, torch.nn.Module):  # one that equals the model gives some losses no gradient
                 for weight in model.parameters():
