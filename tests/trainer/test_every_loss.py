@@ -192,7 +192,7 @@ def gradients(name, questions, ranks, request, **arguments):
     lab.probe(watch)
     arguments.update(case.arguments, learning_rate=0.0, max_grad_norm=1e9, dataloader_num_workers=0)
     arguments.update(lf={"disable_shuffling": True}, swift={"train_dataloader_shuffle": False})
-    arguments["swift"].update(dataset_shuffle=False, dataloader_drop_last=False)
+    arguments["swift"].update(dataset_shuffle=False, dataloader_drop_last=False, lazy_tokenize=True)
     if case.moe:
         folder = request.getfixturevalue("moe_model")
         arguments["lf"].update(model_name_or_path=folder)
