@@ -39,7 +39,11 @@ def collate(samples):
 
 
 def holdings(process):
-    return {"memory": process.memory_info().rss, "threads": process.num_threads(), "files": process.num_fds()}
+    files = 0
+    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            files += "/torch_" not in str(link.readlink())  # the batches that wait in the loader's queue come and go
+    return {"memory": process.memory_info().rss, "threads": process.num_threads(), "files": files}
 
 
 class Census(transformers.TrainerCallback):
@@ -49,7 +53,7 @@ class Census(transformers.TrainerCallback):
         main, scratch = psutil.Process(), list(Path(Session.current().heartbeat.folder).rglob("*"))
         line = {"epoch": int(state.epoch - 1e-9) + 1, "main": holdings(main), "workers": [], "scratch": len(scratch)}
         for worker in main.children():
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
                 line["workers"].append(holdings(worker))
         with open(Path(output) / "census.jsonl", "a") as file:
             print(json.dumps(line), file=file)

@@ -66,11 +66,13 @@ def failing(times, error):
 
 def test_it_backs_off_and_says_so_once(session, clock, capsys):
     for _ in range(3):
-        assert session.retries.run("a.png", failing(4, OSError(errno.EIO, "Input/output error"))) == "done"
-    assert clock.pauses == [0.1, 0.2, 0.4, 0.8] * 3
+        assert session.retries.run("a.png", failing(3, OSError(errno.EIO, "Input/output error"))) == "done"
+    assert clock.pauses == [0.1, 0.2, 0.4] * 3
     waiting, back = capsys.readouterr().err.splitlines()
     assert "for 'a.png': Input/output error" in waiting
     assert "'a.png' is back after" in back
+    session.retries.run("b.png", failing(12, OSError(errno.EIO, "Input/output error")))  # a long wait is always told
+    assert capsys.readouterr().err.count("'b.png'") == 2
 
 
 def test_a_fault_that_lasts_takes_the_timeout_and_is_still_passing(session, clock):

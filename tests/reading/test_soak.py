@@ -14,7 +14,7 @@ from support.run import json_lines
 from support.servers import Server
 
 EPOCHS = 5
-ALLOWED_GROWTH = {"memory": 4 << 20, "threads": 1, "files": 1}  # a read that is stalled just then has one of each
+ALLOWED_GROWTH = {"memory": 4 << 20, "threads": 1, "files": 2}  # a read may be under way just then
 
 
 @pytest.fixture
@@ -46,6 +46,7 @@ def usual(census, epoch):
 
 
 @pytest.mark.llamafactory  # importing ms-swift changes every Trainer in the process
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("rows", "workers", "persistent"),
     [
@@ -55,7 +56,8 @@ def usual(census, epoch):
         pytest.param(600, 0, False, marks=pytest.mark.slow),
     ],
 )
-def test_memory_threads_files_and_scratch_stay_flat(lab, stalls, rows, workers, persistent):
+def test_memory_threads_files_and_scratch_stay_flat(lab, stalls, monkeypatch, rows, workers, persistent):
+    monkeypatch.setattr("support.lab._TIMEOUT_S", 800)
     (url, pipe), clip = stalls, encode(lab.folder / "clip.mp4", indices=range(4), size=(48, 32))
     videos = [shutil.copy(clip, lab.folder / f"{number}.mp4") for number in range(rows)]
     bad = range(0, rows, 20)

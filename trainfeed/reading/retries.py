@@ -16,7 +16,8 @@ T = TypeVar("T")
 
 _FIRST_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 5.0
-_QUIET_S = 60  # between one process's messages
+_QUIET_S = 60  # between one process's messages about brief waits, so that a flaky server does not flood the log
+_BRIEF_S = 1.5
 _MAX_PATH = 4096
 _WAS_MISSING = "it was missing a moment ago"
 
@@ -68,7 +69,9 @@ class Retries:
                     cause = latest
                 if left < _FIRST_PAUSE_S:
                     raise self._given_up(error, name, cause) from error
-            told = told or self._tell(f"Waiting up to {console.seconds(left)} for {name!r}: {cause}")
+            if not told and self._is_worth_telling(time.monotonic() - started):
+                console.say(f"Waiting up to {console.seconds(left)} for {name!r}: {cause}", every_rank=True)
+                told, self._told_by, self._told_at = True, os.getpid(), time.monotonic()
             time.sleep(min(pause, left / 2))
             pause = min(2 * pause, _LONGEST_PAUSE_S)
 
@@ -91,12 +94,8 @@ class Retries:
                 return _WAS_MISSING
         return None
 
-    def _tell(self, line: str) -> bool:
-        if self._told_by == os.getpid() and time.monotonic() - self._told_at < _QUIET_S:
-            return False
-        self._told_by, self._told_at = os.getpid(), time.monotonic()
-        console.say(line, every_rank=True)
-        return True
+    def _is_worth_telling(self, waited_s: float) -> bool:
+        return waited_s >= _BRIEF_S or self._told_by != os.getpid() or time.monotonic() - self._told_at >= _QUIET_S
 
     def _given_up(self, error: Exception, name: str, cause: str) -> Exception:
         text = f"{cause} (tried again and again within video_timeout, {self._timeout:g} s)"
