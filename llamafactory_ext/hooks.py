@@ -2,15 +2,20 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
+from torch.utils.data import Dataset
 
-from llamafactory_ext import av_facade, several_videos
+from llamafactory_ext import av_facade, converting, media_hooks, several_videos
 from llamafactory_ext.dataset_hooks import DatasetHooks
 from trainfeed.feed import loader_size
 from trainfeed.feed.framework import Framework
-from trainfeed.runtime import packages
+from trainfeed.rows.provenance import Provenance
+from trainfeed.rows.samples import Samples
+from trainfeed.rows.unread_columns import UnreadColumn
+from trainfeed.runtime import console, packages
 from trainfeed.runtime.patching import Original
 from trainfeed.settings import TRAINER_SETTINGS, Settings
 from trainfeed.trainer import patch_embedding
@@ -23,12 +28,21 @@ NAME = "LLaMA-Factory"
 _OWN_LOOPS = {"use_mca": "the Megatron backend", "use_hyper_parallel": "hyper-parallel training"}
 
 
+@dataclass
+class LlamaFactory(Framework):
+    unread_columns: list[UnreadColumn] = field(default_factory=list)
+
+    def samples(self, dataset: Dataset) -> Samples:
+        return Samples(dataset, self.unread_columns)
+
+
 class LlamaFactorySession(FrameworkSession):
     datasets: DatasetHooks  # in the main process
 
     def install(self) -> None:
         super().install()
         plugins, patches = packages.module("llamafactory.data.mm_plugin"), self.patches
+        media_hooks.install(patches, self.retries)
         if hasattr(plugins, "Qwen3VLPlugin"):
             patches.wrap(plugins.Qwen3VLPlugin, "process_messages", several_videos.expand_each)
         if self.reader:
@@ -51,18 +65,23 @@ def switch_on(
     if own_loop:
         settings.refuse(TRAINER_SETTINGS, f"{own_loop} has a training loop of its own")
     session = LlamaFactorySession(settings).open()
-    session.framework = Framework(
+    session.framework = framework = LlamaFactory(
         NAME,
         "tokens" if finetuning.stage in ("pt", "sft") else "samples",
         [name for name in (loader_size.WORKERS, loader_size.PREFETCH) if name not in _names_in(given)],
         {**vars(model), **vars(data), **vars(finetuning)},
     )
+    if finetuning.stage != "pt":  # it reads neither turns nor media
+        converting.install(session.patches, framework.unread_columns)
     session.datasets = DatasetHooks(session, session.framework.provenance, keeps_books=not own_loop)
     session.datasets.install()
     loader = packages.module("llamafactory.model.loader")
     session.patches.wrap(loader, "patch_model", functools.partial(_mend_patch_embedding, session))
     session.patches.wrap_everywhere(loader, "load_model", session.timing("model_load"))
-    if not own_loop:
+    if own_loop:
+        tell = functools.partial(_tell_of_bad_rows, framework.provenance)
+        session.patches.wrap_everywhere(packages.module("llamafactory.data.loader"), "get_dataset", tell)
+    else:
         session.attach_to_every_trainer()
     session.announce(f"{NAME} {packages.version_of('llamafactory')}", own_loop)
 
@@ -71,6 +90,13 @@ def _own_loop(finetuning: "FinetuningArguments") -> str | None:
     if finetuning.stage == "ppo":
         return "PPO"
     return next((text for flag, text in _OWN_LOOPS.items() if getattr(finetuning, flag, False)), None)
+
+
+def _tell_of_bad_rows(provenance: Provenance, original: Original, /, *args: object, **kwargs: object) -> object:
+    """For a loop that keeps no ledger."""
+    module = original(*args, **kwargs)
+    console.say(*(f"Dropped: {provenance.catalog.describe(note)}" for note in provenance.notes if note.bad))
+    return module
 
 
 def _names_in(given: Mapping[str, object] | Sequence[str]) -> list[str]:

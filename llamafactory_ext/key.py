@@ -1,9 +1,9 @@
 """Teaches LLaMA-Factory's parsers the `trainfeed` key. Until a run sets it, nothing else is imported or patched."""
 
 import json
-from collections.abc import Mapping
-from types import ModuleType
-from typing import Any
+import typing
+from collections.abc import Mapping, Sequence
+from types import ModuleType, NoneType, UnionType
 
 from trainfeed.errors import SettingsError
 from trainfeed.runtime import packages, patching
@@ -11,15 +11,21 @@ from trainfeed.runtime.patching import Original
 from trainfeed.runtime.session import Session
 from trainfeed.settings import Settings, parse_boolean
 
+if typing.TYPE_CHECKING:
+    from transformers import HfArgumentParser
+
 KEY = "trainfeed"
+Given = Mapping[str, object] | Sequence[str]  # a config, or a command line
 
 
 def add_key(parser_module: ModuleType) -> None:
     patching.add_switch(parser_module, "_parse_args", _parse)
 
 
-def _parse(original: Original, /, parser: Any, args: Any = None, *rest: Any, **kwargs: Any) -> Any:
-    args = packages.module("llamafactory.hparams.parser").read_args(args)
+def _parse(
+    original: Original, /, parser: "HfArgumentParser", args: Given | None = None, *rest: object, **kwargs: object
+) -> tuple[object, ...]:
+    args = typing.cast(Given, packages.module("llamafactory.hparams.parser").read_args(args))
     if isinstance(args, Mapping):
         # A copy: the same dict is parsed twice, and sent to Ray's workers.
         value, args = args.get(KEY), {name: value for name, value in args.items() if name != KEY}
@@ -27,6 +33,8 @@ def _parse(original: Original, /, parser: Any, args: Any = None, *rest: Any, **k
         value, args = _take_flag(list(args))
         parser.add_argument(f"--{KEY}", nargs="?", help="Switch trainfeed on: true, or its settings as JSON.")
     settings = settings_from(value)
+    if settings is not None and isinstance(args, Mapping):
+        _refuse_text_for_numbers(parser.dataclass_types, args)
     parsed = original(parser, args, *rest, **kwargs)
     parsed = parsed[: len(parser.dataclass_types)]
     if any(hasattr(group, "per_device_train_batch_size") for group in parsed):
@@ -38,6 +46,21 @@ def _parse(original: Original, /, parser: Any, args: Any = None, *rest: Any, **k
             switch_on(settings, args, *parsed)
             resuming.install(LlamaFactorySession.current(), parsed[2])
     return parsed
+
+
+def _refuse_text_for_numbers(groups: Sequence[type], config: Mapping[str, object]) -> None:
+    """LLaMA-Factory takes a config's values as they come, and fails on these later, without their names."""
+    wrong = []
+    for group in groups:
+        for name, hint in typing.get_type_hints(group).items():
+            is_union = typing.get_origin(hint) in (typing.Union, UnionType)
+            is_number = set(typing.get_args(hint) if is_union else [hint]) <= {int, float, NoneType}
+            if is_number and isinstance(config.get(name), str):
+                wrong.append(f"{name}: {config[name]!r}")
+    if wrong:
+        raise SettingsError(
+            f"The config has text where a number is needed ({', '.join(wrong)}). Write each without quotes."
+        )
 
 
 def _take_flag(args: list[str]) -> tuple[str | bool | None, list[str]]:
@@ -65,7 +88,9 @@ def settings_from(value: object) -> Settings | None:
 
 
 def refuse_v1(parser_module: ModuleType) -> None:
-    def parse(original: Original, parser: Any, /, args: Any, *rest: Any, **kwargs: Any) -> Any:
+    def parse(
+        original: Original, parser: object, /, args: Mapping[str, object], *rest: object, **kwargs: object
+    ) -> object:
         if settings_from(args.get(KEY)):
             raise SettingsError(
                 "trainfeed cannot apply to LLaMA-Factory v1. Unset USE_V1, or remove the trainfeed key."

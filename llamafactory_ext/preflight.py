@@ -2,12 +2,14 @@
 
 import sys
 from pathlib import Path
-from typing import Any
 
 from llamafactory_ext import tokenized_path
 from llamafactory_ext.hooks import LlamaFactorySession
 from llamafactory_ext.key import KEY, add_key, settings_from
+from llamafactory_ext.media_hooks import with_frame_lists
 from trainfeed.commands.job import Job, trainer_plan
+from trainfeed.errors import TrainfeedError
+from trainfeed.rows.row_map import Row
 from trainfeed.runtime import machine, packages, patching
 from trainfeed.schedule.plan import Plan
 
@@ -18,6 +20,11 @@ _NEEDS_A_GPU_OR_A_MODEL = (
 
 
 def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Job:
+    if path.suffix not in (".yaml", ".yml", ".json"):
+        raise TrainfeedError(
+            f"LLaMA-Factory does not take {str(path)!r} for a config, because its extension is {path.suffix!r}. "
+            "Rename it to end in .yaml or .yml, in lower case."
+        )
     parser = packages.module("llamafactory.hparams.parser")
     add_key(parser)
     with patching.replaced(sys, "argv", ["train", str(path), *overrides]):
@@ -33,7 +40,6 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
         config.update(overwrite_cache=True, tokenized_path=None, preprocessing_num_workers=machine.cores())
     model_args, data_args, training_args, finetuning_args, _ = parser.get_train_args(config)
     session = LlamaFactorySession.current()
-    session.datasets.lists_all_errors = only_checks
     session.datasets.keeps_books = False
 
     data = packages.module("llamafactory.data")
@@ -42,9 +48,16 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
     stage = "rm" if finetuning_args.stage == "dpo" else finetuning_args.stage
     datasets = tokenized_path.splits(data.get_dataset(template, model_args, data_args, training_args, stage, **tools))
 
-    def read_videos(sample: Any) -> None:
-        if videos := sample.get("videos"):
-            template.mm_plugin._get_mm_inputs([], videos, [], tools["processor"])
+    def read_media(sample: Row, with_videos: bool) -> None:
+        plugin, processor = template.mm_plugin, tools["processor"]
+        # Some plugins count their tokens without opening the files.
+        if images := sample.get("images"):
+            limits = {name: getattr(model_args, name) for name in ("image_max_pixels", "image_min_pixels")}
+            plugin._regularize_images(images, **limits)
+        if audios := sample.get("audios"):
+            plugin._regularize_audios(audios, sampling_rate=model_args.audio_sampling_rate)
+        if with_videos and sample.get("videos"):
+            plugin._get_mm_inputs([], with_frame_lists(sample)["videos"], [], processor)
 
     def plan(ranks: int) -> Plan:
         return trainer_plan(training_args, session.settings, None if streams else len(datasets["train"]), ranks)
@@ -54,4 +67,4 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
         reuse = "streaming: false"
     elif data_args.overwrite_cache and not path_given:
         reuse = "overwrite_cache: false"
-    return Job(session, session.framework, datasets, read_videos, plan, reuse, from_disk)
+    return Job(session, session.framework, datasets, read_media, plan, reuse, from_disk, streams=bool(streams))

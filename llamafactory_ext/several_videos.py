@@ -1,14 +1,27 @@
 """The Qwen3-VL plugin gives every video the first one's frame count, and picks timestamps by turn, not by video."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Original
 
+if TYPE_CHECKING:
+    from llamafactory.data.mm_plugin import MMProcessor, Qwen3VLPlugin
+
+Messages = list[dict[str, str]]
+
 
 def expand_each(
-    original: Original, plugin: Any, /, messages: Any, images: Any, videos: Any, audios: Any, processor: Any
-) -> Any:
+    original: Original,
+    plugin: "Qwen3VLPlugin",
+    /,
+    messages: Messages,
+    images: Sequence[object],
+    videos: Sequence[object],
+    audios: Sequence[object],
+    processor: "MMProcessor",
+) -> Messages:
     """Have it expand each video alone, in a first turn, where it is right."""
     placeholder = packages.module("llamafactory.data.mm_plugin").VIDEO_PLACEHOLDER
     if not videos or (len(videos) == 1 and placeholder in messages[0]["content"]):

@@ -1,7 +1,7 @@
 """What trainfeed records in a `tokenized_path`: what its video tokens rest on, and where its rows came from."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,31 +10,37 @@ from trainfeed.rows.origins import Origins
 from trainfeed.rows.provenance import Provenance
 from trainfeed.rows.samples import Samples
 from trainfeed.runtime import json_files
+from trainfeed.runtime.json_files import Record
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from llamafactory.data.data_utils import DatasetModule
+    from llamafactory.hparams import ModelArguments
 
 FILE, IDS = "trainfeed_tokens.json", "trainfeed_rows.npz"
 _VIDEO_ARGUMENTS = ("video_fps", "video_maxlen", "video_max_pixels", "video_min_pixels")
 
 
-def _basis(tokens_key: str, model_args: Any) -> dict[str, Any]:
+def _basis(tokens_key: str, model_args: "ModelArguments") -> Record:
     return {
         "the video reader": tokens_key,
         **{name: getattr(model_args, name) for name in _VIDEO_ARGUMENTS},
     }
 
 
-def splits(module: dict[str, Any]) -> dict[str, Any]:
-    evaluation = module.get("eval_dataset")
-    named = (
-        {f"eval_{name}": part for name, part in evaluation.items()}
-        if isinstance(evaluation, dict)
-        else {"eval": evaluation}
-    )
-    return {
-        name: part for name, part in {"train": module.get("train_dataset"), **named}.items() if hasattr(part, "__len__")
-    }
+def splits(module: "DatasetModule") -> dict[str, "Dataset"]:
+    """Those that have a length, by name."""
+    parts, evaluation = {"train": module.get("train_dataset")}, module.get("eval_dataset")
+    if isinstance(evaluation, dict):
+        parts.update({f"eval_{name}": part for name, part in evaluation.items()})
+    else:
+        parts["eval"] = evaluation
+    return {name: part for name, part in parts.items() if hasattr(part, "__len__")}
 
 
-def stamp(path: str, tokens_key: str, model_args: Any, module: dict[str, Any], provenance: Provenance) -> None:
+def stamp(
+    path: str, tokens_key: str, model_args: "ModelArguments", module: "DatasetModule", provenance: Provenance
+) -> None:
     arrays: dict[str, Any] = {"spread": provenance.spread}
     for name, dataset in splits(module).items():
         origins = provenance.origins(dataset, name == "train")
@@ -45,7 +51,7 @@ def stamp(path: str, tokens_key: str, model_args: Any, module: dict[str, Any], p
     json_files.write(Path(path) / FILE, {"basis": _basis(tokens_key, model_args), **provenance.state_dict()})
 
 
-def check(path: str, tokens_key: str, model_args: Any) -> None:
+def check(path: str, tokens_key: str, model_args: "ModelArguments") -> None:
     from datasets import load_from_disk
 
     now, stored = _basis(tokens_key, model_args), json_files.read(Path(path) / FILE)
@@ -61,7 +67,7 @@ def check(path: str, tokens_key: str, model_args: Any) -> None:
         )
 
 
-def restore(path: str, module: dict[str, Any], provenance: Provenance) -> None:
+def restore(path: str, module: "DatasetModule", provenance: Provenance) -> None:
     if (stored := json_files.read(Path(path) / FILE)) is None:
         return
     provenance.load_state_dict(stored)

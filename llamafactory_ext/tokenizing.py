@@ -6,22 +6,30 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
+from llamafactory_ext.converting import REMARKS, Remarks
+from llamafactory_ext.media_hooks import with_frame_lists
+from trainfeed.errors import DataError
 from trainfeed.reading import recording
 from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.rows import frame_lists
 from trainfeed.rows.notes import INVALID, OVER_LENGTH, Note
 from trainfeed.rows.origins import ROW
 from trainfeed.rows.outbox import Outbox
-from trainfeed.rows.row_map import Outcome, Row, RowIds, RowMap, columns_of, rows_of
-from trainfeed.rows.verdict import CutsMediaError, is_a_bad_row, judge
+from trainfeed.rows.row_map import Columns, Outcome, Row, RowIds, RowMap, columns_of, rows_of
+from trainfeed.rows.verdict import CutsMediaError, MediaFolder, TagError, ends_the_run, is_a_bad_row, judge
 from trainfeed.runtime import patching
 from trainfeed.runtime.patching import Original
 
+if TYPE_CHECKING:
+    from llamafactory.data.processor import DatasetProcessor
+
 _ENCODE = "_encode_data_example"
+Encoded = tuple[list[int], ...]  # token ids, then labels and whatever else the stage needs
 
 
-def without_limit(processor: Any, **changes: Any) -> Any:
+def without_limit(processor: "DatasetProcessor", **changes: object) -> "DatasetProcessor":
     twin = copy.copy(processor)
     twin.data_args = copy.copy(processor.data_args)
     vars(twin.data_args).update(cutoff_len=sys.maxsize, **changes)
@@ -36,25 +44,48 @@ class _FirstToken(int):
 
 
 class Tokenizing(RowMap):
-    def __init__(self, session: ReadingSession, outbox: Outbox, processor: Any, lists_all_errors: bool) -> None:
+    def __init__(
+        self, session: ReadingSession, outbox: Outbox, processor: "DatasetProcessor", lists_all_errors: bool = False
+    ) -> None:
         super().__init__(session, outbox)
         self.processor = processor
         self.media_root = processor.data_args.media_dir or ""
-        self._lists_all_errors = lists_all_errors
+        self._unforeseen: list[str] = []  # the causes in a stream, until a row of it has worked
+        self._has_worked = False
+        self._streams = processor.data_args.streaming
         kind = type(processor).__name__
         self._packs, self._mixes_rows = kind.startswith("Packed"), kind.startswith("Feedback")
         self._limits_the_sum = kind.startswith("Unsupervised")
 
     def excuse(self, row_id: int | None, error: Exception) -> Note | None:
-        skips = self._lists_all_errors or is_a_bad_row(error)
-        return judge(row_id, "dropped", error) if skips else None
+        if ends_the_run(error):
+            return None
+        note = judge(row_id, "dropped", error, MediaFolder("media_dir", self.media_root))
+        if self._streams and not self._has_worked and not is_a_bad_row(error):
+            self._unforeseen.append(note.detail)
+        return note
 
     def transform(self, row: Row, row_id: int | None) -> list[Row] | Note:
-        encoded: list[Any] = []
-        if row.get("_videos"):
-            row["_videos"] = list(map(self._found, row["_videos"]))
+        remarks: Remarks | None = row.pop(REMARKS, None)
+        if remarks and remarks["flaw"]:
+            if self._streams and not self._has_worked:
+                self._unforeseen.append(remarks["flaw"])
+            return Note(row_id, "dropped", INVALID, remarks["flaw"], bad=remarks["crashes"])
+        for name in ("_images", "_videos", "_audios"):
+            if row.get(name):
+                row[name] = self._found(row[name])
+        try:
+            return self._tokenized(row, row_id)
+        except TagError as error:
+            if remarks and remarks["unread"]:
+                raise TagError(f"{error}. {remarks['unread']}") from error
+            raise
 
-        def encode(original: Original, /, **fields: Any) -> Any:
+    def _tokenized(self, row: Row, row_id: int | None) -> list[Row] | Note:
+        encoded: list[Encoded] = []
+
+        def encode(original: Original, /, **fields: object) -> Encoded:
+            fields = with_frame_lists(fields)
             encoded.append(original(**fields))
             self._check_length(encoded[0], fields)
             return encoded[0]
@@ -67,10 +98,22 @@ class Tokenizing(RowMap):
             return Note(row_id, "dropped", INVALID, "its turns do not alternate, or an answer is missing")
         return [{"row": row, "encoded": encoded[0]}] if self._packs or self._mixes_rows else samples
 
-    def _found(self, video: Any) -> Any:
-        """A video that was missing when the cached conversion ran still lacks its `media_dir`."""
-        is_lost = isinstance(video, str) and not os.path.isfile(video)
-        return path if is_lost and os.path.isfile(path := os.path.join(self.media_root, video)) else video
+    def _found(self, media: object) -> object:
+        """A file that was missing when the cached conversion ran still lacks its `media_dir`."""
+        if isinstance(media, list):
+            return [self._found(each) for each in media]
+        if not isinstance(media, str):
+            return media
+        frames = frame_lists.restored(media)
+        if isinstance(frames, list):
+            return frame_lists.as_text([self._found_file(frame) for frame in frames])
+        return self._found_file(media)
+
+    def _found_file(self, path: str) -> str:
+        if os.path.isfile(path):
+            return path
+        under_root = os.path.join(self.media_root, path)
+        return under_root if os.path.isfile(under_root) else path
 
     @contextmanager
     def _quiet(self) -> Iterator[None]:
@@ -78,7 +121,7 @@ class Tokenizing(RowMap):
         with patching.replaced(logging.getLogger(type(self.processor).__module__), "disabled", True):
             yield
 
-    def _check_length(self, encoded: Any, fields: dict[str, Any]) -> None:
+    def _check_length(self, encoded: Encoded, fields: Row) -> None:
         limit = self.processor.data_args.cutoff_len
         lengths = [len(part) for part in encoded if isinstance(part, list)]
         if (sum(lengths) if self._limits_the_sum else max(lengths)) < limit:
@@ -100,21 +143,34 @@ class Tokenizing(RowMap):
 
     def run(self, rows: list[Row], ids: RowIds) -> Outcome:
         outcome = super().run(rows, ids)
+        if self._streams:
+            self._refuse_a_barren_stream(outcome, len(rows))
         if outcome.samples and (self._packs or self._mixes_rows):
             together = self._packed if self._packs else self._mixed
             with recording.record(self.purpose):
                 outcome.samples = together(outcome.samples, columns_of([kept["row"] for kept in outcome.samples]))
         return outcome
 
-    def _mixed(self, kept: list[Row], batch: Any) -> list[Row]:
+    def _refuse_a_barren_stream(self, outcome: Outcome, rows: int) -> None:
+        """A fault of the config hits every row. The stream would be read to its end for a first sample."""
+        self._has_worked |= bool(outcome.samples)
+        if not self._has_worked and len(self._unforeseen) >= rows > 1:
+            raise DataError(f"None of the stream's first {rows:,} rows can be used. The first: {self._unforeseen[0]}")
+
+    def _mixed(self, kept: list[Row], batch: Columns) -> list[Row]:
         """KTO pairs each prompt with its neighbour's answer."""
-        samples = rows_of(self.processor.preprocess_dataset(batch))
+
+        def encode(original: Original, /, **fields: object) -> Encoded:
+            return original(**with_frame_lists(fields))
+
+        with patching.wrapped(self.processor, _ENCODE, encode):
+            samples = rows_of(self.processor.preprocess_dataset(batch))
         return [{**sample, ROW: source[ROW]} for sample, source in zip(samples, kept, strict=True)]
 
-    def _packed(self, kept: list[Row], batch: Any) -> list[Row]:
+    def _packed(self, kept: list[Row], batch: Columns) -> list[Row]:
         waiting = iter(kept)
 
-        def recall(original: Original, /, **fields: Any) -> Any:
+        def recall(original: Original, /, **fields: object) -> Encoded:
             source = next(waiting)
             ids, labels = source["encoded"]
             first = _FirstToken(ids[0])

@@ -3,12 +3,13 @@
 import functools
 from typing import TYPE_CHECKING
 
-from swift_ext import decode_helpers, mixed_rows, preprocessing, video_hooks
+from swift_ext import columns, decode_helpers, media_hooks, mixed_rows, preprocessing, video_hooks
 from swift_ext.dataset_hooks import DatasetHooks
 from swift_ext.homes import home
 from swift_ext.loaders import SwiftFramework
 from swift_ext.megatron import loop as megatron
 from trainfeed.feed import loader_size
+from trainfeed.rows.ledger import stop_if_too_many_are_bad
 from trainfeed.runtime import console, packages
 from trainfeed.runtime.patching import Original
 from trainfeed.settings import TRAINER_SETTINGS, VIDEO_SETTINGS, Settings
@@ -17,6 +18,7 @@ from trainfeed.trainer.attachment import FrameworkSession
 if TYPE_CHECKING:
     from swift.arguments import SftArguments
     from swift.pipelines.train.sft import SwiftSft
+    from torch.utils.data import Dataset
 
 NAME, MEGATRON = "ms-swift", "Megatron-SWIFT"
 
@@ -24,11 +26,14 @@ NAME, MEGATRON = "ms-swift", "Megatron-SWIFT"
 class SwiftSession(FrameworkSession):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, video_hooks.locate)
+        self.takes_media = False  # whether the model does, once it is known
+        self.keeps_books = False  # whether a ledger will follow, and with it the limit on bad rows
 
     def install(self) -> None:
         super().install()
         patches = self.patches
         patches.wrap(home("template").Template, "_truncate", preprocessing.note_cut)
+        media_hooks.install(patches, self.retries)
         if self.reader is None:
             return
         patches.wrap(home("template").Template, "_data_collator_mm_data", video_hooks.join_without_copy)
@@ -49,9 +54,12 @@ def switch_on(settings: Settings, args: "SftArguments") -> None:
 
     session = SwiftSession(settings).open()
     unset = [name for name in (loader_size.WORKERS, loader_size.PREFETCH) if getattr(args, name, 0) is None]
-    session.framework = SwiftFramework(MEGATRON if is_megatron else NAME, None, unset, vars(args))
+    session.keeps_books = not own_loop
+    session.framework = framework = SwiftFramework(MEGATRON if is_megatron else NAME, None, unset, vars(args))
     DatasetHooks(session, session.framework.provenance, args.ddp_timeout).install()
     patches, pipeline = session.patches, home("sft").SwiftSft
+    columns.install(patches, framework.provenance.catalog, framework.unread_columns)
+    patches.wrap(pipeline, "_prepare_dataset", functools.partial(_prepare_dataset, session))
     patches.wrap(pipeline, "_prepare_dataset", session.timing("dataset_map"))
     patches.wrap(pipeline, "_prepare_model_tokenizer", session.timing("model_load"))
     patches.wrap(pipeline, "_prepare_template", functools.partial(tell_if_unserved, settings))
@@ -62,6 +70,19 @@ def switch_on(settings: Settings, args: "SftArguments") -> None:
         mixed_rows.install(patches)
         patches.wrap(home("trainer_mixin").SwiftMixin, "prepare_logits_to_keep", preprocessing.keep_few_logits)
     session.announce(f"{session.framework.name} {packages.version_of('swift')}", own_loop)
+
+
+def _prepare_dataset(session: SwiftSession, original: Original, pipeline: "SwiftSft", /) -> list["Dataset | None"]:
+    """Stops for too many bad rows before the tuner, the optimizer and the engine are built."""
+    session.takes_media = bool(pipeline.args.model_meta.is_multimodal)
+    datasets: list[Dataset | None] = original(pipeline)
+    provenance = session.framework.provenance
+    if session.keeps_books and hasattr(datasets[0], "__len__"):
+        rows = session.framework.samples(datasets[0]).base
+        if provenance.knows(rows):
+            account = provenance.account(provenance.origins(rows, training=True))
+            stop_if_too_many_are_bad(session, provenance.catalog, account, pipeline.args.output_dir)
+    return datasets
 
 
 def tell_if_unserved(settings: Settings, original: Original, pipeline: "SwiftSft", /) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
@@ -13,15 +13,17 @@ from swift_ext.preprocessing import note_of
 from trainfeed.feed.dealing import Dealing, Recipe
 from trainfeed.feed.framework import Framework, LossKind
 from trainfeed.rows.notes import Note
+from trainfeed.rows.row_map import Row
 from trainfeed.rows.samples import Samples
+from trainfeed.rows.unread_columns import UnreadColumn
 from trainfeed.schedule.layout import Layout
 
 
 class SwiftSamples(Samples):
     """Encodes each row itself: the lazy dataset would hand over another row in place of one that fails."""
 
-    def __init__(self, dataset: Dataset) -> None:
-        super().__init__(dataset)
+    def __init__(self, dataset: Dataset, unread_columns: Sequence[UnreadColumn] = ()) -> None:
+        super().__init__(dataset, unread_columns)
         self.packed = hasattr(dataset, "packed_idx")
         self._rows = dataset.dataset if self.packed else dataset
         self._is_lazy = isinstance(self._rows, home("dataset_utils").LazyLLMDataset)
@@ -33,7 +35,7 @@ class SwiftSamples(Samples):
     def members(self, index: int) -> Sequence[int]:
         return self.dataset.packed_idx[index] if self.packed else (index,)
 
-    def fetch(self, position: int) -> Any:
+    def fetch(self, position: int) -> Row:
         row = self.base[position]
         return self._rows.encode_func(row, return_length=True) if self._is_lazy else row
 
@@ -41,9 +43,12 @@ class SwiftSamples(Samples):
         return note_of(row, "skipped", error) if self._is_lazy and not self._rows.strict else None
 
 
+@dataclass
 class SwiftFramework(Framework):
+    unread_columns: list[UnreadColumn] = field(default_factory=list)
+
     def samples(self, dataset: Dataset) -> Samples:
-        return SwiftSamples(dataset)
+        return SwiftSamples(dataset, self.unread_columns)
 
     def loss_kind_of(self, trainer: Trainer) -> LossKind:
         if self.options.get("rlhf_type") == "grpo":

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -11,8 +10,9 @@ from swift_ext.homes import home
 from swift_ext.hooks import SwiftSession
 from swift_ext.megatron.steps import MegatronPlan
 from swift_ext.register import PLUGIN
-from trainfeed.commands.job import Described, Job, read_config, trainer_plan
+from trainfeed.commands.job import Config, Described, Job, read_config, trainer_plan
 from trainfeed.runtime import machine, packages, patching
+from trainfeed.settings import parse_boolean
 
 _NEEDS_A_GPU_OR_A_MODEL = (
     *("deepspeed", "fsdp", "fsdp_config", "tf32", "ddp_backend", "optim", "sequence_parallel_size", "use_liger_kernel"),
@@ -21,7 +21,7 @@ _NEEDS_A_GPU_OR_A_MODEL = (
 _PAIRED = ("dpo", "orpo", "simpo", "cpo", "kto", "rm")
 
 
-def _as_arguments(config: dict[str, Any], folder: str) -> list[str]:
+def _as_arguments(config: Config, folder: str) -> list[str]:
     """Through ms-swift's own reader, which also applies the ENV block."""
     file, main = Path(folder) / "config.json", packages.module("swift.cli.main")
     file.write_text(json.dumps(config, default=str))
@@ -55,32 +55,35 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
             pipeline, **{"return_dummy_model": True} if needs_model else {"load_model": False}
         )
     pipeline._prepare_template()
+    session = SwiftSession.current()
+    session.keeps_books = False
     with patching.replaced(pipeline, "_show_dataset", lambda *_: None):
         train, evaluation = pipeline._prepare_dataset()
 
-    session = SwiftSession.current()
+    # As ms-swift does, take "false" in quotes for false.
+    streams, is_strict = (parse_boolean(given.get(name) or False) for name in ("streaming", "strict"))
 
     def plan(ranks: int) -> Described:
-        samples = None if given.get("streaming") else len(train)
+        samples = None if streams else len(train)
         if is_megatron:
             return _megatron_plan(given, samples, ranks, session.settings.save_every_epochs)
-        ranks = max(ranks // given.get("sequence_parallel_size", 1), 1)
+        ranks = max(ranks // int(given.get("sequence_parallel_size") or 1), 1)
         return trainer_plan(
             args.training_args, session.settings, samples, ranks, strided=given.get("rlhf_type") in (None, "dpo")
         )
 
     reuse = None
-    if given.get("streaming"):
+    if streams:
         reuse = "streaming: false"
     elif not args.load_from_cache_file:
         reuse = "load_from_cache_file: true"
     datasets = {"train": train}
     if evaluation is not None and not getattr(args, "predict_with_generate", False):
         datasets["eval"] = evaluation
-    return Job(session, session.framework, datasets, None, plan, reuse)
+    return Job(session, session.framework, datasets, None, plan, reuse, streams=streams, is_strict=is_strict)
 
 
-def _megatron_plan(config: dict[str, Any], samples: int | None, ranks: int, every: float | None) -> MegatronPlan:
+def _megatron_plan(config: Config, samples: int | None, ranks: int, every: float | None) -> MegatronPlan:
     for name in ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"):
         ranks = max(ranks // config.get(name, 1), 1)
     each_epoch = config.get("save_strategy") == "epoch"

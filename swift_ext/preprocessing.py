@@ -2,37 +2,55 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
+import torch
+
+from swift_ext.columns import require_media
 from swift_ext.homes import home
 from trainfeed.feed.fillers import IGNORED
 from trainfeed.monitor.facts import video_variables
 from trainfeed.reading import recording
 from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.reading.other_media import MediaError
 from trainfeed.rows.notes import INVALID, OVER_LENGTH, Action, Note
 from trainfeed.rows.outbox import Outbox
 from trainfeed.rows.row_map import Row, RowMap, columns_of, rows_of
-from trainfeed.rows.verdict import CutsMediaError, judge
+from trainfeed.rows.verdict import CutsMediaError, MediaFolder, ends_the_run, judge
 from trainfeed.runtime import patching
 from trainfeed.runtime.patching import Original
 
+if TYPE_CHECKING:
+    from swift.dataset import RowPreprocessor
+    from swift.template import Template
+    from transformers import Trainer
 
-def note_of(row: int | None, action: Action, error: Exception) -> Note:
+_MEDIA_ROOT = "ROOT_IMAGE_DIR"
+
+
+def note_of(row: int | None, action: Action, error: Exception) -> Note | None:
+    """None if the error must end the run."""
+    if ends_the_run(error):
+        return None
     if isinstance(error, home("template").MaxLengthError):  # raised only under `truncation_strategy: delete`
         return Note(row, action, OVER_LENGTH, str(error))
-    return judge(row, action, error)
+    if isinstance(error, MediaError) and error.kind == "frame":  # ms-swift seeks those in the working folder alone
+        return judge(row, action, error)
+    return judge(row, action, error, MediaFolder(_MEDIA_ROOT, os.environ.get(_MEDIA_ROOT, "")))
 
 
 class Preprocessing(RowMap):
     """One of ms-swift's row preprocessors, a row at a time, so that the errors which it would swallow are seen."""
 
-    def __init__(self, session: ReadingSession, outbox: Outbox, preprocessor: Any, strict: bool) -> None:
+    def __init__(self, session: ReadingSession, outbox: Outbox, preprocessor: "RowPreprocessor", strict: bool) -> None:
         super().__init__(session, outbox)
         self.preprocessor = preprocessor
-        self.media_root = os.environ.get("ROOT_IMAGE_DIR", "")
+        self.media_root = os.environ.get(_MEDIA_ROOT, "")
         self.only_measures = isinstance(preprocessor, home("dataset_utils").AddLengthPreprocessor)
         self.purpose = "count" if self.only_measures else "train"
         self._strict = strict
+        # To a text model a tag is text. Those that have a template come later, when the tags have been checked.
+        self._checks_tags = getattr(session, "takes_media", False) and not hasattr(preprocessor, "template")
         # qwen-vl-utils' limits shape the tokens, yet are in no cache key of ms-swift's.
         self._limits = sorted(video_variables().items()) if hasattr(preprocessor, "template") else []
 
@@ -46,10 +64,16 @@ class Preprocessing(RowMap):
             batch = type(preprocessor).batched_preprocess(
                 preprocessor, columns_of([row]), strict=True, ignore_max_length_error=True
             )
-        return rows_of(batch) or Note(row_id, "dropped", INVALID, f"{type(preprocessor).__name__} filters it out")
+        samples = rows_of(batch)
+        if self._checks_tags:
+            for sample in samples:
+                require_media(sample)
+        return samples or Note(row_id, "dropped", INVALID, f"{type(preprocessor).__name__} filters it out")
 
 
-def note_cut(original: Original, template: Any, /, input_ids: list[int], *args: object, **kwargs: object) -> Any:
+def note_cut(
+    original: Original, template: "Template", /, input_ids: list[int], *args: object, **kwargs: object
+) -> object:
     """Truncation spares media tokens, but not the markers and timestamps among them, which they need."""
     result = original(template, input_ids, *args, **kwargs)
     kept, detail = result[0], f"{len(input_ids):,} tokens, and max_length is {template.max_length:,}"
@@ -64,7 +88,7 @@ def note_cut(original: Original, template: Any, /, input_ids: list[int], *args: 
     return result
 
 
-def keep_few_logits(original: Original, trainer: Any, /, inputs: Any) -> Any:
+def keep_few_logits(original: Original, trainer: "Trainer", /, inputs: dict[str, torch.Tensor]) -> object:
     """To ms-swift a filler, which has no label, starts at position 0. It would then compute every logit."""
     labels = inputs["labels"]
     if len(labels) == 1 or labels.dim() != 2:

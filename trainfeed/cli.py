@@ -62,8 +62,8 @@ def _check(args: argparse.Namespace) -> int:
         from trainfeed.commands import check
 
         result = check.check(job, args.ranks, args.deep)
-    _print([json.dumps(result)] if args.json else check.describe(result))
-    return 0 if result["ok"] else FOUND_PROBLEMS
+    _print([json.dumps(result.as_json())] if args.json else result.describe())
+    return 0 if result.ok else FOUND_PROBLEMS
 
 
 def _prepare(args: argparse.Namespace) -> int:

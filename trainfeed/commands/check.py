@@ -1,72 +1,126 @@
 """`trainfeed check`: every row that training would lose or alter, and the plan."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, astuple, dataclass, fields
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from trainfeed.commands import outlook
 from trainfeed.commands.job import Job
 from trainfeed.commands.survey import survey
 from trainfeed.errors import TrainfeedError
+from trainfeed.reading.recording import Purpose
 from trainfeed.rows.ledger import line_of
+from trainfeed.rows.notes import LOSING, Note
+from trainfeed.rows.origins import Catalog
 from trainfeed.runtime.console import count, seconds
 from trainfeed.runtime.json_files import FORMAT_VERSION, Record
 
-_QUANTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+
+@dataclass(frozen=True)
+class Spread:
+    min: float
+    median: float
+    p90: float
+    p99: float
+    max: float
+
+    @classmethod
+    def of(cls, parts: Sequence[ArrayLike]) -> "Spread | None":
+        values = np.concatenate([np.empty(0), *parts])
+        if not len(values):
+            return None
+        return cls(*(round(float(value), 2) for value in np.percentile(values, [0, 50, 90, 99, 100])))
+
+    def describe(self, spell: Callable[[float], str]) -> str:
+        pairs = zip(fields(self), astuple(self), strict=True)
+        return ", ".join(f"{field.name} {spell(value)}" for field, value in pairs)
 
 
-def _spread(parts: list[Any]) -> Record | None:
-    values = np.concatenate([[], *parts])
-    return (
-        {name: round(float(np.percentile(values, at)), 2) for name, at in _QUANTILES.items()} if len(values) else None
-    )
+@dataclass(frozen=True)
+class Checked:
+    catalog: Catalog
+    rows_in_files: int
+    notes: list[Note]  # in the order of the files
+    plan: Record  # as a run records it, or else why it is refused
+    plan_text: list[str]
+    stop: str | None  # why these rows would end the run
+    video_seconds: Spread | None
+    tokens: Spread | None
+
+    @property
+    def unusable_rows(self) -> int:
+        return len({note.row for note in self.notes if note.action in LOSING})
+
+    @property
+    def ok(self) -> bool:
+        return not self.unusable_rows and "refused" not in self.plan
+
+    def as_json(self) -> Record:
+        return {
+            "format_version": FORMAT_VERSION,
+            "ok": self.ok,
+            "rows_in_files": self.rows_in_files,
+            "unusable_rows": self.unusable_rows,
+            "stop": self.stop,
+            "rows": [{**line_of(self.catalog, note), "text": self.catalog.describe(note)} for note in self.notes],
+            "plan": {**self.plan, "text": self.plan_text},
+            "video_seconds": asdict(self.video_seconds) if self.video_seconds else None,
+            "tokens": asdict(self.tokens) if self.tokens else None,
+        }
+
+    def describe(self) -> list[str]:
+        lines = [f"{note.action}: {self.catalog.describe(note)}" for note in self.notes]
+        lines += ["Plan", *(f"  {line}" for line in self.plan_text)]
+        if self.video_seconds:
+            lines.append(f"Video length: {self.video_seconds.describe(seconds)}")
+        if self.tokens:
+            lines.append(f"Tokens a sample: {self.tokens.describe('{:,.0f}'.format)}")
+        if self.unusable_rows:
+            lines.append(f"{count(self.unusable_rows, 'row')} would not be trained.")
+        else:
+            lines.append("Every row can be used.")
+        if self.stop:
+            lines.append(self.stop)
+        return lines
 
 
-def check(job: Job, ranks: int, deep: bool) -> Record:
-    provenance, train = job.framework.provenance, job.datasets["train"]
-    origins = provenance.origins(job.framework.samples(train).base, True)
-    account = provenance.account(origins)
+def check(job: Job, ranks: int, deep: bool) -> Checked:
+    provenance, train = job.framework.provenance, job.framework.samples(job.datasets["train"])
+    account = outlook.account_of(job)
+    purpose: Purpose = "train" if deep else "count"
     notes, tokens, durations = list(provenance.notes), [], []
+    stop = None
     for name, dataset in job.datasets.items():
-        for seen in survey(
-            job, name, range(len(dataset)), "train" if deep else "count", deep or job.from_disk, f"Checking {name}"
-        ):
+        for seen in survey(job, name, range(len(dataset)), purpose, deep or job.from_disk, f"Checking {name}"):
             notes += seen.notes
             tokens.append(np.array(seen.tokens, np.int32))
             durations.append(np.array(seen.seconds, np.float32))
+            if seen.fatal and stop is None:
+                stop = f"Training will stop: {seen.fatal[0]}"
     # A video's damage can be seen twice, with a better count the second time.
-    distinct = {(note.row, note.action, note.reason, note.video): note for note in notes}.values()
+    distinct = {(note.row, note.action, note.reason, note.media): note for note in notes}.values()
     found = sorted(distinct, key=lambda note: note.row or 0)
 
+    plan, steps = _plan(job, ranks)
+    media = train.describe_media(provenance.origins(train.base, True))
+    return Checked(
+        provenance.catalog,
+        account.in_files,
+        found,
+        plan,
+        account.describe(len(train.dataset)) + media + steps,
+        stop or outlook.why_training_stops(job, found),
+        Spread.of(durations) or Spread.of(provenance.video_seconds),
+        Spread.of(tokens),
+    )
+
+
+def _plan(job: Job, ranks: int) -> tuple[Record, list[str]]:
     plan = job.plan(ranks)
     try:
         plan.check()
-        refusal, described = None, plan.describe()
     except TrainfeedError as error:
-        refusal, described = str(error), [str(error)]
-    lost = {note.row for note in found if note.action in ("dropped", "skipped")}
-    return {
-        "format_version": FORMAT_VERSION,
-        "ok": not lost and not refusal,
-        "rows_in_files": account.in_files,
-        "unusable_rows": len(lost),
-        "rows": [{**line_of(origins.catalog, note), "text": origins.catalog.describe(note)} for note in found],
-        "plan": {
-            **({"refused": refusal} if refusal else plan.as_dict()),
-            "text": account.describe(len(train)) + described,
-        },
-        "video_seconds": _spread(durations if any(map(len, durations)) else provenance.video_seconds),
-        "tokens": _spread(tokens),
-    }
-
-
-def describe(result: Record) -> list[str]:
-    lines = [f"{row['action']}: {row['text']}" for row in result["rows"]]
-    lines += ["Plan", *(f"  {line}" for line in result["plan"]["text"])]
-    for title, key, show in (
-        ("Video length", "video_seconds", seconds),
-        ("Tokens a sample", "tokens", "{:,.0f}".format),
-    ):
-        if result[key]:
-            lines.append(f"{title}: " + ", ".join(f"{name} {show(value)}" for name, value in result[key].items()))
-    unusable = result["unusable_rows"]
-    return [*lines, f"{count(unusable, 'row')} would not be trained." if unusable else "Every row can be used."]
+        return {"refused": str(error)}, [str(error)]
+    return plan.as_dict(), plan.describe()

@@ -110,7 +110,10 @@ def check_environment(installed: Mapping[str, str]) -> Iterator[Line]:
     for name, code in {"torch": "import torch", **_BACKENDS}.items():
         is_needed = name in ("torch", "av")
         if name not in installed:
-            yield Line("problem" if is_needed else "ok", f"{name} is not installed" + " (optional)" * (not is_needed))
+            if is_needed:
+                yield Line("problem", f"{name} is not installed")
+            else:
+                yield Line("ok", f"{name} is not installed (optional)")
         elif reason := _failure(code):
             yield Line("problem" if is_needed else "note", f"{name} {installed[name]} does not load: {reason}")
         else:

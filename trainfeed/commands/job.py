@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import yaml
 from filelock import FileLock
@@ -17,26 +17,35 @@ from trainfeed.errors import TrainfeedError
 from trainfeed.feed.fillers import Sample
 from trainfeed.feed.framework import Framework
 from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.runtime.json_files import Record
 from trainfeed.schedule.layout import Layout
 from trainfeed.schedule.plan import Plan, TrainingArguments
 from trainfeed.settings import Settings
+
+if TYPE_CHECKING:
+    from torch.utils.data import Dataset
+
+Config = dict[str, Any]  # as the user wrote it
 
 
 class Described(Protocol):
     def check(self) -> None: ...
     def describe(self) -> list[str]: ...
-    def as_dict(self) -> dict[str, Any]: ...
+    def as_dict(self) -> Record: ...
 
 
 @dataclass
 class Job:
     session: ReadingSession
     framework: Framework
-    datasets: dict[str, Any]  # "train" first, then any for evaluation
-    read_videos: Callable[[Sample], None] | None  # for a sample whose videos are read only by the collator
+    datasets: dict[str, "Dataset"]  # "train" first, then any for evaluation
+    # Where the collator is what reads a sample's media: reads its images and audio and, if asked, its videos.
+    read_media: Callable[[Sample, bool], None] | None
     plan: Callable[[int], Described]  # from the number of ranks
     reuse_tokens: str | None  # what to set, if training would ignore the tokenized cache
     from_disk: bool = False  # the tokens were loaded, so no video has been opened yet
+    streams: bool = False  # training would, though these datasets are whole
+    is_strict: bool = False  # training would end at the first row that fails
 
 
 def trainer_plan(
@@ -48,7 +57,7 @@ def trainer_plan(
     return Plan.of(args, layout, layout.batches if layout else None, ranks, settings.save_every_epochs)
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> Config:
     try:
         text = path.read_bytes()
         config = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
@@ -90,7 +99,7 @@ def framework_errors(config: Path) -> Iterator[None]:
         ) from error
 
 
-def one_at_a_time(config: Path, needed: bool) -> contextlib.AbstractContextManager[Any]:
+def one_at_a_time(config: Path, needed: bool) -> contextlib.AbstractContextManager[object]:
     """Of a host's processes, the first builds the tokenized cache and the others find it."""
     name = hashlib.sha256(os.fsencode(f"{Path.home()} {config.resolve()}")).hexdigest()[:16]
     return FileLock(Path(tempfile.gettempdir()) / f"trainfeed-{name}.lock") if needed else contextlib.nullcontext()

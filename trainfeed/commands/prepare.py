@@ -5,10 +5,14 @@ import shutil
 from collections import Counter
 from dataclasses import dataclass
 
+from humanize import naturalsize
+
+from trainfeed.commands import outlook
 from trainfeed.commands.job import Job
 from trainfeed.commands.survey import survey
 from trainfeed.errors import TrainfeedError
 from trainfeed.reading.frame_cache import FrameCache
+from trainfeed.rows.notes import LOSING, Note
 from trainfeed.runtime import console
 from trainfeed.runtime.console import count
 from trainfeed.settings import VideoSettings
@@ -48,32 +52,51 @@ def prepare(job: Job, share: Share) -> None:
         if job.reuse_tokens
         else "The tokenized cache is ready."
     )
+    notes = list(dict.fromkeys(job.framework.provenance.notes))
+    if share.rank == 0:  # every process knows these
+        _tell_of_bad_rows(job, notes)
     video = job.session.settings.video
     if video is None or video.cache_dir is None:
         console.say("video_cache_dir is not set, so there is no frame cache to fill.")
-        return
-    cache, needed = FrameCache(video.cache_dir, video.cache_gb * 1e9), _estimate(job, video)
+    else:
+        notes += _fill(job, share, _cache_with_room(job, video, video.cache_dir))
+    if stop := outlook.why_training_stops(job, notes):
+        console.say(stop)
+
+
+def _tell_of_bad_rows(job: Job, notes: list[Note]) -> None:
+    catalog = job.framework.provenance.catalog
+    console.say(*(f"{note.action}: {catalog.describe(note)}" for note in notes if note.bad and note.action in LOSING))
+
+
+def _cache_with_room(job: Job, video: VideoSettings, folder: str) -> FrameCache:
+    cache, needed = FrameCache(folder, video.cache_gb * 1e9), _estimate(job, video)
     try:
         cache.root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise TrainfeedError(f"Cannot create the frame cache in {video.cache_dir!r}: {error.strerror}.") from None
+        raise TrainfeedError(f"Cannot create the frame cache in {folder!r}: {error.strerror}.") from None
     used, free = cache.used_bytes(), shutil.disk_usage(cache.root).free
     console.say(
-        f"The frames need about {needed / 1e9:.3g} GB. "
-        f"The cache holds {used / 1e9:.3g} of at most {video.cache_gb:g} GB, and {free / 1e9:.0f} GB are free."
+        f"The frames need about {naturalsize(needed)}. The cache holds {naturalsize(used)} "
+        f"of at most {naturalsize(cache.limit_bytes)}, and the disk has {naturalsize(free)} free."
     )
     if min(needed, cache.limit_bytes) - used > free:
         raise TrainfeedError("The disk is too small. Lower video_cache_gb, or set video_cache_format: jpeg.")
     if needed > cache.limit_bytes:
         console.say("Not all of them will fit. Raise video_cache_gb, or set video_cache_format: jpeg.")
+    return cache
 
+
+def _fill(job: Job, share: Share, cache: FrameCache) -> list[Note]:
     totals: Counter[str] = Counter()
+    notes: list[Note] = []
     for name, dataset in job.datasets.items():
-        origins = job.framework.provenance.origins(job.framework.samples(dataset).base, name == "train")
         for seen in survey(job, name, range(share.rank, len(dataset), share.ranks), "fill", True, f"Decoding {name}"):
             totals.update("cached" if read.cache_hit else "decoded" for read in seen.reads)
-            console.say(*(f"{note.action}: {origins.catalog.describe(note)}" for note in seen.notes if note.bad))
+            _tell_of_bad_rows(job, seen.notes)
+            notes += seen.notes
     console.say(
         f"{count(totals['decoded'], 'video')} decoded, {totals['cached']:,} already cached. "
-        f"The cache holds {cache.used_bytes() / 1e9:.3g} GB."
+        f"The cache holds {naturalsize(cache.used_bytes())}."
     )
+    return notes

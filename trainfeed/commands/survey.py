@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from rich.console import Console
@@ -11,6 +10,7 @@ from rich.progress import track
 from trainfeed.commands.job import Job
 from trainfeed.errors import DataError
 from trainfeed.feed.builder import Builder
+from trainfeed.feed.fillers import Sample
 from trainfeed.reading import recording
 from trainfeed.rows.notes import Note
 from trainfeed.rows.verdict import judge
@@ -25,12 +25,13 @@ _WORKER_BYTES = 2 << 30
 @dataclass
 class Seen:
     notes: list[Note] = field(default_factory=list)
+    fatal: list[str] = field(default_factory=list)  # errors that would end the run
     tokens: list[int] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     reads: list[recording.Read] = field(default_factory=list)
 
 
-def _tokens(sample: Any) -> int:
+def _tokens(sample: Sample) -> int:
     if not isinstance(sample, Mapping):
         return sum(map(_tokens, sample))
     return max((len(ids) for name, ids in sample.items() if name.endswith("input_ids")), default=0)
@@ -41,16 +42,17 @@ class _Chunks:
         dataset, training = job.framework.samples(job.datasets[name]), name == "train"
         origins = job.framework.provenance.origins(dataset.base, training)
         self._builder = Builder(job.session, dataset, origins, self._collate, True, training)
-        self._samples, self._purpose, self._read_videos = samples, purpose, job.read_videos if reads else None
+        self._samples, self._purpose = samples, purpose
+        self._read_media, self._reads_videos = job.read_media, reads
         self._size = max(min(len(samples) // 100, _MAX_CHUNK), 1)
         self._seen = Seen()
 
     def __len__(self) -> int:
         return ceil_div(len(self._samples), self._size)
 
-    def _collate(self, samples: list[Any]) -> None:
-        if self._read_videos:
-            self._read_videos(samples[0])
+    def _collate(self, samples: list[Sample]) -> None:
+        if self._read_media:
+            self._read_media(samples[0], self._reads_videos)
         self._seen.tokens.append(_tokens(samples[0]))
 
     def __getitem__(self, chunk: int) -> Seen:
@@ -60,6 +62,7 @@ class _Chunks:
                 try:
                     seen.notes += self._builder.try_alone(index).notes
                 except DataError as error:  # it would end the run, so it is worth listing
+                    seen.fatal.append(str(error))
                     seen.notes += [judge(row, "skipped", error.__cause__ or error) for row in self._builder.ids(index)]
             seen.seconds += book.durations.values()
             seen.reads += book.reads

@@ -3,16 +3,20 @@
 import bisect
 import functools
 import itertools
+import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TextIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trainfeed.errors import DataError
+from trainfeed.errors import DataError, TrainfeedError
 
 _TEXT_LINES = (".jsonl", ".json", ".ndjson")
+_QUOTED = 20  # characters on each side of a flaw
 
 
 @contextmanager
@@ -22,9 +26,60 @@ def named_if_unreadable(name: str) -> Iterator[None]:
 
     try:
         yield
-    except (DatasetGenerationError, ValueError) as error:
+    except TrainfeedError:
+        raise
+    except Exception as error:
+        # What `datasets` raises for a bad file depends on its version, and on the fallback that failed last.
+        if not isinstance(error, DatasetGenerationError | ValueError) and not os.path.exists(name):
+            raise
         cause = error.__cause__ or error
-        raise DataError(f"Cannot read the dataset {name!r}: {cause!r}. Is it empty, or malformed?") from error
+        flaw = _flaw_in(name) or f"{type(cause).__name__}: {str(cause).strip()}"
+        raise DataError(f"Cannot read the dataset {name!r}: {flaw}") from error
+
+
+def _flaw_in(name: str) -> str | None:
+    """The first flaw of a file that the framework has refused, or of a folder's files."""
+    if os.path.isdir(name):
+        for entry in sorted(os.scandir(name), key=lambda entry: entry.name):
+            if entry.is_file() and (flaw := _flaw_in(entry.path)):
+                return f"in {entry.name!r}, {flaw}"
+        return None
+    if not name.lower().endswith((*_TEXT_LINES, ".csv")):
+        return None
+    try:
+        with open(name, encoding="utf-8-sig") as file:
+            return _flaw_in_csv(file) if name.lower().endswith(".csv") else _flaw_in_json(file)
+    except UnicodeDecodeError:
+        return "it is not UTF-8 text. Save it as UTF-8."
+    except OSError as error:
+        return error.strerror
+
+
+def _flaw_in_csv(file: TextIO) -> str | None:
+    """The framework's own message names a malformed line."""
+    filled = sum(1 for line in file if line.strip())
+    return "it has no rows." if filled < 2 else None
+
+
+def _flaw_in_json(file: TextIO) -> str | None:
+    filled = ((number, line.rstrip()) for number, line in enumerate(file, 1) if line.strip())
+    first = next(filled, None)
+    if first is None:
+        return "it is empty."
+    if first[1].lstrip().startswith("["):  # one document, not one a line
+        file.seek(0)
+        return _flaw_in_document(file.read(), 1)
+    flaws = (_flaw_in_document(line, number) for number, line in itertools.chain([first], filled))
+    return next(filter(None, flaws), None)
+
+
+def _flaw_in_document(text: str, first_line: int) -> str | None:
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        near = text[max(error.pos - _QUOTED, 0) : error.pos + _QUOTED]
+        return f"line {first_line + error.lineno - 1}, column {error.colno} is not JSON ({error.msg}), near {near!r}."
+    return None
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ def line_of(catalog: Catalog, note: Note) -> Record:
     if place.line is not None:
         line["line"] = place.line
     line.update(reason=note.reason, why=note.why, bad=note.bad)
-    for name, value in {"video": note.video, "excerpt": note.excerpt, "fault": note.fault}.items():
+    optional = {"video": note.video, "media": note.media, "excerpt": note.excerpt, "fault": note.fault}
+    for name, value in optional.items():
         if value:
             line[name] = value
     return line

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from trainfeed.errors import Fault
 from trainfeed.reading.recording import Recording
@@ -15,6 +15,8 @@ LOSING: tuple[Action, ...] = ("dropped", "skipped")
 _MAX_EXCERPT = 200
 
 UNREADABLE = "unreadable video"
+UNREADABLE_IMAGE = "unreadable image"  # or frame of a frame list
+UNREADABLE_AUDIO = "unreadable audio"
 OVER_LENGTH = "over the length limit"
 CUTS_MEDIA = "the length limit cuts through its media"
 INVALID = "invalid"
@@ -36,6 +38,7 @@ class Note:
     excerpt: str | None = None  # stands in for the id
     fault: Fault | None = None  # of reading a file
     stamp: str | None = None  # of the file, if it is itself at fault
+    other_media: str | None = None  # the image, frame or audio file at fault
 
     @property
     def why(self) -> str:
@@ -44,7 +47,7 @@ class Note:
     @property
     def media(self) -> str | None:
         """The file at fault."""
-        return self.video
+        return self.video or self.other_media
 
     def still_holds(self) -> bool:
         """Whether the row is sure to fail again, so that trying would only cost time."""
@@ -53,11 +56,13 @@ class Note:
         return self.reason in (OVER_LENGTH, CUTS_MEDIA)
 
 
-def excerpt_of(row: Mapping[str, Any]) -> str:
+def excerpt_of(row: Mapping[str, object]) -> str:
     """Enough of a streamed row to search for it."""
     turns = next((value for name, value in row.items() if name.endswith(("messages", "_prompt"))), None)
-    said = [turn.get("content") for turn in turns or () if isinstance(turn, Mapping) and turn.get("role") != "system"]
-    return str(said[0] if said else row)[:_MAX_EXCERPT]
+    for turn in turns if isinstance(turns, list) else ():
+        if isinstance(turn, Mapping) and turn.get("role") != "system":
+            return str(turn.get("content"))[:_MAX_EXCERPT]
+    return str(row)[:_MAX_EXCERPT]
 
 
 def take_notes(row: int | None, recording: Recording) -> list[Note]:

@@ -9,19 +9,22 @@ import numpy as np
 
 from trainfeed.rows.notes import Note
 from trainfeed.rows.origins import Origins
+from trainfeed.rows.unread_columns import UnreadColumn
 from trainfeed.rows.verdict import is_a_bad_row, judge
+from trainfeed.runtime.console import count
 
 if TYPE_CHECKING:
     import datasets
 
-_MEDIA = ("images", "videos", "audios")
+_MEDIA = {"images": "images", "videos": "video", "audios": "audio"}  # each column, and what the plan calls it
 
 
 class Samples:
     packed = False
 
-    def __init__(self, dataset: "datasets.Dataset") -> None:
+    def __init__(self, dataset: "datasets.Dataset", unread_columns: Sequence[UnreadColumn] = ()) -> None:
         self.dataset = dataset
+        self._unread_columns = unread_columns
 
     @property
     def base(self) -> "datasets.Dataset":
@@ -72,6 +75,23 @@ class Samples:
     @property
     def has_videos(self) -> bool:
         return self.has_media and "videos" in self._media.column_names
+
+    def describe_media(self, of_base: Origins) -> list[str]:
+        """For the plan: how many rows have each kind of media, and which columns of media nothing reads."""
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        noun = "row" if of_base.starts is None else "sample"  # once packed, a row's media are its pack's
+        counts = []
+        for name in self._media.column_names if self.has_media else ():
+            values = self.base.data.column(name)
+            is_list = pa.types.is_list(values.type) or pa.types.is_large_list(values.type)
+            is_filled = pc.greater(pc.list_value_length(values), 0) if is_list else values.is_valid()
+            if (order := getattr(self.base, "_indices", None)) is not None:
+                is_filled = is_filled.take(order.column(0))
+            counts.append(f"{count(pc.sum(is_filled).as_py() or 0, noun)} with {_MEDIA[name]}")
+        summary = ", ".join(counts) or f"no {noun} has video, images or audio"
+        return [summary, *map(str, dict.fromkeys(self._unread_columns))]
 
     def modality(self, index: int) -> tuple[str, ...]:
         if not self.has_media:

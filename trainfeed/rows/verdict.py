@@ -1,8 +1,14 @@
 """What an error means for the row that raised it. `check`, `prepare` and the run all ask here."""
 
-from trainfeed.errors import VideoError
+import os
+from dataclasses import dataclass
+
+from trainfeed.errors import Fault, HookError, SettingsError, VideoError
+from trainfeed.reading.other_media import MediaError
 from trainfeed.reading.stamps import BadFileError
-from trainfeed.rows.notes import CUTS_MEDIA, INVALID, UNREADABLE, Action, Note
+from trainfeed.rows.notes import CUTS_MEDIA, INVALID, UNREADABLE, UNREADABLE_AUDIO, UNREADABLE_IMAGE, Action, Note
+from trainfeed.runtime.console import count
+from trainfeed.video.faults import fault_of
 
 _MAX_TEXT = 500
 
@@ -11,15 +17,57 @@ class CutsMediaError(ValueError):
     """What is left of the row has fewer tokens than its media need."""
 
 
+class TagError(ValueError):
+    """A row's media tags do not match its media."""
+
+    @classmethod
+    def of(cls, kind: str, tag: str, tags: int, files: int) -> "TagError":
+        return cls(f"it has {count(tags, f'{tag} tag')} and {count(files, kind)}")
+
+
+@dataclass(frozen=True)
+class MediaFolder:
+    """Where the framework seeks a relative path, besides the working folder."""
+
+    setting: str  # the framework's name for it
+    path: str  # empty if it is not set
+
+
 def is_a_bad_row(error: BaseException) -> bool:
-    """Whether the error is the row's own, and so costs only that row."""
-    return isinstance(error, VideoError | CutsMediaError)
+    """Whether the error is known to be the row's own, and so costs only that row."""
+    return isinstance(error, VideoError | MediaError | CutsMediaError | TagError)
 
 
-def judge(row: int | None, action: Action, error: BaseException) -> Note:
+def ends_the_run(error: BaseException) -> bool:
+    """Whether the error is known to be no row's: the installation or the settings are at fault."""
+    return isinstance(error, ImportError | HookError | SettingsError)
+
+
+def judge(row: int | None, action: Action, error: BaseException, folder: MediaFolder | None = None) -> Note:
+    """The note for a row that is lost to `error`."""
     if isinstance(error, VideoError):
         stamp = error.stamp if isinstance(error, BadFileError) else None
-        return Note(row, action, UNREADABLE, str(error), error.source, bad=True, fault=error.fault, stamp=stamp)
+        detail = str(error) + _places_tried(error.source, error.fault, folder)
+        return Note(row, action, UNREADABLE, detail, error.source, bad=True, fault=error.fault, stamp=stamp)
+    if isinstance(error, MediaError):
+        reason = UNREADABLE_AUDIO if error.kind == "audio" else UNREADABLE_IMAGE
+        detail = str(error) + _places_tried(error.source, error.fault, folder)
+        return Note(row, action, reason, detail, bad=True, fault=error.fault, other_media=error.source)
     if isinstance(error, CutsMediaError):
         return Note(row, action, CUTS_MEDIA, str(error), bad=True)
-    return Note(row, action, INVALID, f"{type(error).__name__}: {error}"[:_MAX_TEXT], bad=True)
+    if isinstance(error, TagError):
+        return Note(row, action, INVALID, str(error), bad=True)
+    detail = f"{type(error).__name__}: {error}"[:_MAX_TEXT]
+    return Note(row, action, INVALID, detail, bad=True, fault="passing" if fault_of(error) == "passing" else None)
+
+
+def _places_tried(source: str | None, fault: Fault, folder: MediaFolder | None) -> str:
+    if fault != "absent" or source is None or os.path.isabs(source) or "://" in source:
+        return ""
+    places = [os.path.join(os.getcwd(), source)]
+    advice = ""
+    if folder is not None:
+        if folder.path:
+            places.append(os.path.join(os.getcwd(), folder.path, source))
+        advice = f" Set {folder.setting} to the folder that such paths start from."
+    return f". It was sought at {' and at '.join(map(repr, dict.fromkeys(places)))}.{advice}"

@@ -1,0 +1,106 @@
+"""Makes LLaMA-Factory's plugins say which image, frame, audio file or tag they failed on."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from PIL import Image
+
+from trainfeed.reading import other_media
+from trainfeed.reading.retries import Retries
+from trainfeed.rows import frame_lists
+from trainfeed.rows.row_map import Row
+from trainfeed.rows.verdict import TagError
+from trainfeed.runtime import packages
+from trainfeed.runtime.patching import Original, Patches
+
+if TYPE_CHECKING:
+    from llamafactory.data.mm_plugin import BasePlugin
+
+Media = Sequence[object]
+Regularized = dict[str, list[object]]
+
+
+def install(patches: Patches, retries: Retries) -> None:
+    plugins = packages.module("llamafactory.data.mm_plugin")
+    mixin = packages.require(plugins, "MMPluginMixin")
+    patches.wrap(mixin, "_regularize_images", functools.partial(_read_images, retries))
+    patches.wrap(mixin, "_regularize_audios", functools.partial(_read_audios, retries))
+    patches.wrap(mixin, "_validate_messages", _count_tags)
+    for kind in list(vars(plugins).values()):
+        if isinstance(kind, type) and "_regularize_videos" in vars(kind):
+            patches.wrap(kind, "_regularize_videos", functools.partial(_find_frames, retries))
+    collator = packages.require(packages.module("llamafactory.data.collator"), "MultiModalDataCollatorForSeq2Seq")
+    patches.wrap(collator, "__call__", _collate)
+
+
+def with_frame_lists(fields: Row) -> Row:
+    if not fields.get("videos"):
+        return fields
+    return {**fields, "videos": [frame_lists.restored(video) for video in fields["videos"]]}
+
+
+def _collate(original: Original, collator: object, /, features: list[Row]) -> object:
+    for feature in features:  # in place, as the collator itself works
+        feature.update(with_frame_lists(feature))
+    return original(collator, features)
+
+
+def _read_images(
+    retries: Retries, original: Original, plugin: "BasePlugin", /, images: Media, **kwargs: object
+) -> Regularized:
+    def decoded(image: object) -> Image.Image:
+        [result] = original(plugin, [image], **kwargs)["images"]
+        result.load()  # PIL would put it off until the processor, which knows no names
+        return result
+
+    if all(isinstance(image, Image.Image) for image in images):  # a video's frames
+        return original(plugin, images, **kwargs)
+    return {"images": [other_media.read(retries, "image", one, functools.partial(decoded, one)) for one in images]}
+
+
+def _read_audios(
+    retries: Retries, original: Original, plugin: "BasePlugin", /, audios: Media, *args: object, **kwargs: object
+) -> Regularized:
+    def decoded(audio: object) -> Regularized:
+        if isinstance(audio, str) and "://" not in audio:
+            os.stat(audio)  # torchaudio's error does not tell a missing file from a bad one
+        return original(plugin, [audio], *args, **kwargs)
+
+    joined: Regularized = original(plugin, [], *args, **kwargs)
+    for audio in audios:
+        for name, values in other_media.read(retries, "audio", audio, functools.partial(decoded, audio)).items():
+            joined[name] += values
+    return joined
+
+
+def _find_frames(
+    retries: Retries, original: Original, plugin: "BasePlugin", /, videos: Media, **kwargs: object
+) -> object:
+    for video in videos:
+        for frame in video if isinstance(video, list) else ():
+            if isinstance(frame, str):
+                other_media.read(retries, "frame", frame, functools.partial(os.stat, frame))
+    return original(plugin, videos, **kwargs)
+
+
+def _count_tags(
+    original: Original,
+    plugin: "BasePlugin",
+    /,
+    messages: Sequence[Mapping[str, str]],
+    images: Media,
+    videos: Media,
+    audios: Media,
+) -> None:
+    try:
+        original(plugin, messages, images, videos, audios)
+    except ValueError as error:
+        plugins = packages.module("llamafactory.data.mm_plugin")
+        for kind, media in {"image": images, "video": videos, "audio": audios}.items():
+            tag = getattr(plugins, f"{kind.upper()}_PLACEHOLDER")
+            tags = sum(message["content"].count(tag) for message in messages)
+            if tags != len(media):
+                raise TagError.of(kind, tag, tags, len(media)) from error
+        raise

@@ -1,0 +1,56 @@
+"""The media columns of ms-swift's datasets: those that it would discard, tags with no media, and joining."""
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from swift_ext.homes import home
+from trainfeed.rows import frame_lists
+from trainfeed.rows.origins import Catalog, Origins, has_ids
+from trainfeed.rows.row_map import Row
+from trainfeed.rows.unread_columns import UnreadColumn, kinds_in, kinds_in_dataset
+from trainfeed.rows.verdict import TagError
+from trainfeed.runtime.patching import Original, Patches
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+
+def install(patches: Patches, catalog: Catalog, unread: list[UnreadColumn]) -> None:
+    """Each dataset's unread columns of media are added to `unread`."""
+    preprocessor, loader = home("preprocessor").RowPreprocessor, home("dataset_loader").DatasetLoader
+    patches.wrap(preprocessor, "remove_useless_columns", functools.partial(_note_unread, catalog, unread))
+    for name in ("concat_datasets", "interleave_datasets"):
+        patches.wrap(loader, name if hasattr(loader, name) else f"_{name}", _join)  # private in version 3
+
+
+def _join(original: Original, /, datasets: list["Dataset"], *args: object, **kwargs: object) -> "Dataset | None":
+    return original(frame_lists.made_joinable(datasets, "videos"), *args, **kwargs)
+
+
+def _unread(kinds: Mapping[str, str], dataset: str | None = None) -> list[UnreadColumn]:
+    return [
+        UnreadColumn(name, kind, f'Rename it to {kind}s, or set columns: {{"{name}": "{kind}s"}}.', dataset)
+        for name, kind in kinds.items()
+    ]
+
+
+def _note_unread(catalog: Catalog, unread: list[UnreadColumn], original: Original, /, dataset: "Dataset") -> "Dataset":
+    if has_ids(dataset) and len(dataset):
+        if kinds := kinds_in_dataset(dataset, home("preprocessor").RowPreprocessor.standard_keys):
+            unread += _unread(kinds, catalog.place(Origins.read(catalog, dataset).of(0)[0]).file)
+    return original(dataset)
+
+
+def require_media(row: Row) -> None:
+    """ms-swift adds the tags that media lack, but trains a tag that lacks its media as text."""
+    # An answer may speak of a tag, as in HTML.
+    asked = [turn.get("content") or "" for turn in row.get("messages") or () if turn.get("role") != "assistant"]
+    if not all(isinstance(text, str) for text in asked):  # its media are inside the turns
+        return
+    for kind in ("image", "video", "audio"):
+        tag = f"<{kind}>"
+        tags, files = sum(text.count(tag) for text in asked), len(row.get(f"{kind}s") or ())
+        if tags > files:
+            unread = _unread(kinds_in([row], home("preprocessor").RowPreprocessor.standard_keys))
+            raise TagError(". ".join(map(str, [TagError.of(kind, tag, tags, files), *unread])))

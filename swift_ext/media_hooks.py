@@ -1,0 +1,74 @@
+"""Makes ms-swift's templates say which image, frame or audio file they failed on."""
+
+import functools
+import os
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from PIL import Image
+
+from swift_ext import video_hooks
+from swift_ext.homes import home
+from trainfeed.reading import other_media
+from trainfeed.reading.retries import Retries
+from trainfeed.rows import frame_lists
+from trainfeed.runtime.patching import Original, Patches
+
+if TYPE_CHECKING:
+    from swift.template import StdTemplateInputs, Template
+
+_MAX_PATH = 2000  # ms-swift takes anything longer for base64
+
+
+def install(patches: Patches, retries: Retries) -> None:
+    patches.wrap_everywhere(home("vision"), "load_image", functools.partial(_load, retries, "image"))
+    patches.wrap_everywhere(home("vision"), "load_audio", functools.partial(_load, retries, "audio"))
+    patches.wrap(home("template").Template, "_preprocess_inputs", _restore_frame_lists)
+
+    def serve(module: ModuleType) -> None:
+        patches.wrap(module, "fetch_image", functools.partial(_fetch_frame, retries))
+
+    for module in ("qwen_vl_utils.vision_process", "qwen_omni_utils.v2_5.vision_process"):
+        patches.when_imported(module, serve)
+
+
+def _local_path(media: object) -> str | None:
+    """Where ms-swift seeks the file. None for a URL, base64 or bytes."""
+    if not isinstance(media, str) or len(media) > _MAX_PATH or "." not in media[-8:]:
+        return None
+    if "://" in media or media.startswith("data:"):
+        return None
+    place = video_hooks.locate(media)
+    return place if isinstance(place, str) else None
+
+
+def _load(retries: Retries, kind: other_media.Kind, original: Original, /, *args: object, **kwargs: object) -> object:
+    media = args[0] if args else kwargs.get(kind)
+    path = _local_path(media)
+
+    def decoded() -> object:
+        if now := _local_path(media):
+            os.stat(now)  # ms-swift would take the name of a missing file for base64, if it can
+        result = original(*args, **kwargs)
+        if isinstance(result, Image.Image):
+            result.load()  # PIL would put it off until code that knows no names
+        return result
+
+    return other_media.read(retries, kind, media, decoded, path)
+
+
+def _fetch_frame(
+    retries: Retries, original: Original, /, element: dict[str, object], *args: object, **kwargs: object
+) -> object:
+    """A row's images are loaded by now, so a path is a frame's."""
+    fetch = functools.partial(original, element, *args, **kwargs)
+    frame = element.get("image")
+    return other_media.read(retries, "frame", frame, fetch) if isinstance(frame, str) else fetch()
+
+
+def _restore_frame_lists(
+    original: Original, template: "Template", /, inputs: "StdTemplateInputs", *args: object, **kwargs: object
+) -> object:
+    if inputs.videos:
+        inputs.videos = [frame_lists.restored(video) for video in inputs.videos]
+    return original(template, inputs, *args, **kwargs)
