@@ -105,8 +105,13 @@ class Converting:
         """With the types of a sound row, which Arrow could not infer from empty lists."""
         turns = [{"role": "user", "content": str(dict(example))[:_MAX_TEXT]}]
         return {
-            "_prompt": turns, "_response": turns, "_system": "", "_tools": "",
-            "_images": None, "_videos": None, "_audios": None,
+            "_prompt": turns,
+            "_response": turns,
+            "_system": "",
+            "_tools": "",
+            "_images": None,
+            "_videos": None,
+            "_audios": None,
             REMARKS: Remarks(flaw=flaw, crashes=crashes, unread=self.unread),
         }
 

@@ -36,9 +36,8 @@ def _unread(kinds: Mapping[str, str], dataset: str | None = None) -> list[Unread
 
 
 def _note_unread(catalog: Catalog, unread: list[UnreadColumn], original: Original, /, dataset: "Dataset") -> "Dataset":
-    if has_ids(dataset) and len(dataset):
-        if kinds := kinds_in_dataset(dataset, home("preprocessor").RowPreprocessor.standard_keys):
-            unread += _unread(kinds, catalog.place(Origins.read(catalog, dataset).of(0)[0]).file)
+    if has_ids(dataset) and (kinds := kinds_in_dataset(dataset, home("preprocessor").RowPreprocessor.standard_keys)):
+        unread += _unread(kinds, catalog.place(Origins.read(catalog, dataset).of(0)[0]).file)
     return original(dataset)
 
 

@@ -109,8 +109,9 @@ def note_what_is_built(note):
     import transformers
 
     for owner, name in ((transformers.PreTrainedModel, "post_init"), (transformers.Trainer, "__init__")):
+        stock = getattr(owner, name)
 
-        def noting(self, *args, original=getattr(owner, name), name=name, **kwargs):
+        def noting(self, *args, original=stock, name=name, **kwargs):
             note(name)
             return original(self, *args, **kwargs)
 

@@ -1,0 +1,91 @@
+"""Each framework's own loaders of images and audio, with our hooks around them."""
+
+import errno
+import wave
+from importlib.util import find_spec
+
+import pytest
+from PIL import Image
+from support.lab import FRAMEWORKS
+
+from trainfeed import Settings
+from trainfeed.reading.other_media import MediaError
+from trainfeed.rows.verdict import is_a_bad_row, judge
+
+pytestmark = pytest.mark.contract
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def read(name):
+    """Functions from a path to what the framework makes of it, by kind."""
+    if name == "swift":
+        from swift_ext.homes import home
+        from swift_ext.hooks import SwiftSession
+
+        SwiftSession(Settings.load()).open()
+        return {"image": home("vision").load_image, "audio": lambda path: home("vision").load_audio(path, 16000)}
+    from llamafactory.data.mm_plugin import BasePlugin
+
+    from llamafactory_ext.hooks import LlamaFactorySession
+
+    LlamaFactorySession(Settings.load()).open()
+    plugin, limits = BasePlugin("<i>", None, "<a>"), {"image_max_pixels": 9999, "image_min_pixels": 1}
+    return {
+        "image": lambda path: plugin._regularize_images([path], **limits)["images"][0],
+        "audio": lambda path: plugin._regularize_audios([path], sampling_rate=16000)["audios"][0],
+    }
+
+
+def note_of(read, path):
+    with pytest.raises(MediaError) as caught:
+        read(str(path))
+    assert is_a_bad_row(caught.value)
+    return judge(0, "skipped", caught.value)
+
+
+def needs_an_audio_decoder(name):
+    if name == "swift":
+        pytest.importorskip("librosa")
+    elif not find_spec("torchcodec"):
+        pytest.skip("torchaudio decodes with torchcodec")
+    else:
+        try:
+            import torchcodec.decoders  # noqa: F401
+        except (RuntimeError, OSError):
+            pytest.skip("torchcodec needs FFmpeg's libraries")
+
+
+def test_missing_audio_is_a_bad_row_that_names_the_file(read, tmp_path):
+    note = note_of(read["audio"], gone := tmp_path / "gone.wav")
+    assert note.why == f"unreadable audio: Cannot read audio {str(gone)!r}: No such file or directory"
+    assert (note.media, note.fault, note.bad) == (str(gone), "absent", True)
+
+
+def test_sound_audio_is_read_and_corrupt_audio_is_the_files_fault(name, read, tmp_path):
+    needs_an_audio_decoder(name)
+    with wave.open(str(path := tmp_path / "a.wav"), "wb") as sound:
+        sound.setparams((1, 2, 16000, 0, "NONE", ""))
+        sound.writeframes(b"\0\x40" * 800)
+    assert read["audio"](str(path)).tolist() == [0.5] * 800
+    path.write_text("<html>")
+    note = note_of(read["audio"], path)
+    assert (note.reason, note.media, note.fault) == ("unreadable audio", str(path), "file")
+
+
+def test_an_image_waits_out_a_fault_of_the_storage(read, tmp_path, monkeypatch):
+    Image.new("RGB", (8, 6)).save(path := tmp_path / "a.png")
+    faults, stock = [OSError(errno.EIO, "Input/output error")] * 2, Image.open
+
+    def flaky(file):
+        if faults:
+            raise faults.pop()
+        return stock(file)
+
+    monkeypatch.setattr(Image, "open", flaky)
+    assert read["image"](str(path)).size == (8, 6)
+    assert not faults
