@@ -1,6 +1,7 @@
 """Everything that trainfeed changes in LLaMA-Factory."""
 
 import functools
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from llamafactory_ext import av_facade, converting, media_hooks, several_videos
 from llamafactory_ext.dataset_hooks import DatasetHooks
 from trainfeed.feed import loader_size
 from trainfeed.feed.framework import Framework
+from trainfeed.rows.data_files import named_if_unreadable
 from trainfeed.rows.provenance import Provenance
 from trainfeed.rows.samples import Samples
 from trainfeed.rows.unread_columns import UnreadColumn
@@ -22,6 +24,7 @@ from trainfeed.trainer import patch_embedding
 from trainfeed.trainer.attachment import FrameworkSession
 
 if TYPE_CHECKING:
+    from llamafactory.data.parser import DatasetAttr
     from llamafactory.hparams import DataArguments, FinetuningArguments, ModelArguments
 
 NAME = "LLaMA-Factory"
@@ -75,12 +78,14 @@ def switch_on(
         converting.install(session.patches, framework.unread_columns)
     session.datasets = DatasetHooks(session, session.framework.provenance, keeps_books=not own_loop)
     session.datasets.install()
+    data_loader = packages.module("llamafactory.data.loader")
+    session.patches.wrap(data_loader, "_load_single_dataset", functools.partial(_load_by_name, data))
     loader = packages.module("llamafactory.model.loader")
     session.patches.wrap(loader, "patch_model", functools.partial(_mend_patch_embedding, session))
     session.patches.wrap_everywhere(loader, "load_model", session.timing("model_load"))
     if own_loop:
         tell = functools.partial(_tell_of_bad_rows, framework.provenance)
-        session.patches.wrap_everywhere(packages.module("llamafactory.data.loader"), "get_dataset", tell)
+        session.patches.wrap_everywhere(data_loader, "get_dataset", tell)
     else:
         session.attach_to_every_trainer()
     session.announce(f"{NAME} {packages.version_of('llamafactory')}", own_loop)
@@ -90,6 +95,15 @@ def _own_loop(finetuning: "FinetuningArguments") -> str | None:
     if finetuning.stage == "ppo":
         return "PPO"
     return next((text for flag, text in _OWN_LOOPS.items() if getattr(finetuning, flag, False)), None)
+
+
+def _load_by_name(
+    data: "DataArguments", original: Original, /, attr: "DatasetAttr", *args: object, **kwargs: object
+) -> object:
+    """It refuses an extension, or a file with no rows, without saying which dataset it means."""
+    name = os.path.join(data.dataset_dir, attr.dataset_name) if attr.load_from == "file" else attr.dataset_name
+    with named_if_unreadable(name):
+        return original(attr, *args, **kwargs)
 
 
 def _tell_of_bad_rows(provenance: Provenance, original: Original, /, *args: object, **kwargs: object) -> object:

@@ -24,16 +24,11 @@ def test_check_lists_each_faulty_row_and_the_plan(lab, clip, clips):
     run = lab.trainfeed("check", rows, "--json", "--ranks", "2", ok=False, kind="qwen25vl", **LIMITS)
     result = as_json(run)
     assert run.code == 1
-    assert [(row["row"], row["action"] == "damaged") for row in result["rows"]] == [
-        (2, False),
-        (3, False),
-        (4, True),
-        (5, False),
-    ]
-    assert (result["rows_in_files"], result["unusable_rows"]) == (6, 3)
-    assert result["plan"]["steps_per_epoch"] == (
-        3 if lab.is_swift else 2
-    )  # ms-swift keeps a filler in each bad row's place
+    assert [row["row"] for row in result["rows"]] == [2, 3, 4, 5]
+    assert "max_lost_frames" in result["rows"][2]["why"]
+    assert (result["rows_in_files"], result["unusable_rows"]) == (6, 4)
+    # ms-swift keeps a filler in each bad row's place.
+    assert result["plan"]["steps_per_epoch"] == (3 if lab.is_swift else 1)
     assert result["video_seconds"]["max"] == 10
     assert 50 < result["tokens"]["min"] <= result["tokens"]["max"] <= 500
 
@@ -73,7 +68,7 @@ def test_a_malformed_dataset_is_named(lab):
     (file := lab.rows_file(text_rows(2))).write_text('{"messages": [],}\n')
     run = lab.trainfeed("check", file, ok=False)
     assert run.code == 2
-    assert f"Cannot read the dataset {str(file)!r}" in run.log
+    assert f"Cannot read the dataset {str(file)!r}: line 1, column" in run.log
 
 
 def test_training_repeats_nothing_that_prepare_did(lab, clip):

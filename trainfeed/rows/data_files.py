@@ -33,7 +33,10 @@ def named_if_unreadable(name: str) -> Iterator[None]:
         if not isinstance(error, DatasetGenerationError | ValueError) and not os.path.exists(name):
             raise
         cause = error.__cause__ or error
-        flaw = _flaw_in(name) or f"{type(cause).__name__}: {str(cause).strip()}"
+        said = (
+            "it has no rows." if isinstance(cause, StopIteration) else f"{type(cause).__name__}: {str(cause).strip()}"
+        )
+        flaw = _flaw_in(name) or said
         raise DataError(f"Cannot read the dataset {name!r}: {flaw}") from error
 
 
