@@ -66,6 +66,7 @@ def test_missing_audio_is_a_bad_row_that_names_the_file(read, tmp_path):
     assert (note.media, note.fault, note.bad) == (str(gone), "absent", True)
 
 
+@pytest.mark.slow  # librosa compiles its code on first use
 def test_sound_audio_is_read_and_corrupt_audio_is_the_files_fault(name, read, tmp_path):
     needs_an_audio_decoder(name)
     with wave.open(str(path := tmp_path / "a.wav"), "wb") as sound:

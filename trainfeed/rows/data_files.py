@@ -33,10 +33,10 @@ def named_if_unreadable(name: str) -> Iterator[None]:
         if not isinstance(error, DatasetGenerationError | ValueError) and not os.path.exists(name):
             raise
         cause = error.__cause__ or error
-        said = (
-            "it has no rows." if isinstance(cause, StopIteration) else f"{type(cause).__name__}: {str(cause).strip()}"
-        )
-        flaw = _flaw_in(name) or said
+        flaw = _flaw_in(name)
+        if isinstance(cause, StopIteration):  # as a cause, contextlib would take it for its own and raise it again
+            raise DataError(f"Cannot read the dataset {name!r}: {flaw or 'it has no rows.'}") from None
+        flaw = flaw or f"{type(cause).__name__}: {str(cause).strip()}"
         raise DataError(f"Cannot read the dataset {name!r}: {flaw}") from error
 
 
