@@ -74,10 +74,10 @@ def switch_on(
         [name for name in (loader_size.WORKERS, loader_size.PREFETCH) if name not in _names_in(given)],
         {**vars(model), **vars(data), **vars(finetuning)},
     )
-    if finetuning.stage != "pt":  # it reads neither turns nor media
-        converting.install(session.patches, framework.unread_columns)
     session.datasets = DatasetHooks(session, session.framework.provenance, keeps_books=not own_loop)
     session.datasets.install()
+    if finetuning.stage != "pt":  # it reads neither turns nor media
+        converting.install(session.patches, framework.unread_columns)
     data_loader = packages.module("llamafactory.data.loader")
     session.patches.wrap(data_loader, "_load_single_dataset", functools.partial(_load_by_name, data))
     loader = packages.module("llamafactory.model.loader")

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from llamafactory.data.processor import DatasetProcessor
 
 _ENCODE = "_encode_data_example"
+_BARREN_ROWS = 100
 Encoded = tuple[list[int], ...]  # token ids, then labels and whatever else the stage needs
 
 
@@ -154,8 +155,10 @@ class Tokenizing(RowMap):
     def _refuse_a_barren_stream(self, outcome: Outcome, rows: int) -> None:
         """A fault of the config hits every row. The stream would be read to its end for a first sample."""
         self._has_worked |= bool(outcome.samples)
-        if not self._has_worked and len(self._unforeseen) >= rows > 1:
-            raise DataError(f"None of the stream's first {rows:,} rows can be used. The first: {self._unforeseen[0]}")
+        failed = len(self._unforeseen)
+        is_whole_stream = 1 < rows == failed < self.processor.data_args.preprocessing_batch_size
+        if not self._has_worked and (failed >= _BARREN_ROWS or is_whole_stream):
+            raise DataError(f"None of the stream's first {failed:,} rows can be used. The first: {self._unforeseen[0]}")
 
     def _mixed(self, kept: list[Row], batch: Columns) -> list[Row]:
         """KTO pairs each prompt with its neighbour's answer."""
