@@ -31,6 +31,14 @@ def test_a_refused_data_file_is_named_with_its_flaw(tmp_path, name, content, mes
         datasets.load_dataset(builder, data_files=str(file), split="train", cache_dir=str(tmp_path / "cache"))
 
 
+def test_a_data_file_with_its_extension_in_capitals_is_named(lab):
+    file = lab.rows_file(text_rows(2))
+    loud = file.rename(file.with_suffix(".JSONL"))
+    listing = file.with_name("dataset_info.json")
+    listing.write_text(listing.read_text().replace(file.name, loud.name))
+    assert f"{str(loud)!r}: its extension is '.JSONL'" in lab.trainfeed("check", loud, ok=False).log
+
+
 def test_rows_keep_their_numbers_in_a_file_from_windows(lab):
     rows = text_rows(3)
     rows[1]["messages"][1]["role"] = "gpt"

@@ -49,9 +49,12 @@ def _flaw_in(name: str) -> str | None:
         return None
     if not name.lower().endswith((*_TEXT_LINES, ".csv")):
         return None
+    extension = os.path.splitext(name)[1]
+    if not extension.islower():
+        return f"its extension is {extension!r}. Rename it to end in {extension.lower()}."
     try:
         with open(name, encoding="utf-8-sig") as file:
-            return _flaw_in_csv(file) if name.lower().endswith(".csv") else _flaw_in_json(file)
+            return _flaw_in_csv(file) if name.endswith(".csv") else _flaw_in_json(file)
     except UnicodeDecodeError:
         return "it is not UTF-8 text. Save it as UTF-8."
     except OSError as error:
