@@ -16,6 +16,7 @@ from trainfeed.rows.notes import Note
 from trainfeed.rows.row_map import Row
 from trainfeed.rows.samples import Samples
 from trainfeed.rows.unread_columns import UnreadColumn
+from trainfeed.rows.verdict import ends_the_run
 from trainfeed.schedule.layout import Layout
 
 
@@ -40,7 +41,9 @@ class SwiftSamples(Samples):
         return self._rows.encode_func(row, return_length=True) if self._is_lazy else row
 
     def excuse(self, row: int | None, error: Exception) -> Note | None:
-        return note_of(row, "skipped", error) if self._is_lazy and not self._rows.strict else None
+        if not self._is_lazy or self._rows.strict or ends_the_run(error):
+            return None
+        return note_of(row, "skipped", error)
 
 
 @dataclass

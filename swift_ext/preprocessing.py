@@ -28,10 +28,7 @@ if TYPE_CHECKING:
 _MEDIA_ROOT = "ROOT_IMAGE_DIR"
 
 
-def note_of(row: int | None, action: Action, error: Exception) -> Note | None:
-    """None if the error must end the run."""
-    if ends_the_run(error):
-        return None
+def note_of(row: int | None, action: Action, error: Exception) -> Note:
     if isinstance(error, home("template").MaxLengthError):  # raised only under `truncation_strategy: delete`
         return Note(row, action, OVER_LENGTH, str(error))
     if isinstance(error, MediaError) and error.kind == "frame":  # ms-swift seeks those in the working folder alone
@@ -55,15 +52,20 @@ class Preprocessing(RowMap):
         self._limits = sorted(video_variables().items()) if hasattr(preprocessor, "template") else []
 
     def excuse(self, row_id: int | None, error: Exception) -> Note | None:
-        return None if self._strict else note_of(row_id, "dropped", error)
+        return None if self._strict or ends_the_run(error) else note_of(row_id, "dropped", error)
 
     def transform(self, row: Row, row_id: int | None) -> list[Row] | Note:
         preprocessor = self.preprocessor
-        # In strict mode it logs advice to turn that off.
-        with patching.replaced(home("preprocessor").logger, "warning", lambda *_, **__: None):
-            batch = type(preprocessor).batched_preprocess(
-                preprocessor, columns_of([row]), strict=True, ignore_max_length_error=True
-            )
+        try:
+            # In strict mode it logs advice to turn that off.
+            with patching.replaced(home("preprocessor").logger, "warning", lambda *_, **__: None):
+                batch = type(preprocessor).batched_preprocess(
+                    preprocessor, columns_of([row]), strict=True, ignore_max_length_error=True
+                )
+        except AssertionError as error:
+            if str(error) != "messages: []":
+                raise
+            raise ValueError(f"ms-swift finds no turn in its columns, {', '.join(map(repr, row))}") from error
         samples = rows_of(batch)
         if self._checks_tags:
             for sample in samples:

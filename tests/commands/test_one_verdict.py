@@ -120,7 +120,7 @@ def note_what_is_built(note):
 
 def test_too_many_bad_rows_stop_the_run_as_soon_as_it_knows(lab):
     rows = text_rows(4)
-    rows[1]["messages"] = rows[2]["messages"] = None
+    rows[1]["messages"][0]["content"] = rows[2]["messages"][0]["content"] = None
     lab.probe(note_what_is_built)
     run = lab.train(rows, ok=False)
     assert "2 rows cannot be used, and max_bad_rows is 1" in run.log

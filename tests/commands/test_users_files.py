@@ -1,6 +1,7 @@
 """Configs and data files as people save them."""
 
 import json
+import re
 
 import pytest
 from support.data import text_rows, turns
@@ -37,6 +38,15 @@ def test_a_data_file_with_its_extension_in_capitals_is_named(lab):
     listing = file.with_name("dataset_info.json")
     listing.write_text(listing.read_text().replace(file.name, loud.name))
     assert f"{str(loud)!r}: its extension is '.JSONL'" in lab.trainfeed("check", loud, ok=False).log
+
+
+def test_a_table_with_semicolons_is_refused_with_the_columns_found(lab):
+    table = lab.rows_file([{"text": ""}]).with_suffix(".csv")
+    table.write_text("instruction;input;output\nq;;a\nr;;b\n")
+    table.with_name("dataset_info.json").write_text(json.dumps({table.stem: {"file_name": table.name}}))
+    run = lab.trainfeed("check", table, ok=False)
+    assert run.code == 2
+    assert re.search(r"rows\.csv'.*'instruction;input;output'", run.log)
 
 
 def test_rows_keep_their_numbers_in_a_file_from_windows(lab):
