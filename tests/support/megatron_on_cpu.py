@@ -1,7 +1,7 @@
 """Runs Megatron-SWIFT's own arguments, pipeline, loop, callbacks and sampler on a CPU.
 
 mcore-bridge needs CUDA even to be imported, so it is a stand-in, and so is everything that touches the model:
-its set-up, one step, and saving its weights.
+its set-up, one step, an evaluation, and saving and loading its weights.
 """
 
 import importlib.abc
@@ -46,6 +46,9 @@ def main():
             self.args, self.template, self.state = args, template, TrainerState(max_steps=args.train_iters)
             args.is_multimodal = False  # set with the rest of what needs CUDA; only the model's set-up reads it
             self.unwrapped_models = self.wrapped_models = [torch.nn.Identity()]
+            if checkpoint := os.environ.get("RESUME_FROM"):  # the real loading needs the model
+                args.mcore_model, self.state.iteration = checkpoint, int(checkpoint.rpartition("-")[2])
+                self.state.consumed_train_samples = self.state.iteration * args.global_batch_size
             self.config, self.optimizer = MagicMock(num_moe_experts=None), MagicMock(param_groups=[])
             self.data_collator = self._get_data_collator()
             self.callbacks = [Recorder(self), megatron_callbacks_map["default_flow"](self)]
@@ -57,6 +60,13 @@ def main():
                 spy.record(kind="train", step=self.state.iteration + 1, epoch=0, batch=spy.tensors(next(batches)))
             time.sleep(0.01)
             return [], 1.0, True
+
+        def evaluate(self, batches):
+            self.unwrapped_models[0].eval()
+            for _ in range(self.args.eval_iters * self.args.global_batch_size // torch.distributed.get_world_size()):
+                spy.record(kind="eval", step=self.state.iteration, epoch=0, batch=spy.tensors(next(batches)))
+            self.call_event("on_eval_end")
+            return {}
 
         def save_checkpoint(self):
             self.state.last_model_checkpoint = str(Path(self.args.output_dir) / f"checkpoint-{self.state.iteration}")

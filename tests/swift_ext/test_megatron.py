@@ -2,7 +2,7 @@ import importlib.util
 import json
 
 import pytest
-from support.data import barcodes_in, text_rows, video_rows
+from support.data import barcodes_in, text_rows, turns, video_rows
 from support.lab import TESTS
 
 pytestmark = [
@@ -22,7 +22,7 @@ KEPT = (
 )
 
 
-def train(lab, rows, plugin=True, ok=True, **arguments):
+def train(lab, rows, plugin=True, ok=True, env=None, **arguments):
     config = {name: value for name, value in lab.config(rows).items() if name in KEPT}
     config.update(save_strategy="epoch", skip_megatron_init=True, padding_free=False, dataloader_num_workers=0)
     config.update(arguments)
@@ -31,7 +31,7 @@ def train(lab, rows, plugin=True, ok=True, **arguments):
         ["python", TESTS / "support" / "megatron_on_cpu.py", lab.write(config)],
         config["output_dir"],
         2,
-        settings,
+        {**settings, **(env or {})},
         ok=ok,
     )
 
@@ -48,6 +48,8 @@ def test_epoch_saves_do_not_drift_and_lost_rows_are_named(lab):
     assert [step["samples"] for step in run.lines("steps")] == [64] * 46
     assert min(step["compute_s"] for step in run.lines("steps")) > 0
     assert len(run.logged("data_wait_s")) == 46
+    totals = [(line["trained"], line["dropped"], line["rows_in_files"]) for line in run.lines("epochs")]
+    assert totals == [(1000, 3, 1003), (1000, 3, 1003), (944, 59, 1003)]
     assert run.summary["framework"] == "Megatron-SWIFT"
 
 
@@ -73,3 +75,26 @@ def test_a_streams_passes_are_in_the_ledger_though_a_step_spans_them(lab):
     assert run.trained() == dict.fromkeys(range(5), 2)
     assert run.ledger("epoch", "row", "action") == [(1, 6, "dropped"), (2, 6, "dropped")]
     assert [(line["step"], line["trained"], line["dropped"]) for line in run.lines("epochs")] == [(2, 5, 1), (3, 5, 1)]
+
+
+def test_a_resume_keeps_the_totals_and_tells_of_other_data(lab):
+    arguments = {"micro_batch_size": 1, "global_batch_size": 4, "num_train_epochs": 1}
+    arguments.update(save_strategy="steps", save_steps=2)
+    whole = train(lab, rows := text_rows(20), **arguments)
+    resume = {"RESUME_FROM": str(whole.output / "checkpoint-2")}
+    same = train(lab, rows, env=resume, **arguments)
+    assert "Changed since" not in same.log
+    assert "Epoch 1: 20 rows trained, 0 skipped, 0 dropped, of 20 in the files" in same.log
+
+    rows[7] = {"messages": turns("edited", 7)}
+    other = train(lab, rows, env=resume, **arguments)
+    assert "Changed since the checkpoint: the dataset's rows or their order" in other.log
+    assert "Epoch 1, since the resume: 12 rows trained" in other.log
+
+
+def test_a_bad_row_in_evaluation_gets_a_filler_and_is_named(lab, clip):
+    held = lab.rows_file(video_rows(clip, lab.folder / "gone.mp4", clip, clip), "held")
+    arguments = {"micro_batch_size": 1, "global_batch_size": 2, "num_train_epochs": 1, "val_dataset": str(held)}
+    run = train(lab, video_rows(clip, clip), **arguments)
+    assert run.trained("eval") == {0: 1, 2: 1, 3: 1}
+    assert run.ledger("file", "row", "action", "evaluation") == [(str(held), 2, "skipped", True)]

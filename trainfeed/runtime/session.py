@@ -110,6 +110,11 @@ class Session:
         """A collective, the first time: from then on `world` can talk."""
         if not self._has_joined:
             self.world, self._has_joined = World.join(timeout_s), True
+            if self.world.no_gloo:
+                console.say(
+                    f"The ranks cannot reach each other over gloo ({self.world.no_gloo}), so bookkeeping waits for the "
+                    "device. Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes."
+                )
         return self.world
 
     def decoder_threads(self) -> int:

@@ -1,9 +1,11 @@
 """Who this process is among the ranks, and all talk between them. With one process, that costs nothing."""
 
+import functools
+import operator
 import os
 import socket
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, TypeVar
 
@@ -27,6 +29,7 @@ class World:
     local_size: int = 1  # the ranks on this machine
     # A gloo group of our own, so that bookkeeping never waits for the device. None until the ranks have joined.
     group: "torch.distributed.ProcessGroup | None" = field(default=None, compare=False, repr=False)
+    no_gloo: str | None = None  # why the default group has to serve in its place
 
     @classmethod
     def of_launcher(cls) -> "World":
@@ -46,21 +49,17 @@ class World:
             return cls(local_size=cls.of_launcher().local_size)
         rank, size = dist.get_rank(), dist.get_world_size()
         try:
-            group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s))
-        except RuntimeError as error:
-            raise TrainfeedError(
-                f"The ranks cannot reach each other over gloo ({error}). Set GLOO_SOCKET_IFNAME to the network "
-                "interface that joins the nodes, as you would NCCL_SOCKET_IFNAME."
-            ) from error
-        # Some launchers, such as Ray, do not say how many ranks share a machine.
-        hosts = cls(rank, size, group=group).joined([socket.gethostname()])
-        launcher = cls.of_launcher()
+            world = cls(rank, size, group=dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s)))
+        except RuntimeError as error:  # gloo picks its interface by the host's name, which may not lead to the others
+            world = cls(rank, size, group=dist.group.WORLD, no_gloo=str(error))
         if "LOCAL_WORLD_SIZE" in os.environ:
-            return cls(rank, size, launcher.local_rank, launcher.local_size, group)
-        return cls(rank, size, hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank]), group)
+            launcher = cls.of_launcher()
+            return replace(world, local_rank=launcher.local_rank, local_size=launcher.local_size)
+        hosts = world.joined([socket.gethostname()])  # some launchers, such as Ray, do not say who shares a machine
+        return replace(world, local_rank=hosts[:rank].count(hosts[rank]), local_size=hosts.count(hosts[rank]))
 
     def leave(self) -> None:
-        if self.group is not None:
+        if self.group is not None and not self.no_gloo:
             import torch.distributed as dist
 
             if dist.is_initialized() and self.group in dist.distributed_c10d._world.pg_map:
@@ -78,6 +77,8 @@ class World:
         """Each number's value on every rank: one list for each number."""
         if self.size == 1:
             return [[value] for value in own]
+        if self.no_gloo:  # the default group may take no tensor from the host
+            return [list(column) for column in zip(*self.joined([own]), strict=True)]
         import torch
 
         sent = torch.tensor(own, dtype=torch.float64, device="cpu")
@@ -87,6 +88,8 @@ class World:
         return columns
 
     def summed(self, own: "NDArray[np.int32]") -> "NDArray[np.int32]":
+        if self.no_gloo:
+            return functools.reduce(operator.add, self.joined([own]))
         total = own.copy()
         if self.size > 1:
             import torch
@@ -106,8 +109,9 @@ class World:
 
     def joined_on_first(self, own: list[T]) -> list[T]:
         """Every rank's items on rank 0, and none elsewhere."""
-        if self.size == 1:
-            return own
+        if self.size == 1 or self.no_gloo:  # not every backend has gather
+            everything = self.joined(own)
+            return everything if self.is_first else []
         import torch.distributed as dist
 
         parts: list[list[T]] = [[] for _ in range(self.size)]
