@@ -29,7 +29,9 @@ def main():
             """Return the seconds until the last step ended."""
             config = tiny_config(framework, "text", model, rows, folder / output)
             config.update(per_device_train_batch_size=BATCH, max_steps=steps, logging_steps=100, **arguments)
-            config.update({"default_system": "s"} if framework == "llamafactory" else {"system": "s", "lazy_tokenize": True})
+            config.update(
+                {"default_system": "s"} if framework == "llamafactory" else {"system": "s", "lazy_tokenize": True}
+            )
             started = time.time()
             train(framework, config, {}, PLUGIN, {})
             last = json.loads((folder / output / "trainfeed" / "steps.jsonl").read_text().splitlines()[-1])
@@ -44,7 +46,9 @@ def main():
                 checkpoint = folder / f"to_{row}" / f"checkpoint-{row // BATCH}"
                 seconds[row].append(run(f"from_{row}_{turn}", row // BATCH + 1, resume_from_checkpoint=str(checkpoint)))
     early, late = (statistics.median(seconds[row]) for row in POINTS)
-    print(f"{framework}: {early:.1f} s from row {POINTS[0]:,}, {late:.1f} s from row {POINTS[1]:,}: {late / early:.2f}x")
+    print(
+        f"{framework}: {early:.1f} s from row {POINTS[0]:,}, {late:.1f} s from row {POINTS[1]:,}: {late / early:.2f}x"
+    )
 
 
 if __name__ == "__main__":

@@ -71,7 +71,12 @@ def lose_the_first_video_in_epoch_two(note):
                     os.remove(name)
 
     train = transformers.Trainer.train
-    transformers.Trainer.train = lambda trainer, **kwargs: trainer.add_callback(Remove()) or train(trainer, **kwargs)
+
+    def with_callback(trainer, *args, **kwargs):
+        trainer.add_callback(Remove())
+        return train(trainer, *args, **kwargs)
+
+    transformers.Trainer.train = with_callback
 
 
 def test_the_stand_in_s_video_goes_bad_in_mid_run(lab, short):
@@ -106,14 +111,15 @@ def test_ranks_that_deal_from_different_orders_stop_the_run(tmp_path):
 def test_one_word_for_each_thing_and_the_totals_add_up(lab, short, clips):
     rows = video_rows(*[short] * 9, clips / "truncated_faststart.mp4")
     rows += [{"messages": [{"role": "robot", "content": "?"}] * 2, "videos": []}] * 3
-    arguments = {"per_device_train_batch_size": 3, "per_device_eval_batch_size": 1, "dataloader_drop_last": True}
-    settings = {"max_bad_rows": 3, "max_lost_frames": 1}
-    run = lab.train(rows, settings, lf={"val_size": 2, "seed": 1}, swift={"split_dataset_ratio": 0.2}, **arguments)
+    arguments = {"per_device_train_batch_size": 3, "dataloader_drop_last": True, "eval_strategy": "epoch"}
+    arguments.update(per_device_eval_batch_size=1, lf={"val_size": 0.3}, swift={"split_dataset_ratio": 0.3})
+    run = lab.train(rows, {"max_bad_rows": 3, "max_lost_frames": 1}, **arguments)
 
     assert "3 dropped: invalid" in run.log
-    assert "2 dropped: held out for evaluation" in run.log
+    assert f"{len(run.trained('eval'))} dropped: held out for evaluation" in run.log
     assert "Epoch 1: 6 rows trained, 0 skipped, 7 dropped, of 13 in the files" in run.log
-    assert " removed: " not in run.log and "Skipped" not in run.log
+    assert " removed: " not in run.log
+    assert "Skipped" not in run.log
     lines = [line for line in run.lines("rows") if not line.get("evaluation")]
     dropped = [line["row"] - 1 + n for line in lines if line["action"] == "dropped" for n in range(line.get("rows", 1))]
     assert sorted([*dropped, *run.trained()]) == list(range(13))

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support.data import text_rows, video_rows
+from support.data import barcodes_in, numbers_in, text_rows, video_rows
 from support.run import Run, json_lines
 
 import trainfeed
@@ -169,12 +169,12 @@ def test_two_runs_of_a_framework_in_one_process_share_nothing(lab, clip):
         "        del os.environ[name]\n"
         f"    shutil.copy({str(clip)!r}, 'late.mp4')\n"
     )
-    lab.run(["python", script], env={"FPS_MAX_FRAMES": "4"})
+    run = lab.run(["python", script], env={"FPS_MAX_FRAMES": "4"})
     first, second, stock = (Run(lab.folder, Path(config["output_dir"]), 0, "") for config in configs)
     assert (first.ledger("row"), second.ledger("row")) == ([(2,)], [])
     assert (len(first.checkpoints), len(second.checkpoints)) == (1, 0)
-    assert {read["fast_share"] for read in first.lines("videos")} == {1}
-    assert max(read["fast_share"] for read in second.lines("videos")) < 1
+    frames = [barcodes_in(batch)[0] for batch in run.batches() if numbers_in(batch["labels"]) == [0]]
+    assert [part[:3] for part in frames] == [[0, 100, 150], [0, 83, 166], [0, 83, 166]]  # key frames, then exact ones
     assert second.summary["plan"]["rows_in_files"] == 2
     assert not (stock.output / "trainfeed").exists()
 

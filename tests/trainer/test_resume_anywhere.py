@@ -50,7 +50,9 @@ def test_other_ranks_with_the_same_global_batch_and_with_another(lab, first, sec
 
     other = start(lab, second[0], 5, 1, whole, 3)
     assert_each_row_once_an_epoch(steps_of(whole, last=3), steps_of(other))
-    assert other.logged("learning_rate")[0] == whole.logged("learning_rate")[3]
+    before, after = whole.logged("learning_rate"), other.logged("learning_rate")
+    assert before[2] > after[0] > before[5]  # ms-swift logs the next step's, and LLaMA-Factory this step's
+    assert after == sorted(after, reverse=True) and after[-1] < before[-4]
     assert other.checkpoints == list(steps_of(other)) == other.summary["plan"]["saves"]
     assert [line["step"] for line in other.lines("steps")] == list(range(1, other.checkpoints[-1] + 1))
     assert other.lines("steps")[-1]["epoch"] == 2
@@ -158,4 +160,5 @@ def test_rows_that_are_packed_anew_are_not_lost_and_repeats_are_named(lab):
     repeated = Counter(row - 1 for row, action in rest.ledger("row", "action") if action == "repeated")
     before = Counter(np.concatenate(list(steps_of(whole, last=4).values())).tolist())
     assert repeated
+    assert "Epoch 1: 29 rows trained" in rest.log
     assert before + rest.trained() == ONCE + repeated

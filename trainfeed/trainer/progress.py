@@ -88,12 +88,15 @@ class Progress:
             0, "The checkpoint was made without trainfeed, so changes to the batch or the data cannot be seen."
         )
 
-    def _start_at(self, step: int, epoch: int, steps_done: int, added_steps: int | None = 0) -> None:
-        """With None for `added_steps`, the run ends as many steps later as its numbers are ahead."""
+    def _start_at(self, step: int, epoch: int, steps_done: int, trained_again: int | None) -> None:
+        """The run ends as many steps later as its numbers are ahead, less those that `ignore_data_skip` has spent.
+
+        With None for those, it ends where the trainer would end it.
+        """
         offset = 0
         if self.plan.steps_per_epoch:
             offset = step - epoch * self.plan.steps_per_epoch - steps_done
-        added = offset if added_steps is None else added_steps
+        added = 0 if trained_again is None else offset - trained_again
         self.plan = dataclasses.replace(self.plan, resumed_step=step, step_offset=offset, added_steps=added)
         self._feed.resume_at = epoch, steps_done * self.plan.accumulation // self.parts
 
@@ -102,7 +105,7 @@ class Progress:
         plan, feed = self.plan, self._feed
         epoch, steps_done = divmod(step, plan.steps_per_epoch or plan.scheduled_steps)
         steps_done = 0 if self.restarts_epoch else steps_done
-        self._start_at(step, epoch, steps_done)
+        self._start_at(step, epoch, steps_done, None)
         lines = []
         if plan.batches and saved_epoch is not None and not self.restarts_epoch:
             now = epoch + steps_done * plan.accumulation / plan.batches
@@ -161,7 +164,12 @@ class Progress:
 
         keeps_steps = keeps_batch and old["steps_per_epoch"] == self.plan.steps_per_epoch
         steps_done = start.samples // self.plan.step_samples
-        self._start_at(step, start.epoch, steps_done, old.get("added_steps", 0) if keeps_steps else None)
+        trained_again = 0
+        if keeps_steps:
+            trained_again = old.get("step_offset", 0) - old.get("added_steps", 0)
+            if self.restarts_epoch and start.epoch == epoch:
+                trained_again += position // then.accumulation
+        self._start_at(step, start.epoch, steps_done, trained_again)
         old_curve = Curve(old["steps_per_epoch"], then.step_samples / (old["samples"] - old["dropped"]))
         self.curve = Curve(**state["curve"]) if "curve" in state else old_curve
         if not keeps_steps:
