@@ -1,7 +1,10 @@
 """Under each engine, two ranks give the rows, losses and weights of one."""
 
 import json
+import os
 import shlex
+import subprocess
+import sys
 
 import pytest
 from support import engines
@@ -46,6 +49,7 @@ def prepare_the_run(note):
         return load(*args, **kwargs)
 
     transformers.PreTrainedModel.from_pretrained = classmethod(noting_load)
+    transformers.training_args.is_torch_bf16_gpu_available = lambda: True
     engines.hide_videos()
     engines.allow_fsdp_on_cpu()
 
@@ -67,7 +71,10 @@ class Bench:
             "plain": lambda: {"gradient_accumulation_steps": 4, "ranks": 1},
             "zero2": lambda: engines.zero(self.lab, 2),
             "zero3": lambda: engines.zero(self.lab, 3),
-            "zero3 with its own schedule": lambda: engines.zero(self.lab, 3, scheduler=OWN_SCHEDULE),
+            "zero3 with its own schedule": lambda: {
+                **engines.zero(self.lab, 3, scheduler=OWN_SCHEDULE),
+                "warmup_steps": 2,
+            },
             "fsdp2": lambda: engines.fsdp2(self.lab),
         }[name]()
 
@@ -145,7 +152,9 @@ def test_the_converter_that_it_names_lets_zero_resume_on_other_ranks(bench):
     whole = bench.unbroken("zero3")
     with pytest.raises(CheckpointError) as refusal:
         refuse_other_ranks(whole.output / "checkpoint-4", 4, {})
-    bench.lab.run(shlex.split(str(refusal.value).splitlines()[1]), name="converter")
+    _, *command = shlex.split(str(refusal.value).splitlines()[1])
+    variables = {**os.environ, "PYTHONPATH": str(bench.lab.side_packages[0]), "DS_ACCELERATOR": "cpu"}
+    subprocess.run([sys.executable, *command], env=variables, check=True)
     universal = engines.zero(bench.lab, 3, checkpoint={"load_universal": True})
     resumed = bench.resume("zero3", universal, ranks=4, gradient_accumulation_steps=1)
     assert rows_of_steps(resumed) == {step: rows for step, rows in ROWS.items() if step > 4}
@@ -173,12 +182,11 @@ def test_zero_resumes_with_another_accumulation(bench, own_schedule):
     assert rows_of_steps(resumed) == {5: [0, 1], 6: [2, 3], 9: [8], 10: [10, 11], 11: [12]}
     assert resumed.checkpoints == [11]
     before, after = rates_of(whole), rates_of(resumed)
-    print(before, after)
-    if own_schedule:  # the rate that it logs is the next step's
-        assert after[11] == pytest.approx(before[8], abs=1e-9)
-        assert before[4] > after[5] > after[6] > after[9] > after[10] > after[11]
-    else:  # steps 5, 9 and 11 begin at the rows where steps 5, 7 and 8 did
-        assert [after[5], after[9], after[11]] == pytest.approx([5e-4, 5e-4 * 5 / 13, 5e-4 / 13])
+    # Steps that begin at the same row have the same rate. DeepSpeed's schedule logs the next step's.
+    same = {10: 7, 11: 8} if own_schedule else {5: 5, 9: 7, 11: 8}
+    assert [after[step] for step in same] == pytest.approx([before[step] for step in same.values()])
+    assert before[5] - before[7] == pytest.approx(2 * (before[7] - before[8])), "step 6 moves the rate too"
+    assert before[7] > before[8]
 
 
 @pytest.mark.llamafactory

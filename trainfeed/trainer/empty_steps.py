@@ -33,6 +33,9 @@ class EmptySteps:
             return
         accelerator, patches = self._trainer.accelerator, self._for_one_step
         patches.replace(accelerator, "clip_grad_norm_", _do_nothing)  # fp16's scaler has nothing to unscale
+        for name in ("_clip_grad_norm", "_get_grad_norm"):  # transformers 5.19 remembers the first gradients it sees
+            if hasattr(self._trainer, name):
+                patches.replace(self._trainer, name, _do_nothing)
         patches.replace(self._trainer.optimizer, "step", _do_nothing)
         # This would still tell of the step before, and an overflow there would hold the schedule back twice.
         patches.replace(type(accelerator), "optimizer_step_was_skipped", False)
