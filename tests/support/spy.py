@@ -26,7 +26,8 @@ def record(**event):
 
 def tensors(inputs):
     items = inputs.items() if hasattr(inputs, "items") else ()
-    return {name: value.numpy() for name, value in items if torch.is_tensor(value)}
+    found = {name: value for name, value in items if torch.is_tensor(value)}
+    return {name: (value.float() if value.dtype == torch.bfloat16 else value).numpy() for name, value in found.items()}
 
 
 class _Collator:
