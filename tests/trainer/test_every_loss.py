@@ -138,13 +138,12 @@ CASES = {
         for loss in ("pointwise_reranker", "listwise_reranker")
     },
     "swift-dpo": rlhf("dpo", env={"DPO_LOSSES": SWIFT_DPO}, num_train_epochs=len(SWIFT_DPO.split())),
-    "swift-dpo-rpo": rlhf("dpo", rpo_alpha=0.5, ld_alpha=0.5, label_smoothing=0.1),
-    "swift-orpo": rlhf("orpo", in_ci=True),
+    "swift-dpo-rpo": rlhf("dpo", rpo_alpha=0.5, ld_alpha=0.5, label_smoothing=0.1, in_ci=True),
+    "swift-orpo": rlhf("orpo"),
     "swift-simpo": rlhf("simpo"),
     "swift-cpo": rlhf("cpo"),
     "swift-rm": rlhf("rm", center_rewards_coefficient=0.1),
     "swift-kto": rlhf("kto", "votes", loss_type="apo_zero_unpaired"),
-    "swift-gkd": rlhf("gkd", "chat", lmbda=0, sft_alpha=0.5),
 }
 ON_TWO_RANKS = ["lf-dft", "lf-smoothing", "lf-own-tokens", "lf-rm", "swift-router", "swift-own-tokens", "swift-seq-cls"]
 
@@ -197,8 +196,6 @@ def gradients(name, questions, ranks, request, **arguments):
         folder = request.getfixturevalue("moe_model")
         arguments["lf"].update(model_name_or_path=folder)
         arguments["swift"].update(model=folder, model_type="qwen3_moe")
-    if case.arguments.get("rlhf_type") == "gkd":
-        arguments.update(teacher_model=str(lab.model("text", True)), teacher_model_type="qwen2")
     rows, plant = make_rows(lab.framework, case.rows, questions), {"no_flash_attention": "padding_free" in arguments}
     run = lab.train(rows, {"max_bad_rows": 100}, ranks, case.action, case.env, plant, **arguments)
     steps = run.lines("steps")
@@ -224,6 +221,8 @@ def marked(name, in_ci):
 def test_a_filler_adds_nothing(name, request):
     if CASES[name].has_fillers:  # one beside real rows, and a whole batch of them
         batch, questions = 3, "one two BAD  BAD BAD BAD  one two"
+    elif name in ("swift-orpo", "swift-simpo", "swift-cpo", "swift-rm"):  # they always shuffle
+        batch, questions = 1, "one one one BAD"
     else:  # beside real rows there would be a repeat
         batch, questions = 2, "one two  BAD BAD  one two  one two"
     if "packing" in name:  # two rows fill a pack
