@@ -43,7 +43,6 @@ def _convert(converter: Callable[[Row], Row], row: Row) -> Row:
 class DatasetHooks:
     def __init__(self, session: ReadingSession, provenance: Provenance, keeps_books: bool) -> None:
         self.provenance = provenance
-        self.lists_all_errors = False
         self.keeps_books = keeps_books  # whether a ledger will follow, and with it the limit on bad rows
         self._session = session
         self._loader = packages.module("llamafactory.data.loader")
@@ -100,11 +99,7 @@ class DatasetHooks:
             data_args, stage, template, tokenizer, processor, do_generate=generates
         )
         session, outbox = self._session, self.provenance.outbox
-        row_map = (
-            Pretraining(session, outbox, stock)
-            if stage == "pt"
-            else Tokenizing(session, outbox, stock, self.lists_all_errors)
-        )
+        row_map = Pretraining(session, outbox, stock) if stage == "pt" else Tokenizing(session, outbox, stock)
         seen: list[Row] = []
         stand_in = SimpleNamespace(preprocess_dataset=row_map, print_data_example=seen.append)
 

@@ -45,9 +45,7 @@ class _FirstToken(int):
 
 
 class Tokenizing(RowMap):
-    def __init__(
-        self, session: ReadingSession, outbox: Outbox, processor: "DatasetProcessor", lists_all_errors: bool = False
-    ) -> None:
+    def __init__(self, session: ReadingSession, outbox: Outbox, processor: "DatasetProcessor") -> None:
         super().__init__(session, outbox)
         self.processor = processor
         self.media_root = processor.data_args.media_dir or ""

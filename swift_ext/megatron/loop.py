@@ -137,6 +137,8 @@ class MegatronRun:
     def _about(self) -> facts.About:
         args, account = self._trainer.args, self._lifecycle.account
         lines = account.describe(self.plan.samples) if account else []
+        if self._builder:
+            lines += self._builder.samples.describe_media(self._builder.origins)
         lines += self.plan.describe()
         if not self._masks and not args.streaming:
             lines.append("in this stage ms-swift still swaps a row that fails for another")

@@ -139,6 +139,8 @@ def test_a_column_of_paths_that_nothing_reads_is_named(lab):
     assert re.search(
         r"no row has video, images or audio\nNothing reads the column 'video_path' of '.*rows.jsonl'", plan
     )
+    trained = "\n".join(lab.train(rows, kind="qwen25vl").summary["plan"]["text"])
+    assert "no row has video, images or audio\nNothing reads the column 'video_path'" in trained
 
 
 @pytest.mark.llamafactory

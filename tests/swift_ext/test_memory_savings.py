@@ -26,7 +26,7 @@ def test_a_filler_does_not_undo_use_logits_to_keep(lab):
     few, every = (lab.train(rows, use_logits_to_keep=keep, **arguments) for keep in (True, False))
 
     for batch in few.batches():
-        assert sorted(map(numbers_in, batch["labels"])) == [[], [0], [2]]
+        assert sorted(map(numbers_in, batch["labels"])) == [[0], [2]]
     answer = int((few.batches()[0]["labels"] != -100).sum(axis=1).max())
     assert few.notes == [answer + 1] * 2
     assert min(every.notes) > 100

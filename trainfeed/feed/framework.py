@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from torch.utils.data import DataLoader, Dataset
 
 from trainfeed.feed.dealing import Dealing, accelerate_dealing
+from trainfeed.rows.origins import Origins
 from trainfeed.rows.provenance import Provenance
 from trainfeed.rows.samples import Samples
 
@@ -27,6 +28,11 @@ class Framework:
 
     def samples(self, dataset: Dataset) -> Samples:
         return Samples(dataset)
+
+    def describe_media(self, origins: Origins, dataset: Dataset) -> list[str]:
+        """For the plan. A script's own collator may read any column, so nothing can be said of those."""
+        samples = self.samples(dataset)
+        return samples.describe_media(origins) if samples.has_media or self.options else []
 
     def dealing(self, loader: DataLoader) -> Dealing | None:
         """How the loader shares rows among ranks, or None if we cannot tell."""

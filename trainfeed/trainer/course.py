@@ -72,6 +72,7 @@ class Course:
         self.progress.parts = parts
         self.progress.splits_rows = bool(account and account.pieces)
         lifecycle.track(self.progress, None if dealt is None else dealt.builder, account)
+        self._media_lines = [] if dealt is None else framework.describe_media(dealt.builder.origins, source)
         self._unset = framework.unset if settings.tune_loader else ()
 
     @property
@@ -111,7 +112,9 @@ class Course:
         if not isinstance(feed, DealtFeed) or account is None:
             return self.plan.describe()
         size = len(feed.builder.samples.dataset)
-        lines = account.describe(size) + self.plan.describe(padding_repeats=self.loss_kind != "tokens")
+        lines = (
+            account.describe(size) + self._media_lines + self.plan.describe(padding_repeats=self.loss_kind != "tokens")
+        )
         if self.copies > 1:
             lines.append(f"{self.copies} processes share each rank's batches (sequence or tensor parallelism)")
         if self.loss_kind == "groups":
