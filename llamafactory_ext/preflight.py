@@ -4,11 +4,10 @@ import sys
 from pathlib import Path
 
 from llamafactory_ext import tokenized_path
-from llamafactory_ext.hooks import LlamaFactorySession
+from llamafactory_ext.hooks import NAME, LlamaFactorySession
 from llamafactory_ext.key import KEY, add_key, settings_from
 from llamafactory_ext.media_hooks import with_frame_lists
-from trainfeed.commands.job import Job, trainer_plan
-from trainfeed.errors import TrainfeedError
+from trainfeed.commands.job import Job, require_known_extension, trainer_plan
 from trainfeed.rows.row_map import Row
 from trainfeed.runtime import machine, packages, patching
 from trainfeed.schedule.plan import Plan
@@ -20,11 +19,7 @@ _NEEDS_A_GPU_OR_A_MODEL = (
 
 
 def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Job:
-    if path.suffix not in (".yaml", ".yml", ".json"):
-        raise TrainfeedError(
-            f"LLaMA-Factory does not take {str(path)!r} for a config, because its extension is {path.suffix!r}. "
-            "Rename it to end in .yaml or .yml, in lower case."
-        )
+    require_known_extension(path, NAME)
     parser = packages.module("llamafactory.hparams.parser")
     add_key(parser)
     with patching.replaced(sys, "argv", ["train", str(path), *overrides]):

@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 
 from swift_ext.homes import home
-from swift_ext.hooks import SwiftSession
+from swift_ext.hooks import NAME, SwiftSession
 from swift_ext.megatron.steps import MegatronPlan
 from swift_ext.register import PLUGIN
-from trainfeed.commands.job import Config, Described, Job, read_config, trainer_plan
+from trainfeed.commands.job import Config, Described, Job, read_config, require_known_extension, trainer_plan
 from trainfeed.runtime import machine, packages, patching
 from trainfeed.settings import parse_boolean
 
@@ -31,6 +31,8 @@ def _as_arguments(config: Config, folder: str) -> list[str]:
 
 
 def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Job:
+    if hasattr(packages.module("swift.cli.main"), "parse_yaml_args"):  # version 3's --config takes any name
+        require_known_extension(path, NAME)
     given = read_config(path)
     kind = home("rlhf").SwiftRLHF if given.get("rlhf_type") in _PAIRED else home("sft").SwiftSft
     is_megatron = bool({"micro_batch_size", "global_batch_size"} & set(given))

@@ -2,11 +2,12 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 from support.data import text_rows, turns
 
-from trainfeed import DataError, SettingsError, cli
+from trainfeed import DataError, SettingsError
 from trainfeed.rows.data_files import named_if_unreadable
 
 ROW = b'{"text": "a"}'
@@ -70,14 +71,10 @@ def test_numbers_in_quotes_are_named(tmp_path):
         hparams.get_train_args({**config, "cutoff_len": "512", "learning_rate": "0.001", "run_name": "7"})
 
 
-@pytest.mark.contract
-def test_an_extension_that_llamafactory_refuses_is_named(tmp_path, capsys, monkeypatch):
-    pytest.importorskip("llamafactory")
-    for name in ("CUDA_VISIBLE_DEVICES", "LLAMAFACTORY_VERBOSITY", "LOG_LEVEL"):  # the command sets them
-        monkeypatch.setenv(name, "" if name.startswith("CUDA") else "ERROR")
-    (config := tmp_path / "run.YAML").write_text("model_name_or_path: m")
-    assert cli.main(["check", str(config)]) == 2
-    assert "run.YAML' for a config, because its extension is '.YAML'" in capsys.readouterr().err
+def test_a_config_with_its_extension_in_capitals_is_named(lab):
+    config = Path(lab.write(lab.config(text_rows(2))))
+    run = lab.run(["trainfeed", "check", config.rename(lab.folder / "run.YAML")], ok=False)
+    assert "run.YAML' for a config, because its extension is '.YAML'" in run.log
 
 
 @pytest.mark.contract

@@ -70,6 +70,15 @@ def read_config(path: Path) -> Config:
     return config
 
 
+def require_known_extension(path: Path, framework: str) -> None:
+    """The framework would take the file's name for a flag."""
+    if path.suffix not in (".yaml", ".yml", ".json"):
+        raise TrainfeedError(
+            f"{framework} does not take {str(path)!r} for a config, because its extension is {path.suffix!r}. "
+            "Rename it to end in .yaml or .yml, in lower case."
+        )
+
+
 def framework_of(path: Path) -> Literal["llamafactory", "swift"]:
     config = read_config(path)
     if "model_name_or_path" in config:

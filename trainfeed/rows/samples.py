@@ -90,6 +90,8 @@ class Samples:
             if (order := getattr(self.base, "_indices", None)) is not None:
                 is_filled = is_filled.take(order.column(0))
             counts.append(f"{count(pc.sum(is_filled).as_py() or 0, noun)} with {_MEDIA[name]}")
+        if not counts and not self._unread_columns:
+            return []
         summary = ", ".join(counts) or f"no {noun} has video, images or audio"
         return [summary, *map(str, dict.fromkeys(self._unread_columns))]
 
