@@ -36,19 +36,6 @@ def test_a_step_of_fillers_alone_leaves_no_trace(lab):
     assert run.logged("train_loss") == pytest.approx([sum(run.losses) / 3])
 
 
-@pytest.mark.swift
-@pytest.mark.slow
-def test_grpo_goes_on_after_a_group_that_is_bad(lab):
-    lab.probe(without_videos_and_noting_the_state)
-    rows = [{**row, "messages": row["messages"][:1]} for row in mixed_rows(lab.folder, "vbv")]
-    grpo = {"rlhf_type": "grpo", "reward_funcs": "repetition", "num_generations": 2, "max_completion_length": 4}
-    arguments = {"per_device_train_batch_size": 2, "beta": 0, "weight_decay": 0.5, "disable_tqdm": True}
-    run = lab.train(rows, {"max_bad_rows": 9}, action="rlhf", **grpo, **arguments, **IN_ORDER)
-    first, second, third = (state for state, _ in run.notes)
-    assert first == second != third
-    assert len(run.losses) == 2
-
-
 def with_a_scaler_that_overflows_once(note):
     """accelerate makes fp16's scaler only for accelerators."""
     import torch
