@@ -8,7 +8,7 @@ from trainfeed.errors import DataError, HookError, ScheduleError, SettingsError,
 
 if TYPE_CHECKING:
     from trainfeed.settings import Settings
-    from trainfeed.trainer.attachment import attach
+    from trainfeed.trainer.attachment import attach, detach
     from trainfeed.video.api import Clip, VideoInfo, probe_video, read_video
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "VideoError",
     "VideoInfo",
     "attach",
+    "detach",
     "probe_video",
     "read_video",
 ]
@@ -30,6 +31,7 @@ __all__ = [
 _HOMES = {
     "Settings": "settings",
     "attach": "trainer.attachment",
+    "detach": "trainer.attachment",
     **dict.fromkeys(("Clip", "VideoInfo", "probe_video", "read_video"), "video.api"),
 }
 

@@ -62,12 +62,12 @@ def test_detaching_leaves_the_trainer_and_the_libraries_as_they_were(new_trainer
     trainer = new_trainer("run")
     own = copy.copy(vars(trainer)), list(trainer.callback_handler.callbacks)
     before, threads = foreign_state(), set(threading.enumerate())
-    attachment = trainfeed.attach(trainer, drop_last=True, linear_patch_embedding=True)
+    trainfeed.attach(trainer, drop_last=True, linear_patch_embedding=True)
     scratch = Path(Session.current().heartbeat.folder)
     assert changes(before, foreign_state()) and scratch.exists()
     assert type(trainer.model.patch) is not torch.nn.Conv3d
     trainer.train()
-    attachment.detach()
+    trainfeed.detach(trainer)
 
     assert not changes(before, foreign_state())
     assert not [name for name in vars(trainer).keys() - own[0].keys() if hasattr(type(trainer), name) or "feed" in name]
@@ -194,9 +194,8 @@ def attach_and_detach_inside_the_run(note):
         other = transformers.Trainer(
             torch.nn.Linear(1, 1), transformers.TrainingArguments("other", use_cpu=True, report_to="none")
         )
-        attachment = trainfeed.attach(other)
-        if attachment:
-            attachment.detach()
+        trainfeed.attach(other)
+        trainfeed.detach(other)
         note("attached")
 
     transformers.Trainer.create_accelerator_and_postprocess = once_built

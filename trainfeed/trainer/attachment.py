@@ -30,7 +30,7 @@ class _AttachSession(ReadingSession):
     """At most one is open: that of the trainer which was last attached or used."""
 
 
-def attach(trainer: Trainer, **settings: object) -> "Attachment":
+def attach(trainer: Trainer, **settings: object) -> None:
     """Give a trainer the plan, the ledger, epoch saves, timing and the report, and switch the video reader on.
 
     Args:
@@ -38,9 +38,6 @@ def attach(trainer: Trainer, **settings: object) -> "Attachment":
             settings.
         **settings: Those of `Settings`, by name. They win over any TRAINFEED_<NAME> variables. `tune_loader` applies
             only if it is passed.
-
-    Returns:
-        An object whose `detach()` undoes all this, and nothing else. It need not be kept.
 
     Raises:
         TypeError: `trainer` is not a `transformers.Trainer`.
@@ -55,11 +52,20 @@ def attach(trainer: Trainer, **settings: object) -> "Attachment":
     # Here the default of 0 workers cannot be told from a choice, and a user's collator may not survive a fork.
     asked = "tune_loader" in loaded.given and not trainer.args.dataloader_num_workers
     framework = Framework(unset=(loader_size.WORKERS, loader_size.PREFETCH) if asked else ())
-    if earlier := vars(trainer).get(_KEY):
-        earlier.detach()
+    detach(trainer)
     session = _open_own_session(loaded)
     session.announce(type(trainer).__name__)
-    return Attachment(trainer, session, _framework_of(trainer) or framework)
+    Attachment(trainer, session, _framework_of(trainer) or framework)
+
+
+def detach(trainer: Trainer) -> None:
+    """Undo `attach`, and nothing else: a framework's run that has trainfeed on keeps it.
+
+    Args:
+        trainer: One that was given to `attach`. Any other is left alone.
+    """
+    if attachment := vars(trainer).get(_KEY):
+        attachment.detach()
 
 
 def _open_own_session(settings: Settings) -> Session:
@@ -105,7 +111,7 @@ def _framework_of(trainer: Trainer) -> Framework | None:
 
 
 class Attachment:
-    """trainfeed on one trainer."""
+    """trainfeed on one trainer, which keeps it alive."""
 
     def __init__(self, trainer: Trainer, session: Session, framework: Framework) -> None:
         self._trainer, self._session, self._framework = trainer, session, framework
