@@ -17,7 +17,9 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.parametrize("with_demo", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_wheel_works_and_uninstalls_cleanly(framework, tmp_path, with_demo):
     def run(*command):
-        done = subprocess.run(command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": ""}, capture_output=True, text=True)
+        done = subprocess.run(
+            command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": ""}, capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
