@@ -11,6 +11,7 @@ from trainfeed.errors import VideoError
 from trainfeed.reading.known_folders import KnownFolders
 from trainfeed.runtime import console
 from trainfeed.video.faults import fault_of
+from trainfeed.video.stored import Stored
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ class Retries:
         name: str,
         work: Callable[[], T],
         *,
-        place: Callable[[], str | bytes] | None = None,
+        place: Callable[[], str | bytes | Stored] | None = None,
         deadline: float | None = None,
     ) -> T:
         """Call `work` until it returns, backing off while its fault is one that passes. It is never interrupted.
@@ -104,7 +105,9 @@ class Retries:
         return TimeoutError(errno.ETIMEDOUT, text, name)
 
 
-def _local_path(place: str | bytes) -> str | None:
+def _local_path(place: str | bytes | Stored) -> str | None:
+    if isinstance(place, Stored):
+        return place.holder
     if isinstance(place, bytes) or len(place) > _MAX_PATH or "\0" in place:
         return None
     path = place.removeprefix("file://")

@@ -9,6 +9,7 @@ from trainfeed.errors import SettingsError
 from trainfeed.video.convert import Pixels
 from trainfeed.video.index import Index
 from trainfeed.video.source import Source
+from trainfeed.video.stored import Stored
 from trainfeed.video.track import Track
 
 _MODULES = {"torchcodec": "torchcodec.decoders", "decord": "decord.video_reader"}
@@ -30,7 +31,7 @@ def suits(backend: str, track: Track, index: Index) -> bool:
     """Whether the file is local, whole and plain: MP4 or Matroska, upright, closed GOPs, no hidden frame."""
     packets, stream = index.packets, track.stream
     # Only PyAV reads through a file of ours, which notices a cut connection.
-    if track.source.is_url or index.lost_frames:
+    if track.source.is_url or isinstance(track.source.data, Stored) or index.lost_frames:
         return False
     if packets is None or len(packets.shown) != len(packets.pts) or index.picture.is_turned:
         return False

@@ -17,10 +17,10 @@ from av.container import InputContainer
 from trainfeed.errors import Fault, VideoError
 from trainfeed.video.faults import fault_of, memory_is_ample
 from trainfeed.video.remote import Remote
+from trainfeed.video.stored import Identity, Stored
 from trainfeed.video.watched_file import WatchedFile
 
-SourceLike = str | os.PathLike[str] | bytes | BinaryIO
-Identity = tuple[str, int, int, int]  # path, size, and the times of the last write and change in nanoseconds
+SourceLike = str | os.PathLike[str] | bytes | BinaryIO | Stored
 T = TypeVar("T")
 
 _GRACE_S = 0.5  # lets the work notice its own deadline and clean up
@@ -35,7 +35,7 @@ class Source:
         self.timeout = timeout
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._failure: Exception | None = None  # the first read or seek that failed
-        self.data: str | bytes = b""  # an absolute path, a URL, or the video itself
+        self.data: str | bytes | Stored = b""  # a text is an absolute path or a URL; bytes are the video itself
         self._remote: Remote | None = None
         # True for playlists and for other protocols than HTTP. We then see none of the reads that fail.
         self.fetched_by_ffmpeg = False
@@ -43,7 +43,7 @@ class Source:
         self.name = name or ("<file>" if own_name is None else str(own_name))
         with self._named_errors():
             self.point_at(source)
-        if not name and own_name is None:
+        if not name and own_name is None and isinstance(self.data, bytes):
             self.name = f"<{len(self.data)} bytes>"
 
     def renewed(self) -> "Source":
@@ -65,6 +65,8 @@ class Source:
                 # Not normalized: after a symbolic link, only the file system knows where `..` leads.
                 text = os.path.join(os.getcwd(), text)
             self.data = text
+        elif isinstance(source, Stored):
+            self.data = source
         elif isinstance(source, bytes | bytearray | memoryview) or hasattr(source, "read"):
             self.data = _all_bytes(source)
         else:
@@ -76,6 +78,8 @@ class Source:
 
     def identity(self) -> Identity | None:
         """Changes whenever the file does; None when that cannot be told."""
+        if isinstance(self.data, Stored):
+            return self.data.identity()
         if isinstance(self.data, bytes) or self.is_url or not os.path.isfile(self.data):
             return None
         status = os.stat(self.data)
@@ -91,11 +95,14 @@ class Source:
 
     def handle(self) -> str | io.BytesIO:
         """What to give a library that opens the video itself."""
+        assert not isinstance(self.data, Stored), "only PyAV reads through a file of ours"
         return io.BytesIO(self.data) if isinstance(self.data, bytes) else self.data
 
     def _open_file(self) -> WatchedFile:
         if isinstance(self.data, bytes):
             return WatchedFile(io.BytesIO(self.data), "<none>", self._note_failure)
+        if isinstance(self.data, Stored):
+            return WatchedFile(self.data.open(), self.data.name, self._note_failure)
         if self._remote is not None:
             return WatchedFile(self._remote.open(), self.data, self._note_failure)
         if "\0" in self.data:

@@ -1,0 +1,34 @@
+"""A file or folder that is not a plain path: a member of an archive, an object in a store, bytes in a table."""
+
+import errno
+import io
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+# A name that tells it from every other file, its size in bytes, and two numbers that change when it does.
+# Of a plain file: its path, its size, and the times of the last write and change in nanoseconds.
+Identity = tuple[str, int, int, int]
+BinaryFile = io.RawIOBase | io.BufferedIOBase
+
+
+class Stored(ABC):
+    """Cheap to make, and holds nothing open. Its methods raise OSError, whose errno `faults.fault_of` judges."""
+
+    name: str  # for messages, so without secrets. It ends as the file's own name does: FFmpeg reads the extension
+    holder: str | None = None  # the plain file that it lies in, if there is one
+
+    @abstractmethod
+    def open(self) -> BinaryFile:
+        """A new seekable file at position 0, which the caller closes."""
+
+    @abstractmethod
+    def identity(self) -> Identity | None:
+        """Changes whenever the content does; None when that cannot be told. It is part of every cache key."""
+
+    def is_folder(self) -> bool:
+        return False
+
+    def files(self) -> Sequence["Stored"]:
+        """The files directly in a folder, in any order."""
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
