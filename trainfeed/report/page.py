@@ -4,10 +4,9 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-import jinja2
-
+from trainfeed.report import templates
 from trainfeed.report.records import Summary
-from trainfeed.runtime import console, json_files
+from trainfeed.runtime import json_files
 
 PAGE = "report.html"
 _RESOURCES = {
@@ -58,20 +57,10 @@ def _lines(summary: Summary) -> list[_LineChart]:
 
 
 def render(summary: Summary) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("trainfeed.report", ""),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        undefined=jinja2.ChainableUndefined,
-    )
-    environment.filters.update(
-        seconds=console.seconds, plain=console.plain, percent="{:.0%}".format, commas="{:,}".format
-    )
     walls = [step["data_wait_s"] + step["compute_s"] + step["other_s"] for step in summary["series"]["steps"]]
     # The first step pays for workers and kernels, and would flatten the others.
     top = _axis_top(max(walls[1:] or walls, default=0))
-    return environment.get_template("report.html.j2").render(run=summary, top=top, lines=_lines(summary))
+    return templates.render("report/report.html.j2", run=summary, top=top, lines=_lines(summary))
 
 
 def write(folder: Path, summary: Summary) -> None:

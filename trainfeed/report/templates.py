@@ -1,0 +1,28 @@
+"""Renders trainfeed's pages. Each extends base.html.j2, which has the styles and lets in no script and no network."""
+
+import functools
+
+import jinja2
+
+from trainfeed.runtime import console
+
+
+@functools.cache  # it keeps the compiled templates, which cost more than a page does
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("trainfeed", ""),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+        undefined=jinja2.ChainableUndefined,
+    )
+    environment.filters.update(
+        seconds=console.seconds, plain=console.plain, percent="{:.0%}".format, commas="{:,}".format
+    )
+    return environment
+
+
+def render(template: str, /, **values: object) -> str:
+    """`template` is a path inside the package, such as "report/report.html.j2". Every value is escaped."""
+    return _environment().get_template(template).render(**values)
