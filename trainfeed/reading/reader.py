@@ -18,13 +18,14 @@ from trainfeed.reading.stamps import BadFileError
 from trainfeed.runtime.session import Session
 from trainfeed.settings import VideoSettings
 from trainfeed.video.convert import Pixels, Size
+from trainfeed.video.frame_folder import DEFAULT_FPS
 from trainfeed.video.frame_plan import cheapest_nearby, decoding_cost
 from trainfeed.video.index import Index, Ints
+from trainfeed.video.naming import Locate
 from trainfeed.video.opened import DamagedVideoError, Video, forget_indexes
 from trainfeed.video.source import SourceLike
 from trainfeed.video.track import StreamChoice
 
-Locate = Callable[[str], SourceLike]
 T = TypeVar("T")
 
 # Raise when a change to the reader alters counts, times or pixels: it is part of every cache key.
@@ -49,10 +50,11 @@ class Reader:
         self.locate = locate
         self.cache = FrameCache(settings.cache_dir, settings.cache_gb * 1e9) if settings.cache_dir else None
 
-    def open(self, source: SourceLike, stream: StreamChoice = "best") -> "RunVideo":
+    def open(self, source: SourceLike, stream: StreamChoice = "best", default_fps: float = DEFAULT_FPS) -> "RunVideo":
+        """`default_fps` is the rate that the framework assumes of frames that come without one."""
         if isinstance(source, str) and (failure := recording.current().failures.get(source)):
             raise failure
-        return RunVideo(self, source, stream)
+        return RunVideo(self, source, stream, default_fps)
 
 
 @dataclass(frozen=True)
@@ -67,14 +69,15 @@ class _OtherVideo(Exception):
 
 
 class RunVideo(Video):
-    def __init__(self, reader: Reader, source: SourceLike, stream: StreamChoice) -> None:
+    def __init__(self, reader: Reader, source: SourceLike, stream: StreamChoice, default_fps: float) -> None:
         started = time.perf_counter()
         self._settings, self._cache = reader.settings, reader.cache
-        self._retries, self._locate = reader.retries, reader.locate
+        self._retries = reader.retries
         self._text = source if isinstance(source, str) else None
         name = None if self._text is None else display_name(self._text)
         reader.session.heartbeat.at_video(name)
-        super().__init__(source, reader.settings.timeout, reader.session.decoder_threads(), stream, name)
+        threads, locate = reader.session.decoder_threads(), None if self._text is None else reader.locate
+        super().__init__(source, reader.settings.timeout, threads, stream, name, locate, default_fps)
         self._open_s = time.perf_counter() - started
         record = recording.current()
         record.durations[self.source.name] = float(self.index.duration)
@@ -127,11 +130,6 @@ class RunVideo(Video):
         if lost:
             recording.current().damaged[self.source.name] = lost
 
-    def _find_index(self) -> Index:
-        if self._locate is not None and self._text is not None:
-            self.source.point_at(self._locate(self._text))
-        return super()._find_index()
-
     def _index_key(self) -> str:
         return key_of("index", READER_VERSION, cache_entries.INDEX_VERSION, self.identity, self._choice)
 
@@ -153,7 +151,8 @@ class RunVideo(Video):
         """The pixels, or None while the recording's purpose needs only their shape."""
         index, record = self.index, recording.current()
         size = size or index.picture.size
-        key, shape = self._frames_key(frames, size), (len(frames), *size, 3)
+        content = None if record.purpose == "count" else self._content(frames)
+        key, shape = self._frames_key(content, frames, size), (len(frames), *size, 3)
         if key and record.shared is not None and key in record.shared:
             return record.shared[key]
         height, width = index.picture.size
@@ -169,7 +168,7 @@ class RunVideo(Video):
             pixels = self._cached(key, shape)
             read.cache_hit = pixels is not None
             if pixels is None:
-                pixels = self._decode_and_store(key, frames, size, read)
+                pixels = self._decode_and_store(key, content, frames, size, read)
             read.resize_s = self.resize_s
             read.decode_s = max(time.perf_counter() - started - self.resize_s, 0.0)
             if key and record.shared is not None:
@@ -177,11 +176,21 @@ class RunVideo(Video):
         record.reads.append(read)
         return pixels if record.purpose == "train" else None
 
-    def _frames_key(self, frames: Ints, size: Size) -> str | None:
-        if self.identity is None:
+    def _content(self, frames: Ints) -> object:
+        """What tells the files behind these frames from all others, or None."""
+        if self.folder is None:
+            return self.identity
+        return self._patiently(lambda: self._guarded(lambda: self._content_now(frames)))
+
+    def _content_now(self, frames: Ints) -> object:
+        return self.source.identity() if self.folder is None else self.folder.identities(frames + self.part.first)
+
+    def _frames_key(self, content: object, frames: Ints, size: Size) -> str | None:
+        if content is None:
             return None
         shape = frames.tolist(), size, self._settings.backend, self._settings.cache_format
-        return key_of("frames", READER_VERSION, self.identity, self._choice, *shape)
+        span = () if self.part.is_whole else (self.part.first, self._whole)
+        return key_of("frames", READER_VERSION, content, self._choice, *shape, *span)
 
     def _about(self, meta: object, shape: Shape) -> RawFrames:
         return cache_entries.about_frames(meta, self._settings.cache_format, shape, self._whole)
@@ -209,10 +218,9 @@ class RunVideo(Video):
         self._judge_losses(found.lost_frames)
         return found.pixels
 
-    def _decode_and_store(self, key: str | None, frames: Ints, size: Size, read: Read) -> Pixels:
+    def _decode_and_store(self, key: str | None, content: object, frames: Ints, size: Size, read: Read) -> Pixels:
         if (packets := self.index.packets) is not None:
             read.fast_share = decoding_cost(packets, cheapest_nearby(packets, frames)) / decoding_cost(packets, frames)
-        identity = self.identity
         try:
             decoded = self._patiently(lambda: self._decoded(frames, size), before_retry=self._index_afresh)
         except _OtherVideo:
@@ -223,7 +231,7 @@ class RunVideo(Video):
             return pixels
         meta, payload = cache_entries.from_frames(pixels, form, decoded.lost_frames)
         with contextlib.suppress(OSError):
-            if self.source.identity() == identity:
+            if self._content_now(frames) == content:
                 self._cache.put(key, meta, payload)
         if form == "raw":
             return pixels
@@ -232,10 +240,11 @@ class RunVideo(Video):
 
     def _index_afresh(self) -> None:
         """The file may have been replaced meanwhile. All frames then come from the new one, if its index fits."""
-        promised, index = self.index, self._guarded(self._find_index)
-        if index.picture.size != promised.picture.size or not np.array_equal(index.timestamps, promised.timestamps):
+        promised, part = self.part, self._guarded(self._find_part)
+        is_same_size = part.index.picture.size == promised.index.picture.size
+        if not is_same_size or not np.array_equal(part.times_in_whole, promised.times_in_whole):
             raise _OtherVideo
-        self.index = index
+        self.part = part
 
     def _doubt_the_cached_index(self) -> None:
         """Where the file and its index disagree, the file is blamed only once the index is known to be its own."""
@@ -250,19 +259,19 @@ class RunVideo(Video):
         return sorted((codec.height, codec.width)) == sorted(self.index.picture.size)
 
     def _decoded(self, frames: Ints, size: Size) -> _Decoded:
-        if self._cache is not None and not self._guarded(self._has_the_indexed_size):
+        if self._cache is not None and self.folder is None and not self._guarded(self._has_the_indexed_size):
             self._doubt_the_cached_index()
         try:
             return _Decoded(*self.read(frames, size, self._settings.backend))
         except DamagedVideoError:
             self._doubt_the_cached_index()
-        promised = self.index
+        promised, whole = self.part, self._whole
         try:
             # Tokens were counted from the promised index, so each lost frame becomes the nearest readable one.
             self.reindex()
-            times = self.index.timestamps
-            nearest = np.searchsorted((times[:-1] + times[1:]) / 2, promised.timestamps[frames])
-            lost_frames = max(len(promised) + promised.lost_frames - len(times), self.index.lost_frames)
-            return _Decoded(*self.read(nearest, size, "pyav"), min(lost_frames, len(promised) + promised.lost_frames))
+            times = self.part.times_in_whole
+            nearest = np.searchsorted((times[:-1] + times[1:]) / 2, promised.times_in_whole[frames])
+            lost_frames = max(whole - len(times), self.index.lost_frames)
+            return _Decoded(*self.read(nearest, size, "pyav"), min(lost_frames, whole))
         finally:
-            self.index = promised
+            self.part = promised

@@ -47,7 +47,7 @@ class Clip:
         indices: Each frame's position among those that a player shows, from 0. With `sampling="fast"` these are the
             frames that were read, which can differ from those asked for.
         timestamps: When each frame is shown, in seconds from the video's first.
-        backend: The library that decoded them: "pyav", "torchcodec" or "decord".
+        backend: The library that decoded them: "pyav", "torchcodec", "decord", or for a folder "pillow".
     """
 
     data: Pixels
@@ -60,7 +60,8 @@ def probe_video(source: SourceLike, *, timeout: float | None = 120) -> VideoInfo
     """Count and time a video's frames. Of most files it decodes only the first.
 
     Args:
-        source: A path, a URL, the video's bytes, or a binary file, which is read whole and left open.
+        source: A path, a URL, the video's bytes, or a binary file, which is read whole and left open. A folder of
+            frames and a fragment are taken as in `read_video`.
         timeout: Seconds that the call may take, or None for no limit.
 
     Raises:
@@ -90,7 +91,9 @@ def read_video(
     A damaged video gives the frames that can be decoded, and a warning on the "trainfeed" logger.
 
     Args:
-        source: A path, a URL, the video's bytes, or a binary file, which is read whole and left open.
+        source: A path, a URL, the video's bytes, or a binary file, which is read whole and left open. With `#t=2,6`
+            after a name, the video is seconds 2 up to 6, whose frames and times count from 0. A folder is the pictures
+            in it, in numeric order, at the rate in `#fps=3` or else at 2 a second.
         indices: Positions among the frames that a player shows, from 0. Any order, and repeats, are fine.
         num_frames: How many frames to spread evenly. If the video has fewer, some are repeated.
         size: (height, width) in pixels to resize to, bicubic with antialiasing. By default that of the first frame,
@@ -103,8 +106,9 @@ def read_video(
         timeout: Seconds that the call may take, or None for no limit.
 
     Raises:
-        VideoError: The source is absent or unreadable or was not read in time, an index is out of range, or the
-            frames would take over 32 GiB. Its `fault` says whether trying again can help.
+        VideoError: The source is absent or unreadable or was not read in time, its fragment is malformed, the
+            span or an index is out of range, or the frames would take over 32 GiB. Its `fault` says whether trying
+            again can help.
         SettingsError: `backend` is not installed.
         ValueError: An argument is invalid, or both `indices` and `num_frames` are given.
         TypeError: `source` is of another type.

@@ -2,8 +2,10 @@
 
 import logging
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from fractions import Fraction
 from typing import TypeVar
 
 import av
@@ -11,7 +13,7 @@ import numpy as np
 
 from trainfeed.errors import VideoError
 from trainfeed.runtime import machine
-from trainfeed.video import backends, mp4
+from trainfeed.video import backends, fragments, frame_folder, mp4
 from trainfeed.video.convert import Converter, Pixels, Size, resize
 from trainfeed.video.decode import (
     Sink,
@@ -21,10 +23,13 @@ from trainfeed.video.decode import (
     decode_runs,
     split_threads,
 )
+from trainfeed.video.frame_folder import DEFAULT_FPS, FrameFolder
 from trainfeed.video.frame_plan import cheapest_nearby, plan_runs
 from trainfeed.video.index import Index, Ints, index_by_decoding, index_from_packets, scan_packets
 from trainfeed.video.lost_frames import count_lost
+from trainfeed.video.naming import Locate, point_at_file
 from trainfeed.video.options import Backend, Sampling
+from trainfeed.video.segments import Part, cut
 from trainfeed.video.source import Identity, Source, SourceLike
 from trainfeed.video.track import StreamChoice, Track
 
@@ -52,11 +57,14 @@ class Video:
     """Indexes a video on creation, and then reads its frames. Use as a context manager.
 
     Args:
-        source: A path, a URL, bytes or a binary file.
+        source: A path, a URL, bytes or a binary file. A path may name a folder of frames, and a name may end in a
+            fragment. Frames and times then count from the start of its span.
         timeout: Seconds from now for the index and every read together, or None for no limit.
         threads: How many threads decode, or None for this process's share of the cores.
         stream: Which of several video streams to take: the one that FFmpeg finds "best", or the "first".
         name: What messages call the video. By default its path or URL.
+        locate: Turns a name, without its fragment, into what it names. It runs under the timeout.
+        default_fps: The rate of a folder whose name gives none.
 
     Raises:
         VideoError: It cannot be indexed.
@@ -69,9 +77,14 @@ class Video:
         threads: int | None,
         stream: StreamChoice,
         name: str | None = None,
+        locate: Locate | None = None,
+        default_fps: float = DEFAULT_FPS,
     ) -> None:
         self.source = Source(source, timeout, name)
-        self.identity: Identity | None = None
+        self.identity: Identity | None = None  # of the file; a folder has none
+        self.folder: FrameFolder | None = None
+        self.fragment = fragments.Fragment()
+        self._given, self._locate, self._default_fps = source, locate, default_fps
         self.resize_s = 0.0  # seconds spent on colours and resizing, by the thread that spent most
         self._threads = threads or machine.own_decoder_threads()
         self._choice = stream
@@ -85,7 +98,11 @@ class Video:
             raise
 
     def _load_index(self) -> None:
-        self.index: Index = self._guarded(self._find_index)
+        self.part: Part = self._guarded(self._find_part)
+
+    @property
+    def index(self) -> Index:
+        return self.part.index
 
     def start_over(self) -> None:
         """Drop what is open, and with it any read that failed. The deadline stays."""
@@ -127,6 +144,28 @@ class Video:
         self._track = Track(self.source, self._choice, threads)
         return self._track
 
+    def _find_part(self) -> Part:
+        text = point_at_file(self.source, self._given, self._locate)
+        self.identity, self.folder = None, FrameFolder.at(self.source)
+        if self.folder is not None:
+            with self._as_bad_request():
+                self.fragment = fragments.parse(text)
+                fps = self.fragment.fps or Fraction(str(self._default_fps))
+                return self.folder.part(self.source, fps, self.fragment.span)
+        whole = self._find_index()  # first: where there is no such file, what followed its # may be no fragment
+        with self._as_bad_request():
+            self.fragment = fragments.parse(text)
+            if self.fragment.fps is not None:
+                raise ValueError("#fps= gives the rate of a folder of frames, and this is a file (take it off)")
+            return cut(whole, self.fragment.span)
+
+    @contextmanager
+    def _as_bad_request(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise self.source.error(str(error)) from None
+
     def _find_index(self) -> Index:
         self.identity = self.source.identity()
         index = _indexes.get((self.identity, self._choice))
@@ -167,7 +206,9 @@ class Video:
 
     def reindex(self) -> None:
         """After a DamagedVideoError, replace the index with what decoding shows."""
-        self.index = self._guarded(self._index_by_decoding)
+        whole = self._guarded(self._index_by_decoding)
+        with self._as_bad_request():
+            self.part = cut(whole, self.fragment.span)
 
     def choose(self, frames: Sequence[int] | Ints, sampling: Sampling) -> Ints:
         """The frames to read in place of `frames`. Raises VideoError if one is out of range."""
@@ -192,11 +233,14 @@ class Video:
                 "for one read (ask for fewer or smaller frames)"
             )
         pixels = np.empty((len(frames), height, width, 3), np.uint8)
-        slots: dict[int, list[int]] = {}  # where in `pixels` each frame goes
-        for slot, frame in enumerate(frames.tolist()):
+        slots: dict[int, list[int]] = {}  # where in `pixels` each frame of the whole video goes
+        for slot, frame in enumerate((frames + self.part.first).tolist()):
             slots.setdefault(frame, []).append(slot)
 
         def work() -> str:
+            if self.folder is not None:
+                self.folder.read(self.source, slots, size, pixels, self._threads)
+                return frame_folder.BACKEND
             if backend not in ("auto", "pyav") and self._read_with(backend, slots, size, pixels):
                 return backend
             self._read_with_pyav(slots, size, pixels)
@@ -205,10 +249,10 @@ class Video:
         return pixels, self._guarded(work)
 
     def _read_with(self, backend: str, slots: dict[int, list[int]], size: Size, pixels: Pixels) -> bool:
-        track, frames = self._open(), sorted(slots)
-        if not backends.suits(backend, track, self.index):
+        track, whole, frames = self._open(), self.part.whole, sorted(slots)
+        if not backends.suits(backend, track, whole):
             return False
-        decoded = backends.decode(backend, self.source, track.stream.index, self.index, frames, self._threads)
+        decoded = backends.decode(backend, self.source, track.stream.index, whole, frames, self._threads)
         if decoded is None:
             return False
         started = time.perf_counter()
@@ -244,14 +288,14 @@ class Video:
         self.resize_s += max(spent, default=0.0)
 
     def _decode(self, wanted: set[int], new_sink: Callable[[], Sink]) -> None:
-        packets = self.index.packets
+        packets = self.part.whole.packets
         if packets is not None:
             try:
                 decode_runs(self._open(), packets, plan_runs(packets, np.array(list(wanted))), self._threads, new_sink)
                 return
             except UnexpectedFrames:
                 logger.debug("Seeking in %r gave unexpected frames; decoding it in order.", self.source.name)
-        healthy = packets is None and not self.index.lost_frames
+        healthy = packets is None and not self.part.whole.lost_frames
         try:
             decode_in_order(self._from_start(self._threads if healthy else 1), packets, wanted, new_sink())
         except UnexpectedFrames:

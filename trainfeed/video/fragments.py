@@ -1,0 +1,91 @@
+"""The `#t=START,END` and `#fps=RATE` that may end a video's name. Times are written as in W3C Media Fragments."""
+
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from urllib.parse import unquote
+
+_NUMBER = r"(?:\d{1,9}(?:\.\d{0,20})?|\.\d{1,20})(?:e-\d\d?)?"  # the exponent is how Python prints a tiny float
+_CLOCK = re.compile(r"(?:(\d{1,5}):)?([0-5]?\d):([0-5]\d(?:\.\d{0,20})?)")
+_RATE = re.compile(rf"({_NUMBER})(?:/([1-9]\d{{0,8}}))?")
+_SLOWEST, _FASTEST = Fraction(1, 100_000), 100_000
+_MEANT_AS_OURS = re.compile(r"(?:.*&)?\s*(?:t|fps)\s*=.*|t?:?[\d.:]+[,-][\d.:]*", re.IGNORECASE)
+_ANY_KEY = re.compile(r"[a-z_]+=[^/]*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Span:
+    """Seconds from a video's first frame: from `start` up to, and without, `end`."""
+
+    start: Fraction
+    end: Fraction | None  # None: to the video's end
+
+
+@dataclass(frozen=True)
+class Fragment:
+    span: Span | None = None
+    fps: Fraction | None = None
+
+
+def split(name: str) -> tuple[str, str]:
+    """The name without its fragment, and the fragment without its `#`, which is empty if there is none.
+
+    What was merely meant as a fragment counts too, so that `parse` can say what is wrong with it.
+    """
+    base, found, text = name.rpartition("#")
+    # A web address may carry fragments that are none of our business.
+    if found and (_MEANT_AS_OURS.fullmatch(text) or (_ANY_KEY.fullmatch(text) and not is_web(name))):
+        return base, text
+    return name, ""
+
+
+def is_web(name: str) -> bool:
+    """Whether a `#` in it can never be part of a file's name."""
+    return name[:64].lstrip().lower().startswith(("http://", "https://", "data:"))
+
+
+def parse(text: str) -> Fragment:
+    """Raises ValueError, which says what is wrong and how to write it."""
+    values: dict[str, str] = {}
+    try:
+        for pair in text.split("&") if text else ():
+            key, _, value = (unquote(part).strip() for part in pair.partition("="))
+            if key not in ("t", "fps"):
+                raise ValueError(f"{key!r} is neither t nor fps")
+            if key in values:
+                raise ValueError(f"it gives {key} twice")
+            values[key] = value
+        return Fragment(
+            _span(values["t"]) if "t" in values else None, _rate(values["fps"]) if "fps" in values else None
+        )
+    except ValueError as error:
+        raise ValueError(
+            f"its fragment {'#' + text!r} is malformed: {error} "
+            "(write it as #t=2,6.5 or #t=1:02:03, or #t=,6 or, for a folder of frames, #fps=3 or #fps=3&t=2,6)"
+        ) from None
+
+
+def _span(value: str) -> Span:
+    start, _, end = (part.strip() for part in value.removeprefix("npt:").partition(","))
+    if not start and not end:
+        raise ValueError("it gives neither a start nor an end")
+    span = Span(_seconds(start or "0"), _seconds(end) if end else None)
+    if span.end is not None and span.end <= span.start:
+        raise ValueError("its end is not after its start")
+    return span
+
+
+def _seconds(text: str) -> Fraction:
+    if re.fullmatch(_NUMBER, text):
+        return Fraction(text)
+    if clock := _CLOCK.fullmatch(text):
+        return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + Fraction(clock[3])
+    raise ValueError(f"{text!r} is not a time of 0 or more, in seconds, mm:ss or hh:mm:ss")
+
+
+def _rate(text: str) -> Fraction:
+    found = _RATE.fullmatch(text)
+    rate = Fraction(found[1]) / int(found[2] or 1) if found else Fraction(0)
+    if not _SLOWEST <= rate <= _FASTEST:
+        raise ValueError(f"{text!r} is not a rate from {float(_SLOWEST):.5f} to {_FASTEST:,} frames a second")
+    return rate
