@@ -33,6 +33,7 @@ _OWN_LOOPS = {"use_mca": "the Megatron backend", "use_hyper_parallel": "hyper-pa
 
 @dataclass
 class LlamaFactory(Framework):
+    knows_collator = True
     unread_columns: list[UnreadColumn] = field(default_factory=list)
 
     def samples(self, dataset: Dataset) -> Samples:

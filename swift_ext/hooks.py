@@ -51,6 +51,8 @@ def switch_on(settings: Settings, args: "SftArguments") -> None:
         own_loop = "Megatron-SWIFT before version 4"
     if own_loop:
         settings.refuse(TRAINER_SETTINGS, f"{own_loop} has a training loop of its own")
+    if is_megatron:
+        settings.refuse(["light_batches"], f"{MEGATRON} hands its batches to the model itself")
 
     session = SwiftSession(settings).open()
     unset = [name for name in (loader_size.WORKERS, loader_size.PREFETCH) if getattr(args, name, 0) is None]

@@ -48,6 +48,7 @@ class SwiftSamples(Samples):
 
 @dataclass
 class SwiftFramework(Framework):
+    knows_collator = True
     unread_columns: list[UnreadColumn] = field(default_factory=list)
 
     def samples(self, dataset: Dataset) -> Samples:

@@ -58,6 +58,7 @@ class Settings:
         given: The names of the settings that the user set.
         max_lost_frames: The share of a video's frames, from 0 to 1, that may be lost before its row is bad.
         save_on_signal: Whether SIGTERM and SIGUSR1 make all ranks finish the step, save and stop.
+        light_batches: Whether Qwen-VL pixels travel as uint8, and become floats on the device.
     """
 
     video_backend: Backend | Literal["stock"] = "auto"
@@ -78,6 +79,7 @@ class Settings:
     _: KW_ONLY  # so that the released ones keep their positions
     max_lost_frames: float = 0.1
     save_on_signal: bool = False
+    light_batches: bool = True
 
     @classmethod
     def load(cls, values: Mapping[str, Any] | None = None, environ: Mapping[str, str] | None = None) -> "Settings":
@@ -102,7 +104,8 @@ class Settings:
         settings = cls(**parsed, given=frozenset(parsed))
         if settings.video_backend == "stock":
             settings.refuse(
-                ("video_sampling", "video_cache_dir", "max_lost_frames"), "video_backend: stock leaves the reader alone"
+                ("video_sampling", "video_cache_dir", "max_lost_frames", "light_batches"),
+                "video_backend: stock leaves the reader alone",
             )
         return settings
 
@@ -129,9 +132,18 @@ _OFF = {
     "video_backend": "stock",
     "video_sampling": "exact",
     **dict.fromkeys(("keep_packing_tail", "tune_loader", "timing", "save_on_signal"), False),
+    "light_batches": False,
 }
 VIDEO_SETTINGS = ("video_backend", "video_sampling", "video_timeout", "video_cache_dir", "max_lost_frames")
-TRAINER_SETTINGS = ("max_bad_rows", "drop_last", "save_every_epochs", "tune_loader", "timing", "save_on_signal")
+TRAINER_SETTINGS = (
+    "max_bad_rows",
+    "drop_last",
+    "save_every_epochs",
+    "tune_loader",
+    "timing",
+    "save_on_signal",
+    "light_batches",
+)
 
 
 def parse_boolean(value: object) -> bool:
@@ -200,6 +212,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "timing": parse_boolean,
     "max_lost_frames": _share,
     "save_on_signal": parse_boolean,
+    "light_batches": parse_boolean,
 }
 
 

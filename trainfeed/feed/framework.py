@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from torch.utils.data import DataLoader, Dataset
 
@@ -25,6 +25,7 @@ class Framework:
     unset: Collection[str] = ()  # the loader arguments that the user left to the framework
     options: Mapping[str, object] = field(default_factory=dict)  # its own arguments, beside the trainer's
     provenance: Provenance = field(default_factory=Provenance)
+    knows_collator: ClassVar[bool] = False  # a script's own may do anything with pixels
 
     def samples(self, dataset: Dataset) -> Samples:
         return Samples(dataset)
