@@ -13,7 +13,7 @@ from transformers import Trainer
 from trainfeed.feed.dealer import Dealer
 from trainfeed.feed.dealing import Dealing, Recipe
 from trainfeed.runtime.world import World
-from trainfeed.schedule.layout import Layout
+from trainfeed.schedule.layout import EMPTY, Layout
 from trainfeed.schedule.plan import Plan
 
 pytestmark = pytest.mark.contract
@@ -71,7 +71,8 @@ def test_the_layout_is_swift_s_with_its_lost_rows_restored(rows, ranks, batch, d
 def test_every_position_falls_to_exactly_one_rank(rows, ranks, batch, drop_last):
     for strided in (False, True):
         layout = Layout(rows, ranks, batch, drop_last, strided)
-        shares = [[layout.positions(rank, at) for at in range(layout.batches)] for rank in range(ranks)]
+        by_rank = layout.positions(0, layout.batches).transpose(1, 0, 2).tolist()
+        shares = [[[at for at in part if at != EMPTY] for part in share] for share in by_rank]
         assert all(all(share) for share in shares)
         assert sorted(at for share in shares for part in share for at in part) == list(
             range(rows + layout.padding - layout.dropped)

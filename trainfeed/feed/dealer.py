@@ -8,9 +8,11 @@ from typing import Literal
 import numpy as np
 import torch
 
+from trainfeed.feed.balancer import Balancer
 from trainfeed.feed.dealing import Dealing, Recipe
 from trainfeed.rows.notes import Note
 from trainfeed.runtime.world import World
+from trainfeed.schedule.layout import EMPTY
 from trainfeed.schedule.position import Counts, Geometry, Order, done_first
 
 Failures = Callable[[int], tuple[Note, ...]]  # how a sample's rows have failed before
@@ -45,6 +47,7 @@ class Dealer:
         self.skip = 0  # batches
         self.resumed: Resumed | None = None
         self.order_geometry: Geometry | None = None  # of the run that is being continued
+        self.balancer: Balancer | None = None
         # accelerate reads these two to trim the padding from evaluation results.
         self.batch_size, self.num_processes = self.layout.batch_size, self.layout.ranks
         self._dealing, self._dataset_size, self._world, self._failures = dealing, dataset_size, world, failures
@@ -72,13 +75,24 @@ class Dealer:
         layout, resumed = self.layout, self._resumed_now
         order = self._draw(resumed.generator_state)
         self._order = order = order if resumed.which is None else done_first(order, resumed.which)
-        for batch in range(self.skip, layout.batches):
-            slots = []
-            for position in layout.positions(self._dealing.rank, batch):
-                if position >= resumed.samples:
-                    index = int(order[position % layout.samples])
-                    slots.append(Slot(index, "turn" if position < layout.samples else "padding", self._failures(index)))
-            yield slots or [Slot(int(order[resumed.samples]), "idle")]
+        passes = self.balancer.passes if self.balancer else 1
+        for first_batch in range(self.skip, layout.batches, passes):  # a resume skips whole steps
+            positions = layout.positions(first_batch, passes, resumed.samples)
+            if self.balancer:
+                positions = self.balancer.arranged(positions, order, self._epoch)
+            for batch in positions[:, self._dealing.rank].tolist():
+                slots = [self._slot(order, position) for position in batch if position != EMPTY]
+                yield slots or [Slot(int(order[resumed.samples]), "idle")]
+
+    def _slot(self, order: Order, position: int) -> Slot:
+        index = int(order[position % self.layout.samples])
+        return Slot(index, "turn" if position < self.layout.samples else "padding", self._failures(index))
+
+    def preview(self) -> tuple[Resumed, Order]:
+        """Before the first step: where the run starts, and the order that it should draw there."""
+        start = self.resumed or Resumed(0, 0, None)
+        order = self.earlier_order(start.epoch, Recipe(self.order_geometry), start.generator_state)
+        return start, order if start.which is None else done_first(order, start.which)
 
     def _draw(self, generator_state: str | None) -> Order:
         """A collective, unless the sampler is seeded by the epoch."""

@@ -2,6 +2,12 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
+Grid = NDArray[np.int64]  # a number for each place of a step: by pass, by rank, and by place in the batch
+EMPTY = -1
+
 
 def ceil_div(number: int, divisor: int) -> int:
     return -(-number // divisor)
@@ -38,9 +44,11 @@ class Layout:
     def dropped(self) -> int:
         return max(self.samples - self.slots, 0)
 
-    def positions(self, rank: int, batch: int) -> range:
-        start = batch * self.ranks * self.batch_size
-        stop = min(start + self.ranks * self.batch_size, self.slots)
+    def positions(self, first_batch: int, passes: int, done: int = 0) -> Grid:
+        """Of a step. A place is EMPTY past the epoch's end, and among the first `done`, which a resume passes over."""
+        passes, whole_round = min(passes, self.batches - first_batch), self.ranks * self.batch_size
+        flat = np.arange(first_batch * whole_round, (first_batch + passes) * whole_round)
+        flat[(flat < done) | (flat >= self.slots)] = EMPTY
         if self.strided:
-            return range(start + rank, stop, self.ranks)
-        return range(start + rank * self.batch_size, min(start + (rank + 1) * self.batch_size, stop))
+            return flat.reshape(passes, self.batch_size, self.ranks).transpose(0, 2, 1)
+        return flat.reshape(passes, self.ranks, self.batch_size)
