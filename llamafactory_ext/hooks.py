@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils.data import Dataset
 
-from llamafactory_ext import av_facade, converting, media_hooks, several_videos
+from llamafactory_ext import av_facade, converting, media_hooks, several_videos, weighting
 from llamafactory_ext.dataset_hooks import DatasetHooks
 from trainfeed.feed import loader_size
 from trainfeed.feed.framework import Framework
+from trainfeed.feed.weighting import LossArguments
 from trainfeed.rows.data_files import named_if_unreadable
 from trainfeed.rows.provenance import Provenance
 from trainfeed.rows.samples import Samples
 from trainfeed.rows.unread_columns import UnreadColumn
 from trainfeed.runtime import console, packages
 from trainfeed.runtime.patching import Original
+from trainfeed.schedule.balance import Rules
 from trainfeed.settings import TRAINER_SETTINGS, Settings
 from trainfeed.trainer import patch_embedding
 from trainfeed.trainer.attachment import FrameworkSession
@@ -34,10 +36,14 @@ _OWN_LOOPS = {"use_mca": "the Megatron backend", "use_hyper_parallel": "hyper-pa
 @dataclass
 class LlamaFactory(Framework):
     knows_collator = True
+    packages = ("transformers", "trl", "llamafactory")
     unread_columns: list[UnreadColumn] = field(default_factory=list)
 
     def samples(self, dataset: Dataset) -> Samples:
         return Samples(dataset, self.unread_columns)
+
+    def balance_rules(self, args: LossArguments, counts_tokens: bool) -> Rules:
+        return weighting.rules_of(self.options, args, counts_tokens)
 
 
 class LlamaFactorySession(FrameworkSession):

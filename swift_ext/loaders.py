@@ -8,15 +8,18 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 from transformers import Trainer
 
+from swift_ext import weighting
 from swift_ext.homes import home
 from swift_ext.preprocessing import note_of
 from trainfeed.feed.dealing import Dealing, Recipe
 from trainfeed.feed.framework import Framework, LossKind
+from trainfeed.feed.weighting import LossArguments
 from trainfeed.rows.notes import Note
 from trainfeed.rows.row_map import Row
 from trainfeed.rows.samples import Samples
 from trainfeed.rows.unread_columns import UnreadColumn
 from trainfeed.rows.verdict import ends_the_run
+from trainfeed.schedule.balance import Rules
 from trainfeed.schedule.layout import Layout
 
 
@@ -49,10 +52,17 @@ class SwiftSamples(Samples):
 @dataclass
 class SwiftFramework(Framework):
     knows_collator = True
+    packages = ("transformers", "trl", "swift")
     unread_columns: list[UnreadColumn] = field(default_factory=list)
 
     def samples(self, dataset: Dataset) -> Samples:
         return SwiftSamples(dataset, self.unread_columns)
+
+    def balance_rules(self, args: LossArguments, counts_tokens: bool) -> Rules:
+        return weighting.rules_of(self.options, args, counts_tokens)
+
+    def lengths_key(self) -> str:
+        return weighting.lengths_key(self.options)
 
     def loss_kind_of(self, trainer: Trainer) -> LossKind:
         if self.options.get("rlhf_type") == "grpo":

@@ -59,6 +59,8 @@ class Settings:
         max_lost_frames: The share of a video's frames, from 0 to 1, that may be lost before its row is bad.
         save_on_signal: Whether SIGTERM and SIGUSR1 make all ranks finish the step, save and stop.
         light_batches: Whether Qwen-VL pixels travel as uint8, and become floats on the device.
+        balance_steps: Whether to arrange each step's samples so that ranks and batches are even. None is true for a
+            dataset with media, wherever that leaves the gradient as it is.
     """
 
     video_backend: Backend | Literal["stock"] = "auto"
@@ -80,6 +82,7 @@ class Settings:
     max_lost_frames: float = 0.1
     save_on_signal: bool = False
     light_batches: bool = True
+    balance_steps: bool | None = None
 
     @classmethod
     def load(cls, values: Mapping[str, Any] | None = None, environ: Mapping[str, str] | None = None) -> "Settings":
@@ -133,6 +136,7 @@ _OFF = {
     "video_sampling": "exact",
     **dict.fromkeys(("keep_packing_tail", "tune_loader", "timing", "save_on_signal"), False),
     "light_batches": False,
+    "balance_steps": False,
 }
 VIDEO_SETTINGS = ("video_backend", "video_sampling", "video_timeout", "video_cache_dir", "max_lost_frames")
 TRAINER_SETTINGS = (
@@ -143,6 +147,7 @@ TRAINER_SETTINGS = (
     "timing",
     "save_on_signal",
     "light_batches",
+    "balance_steps",
 )
 
 
@@ -213,6 +218,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "max_lost_frames": _share,
     "save_on_signal": parse_boolean,
     "light_batches": parse_boolean,
+    "balance_steps": parse_boolean,
 }
 
 

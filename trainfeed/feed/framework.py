@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 from torch.utils.data import DataLoader, Dataset
 
 from trainfeed.feed.dealing import Dealing, accelerate_dealing
+from trainfeed.feed.weighting import MODELS_OWN, LossArguments, by_batches
 from trainfeed.rows.origins import Origins
 from trainfeed.rows.provenance import Provenance
 from trainfeed.rows.samples import Samples
+from trainfeed.schedule.balance import Rules
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -26,6 +28,7 @@ class Framework:
     options: Mapping[str, object] = field(default_factory=dict)  # its own arguments, beside the trainer's
     provenance: Provenance = field(default_factory=Provenance)
     knows_collator: ClassVar[bool] = False  # a script's own may do anything with pixels
+    packages: ClassVar[tuple[str, ...]] = ("transformers",)  # those whose losses `balance_rules` speaks for
 
     def samples(self, dataset: Dataset) -> Samples:
         return Samples(dataset)
@@ -38,6 +41,14 @@ class Framework:
     def dealing(self, loader: DataLoader) -> Dealing | None:
         """How the loader shares rows among ranks, or None if we cannot tell."""
         return accelerate_dealing(loader)
+
+    def balance_rules(self, args: LossArguments, counts_tokens: bool) -> Rules:
+        """What may move within a step. With `counts_tokens`, the trainer hands the loss the step's count of tokens."""
+        return by_batches(args, counts_tokens, MODELS_OWN)
+
+    def lengths_key(self) -> str | None:
+        """Whatever shapes the tokens of a sample that is encoded lazily. None if that is not known."""
+        return None
 
     def loss_kind_of(self, trainer: "Trainer") -> LossKind:
         if self.loss_kind:
