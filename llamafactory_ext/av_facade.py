@@ -6,6 +6,8 @@ the true header, and a video that holds only the chosen frames. The sampling rul
 
 import functools
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -16,8 +18,21 @@ from PIL import Image
 from trainfeed.reading.reader import Reader
 from trainfeed.runtime.patching import Original
 from trainfeed.video.convert import Size
+from trainfeed.video.frame_folder import DEFAULT_FPS
 from trainfeed.video.index import Ints
 from trainfeed.video.source import SourceLike
+
+_default_fps: ContextVar[float] = ContextVar("default_fps", default=DEFAULT_FPS)
+
+
+@contextmanager
+def assuming(fps: float) -> Iterator[None]:
+    """The rate of a folder of frames whose name gives none. The loops hand `av.open` only the name."""
+    token = _default_fps.set(fps)
+    try:
+        yield
+    finally:
+        _default_fps.reset(token)
 
 
 class Container:
@@ -27,7 +42,7 @@ class Container:
     time_base = 1
 
     def __init__(self, reader: Reader, source: SourceLike, mode: str = "r") -> None:
-        self.video = reader.open(source, "first")
+        self.video = reader.open(source, "first", _default_fps.get())
         index = self.video.index
         self.frames, self.duration, self.average_rate = len(index), index.duration, index.fps
         self.height, self.width = index.picture.size

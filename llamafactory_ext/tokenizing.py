@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from llamafactory_ext.converting import REMARKS, Remarks
 from llamafactory_ext.media_hooks import with_frame_lists
 from trainfeed.errors import DataError
-from trainfeed.reading import recording
+from trainfeed.reading import on_disk, recording
 from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.rows import frame_lists
 from trainfeed.rows.notes import INVALID, OVER_LENGTH, Note
@@ -98,7 +98,7 @@ class Tokenizing(RowMap):
         return [{"row": row, "encoded": encoded[0]}] if self._packs or self._mixes_rows else samples
 
     def _found(self, media: object) -> object:
-        """A file that was missing when the cached conversion ran still lacks its `media_dir`."""
+        """The conversion gives `media_dir` only to plain files, and of those only to the ones that were there."""
         if isinstance(media, list):
             return [self._found(each) for each in media]
         if not isinstance(media, str):
@@ -111,8 +111,7 @@ class Tokenizing(RowMap):
     def _found_file(self, path: str) -> str:
         if os.path.isfile(path):
             return path
-        under_root = os.path.join(self.media_root, path)
-        return under_root if os.path.isfile(under_root) else path
+        return os.path.join(self.media_root, path) if on_disk.is_under(self.media_root, path) else path
 
     @contextmanager
     def _quiet(self) -> Iterator[None]:

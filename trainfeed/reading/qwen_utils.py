@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from trainfeed.errors import HookError
+from trainfeed.reading import span_sound
 from trainfeed.reading.reader import Reader, RunVideo
 from trainfeed.runtime.packages import require, version_of
 from trainfeed.runtime.patching import Original, Patches
@@ -79,6 +80,8 @@ def serve(patches: Patches, reader: Reader, package: ModuleType) -> None:
     )
     patches.replace(module, "transforms", SimpleNamespace(**{**vars(stock), "functional": functional}))
     patches.replace(module.logger, "filters", [*module.logger.filters, _is_news])
+    if hasattr(package, "process_audio_info"):
+        patches.wrap_everywhere(package, "process_audio_info", functools.partial(span_sound.process_audio_info, reader))
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -98,7 +101,7 @@ def _read(
 ) -> tuple[_Promise | _Failure, dict[str, object], float]:
     video = None
     try:
-        video = reader.open(element["video"])
+        video = reader.open(element["video"], default_fps=element.get("sample_fps", module.FPS))
         index, fps = video.index, float(video.index.fps)
         first, last = _span(module, element, index)
         total = last - first + 1

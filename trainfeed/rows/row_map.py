@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from trainfeed.errors import VideoError
-from trainfeed.reading import recording
+from trainfeed.reading import on_disk, recording
 from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.reading.recording import Purpose, Read
 from trainfeed.rows.notes import INVALID, LOSING, Note, take_notes
@@ -215,5 +215,5 @@ class RowMap:
         sizes = []
         for path in dict.fromkeys([video, os.path.join(self.media_root, video)]):
             with contextlib.suppress(OSError, ValueError):
-                sizes.append(os.stat(path).st_size)
+                sizes += on_disk.sizes(path)
         return sizes

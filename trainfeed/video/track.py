@@ -16,6 +16,10 @@ MAX_FRAME_PIXELS = 150_000_000  # 16K 360-degree video has 134 million
 _COVER_ART = 0x400  # AV_DISPOSITION_ATTACHED_PIC
 
 
+def moving_streams(container: InputContainer) -> list[av.VideoStream]:
+    return [stream for stream in container.streams.video if not stream.disposition.value & _COVER_ART]
+
+
 class Track:
     """Owns a container. Close it before the process forks."""
 
@@ -53,7 +57,7 @@ class Track:
 
     def _choose_stream(self) -> av.VideoStream:
         streams = self.container.streams
-        moving = [stream for stream in streams.video if not stream.disposition.value & _COVER_ART]
+        moving = moving_streams(self.container)
         if not moving:
             raise self.source.error("it has no video stream")
         best = streams.best("video")
