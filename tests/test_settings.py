@@ -24,9 +24,25 @@ def test_values_win_over_the_environment_and_text_is_parsed():
         ({"max_bad_rows": 0.01}, {}, "a whole number of rows"),
         ({"save_every_epochs": True}, {}, "a number above 0"),
         ({"video_cache_dir": __file__}, {}, "a folder, not a file"),
+        ({"video_archives": ["s3://bucket/*.zip"]}, {}, "a glob of archives on a disk"),
+        ({"video_backend": "stock", "video_archives": "*.zip"}, {}, "video_archives cannot apply"),
         ({"video_backend": "stock", "video_sampling": "fast"}, {}, "video_sampling cannot apply"),
     ],
 )
 def test_a_wrong_setting_is_explained(values, environ, message):
     with pytest.raises(SettingsError, match=message):
         Settings.load(values, environ)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("/a,b/**/*.zip", ("/a,b/**/*.zip",)),
+        ('["/a/*.zip", "/b/[0-9].tar"]', ("/a/*.zip", "/b/[0-9].tar")),
+        ("[/a/*.zip, b/*.tar]", ("/a/*.zip", "/b/*.tar")),
+        ("[]", None),
+    ],
+)
+def test_archives_are_a_glob_or_a_list_of_them(text, expected, monkeypatch):
+    monkeypatch.chdir("/")
+    assert Settings.load({}, {"TRAINFEED_VIDEO_ARCHIVES": text}).video_archives == expected

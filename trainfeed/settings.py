@@ -1,13 +1,17 @@
 """The settings, and how they are read from a mapping and the environment."""
 
+import contextlib
 import dataclasses
 import difflib
+import glob
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
+
+import yaml
 
 from trainfeed.errors import SettingsError
 
@@ -61,6 +65,7 @@ class Settings:
         light_batches: Whether Qwen-VL pixels travel as uint8, and become floats on the device.
         balance_steps: Whether to arrange each step's samples so that ranks and batches are even. None is true for a
             dataset with media, wherever that leaves the gradient as it is.
+        video_archives: Globs of zip, tar and tar.gz files, in which a media path that is not on disk is sought.
     """
 
     video_backend: Backend | Literal["stock"] = "auto"
@@ -83,6 +88,7 @@ class Settings:
     save_on_signal: bool = False
     light_batches: bool = True
     balance_steps: bool | None = None
+    video_archives: tuple[str, ...] | None = None
 
     @classmethod
     def load(cls, values: Mapping[str, Any] | None = None, environ: Mapping[str, str] | None = None) -> "Settings":
@@ -107,7 +113,7 @@ class Settings:
         settings = cls(**parsed, given=frozenset(parsed))
         if settings.video_backend == "stock":
             settings.refuse(
-                ("video_sampling", "video_cache_dir", "max_lost_frames", "light_batches"),
+                ("video_sampling", "video_cache_dir", "video_archives", "max_lost_frames", "light_batches"),
                 "video_backend: stock leaves the reader alone",
             )
         return settings
@@ -138,7 +144,14 @@ _OFF = {
     "light_batches": False,
     "balance_steps": False,
 }
-VIDEO_SETTINGS = ("video_backend", "video_sampling", "video_timeout", "video_cache_dir", "max_lost_frames")
+VIDEO_SETTINGS = (
+    "video_backend",
+    "video_sampling",
+    "video_timeout",
+    "video_cache_dir",
+    "video_archives",
+    "max_lost_frames",
+)
 TRAINER_SETTINGS = (
     "max_bad_rows",
     "drop_last",
@@ -201,6 +214,19 @@ def _folder(value: object) -> str:
     return path
 
 
+def _globs(value: object) -> tuple[str, ...] | None:
+    if isinstance(value, str) and value.strip().startswith("[") and value.strip().endswith("]"):  # from a variable
+        with contextlib.suppress(yaml.YAMLError):
+            value = yaml.load(value, yaml.BaseLoader)
+    patterns = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+    for pattern in patterns:
+        is_text = isinstance(pattern, str | os.PathLike) and str(pattern).strip()
+        if not is_text or "\0" in str(pattern) or "://" in str(pattern):
+            raise ValueError("a glob of archives on a disk, such as '/data/**/*.zip', or a list of them")
+    here = glob.escape(os.getcwd())
+    return tuple(os.path.join(here, os.path.expanduser(str(pattern).strip())) for pattern in patterns) or None
+
+
 _PARSERS: dict[str, Callable[[object], Any]] = {
     "video_backend": _one_of(*get_args(Backend), "stock"),
     "video_sampling": _one_of(*get_args(Sampling)),
@@ -219,6 +245,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "save_on_signal": parse_boolean,
     "light_batches": parse_boolean,
     "balance_steps": parse_boolean,
+    "video_archives": _globs,
 }
 
 

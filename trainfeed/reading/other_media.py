@@ -42,7 +42,9 @@ def read(retries: Retries, kind: Kind, media: object, work: Callable[[], T], pla
         return retries.run(name, work, place=lambda: place or name)
     except _NOT_THE_FILES:
         raise
-    except Exception as error:
+    except Exception as raised:
+        # Where `work` has named the file already, this caller knows better what kind it is.
+        error = raised.__cause__ if isinstance(raised, MediaError) and raised.__cause__ else raised
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
         if type(error).__name__ == "UnidentifiedImageError":  # its text holds an address in memory
             cause = "it is not an image in any known format"

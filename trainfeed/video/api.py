@@ -9,9 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainfeed.video import backends
+from trainfeed.video.archives.collection import Archives, Patterns
 from trainfeed.video.convert import Pixels
 from trainfeed.video.frame_plan import spread
 from trainfeed.video.index import Ints
+from trainfeed.video.naming import Locate
 from trainfeed.video.opened import DamagedVideoError, Video, logger
 from trainfeed.video.options import Backend, Sampling
 from trainfeed.video.source import SourceLike
@@ -56,21 +58,26 @@ class Clip:
     backend: str
 
 
-def probe_video(source: SourceLike, *, timeout: float | None = 120) -> VideoInfo:
+def probe_video(
+    source: SourceLike, *, timeout: float | None = 120, video_archives: Patterns | None = None
+) -> VideoInfo:
     """Count and time a video's frames. Of most files it decodes only the first.
 
     Args:
         source: A path, a URL, the video's bytes, or a binary file, which is read whole and left open. A folder of
             frames and a fragment are taken as in `read_video`.
         timeout: Seconds that the call may take, or None for no limit.
+        video_archives: A glob of zip, tar and tar.gz files, or a list of globs. A path that is not on disk is sought
+            in them. Each is indexed once, outside `timeout`, and the index is kept between runs.
 
     Raises:
         VideoError: The source is absent or unreadable, or was not read in time. Its `fault` says which.
+        SettingsError: `video_archives` matches no file, or cannot be indexed.
         ValueError: `timeout` is not a number above 0.
         TypeError: `source` is of another type.
     """
     _check_timeout(timeout)
-    with Video(source, timeout, 1, "best") as video:
+    with Video(source, timeout, 1, "best", locate=_locate_in(video_archives)) as video:
         index = video.index
     height, width = index.picture.size
     return VideoInfo(len(index), width, height, float(index.duration), float(index.fps), index.timestamps)
@@ -85,6 +92,8 @@ def read_video(
     backend: Backend = "auto",
     threads: int | None = None,
     timeout: float | None = 120,
+    *,
+    video_archives: Patterns | None = None,
 ) -> Clip:
     """Read the frames at `indices`, or `num_frames` spread from first to last, or else every frame.
 
@@ -104,12 +113,14 @@ def read_video(
             right, and leave the others to PyAV.
         threads: How many threads decode. By default this process's share of the machine's cores.
         timeout: Seconds that the call may take, or None for no limit.
+        video_archives: A glob of zip, tar and tar.gz files, or a list of globs. A path that is not on disk is sought
+            in them. Each is indexed once, outside `timeout`, and the index is kept between runs.
 
     Raises:
         VideoError: The source is absent or unreadable or was not read in time, its fragment is malformed, the
             span or an index is out of range, or the frames would take over 32 GiB. Its `fault` says whether trying
             again can help.
-        SettingsError: `backend` is not installed.
+        SettingsError: `backend` is not installed, or `video_archives` matches no file or cannot be indexed.
         ValueError: An argument is invalid, or both `indices` and `num_frames` are given.
         TypeError: `source` is of another type.
     """
@@ -137,7 +148,7 @@ def read_video(
         pixels, used = video.read(frames, size, backend)
         return Clip(pixels, frames.tolist(), video.index.timestamps[frames].tolist(), used)
 
-    with Video(source, timeout, threads, "best") as video:
+    with Video(source, timeout, threads, "best", locate=_locate_in(video_archives)) as video:
         try:
             clip = read(video)
         except DamagedVideoError:
@@ -146,6 +157,13 @@ def read_video(
         if video.index.lost_frames:
             logger.warning("Video %r is damaged: %d frames are lost.", video.source.name, video.index.lost_frames)
         return clip
+
+
+def _locate_in(patterns: Patterns | None) -> Locate | None:
+    if not patterns:
+        return None
+    archives = Archives(patterns)
+    return lambda path: archives.find(path) or path
 
 
 def _is_count(value: object) -> bool:

@@ -1,0 +1,344 @@
+"""Finding and reading files in archives."""
+
+import gzip
+import io
+import multiprocessing
+import os
+import random
+import re
+import stat
+import subprocess
+import tarfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.archives import KINDS, pack
+from support.clips import draw, read_barcode
+
+from trainfeed import SettingsError, VideoError, probe_video, read_video
+from trainfeed.video.archives import contents, gzips, index_files, indexing, members
+from trainfeed.video.archives.collection import Archives
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(tmp_path / "cwd")
+    return index_files.cache_folder()
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """So that small files have many seek points, and not all their blocks are kept."""
+    monkeypatch.setattr(gzips, "_SPACING", 40_000)
+    monkeypatch.setattr(contents, "_BLOCK_BYTES", 10_000)
+    monkeypatch.setattr(contents, "_KEPT_BYTES", 30_000)
+
+
+def mixed_bytes(rng, size):
+    """Stretches that deflate stores, codes, and copies from near and far."""
+    data = bytearray()
+    while len(data) < size:
+        count = rng.randrange(1, 30_000)
+        start = max(len(data) - rng.randrange(1, 32_000), 0)
+        noise = rng.randbytes(count)
+        data += rng.choice([noise, noise.hex().encode(), data[start : start + count // 9], bytes(count)])
+    return bytes(data[:size])
+
+
+def read(archives, path, root=""):
+    with archives.find(str(path), str(root)).open() as file:
+        return file.read()
+
+
+def picture(number):
+    file = io.BytesIO()
+    Image.fromarray(draw(number)).save(file, "png")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_video_in_an_archive_is_the_plain_file(tmp_path, clip, kind):
+    archive = pack(tmp_path / kind, {"first.txt": b"x" * 777, "videos/a.mp4": clip})
+    for arguments in ({"num_frames": 5}, {"num_frames": 4, "sampling": "fast"}):
+        ours, plain = read_video("videos/a.mp4", **arguments, video_archives=archive), read_video(clip, **arguments)
+        np.testing.assert_array_equal(ours.data, plain.data)
+        assert (ours.indices, ours.timestamps) == (plain.indices, plain.timestamps)
+    assert probe_video("videos/a.mp4#t=2,4", video_archives=[str(tmp_path / "*.*")]).num_frames == 50
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "in parts"])
+def test_any_seek_gives_the_members_bytes(tmp_path, kind, small_blocks):
+    rng = random.Random(kind)
+    files = {f"{size}.bin": mixed_bytes(rng, size) for size in (0, 1, 400_000, 512, 10_000, 250_001, 7)}
+    path = pack(tmp_path / (kind if kind in KINDS else "parts.tar"), files)
+    if kind not in KINDS:  # as bgzip writes it
+        data = path.read_bytes()
+        path.write_bytes(b"".join(gzip.compress(data[at : at + 65_280]) for at in range(0, len(data), 65_280)))
+    archives = Archives(path)
+    assert not archives.flaws
+    for name, data in files.items():
+        assert read(archives, name) == data
+        with archives.find(name).open() as file:
+            assert file.seek(0, os.SEEK_END) == len(data)
+            for _ in range(30):
+                start, count = rng.randrange(len(data) + 9), rng.randrange(70_000)
+                file.seek(start)
+                assert file.read(count) == data[start : start + count]
+
+
+def test_a_gzip_is_read_only_near_the_member_and_its_index_is_small(tmp_path, cache, monkeypatch):
+    rng = random.Random(0)
+    files = {f"{number}.bin": rng.randbytes(500_000) for number in range(12)}
+    archives = Archives(pack(tmp_path / "a.tar.gz", files))
+    counts, inflate = [], gzips.inflate
+    monkeypatch.setattr(gzips, "inflate", lambda *args: counts.append(args[2]) or inflate(*args))
+    assert read(archives, "11.bin") == files["11.bin"]
+    assert sum(counts) < 1_700_000
+    assert sum(path.stat().st_size for path in cache.glob("*.index")) < 32_768
+
+
+def test_archives_from_the_tar_command(tmp_path, clip):
+    name = Path("视频 é", "n" * 120, "a[1].mp4")
+    (tmp_path / "in" / name).parent.mkdir(parents=True)
+    (tmp_path / "in" / name).write_bytes(clip.read_bytes())
+    for form in ("gnu", "pax"):
+        path = tmp_path / f"[{form}].tgz"
+        subprocess.run(["tar", f"--format={form}", "-czf", path, "-C", tmp_path / "in", "."], check=True)
+        assert read(Archives(path), name) == clip.read_bytes()
+
+
+def test_names_from_windows_and_macos(tmp_path):
+    path = pack(
+        tmp_path / "stored.zip", {"a\\b.mp4": b"1", "XXXXXX.mp4": b"2", "__MACOSX/c/x.mp4": b"", "c/x.mp4": b"3"}
+    )
+    path.write_bytes(path.read_bytes().replace(b"XXXXXX", "e\u0301猫".encode()))  # with no flag for UTF-8
+    archives = Archives(path)
+    assert [read(archives, name) for name in ("a/b.mp4", "a\\b.mp4", "é猫.mp4", "x.mp4")] == [b"1", b"1", b"2", b"3"]
+
+
+def test_rows_keep_the_paths_that_they_came_with(tmp_path):
+    top = tmp_path / "set"
+    pack(top / "0_30_s/videos_1.tar.gz", {"academic_source/Charades/a.mp4": b"llava"})
+    pack(top / "CLEVRER/CLEVRER_part1.zip", {"train/b.mp4": b"beside"})
+    pack(top / "STAR/STAR_part1.zip", {"STAR/c.mp4": b"above"})
+    pack(top / "clips.zip", {"d.mp4": b"by name"})
+    pack(top / "vid.zip", {"/mnt/volume/e.mp4": b"deep"})
+    for split in ("train", "val"):
+        pack(top / split / "x.tar", {"0.mp4": split.encode()})
+    archives = Archives(f"{top}/**")
+    for path, root, expected in [
+        ("academic_source/Charades/a.mp4", "", b"llava"),
+        (top / "academic_source/Charades/a.mp4", "", b"llava"),
+        ("/their/disk/academic_source/Charades/a.mp4", "/their/disk", b"llava"),
+        ("Charades/a.mp4", top / "academic_source", b"llava"),
+        ("./CLEVRER/train/b.mp4", "", b"beside"),
+        ("../set/CLEVRER/train/b.mp4", "", b"beside"),
+        (f"file://{top}/CLEVRER/train/b.mp4", "", b"beside"),
+        ("./STAR/c.mp4", "", b"above"),
+        ("clips/d.mp4", "", b"by name"),
+        ("e.mp4", "", b"deep"),
+        ("val/0.mp4", "", b"val"),
+        (top / "train/0.mp4", top / "train", b"train"),
+    ]:
+        assert read(archives, path, root) == expected, path
+    for other_video in ("test/0.mp4", "val/b.mp4", "/elsewhere/d.mp4", "harades/a.mp4"):
+        with pytest.raises(FileNotFoundError, match=r"in the 7 archives .* The nearest is .*mp4' in"):
+            read(archives, other_video)
+    with pytest.raises(OSError, match=r"fits both '0.mp4' in '.*train/x.tar' and '0.mp4' in '.*val/x.tar'"):
+        archives.find("0.mp4")
+    Path("e.mp4").touch()
+    assert archives.find("e.mp4") is archives.find("https://example.com/d.mp4") is None
+
+
+def test_a_name_that_fits_two_members_names_both(tmp_path, clip):
+    path = pack(tmp_path / "a.tar", {"x/a.mp4": clip, "y/a.mp4": clip, "b.mp4": clip, "./b.mp4": clip})
+    (tmp_path / "same.tar").symlink_to(path)
+    assert probe_video("x/a.mp4", video_archives=tmp_path / "*.tar").num_frames == 250
+    for name, both in (("a.mp4", "'x/a.mp4' in .* and 'y/a.mp4' in"), ("b.mp4", "'b.mp4' in .* and 'b.mp4' in")):
+        with pytest.raises(VideoError, match=both) as raised:
+            read_video(name, video_archives=path)
+        assert raised.value.fault == "file"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_archive_that_is_cut_short_loses_only_what_is_gone(tmp_path, kind, small_blocks):
+    rng = random.Random(1)
+    files = {f"{number}.mp4": rng.randbytes(50_000) + b"PK\x07\x08" + bytes(9) for number in range(4)}
+    data = pack(tmp_path / kind, files).read_bytes()
+    for whole in range(4):
+        (tmp_path / kind).write_bytes(data[: 25_000 + 50_500 * whole])
+        archives = Archives(tmp_path / kind)
+        assert re.search(f"{kind}' is cut short", archives.flaws[0])
+        for number, (name, content) in enumerate(files.items()):
+            if number < whole:
+                assert read(archives, name) == content
+            else:
+                with pytest.raises(OSError, match=f"{kind}'.* is cut short"):
+                    read(archives, name)
+    for size in (0, 3, 20, 40, *rng.sample(range(len(data)), 6), len(data) - 1):
+        (tmp_path / kind).write_bytes(data[:size])
+        archives = Archives(tmp_path / kind)
+        for name, content in files.items():
+            try:
+                assert read(archives, name) == content
+            except OSError as error:
+                assert kind in str(error)
+                assert size < len(data) - 1
+
+
+def test_a_gzip_with_a_wrong_checksum_or_an_unwritten_end_is_named(tmp_path, small_blocks):
+    rng = random.Random(2)
+    files = {f"{number}.mp4": rng.randbytes(100_000) for number in range(4)}
+    data = pack(tmp_path / "a.tar.gz", files).read_bytes()
+    for damaged, flaw, whole in (
+        (data[:-8] + bytes(4) + data[-4:], "fails its checksum", 4),
+        (data[:250_000].ljust(len(data), b"\0"), "cut short", 2),
+    ):
+        (tmp_path / "a.tar.gz").write_bytes(damaged)
+        archives = Archives(tmp_path / "a.tar.gz")
+        assert flaw in archives.flaws[0]
+        assert [read(archives, name) for name in list(files)[:whole]] == list(files.values())[:whole]
+    with pytest.raises(OSError, match="cut short inside it"):
+        read(archives, "2.mp4")
+
+
+def test_bytes_that_cannot_be_inflated_are_the_files_fault(tmp_path, clip):
+    data = bytearray(pack(tmp_path / "a.zip", {"a.mp4": clip}).read_bytes())
+    data[35] = 0xFF
+    (tmp_path / "a.zip").write_bytes(data)
+    with pytest.raises(VideoError, match="its archive is damaged"):
+        read_video("a.mp4", video_archives=tmp_path / "a.zip")
+
+
+def test_links_and_paths_that_lead_out_are_never_followed(tmp_path, clip):
+    with tarfile.open(pack(tmp_path / "a.tar", {"../out.mp4": clip, "a/../../up.mp4": clip}), "a") as tar:
+        for name, kind in (("soft.mp4", tarfile.SYMTYPE), ("hard.mp4", tarfile.LNKTYPE), ("dir", tarfile.SYMTYPE)):
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = kind, str(clip.parent if name == "dir" else clip)
+            tar.addfile(link)
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        link = zipfile.ZipInfo("zipped.mp4")
+        link.external_attr = (stat.S_IFLNK | 0o777) << 16
+        archive.writestr(link, str(clip))
+        archive.write(clip, "bzip.mp4", zipfile.ZIP_BZIP2)
+    causes = dict.fromkeys(("soft.mp4", "hard.mp4", "zipped.mp4"), "links in archives are never followed")
+    causes.update(dict.fromkeys(("../out.mp4", "out.mp4", "up.mp4", f"dir/{clip.name}"), "no such file"))
+    for name, cause in {**causes, "bzip.mp4": "zip method 12"}.items():
+        with pytest.raises(VideoError, match=cause):
+            probe_video(name, video_archives=tmp_path / "a.*")
+
+
+def test_a_member_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a.mp4", b"x")
+        archive.infolist()[0].file_size = members.MAX_MEMBER_BYTES + 1
+    monkeypatch.delattr(members, "Deflated")
+    with pytest.raises(VideoError, match="34,359,738,369 bytes, over the limit of 32 GiB"):
+        read_video("a.mp4", video_archives=tmp_path / "a.zip")
+
+
+def test_folders_of_frames(tmp_path):
+    pack(tmp_path / "part1.tar.gz", {f"frames/a/{number}.png": picture(number) for number in (10, 1)})
+    pack(tmp_path / "part2.zip", {"frames/a/2.png": picture(2), "frames/a/deeper/3.png": picture(3)})
+    pack(tmp_path / "b.zip", {"1.png": picture(7)})
+    for name, expected in (("frames/a/", [1, 2, 10]), ("a#fps=3", [1, 2, 10]), ("b", [7])):
+        assert list(map(read_barcode, read_video(name, video_archives=tmp_path / "*.*").data)) == expected
+    pack(tmp_path / "part3.zip", {"frames/a/2.png": picture(2)})
+    with pytest.raises(VideoError, match=r"fits both .*part2.zip.*part3.zip"):
+        read_video("frames/a", video_archives=tmp_path / "*.*")
+
+
+def test_a_folder_that_may_have_lost_frames_is_refused(tmp_path):
+    names = ["mixed/1.png", "whole/1.png", "whole/2.png", "mixed/2.png", "last/1.png", "last/2.png"]
+    path = pack(tmp_path / "a.tar", dict.fromkeys(names, picture(1)))
+    with tarfile.open(path) as tar:
+        os.truncate(path, tar.getmember("last/2.png").offset)
+    assert probe_video("whole", video_archives=path).num_frames == 2
+    for name in ("mixed", "last"):
+        with pytest.raises(VideoError, match="files of this folder may be lost"):
+            probe_video(name, video_archives=path)
+
+
+def test_an_archive_that_changes_is_indexed_again(tmp_path):
+    path = pack(tmp_path / "a.tar.gz", {"a.mp4": b"old"})
+    archives = Archives(path)
+    old, identity, digest = archives.find("a.mp4"), archives.find("a.mp4").identity(), archives.digest
+    (copy := tmp_path / "node2" / path.name).parent.mkdir()
+    copy.write_bytes(path.read_bytes())
+    assert Archives(copy).digest == digest
+    pack(tmp_path / "new.tar.gz", {"a.mp4": b"new"}).replace(path)
+    with pytest.raises(OSError, match="changed while it was read"):
+        old.open()
+    assert read(archives, "a.mp4") == b"new"
+    assert archives.find("a.mp4").identity() != identity
+    assert archives.digest != digest
+
+
+def test_processes_share_the_indexing_and_later_ones_do_none(tmp_path, monkeypatch, capfd):
+    paths = [pack(tmp_path / "set" / kind, {f"{kind}.mp4": kind.encode()}) for kind in KINDS]
+    listing_of, log = indexing._listing_of, tmp_path / "log"
+
+    def logged(file, size):
+        with open(log, "a") as lines:
+            print(file.name, file=lines)
+        return listing_of(file, size)
+
+    def start():
+        archives = Archives(tmp_path / "set" / "*")
+        assert [read(archives, f"{kind}.mp4").decode() for kind in KINDS] == list(KINDS)
+
+    monkeypatch.setattr(indexing, "_listing_of", logged)
+    (tmp_path / "set").chmod(0o555)
+    ranks = [multiprocessing.get_context("fork").Process(target=start) for _ in range(3)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    assert [rank.exitcode for rank in ranks] == [0, 0, 0]
+    assert "Indexing 7 archives" in capfd.readouterr().err
+    start()
+    assert not capfd.readouterr().err
+    assert sorted(log.read_text().splitlines()) == sorted(map(str, paths))
+    assert sorted((tmp_path / "set").iterdir()) == sorted(paths)
+    (tmp_path / "set").chmod(0o755)
+
+
+def test_progress_is_told(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(indexing, "_TELL_EVERY_S", 0)
+    Archives(pack(tmp_path / "a.tar.gz", {"a": bytes(3_000_000)}))
+    assert re.search(r"Indexed 0 of 1 archives, .* of 3\.\d kB", capfd.readouterr().err)
+
+
+def test_an_index_that_is_deleted_or_damaged_is_made_again(tmp_path, cache):
+    path = pack(tmp_path / "a.tar.gz", {"a.mp4": b"a"})
+    archives = Archives(path)
+    for pattern in ("*.index", "*.catalog", "*"):
+        for file in cache.glob(pattern):
+            file.unlink()
+        assert read(archives, "a.mp4") == b"a"
+    for pattern in ("*.catalog", "*", "*.index"):
+        for file in cache.glob(pattern):
+            file.write_bytes(b"damaged" * 99)
+        if pattern == "*.index":  # only a read notices, and a run tries again
+            with pytest.raises(VideoError, match="the archive index") as raised:
+                probe_video("a.mp4", video_archives=path)
+            assert raised.value.fault == "passing"
+        assert read(Archives(path), "a.mp4") == b"a"
+
+
+def test_what_is_no_archive_or_cannot_be_indexed_is_named(tmp_path, monkeypatch):
+    (tmp_path / "a.zip").write_text("version https://git-lfs.github.com/spec/v1\n")
+    (tmp_path / "b.gz").write_bytes(gzip.compress(b"{}"))
+    assert all("is not a zip, tar or tar.gz file" in flaw for flaw in Archives(tmp_path / "*.*").flaws)
+    assert len(Archives(tmp_path / "*.*").flaws) == 2
+    for pattern in (tmp_path / "*.tar", tmp_path):
+        with pytest.raises(SettingsError, match="matches no file"):
+            Archives(pattern)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a.zip"))
+    with pytest.raises(SettingsError, match="set XDG_CACHE_HOME"):
+        Archives(tmp_path / "b.gz")

@@ -1,0 +1,111 @@
+"""A file or a folder in an archive, as the reader takes it."""
+
+import errno
+import io
+import os
+from collections.abc import Sequence
+
+from trainfeed.video.archives import zips
+from trainfeed.video.archives.contents import Contents, Deflated, Gzipped, MemberFile, Plain
+from trainfeed.video.archives.index_files import Archive, Catalog, Row, digest_of, stamp_of
+from trainfeed.video.stored import Identity, Stored
+
+MAX_MEMBER_BYTES = 32 << 30
+
+
+def describe(catalog: Catalog, row: Row) -> str:
+    return f"{'/'.join(row.parts)!r} in {catalog.archives[row.archive].path!r}"
+
+
+def ambiguous(catalog: Catalog, first: Row, second: Row) -> OSError:
+    return OSError(
+        f"it fits both {describe(catalog, first)} and {describe(catalog, second)} (give more of its path, starting "
+        "with its archive's folder or name, or narrow video_archives)"
+    )
+
+
+def _name(archive: Archive, row: Row) -> str:
+    return os.path.join(archive.path, *row.parts)
+
+
+class Member(Stored):
+    def __init__(self, catalog: Catalog, row: Row) -> None:
+        self._catalog, self._row = catalog, row
+        self._archive = catalog.archives[row.archive]
+        self._contents: Contents | None = None
+        self.name, self.holder = _name(self._archive, row), self._archive.path
+
+    def identity(self) -> Identity:
+        _, written, changed = self._check(os.stat(self._archive.path))
+        return self.name, self._row.size, written, changed
+
+    def open(self) -> MemberFile:
+        file = io.FileIO(self._archive.path)
+        try:
+            self._check(os.fstat(file.fileno()))
+            self._contents = self._contents or self._find_contents(file)
+        except BaseException:
+            file.close()
+            raise
+        return MemberFile(file, self._contents)
+
+    def _check(self, status: os.stat_result) -> tuple[int, int, int]:
+        if stamp_of(status) != self._archive.stamp:
+            raise OSError(errno.ESTALE, f"its archive {self._archive.path!r} changed while it was read")
+        flaw = self._row.flaw
+        if not flaw and self._row.size > MAX_MEMBER_BYTES:
+            flaw = f"it has {self._row.size:,} bytes, over the limit of {MAX_MEMBER_BYTES >> 30} GiB (unpack this file)"
+        if flaw:
+            raise OSError(f"it is {describe(self._catalog, self._row)}, but {flaw}")
+        return self._archive.stamp
+
+    def _find_contents(self, file: io.FileIO) -> Contents:
+        packing, offset, size = self._row.packing, self._row.offset, self._row.size
+        if packing == "gzip":
+            return Gzipped(offset, size, self._archive.points(offset, size))
+        if packing != "plain":
+            offset = zips.start_of_bytes(file, offset)
+        return Deflated(offset, size) if packing == "deflated" else Plain(offset, size)
+
+
+class Folder(Stored):
+    """Archives that were split by size can each hold a part of it."""
+
+    def __init__(self, catalog: Catalog, rows: Sequence[Row]) -> None:
+        self._catalog, self._rows = catalog, rows
+        self._archives = [catalog.archives[row.archive] for row in rows]
+        self.name, self.holder = _name(self._archives[0], rows[0]), self._archives[0].path
+
+    def is_folder(self) -> bool:
+        return True
+
+    def open(self) -> MemberFile:
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+
+    def identity(self) -> Identity:
+        stamps = [stamp_of(os.stat(archive.path)) for archive in self._archives]
+        return self.name, sum(size for size, _, _ in stamps), int(digest_of(stamps)[:15], 16), 0
+
+    def files(self) -> list[Member]:
+        files: dict[str, Row] = {}
+        for folder in self._rows:
+            if folder.flaw:
+                raise OSError(f"it is {describe(self._catalog, folder)}, but {folder.flaw}")
+            for row in self._catalog.files_in(folder):
+                if files.setdefault(row.key, row) is not row:
+                    raise ambiguous(self._catalog, files[row.key], row)
+        return [Member(self._catalog, row) for row in files.values()]
+
+
+class Missing(Stored):
+    """A file that is neither on disk nor in an archive. Its error says more than the system's would."""
+
+    def __init__(self, path: str, why: str) -> None:
+        self.name = self.holder = path
+        self._why = why
+
+    def open(self) -> MemberFile:
+        raise FileNotFoundError(errno.ENOENT, self._why)
+
+    def identity(self) -> Identity:
+        raise FileNotFoundError(errno.ENOENT, self._why)

@@ -1,0 +1,115 @@
+"""Lists a zip, and finds where a member's bytes start."""
+
+import contextlib
+import mmap
+import os
+import stat
+import struct
+import zipfile
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+from trainfeed.video.archives.entries import CUT_SHORT, Entry, Listing, Packing, damaged, link_flaw
+
+MARK = b"PK\x03\x04"
+_DESCRIPTOR_MARK = b"PK\x07\x08"
+_HEADER = struct.Struct("<4s2xHH4xIIIHH")
+_ENCRYPTED, _SIZES_FOLLOW, _UTF_8 = 1, 1 << 3, 1 << 11
+_ZIP64_FIELD, _SEE_ZIP64 = 1, 0xFFFFFFFF
+_PACKINGS: dict[int, Packing] = {zipfile.ZIP_STORED: "stored", zipfile.ZIP_DEFLATED: "deflated"}
+
+
+class _Header(NamedTuple):
+    """What precedes each member."""
+
+    mark: bytes
+    flags: int
+    method: int
+    checksum: int
+    packed_size: int
+    size: int
+    name_bytes: int
+    extra_bytes: int
+
+
+def start_of_bytes(file: BinaryIO, offset: int) -> int:
+    """Of the member whose header is at `offset`."""
+    data = os.pread(file.fileno(), _HEADER.size, offset)
+    if len(data) < _HEADER.size or not data.startswith(MARK):
+        raise damaged("its header is gone")
+    header = _Header(*_HEADER.unpack(data))
+    return offset + _HEADER.size + header.name_bytes + header.extra_bytes
+
+
+def list_zip(file: BinaryIO) -> Listing:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            members = archive.infolist()
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            entries = list(_walk(data))
+        return Listing(entries, flaw="is cut short or damaged, and its later files may be lost (download it again)")
+    return Listing([_entry(member) for member in members if not member.orig_filename.endswith(("/", "\\"))])
+
+
+def _entry(member: zipfile.ZipInfo, flaw: str = "") -> Entry:
+    name = member.filename
+    if not member.flag_bits & _UTF_8:  # macOS and many Linux tools write UTF-8 without saying so
+        with contextlib.suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    if stat.S_ISLNK(member.external_attr >> 16):
+        flaw = link_flaw()
+    elif member.flag_bits & _ENCRYPTED:
+        flaw = "it is encrypted"
+    elif member.compress_type not in _PACKINGS:
+        flaw = f"it is packed with zip method {member.compress_type}; only stored and deflated files are read in place"
+    packing = _PACKINGS.get(member.compress_type, "stored")
+    return Entry(name, packing, member.header_offset, member.file_size, flaw, member.CRC)
+
+
+def _walk(data: mmap.mmap) -> Iterator[Entry]:
+    """The directory at a zip's end is the first thing to be lost. Without it, each header leads to the next."""
+    offset = 0
+    while data[offset : offset + len(MARK)] == MARK and offset + _HEADER.size <= len(data):
+        header = _Header(*_HEADER.unpack_from(data, offset))
+        name_end = offset + _HEADER.size + header.name_bytes
+        start = name_end + header.extra_bytes
+        if start > len(data):
+            return
+        name = data[offset + _HEADER.size : name_end].decode("utf-8" if header.flags & _UTF_8 else "cp437", "replace")
+        if header.flags & _SIZES_FOLLOW:
+            size, end = _from_descriptor(data, start)
+        else:
+            size, packed_size = _sizes(header, data[name_end:start])
+            end = start + packed_size
+        if not name.endswith(("/", "\\")):
+            member = zipfile.ZipInfo(name)
+            member.flag_bits, member.compress_type, member.CRC = header.flags, header.method, header.checksum
+            member.header_offset, member.file_size = offset, size
+            yield _entry(member, CUT_SHORT if end > len(data) else "")
+        offset = end
+
+
+def _sizes(header: _Header, extra: bytes) -> tuple[int, int]:
+    """Unpacked and packed."""
+    while _SEE_ZIP64 in (header.size, header.packed_size) and len(extra) >= 20:
+        field, length, size, packed_size = struct.unpack_from("<HHQQ", extra)
+        if field == _ZIP64_FIELD:
+            return size, packed_size
+        extra = extra[4 + length :]
+    return header.size, header.packed_size
+
+
+def _from_descriptor(data: mmap.mmap, start: int) -> tuple[int, int]:
+    """A member's size and its end, where a tool that could not seek wrote the sizes after the bytes."""
+    at = start - 1
+    while (at := data.find(_DESCRIPTOR_MARK, at + 1)) >= 0:
+        for form in ("<8xII", "<8xQQ"):
+            end = at + struct.calcsize(form)
+            if end <= len(data) and b"PK".startswith(data[end : end + 2]):
+                packed_size, size = struct.unpack_from(form, data, at)
+                if packed_size == at - start and (size or packed_size <= 2):  # or else it is half of a longer form
+                    return size, end
+    return 0, len(data) + 1
