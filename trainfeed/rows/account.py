@@ -3,12 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from trainfeed.rows.notes import Note
+from trainfeed.rows.notes import Action, Note
 from trainfeed.rows.origins import Ids
 from trainfeed.runtime.console import count
+
+_REMARKS: tuple[Action, ...] = ("cut", "damaged", "flagged")
 
 
 @dataclass
@@ -31,6 +34,14 @@ class Account:
     def chosen(self) -> int:
         """The rows that the user wants trained."""
         return self.kept + sum(self.dropped_by_note.values())
+
+    @cached_property
+    def _remarks(self) -> set[tuple[int | None, Action, str | None]]:
+        return {(note.row, note.action, note.media) for note in self.notes if note.action in _REMARKS}
+
+    def has_told(self, note: Note) -> bool:
+        """A video that is read in preprocessing and again in training shows its flaw both times."""
+        return note.action in _REMARKS and (note.row, note.action, note.media) in self._remarks
 
     def asked_for_runs(self) -> Iterator[tuple[str, int, int]]:
         """As a reason, a first id and a length: `max_samples` can leave out millions of rows."""

@@ -103,6 +103,8 @@ class Lifecycle:
 
     def note(self, notes: list[Note], epoch: int, step: int) -> None:
         """Every rank must be given the same notes."""
+        if account := self.account:
+            notes = [note for note in notes if not account.has_told(note)]
         self._totals.add_notes(notes)
         self.ledger.record(notes, epoch, step)
 
