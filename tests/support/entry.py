@@ -25,9 +25,16 @@ _FRAMEWORK_MODULES = {
     "swift": ["swift.cli.main", "swift.pipelines.train.sft", "swift.llm.train", "swift.trainers.seq2seq_trainer"],
 }
 _MODELS = [f"transformers.models.{family}.modeling_{family}" for family in ("qwen2", "qwen2_5_vl", "qwen3_vl")]
-for name in [*_FRAMEWORK_MODULES[os.environ["LAB_FRAMEWORK"]], *_MODELS, "torch._dynamo", "av"]:
+_PROCESSORS = [
+    "transformers.models.qwen3_vl.processing_qwen3_vl",
+    "transformers.models.qwen3_vl.video_processing_qwen3_vl",
+]
+_LIBRARIES = ["torch._dynamo", "av", "natsort", "scipy.io", "jinja2.sandbox", "torchdata.stateful_dataloader"]
+for name in [*_FRAMEWORK_MODULES[os.environ["LAB_FRAMEWORK"]], *_MODELS, *_PROCESSORS, *_LIBRARIES]:
     with contextlib.suppress(ImportError):
         importlib.import_module(name)
+if os.environ["LAB_FRAMEWORK"] == "llamafactory":  # it imports every model's config, which is a third of a tiny run
+    transformers.AutoModelForImageTextToText._model_mapping.keys()
 
 gc.freeze()  # or each fork copies every page that the collector walks
 

@@ -1,5 +1,6 @@
 """A real Trainer on real ranks, with a model of one weight for each row. A run takes a fraction of a second."""
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -18,6 +19,8 @@ from support.lab import free_port
 from support.run import json_lines
 
 _TIMEOUT_S = 200
+# Here, or each forked rank would import them again, which takes longer than its run.
+_IMPORTS = ["transformers.trainer", "torch._dynamo", "datasets", "trainfeed.trainer.attachment"]
 
 
 class Model(torch.nn.Module):
@@ -137,6 +140,8 @@ def train(
     **arguments,
 ):
     """Runs in one `folder` share their output_dir. `stop_at` is a step at which to save and stop."""
+    for name in _IMPORTS:
+        importlib.import_module(name)
     own = folder / f"start{len(list(folder.glob('start*')))}"
     own.mkdir(parents=True)
     arguments.update(per_device_train_batch_size=batch, gradient_accumulation_steps=accumulation)
