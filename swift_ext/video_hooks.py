@@ -7,6 +7,7 @@ import torch
 
 from swift_ext.homes import home
 from trainfeed.reading import qwen_utils
+from trainfeed.reading.light_pixels import is_light
 from trainfeed.reading.patchify import PROCESSORS
 from trainfeed.runtime.patching import Original
 from trainfeed.video.source import SourceLike
@@ -50,7 +51,7 @@ def keep_uint8(original: Original, template: Any, /, *args: object, **kwargs: ob
 def join_without_copy(original: Original, template: Any, /, batch: list[dict[str, Any]]) -> Any:
     """Concatenating a batch's only video would copy it, and it can be half a gigabyte."""
     videos = [sample[_PIXELS] for sample in batch if sample.get(_PIXELS) is not None]
-    if len(videos) != 1:
+    if len(videos) != 1 or is_light(videos[0]) or videos[0].is_meta:
         return original(template, batch)
     (pixels,) = videos
     if pixels.is_inference():  # as ms-swift encodes it. Autograd refuses that tensor, but not another on its memory

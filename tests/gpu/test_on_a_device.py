@@ -17,6 +17,9 @@ from trainfeed.feed.tags import Tag
 from trainfeed.feed.window import Window
 from trainfeed.monitor import facts
 from trainfeed.monitor.watch import Monitor
+from trainfeed.reading import recording
+from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.reading.light_pixels import with_floats
 from trainfeed.runtime.heartbeat import Heartbeat
 from trainfeed.runtime.patching import Patches
 from trainfeed.runtime.world import World
@@ -138,3 +141,27 @@ def test_the_patch_embedding_in_half_precision_equals_the_convolution(device, dt
         results.append([output.float().cpu(), layer.weight.grad.float().cpu()])
     for got, expected in zip(*results, strict=True):
         assert (got - expected).norm() < 0.02 * expected.norm()
+
+
+@on_each_device
+@pytest.mark.parametrize("resize", [False, True])
+def test_light_pixels_become_the_stock_floats_on_the_device(device, resize):
+    """Never run on a GPU. It takes the loader's way: from a worker, pinned, moved, and only then turned into floats."""
+    from accelerate.utils import send_to_device
+    from transformers import Qwen3VLVideoProcessor
+
+    processor = Qwen3VLVideoProcessor(image_mean=[0.2, 0.5, 0.7], image_std=[0.3, 0.25, 0.9])
+    video = torch.randint(256, (20, 640, 1152, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
+
+    def collate(_):
+        with recording.record(light=True):
+            return dict(processor(videos=[video], do_resize=resize, do_sample_frames=False, return_tensors="pt"))
+
+    stock = collate(None)["pixel_values_videos"]
+    with ReadingSession(Settings()):
+        (batch,) = torch.utils.data.DataLoader([0], collate_fn=collate, num_workers=1, pin_memory=device == "cuda")
+        batch = send_to_device(batch, device, non_blocking=True)
+        assert 4 * batch["pixel_values_videos"].held_bytes == stock.nbytes
+        pixels = with_floats(batch, torch.device(device))["pixel_values_videos"]
+    assert (type(pixels), pixels.device.type) == (torch.Tensor, device)
+    assert torch.equal(pixels.cpu(), stock)

@@ -11,7 +11,7 @@ from support.clips import read_barcode
 from support.lab import TRANSFORMERS
 
 from trainfeed import Settings, SettingsError, VideoError
-from trainfeed.reading import patchify, recording
+from trainfeed.reading import light_pixels, recording
 from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.runtime.patching import Patches
 from trainfeed.runtime.session import Session
@@ -104,7 +104,7 @@ def test_patches_cut_in_uint8_equal_stock(model, kind, resize):
     stock = processor(**options)
     switch_on()
     assert any(type(processor).__name__ in name for name in Session.current().patches.names)
-    with mock.patch.object(patchify, "np", wraps=np, float32=np.float32) as numpy:
+    with mock.patch.object(light_pixels, "np", wraps=np, uint8=np.uint8) as numpy:
         ours = processor(**options)
     numpy.empty.assert_called_once()  # it did not hand the videos back to stock
     assert ours.keys() == stock.keys()

@@ -42,7 +42,8 @@ class Adopter:
             source = base.dataset
         origins = framework.provenance.origins(framework.samples(source).base, self.training)
         samples = framework.samples(base.dataset)
-        builder = Builder(self.session, samples, origins, base.collate_fn, self.can_mask, self.training)
+        light = framework.knows_collator and self.session.settings.light_batches
+        builder = Builder(self.session, samples, origins, base.collate_fn, self.can_mask, self.training, light)
         return DealtFeed(loader, Dealer(dealing, size, world, failures_of(builder, self.bad_rows)), builder)
 
     def _stream_batches(self, sharing: Sharing, source: Dataset | None, collate: Collate) -> StreamBatches:

@@ -53,15 +53,26 @@ class _CollatorMetBadRow(Exception):
 
 
 class Builder:
-    """Takes the place of a loader's collator. With `can_mask`, labels can switch a sample's loss off."""
+    """Takes the place of a loader's collator.
+
+    With `can_mask`, labels can switch a sample's loss off. With `light`, a batch may hold `LightPixels`.
+    """
 
     def __init__(
-        self, session: Session, samples: Samples, origins: Origins, collate: Collate, can_mask: bool, training: bool
+        self,
+        session: Session,
+        samples: Samples,
+        origins: Origins,
+        collate: Collate,
+        can_mask: bool,
+        training: bool,
+        light: bool = False,
     ) -> None:
         self._session = session  # first, so that a spawned worker opens it before it unpickles the rest
         self.samples = samples
         self.origins = origins  # of `samples.base`
         self._collate, self._can_mask, self._training = collate, can_mask, training
+        self.light = light
         self._has_media = samples.has_media
         self._stand_ins = StandIns(samples)
 
@@ -78,10 +89,10 @@ class Builder:
         modality = sorted({kind for index in indices for kind in self.samples.modality(index)})
         return f"{self.name(indices)} ({', '.join(modality) or 'text'})"
 
-    def __call__(self, slots: list[Slot]) -> tuple[Batch, Tag]:
+    def __call__(self, slots: list[Slot], purpose: recording.Purpose = "train") -> tuple[Batch, Tag]:
         started, heartbeat = time.perf_counter(), self._session.heartbeat
         heartbeat.begin(Activity(samples=[slot.index for slot in slots], evaluating=not self._training))
-        with recording.record(share=not self._can_mask) as record:
+        with recording.record(purpose, share=not self._can_mask, light=self.light) as record:
             batch, tag = self._build_around_bad_rows(slots)
         tag.count_tokens(batch)
         tag.reads, tag.build_s = record.reads, time.perf_counter() - started

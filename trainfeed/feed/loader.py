@@ -13,6 +13,7 @@ from trainfeed.feed.builder import Builder, Slots
 from trainfeed.feed.dealer import Dealer
 from trainfeed.feed.fillers import Batch
 from trainfeed.feed.tags import Tag
+from trainfeed.reading.light_pixels import with_floats
 from trainfeed.runtime.json_files import Record
 
 
@@ -41,6 +42,7 @@ class Feed:
         self.epoch_offset = 0  # the loop knows nothing of a stream's passes before a resume
         self.is_finished = False
         self.hides_skipped = False  # see `trainer.legacy`
+        self.stays_light = False  # whether the loop itself turns each batch's pixels into floats, at its pass
         # Another loader of the same data, for anyone but the loop. This one's workers and position are the loop's.
         self.make_spare: Callable[[], Feed] | None = None
         self._dataset = getattr(loader, "dataset", None)
@@ -95,7 +97,7 @@ class Feed:
             feed = self.make_spare()
             feed.set_epoch(self.epoch)
         for batch, _ in feed.items(0):
-            yield batch
+            yield with_floats(batch)
 
     def _for_the_loop(self) -> Iterator[Batch]:
         self.position = skipped = self._skipped
@@ -120,7 +122,7 @@ class Feed:
             if self._taken:
                 self._taken.tags.append(tag)
                 self._taken.waited_s += time.perf_counter() - started
-            yield batch
+            yield batch if self.stays_light else with_floats(batch)
             started = time.perf_counter()
         if self._taken:
             self._taken.waited_s += time.perf_counter() - started

@@ -12,6 +12,7 @@ from trainfeed.errors import TrainfeedError
 from trainfeed.feed.dealer import Slot
 from trainfeed.feed.fillers import Batch
 from trainfeed.feed.loader import DealtFeed, base_loader
+from trainfeed.reading.light_pixels import LightPixels
 from trainfeed.runtime import console, machine
 from trainfeed.runtime.console import count
 from trainfeed.runtime.world import World
@@ -87,7 +88,10 @@ def size_loader(feed: DealtFeed, world: World, unset: Collection[str], window: i
 
 
 def _batch_bytes(feed: DealtFeed) -> int:
-    """Build one sample that is still to be trained, of video if there is one, and disturb no random generator."""
+    """Build one sample that is still to be trained, of video if there is one, and disturb no random generator.
+
+    A framework's own collator is given blank frames, which saves a decode before the first step.
+    """
     samples, waiting = feed.builder.samples, feed.dealer.waiting()
     scanned = waiting[:: max(len(waiting) // _SCANNED, 1)].tolist()
     if not scanned:
@@ -95,7 +99,7 @@ def _batch_bytes(feed: DealtFeed) -> int:
     index = max(scanned, key=lambda n: ("videos" in samples.modality(n), len(samples.modality(n))))
     python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
-        batch, _ = feed.builder([Slot(index)])
+        batch, _ = feed.builder([Slot(index)], "count" if feed.builder.light else "train")
         return _tensor_bytes(batch) * feed.dealer.layout.batch_size
     except TrainfeedError:  # training meets it again, and reports it in its place
         return 0
@@ -106,6 +110,8 @@ def _batch_bytes(feed: DealtFeed) -> int:
 
 
 def _tensor_bytes(batch: Batch) -> int:
+    if isinstance(batch, LightPixels):
+        return batch.held_bytes
     if torch.is_tensor(batch):
         return int(batch.numel() * batch.element_size())
     if isinstance(batch, Mapping):

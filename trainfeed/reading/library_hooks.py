@@ -36,6 +36,4 @@ class ReadingSession(Session):
         for package in ("qwen_vl_utils", "qwen_omni_utils"):
             patches.when_imported(package, functools.partial(qwen_utils.serve, patches, reader))
         patches.when_imported("transformers.video_utils", functools.partial(hf_decoders.serve, patches, reader))
-        for family, processor in patchify.PROCESSORS.items():
-            module = f"transformers.models.{family}.video_processing_{family}"
-            patches.when_imported(module, functools.partial(patchify.serve, patches, processor))
+        patchify.install(patches)

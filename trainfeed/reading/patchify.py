@@ -1,49 +1,79 @@
-"""Has Qwen's video processors cut patches in uint8, and makes the one float copy at the end. The values are equal."""
+"""Keeps the pixels of Qwen's processors in uint8 for as long as it can. The floats that are made of them are equal."""
 
-from collections.abc import Iterable
+import functools
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 
+from trainfeed.reading import recording
+from trainfeed.reading.light_pixels import SCALING, UNSCALED, LightPixels, Part, Recipe
 from trainfeed.runtime.packages import require
 from trainfeed.runtime.patching import Original, Patches
 
 PROCESSORS = {"qwen2_vl": "Qwen2VLVideoProcessor", "qwen3_vl": "Qwen3VLVideoProcessor"}
-_SCALING = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
-_PIXELS = "pixel_values_videos"
-_CHUNK = 1 << 18  # values at a time, so that the passes over them stay in the CPU's cache
+_IMAGE_MODULE = "transformers.models.qwen2_vl.image_processing_qwen2_vl"  # all the Qwen-VL families use it
 
 
-def serve(patches: Patches, name: str, module: ModuleType) -> None:
-    patches.wrap(require(module, name), "_preprocess", _in_uint8)
+def install(patches: Patches) -> None:
+    def serve_videos(name: str, module: ModuleType) -> None:
+        kind = require(module, name)
+        patches.wrap(kind, "_preprocess", functools.partial(_videos, kind))
+
+    def serve_images(module: ModuleType) -> None:
+        kind = require(module, "Qwen2VLImageProcessor")
+        if hasattr(kind, "rescale_and_normalize"):  # before transformers 5 this class works in NumPy
+            patches.wrap(kind, "_preprocess", functools.partial(_images, kind))
+
+    for family, name in PROCESSORS.items():
+        module = f"transformers.models.{family}.video_processing_{family}"
+        patches.when_imported(module, functools.partial(serve_videos, name))
+    patches.when_imported(_IMAGE_MODULE, serve_images)
 
 
-def _in_uint8(original: Original, processor: Any, /, videos: list[torch.Tensor], *args: object, **kwargs: Any) -> Any:
-    suits = all(torch.is_tensor(video) and video.dtype == torch.uint8 and not video.is_cuda for video in videos)
-    if args or not suits or not all(name in kwargs for name in _SCALING) or not kwargs["do_normalize"]:
-        return original(processor, videos, *args, **kwargs)
-    unscaled = {**kwargs, "do_rescale": False, "do_normalize": False}
-    pieces: Iterable[torch.Tensor]
-    if kwargs.get("do_resize", True) or videos[0].is_meta or kwargs.get("return_tensors") not in (None, "pt"):
+def _suits(media: list[torch.Tensor], options: dict[str, Any]) -> bool:
+    is_rgb = all(torch.is_tensor(one) and one.dtype == torch.uint8 and one.shape[-3] == 3 for one in media)
+    if not media or not is_rgb or any(one.is_cuda for one in media):
+        return False
+    return all(name in options for name in SCALING) and bool(options["do_normalize"])
+
+
+def _may_be_light(recipe: Recipe) -> bool:
+    gives_tensors = recipe.options.get("return_tensors") in (None, "pt")
+    return recording.current().light and gives_tensors and type(recipe.processor) is recipe.kind
+
+
+def _videos(
+    kind: type, original: Original, processor: object, /, videos: list[torch.Tensor], *args: object, **options: Any
+) -> Any:
+    if args or not _suits(videos, options):
+        return original(processor, videos, *args, **options)
+    recipe, unscaled = Recipe(kind, processor, options, "pixel_values_videos"), {**options, **UNSCALED}
+    if any(video.is_meta for video in videos):  # only shapes are needed
+        videos = [video.to("meta") for video in videos]
+    # Resizing is done here, because a device's kernel would give other values.
+    if options.get("do_resize", True) or options.get("return_tensors") not in (None, "pt"):
         result = original(processor, videos, **unscaled)
-        pieces = [torch.as_tensor(result[_PIXELS])]
-    else:
-        # Patches are ordered by time first, so a long video can be cut a few frames at a time, in little memory.
-        result = original(processor, [torch.empty_like(video, device="meta") for video in videos], **unscaled)
-        slices = (part for video in videos for part in video.split(kwargs["temporal_patch_size"]))
-        pieces = (torch.as_tensor(original(processor, [part], **unscaled)[_PIXELS]) for part in slices)
-    if videos[0].is_meta:
-        result[_PIXELS] = result[_PIXELS].float()
-        return result
+        return _finished(result, [torch.as_tensor(result[recipe.key])], recipe)
+    return _finished(original(processor, [video.to("meta") for video in videos], **unscaled), videos, recipe)
 
-    # NumPy asks the kernel for huge pages, so filling an array of this size takes fewer page faults.
-    floats, start = np.empty(result[_PIXELS].shape, np.float32), 0
-    scaling, rows = [kwargs[name] for name in _SCALING], max(_CHUNK // floats.shape[1], 1)
-    for chunk in (chunk for piece in pieces for chunk in piece.split(rows)):
-        scaled = processor.rescale_and_normalize(chunk.reshape(len(chunk), videos[0].shape[1], 1, -1), *scaling)
-        floats[start : start + len(chunk)] = scaled.reshape(chunk.shape).numpy()
-        start += len(chunk)
-    result[_PIXELS] = torch.from_numpy(floats) if torch.is_tensor(result[_PIXELS]) else floats
+
+def _images(
+    kind: type, original: Original, processor: object, /, images: list[torch.Tensor], *args: object, **options: Any
+) -> Any:
+    recipe = Recipe(kind, processor, options, "pixel_values")
+    if args or not _may_be_light(recipe) or not _suits(images, options):
+        return original(processor, images, *args, **options)
+    result = original(processor, images, **{**options, **UNSCALED})
+    return _finished(result, [result[recipe.key]], recipe)
+
+
+def _finished(result: Any, data: list[torch.Tensor], recipe: Recipe) -> Any:
+    """`result` is the processor's without scaling, and `data` is what its pixels are made from."""
+    unscaled = result[recipe.key]
+    pixels = LightPixels([Part(one, recipe) for one in data], unscaled.shape)
+    if _may_be_light(recipe):
+        result[recipe.key] = pixels
+    else:
+        result[recipe.key] = pixels.floats() if torch.is_tensor(unscaled) else pixels.floats().numpy()
     return result

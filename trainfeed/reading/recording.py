@@ -37,6 +37,7 @@ class Recording:
     """The frameworks' code lies between us and the reader, so this is how the two tell each other things."""
 
     purpose: Purpose = "train"
+    light: bool = False  # whether processors may give `LightPixels`
     reads: list[Read] = field(default_factory=list)
     durations: dict[str, float] = field(default_factory=dict)  # seconds, by video
     damaged: dict[str, int] = field(default_factory=dict)  # frames lost, by video
@@ -56,9 +57,9 @@ def current() -> Recording:
 
 
 @contextmanager
-def record(purpose: Purpose = "train", share: bool = False) -> Iterator[Recording]:
+def record(purpose: Purpose = "train", share: bool = False, light: bool = False) -> Iterator[Recording]:
     """With `share`, the same frames of the same video are decoded only once."""
-    recording = Recording(purpose, shared={} if share else None)
+    recording = Recording(purpose, light, shared={} if share else None)
     token = _current.set(recording)
     try:
         yield recording

@@ -11,7 +11,7 @@ from transformers import Trainer, TrainerControl, TrainerState, TrainingArgument
 
 from trainfeed.feed.fillers import Batch
 from trainfeed.feed.framework import Framework
-from trainfeed.feed.loader import base_loader
+from trainfeed.feed.loader import DealtFeed, base_loader
 from trainfeed.monitor import facts
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.runtime.session import Session
@@ -60,6 +60,11 @@ class Binding(transformers.TrainerCallback):
         self._course = course = Course(self._trainer, make_loader, self._session, self._framework, self.lifecycle)
         if self._checkpoint:
             course.resume(self._checkpoint)
+        course.feed.stays_light = isinstance(course.feed, DealtFeed) and course.feed.builder.light  # see `Passes`
+        if not course.feed.stays_light:
+            self._session.settings.refuse(
+                ["light_batches"], "this run has a stream, or a loader or collator of its own"
+            )
         course.size_loader()
         self._step_numbers = self._stack.enter_context(StepNumbers(self._trainer, course.progress, course.feed))
         return course.feed

@@ -11,6 +11,7 @@ from trainfeed.feed.fillers import Batch, RealSamplesOnly
 from trainfeed.feed.framework import LossKind
 from trainfeed.feed.tags import Tag
 from trainfeed.feed.window import Window
+from trainfeed.reading.light_pixels import with_floats
 from trainfeed.runtime.patching import Original, Patches, replaced
 from trainfeed.trainer import losses, weightless
 from trainfeed.trainer.gradient_guard import GradientGuard
@@ -42,14 +43,17 @@ class Passes:
         with replaced(self._trainer, "data_collator", RealSamplesOnly(self._trainer.data_collator)):
             return original(*args, **kwargs)
 
-    def _train_batch(self, original: Original, /, *args: object, **kwargs: object) -> torch.Tensor:
+    def _train_batch(
+        self, original: Original, /, model: torch.nn.Module, inputs: Batch, *args: object, **kwargs: object
+    ) -> torch.Tensor:
         spans = self._lifecycle.monitor.spans
         self._tag = next(self._tags, Tag())
         try:
             with spans.of("passes"), ExitStack() as stack:
                 if self._tag.weightless:
                     stack.enter_context(weightless.without_nan_gradients(self._trainer.model))
-                loss: torch.Tensor = original(*args, **kwargs)
+                # Here, so that the window's other batches stay light, and all of the trainer's own code sees floats.
+                loss: torch.Tensor = original(model, with_floats(inputs, self._trainer.args.device), *args, **kwargs)
             self._guard.add_loss(loss)
             return loss
         finally:

@@ -1,0 +1,98 @@
+"""Time one optimizer step's batches through `swift sft`: three rows of 30 s at ms-swift's defaults, on one core.
+
+The time runs from when the trainer asks for its loader until it holds the whole window, so it includes starting the
+workers and sizing the loader. Each run is a new process, and ends there: the model never runs. Needs Linux.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import yaml
+from rich.console import Console
+from rich.table import Table
+from samples import OPTIONS, sample
+
+from swift_ext.register import PLUGIN
+from trainfeed.demo.configs import tiny_config, write_rows
+from trainfeed.demo.models import make_model
+
+TURNS = [{"role": "user", "content": "<video>What happens?"}, {"role": "assistant", "content": "This."}]
+MODES = ("stock", "exact", "fast", "warm")
+ROWS = 3
+
+
+def prepare(folder, footage):
+    """Copies, since rows that name one file would share its read."""
+    videos = [shutil.copy(sample("30s", footage), folder / f"video_{number}.mp4") for number in range(ROWS)]
+    rows = write_rows(folder / "rows.jsonl", [{"messages": TURNS, "videos": [str(video)]} for video in videos])
+    config = tiny_config("swift", "qwen3vl", make_model("qwen3vl", folder / "model"), rows, folder / "out")
+    (folder / "config.yaml").write_text(yaml.safe_dump({**config, "gradient_accumulation_steps": ROWS}))
+    shutil.copy(Path(__file__).with_name("window_probe.py"), folder / "sitecustomize.py")
+
+
+def run(folder, mode):
+    settings = {
+        "fast": {"TRAINFEED_VIDEO_SAMPLING": "fast"},
+        "warm": {"TRAINFEED_VIDEO_CACHE_DIR": str(folder / "frames")},
+    }
+    environment = {
+        **os.environ,
+        **settings.get(mode, {}),
+        **dict.fromkeys(("HF_DATASETS_CACHE", "MODELSCOPE_CACHE", "TMPDIR"), str(folder)),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])),
+        "WINDOW_RESULT": str(result := folder / "result.json"),
+        "HF_HUB_OFFLINE": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
+    }
+    result.unlink(missing_ok=True)
+    command = [sys.executable, "-m", "swift.cli.main", "sft", folder / "config.yaml"]
+    if mode != "stock":
+        command += ["--custom_register_path", PLUGIN]
+    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if not result.exists():
+        sys.exit(done.stdout[-3000:])
+    found = json.loads(result.read_text())
+    print(mode, found, file=sys.stderr)
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, parents=[OPTIONS])
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        prepare(folder := Path(name), args.footage)
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        if "warm" in args.modes:
+            run(folder, "warm")  # fills the cache
+            os.sync()
+        results = {mode: [] for mode in args.modes}
+        for turn in range(args.repeats):
+            for mode in args.modes:
+                if mode != "stock" or turn == 0:  # it takes a minute
+                    results[mode].append(run(folder, mode))
+
+    def median(mode, figure):
+        return statistics.median(found[figure] for found in results[mode])
+
+    if len({str(found["shapes"]) for runs in results.values() for found in runs}) != 1:
+        sys.exit(f"The batches differ in shape: {results}")
+    table = Table("mode", "file to batches", "speed-up", "MB a batch", "to floats, on this CPU")
+    for mode in args.modes:
+        seconds = median(mode, "seconds")
+        ratio = f"{median('stock', 'seconds') / seconds:.1f}x" if "stock" in results else "-"
+        megabytes, floats = median(mode, "bytes") / ROWS / 1e6, median(mode, "floats_s")
+        table.add_row(mode, f"{seconds:.2f} s", ratio, f"{megabytes:.0f}", f"{floats:.2f} s")
+    Console(width=120).print(table)
+
+
+if __name__ == "__main__":
+    main()

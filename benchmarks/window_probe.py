@@ -1,0 +1,33 @@
+"""window.py makes this the `sitecustomize` of its runs. It times the first window, and then ends the run."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+import trainfeed_hook
+
+
+def watch(module):
+    trainer_class, started = module.Trainer, []
+    loop, fetch = trainer_class._inner_training_loop, trainer_class.get_batch_samples
+
+    def timed_loop(*args, **kwargs):  # the first thing that it does is to ask for the loader
+        started.append(time.perf_counter())
+        return loop(*args, **kwargs)
+
+    def timed_fetch(*args, **kwargs):
+        batches, _ = fetch(*args, **kwargs)
+        seconds = time.perf_counter() - started[0]
+        videos = [batch["pixel_values_videos"] for batch in batches]
+        size = sum(getattr(pixels, "held_bytes", None) or pixels.nbytes for pixels in videos)
+        before = time.perf_counter()
+        shapes = [list((pixels.floats() if hasattr(pixels, "floats") else pixels).shape) for pixels in videos]
+        found = {"seconds": seconds, "bytes": size, "floats_s": time.perf_counter() - before, "shapes": shapes}
+        Path(os.environ["WINDOW_RESULT"]).write_text(json.dumps(found))
+        raise SystemExit
+
+    trainer_class._inner_training_loop, trainer_class.get_batch_samples = timed_loop, timed_fetch
+
+
+trainfeed_hook.when_imported("transformers.trainer", watch)
