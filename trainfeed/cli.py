@@ -76,28 +76,10 @@ def _prepare(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace) -> int:
-    from trainfeed.report import compare, page, summary
+    from trainfeed.commands import report
 
-    summaries = []
-    for path in filter(None, (args.run, args.other)):
-        folder = summary.find_run(path)
-        summaries.append(loaded := summary.load(folder))
-        status = "running, or killed" if loaded["status"] == "running" else loaded["status"]
-        failure = [f"  {line}" for line in loaded.get("error", "").splitlines()]
-        _print(
-            [
-                f"{str(path)!r}: {status}, at step {loaded['totals']['last_step'] or 0:,}",
-                *failure,
-                *summary.describe(loaded),
-            ]
-        )
-        try:
-            page.write(folder, loaded)
-            _print([f"Report: {str(folder / page.PAGE)!r}", ""])
-        except OSError as error:
-            _print([f"The report cannot be written to {str(folder)!r}: {error.strerror}", ""])
-    if args.other:
-        _print(compare.describe(*summaries))
+    runs = [args.run, args.other] if args.other else [args.run]
+    _print(report.report(runs, args.trace, args.steps))
     return 0
 
 
@@ -113,6 +95,13 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more; got {text!r}")
     return int(text)
+
+
+def _steps(text: str) -> range:
+    first, _, last = text.partition("-")
+    if not (first.isdecimal() and last.isdecimal() and int(first) <= int(last)):
+        raise argparse.ArgumentTypeError(f"must be a first and a last step, such as 100-200; got {text!r}")
+    return range(int(first), int(last) + 1)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -144,6 +133,8 @@ def _parser() -> argparse.ArgumentParser:
     commands["check"].add_argument("--json", action="store_true", help="print one JSON object")
     commands["report"].add_argument("run", type=Path, help="a run's output_dir")
     commands["report"].add_argument("other", type=Path, nargs="?", help="a second run, to compare with the first")
+    commands["report"].add_argument("--trace", action="store_true", help="also write trace.json, for Perfetto")
+    commands["report"].add_argument("--steps", type=_steps, metavar="FIRST-LAST", help="trace only these steps")
     return parser
 
 

@@ -84,7 +84,8 @@ class Rank:
         if copies:
             device.drain()
         tags = [Tag(samples=1)]
-        monitor.end_fetch(Window(tags, [device.now - began] * self.ranks, [], Sums.of(tags), [], [], []))
+        sums = Sums.of(tags)
+        monitor.end_fetch(Window(tags, [device.now - began] * self.ranks, [sums] * self.ranks, sums, [], [], []))
         with spans.of("passes"):
             with spans.of("forward"):
                 device.launch(forward)

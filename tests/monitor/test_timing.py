@@ -158,7 +158,7 @@ def test_a_killed_run_still_has_a_report_and_resumes_its_log(lab):
     killed = lab.train(text_rows(8), plant={"kill_at": 6}, ok=False, **arguments)
     with open(killed.output / "trainfeed" / "steps.jsonl", "a") as log:
         log.write('{"format_version": 1, "step": 6, "da')
-    assert "running, or killed, at step 5" in lab.run(["trainfeed", "report", killed.output]).log
+    assert ": killed, at step 5 of 8" in lab.run(["trainfeed", "report", killed.output]).log
     checkpoint = str(killed.output / "checkpoint-3")
     rest = lab.train(text_rows(8), resume_from_checkpoint=checkpoint, output_dir=str(killed.output), **arguments)
     assert [step["step"] for step in rest.lines("steps")] == list(range(1, 9))

@@ -3,11 +3,13 @@
 import tracemalloc
 
 import pytest
+from support import logs
+from support.logs import by_cause, read
 
 from trainfeed import TrainfeedError
-from trainfeed.report import page, summary
+from trainfeed.report import page, summary, wording
 from trainfeed.report.digest import Digest
-from trainfeed.rows.notes import HELD_OUT
+from trainfeed.rows.notes import HELD_OUT, OVER_LENGTH
 from trainfeed.rows.totals import EpochSummary
 from trainfeed.runtime import json_files
 
@@ -24,34 +26,16 @@ HEALTHY_GPU = {
 
 @pytest.fixture
 def judge(tmp_path):
-    def judge(
-        wait=0.01, compute=2.0, build=0.5, readings=(HEALTHY_GPU,), rows=(), videos=(), framework="ms-swift", **facts
-    ):
-        step = {"data_wait_s": wait, "data_wait_mean_s": wait, "compute_s": compute, "other_s": 0, "build_s": build}
-        steps = [{"step": number, **step, "wall_s": wait + compute, "samples": 8} for number in range(1, 21)]
-        logs = {
-            "steps": steps,
+    def judge(wait=0.01, compute=2.0, build=0.5, readings=(HEALTHY_GPU,), rows=(), videos=(), step=None, **facts):
+        lines = {
+            "steps": [logs.step(number, wait, compute, build_s=build, **(step or {})) for number in range(1, 21)],
             "resources": [{"step": 1, **reading} for reading in readings],
             "rows": rows,
             "videos": videos,
         }
-        for name, lines in logs.items():
-            json_files.Log(tmp_path / f"{name}.jsonl").append(lines)
-        run = {
-            "model": {"device": "cuda", "attention": "flash_attention_2", "recomputation": "full"},
-            "loader": {"workers": 4, "prefetch": 2},
-            "plan": {"accumulation": 4, "total_steps": 100, "ranks": 1},
-            "machine": {"ranks": 1, "cores_per_rank": 14},
-        }
-        run.update({group: {**run.get(group, {}), **values} for group, values in facts.items()})
-        json_files.write(tmp_path / "run.json", {"framework": framework, "status": "finished", **run})
-        return summary.load(tmp_path)
+        return logs.write(tmp_path, lines, **facts)
 
     return judge
-
-
-def by_cause(result):
-    return {finding["cause"]: " ".join(finding["evidence"] + finding["advice"]) for finding in result["findings"]}
 
 
 def test_a_healthy_run_gets_no_finding(judge):
@@ -71,7 +55,7 @@ def test_the_team_with_idle_gpus(judge):
     readings = [{**shared, "gpu_use": use} for use in (19, 23, 27)]
     result = judge(6, 2, 30, readings, framework="Megatron-SWIFT", model={"attention": "unfused"})
     found = by_cause(result)
-    assert list(found) == ["data_bound", "recomputation", "attention", "spare_memory", "swap"]
+    assert list(found) == ["data_bound", "recomputation", "attention", "spare_memory", "swap", "tune"]
     assert "the disk is not the cause" in found["data_bound"]
     assert "dataloader_num_workers: 13" in found["data_bound"]
     assert "34 of 49 GiB" in found["spare_memory"]
@@ -97,13 +81,77 @@ def test_the_team_with_idle_gpus(judge):
 )
 def test_each_cause_alone(judge, case, cause, advice):
     found = by_cause(judge(**case))
-    assert list(found) == [cause]
+    assert list(found) == ([cause, "tune"] if cause in ("attention", "prefetch") else [cause])
     assert advice in found[cause]
 
 
-def read(name, decode_s=1.0):
-    about = {"codec": "h264", "duration_s": 300, "width": 1280, "height": 720, "frames": 16, "cache_hit": False}
-    return {"video": name, **about, "open_s": 0.0, "decode_s": decode_s, "resize_s": 0.0, "fast_share": 0.1}
+TWO_RANKS = {"plan": {"ranks": 2}, "machine": {"ranks": 2}}
+UNEVEN = {"uneven_ranks": 0.3, "uneven_passes": 0.4, "slowest_forward_rank": 0, "forward_max_s": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("in_lockstep", "forward_mean_s", "idle"), [(False, 0.7, 0.3), (True, 1.0, 0.4), (False, 0.99, None)]
+)
+def test_more_tokens_make_a_step_uneven_and_no_rank_a_straggler(judge, in_lockstep, forward_mean_s, idle):
+    """In lockstep the forward passes take equally long. Elsewhere that shows that the tokens cost no time."""
+    result = judge(step={**UNEVEN, "forward_mean_s": forward_mean_s}, model={"in_lockstep": in_lockstep}, **TWO_RANKS)
+    assert list(by_cause(result)) == (["uneven_steps"] if idle else [])
+    assert result["totals"]["rank_wait_share"] == pytest.approx(idle or 0.01, abs=0.005)
+    if idle:
+        assert result["findings"][0]["share"] == pytest.approx(idle, abs=0.005)
+        assert "Set TRAINFEED_BALANCE_STEPS=true" in by_cause(result)["uneven_steps"]
+
+
+def test_a_slow_rank_with_the_same_tokens_is_a_straggler(judge):
+    step = {**UNEVEN, "uneven_ranks": 0.0, "forward_mean_s": 0.7}
+    assert list(by_cause(judge(step=step, **TWO_RANKS))) == ["straggler"]
+
+
+@pytest.mark.parametrize(
+    "plan", [{"balance": {"on": True, "would_help": False}}, {"samples": None}, {"accumulation": 1}]
+)
+def test_balance_steps_is_not_advised_where_it_is_on_or_cannot_help(judge, plan):
+    advice = by_cause(judge(step={"tokens": 16_000}, plan=plan))["uneven_steps"]
+    assert "50% of all tokens are padding" in advice
+    assert "BALANCE" not in advice
+
+
+TOO_LONG = [{"action": "dropped", "reason": OVER_LENGTH, "why": "", "epoch": None}] * 3
+
+
+def test_fit_videos_is_advised_for_rows_over_the_limit(judge):
+    result = judge(rows=TOO_LONG, videos=[read("a.mp4")], framework="LLaMA-Factory")
+    assert result["findings"][1]["title"] == "The length limit is too low for 3 rows"
+    assert "over cutoff_len" in by_cause(result)["long_rows"]
+    assert "trainfeed: {fit_videos: true}" in by_cause(result)["long_rows"]
+
+
+@pytest.mark.parametrize("case", [{"videos": []}, {"settings": {"fit_videos": True}}, {"framework": "transformers"}])
+def test_fit_videos_is_not_advised_where_it_is_on_or_cannot_help(judge, case):
+    assert list(by_cause(judge(**{"rows": TOO_LONG, "videos": [read("a.mp4")], **case}))) == ["rows_lost"]
+
+
+@pytest.mark.parametrize(
+    ("case", "core_wait", "advice"),
+    [
+        ({"loader": {"workers": 32}}, 40, "dataloader_num_workers: 13"),
+        ({"machine": {"torch_threads": 128}}, 40, "OMP_NUM_THREADS=10"),
+        ({"loader": {"workers": 32}}, 2, None),  # they are idle
+        ({"loader": {"workers": 1}, "machine": {"cores_per_rank": 1}}, 40, None),  # there could not be fewer
+        ({}, 40, None),
+    ],
+)
+def test_too_many_workers_or_threads_count_once_the_loop_waits_for_a_core(judge, case, core_wait, advice):
+    found = by_cause(judge(readings=[{**HEALTHY_GPU, "core_wait": core_wait}], **case))
+    assert list(found) == (["crowded_cores", "tune"] if advice else [])
+    assert advice is None or advice in found["crowded_cores"]
+
+
+@pytest.mark.parametrize(("name", "causes"), [("ms-swift", ["tune"]), ("transformers", [])])
+def test_tune_is_advised_for_many_small_batches_where_there_is_a_config(judge, name, causes):
+    found = by_cause(judge(step={"tokens": 3200, "padded_tokens": 3200}, plan={"accumulation": 32}, framework=name))
+    assert list(found) == causes
+    assert not causes or "32 batches of only 100 tokens" in found["tune"]
 
 
 def test_data_bound_advice_says_what_each_remedy_is_worth(judge):
@@ -161,6 +209,13 @@ def test_every_epoch_is_in_the_totals_and_the_last_are_listed(judge, tmp_path):
     html = page.render(result)
     assert "<td>500, in part</td><td>29</td><td>26</td>" in html
     assert "<td>All 500</td><td></td><td>13,000</td>" in html
+
+
+def test_an_epoch_that_a_resume_finishes_counts_once(judge, tmp_path):
+    epochs = [EpochSummary(1, False, None, 10, 1, 0, 0, 0, 0, 0), EpochSummary(1, True, 29, 28, 1, 0, 0, 0, 0, 0)]
+    json_files.Log(tmp_path / "epochs.jsonl").append({"step": 1, **vars(epoch)} for epoch in epochs)
+    (line,) = wording.of_rows(judge())
+    assert line == "Rows in 1 epoch: 28 trained, 1 skipped, 0 dropped, 0 cut, 0 damaged, 0 repeated."
 
 
 def test_memory_does_not_grow_with_the_steps(tmp_path):

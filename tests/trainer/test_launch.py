@@ -22,7 +22,7 @@ def test_the_stock_command_relaunches_on_two_ranks(lab, clip):
     run = lab.train(video_rows(clip, clip, clip), {"video_sampling": "fast"}, 2, real=True, **FEW_FRAMES)
     assert served(run) == ["pyav"] * 4  # a filler has a video too
     assert run.trained() == {0: 1, 1: 1, 2: 1}
-    assert run.log.count("is on, in") == run.log.count("video: pyav, fast sampling") == 1
+    assert run.log.count("is on, in") == run.log.count("Video: pyav, fast sampling") == 1
 
 
 def test_settings_as_overrides(lab):

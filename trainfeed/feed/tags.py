@@ -19,6 +19,7 @@ class Tag:
     fillers: int = 0
     tokens: int = 0
     padded_tokens: int = 0
+    video_grids: list[list[int]] = field(default_factory=list)  # the batch's `video_grid_thw`, in models that have it
     build_s: float = 0.0
     weightless: bool = False  # nothing in it may carry loss
     notes: list[Note] = field(default_factory=list)
@@ -39,6 +40,9 @@ class Tag:
                 has_mask = torch.is_tensor(mask) and mask.shape == ids.shape
                 self.tokens += int(torch.count_nonzero(mask)) if has_mask else ids.numel()
                 self.padded_tokens += ids.numel()
+        grids: torch.Tensor = batch.get("video_grid_thw")
+        if torch.is_tensor(grids) and grids.shape[-1:] == (3,):
+            self.video_grids = grids.reshape(-1, 3).tolist()
 
     @classmethod
     def of_foreign(cls, batch: Batch) -> "Tag":

@@ -13,6 +13,7 @@ from itertools import islice
 from statistics import fmean
 
 from trainfeed.feed.window import Sums
+from trainfeed.monitor import loads
 from trainfeed.monitor.marks import Mark, Span, Timer, seconds_by_name
 from trainfeed.monitor.step_line import StepLine, listed, slowest
 from trainfeed.runtime.console import never_fatal
@@ -40,6 +41,7 @@ class _Step:
     fetch: _Fetch
     spans: list[Span]
     ended: Mark
+    weights: list[list[float]] = field(default_factory=list)  # of its batches, for `loads.enter`
     is_measured: bool = False
     line: StepLine | None = None  # once it is measured, unless that failed
     forwards: list[float] | None = None  # by rank, once all have measured it
@@ -110,8 +112,8 @@ class StepClock:
         """Call once every rank has its batches: at the end of the step, if it fetches them as it computes."""
         self._fetch = _Fetch(self._fetch_began, self._timer.mark(), waits, totals, is_interleaved)
 
-    def end_step(self, number: int, epoch: float | None, spans: list[Span]) -> None:
-        """A collective, in which each rank tells what its device has done so far."""
+    def end_step(self, number: int, epoch: float | None, spans: list[Span], weights: list[float]) -> None:
+        """A collective, in which each rank tells what its batches weighed, and what its device has done so far."""
         fetch = self._fetch or _Fetch(self._fetch_began, self._fetch_began, [0.0], Sums.of([]), False)
         step = _Step(number, epoch, fetch, spans, self._timer.mark())
         self._fetch, self._unclosed = None, step
@@ -119,7 +121,10 @@ class StepClock:
         self._unshared.append(step)
         self._measure_reached()
         oldest = islice(self._unshared, _SHARED_AT_ONCE)
-        self._share([each.forward_s if each.is_measured else _NOT_YET for each in oldest])
+        forwards = [each.forward_s if each.is_measured else _NOT_YET for each in oldest]
+        told = self._world.numbers([*weights, *forwards])
+        step.weights = told[: len(weights)]
+        self._settle(told[len(weights) :])
 
     def add_pause(self, pause: Span) -> None:
         """A span named "eval_s" or "save_s", which is part of the step's other time."""
@@ -140,7 +145,7 @@ class StepClock:
         self._wait_for_device()
         self._measure_reached()
         if self._unshared:
-            self._share([step.forward_s for step in self._unshared])
+            self._settle(self._world.numbers([step.forward_s for step in self._unshared]))
 
     def give_up_on_other_ranks(self) -> None:
         """After an error they may never answer, nor the device finish. What it has finished still gets its lines."""
@@ -179,9 +184,9 @@ class StepClock:
             figures["slowest_rank"] = max(waits, key=lambda rank: waits[rank])
         return {name: round(value, 4) for name, value in figures.items()}
 
-    def _share(self, own_forwards: list[float]) -> None:
+    def _settle(self, forwards_by_step: list[list[float]]) -> None:
         """They are of the oldest unshared steps. All ranks get the same answer, so all settle the same steps."""
-        for forwards in self._world.numbers(own_forwards):
+        for forwards in forwards_by_step:
             if _NOT_YET in forwards:
                 return
             self._unshared.popleft().forwards = forwards
@@ -212,6 +217,8 @@ class StepClock:
             pauses = seconds_by_name(oldest.pauses)
             line.eval_s, line.save_s = pauses.get("eval_s"), pauses.get("save_s")
             line.set_forwards(forwards)
+            if oldest.step.weights:
+                loads.enter(line, oldest.step.weights)
             line.set_wall(oldest.opened.seconds_until(oldest.closed))
             line.time = oldest.time
             if oldest.is_first:

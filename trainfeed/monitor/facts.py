@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypedDict
 
 from trainfeed._version import __version__
+from trainfeed.monitor.process import Process
 from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.packages import version_of
 
@@ -37,6 +38,14 @@ class LoaderFacts:
     prefetch: int | None
 
 
+@dataclass(frozen=True)
+class VideoPatch:
+    """What one cell of a batch's `video_grid_thw` stands for."""
+
+    frames: int
+    merge: int  # this many cells squared make a token
+
+
 @dataclass
 class ModelFacts:
     type: str | None
@@ -45,6 +54,8 @@ class ModelFacts:
     recomputation: str | None
     missing_kernels: list[str]
     slow_conv3d: bool = False
+    video_patch: VideoPatch | None = None
+    in_lockstep: bool = False  # the ranks meet in every pass, and not only once a step
 
 
 @dataclass
@@ -61,6 +72,7 @@ class About:
 class MachineFacts(TypedDict):
     ranks: int
     cores_per_rank: int
+    torch_threads: int  # of rank 0's training loop
 
 
 class RunFile(TypedDict, total=False):
@@ -68,6 +80,7 @@ class RunFile(TypedDict, total=False):
 
     status: str  # running, finished, stopped or failed
     error: str
+    process: Process
     framework: str
     settings: Record
     versions: dict[str, str]
@@ -115,7 +128,14 @@ def missing_kernels(model_type: str) -> list[str]:
     return [package for module, package in needed.items() if importlib.util.find_spec(module) is None]
 
 
-def of_model(model: object, device: Device, has_slow_convolution: bool) -> ModelFacts:
+def video_patch(config: object) -> VideoPatch | None:
+    """From a model's config. None for the families that give their videos no grid."""
+    vision = getattr(getattr(config, "thinker_config", config), "vision_config", None)
+    frames, merge = getattr(vision, "temporal_patch_size", None), getattr(vision, "spatial_merge_size", None)
+    return VideoPatch(frames, merge) if isinstance(frames, int) and isinstance(merge, int) else None
+
+
+def of_model(model: object, device: Device, has_slow_convolution: bool, in_lockstep: bool = False) -> ModelFacts:
     config = getattr(model, "config", None)
     model_type = str(getattr(config, "model_type", ""))
     return ModelFacts(
@@ -125,4 +145,6 @@ def of_model(model: object, device: Device, has_slow_convolution: bool) -> Model
         recomputation="full" if getattr(model, "is_gradient_checkpointing", False) else None,
         missing_kernels=missing_kernels(model_type),
         slow_conv3d=device.type == "cuda" and has_slow_convolution,
+        video_patch=video_patch(config),
+        in_lockstep=in_lockstep,
     )

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from statistics import fmean
 from typing import Protocol
 
@@ -15,6 +16,7 @@ from trainfeed.runtime.json_files import Log
 
 Reading = dict[str, float]
 _GIB = 2**30
+_SCHEDULING = Path("/proc/self/schedstat")  # of the main thread, whichever thread reads it
 _QUICK_SAMPLES, _QUICK_S, _STEADY_S = 60, 1.0, 5.0  # so that a short run has a chart too
 
 
@@ -31,17 +33,17 @@ def _memory() -> Reading:
 
 
 class _Rate:
-    """MB/s, from a counter of bytes. The first call has nothing to compare with."""
+    """A counter's growth in a second. The first call has nothing to compare with."""
 
     def __init__(self) -> None:
         self._read_at: float | None = None
-        self._bytes = 0.0
+        self._total = 0.0
 
-    def __call__(self, name: str, total_bytes: float) -> Reading:
+    def __call__(self, name: str, total: float) -> Reading:
         now, reading = time.monotonic(), {}
         if self._read_at is not None:
-            reading[name] = (total_bytes - self._bytes) / (now - self._read_at) / 1e6
-        self._read_at, self._bytes = now, total_bytes
+            reading[name] = (total - self._total) / (now - self._read_at)
+        self._read_at, self._total = now, total
         return reading
 
 
@@ -103,22 +105,27 @@ class Sampler:
     def __init__(self, log: Log, step: Callable[[], int], more: list[Callable[[], Reading]]) -> None:
         self._log = log
         self._step = step
-        self._swap_rate, self._disk_rate = _Rate(), _Rate()
-        self._sources = [_cpu, _memory, self._swap, self._disk, *more]
+        self._swap_rate, self._disk_rate, self._queue_rate = _Rate(), _Rate(), _Rate()
+        self._sources = [_cpu, self._core_wait, _memory, self._swap, self._disk, *more]
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="trainfeed-resources", daemon=True)
+
+    def _core_wait(self) -> Reading:
+        """The per cent of its time in which the training loop could have run, but had no core."""
+        queued_s = int(_SCHEDULING.read_text().split()[1]) / 1e9
+        return self._queue_rate("core_wait", 100 * queued_s)
 
     def _swap(self) -> Reading:
         swap = psutil.swap_memory()
         return {
             "swap_gib": swap.used / _GIB,
             "swap_total_gib": swap.total / _GIB,
-            **self._swap_rate("swap_mb_s", swap.sin),
+            **self._swap_rate("swap_mb_s", swap.sin / 1e6),
         }
 
     def _disk(self) -> Reading:
         counters = psutil.disk_io_counters()
-        return self._disk_rate("disk_read_mb_s", counters.read_bytes) if counters else {}
+        return self._disk_rate("disk_read_mb_s", counters.read_bytes / 1e6) if counters else {}
 
     def read(self) -> Reading:
         reading: Reading = {}
@@ -131,7 +138,8 @@ class Sampler:
         self.read()  # rates and CPU shares are differences
         taken = 0
         while not self._stopped.wait(_QUICK_S if taken < _QUICK_SAMPLES else _STEADY_S):
-            self._log.append([{"step": self._step(), "time": round(time.time(), 1), **self.read()}])
+            line = {"step": self._step(), "time": round(time.time(), 1), **self.read()}
+            self._log.append([line if taken else {**line, "first": True}])
             taken += 1
 
     def start(self) -> None:

@@ -27,7 +27,17 @@ class StepLine:
     backward_s: float
     optimizer_s: float
     vision_forward_s: float | None = None
+    # With videos, as the model gets them.
+    videos: int | None = None
+    video_frames: int | None = None
+    video_tokens: int | None = None
+    least_video_frames: int | None = None
+    least_video_tokens: int | None = None
+    most_video_frames: int | None = None
+    most_video_tokens: int | None = None
     # With several ranks.
+    uneven_ranks: float | None = None
+    uneven_passes: float | None = None
     rank_wait_s: list[float] | None = None
     forward_max_s: float | None = None
     forward_mean_s: float | None = None

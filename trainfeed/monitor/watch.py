@@ -1,14 +1,15 @@
 """Watches one training loop, whichever framework runs it, and keeps its files up to date."""
 
 import dataclasses
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from trainfeed.feed.window import Window
-from trainfeed.monitor import facts, resources
+from trainfeed.monitor import facts, loads, process, resources
 from trainfeed.monitor.clock import StepClock
 from trainfeed.monitor.marks import Span, Timer, device_module
 from trainfeed.monitor.spans import Spans
@@ -21,6 +22,7 @@ from trainfeed.runtime.session import Session
 
 _VISION_STEPS, _VISION_EVERY = range(2, 5), 500
 _MAX_ERROR = 2000
+_LOSSES = ("loss", "eval_loss")
 
 
 class Monitor:
@@ -38,6 +40,9 @@ class Monitor:
         self._steps = Log(folder / "steps.jsonl")
         self._videos = Log(folder / "videos.jsonl")
         self._resources = Log(folder / "resources.jsonl")
+        self._losses = Log(folder / "losses.jsonl")
+        self._scale = loads.Scale(0, None)
+        self._weights: list[float] | None = None  # of the step under way
         self._sampler: resources.Sampler | None = None
         self._step = 0  # the one under way
         self._taken = 0
@@ -46,6 +51,8 @@ class Monitor:
     def begin(self, step: int, earlier: Path | None, about: facts.About) -> None:
         """`earlier` is the folder of the run that is resumed after `step`."""
         self._step = step + 1
+        passes = about.plan.get("accumulation", 0) if self._world.size > 1 else 0
+        self._scale = loads.Scale(passes, about.model.video_patch)  # before anything can fail on one rank alone
         if self.is_timing:
             self.watchdog.start()
         if self._writes:
@@ -54,7 +61,7 @@ class Monitor:
 
     def _start_files(self, step: int, earlier: Path | None, about: facts.About) -> None:
         world = self._world
-        for log in (self._steps, self._videos, self._resources):
+        for log in (self._steps, self._videos, self._resources, self._losses):
             log.restart(step, earlier)
         if self.is_timing:
             gpus = resources.gpu_sources(self._device, world.local_size)
@@ -62,9 +69,14 @@ class Monitor:
             self._sampler.start()
         self.run = {
             "status": "running",
+            "process": process.own(),
             "settings": self._session.settings.as_dict(),
             "versions": facts.versions(),
-            "machine": {"ranks": world.size, "cores_per_rank": machine.cores_per_rank(world.local_size)},
+            "machine": {
+                "ranks": world.size,
+                "cores_per_rank": machine.cores_per_rank(world.local_size),
+                "torch_threads": torch.get_num_threads(),
+            },
             "framework": about.framework,
             "plan": dict(about.plan),
             "loader": dataclasses.asdict(about.loader),
@@ -90,6 +102,8 @@ class Monitor:
             return
         self.clock.end_fetch(window.waits, window.totals, is_interleaved)
         self.watchdog.doing = Computing(self._step, window.tags, self.spans)
+        if window.by_rank[self._world.rank].batches:  # or else another rank counts the same batches
+            self._weights = self._scale.weigh(window.tags)
         if window.reads:
             self._videos.append(_video_line(self._step, read) for read in window.reads)
         if model is not None and self._writes and self._taken % _VISION_EVERY in _VISION_STEPS:
@@ -102,9 +116,24 @@ class Monitor:
         spans = self.spans.take()
         self._step, self._taken = step + 1, self._taken + 1
         if self.is_timing:
-            self.clock.end_step(step, epoch, spans)
+            self.clock.end_step(step, epoch, spans, self._weights or self._scale.weigh([]))
+            self._weights = None
             self.watchdog.doing = f"logging step {step:,}"
             self.watchdog.moved(self.clock.latest_step_s)
+
+    def log(self, step: int, logs: dict[str, float], is_training: bool) -> None:
+        """As the framework logs. Its losses are kept, and an entry about training gains our figures."""
+        if self._writes:
+            self._keep_losses(step, logs)
+        if is_training:
+            logs.update(self.clock.averages())
+
+    @never_fatal
+    def _keep_losses(self, step: int, logs: Mapping[str, float]) -> None:
+        losses = {name: float(logs[name]) for name in _LOSSES if name in logs}
+        if losses:
+            kept = {name: loss if math.isfinite(loss) else None for name, loss in losses.items()}  # JSON has no NaN
+            self._losses.append([{"step": step, **kept}])
 
     @contextmanager
     def pause(self, part: str, doing: str) -> Iterator[None]:

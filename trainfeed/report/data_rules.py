@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from trainfeed.report.digest import RankTally
 from trainfeed.report.evidence import Evidence, Finding
+from trainfeed.report.tallies import RankTally
 from trainfeed.runtime import machine
 from trainfeed.runtime.console import count, seconds
 

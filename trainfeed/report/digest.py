@@ -1,97 +1,30 @@
 """Adds up a run's logs as they grow, in memory that does not."""
 
 import math
-from collections import Counter, defaultdict, deque
-from dataclasses import asdict, fields
+from collections import Counter, deque
+from dataclasses import fields
 from pathlib import Path
 
+from trainfeed.report.memory_trend import MemoryTrend
 from trainfeed.report.records import Video
-from trainfeed.rows.notes import ASKED_FOR, LOSING
+from trainfeed.report.tallies import Marks, RankTally, Series, Tally
+from trainfeed.rows.notes import ASKED_FOR, CUTS_MEDIA, LOSING, OVER_LENGTH
 from trainfeed.rows.totals import EpochSummary
 from trainfeed.runtime.json_files import Log, Record
 
 PARTS = ("data_wait_s", "compute_s", "other_s")
 _EPOCH_COUNTS = ("trained", "skipped", "dropped", "cut", "damaged", "repeated", "fillers")
-_POINTS = 120
 _KEPT_VIDEOS = 200
 _SHOWN_ROWS, _SHOWN_ASKED_FOR = 50, 10
 _SHOWN_EPOCHS = 20
-_NOT_SUMMED = ("format_version", "step", "epoch", "time", "first", "slowest_rank", "slowest_forward_rank")
+_NOT_SUMMED = {
+    *("format_version", "step", "epoch", "time", "first"),
+    *("slowest_rank", "slowest_forward_rank", "rank", "pid"),
+}
 
 
 def _numbers(line: Record) -> dict[str, float]:
-    return {name: value for name, value in line.items() if isinstance(value, int | float) and name not in _NOT_SUMMED}
-
-
-class Sums(dict[str, float]):
-    """What was never added is 0."""
-
-    def __missing__(self, name: str) -> float:
-        return 0
-
-
-class Tally:
-    """Sums, counts and maxima by name. A line need not have every name."""
-
-    def __init__(self) -> None:
-        self.lines = 0
-        self.sums = Sums()
-        self.counts: Counter[str] = Counter()
-        self.peaks: dict[str, float] = {}
-
-    def add(self, values: dict[str, float]) -> None:
-        self.lines += 1
-        for name, value in values.items():
-            self.sums[name] += value
-            self.counts[name] += 1
-            self.peaks[name] = max(value, self.peaks.get(name, value))
-
-    def merge(self, other: "Tally") -> None:
-        self.lines += other.lines
-        self.counts.update(other.counts)
-        for name, peak in other.peaks.items():
-            self.sums[name] += other.sums[name]
-            self.peaks[name] = max(peak, self.peaks.get(name, peak))
-
-    def mean(self, name: str) -> float | None:
-        return self.sums[name] / self.counts[name] if self.counts[name] else None
-
-
-class RankTally:
-    """One part of the step, by rank."""
-
-    def __init__(self) -> None:
-        self.seconds: dict[int, float] = defaultdict(float)
-        self.slowest_steps: Counter[int] = Counter()  # how often each rank was the slowest
-        self.lag_s: dict[int, float] = defaultdict(float)  # and by how much it was then behind the mean
-
-    def add_seconds(self, by_rank: list[float]) -> None:
-        for rank, seconds in enumerate(by_rank):
-            self.seconds[rank] += seconds
-
-    def add_slowest(self, rank: int, lag_s: float) -> None:
-        self.slowest_steps[rank] += 1
-        self.lag_s[rank] += lag_s
-
-
-class Series:
-    """Means over runs of lines. The runs double in length whenever there are too many to draw."""
-
-    def __init__(self) -> None:
-        self._buckets: list[Tally] = []
-        self._width = 1
-
-    def add(self, values: dict[str, float]) -> None:
-        if len(self._buckets) == _POINTS and self._buckets[-1].lines == self._width:
-            for kept, merged in zip(self._buckets[::2], self._buckets[1::2], strict=True):
-                kept.merge(merged)
-            self._buckets, self._width = self._buckets[::2], self._width * 2
-        if not self._buckets or self._buckets[-1].lines == self._width:
-            self._buckets.append(Tally())
-        self._buckets[-1].add(values)
-
-    def points(self) -> list[dict[str, float]]:
-        return [{name: round(b.sums[name] / b.counts[name], 5) for name in b.counts} for b in self._buckets]
+    return {name: value for name, value in line.items() if isinstance(value, (int, float)) and name not in _NOT_SUMMED}
 
 
 class Digest:
@@ -102,15 +35,25 @@ class Digest:
             (Log(folder / "resources.jsonl"), self._add_resources),
             (Log(folder / "rows.jsonl"), self._add_row),
             (Log(folder / "epochs.jsonl"), self._add_epoch),
+            (Log(folder / "losses.jsonl"), self._add_loss),
         ]
         self.last: Record = {}
         self.all = Tally()
         self.steady = Tally()  # without the first step of each start, which pays for workers and kernels
+        self.pace = Tally()  # the same, of the latest start alone
+        self.idle = Tally()  # what the steady steps lost to ranks that were not even
         self.first_batch_s = 0.0
+        self.latest_time = 0.0  # of any line
+        self.saves, self.epoch_ends = Marks(), Marks()
+        self.losses = {"loss": Series(), "eval_loss": Series()}
+        self.last_losses: dict[str, float | None] = {}
+        self.not_finite = Marks()
         self.step_series, self.resource_series = Series(), Series()
         self.vision = Tally()
         self.waits, self.forwards = RankTally(), RankTally()
         self.resources = Tally()
+        self.last_resources: Record = {}
+        self.memory = MemoryTrend()
         self.reads = Tally()
         self._videos: dict[str, Video] = {}
         self._read_times: Counter[int] = Counter()  # by quarter octave
@@ -118,6 +61,7 @@ class Digest:
         self.row_lines: list[Record] = []
         self._asked_for_lines = 0
         self._lost: Counter[int | None] = Counter()  # by epoch; None for preprocessing
+        self._too_long: Counter[int | None] = Counter()
         self.epochs = Tally()
         self.last_epochs: deque[EpochSummary] = deque(maxlen=_SHOWN_EPOCHS)
 
@@ -126,18 +70,24 @@ class Digest:
             for line in log.new_lines():
                 try:
                     add(line)
-                except (KeyError, TypeError, ValueError):  # as with a torn line, the rest is still worth reading
+                except (LookupError, TypeError, ValueError, ArithmeticError):  # the other lines are still worth reading
                     continue
         return self
 
     def _add_step(self, line: Record) -> None:
-        self.step_series.add({name: float(line[name]) for name in ("step", *PARTS)})
+        point = {name: float(line[name]) for name in ("step", *PARTS)}
+        self.step_series.add({**point, "tokens": float(line.get("tokens", 0))})
         self.last, numbers = line, _numbers(line)
+        self.latest_time = max(self.latest_time, line.get("time", 0))
         self.all.add(numbers)
+        if "save_s" in line:
+            self.saves.add(line["step"])
         if line.get("first"):
             self.first_batch_s += line["data_wait_s"]
+            self.pace = Tally()
             return
         self.steady.add(numbers)
+        self.pace.add({"wall_s": line["wall_s"]})
         if "vision_forward_s" in line:
             self.vision.add({name: line[name] for name in ("vision_forward_s", "forward_s")})
         self.waits.add_seconds(line.get("rank_wait_s", []))
@@ -145,11 +95,36 @@ class Digest:
             self.waits.add_slowest(line["slowest_rank"], line["data_wait_s"] - line["data_wait_mean_s"])
         self.forwards.add_seconds(line.get("rank_forward_s", []))
         if "slowest_forward_rank" in line:
-            self.forwards.add_slowest(line["slowest_forward_rank"], line["forward_max_s"] - line["forward_mean_s"])
+            # A rank that has more tokens than the others is not slow for taking longer.
+            expected_s = line["forward_mean_s"] / (1 - line.get("uneven_ranks", 0))
+            self.forwards.add_slowest(line["slowest_forward_rank"], max(line["forward_max_s"] - expected_s, 0))
+        self._add_idle(line)
+
+    def _add_idle(self, line: Record) -> None:
+        """The seconds of the step's passes in which a mean rank was idle, by each measure that the line has."""
+        shares: Record = {name: line[name] for name in ("uneven_ranks", "uneven_passes") if name in line}
+        if line.get("forward_max_s"):
+            shares["timed"] = 1 - line["forward_mean_s"] / line["forward_max_s"]
+        if shares:
+            passes_s = line["compute_s"] - line.get("optimizer_s", 0)
+            self.idle.add({name: share * passes_s for name, share in shares.items()})
+
+    def _add_loss(self, line: Record) -> None:
+        for name in self.losses.keys() & line.keys():
+            if line[name] is None:
+                self.not_finite.add(line["step"])
+            else:
+                self.losses[name].add({"step": float(line["step"]), "loss": float(line[name])})
+            self.last_losses[name] = line[name]
 
     def _add_resources(self, line: Record) -> None:
         self.resource_series.add({"step": float(line["step"]), **_numbers(line)})
         self.resources.add(_numbers(line))
+        self.last_resources, self.latest_time = line, max(self.latest_time, line.get("time", 0))
+        if line.get("first"):
+            self.memory = MemoryTrend()
+        if "memory_free_gib" in line:
+            self.memory.add(line["step"], line["time"], line["memory_free_gib"])
 
     def _add_read(self, line: Record) -> None:
         seconds = line["open_s"] + line["decode_s"] + line["resize_s"]
@@ -172,6 +147,8 @@ class Digest:
         self.rows[line["action"], line["reason"]] += line.get("rows", 1)
         if is_a_loss(line["action"], line["reason"]) and not line.get("evaluation"):
             self._lost[line["epoch"]] += 1
+        if line["reason"] in (OVER_LENGTH, CUTS_MEDIA) and not line.get("evaluation"):
+            self._too_long[line["epoch"]] += 1
         if line["reason"] in ASKED_FOR:  # a random split has thousands of lines, which must not crowd out the rest
             self._asked_for_lines += 1
             if self._asked_for_lines > _SHOWN_ASKED_FOR:
@@ -182,8 +159,16 @@ class Digest:
     def _add_epoch(self, line: Record) -> None:
         known = {field.name: line[field.name] for field in fields(EpochSummary) if field.name in line}
         epoch = EpochSummary(**known)
-        self.epochs.add({name: int(value) for name, value in asdict(epoch).items() if name in _EPOCH_COUNTS})
+        counts = {name: float(getattr(epoch, name)) for name in _EPOCH_COUNTS}
+        if self.last_epochs and self.last_epochs[-1].epoch == epoch.epoch and not epoch.since_resume:
+            # The run had stopped within this epoch. The new line includes what was done before that.
+            replaced = self.last_epochs.pop()
+            counts = {name: rows - getattr(replaced, name) for name, rows in counts.items()}
+            self.epochs.lines -= 1
+        self.epochs.add(counts)
         self.last_epochs.append(epoch)
+        if epoch.is_whole:
+            self.epoch_ends.add(line["step"])
 
     def slowest_videos(self, number: int) -> list[Video]:
         return sorted(self._videos.values(), key=lambda video: -video["slowest_s"])[:number]
@@ -198,14 +183,21 @@ class Digest:
         return 0.0
 
     def lost_rows(self) -> int:
-        """In preprocessing, and in the worst epoch."""
-        by_epoch = [rows for epoch, rows in self._lost.items() if epoch is not None]
-        return self._lost[None] + max(by_epoch, default=0)
+        return _in_one_epoch(self._lost)
+
+    def long_rows(self) -> int:
+        """Those that a length limit cut, or kept from training."""
+        return _in_one_epoch(self._too_long)
 
     def vision_share(self) -> float | None:
         """Of the forward pass."""
         sums = self.vision.sums
         return sums["vision_forward_s"] / sums["forward_s"] if sums["forward_s"] else None
+
+
+def _in_one_epoch(by_epoch: Counter[int | None]) -> int:
+    """In preprocessing, and in the worst epoch."""
+    return by_epoch[None] + max((rows for epoch, rows in by_epoch.items() if epoch is not None), default=0)
 
 
 def is_a_loss(action: str, reason: str) -> bool:

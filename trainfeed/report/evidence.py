@@ -53,6 +53,43 @@ class Evidence:
     def share(self, seconds: float) -> float:
         return seconds / self.wall_s if self.wall_s else 0.0
 
+    @property
+    def left_s(self) -> float | None:
+        """Until the run's last step, at the pace of its latest start. None until that has a pace."""
+        step_s, total = self.digest.pace.mean("wall_s"), self.number("plan", "total_steps")
+        if self.run.get("status") == "finished":
+            return 0.0
+        if step_s is None or not total:
+            return None
+        return step_s * max(total - self.digest.last["step"], 0)
+
+    @property
+    def uneven_s(self) -> float:
+        """What a mean rank waited for those with more tokens, if time goes with tokens."""
+        return self.digest.idle.sums["uneven_passes" if self.fact("model", "in_lockstep") else "uneven_ranks"]
+
+    @property
+    def idle_in_passes_s(self) -> float:
+        """What a mean rank waited for the others' passes. In lockstep that is inside each pass, and cannot be timed."""
+        if self.fact("model", "in_lockstep") or "timed" not in self.digest.idle.peaks:
+            return self.uneven_s
+        return self.digest.idle.sums["timed"]
+
+    @property
+    def can_balance(self) -> bool:
+        """Whether `balance_steps` is off, and could rearrange this run's steps to some gain."""
+        balance = self.fact("plan", "balance")
+        if isinstance(balance, Mapping):
+            return bool(balance.get("would_help"))
+        # Release 0.1.0 did not say. A stream's steps are not known ahead, and Megatron deals its own.
+        batches = self.number("plan", "ranks") * self.number("plan", "accumulation")
+        return batches > 1 and bool(self.fact("plan", "samples")) and self.run.get("framework") != "Megatron-SWIFT"
+
+    @property
+    def has_config(self) -> bool:
+        """Whether a framework's command line ran it, and not a script that called `attach`."""
+        return self.run.get("framework") in spelling.WITH_CONFIG
+
     def spell(self, option: str, *values: object) -> str:
         return spelling.spell(self.run.get("framework", ""), option, *values)
 

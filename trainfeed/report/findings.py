@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Iterator
 from typing import cast
 
-from trainfeed.report import data_rules, model_rules
+from trainfeed.report import batch_rules, data_rules, machine_rules, model_rules
 from trainfeed.report.digest import is_a_loss
 from trainfeed.report.evidence import LEAST_SHARE, Evidence, Finding
+from trainfeed.report.machine_rules import MEMORY_GROWTH
 from trainfeed.report.records import StoredFinding, Verdict
 from trainfeed.runtime.console import count, seconds
 
 _LONG_MAP_S = 60
-_FULL_SWAP, _SWAPPING_MB_S = 0.9, 10
 
 
 def _pauses(seen: Evidence) -> Iterator[Finding]:
@@ -35,17 +35,6 @@ def _long_map(seen: Evidence) -> Iterator[Finding]:
         yield Finding("dataset_map", "The dataset map is long", round(cost, 3), round(share, 4), [evidence], [advice])
 
 
-def _swap(seen: Evidence) -> Iterator[Finding]:
-    resources = seen.digest.resources
-    used, total = resources.peaks.get("swap_gib", 0), resources.peaks.get("swap_total_gib", 0)
-    rate = resources.mean("swap_mb_s") or 0
-    if total and (used >= _FULL_SWAP * total or rate >= _SWAPPING_MB_S):
-        evidence = [f"{used:.1f} of {total:.1f} GiB of swap are used, and {rate:.0f} MB/s are read back."]
-        advice = [f"Free memory on the node, or lower {seen.spell('prefetch', 'N')} or {seen.spell('workers', 'N')}."]
-        cost = seen.wall_s * (resources.mean("iowait") or 0) / 100
-        yield seen.finding("swap", "The node is short of memory", cost, evidence, advice, estimated=True)
-
-
 def _lost_rows(seen: Evidence) -> Iterator[Finding]:
     lost = seen.digest.lost_rows()
     if lost:
@@ -59,14 +48,22 @@ def _lost_rows(seen: Evidence) -> Iterator[Finding]:
 
 
 def find(seen: Evidence) -> list[Finding]:
-    rules = (data_rules.waiting, model_rules.on_the_gpu, _pauses, _long_map, _swap, _lost_rows)
-    return sorted((finding for rule in rules for finding in rule(seen)), key=lambda finding: -finding.share)
+    """What would end the run comes first, and then what costs the most time."""
+    rules = (
+        *(data_rules.waiting, model_rules.on_the_gpu, _pauses, _long_map),
+        *(machine_rules.on_the_node, _lost_rows, batch_rules.in_the_batches),
+    )
+    found = [finding for rule in rules for finding in rule(seen)]
+    found.sort(key=lambda finding: (finding.cause != MEMORY_GROWTH, -finding.share))
+    return [*found, *batch_rules.worth_tuning(seen, found)]
 
 
 def verdict(seen: Evidence, found: list[Finding]) -> Verdict:
     """The first finding that costs time, or else the part of the step that takes the most."""
     if not seen.digest.steady.lines:
         return Verdict(cause="unknown", text="Too few steps were timed to say where the time goes.")
+    if found and found[0].cause == MEMORY_GROWTH:
+        return Verdict(cause=MEMORY_GROWTH, text=f"{found[0].title}, before the run ends.")
     if found and found[0].share >= LEAST_SHARE:
         first = found[0]
         about = "about " if first.estimated else ""

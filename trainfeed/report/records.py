@@ -41,7 +41,10 @@ class Totals(TypedDict):
     samples_per_s: float | None
     tokens_per_s: float | None
     padding_share: float | None
+    rank_wait_share: float | None  # of the time, waiting for other ranks; None with one rank
     vision_share: float | None
+    loss: float | None  # the last that was logged
+    eval_loss: float | None
     video_reads: int
     cache_hits: int
 
@@ -55,6 +58,40 @@ class RankTimes(TypedDict):
 class Resource(TypedDict):
     mean: float
     peak: float
+
+
+class Spread(TypedDict):
+    least: float
+    mean: float
+    most: float
+
+
+class PerVideo(TypedDict):
+    """As the model gets them."""
+
+    frames: Spread | None
+    tokens: Spread | None
+
+
+class LeastFree(TypedDict):
+    """On the first node, in GiB."""
+
+    memory: float | None
+    gpu_memory: float | None
+
+
+class Standing(TypedDict):
+    state: str  # the status, but with a running run told from a killed one
+    written: float  # the time of this summary
+    left_s: float | None
+    last_save: int | None  # a step
+    free_memory_gib: float | None  # at the last sample
+
+
+class Marked(TypedDict):
+    count: int
+    every: int  # `steps` has one in this many
+    steps: list[int]
 
 
 class Video(TypedDict):
@@ -95,12 +132,18 @@ class Charts(TypedDict):
 
     steps: list[dict[str, float]]
     resources: list[dict[str, float]]
+    loss: list[dict[str, float]]  # these two also have each run's "low" and "peak"
+    eval_loss: list[dict[str, float]]
 
 
 class Summary(RunFile):
     verdict: Verdict
     findings: list[StoredFinding]
+    standing: Standing
     totals: Totals
+    per_video: PerVideo
+    least_free: LeastFree
+    marks: dict[str, Marked]  # epoch_ends, saves, and not_finite for the losses
     mean_step: dict[str, float]  # by the names in STEP_PARTS
     ranks: list[RankTimes]
     resources: dict[str, Resource]

@@ -1,27 +1,70 @@
-"""Keeps a run's summary and page up to date while it trains."""
+"""Keeps a run's summary and page up to date while it trains, and tells the console what matters."""
 
+import time
 from pathlib import Path
 
 from trainfeed.monitor.facts import RunFile
-from trainfeed.report import page, summary
+from trainfeed.report import page, standing, summary, wording
 from trainfeed.report.digest import Digest
+from trainfeed.report.machine_rules import MEMORY_GROWTH
+from trainfeed.report.records import Summary
 from trainfeed.runtime import console
 
+EVERY_S = 30.0
+_TIMES_ITS_COST = 200  # so that slow storage gets fewer updates, and not slower steps
+_WARNS_EVERY_S = 1800
 _SHOWN_FINDINGS = 3
 
 
 class Reporter:
+    """Each update reads only the lines that are new, and writes a page of bounded size."""
+
     def __init__(self, folder: Path, is_timing: bool) -> None:
         self._folder, self._is_timing = folder, is_timing
         self._digest = Digest(folder)
+        self._due = self._may_warn = 0.0
+
+    @property
+    def place(self) -> str:
+        return f"Report: {str(self._folder / page.PAGE)!r}"
+
+    def keep_current(self, run: RunFile) -> None:
+        """Between steps."""
+        if time.monotonic() >= self._due:
+            self.write(run)
 
     @console.never_fatal
-    def write(self, run: RunFile, title: str | None) -> None:
-        """With a title, the verdict is printed too."""
+    def write(self, run: RunFile) -> None:
+        written = self._update(run)
+        leak = next((finding for finding in written["findings"] if finding["cause"] == MEMORY_GROWTH), None)
+        if leak and time.monotonic() >= self._may_warn:
+            self._may_warn = time.monotonic() + _WARNS_EVERY_S
+            console.say(*wording.of_finding(leak, "Warning:"))
+
+    @console.never_fatal
+    def tell_early(self, run: RunFile, steps: int) -> None:
+        written = self._update(run)
+        left_s = written["standing"]["left_s"]
+        if self._is_timing:
+            left = f" About {console.seconds(left_s)} left." if left_s else ""
+            advice = " The report says what to change." if written["findings"] else ""
+            console.say(f"After {steps} steps: {written['verdict']['text']}{left}{advice}")
+
+    @console.never_fatal
+    def tell_the_end(self, run: RunFile, open_epoch: list[str]) -> None:
+        """`open_epoch` describes the rows of an epoch that has no line in the ledger."""
+        written = self._update(run)
+        lines = []
+        if self._is_timing:
+            verdict, *details = wording.describe(written, _SHOWN_FINDINGS)
+            lines = [f"Verdict: {verdict}", *details]
+        title = standing.describe(written).capitalize()
+        console.block(title, [*lines, *wording.of_rows(written), *open_epoch, self.place])
+
+    def _update(self, run: RunFile) -> Summary:
+        self._due = time.monotonic() + EVERY_S  # also if this fails
         written = summary.summarize(run, self._digest.update())
+        started = time.monotonic()
         page.write(self._folder, written)
-        if title is None:
-            return
-        verdict, *details = summary.describe(written, _SHOWN_FINDINGS)
-        lines = [f"{title}: {verdict}", *details] if self._is_timing else []
-        console.say(*lines, f"Report: {str(self._folder / page.PAGE)!r}")
+        self._due = max(self._due, started + _TIMES_ITS_COST * (time.monotonic() - started))
+        return written

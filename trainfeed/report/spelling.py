@@ -6,6 +6,8 @@ _TRAINER = {
     "fast": 'video_sampling="fast" in attach()',
     "cache": "video_cache_dir=FOLDER in attach()",
     "linear_patch_embedding": "linear_patch_embedding=True in attach()",
+    "balance_steps": "balance_steps=True in attach()",
+    "packing": "pack the rows, or batch them by length",
     "batch": "raise per_device_train_batch_size and lower gradient_accumulation_steps by the same factor",
     "recomputation": "gradient_checkpointing: false",
     "attention": "attn_implementation: flash_attention_2 (or sdpa)",
@@ -19,6 +21,10 @@ _SWIFT = {
     "fast": "TRAINFEED_VIDEO_SAMPLING=fast",
     "cache": "TRAINFEED_VIDEO_CACHE_DIR=FOLDER",
     "linear_patch_embedding": "TRAINFEED_LINEAR_PATCH_EMBEDDING=true",
+    "balance_steps": "TRAINFEED_BALANCE_STEPS=true",
+    "fit_videos": "TRAINFEED_FIT_VIDEOS=true",
+    "length": "max_length",
+    "packing": "set padding_free: true or packing: true",
     "attention": "attn_impl: flash_attn (or sdpa)",
     "map": "raise dataset_num_proc, set load_from_cache_file: true, and run `trainfeed prepare CONFIG` first",
     "frames": "a lower FPS_MAX_FRAMES or VIDEO_MAX_TOKEN_NUM",
@@ -30,6 +36,10 @@ OPTIONS = {
         "fast": "trainfeed: {{video_sampling: fast}}",
         "cache": "trainfeed: {{video_cache_dir: FOLDER}}",
         "linear_patch_embedding": "trainfeed: {{linear_patch_embedding: true}}",
+        "balance_steps": "trainfeed: {{balance_steps: true}}",
+        "fit_videos": "trainfeed: {{fit_videos: true}}",
+        "length": "cutoff_len",
+        "packing": "set neat_packing: true",
         "recomputation": "disable_gradient_checkpointing: true",
         "attention": "flash_attn: fa2 (or sdpa)",
         "map": "raise preprocessing_num_workers, set overwrite_cache: false, and run `trainfeed prepare CONFIG` first",
@@ -44,6 +54,7 @@ OPTIONS = {
         "saves": "raise save_steps, or set no_save_optim: true",
     },
 }
+WITH_CONFIG = OPTIONS.keys() - {"transformers"}
 
 
 def spell(framework: str, option: str, *values: object) -> str:

@@ -6,12 +6,25 @@ from typing import cast
 
 from trainfeed.errors import TrainfeedError
 from trainfeed.monitor.facts import RUN_FILE, RunFile
-from trainfeed.report import findings
+from trainfeed.report import findings, standing
 from trainfeed.report.digest import PARTS, Digest
 from trainfeed.report.evidence import Evidence
-from trainfeed.report.records import Charts, Epochs, RankTimes, Resource, RowCount, Rows, Summary, Totals
+from trainfeed.report.records import (
+    Charts,
+    Epochs,
+    LeastFree,
+    Marked,
+    PerVideo,
+    RankTimes,
+    Resource,
+    RowCount,
+    Rows,
+    Spread,
+    Summary,
+    Totals,
+)
+from trainfeed.report.tallies import Marks, Tally
 from trainfeed.runtime import json_files
-from trainfeed.runtime.console import seconds
 
 STEP_PARTS = ("wall_s", *PARTS, "forward_s", "backward_s", "optimizer_s", "save_s", "eval_s")
 _SHOWN_VIDEOS = 10
@@ -43,7 +56,15 @@ def summarize(run: RunFile, digest: Digest) -> Summary:
         "findings": findings.as_records(found),
         **run,
         "phases": _phases(run, digest),
-        "totals": _totals(digest),
+        "standing": standing.of(seen),
+        "totals": _totals(seen),
+        "per_video": _per_video(digest),
+        "least_free": _least_free(digest.resources),
+        "marks": {
+            "epoch_ends": _marked(digest.epoch_ends),
+            "saves": _marked(digest.saves),
+            "not_finite": _marked(digest.not_finite),
+        },
         "mean_step": {name: round(steady.sums[name] / max(steady.lines, 1), 5) for name in STEP_PARTS},
         "ranks": [
             RankTimes(rank=rank, wait_s=round(wait_s, 3), forward_s=round(digest.forwards.seconds[rank], 3))
@@ -63,7 +84,12 @@ def summarize(run: RunFile, digest: Digest) -> Summary:
             totals={name: round(rows) for name, rows in digest.epochs.sums.items()},
             last=[asdict(epoch) for epoch in digest.last_epochs],
         ),
-        "series": Charts(steps=digest.step_series.points(), resources=digest.resource_series.points()),
+        "series": Charts(
+            steps=digest.step_series.points(),
+            resources=digest.resource_series.points(),
+            loss=digest.losses["loss"].points(spread_of="loss"),
+            eval_loss=digest.losses["eval_loss"].points(spread_of="loss"),
+        ),
     }
 
 
@@ -79,7 +105,8 @@ def _phases(run: RunFile, digest: Digest) -> dict[str, float]:
     return {name: round(value, 3) for name, value in phases.items()}
 
 
-def _totals(digest: Digest) -> Totals:
+def _totals(seen: Evidence) -> Totals:
+    digest = seen.digest
     sums, vision_share = digest.all.sums, digest.vision_share()
     wall = sums["wall_s"]
     return Totals(
@@ -101,23 +128,42 @@ def _totals(digest: Digest) -> Totals:
         tokens_per_s=round(sums["tokens"] / wall, 1) if wall else None,
         padding_share=round(1 - sums["tokens"] / sums["padded_tokens"], 4) if sums["padded_tokens"] else None,
         vision_share=None if vision_share is None else round(vision_share, 4),
+        rank_wait_share=_rank_wait_share(seen),
+        loss=digest.last_losses.get("loss"),
+        eval_loss=digest.last_losses.get("eval_loss"),
         video_reads=digest.reads.lines,
         cache_hits=round(digest.reads.sums["cache_hit"]),
     )
 
 
-def describe(summary: Summary, most: int | None = None) -> list[str]:
-    """The verdict and the findings, for a terminal."""
-    lines, step = [summary["verdict"]["text"]], summary["mean_step"]
-    if step["wall_s"]:
-        parts = f"{seconds(step['data_wait_s'])} waiting for data, {seconds(step['compute_s'])} computing"
-        lines.append(f"A step takes {seconds(step['wall_s'])}: {parts}, {seconds(step['other_s'])} other.")
-    for number, finding in enumerate(summary["findings"][:most], 1):
-        title = f"{number}. {finding['title']}"
-        if finding["cost_s"]:
-            about = "about " if finding["estimated"] else ""
-            title += f" ({about}{seconds(finding['cost_s'])})"
-        lines.append(title)
-        lines += [f"     {text}" for text in finding["evidence"]]
-        lines += [f"  -> {text}" for text in finding["advice"]]
-    return lines
+def _rank_wait_share(seen: Evidence) -> float | None:
+    """For their data, and for their passes."""
+    if seen.number("machine", "ranks") < 2 or not seen.wall_s:
+        return None
+    return round(seen.share(seen.total("data_wait_s") - seen.total("data_wait_mean_s") + seen.idle_in_passes_s), 4)
+
+
+def _per_video(digest: Digest) -> PerVideo:
+    steps, reads = digest.all, digest.reads
+
+    def in_batches(name: str) -> Spread:
+        mean = round(steps.sums[name] / steps.sums["videos"], 1)
+        return Spread(least=steps.lows[f"least_{name}"], mean=mean, most=steps.peaks[f"most_{name}"])
+
+    if steps.sums["videos"]:
+        return PerVideo(frames=in_batches("video_frames"), tokens=in_batches("video_tokens"))
+    frames = reads.mean("frames")  # for models whose batches do not say, as the reader gave them
+    if frames is None:
+        return PerVideo(frames=None, tokens=None)
+    return PerVideo(
+        frames=Spread(least=reads.lows["frames"], mean=round(frames, 1), most=reads.peaks["frames"]), tokens=None
+    )
+
+
+def _least_free(resources: Tally) -> LeastFree:
+    used, total = resources.peaks.get("gpu_memory_gib", 0), resources.peaks.get("gpu_total_gib")
+    return LeastFree(memory=resources.lows.get("memory_free_gib"), gpu_memory=round(total - used, 2) if total else None)
+
+
+def _marked(marks: Marks) -> Marked:
+    return Marked(count=marks.count, every=marks.every, steps=list(marks.steps))

@@ -7,6 +7,11 @@ import jinja2
 from trainfeed.runtime import console
 
 
+def _figure(value: float) -> str:
+    """Three digits, or as many as a whole number takes."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
 @functools.cache  # it keeps the compiled templates, which cost more than a page does
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -18,7 +23,7 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.ChainableUndefined,
     )
     environment.filters.update(
-        seconds=console.seconds, plain=console.plain, percent="{:.0%}".format, commas="{:,}".format
+        seconds=console.seconds, plain=console.plain, percent="{:.0%}".format, commas="{:,}".format, figure=_figure
     )
     return environment
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import multiprocessing
 import sys
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
@@ -10,6 +11,8 @@ from trainfeed.runtime.world import World
 
 P = ParamSpec("P")
 S = TypeVar("S")
+_BLOCK_WIDTH = 68
+_ERASE = "\r\x1b[J"  # from the start of the line to the end of the screen
 
 
 def plain(text: str) -> str:
@@ -20,7 +23,26 @@ def plain(text: str) -> str:
 def say(*lines: str, every_rank: bool = False) -> None:
     if lines and (every_rank or World.of_launcher().is_first):
         with contextlib.suppress(OSError, UnicodeError):
-            print("".join(f"[trainfeed] {plain(line)}\n" for line in lines), end="", file=sys.stderr, flush=True)
+            text = "".join(f"[trainfeed] {plain(line)}\n" for line in lines)
+            print(_fresh_line() + text, end="", file=sys.stderr, flush=True)
+
+
+def block(title: str, lines: list[str]) -> None:
+    """Between two rules, so that it stands out from the framework's own output."""
+    say(f"== {title} ".ljust(_BLOCK_WIDTH, "="), *lines, "=" * _BLOCK_WIDTH)
+
+
+def _fresh_line() -> str:
+    """What leaves the line of a progress bar, which comes back at its next update.
+
+    tqdm's own `write` would not do: it reaches only this process's bars, and takes a lock that a stalled run may hold.
+    """
+    bars = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
+    # A worker cannot see its parent's bars, nor another rank those of the first.
+    is_blind = multiprocessing.parent_process() is not None or not World.of_launcher().is_first
+    if not is_blind and not getattr(bars, "_instances", None):
+        return ""
+    return _ERASE if sys.stderr.isatty() else "\n"
 
 
 def never_fatal(method: Callable[Concatenate[S, P], None]) -> Callable[Concatenate[S, P], None]:

@@ -133,24 +133,31 @@ class Session:
 
         return timed
 
-    def announce(self, framework: str, own_loop: str | None = None) -> None:
+    def _reader(self) -> str:
+        video = self.settings.video
+        if video is None:
+            return "the framework's own reader"
+        reader = f"{'pyav' if video.backend == 'auto' else video.backend}, {video.sampling} sampling"
+        if video.cache_dir:
+            reader += f", {video.cache_format} frame cache of {video.cache_gb:g} GB in {video.cache_dir!r}"
+        return reader
+
+    def describe(self) -> list[str]:
+        """The settings, for the block that a run prints before its first step."""
         settings = self.settings
-        reader = "the framework's own reader"
-        if video := settings.video:
-            reader = f"{'pyav' if video.backend == 'auto' else video.backend}, {video.sampling} sampling"
-            if video.cache_dir:
-                reader += f", {video.cache_format} frame cache of {video.cache_gb:g} GB in {video.cache_dir!r}"
         others = [
             f"{name}={getattr(settings, name)}" for name in sorted(settings.given) if not name.startswith("video_")
         ]
-        lines = [
-            f"trainfeed {__version__} is on, in {framework}",
-            f"  video: {reader}",
-            f"  other settings: {', '.join(others) or 'the defaults'}",
-        ]
+        return [f"Video: {self._reader()}", f"Other settings: {', '.join(others) or 'the defaults'}"]
+
+    def announce(self, framework: str, own_loop: str | None = None) -> None:
+        """At once, since loading the data and the model can take an hour."""
+        title = f"trainfeed {__version__} is on, in {framework}"
         if own_loop:
-            lines.append(f"  {own_loop} has a loop of its own: it gets the reader, but no plan, ledger or timing")
-        console.say(*lines)
+            limit = f"{own_loop} has a loop of its own: it gets the reader, but no plan, ledger or timing"
+            console.block(title, [*self.describe(), limit])
+        else:
+            console.say(f"{title} ({self._reader()})")
 
 
 def _arrive(kind: type[Session], settings: Settings, session_id: str, world: World, folder: str | None) -> Session:

@@ -1,7 +1,7 @@
 """What happens at each point of a run, whichever loop drives it. Most methods are collectives."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -45,6 +45,7 @@ class Lifecycle:
         self._stored_books: Record | None = None
         self._began: float | None = None  # until the early verdict is given
         self._steps = 0
+        self._open_epoch: int | None = None  # one that has had steps, and has no line in the ledger yet
 
     def track(self, position: Part, builder: Builder | None, account: Account | None) -> None:
         """Say what the run trains on, and which part of a checkpoint holds the loop's position."""
@@ -64,13 +65,23 @@ class Lifecycle:
         """False for a checkpoint that was made without trainfeed."""
         return self._state.load(checkpoint)
 
-    def begin(self, step: int, checkpoint: Path | None, resumption: Resumption | None, about: About) -> None:
-        """After `step`, which is 0 unless the run resumes."""
+    def begin(
+        self,
+        step: int,
+        checkpoint: Path | None,
+        resumption: Resumption | None,
+        about: About,
+        set_up: Sequence[str] = (),
+    ) -> None:
+        """After `step`, which is 0 unless the run resumes. `set_up` has more lines for the console."""
         self._plan = about.plan
-        console.say("Plan", *(f"  {line}" for line in about.plan["text"]))
+        lines = [*self._session.describe(), *set_up, "Plan", *(f"  {line}" for line in about.plan["text"])]
+        if resumption:
+            lines += [f"Resuming after step {step:,}.", *resumption.lines]
+        if self._reporter:
+            console.block(f"Training in {about.framework}", [*lines, self._reporter.place])
         earlier = checkpoint.parent / json_files.FOLDER if checkpoint else None
         if resumption:
-            console.say(f"Resuming after step {step:,}.", *resumption.lines)
             self._continue_books(resumption)
         self.monitor.begin(step, earlier, about)
         self._began = time.monotonic()
@@ -86,9 +97,12 @@ class Lifecycle:
 
     def begin_step(self) -> None:
         self.monitor.begin_fetch()
+        if not self._reporter or not self.monitor.run:
+            return
         if self._began is not None and self._steps >= EARLY_STEPS and time.monotonic() - self._began >= EARLY_S:
             self._began = None
-            self._report(f"After {self._steps} steps")
+            self._reporter.tell_early(self.monitor.run, self._steps)
+        self._reporter.keep_current(self.monitor.run)
 
     def exchange(self, tags: list[Tag], waited_s: float, counts: bool) -> Window:
         return Window.exchange(self.world, tags, waited_s, counts, with_reads=self._session.settings.timing)
@@ -97,6 +111,7 @@ class Lifecycle:
         """Enter a window's rows in the books. `epoch` counts from 1. Raises DataError if too many are bad."""
         sums, bad_rows = window.totals, self.ledger.bad_rows
         self._totals.add_batches(round(sums.rows), round(sums.rows_checksum), round(sums.samples), round(sums.fillers))
+        self._open_epoch = epoch
         bad_rows.streamed += round(sums.rows)
         bad_rows.remove(window.recovered)
         self.note(window.notes, epoch, step)
@@ -119,6 +134,7 @@ class Lifecycle:
     def end_epoch(self, epoch: int, step: int, is_whole: bool, expected: Ids | None) -> None:
         """`expected` holds the rows that a whole epoch must account for, if the sampler promises any."""
         self._session.heartbeat.forget_the_dead()
+        self._open_epoch = None
         can_verify = is_whole and expected is not None
         self.ledger.close_epoch(self._totals.summed_up(epoch, self.account if can_verify else None, is_whole), step)
         if is_whole and expected is not None:
@@ -128,11 +144,18 @@ class Lifecycle:
         """Once the framework has written its own files."""
         self._state.save(checkpoint, step, epoch)
         self.monitor.close_step()  # a run resumed from this save keeps the lines up to it
-        self._report(None)
-
-    def _report(self, title: str | None) -> None:
         if self._reporter and self.monitor.run:
-            self._reporter.write(self.monitor.run, title)
+            self._reporter.write(self.monitor.run)
+
+    def _end(self, error: BaseException | None) -> None:
+        self.monitor.end(error)
+        if not self._reporter or not self.monitor.run:
+            return
+        open_epoch = []
+        # The books of a run that failed include the step that it did not finish.
+        if self._open_epoch and self._totals.samples and self.monitor.run["status"] != "failed":
+            open_epoch.append(str(self._totals.summed_up(self._open_epoch, None, False)))
+        self._reporter.tell_the_end(self.monitor.run, open_epoch)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -140,8 +163,6 @@ class Lifecycle:
         try:
             yield
         except BaseException as error:
-            self.monitor.end(error)
-            self._report(None)
+            self._end(error)
             raise
-        self.monitor.end(None)
-        self._report("Verdict")
+        self._end(None)

@@ -1,0 +1,40 @@
+"""`trainfeed report`: makes a run's report from its logs, whether it still runs or has ended in any way."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from trainfeed.report import compare, page, standing, summary, trace, wording
+from trainfeed.report.records import Summary
+
+
+def report(runs: list[Path], with_trace: bool, steps: range | None) -> Iterator[str]:
+    """Writes each run's files, and gives the lines to print. Two runs are compared. `steps` implies a trace."""
+    summaries = []
+    for path, folder in [(path, summary.find_run(path)) for path in runs]:
+        summaries.append(loaded := summary.load(folder))
+        yield f"{str(path)!r}: {standing.describe(loaded)}"
+        yield from (f"  {line}" for line in loaded.get("error", "").splitlines())
+        yield from wording.describe(loaded)
+        yield from wording.of_rows(loaded)
+        try:
+            page.write(folder, loaded)
+            yield f"Report: {str(folder / page.PAGE)!r}"
+            if with_trace or steps:
+                yield from _trace(folder, loaded, steps)
+        except OSError as error:
+            yield f"The report cannot be written to {str(folder)!r}: {error.strerror}"
+        yield ""
+    if len(summaries) == 2:
+        yield from compare.describe(*summaries)
+
+
+def _trace(folder: Path, loaded: Summary, asked: range | None) -> Iterator[str]:
+    last = loaded["totals"]["last_step"] or 0
+    steps = range(asked.start, min(asked.stop, last + 1)) if asked else trace.last_that_fit(loaded)
+    if not steps:
+        yield f"No trace is written: the last step that was timed is {last:,}." if last else "No step was timed."
+        return
+    file = trace.write(folder, steps)
+    yield f"Trace of steps {steps[0]:,} to {steps[-1]:,}: {str(file)!r}. Open it in Perfetto (ui.perfetto.dev)."
+    if asked is None and steps[0] > 1:
+        yield "The whole run would be too large to open. --steps FIRST-LAST traces other steps."

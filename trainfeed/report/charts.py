@@ -1,0 +1,120 @@
+"""The geometry of the page's charts. Each is drawn in a box of 100 by 100, with y running down."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from trainfeed.report.records import Summary
+
+_RESOURCES = {
+    "gpu_use": ("GPU use", "%"),
+    "gpu_memory_gib": ("GPU memory", "GiB"),
+    "gpu_power_w": ("GPU power", "W"),
+    "cpu_idle": ("CPU idle", "%"),
+    "iowait": ("CPU iowait", "%"),
+    "core_wait": ("Waiting for a core", "%"),
+    "memory_free_gib": ("Free memory", "GiB"),
+    "swap_gib": ("Swap used", "GiB"),
+    "disk_read_mb_s": ("Disk reads", "MB/s"),
+}
+
+
+@dataclass(frozen=True)
+class Box:
+    """The values at a chart's edges."""
+
+    left: float
+    right: float
+    bottom: float
+    top: float
+
+    def x(self, value: float) -> float:
+        if self.right == self.left:
+            return 50
+        return round(100 * (value - self.left) / (self.right - self.left), 2)
+
+    def path(self, points: Iterable[tuple[float, float]]) -> str:
+        """A lone point is given twice, so that it is drawn as a dot."""
+        places = [f"{self.x(x)},{100 * (self.top - y) / (self.top - self.bottom):.2f}" for x, y in points]
+        return " ".join(places * 2 if len(places) == 1 else places)
+
+
+@dataclass
+class ResourceChart:
+    name: str
+    title: str
+    unit: str
+    top: float
+    path: str
+
+
+@dataclass
+class LossChart:
+    box: Box
+    path: str
+    spread: str  # a polygon, from the lowest to the highest loss behind each point
+    evaluations: str
+
+
+@dataclass
+class RateChart:
+    box: Box
+    path: str
+
+
+def axis_top(peak: float) -> float:
+    """The next round number."""
+    if peak <= 0:
+        return 1.0
+    unit = 10.0 ** math.floor(math.log10(peak))
+    return next(step * unit for step in (1, 1.2, 1.6, 2, 3, 4, 6, 8, 10) if step * unit >= peak * (1 - 1e-9))
+
+
+def _wall_s(step: dict[str, float]) -> float:
+    return step["data_wait_s"] + step["compute_s"] + step["other_s"]
+
+
+def step_top(summary: Summary) -> float:
+    walls = [_wall_s(step) for step in summary["series"]["steps"]]
+    # The first step pays for workers and kernels, and would flatten the others.
+    return axis_top(max(walls[1:] or walls, default=0))
+
+
+def token_rate(summary: Summary) -> RateChart | None:
+    rates = [(step["step"], step["tokens"] / _wall_s(step)) for step in summary["series"]["steps"] if _wall_s(step) > 0]
+    if not any(rate for _, rate in rates):
+        return None
+    box = Box(rates[0][0], rates[-1][0], 0, axis_top(max(rate for _, rate in rates)))
+    return RateChart(box, box.path(rates))
+
+
+def loss(summary: Summary) -> LossChart | None:
+    series = summary["series"]
+    training, evaluations = series["loss"], series["eval_loss"]
+    points = [*training, *evaluations]
+    if not points:
+        return None
+    last = max(summary["totals"]["last_step"] or 0, *(point["step"] for point in points))
+    last = max(last, *summary["marks"]["epoch_ends"]["steps"], 1)
+    low, peak = min(point["low"] for point in points), max(point["peak"] for point in points)
+    margin = (peak - low) / 20 or abs(peak) / 20 or 1
+    box = Box(0, last, max(low - margin, 0) if low >= 0 else low - margin, peak + margin)
+    outline = [(point["step"], point["peak"]) for point in training]
+    outline += [(point["step"], point["low"]) for point in reversed(training)]
+    return LossChart(
+        box,
+        box.path((point["step"], point["loss"]) for point in training),
+        box.path(outline),
+        box.path((point["step"], point["loss"]) for point in evaluations),
+    )
+
+
+def resources(summary: Summary) -> list[ResourceChart]:
+    """One for each resource that was sampled."""
+    points, charts = summary["series"]["resources"], []
+    for name, (title, unit) in _RESOURCES.items():
+        if name in summary["resources"]:
+            top = 100 if unit == "%" else axis_top(summary["resources"][name]["peak"])
+            readings = [(at, point[name]) for at, point in enumerate(points) if name in point]
+            charts.append(ResourceChart(name, title, unit, top, Box(0, len(points) - 1, 0, top).path(readings)))
+    return charts

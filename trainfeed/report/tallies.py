@@ -1,0 +1,110 @@
+"""Ways to add up a log's lines, in memory that does not grow with their number."""
+
+from collections import Counter, defaultdict
+
+_POINTS = 120
+_MARKS = 60
+
+
+class Sums(dict[str, float]):
+    """What was never added is 0."""
+
+    def __missing__(self, name: str) -> float:
+        return 0
+
+
+class Tally:
+    """Sums, counts, minima and maxima by name. A line need not have every name."""
+
+    def __init__(self) -> None:
+        self.lines = 0
+        self.sums = Sums()
+        self.counts: dict[str, int] = defaultdict(int)
+        self.lows: dict[str, float] = {}
+        self.peaks: dict[str, float] = {}
+
+    def add(self, values: dict[str, float]) -> None:
+        self.lines += 1
+        sums, counts, lows, peaks = self.sums, self.counts, self.lows, self.peaks
+        for name, value in values.items():
+            sums[name] += value
+            counts[name] += 1
+            if name not in peaks:
+                lows[name] = peaks[name] = value
+            elif value > peaks[name]:
+                peaks[name] = value
+            elif value < lows[name]:
+                lows[name] = value
+
+    def merge(self, other: "Tally") -> None:
+        self.lines += other.lines
+        for name, peak in other.peaks.items():
+            self.sums[name] += other.sums[name]
+            self.counts[name] += other.counts[name]
+            self.lows[name] = min(other.lows[name], self.lows.get(name, peak))
+            self.peaks[name] = max(peak, self.peaks.get(name, peak))
+
+    def mean(self, name: str) -> float | None:
+        return self.sums[name] / self.counts[name] if name in self.peaks else None
+
+
+class RankTally:
+    """One part of the step, by rank."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[int, float] = defaultdict(float)
+        self.slowest_steps: Counter[int] = Counter()  # how often each rank was the slowest
+        self.lag_s: dict[int, float] = defaultdict(float)  # and by how much it was then behind the mean
+
+    def add_seconds(self, by_rank: list[float]) -> None:
+        for rank, seconds in enumerate(by_rank):
+            self.seconds[rank] += seconds
+
+    def add_slowest(self, rank: int, lag_s: float) -> None:
+        self.slowest_steps[rank] += 1
+        self.lag_s[rank] += lag_s
+
+
+class Series:
+    """Tallies of runs of lines. The runs double in length whenever there are too many to draw."""
+
+    def __init__(self) -> None:
+        self.buckets: list[Tally] = []
+        self._width = 1
+
+    def add(self, values: dict[str, float]) -> None:
+        if len(self.buckets) == _POINTS and self.buckets[-1].lines == self._width:
+            for kept, merged in zip(self.buckets[::2], self.buckets[1::2], strict=True):
+                kept.merge(merged)
+            self.buckets, self._width = self.buckets[::2], self._width * 2
+        if not self.buckets or self.buckets[-1].lines == self._width:
+            self.buckets.append(Tally())
+        self.buckets[-1].add(values)
+
+    def points(self, spread_of: str | None = None) -> list[dict[str, float]]:
+        """The means. With `spread_of`, also that field's "low" and "peak", since a mean hides a spike."""
+        points = []
+        for bucket in self.buckets:
+            point = {name: round(bucket.sums[name] / bucket.counts[name], 5) for name in bucket.peaks}
+            if spread_of:
+                point.update(low=bucket.lows[spread_of], peak=bucket.peaks[spread_of])
+            points.append(point)
+        return points
+
+
+class Marks:
+    """The steps at which something happened: each one, or each second, fourth and so on once there are too many."""
+
+    def __init__(self) -> None:
+        self.steps: list[int] = []
+        self.every = 1
+        self.count = 0
+        self.last: int | None = None
+
+    def add(self, step: int) -> None:
+        self.count, self.last = self.count + 1, step
+        if self.count % self.every:
+            return
+        self.steps.append(step)
+        if len(self.steps) > _MARKS:
+            self.steps, self.every = self.steps[1::2], self.every * 2

@@ -1,0 +1,34 @@
+"""A summary as lines for a terminal."""
+
+from trainfeed.report.records import StoredFinding, Summary
+from trainfeed.runtime.console import count, seconds
+
+
+def describe(summary: Summary, most: int | None = None) -> list[str]:
+    """The verdict, a mean step, and up to `most` findings."""
+    lines, step, findings = [summary["verdict"]["text"]], summary["mean_step"], summary["findings"]
+    if step["wall_s"]:
+        parts = f"{seconds(step['data_wait_s'])} waiting for data, {seconds(step['compute_s'])} computing"
+        lines.append(f"A step takes {seconds(step['wall_s'])}: {parts}, {seconds(step['other_s'])} other.")
+    for number, finding in enumerate(findings[:most], 1):
+        lines += of_finding(finding, f"{number}.")
+    if most is not None and len(findings) > most:
+        lines.append(f"The report has {count(len(findings) - most, 'more finding')}.")
+    return lines
+
+
+def of_finding(finding: StoredFinding, label: str) -> list[str]:
+    title = f"{label} {finding['title']}"
+    if finding["cost_s"]:
+        about = "about " if finding["estimated"] else ""
+        title += f" ({about}{seconds(finding['cost_s'])})"
+    return [title, *(f"     {text}" for text in finding["evidence"]), *(f"  -> {text}" for text in finding["advice"])]
+
+
+def of_rows(summary: Summary) -> list[str]:
+    """The totals of all epochs that have a line in the ledger."""
+    epochs = summary["epochs"]
+    if not epochs["count"]:
+        return []
+    totals = ", ".join(f"{rows:,} {name}" for name, rows in epochs["totals"].items() if name != "fillers")
+    return [f"Rows in {count(epochs['count'], 'epoch')}: {totals}."]
