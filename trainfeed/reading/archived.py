@@ -68,7 +68,7 @@ class ArchivedMedia:
 
     def image_or_itself(self, media: T) -> T | Image.Image:
         file = self.file_or_itself(media)
-        if file is media:
+        if not isinstance(file, io.BytesIO) or file is media:
             return media
         image = Image.open(file)
         image.load()

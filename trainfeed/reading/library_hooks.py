@@ -1,8 +1,10 @@
 """The session that puts our reader behind the libraries which both frameworks, and plain scripts, read video with."""
 
 import functools
+from collections.abc import Callable
 
 from trainfeed.reading import hf_decoders, patchify, qwen_utils
+from trainfeed.reading.archived import ArchivedMedia
 from trainfeed.reading.known_folders import KnownFolders
 from trainfeed.reading.reader import READER_VERSION, Locate, Reader
 from trainfeed.reading.retries import Retries
@@ -16,8 +18,17 @@ class ReadingSession(Session):
         """`locate` is how the framework finds the video that a row names."""
         super().__init__(settings)
         self.retries = Retries(settings.video_timeout, KnownFolders(self._scratch_folder))
+        self.archived = ArchivedMedia(settings.video_archives)
+        locate = self.archived.after(locate)
         # None where the framework's own reader is to be left alone.
         self.reader = None if settings.video is None else Reader(self, settings.video, self.retries, locate)
+
+    def __reduce__(self) -> tuple[Callable[..., Session], tuple[object, ...]]:
+        return _arrive, (*super().__reduce__(), self.archived.root)
+
+    def announce(self, framework: str, own_loop: str | None = None) -> None:
+        super().announce(framework, own_loop)
+        self.archived.announce()
 
     def _scratch_folder(self) -> str | None:
         return self.heartbeat.folder
@@ -25,7 +36,9 @@ class ReadingSession(Session):
     @property
     def tokens_key(self) -> str:
         """Whatever in the settings or the code can change a row's tokens."""
-        return "stock" if self.reader is None else f"{self.reader.settings.sampling}-{READER_VERSION}"
+        return (
+            "stock" if self.reader is None else f"{self.reader.settings.sampling}-{READER_VERSION}{self.archived.key}"
+        )
 
     def install(self) -> None:
         reader, patches = self.reader, self.patches
@@ -33,7 +46,14 @@ class ReadingSession(Session):
             return
         if reader.settings.backend in ("torchcodec", "decord"):
             backends.require(reader.settings.backend)
+        self.archived.serve_images(patches, self.retries)
         for package in ("qwen_vl_utils", "qwen_omni_utils"):
             patches.when_imported(package, functools.partial(qwen_utils.serve, patches, reader))
         patches.when_imported("transformers.video_utils", functools.partial(hf_decoders.serve, patches, reader))
         patchify.install(patches)
+
+
+def _arrive(arrive: Callable[..., ReadingSession], arguments: tuple[object, ...], root: str) -> ReadingSession:
+    session = arrive(*arguments)
+    session.archived.root = root
+    return session
