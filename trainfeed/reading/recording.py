@@ -1,5 +1,7 @@
 """What happens to videos and tokens while a batch is built or a row is mapped, and whether pixels are needed."""
 
+import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -7,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from trainfeed.errors import VideoError
+from trainfeed.runtime.world import World
 from trainfeed.video.convert import Pixels
 
 # count: only shapes are needed, so nothing is decoded. fill: the same, but the frame cache is filled.
@@ -30,6 +33,10 @@ class Read:
     cache_hit: bool = False
     backend: str | None = None
     fast_share: float = 1.0  # of this decoding, what `video_sampling: fast` would still need
+    # When its decoding began, and who did it.
+    time: float = field(default_factory=time.time)
+    rank: int = field(default_factory=lambda: World.of_launcher().rank)
+    pid: int = field(default_factory=os.getpid)
 
 
 @dataclass

@@ -88,8 +88,7 @@ class Binding(transformers.TrainerCallback):
         return samples, tokens.clamp(min=1) if torch.is_tensor(tokens) else tokens
 
     def _log(self, original: Original, /, logs: dict[str, float], *args: object, **kwargs: object) -> object:
-        if "loss" in logs:
-            logs.update(self.lifecycle.monitor.clock.averages())
+        self.lifecycle.monitor.log(self._trainer.state.global_step, logs, is_training="loss" in logs)
         return original(logs, *args, **kwargs)
 
     def _save(
