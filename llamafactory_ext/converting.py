@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypedDict
 
 from trainfeed.errors import DataError
-from trainfeed.rows import frame_lists
+from trainfeed.rows import frame_lists, video_bytes
 from trainfeed.rows.origins import ROW
+from trainfeed.rows.quoting import start_of
 from trainfeed.rows.row_map import Row
 from trainfeed.rows.unread_columns import UnreadColumn, kinds_in_dataset
 from trainfeed.runtime import packages, patching
@@ -24,7 +25,6 @@ _COLUMNS = (
     *("prompt", "query", "response", "history", "messages", "system", "tools"),
     *("images", "videos", "audios", "chosen", "rejected", "kto_tag"),
 )
-_MAX_TEXT = 200
 
 
 class Remarks(TypedDict):
@@ -88,6 +88,8 @@ class Converting:
             return self._flawed(example, _flaw_of_turns(attr, example) or f"{type(error).__name__}: {error}", True)
         if not converted["_prompt"] and (flaw := _flaw_of_turns(attr, example)):
             return self._flawed(example, flaw, False)
+        if converted["_videos"]:
+            converted["_videos"] = [video_bytes.as_text(video) for video in converted["_videos"]]
         return {**converted, REMARKS: Remarks(flaw="", crashes=False, unread=self.unread)}
 
     def _refuse_a_missing_column(self, example: Row, error: Exception) -> None:
@@ -103,7 +105,7 @@ class Converting:
 
     def _flawed(self, example: Row, flaw: str, crashes: bool) -> Row:
         """With the types of a sound row, which Arrow could not infer from empty lists."""
-        turns = [{"role": "user", "content": str(dict(example))[:_MAX_TEXT]}]
+        turns = [{"role": "user", "content": start_of(example)}]
         return {
             "_prompt": turns,
             "_response": turns,

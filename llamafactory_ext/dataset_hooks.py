@@ -10,6 +10,7 @@ from llamafactory_ext import tokenized_path
 from llamafactory_ext.pretraining import Packer, Pretraining
 from llamafactory_ext.tokenizing import Tokenizing
 from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.rows import video_bytes
 from trainfeed.rows.data_files import DataSource, named_if_unreadable
 from trainfeed.rows.ledger import stop_if_too_many_are_bad
 from trainfeed.rows.origins import ROW, Origins, column, has_ids, is_stream
@@ -45,15 +46,21 @@ class DatasetHooks:
         self.provenance = provenance
         self.keeps_books = keeps_books  # whether a ledger will follow, and with it the limit on bad rows
         self._session = session
+        self._video_columns: list[str] = []  # of the dataset that is being loaded
         self._loader = packages.module("llamafactory.data.loader")
 
     def install(self) -> None:
         patches = self._session.patches
+        patches.wrap(self._loader, "_load_single_dataset", self._load_single)
         patches.wrap(self._loader, "load_dataset", self._load)
         patches.wrap(self._loader, "align_dataset", self._align)
         patches.wrap(self._loader, "_get_preprocessed_dataset", self._tokenize)
         patches.wrap_everywhere(self._loader, "get_dataset", self._get)
         patches.wrap_everywhere(self._loader, "get_dataset", self._session.timing("dataset_map"))
+
+    def _load_single(self, original: Original, /, attr: "DatasetAttr", *args: object, **kwargs: object) -> "Rows":
+        self._video_columns = [attr.videos] if attr.videos else []
+        return original(attr, *args, **kwargs)
 
     def _load(self, original: Original, /, path: str, **kwargs: Any) -> "Rows":
         files = kwargs.get("data_files") or []
@@ -62,6 +69,8 @@ class DatasetHooks:
             name = files[0] if len(files) == 1 else os.path.dirname(files[0])
         with named_if_unreadable(name):
             dataset = original(path, **kwargs)
+        # Here, since a local file is about to become a stream if the run streams.
+        dataset = video_bytes.without_bytes(self._session, dataset, self._video_columns, name)
         if is_stream(dataset) and dataset.features:  # guessing them could refuse rows that stock takes
             return self.provenance.tag_stream(dataset, name)
         if not hasattr(dataset, "__len__"):
@@ -71,6 +80,7 @@ class DatasetHooks:
     def _align(
         self, original: Original, /, dataset: "Rows", dataset_attr: "DatasetAttr", *args: object, **kwargs: object
     ) -> "Rows":
+        dataset = video_bytes.without_bytes(self._session, dataset, self._video_columns, dataset_attr.dataset_name)
         if is_stream(dataset):
             with patching.wrapped(packages.module("llamafactory.data.converter"), "get_dataset_converter", _keep_ids):
                 return original(dataset, dataset_attr, *args, **kwargs)
@@ -154,6 +164,7 @@ class DatasetHooks:
             tokenized_path.check(path, self._session.tokens_key, model_args)
         module = original(template, model_args, data_args, training_args, *args, **kwargs)
         if existed:
+            tokenized_path.require_its_videos(path, module)
             tokenized_path.restore(path, module, self.provenance)
         elif path is not None and training_args.should_save:
             tokenized_path.stamp(path, self._session.tokens_key, model_args, module, self.provenance)

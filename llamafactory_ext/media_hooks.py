@@ -1,6 +1,7 @@
 """Makes LLaMA-Factory's plugins say which image, frame, audio file or tag they failed on."""
 
 import functools
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from trainfeed.rows.row_map import Row
 from trainfeed.rows.verdict import TagError
 from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Original, Patches
+from trainfeed.video import places
 
 if TYPE_CHECKING:
     from llamafactory.data.mm_plugin import BasePlugin
@@ -33,6 +35,13 @@ def install(patches: Patches, retries: Retries) -> None:
             patches.wrap(kind, "_regularize_videos", functools.partial(_find_frames, retries))
     collator = packages.require(packages.module("llamafactory.data.collator"), "MultiModalDataCollatorForSeq2Seq")
     patches.wrap(collator, "__call__", _collate)
+    converter = logging.getLogger("llamafactory.data.converter")
+    patches.replace(converter, "filters", [*converter.filters, _is_about_a_path])
+
+
+def _is_about_a_path(record: logging.LogRecord) -> bool:
+    """It warns of each URL that it is not in `media_dir`, signature and all."""
+    return not places.is_elsewhere(str(record.msg).removeprefix("Media "))
 
 
 def with_frame_lists(fields: Row) -> Row:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trainfeed.errors import DataError
+from trainfeed.rows import video_bytes
 from trainfeed.rows.origins import Origins
 from trainfeed.rows.provenance import Provenance
 from trainfeed.rows.samples import Samples
@@ -65,6 +66,16 @@ def check(path: str, tokens_key: str, model_args: "ModelArguments") -> None:
             f"tokenized_path {path!r} is stale: {'; '.join(changed)}. Its video tokens would not match the frames. "
             "Delete it, or give another path."
         )
+
+
+def require_its_videos(path: str, module: "DatasetModule") -> None:
+    """Videos that came as bytes are not in it, but in the cache of `datasets`."""
+    for dataset in splits(module).values():
+        if gone := video_bytes.missing_file(dataset, "videos"):
+            raise DataError(
+                f"tokenized_path {path!r} refers to videos in {gone!r}, a file in the cache of `datasets` that is "
+                "gone or has changed. Restore that file, or delete the tokenized_path."
+            )
 
 
 def restore(path: str, module: "DatasetModule", provenance: Provenance) -> None:

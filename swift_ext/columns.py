@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from swift_ext.homes import home
-from trainfeed.rows import frame_lists
+from trainfeed.rows import frame_lists, video_bytes
 from trainfeed.rows.origins import Catalog, Origins, has_ids
 from trainfeed.rows.row_map import Row
 from trainfeed.rows.unread_columns import UnreadColumn, kinds_in, kinds_in_dataset
@@ -14,6 +14,7 @@ from trainfeed.runtime.patching import Original, Patches
 
 if TYPE_CHECKING:
     from datasets import Dataset
+    from swift.dataset import RowPreprocessor
 
 
 def install(patches: Patches, catalog: Catalog, unread: list[UnreadColumn]) -> None:
@@ -39,6 +40,28 @@ def _note_unread(catalog: Catalog, unread: list[UnreadColumn], original: Origina
     if has_ids(dataset) and (kinds := kinds_in_dataset(dataset, home("preprocessor").RowPreprocessor.standard_keys)):
         unread += _unread(kinds, catalog.place(Origins.read(catalog, dataset).of(0)[0]).file)
     return original(dataset)
+
+
+def video_columns(preprocessor: "RowPreprocessor | None" = None) -> list[str]:
+    """In lower case, as it matches them. With a preprocessor, also those that it renames to one of them."""
+    names = [name for name in home("preprocessor").RowPreprocessor.standard_keys if name.endswith("videos")]
+    renames = {} if preprocessor is None else preprocessor.columns
+    return names + [old.lower() for old, new in renames.items() if new in names]
+
+
+def leaves_videos_alone(preprocessor: "RowPreprocessor") -> bool:
+    """A user's own, or one of a registered dataset, may work on the bytes."""
+    steps = (preprocessor.prepare_dataset, preprocessor.preprocess, preprocessor.batched_preprocess)
+    return all(step.__module__ == home("preprocessor").__name__ for step in steps)
+
+
+def with_plain_videos(sample: Row, streams: bool) -> Row:
+    """ms-swift puts a lone path in a list, but not lone bytes."""
+    for name in video_columns():
+        videos = [sample[name]] if video_bytes.is_record(sample.get(name)) else sample.get(name)
+        if isinstance(videos, list):
+            sample[name] = [video_bytes.as_text(video) for video in videos] if streams else videos
+    return sample
 
 
 def require_media(row: Row) -> None:

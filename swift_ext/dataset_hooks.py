@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from swift_ext.columns import leaves_videos_alone, video_columns
 from swift_ext.homes import home
 from swift_ext.preprocessing import Preprocessing
 from swift_ext.streamed_packs import PackedStream, TracingTemplate
 from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.rows import video_bytes
 from trainfeed.rows.data_files import DataSource, named_if_unreadable
 from trainfeed.rows.notes import OVER_LENGTH, Note
 from trainfeed.rows.origins import ROW, column, has_ids, is_stream
@@ -68,16 +70,24 @@ class DatasetHooks:
             return dataset
         return self._provenance.tag(dataset, DataSource(self._loading, len(dataset)))
 
+    def _without_bytes(self, dataset: "Rows", names: list[str]) -> "Rows":
+        if self._loading is None:
+            return dataset
+        columns = [column for column in dataset.features or () if column.lower() in names]
+        return video_bytes.without_bytes(self._session, dataset, columns, self._loading)
+
     def _load(self, original: Original, /, *args: object, **kwargs: object) -> "Rows":
         self._loading = next(value for value in args if isinstance(value, str))
         self._has_numbered = False
         try:
             with named_if_unreadable(self._loading):
-                return self._tagged(original(*args, **kwargs))
+                return self._without_bytes(self._tagged(original(*args, **kwargs)), video_columns())
         finally:
             self._loading = None
 
     def _map(self, original: Original, preprocessor: "RowPreprocessor", /, dataset: "Rows", **kwargs: Any) -> "Rows":
+        if leaves_videos_alone(preprocessor):  # or else `_load` sees to what it makes of them
+            dataset = self._without_bytes(dataset, video_columns(preprocessor))
         dataset = self._tagged(dataset)
         row_map = Preprocessing(self._session, self._provenance.outbox, preprocessor, kwargs.get("strict", False))
         if hasattr(dataset, "__len__") and not has_ids(dataset):  # not the run's data

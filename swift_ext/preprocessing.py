@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from swift_ext.columns import require_media
+from swift_ext.columns import require_media, with_plain_videos
 from swift_ext.homes import home
 from trainfeed.feed.fillers import IGNORED
 from trainfeed.monitor.facts import video_variables
@@ -66,7 +66,7 @@ class Preprocessing(RowMap):
             if str(error) != "messages: []":
                 raise
             raise ValueError(f"ms-swift finds no turn in its columns, {', '.join(map(repr, row))}") from error
-        samples = rows_of(batch)
+        samples = [with_plain_videos(sample, self.streams) for sample in rows_of(batch)]
         if self._checks_tags:
             for sample in samples:
                 require_media(sample)

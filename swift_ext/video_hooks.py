@@ -10,6 +10,7 @@ from trainfeed.reading import qwen_utils
 from trainfeed.reading.light_pixels import is_light
 from trainfeed.reading.patchify import PROCESSORS
 from trainfeed.runtime.patching import Original
+from trainfeed.video import places
 from trainfeed.video.source import SourceLike
 
 _PIXELS = "pixel_values_videos"
@@ -22,17 +23,18 @@ def own_reader(template: str) -> str | None:
 
 
 def locate(text: str) -> SourceLike:
-    """As ms-swift's `load_file` does, except that a local file is not read into memory."""
+    """As ms-swift's `load_file` does, except that neither a file nor a URL is read into memory."""
     vision, text = home("vision"), text.strip().removeprefix("file://")
-    if not text.startswith(("http://", "https://")):
-        # Not ms-swift's own check, whose `abspath` names another file where `..` follows a symbolic link.
-        rooted = os.path.expanduser(os.path.join(os.environ.get("ROOT_IMAGE_DIR", ""), text))
-        for path in (text, rooted):
-            if os.path.exists(path):
-                return path
-        # A missing file's name may happen to decode as base64.
-        if not text.startswith("data:") and (len(text) < _LEAST_BASE64 or "." in text):
-            return rooted
+    if places.is_elsewhere(text):
+        return text
+    # Not ms-swift's own check, whose `abspath` names another file where `..` follows a symbolic link.
+    rooted = os.path.expanduser(os.path.join(os.environ.get("ROOT_IMAGE_DIR", ""), text))
+    for path in (text, rooted):
+        if os.path.exists(path):
+            return path
+    # A missing file's name may happen to decode as base64.
+    if not text.startswith("data:") and (len(text) < _LEAST_BASE64 or "." in text):
+        return rooted
     try:
         data: SourceLike = vision.load_file(text)
     except (ValueError, AssertionError) as error:

@@ -7,6 +7,7 @@ from trainfeed._version import __version__ as __version__
 from trainfeed.errors import DataError, HookError, ScheduleError, SettingsError, TrainfeedError, VideoError
 
 if TYPE_CHECKING:
+    from trainfeed.rows.video_bytes import refer_to_videos
     from trainfeed.settings import Settings
     from trainfeed.trainer.attachment import attach, detach
     from trainfeed.video.api import Clip, VideoInfo, probe_video, read_video
@@ -25,11 +26,13 @@ __all__ = [
     "detach",
     "probe_video",
     "read_video",
+    "refer_to_videos",
 ]
 
 # Loaded on first use, so that `import trainfeed` pulls in neither PyAV nor torch.
 _HOMES = {
     "Settings": "settings",
+    "refer_to_videos": "rows.video_bytes",
     "attach": "trainer.attachment",
     "detach": "trainer.attachment",
     **dict.fromkeys(("Clip", "VideoInfo", "probe_video", "read_video"), "video.api"),

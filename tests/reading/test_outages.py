@@ -50,7 +50,7 @@ def test_an_outage_costs_no_row(lab):
     videos = short_videos(lab.folder / "mount" / "videos", 3)
     server = Server()
     server.files["/a.mp4"] = videos[0].read_bytes()
-    server.refuse = {0: 503, 1: 429, 3: 503, 5: 429}.get
+    server.refuse = {0: 429, 1: 429, 2: 503, 3: 429, 5: 503, 7: 429}.get  # the reader alone makes three tries
     lab.probe(storage_goes_away)
     try:
         rows = video_rows(*videos, f"{server.url}/a.mp4")

@@ -15,7 +15,7 @@ from trainfeed import Settings, VideoError
 from trainfeed.reading import recording, retries
 from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.reading.stamps import BadFileError
-from trainfeed.video import source
+from trainfeed.video import remote, source
 from trainfeed.video.opened import Video, forget_indexes
 
 FRAMES = np.array([3, 120, 240])
@@ -116,7 +116,8 @@ def test_a_file_that_is_replaced_in_the_outage_is_not_mixed_with_the_old(video, 
     assert not [path for path in tmp_path.rglob("*.entry") if b'"shape"' in path.read_bytes()[:200]]
 
 
-def test_a_cut_connection_in_decoding_is_waited_out(server, pauses):
+def test_a_cut_connection_in_decoding_is_waited_out(server, pauses, monkeypatch):
+    monkeypatch.setattr(remote, "_KEPT_BYTES", 0)
     server.most_per_range = 2000
     with open_reader().open(f"{server.url}/a.mp4") as opened:
         opened.close()

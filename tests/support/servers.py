@@ -19,7 +19,9 @@ class Server(http.server.ThreadingHTTPServer):
         self.cut = lambda number: None  # the position in the file at which the nth request's connection is cut
         self.refuse = lambda number: None  # the status with which the nth request is refused
         self.stall_s = None  # how long `/stall` waits at most
-        self.requests = 0
+        self.headers_of = lambda data: {}  # such as an ETag
+        self.requests = self.sent_bytes = 0
+        self.authorizations = set()
         self.release = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -37,7 +39,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        server, path = self.server, urllib.parse.unquote(self.path)
+        server, path = self.server, urllib.parse.unquote(self.path.partition("?")[0])
+        server.authorizations.add(self.headers.get("Authorization"))
         cut, refusal = server.cut(server.requests), server.refuse(server.requests)
         server.requests += 1
         if refusal:
@@ -52,16 +55,19 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self._send(server.files[path], cut)
 
     def _send(self, data, cut):
-        asked = re.match(r"bytes=(\d+)-", self.headers.get("Range", "")) if self.server.ranges else None
+        asked = re.match(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")) if self.server.ranges else None
         start, end = int(asked[1]) if asked else 0, len(data)
         if asked and start >= end:
             self.send_error(416)
             return
         self.send_response(206 if asked else 200)
         if asked:
-            end = min(end, start + (self.server.most_per_range or end))
+            end = min(end, int(asked[2] or end) + 1, start + (self.server.most_per_range or end))
             self.send_header("Content-Range", f"bytes {start}-{end - 1}/{len(data)}")
         if self.server.states_length:
             self.send_header("Content-Length", str(end - start))
+        for name, value in self.server.headers_of(data).items():
+            self.send_header(name, value)
         self.end_headers()
+        self.server.sent_bytes += end - start
         self.wfile.write(data[start : end if cut is None or cut < start else min(cut, end)])

@@ -22,7 +22,7 @@ from support.clips import H264, encode, ffmpeg
 from support.servers import Server
 
 from trainfeed import VideoError, probe_video, read_video
-from trainfeed.video import faults, mp4, opened, remote, source
+from trainfeed.video import faults, mp4, opened, remote, source, web
 from trainfeed.video.faults import fault_of
 from trainfeed.video.source import Source
 
@@ -184,22 +184,23 @@ def test_a_file_object_that_fails_is_named():
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts"])
-def test_a_cut_connection_is_a_passing_fault_or_does_no_harm(noisy, server, name):
+def test_a_cut_connection_is_a_passing_fault_or_does_no_harm(noisy, server, name, monkeypatch):
+    monkeypatch.setattr(remote, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(web.WebFile, "pauses_s", (0, 0))
     data = server.files["/a"] = (noisy / name).read_bytes()
     expected = read_video(noisy / name, num_frames=4).data
     np.testing.assert_array_equal(read_video(f"{server.url}/a", num_frames=4, threads=2).data, expected)
-    refused = 0
-    for request, share in itertools.product(range(min(server.requests, 5)), (0.1, 0.7)):
-        server.requests, server.cut = 0, {request: int(len(data) * share)}.get
-        try:
-            np.testing.assert_array_equal(read_video(f"{server.url}/a", num_frames=4, threads=2).data, expected)
-        except VideoError as error:
-            assert error.fault == "passing", error
-            refused += 1
-    assert refused >= 2
+    for position in (500, 40_000, len(data) * 7 // 10):
+        server.requests, server.cut = 0, lambda number, at=position: at if number % 2 else None
+        np.testing.assert_array_equal(read_video(f"{server.url}/a", num_frames=4, threads=1).data, expected)
+    for position in (500, 40_000):
+        server.cut = lambda _, at=position: at
+        assert refusal(f"{server.url}/a", threads=2).fault == "passing"
 
 
-def test_a_file_that_changes_on_the_server_is_not_mixed(noisy, server):
+def test_a_file_that_changes_on_the_server_is_not_mixed(noisy, server, monkeypatch):
+    monkeypatch.setattr(remote, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(remote, "_KEPT_BYTES", 0)
     server.files["/a"] = (noisy / "a.mp4").read_bytes()
     with opened.Video(f"{server.url}/a", 60, 2, "best") as video:
         server.files["/a"] += b"more"
@@ -222,7 +223,7 @@ def test_a_server_without_range_is_asked_once_up_to_a_limit(noisy, server, monke
     np.testing.assert_array_equal(clip.data, read_video(noisy / "a.mp4", num_frames=4).data)
     assert server.requests == 1
 
-    monkeypatch.setattr(remote, "MAX_DOWNLOAD_BYTES", 100_000)
+    monkeypatch.setattr(web, "MAX_DOWNLOAD_BYTES", 100_000)
     error = refusal(f"{server.url}/a.mp4")
     assert "does not answer Range requests, and it is over the limit" in str(error)
     assert error.fault == "file"

@@ -11,12 +11,14 @@ from trainfeed.feed.fillers import Batch, Sample, remove_loss, without_loss
 from trainfeed.feed.stand_ins import StandIns
 from trainfeed.feed.tags import Tag
 from trainfeed.reading import recording
+from trainfeed.reading.reader import display_name
 from trainfeed.rows.notes import Note, take_notes
 from trainfeed.rows.origins import Origins
 from trainfeed.rows.samples import Samples
 from trainfeed.rows.verdict import is_a_bad_row
 from trainfeed.runtime.heartbeat import Activity
 from trainfeed.runtime.session import Session
+from trainfeed.video import places
 
 Collate = Callable[[list[Sample]], Batch]
 Unusable = dict[int, list[Note]]  # why, by sample
@@ -186,7 +188,7 @@ class Builder:
     def _excuses(self, rows: list[int], error: Exception, index: int) -> list[Note]:
         notes = [note for row in rows if (note := self.samples.excuse(row, error))]
         if not notes:
-            raise DataError(f"Cannot load {self.name([index])}: {error!r}") from error
+            raise DataError(f"Cannot load {self.name([index])}: {places.scrubbed(repr(error))}") from error
         return notes
 
     def _collated(self, fetched: list[Fetched]) -> Batch:
@@ -205,14 +207,16 @@ class Builder:
                 if self._has_media
                 else ""
             )
-            raise DataError(f"The collator failed on {self.name(indices)}: {error!r}.{hint}") from error
+            cause = places.scrubbed(repr(error))
+            raise DataError(f"The collator failed on {self.name(indices)}: {cause}.{hint}") from error
 
     def _notes_from_collation(self, fetched: list[Fetched]) -> list[Note]:
         """The reader knows only the video. Each note goes to the rows that name it."""
         notes = []
         for note in take_notes(None, recording.current()):
             for position in (position for one in fetched for position in self.samples.members(one.index)):
-                if note.video in self.samples.videos(position):
+                videos = self.samples.videos(position)
+                if note.video in [display_name(video) for video in videos if isinstance(video, str)]:
                     notes.append(dataclasses.replace(note, row=self.origins.of(position)[0]))
         return notes
 

@@ -1,13 +1,21 @@
-"""What the disk holds under a row's name for a video, which may be a folder and may end in a fragment."""
+"""What the disk, or a server, holds under a row's name for a video, which may be a folder and may end in a fragment."""
 
 import os
+import time
 
-from trainfeed.video import fragments
+from trainfeed.video import fragments, places
 from trainfeed.video.frame_folder import is_picture
+from trainfeed.video.stores import remote_at
+
+_ASKING_S = 30
 
 
 def is_under(root: str, name: str) -> bool:
     """Whether `name`, taken from `root`, is a file or a folder, with or without its fragment."""
+    if places.is_elsewhere(name):
+        return False
+    if places.is_elsewhere(root):  # only reading it will tell
+        return not os.path.exists(name)
     base, _ = fragments.split(name)
     return bool(base.strip()) and any(os.path.exists(os.path.join(root, each)) for each in {name, base})
 
@@ -15,6 +23,13 @@ def is_under(root: str, name: str) -> bool:
 def sizes(path: str) -> list[int]:
     """A file's bytes, or how many pictures a folder has and the bytes of one. Raises OSError if there is neither."""
     base, fragment = fragments.split(path)
+    if remote := remote_at(base, time.monotonic() + _ASKING_S):
+        if "?" in base:  # its query is hidden, so it cannot be asked for
+            return []
+        if remote.is_folder():
+            return [len(remote.files())]
+        identity = remote.identity()
+        return [remote.version.size] if identity is None else list(identity[1:])
     if fragment and not os.path.exists(path):
         path = base
     if not os.path.isdir(path):

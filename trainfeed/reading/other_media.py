@@ -6,6 +6,7 @@ from typing import Literal, TypeVar
 from trainfeed.errors import Fault, TrainfeedError
 from trainfeed.reading.reader import display_name
 from trainfeed.reading.retries import Retries
+from trainfeed.video import places
 from trainfeed.video.faults import fault_of
 
 T = TypeVar("T")
@@ -49,4 +50,5 @@ def read(retries: Retries, kind: Kind, media: object, work: Callable[[], T], pla
         if type(error).__name__ == "UnidentifiedImageError":  # its text holds an address in memory
             cause = "it is not an image in any known format"
         what = f"the {kind} stored in the row" if name is None else f"{kind} {name!r}"
-        raise MediaError(f"Cannot read {what}: {cause}", kind, name, fault_of(error)) from error
+        failure = MediaError(f"Cannot read {what}: {places.scrubbed(cause)}", kind, name, fault_of(error))
+        raise failure from (error if places.scrubbed(str(error)) == str(error) else None)  # it may quote a secret

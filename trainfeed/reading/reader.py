@@ -17,6 +17,7 @@ from trainfeed.reading.retries import Retries
 from trainfeed.reading.stamps import BadFileError
 from trainfeed.runtime.session import Session
 from trainfeed.settings import VideoSettings
+from trainfeed.video import places
 from trainfeed.video.convert import Pixels, Size
 from trainfeed.video.frame_folder import DEFAULT_FPS
 from trainfeed.video.frame_plan import cheapest_nearby, decoding_cost
@@ -34,7 +35,9 @@ _MAX_NAME = 4096
 
 
 def display_name(value: str) -> str:
-    """Base64 is a whole video, and no name for one."""
+    """Base64 is a whole video, and no name for one. A URL may hold secrets."""
+    if places.is_elsewhere(value):
+        return places.shown(value)
     inline = len(value) > _MAX_NAME or value.startswith("data:")
     return f"{value[:40]}... ({len(value):,} characters)" if inline else value
 

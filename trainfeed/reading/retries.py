@@ -10,6 +10,7 @@ from typing import TypeVar
 from trainfeed.errors import VideoError
 from trainfeed.reading.known_folders import KnownFolders
 from trainfeed.runtime import console
+from trainfeed.video import places
 from trainfeed.video.faults import fault_of
 from trainfeed.video.stored import Stored
 
@@ -118,4 +119,4 @@ def _cause(error: Exception) -> str:
     """Without the file's name, which the message around it gives."""
     if isinstance(error, VideoError):
         return str(error).removeprefix(f"Cannot read video {error.source!r}: ")
-    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return places.scrubbed(getattr(error, "strerror", None) or str(error) or type(error).__name__)

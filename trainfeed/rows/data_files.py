@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from trainfeed.errors import DataError, TrainfeedError
 
 _TEXT_LINES = (".jsonl", ".json", ".ndjson")
+_COUNTED_ROWS = 16
 _QUOTED = 20  # characters on each side of a flaw
 
 
@@ -130,14 +131,21 @@ class DataSource:
         """The first row of each file, counted only once a row has to be named."""
         if len(self.files) < 2:
             return [0, self.rows] if self.files else []
-        from datasets import load_dataset
-
         try:
-            streams = (load_dataset(self.builder, data_files=f, split="train", streaming=True) for f in self.files)
-            starts = [0, *itertools.accumulate(sum(1 for _ in stream) for stream in streams)]
+            starts = [0, *itertools.accumulate(map(self._rows_in, self.files))]
         except Exception:  # the row is then named by its place in the folder
             return []
         return starts if starts[-1] == self.rows else []
+
+    def _rows_in(self, file: str) -> int:
+        """Without reading or decoding the videos that it may hold."""
+        import pyarrow.parquet
+        from datasets import load_dataset
+
+        if self.builder == "parquet":
+            return int(pyarrow.parquet.read_metadata(file).num_rows)
+        stream = load_dataset(self.builder, data_files=file, split="train", streaming=True)
+        return sum(map(len, stream.with_format("arrow").iter(_COUNTED_ROWS)))
 
 
 def _line_numbers(file: str, rows: int) -> NDArray[np.int64] | None:

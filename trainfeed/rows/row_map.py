@@ -5,7 +5,8 @@ import dataclasses
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,7 @@ from trainfeed.rows.outbox import Outbox
 from trainfeed.rows.traces import Trace
 from trainfeed.runtime.heartbeat import Activity
 from trainfeed.settings import Settings
+from trainfeed.video import places
 
 Row = dict[str, Any]
 Columns = dict[str, list[Any]]
@@ -29,6 +31,7 @@ Made = tuple[Row, list[Trace]]  # a stream's sample, and the rows that start in 
 # The column of a `MapRecord`, as JSON on one row that survived. In the table, it is cached with the result.
 RECORD = "trainfeed_record"
 _BEAT_S = 0.05
+_QUESTIONS_AT_ONCE = 32  # to servers
 
 
 class RowFailure(Exception):
@@ -139,7 +142,7 @@ class RowMap:
             return self.transform(row, row_id)
         except Exception as error:
             if (note := self.excuse(row_id, error)) is None:
-                raise RowFailure(row_id, repr(error)) from error
+                raise RowFailure(row_id, places.scrubbed(repr(error))) from error
             return note
 
     def outcome_of(self, batch: Mapping[str, Any]) -> Outcome:
@@ -197,7 +200,7 @@ class RowMap:
         if not samples:
             return
         videos = [*unsent.seconds, *(note.media for note in unsent.notes if note.media)]
-        sizes = {video: self._sizes(video) for video in videos}
+        sizes = self._sizes_of(videos)
         record = MapRecord(unsent.notes, list(unsent.seconds.values()), sizes, ReadingSession.current().id)
         samples[RECORD] = [record.to_json()] + [""] * (len(outcome.samples) - 1)
         self._unsent = Outcome()
@@ -208,12 +211,21 @@ class RowMap:
             return False
         if any(note.fault == "passing" for note in record.notes):
             return True
-        return any(self._sizes(video) != sizes for video, sizes in record.sizes.items())
+        return self._sizes_of(record.sizes) != record.sizes
+
+    def _sizes_of(self, videos: Iterable[str]) -> dict[str, list[int]]:
+        names = list(dict.fromkeys(videos))
+        if not any(map(places.is_elsewhere, [self.media_root, *names])):
+            return {name: self._sizes(name) for name in names}
+        with ThreadPoolExecutor(_QUESTIONS_AT_ONCE) as pool:
+            return dict(zip(names, pool.map(self._sizes, names), strict=True))
 
     def _sizes(self, video: str) -> list[int]:
         """Not the change times, which differ between each node's copy of the data."""
         sizes = []
-        for path in dict.fromkeys([video, os.path.join(self.media_root, video)]):
+        for path in dict.fromkeys(
+            [video, video if places.is_elsewhere(video) else os.path.join(self.media_root, video)]
+        ):
             with contextlib.suppress(OSError, ValueError):
                 sizes += on_disk.sizes(path)
         return sizes

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from trainfeed.rows.notes import Action, Note, excerpt_of
 from trainfeed.rows.origins import ROW
+from trainfeed.rows.video_bytes import columns_with_bytes
 
 if TYPE_CHECKING:
     import datasets
     import pyarrow
 
 _SHOWN_TOKENS = 32
+_ROWS, _ROWS_WITH_BYTES = 1000, 8  # that are numbered together, and so are in memory together
 
 
 class Trace(NamedTuple):
@@ -56,7 +58,8 @@ def numbered(stream: "datasets.IterableDataset", first: int) -> "datasets.Iterab
     features = datasets.Features({**stream.features, ROW: datasets.Value("int64")})
     # As tables, so that no value is decoded or converted on the way.
     tables = stream.with_format("arrow")
-    tables = tables.map(_with_ids, batched=True, with_indices=True, fn_kwargs={"first": first})
+    size = _ROWS_WITH_BYTES if columns_with_bytes(stream) else _ROWS
+    tables = tables.map(_with_ids, batched=True, batch_size=size, with_indices=True, fn_kwargs={"first": first})
     # Given to the map, the features would stop later maps from getting decoded values.
     return tables.with_format(None).cast(features)
 

@@ -1,9 +1,13 @@
-"""Finds columns that hold paths of media, yet that the framework does not read. Their rows would train as text."""
+"""Finds columns of media, as paths or bytes, that the framework does not read. Their rows would train as text."""
 
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from trainfeed.rows.video_bytes import columns_with_bytes
+from trainfeed.video import references
 
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
@@ -14,6 +18,8 @@ _SUFFIXES = {
     "image": (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
     "audio": (".wav", ".mp3", ".flac", ".ogg", ".opus", ".m4a", ".aac"),
 }
+# MP4 and MOV but for sound and pictures, Matroska and WebM, AVI.
+_VIDEO_START = re.compile(rb"....ftyp(?!M4A|avif|hei|mif)|\x1a\x45\xdf\xa3|RIFF....AVI ", re.DOTALL)
 _KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes}
 
 
@@ -46,8 +52,12 @@ def kinds_in_dataset(dataset: "Dataset | IterableDataset", read: Collection[str]
     names = [name for name in dataset.column_names if name not in read]
     if not names or not len(dataset):
         return {}
-    some = list(range(0, len(dataset), max(len(dataset) // _SAMPLED_ROWS, 1)))
-    return kinds_in(dataset.select_columns(names).with_format("arrow")[some].to_pylist(), read)
+    heavy = [name for name in columns_with_bytes(dataset) if name in names]
+    kinds = kinds_in([{name: dataset.data.column(name)[0].as_py() for name in heavy}], read)
+    if light := [name for name in names if name not in heavy]:
+        some = list(range(0, len(dataset), max(len(dataset) // _SAMPLED_ROWS, 1)))
+        kinds.update(kinds_in(dataset.select_columns(light).with_format("arrow")[some].to_pylist(), read))
+    return kinds
 
 
 def _kind_of(value: object) -> str | None:
@@ -55,6 +65,12 @@ def _kind_of(value: object) -> str | None:
         kind = _kind_of(value[0])
         is_frame_list = kind == "image" and isinstance(value[0], list)
         return "video" if is_frame_list else kind
+    if isinstance(value, Mapping) and "bytes" in value:
+        return _kind_of(value.get("path")) or _kind_of(value["bytes"])
+    if isinstance(value, bytes):
+        return "video" if _VIDEO_START.match(value) else None
+    if references.is_reference(value):
+        return "video"
     if not isinstance(value, str) or "\n" in value:
         return None
     return _KINDS.get(os.path.splitext(value)[1].lower())

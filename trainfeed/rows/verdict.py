@@ -8,6 +8,7 @@ from trainfeed.reading.other_media import MediaError
 from trainfeed.reading.stamps import BadFileError
 from trainfeed.rows.notes import CUTS_MEDIA, INVALID, UNREADABLE, UNREADABLE_AUDIO, UNREADABLE_IMAGE, Action, Note
 from trainfeed.runtime.console import count
+from trainfeed.video import places
 from trainfeed.video.faults import fault_of
 
 _MAX_TEXT = 500
@@ -57,17 +58,21 @@ def judge(row: int | None, action: Action, error: BaseException, folder: MediaFo
         return Note(row, action, CUTS_MEDIA, str(error), bad=True)
     if isinstance(error, TagError):
         return Note(row, action, INVALID, str(error), bad=True)
-    detail = f"{type(error).__name__}: {error}"[:_MAX_TEXT]
+    detail = places.scrubbed(f"{type(error).__name__}: {error}")[:_MAX_TEXT]
     return Note(row, action, INVALID, detail, bad=True, fault="passing" if fault_of(error) == "passing" else None)
 
 
 def _places_tried(source: str | None, fault: Fault, folder: MediaFolder | None) -> str:
     if fault != "absent" or source is None or os.path.isabs(source) or "://" in source:
         return ""
-    places = [os.path.join(os.getcwd(), source)]
+    if source.startswith("<"):  # bytes of a row
+        return ""
+    if folder is not None and places.is_elsewhere(folder.path):
+        return f". It was sought under {places.shown(folder.path)!r}, the {folder.setting}."
+    tried = [os.path.join(os.getcwd(), source)]
     advice = ""
     if folder is not None:
         if folder.path:
-            places.append(os.path.join(os.getcwd(), folder.path, source))
+            tried.append(os.path.join(os.getcwd(), folder.path, source))
         advice = f" Set {folder.setting} to the folder that such paths start from."
-    return f". It was sought at {' and at '.join(map(repr, dict.fromkeys(places)))}.{advice}"
+    return f". It was sought at {' and at '.join(map(repr, dict.fromkeys(tried)))}.{advice}"

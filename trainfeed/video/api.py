@@ -100,7 +100,8 @@ def read_video(
     A damaged video gives the frames that can be decoded, and a warning on the "trainfeed" logger.
 
     Args:
-        source: A path, a URL, the video's bytes, or a binary file, which is read whole and left open. With `#t=2,6`
+        source: A path; a URL of HTTP or of a store (s3://, gs://, oss://, hf://); the video's bytes, alone or as
+            {"bytes": ..., "path": ...}; or a binary file, which is read whole and left open. With `#t=2,6`
             after a name, the video is seconds 2 up to 6, whose frames and times count from 0. A folder is the pictures
             in it, in numeric order, at the rate in `#fps=3` or else at 2 a second.
         indices: Positions among the frames that a player shows, from 0. Any order, and repeats, are fine.
@@ -120,7 +121,8 @@ def read_video(
         VideoError: The source is absent or unreadable or was not read in time, its fragment is malformed, the
             span or an index is out of range, or the frames would take over 32 GiB. Its `fault` says whether trying
             again can help.
-        SettingsError: `backend` is not installed, or `video_archives` matches no file or cannot be indexed.
+        SettingsError: `backend` or a store's package is not installed, or `video_archives` matches no file or cannot
+            be indexed.
         ValueError: An argument is invalid, or both `indices` and `num_frames` are given.
         TypeError: `source` is of another type.
     """

@@ -32,9 +32,13 @@ _PASSING_TYPES = (
     av.error.ExitError,  # PyAV's timeout
     av.error.HTTPServerError,
 )
-# By name, as `requests` calls them and as PyAV does from version 15.
-_PASSING_TYPE_NAMES = frozenset(
-    {"ConnectionError", "Timeout", "ChunkedEncodingError", "RetryError", "HTTPTooManyRequestsError"}
+# By name, since these libraries need not be installed.
+_PASSING_TYPE_NAMES = (
+    *("ConnectionError", "Timeout", "ChunkedEncodingError", "RetryError"),  # requests
+    *("ProtocolError", "TimeoutError", "TransportError"),  # urllib3, httpx and google-auth
+    *("HTTPClientError", "IncompleteReadError", "ResponseParserError"),  # botocore
+    *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
+    "HTTPTooManyRequestsError",  # PyAV from version 15
 )
 
 
@@ -42,8 +46,8 @@ def fault_of(error: BaseException) -> Fault:
     """Say what kind of fault an error from reading a file or a URL stands for.
 
     Args:
-        error: An error of the operating system, PyAV, `urllib` or `requests`, a `VideoError`, or any error that was
-            raised `from` one of them. The outermost that is understood decides.
+        error: An error of the operating system, PyAV, `urllib`, `requests` or a store's client, a `VideoError`, or
+            any error that was raised `from` one of them. The outermost that is understood decides.
 
     Returns:
         "absent" if there is no such file (ENOENT, ENOTDIR, HTTP 404 and 410). "passing" if the same read may work
@@ -100,4 +104,6 @@ def _http_status(error: BaseException) -> int | None:
     if isinstance(error, urllib.error.HTTPError):
         return error.code
     status = getattr(getattr(error, "response", None), "status_code", None)
+    if type(error).__name__ == "HttpError":  # gcsfs
+        status = getattr(error, "code", None)
     return status if isinstance(status, int) and status >= 400 else None

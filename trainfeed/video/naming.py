@@ -4,7 +4,7 @@ import errno
 import os
 from collections.abc import Callable, Mapping
 
-from trainfeed.video import fragments
+from trainfeed.video import fragments, places
 from trainfeed.video.faults import fault_of
 from trainfeed.video.source import Source, SourceLike
 from trainfeed.video.stored import Stored
@@ -25,6 +25,8 @@ def point_at_file(source: Source, given: object, locate: Locate | None = None) -
     if not isinstance(given, str | os.PathLike):
         return ""
     name = os.fspath(given)
+    if locate is not None and places.is_elsewhere(name):
+        locate = str.strip  # it is neither under a media folder nor in an archive
     base, fragment = fragments.split(name)
     if fragment and not fragments.is_web(name) and len(name) <= _MAX_NAME and _is_there(source, name, locate):
         return ""

@@ -1,111 +1,168 @@
-"""A video on an HTTP server, as a file.
+"""One version of a file on a server, read by ranges.
 
 FFmpeg can fetch URLs itself, but most of its demuxers take a cut connection for the end of the video.
 """
 
 import errno
+import hashlib
 import io
+import math
 import os
-import re
+import threading
+import time
+from abc import abstractmethod
+from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-import requests
+from trainfeed.errors import TrainfeedError
+from trainfeed.video import addresses
+from trainfeed.video.faults import fault_of
+from trainfeed.video.stored import BinaryFile, Identity, Stored
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-MAX_DOWNLOAD_BYTES = 2 << 30
-_BLOCK_BYTES = 32 << 10
-_MAX_SKIP_BYTES = 256 << 10  # reading past this much is cheaper than a new connection
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
+T = TypeVar("T")
+
+WHOLE_BYTES = 4 << 20  # a smaller file is read from end to end to index it, so one request fetches it
+MIN_FETCH_BYTES = 64 << 10
+_MAX_FETCH_BYTES = 16 << 20
+_FETCHES_A_FILE = 256  # a jump fetches this share of the file, since a longer file at one length has larger frames
+_KEPT_BYTES = 64 << 20
+_MAX_KEPT_PIECES = 256
 
 
-class Remote:
-    """Opens a URL any number of times: by ranges if the server gives them, or else from one download."""
+class Changed(ConnectionError):
+    def __init__(self) -> None:
+        super().__init__("it changed on the server while it was read")
 
-    def __init__(self, url: str, seconds_left: Callable[[], float | None]) -> None:
-        """`seconds_left` is asked before each wait, and raises once there are none."""
-        self._url = url
-        self._seconds_left = seconds_left
-        self._download: bytes | None = None
-        self._version: tuple[int, str | None] | None = None  # the size and ETag that the server first gave
 
-    def open(self) -> io.BufferedIOBase:
-        if self._download is not None:
-            return io.BytesIO(self._download)
-        if self._version is not None:
-            return io.BufferedReader(_RangeFile(self, self._version[0]), _BLOCK_BYTES)
-        response = self._get({"Range": "bytes=0-"})
-        if span := _span(response):
-            self._version = span[2], response.headers.get("ETag")
-            return io.BufferedReader(_RangeFile(self, span[2], response), _BLOCK_BYTES)
-        if response.status_code != 200:  # a range of an empty file, or of one of unknown size
-            response.close()
-            response = self._get({})
-        with response:
-            self._download = self._read_whole(response)
-        return io.BytesIO(self._download)
+@dataclass(frozen=True)
+class Version:
+    size: int
+    mark: str | None  # its ETag, or else when it was written
+    is_reliable: bool = True  # whether the next change is sure to give another mark
 
-    def request_from(self, position: int) -> requests.Response:
-        return self._get({"Range": f"bytes={position}-"})
 
-    def end_of(self, response: requests.Response, position: int) -> int:
-        """Where the response's bytes end in the file. Raises unless they start at `position` of the same file."""
-        span = _span(response)
-        if span is None or span[0] != position or (span[2], response.headers.get("ETag")) != self._version:
-            raise ConnectionError("the server's answers changed while it was read")
-        return span[1]
+class _Piece(NamedTuple):
+    start: int
+    data: bytes
 
-    def _get(self, headers: dict[str, str]) -> requests.Response:
-        headers = {**headers, "Accept-Encoding": "identity"}
-        response = requests.get(self._url, headers=headers, stream=True, timeout=self._seconds_left())
-        if not response.ok and not (response.status_code == 416 and "Range" in headers):
-            response.close()
-            response.raise_for_status()
-        return response
+    @property
+    def end(self) -> int:
+        return self.start + len(self.data)
 
-    def _read_whole(self, response: requests.Response) -> bytes:
-        stated = response.headers.get("Content-Length", "")
-        promised = int(stated) if stated.isdecimal() else 0
-        _check_size(promised)
-        body = io.BytesIO()
-        for block in response.iter_content(_BLOCK_BYTES):
-            self._seconds_left()
-            _check_size(body.tell() + len(block))
-            body.write(block)
-        if body.tell() < promised and "Content-Encoding" not in response.headers:  # urllib3 1 does not check
+
+class Remote(Stored):
+    """Every file that it opens gives the version that the server had when first asked, or raises."""
+
+    pauses_s: tuple[float, ...] = ()  # before each further try of a request
+
+    def __init__(self, url: str, deadline: float = math.inf) -> None:
+        """`deadline` is by `time.monotonic`. No request starts after it."""
+        self.url, self.deadline = url, deadline
+        self.name = addresses.bare(url)
+        self._version: Version | None = None
+        self._pieces: deque[_Piece] = deque()  # the latest, which the index and each decoder share
+        self._lock = threading.Lock()
+
+    @abstractmethod
+    def _look(self) -> Version:
+        """Ask the server what it has."""
+
+    @abstractmethod
+    def _fetch(self, start: int, end: int) -> bytes:
+        """The bytes of `version` from `start` on, up to `end` or fewer. Raises Changed if the server has another."""
+
+    def renewed(self) -> "Remote":
+        """Whichever version the server has now."""
+        return type(self)(self.url, self.deadline)
+
+    @property
+    def version(self) -> Version:
+        if self._version is None:
+            self._version = self._asking(self._look)
+        return self._version
+
+    def identity(self) -> Identity | None:
+        version = self.version
+        if not version.mark or not version.is_reliable:
+            return None
+        mark = int(hashlib.sha256(version.mark.encode()).hexdigest()[:32], 16)
+        return addresses.stable_name(self.url), version.size, mark, 0
+
+    def open(self) -> BinaryFile:
+        return io.BufferedReader(_RangeFile(self, self.version.size))
+
+    def piece_at(self, position: int, streak: int) -> _Piece:
+        """One that holds `position`. `streak` is how many bytes the caller has just read in order."""
+        size = self.version.size
+        if size <= WHOLE_BYTES:
+            end = size
+        else:
+            end = position + min(max(size // _FETCHES_A_FILE, streak // 2, MIN_FETCH_BYTES), _MAX_FETCH_BYTES)
+        with self._lock:
+            for piece in self._pieces:
+                if piece.start <= position < piece.end:
+                    return piece
+                if piece.start > position:
+                    end = min(end, piece.start)
+        piece = _Piece(position, self._asking(lambda: self._some_of(position, min(end, size))))
+        with self._lock:
+            self._pieces.append(piece)
+            while len(self._pieces) > _MAX_KEPT_PIECES or sum(len(kept.data) for kept in self._pieces) > _KEPT_BYTES:
+                self._pieces.popleft()
+        return piece
+
+    def _some_of(self, start: int, end: int) -> bytes:
+        data = self._fetch(start, end)
+        if not data:
             raise ConnectionError("the connection was cut")
-        return body.getvalue()
+        return data
+
+    def _require_same(self, version: Version) -> None:
+        if (version.size, version.mark) != (self.version.size, self.version.mark):
+            raise Changed
+
+    def _seconds_left(self) -> float | None:
+        left = self.deadline - time.monotonic()
+        if left <= 0:
+            raise TimeoutError(errno.ETIMEDOUT, os.strerror(errno.ETIMEDOUT))
+        return None if math.isinf(left) else left
+
+    def _asking(self, request: Callable[[], T]) -> T:
+        """Trying one request again costs far less than reading the video again."""
+        pauses = list(self.pauses_s)
+        while True:
+            try:
+                self._seconds_left()
+                return request()
+            except (TrainfeedError, Changed):
+                raise
+            except Exception as error:
+                failure = _as_plain_error(error)
+            if fault_of(failure) != "passing" or not pauses or time.monotonic() + pauses[0] >= self.deadline:
+                raise failure  # out here, so that no traceback shows the library's error, which quotes the URL
+            time.sleep(pauses.pop(0))
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_DOWNLOAD_BYTES:
-        raise OSError(
-            errno.EFBIG,
-            f"its server does not answer Range requests, and it is over the limit of {MAX_DOWNLOAD_BYTES / 2**30:g} "
-            "GiB for a download (copy it to a disk, or use another server)",
-        )
-
-
-def _span(response: requests.Response) -> tuple[int, int, int] | None:
-    """A partial response's start, its exclusive end and the whole file's size."""
-    found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
-    if response.status_code != 206 or found is None:
-        return None
-    return int(found[1]), int(found[2]) + 1, int(found[3])
+def _as_plain_error(error: Exception) -> OSError:
+    cause = addresses.without_secrets(getattr(error, "strerror", None) or str(error) or type(error).__name__)
+    fault = fault_of(error)
+    if fault == "absent":
+        return FileNotFoundError(errno.ENOENT, f"the server has no such file ({cause})")
+    return ConnectionError(cause) if fault == "passing" else OSError(cause)
 
 
 class _RangeFile(io.RawIOBase):
-    """Keeps one response open, and asks for another when a read is elsewhere."""
-
-    def __init__(self, remote: Remote, size: int, response: requests.Response | None = None) -> None:
+    def __init__(self, remote: Remote, size: int) -> None:
         self._remote = remote
         self._size = size
         self._position = 0
-        self._response = response
-        self._next = 0  # the position of the response's next byte
-        self._end = 0 if response is None else remote.end_of(response, 0)
+        self._piece = _Piece(0, b"")
+        self._streak = 0  # bytes in the pieces that led up to this one without a jump, and in it
 
     def readable(self) -> bool:
         return True
@@ -124,23 +181,12 @@ class _RangeFile(io.RawIOBase):
         view = memoryview(buffer)
         if self._position >= self._size or not len(view):
             return 0
-        if self._response is None or not self._next <= self._position < min(self._next + _MAX_SKIP_BYTES, self._end):
-            self._hang_up()
-            self._response = self._remote.request_from(self._position)
-            self._next, self._end = self._position, self._remote.end_of(self._response, self._position)
-        skipped = self._position - self._next
-        data = self._response.raw.read(skipped + min(len(view), self._end - self._position))[skipped:]
-        if not data:
-            raise ConnectionError("the connection was cut")
+        if not self._piece.start <= self._position < self._piece.end:
+            streak = self._streak if self._position == self._piece.end else 0
+            self._piece = self._remote.piece_at(self._position, streak)
+            self._streak = streak + self._piece.end - self._position
+        offset = self._position - self._piece.start
+        data = memoryview(self._piece.data)[offset : offset + len(view)]
         view[: len(data)] = data
-        self._position = self._next = self._position + len(data)
+        self._position += len(data)
         return len(data)
-
-    def _hang_up(self) -> None:
-        if self._response is not None:
-            self._response.close()
-            self._response = None
-
-    def close(self) -> None:
-        self._hang_up()
-        super().close()

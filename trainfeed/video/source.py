@@ -7,7 +7,7 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import BinaryIO, TypeVar
 
@@ -15,12 +15,14 @@ import av
 from av.container import InputContainer
 
 from trainfeed.errors import Fault, VideoError
+from trainfeed.video import addresses, places, references
 from trainfeed.video.faults import fault_of, memory_is_ample
 from trainfeed.video.remote import Remote
 from trainfeed.video.stored import Identity, Stored
 from trainfeed.video.watched_file import WatchedFile
+from trainfeed.video.web import WebFile
 
-SourceLike = str | os.PathLike[str] | bytes | BinaryIO | Stored
+SourceLike = str | os.PathLike[str] | bytes | BinaryIO | Stored | Mapping[str, str | bytes | None]
 T = TypeVar("T")
 
 _GRACE_S = 0.5  # lets the work notice its own deadline and clean up
@@ -35,36 +37,38 @@ class Source:
         self.timeout = timeout
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._failure: Exception | None = None  # the first read or seek that failed
-        self.data: str | bytes | Stored = b""  # a text is an absolute path or a URL; bytes are the video itself
-        self._remote: Remote | None = None
-        # True for playlists and for other protocols than HTTP. We then see none of the reads that fail.
+        self.data: str | bytes | Stored = b""  # an absolute path, a URL for FFmpeg, the video itself, or its file
+        # True for playlists and for protocols such as FTP. We then see none of the reads that fail.
         self.fetched_by_ffmpeg = False
-        own_name = os.fspath(source) if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
-        self.name = name or ("<file>" if own_name is None else str(own_name))
+        own_name = _name_of(source)
+        self.name = name or ("<file>" if own_name is None else own_name)
         with self._named_errors():
             self.point_at(source)
-        if not name and own_name is None and isinstance(self.data, bytes):
-            self.name = f"<{len(self.data)} bytes>"
+        if not name and own_name is None:
+            data = source.get("bytes") if isinstance(source, Mapping) else self.data
+            self.name = f"<{len(data) if isinstance(data, bytes) else 0} bytes>"
 
     def renewed(self) -> "Source":
         """The same video, name and deadline, with no read failed yet."""
-        source = Source(self.data, self.timeout, self.name)
+        source = Source(b"", self.timeout, self.name)
         source.deadline = self.deadline
+        source.point_at(self.data.renewed() if isinstance(self.data, Remote) else self.data)
         return source
 
     def point_at(self, source: SourceLike) -> None:
         """Read `source` from now on, under the same name and deadline."""
-        self._remote, self.fetched_by_ffmpeg = None, False
+        self.fetched_by_ffmpeg = False
+        if isinstance(source, Mapping):
+            source = _from_record(source)
         if isinstance(source, str | os.PathLike):
             text = os.fspath(source).removeprefix("file://")
-            if text.lower().startswith(("http://", "https://")):
-                self._remote = Remote(text, self._seconds_to_wait)
+            if stored := places.stored_at(text, self.deadline):
+                self.data = stored
             elif _is_url(text):
-                self.fetched_by_ffmpeg = True
-            elif text and not os.path.isabs(text):
+                self.data, self.fetched_by_ffmpeg = text, True
+            else:
                 # Not normalized: after a symbolic link, only the file system knows where `..` leads.
-                text = os.path.join(os.getcwd(), text)
-            self.data = text
+                self.data = text and (text if os.path.isabs(text) else os.path.join(os.getcwd(), text))
         elif isinstance(source, Stored):
             self.data = source
         elif isinstance(source, bytes | bytearray | memoryview) or hasattr(source, "read"):
@@ -89,10 +93,6 @@ class Source:
     def seconds_left(self) -> float | None:
         return None if self.timeout is None else max(self.deadline - time.monotonic(), 0.001)
 
-    def _seconds_to_wait(self) -> float | None:
-        self.check()
-        return self.seconds_left
-
     def handle(self) -> str | io.BytesIO:
         """What to give a library that opens the video itself."""
         assert not isinstance(self.data, Stored), "only PyAV reads through a file of ours"
@@ -103,8 +103,6 @@ class Source:
             return WatchedFile(io.BytesIO(self.data), "<none>", self._note_failure)
         if isinstance(self.data, Stored):
             return WatchedFile(self.data.open(), self.data.name, self._note_failure)
-        if self._remote is not None:
-            return WatchedFile(self._remote.open(), self.data, self._note_failure)
         if "\0" in self.data:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
         return WatchedFile(io.FileIO(self.data), self.data, self._note_failure)
@@ -122,18 +120,17 @@ class Source:
     def open(self) -> tuple[InputContainer, WatchedFile | None]:
         """Return a container, and the file under it, which must be closed too."""
         self.check()
-        if not self.fetched_by_ffmpeg:
-            file = self._open_file()
-            try:
-                if self._remote is None or not _is_playlist(file):
-                    # Given a file and no protocol, FFmpeg cannot follow a playlist or a concat list to anything else.
-                    return self._open_container(file, "none"), file
-            except BaseException:
-                file.close()
-                raise
+        if isinstance(self.data, WebFile) and self.data.is_playlist():
+            self.data, self.fetched_by_ffmpeg = self.data.url, True
+        if self.fetched_by_ffmpeg:
+            return self._open_container(str(self.data), _NETWORK_PROTOCOLS), None
+        file = self._open_file()
+        try:
+            # Given a file and no protocol, FFmpeg cannot follow a playlist or a concat list to anything else.
+            return self._open_container(file, "none"), file
+        except BaseException:
             file.close()
-            self.fetched_by_ffmpeg = True
-        return self._open_container(str(self.data), _NETWORK_PROTOCOLS), None
+            raise
 
     def _open_container(self, target: WatchedFile | str, protocols: str) -> InputContainer:
         # Not `options`: with any, PyAV before 17 crashes on formats that declare their streams late, such as FLV.
@@ -208,9 +205,10 @@ class Source:
             if not isinstance(error, av.FFmpegError | OSError | MemoryError):
                 raise
             fault = self._fault_of(error)
+            cause = None if self.fetched_by_ffmpeg else error  # FFmpeg's error quotes the URL, secrets and all
             if isinstance(error, av.error.ExitError) or (fault == "passing" and time.monotonic() > self.deadline):
-                raise self.timed_out() from error
-            raise self.error(_cause(error), fault) from error
+                raise self.timed_out() from cause
+            raise self.error(_cause(error), fault) from cause
         self._check_reads()
 
     def _fault_of(self, error: Exception) -> Fault:
@@ -240,15 +238,25 @@ def _tidy_path(path: str) -> str:
 
 
 def _is_url(text: str) -> bool:
-    scheme, found, _ = text.partition("://")
-    return bool(found) and scheme.isalnum()
+    return addresses.scheme_of(text) is not None
 
 
-def _is_playlist(file: WatchedFile) -> bool:
-    """Whether it is an HLS playlist or a DASH manifest, which name other URLs."""
-    start = file.read(1024)
-    file.seek(0)
-    return start.startswith(b"#EXTM3U") or (start.lstrip().startswith(b"<") and b"<MPD" in start)
+def _name_of(source: object) -> str | None:
+    if isinstance(source, Mapping):
+        path = source.get("path")
+        return places.shown(path) if isinstance(path, str) and path else None
+    if isinstance(source, str | os.PathLike):
+        return places.shown(os.fspath(source))
+    name = getattr(source, "name", None)
+    return None if name is None else str(name)
+
+
+def _from_record(record: Mapping[str, str | bytes | None]) -> str | Stored:
+    """As `datasets` keeps a video. Its bytes win over its path."""
+    data, path = record.get("bytes"), record.get("path")
+    if not {"bytes", "path"} & set(record) or isinstance(data, str) or not isinstance(path, str | None):
+        raise TypeError('a mapping as source must be {"bytes": bytes or None, "path": text or None}')
+    return references.InMemory(_name_of(record) or "<none>", bytes(data or b"")) if data or not path else path
 
 
 def _all_bytes(source: bytes | BinaryIO) -> bytes:

@@ -1,0 +1,285 @@
+"""Videos on servers: S3 against a real server, and what HTTP and the Hub add to that."""
+
+import email.utils
+import hashlib
+import json
+import multiprocessing
+import socket
+import sys
+import time
+import traceback
+from contextlib import closing
+
+import fsspec.config
+import numpy as np
+import pytest
+from support import s3 as s3_support
+from support.clips import H264, encode, read_barcode
+from support.servers import Server
+
+from trainfeed import SettingsError, VideoError, probe_video, read_video
+from trainfeed.reading import recording
+from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.settings import Settings
+from trainfeed.video import addresses, mp4, opened, remote, stores
+
+FRAMES = np.array([3, 120, 240])
+SIGNED = "X-Amz-Algorithm=AWS4-HMAC-SHA256&X-Amz-Credential=hush{0}&X-Amz-Date={0}&X-Amz-Signature=hush{0}"
+
+
+@pytest.fixture(scope="module")
+def twins(tmp_path_factory):
+    """Two videos of one size in bytes, with the same frame times, whose barcodes start at 0 and at 200."""
+    folder, options = tmp_path_factory.mktemp("twins"), f"-vf noise=alls=8:allf=t {H264} -g 10 -preset ultrafast"
+    videos = [encode(folder / f"{at}.mp4", options, range(at, at + 250)).read_bytes() for at in (0, 200)]
+    size = max(map(len, videos)) + 8
+    return [video + (size - len(video)).to_bytes(4, "big") + b"free" + bytes(size - len(video) - 8) for video in videos]
+
+
+@pytest.fixture(autouse=True)
+def _as_if_large(monkeypatch):
+    monkeypatch.setattr(remote, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(remote, "MIN_FETCH_BYTES", 16_000)
+    monkeypatch.setattr(mp4, "MIN_FILE_BYTES", 0)
+    opened.forget_indexes()
+
+
+@pytest.fixture(scope="module")
+def _s3():
+    with closing(s3_support.S3()) as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in server.variables.items():
+            patch.setenv(name, value)
+        patch.setitem(fsspec.config.conf, "s3", {"endpoint_url": server.url})  # it has read the variables already
+        patch.setattr(sys, "path", [*sys.path, str(s3_support.SIDE)])
+        yield server
+    stores._filesystem.cache_clear()
+
+
+@pytest.fixture
+def s3(_s3):
+    _s3.reset()
+    return _s3
+
+
+@pytest.fixture
+def web():
+    with closing(Server()) as server:
+        server.headers_of = lambda data: {"ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        yield server
+
+
+def open_reader(**settings):
+    return ReadingSession(Settings.load(settings, {})).open().reader
+
+
+def codes(pixels):
+    return [read_barcode(frame) for frame in pixels]
+
+
+def read(reader, video):
+    """The barcodes, and whether they came from the frame cache."""
+    with recording.record() as record, reader.open(video) as opened_video:
+        return codes(opened_video.frames(FRAMES)), record.reads[0].cache_hit
+
+
+def refusal(video):
+    with pytest.raises(VideoError) as caught:
+        probe_video(video)
+    return caught.value
+
+
+def test_s3_gives_the_files_frames_from_a_part_of_its_bytes(s3, twins):
+    url = s3.put("a%20b.mp4", twins[0]).replace("%20", " ")
+    clip = read_video(url, indices=FRAMES, threads=2)
+    np.testing.assert_array_equal(clip.data, read_video(twins[0], indices=FRAMES).data)
+    assert s3.sent_bytes < len(twins[0]) / 2
+    assert codes(read_video(f"{url}#t=2,3", num_frames=2, sampling="fast").data)[0] == 50
+
+
+def test_a_folder_of_frames_in_s3(s3, twins, tmp_path):
+    from PIL import Image
+
+    for number, frame in zip((1, 2, 10), read_video(twins[0], indices=FRAMES).data, strict=True):
+        Image.fromarray(frame).save(tmp_path / "frame.png")
+        s3.put(f"frames/{number}.png", (tmp_path / "frame.png").read_bytes())
+    for name in ("s3://videos/frames#fps=4", "s3://videos/frames/#fps=4"):
+        clip = read_video(name)
+        assert (codes(clip.data), clip.timestamps) == ([3, 120, 240], [0, 0.25, 0.5])
+
+
+def test_cut_connections_and_503s_do_no_harm(s3, twins):
+    url = s3.put("faults.mp4", twins[0])
+    s3.fault = lambda number, _: {0: 503, 2: "cut", 4: 503, 7: "cut"}.get(number)
+    assert codes(read_video(url, indices=FRAMES).data) == [3, 120, 240]
+    assert s3.requests > 8
+
+
+def test_an_outage_is_a_passing_fault_that_a_run_waits_out(s3, twins, capsys):
+    url = s3.put("outage.mp4", twins[0])
+    # A status that the client does not try again, so that the fault reaches us at once.
+    s3.fault = lambda number, _: 507 if number >= 2 else None
+    assert refusal(url).fault == "passing"
+    s3.requests, s3.fault = 0, lambda number, _: 507 if number in (0, 3) else None
+    assert read(open_reader(), url)[0] == [3, 120, 240]
+    assert "is back after" in capsys.readouterr().err
+
+
+def test_what_waiting_cannot_mend_is_told_at_once(s3):
+    assert refusal("s3://videos/nothing.mp4").fault == refusal("s3://no-bucket/a.mp4").fault == "absent"
+    assert refusal(s3.put("empty.mp4", b"")).fault == "file"
+    assert "versionId" in str(refusal("s3://videos/a.mp4?versionId=1"))
+    error = refusal("s3://key:hu/sh@videos/a.mp4")
+    assert (error.source, error.fault) == ("s3://videos/a.mp4", "file")
+    s3.fault = lambda *_: 403
+    assert refusal("s3://videos/a.mp4").fault == "file"
+
+
+@pytest.mark.parametrize("server_checks", [True, False], ids=["as s3fs", "as other clients"])
+def test_an_object_that_changes_at_any_moment_is_never_mixed(s3, twins, tmp_path, server_checks, monkeypatch):
+    if not server_checks:
+        stock = stores.StoreObject._opened
+        monkeypatch.setattr(stores.StoreObject, "_opened", lambda self: (f := stock(self), f.req_kw.clear())[0])
+    url = s3.put("changing.mp4", twins[0])
+    read(open_reader(), url)
+    total, seen = s3.requests, set()
+    for moment in (1, total // 2, total - 2):
+
+        def change(number, _, moment=moment):
+            if number == moment:
+                s3.put("changing.mp4", twins[1])
+
+        s3.put("changing.mp4", twins[0])
+        opened.forget_indexes()
+        s3.requests, s3.fault = 0, change
+        reader = open_reader(video_cache_dir=tmp_path / str(moment))
+        seen.add(tuple(read(reader, url)[0]))
+        s3.reset()
+        s3.put("changing.mp4", twins[0])
+        assert read(reader, url)[0] == [3, 120, 240]
+    assert seen == {(203, 320, 440)}
+
+
+def test_the_frame_cache_serves_s3_until_the_object_changes(s3, twins, tmp_path):
+    reader, url = open_reader(video_cache_dir=tmp_path), s3.put("cached.mp4", twins[0])
+    assert read(reader, url) == ([3, 120, 240], False)
+    s3.reset()
+    opened.forget_indexes()
+    assert read(reader, url) == ([3, 120, 240], True)
+    assert (s3.requests, s3.gets) == (1, 0)
+    s3.put("cached.mp4", twins[1])
+    assert read(reader, url) == ([203, 320, 440], False)
+
+
+def _read_in_a_fork(urls, results):
+    results.put([codes(read_video(url, indices=FRAMES, timeout=60).data) for url in urls])
+
+
+@pytest.mark.stacks("newest")  # its fsspec is a year younger
+def test_a_fork_reads_beside_its_parent(s3, twins):
+    urls = [s3.put("fork.mp4", twins[0]), f"{s3.url}/videos/fork.mp4?Signature=x"]
+    s3.ask("PUT", "/videos/fork.mp4?acl", headers={"x-amz-acl": "public-read"})
+    context = multiprocessing.get_context("fork")
+    results = context.Queue()
+    _read_in_a_fork(urls, results)
+    child = context.Process(target=_read_in_a_fork, args=(urls, results))
+    assert results.get(timeout=60) == [[3, 120, 240]] * 2
+    child.start()
+    assert [codes(read_video(url, indices=FRAMES).data) for url in urls] == [[3, 120, 240]] * 2
+    child.join(120)
+    assert child.exitcode == 0
+
+
+def test_a_missing_package_is_named(monkeypatch):
+    stores._filesystem.cache_clear()
+    for scheme, package in (("s3", "s3fs"), ("gs", "gcsfs"), ("oss", "ossfs"), ("hf", "huggingface_hub")):
+        monkeypatch.setitem(sys.modules, package, None)
+        with pytest.raises(SettingsError, match=rf'needs {package}.*pip install "trainfeed\[{scheme}\]"'):
+            probe_video(f"{scheme}://bucket/a.mp4")
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("mark", ["etag", "time"])
+def test_a_url_that_is_signed_again_hits_the_cache_and_another_video_does_not(web, twins, tmp_path, mark, ranges):
+    if mark == "time":
+        web.headers_of = lambda data: {"Last-Modified": email.utils.formatdate(twins.index(data), usegmt=True)}
+    web.files["/a"], web.ranges, reader = twins[0], ranges, open_reader(video_cache_dir=tmp_path)
+    assert read(reader, f"{web.url}/a?id=1&{SIGNED.format(1)}") == ([3, 120, 240], False)
+    assert read(reader, f"{web.url}/a?{SIGNED.format(2)}&id=1") == ([3, 120, 240], True)
+    assert read(reader, f"{web.url}/a?id=2&{SIGNED.format(2)}") == ([3, 120, 240], False)
+    web.files["/a"] = twins[1]
+    assert read(reader, f"{web.url}/a?id=1&{SIGNED.format(1)}") == ([203, 320, 440], False)
+    assert not any(b"hush" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_a_url_whose_changes_cannot_be_told_is_not_cached(web, twins, tmp_path, monkeypatch):
+    now = email.utils.formatdate(time.time(), usegmt=True)
+    monkeypatch.setattr(web.RequestHandlerClass, "date_time_string", lambda _: now)
+    reader = open_reader(video_cache_dir=tmp_path)
+    for headers in ({}, {"Last-Modified": now}):
+        web.headers_of = lambda _, headers=headers: headers
+        for web.files["/a"], first in zip(twins, (3, 203), strict=True):
+            assert read(reader, f"{web.url}/a") == ([first, first + 117, first + 237], False)
+
+
+@pytest.fixture
+def refusing():
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield bound
+
+
+def test_no_error_and_no_message_holds_a_secret(web, refusing, twins, capsys):
+    web.files.update({"/bad": b"no video", "/cut": twins[0], "/list": b"#EXTM3U\nnothing.ts\n"})
+    web.cut = lambda _: 2000
+    roots = [web.url.replace("//", "//user:hush@"), f"http://127.0.0.1:{refusing.getsockname()[1]}"]
+    paths = ["/status/403", "/status/503", "/nothing", "/bad", "/cut", "/list"]
+    reader = open_reader(video_timeout=0.4)
+    for root, path in [*((roots[0], path) for path in paths), (roots[1], "/a")]:
+        url = f"{root}{path}?{SIGNED.format(1)}&token=hush#t=1,2"
+        with pytest.raises(VideoError) as caught:
+            reader.open(url) if path in ("/status/503", "/bad") else probe_video(url)
+        told = "".join(traceback.format_exception(caught.value)) + caught.value.source + capsys.readouterr().err
+        assert "hush" not in told and path in caught.value.source and caught.value.source.endswith("#t=1,2"), told
+
+
+@pytest.mark.parametrize(
+    ("query", "is_signing"),
+    [
+        ("AWSAccessKeyId=a&Signature=b&Expires=1", True),
+        ("x-oss-signature=a&x-oss-credential=b&x-oss-date=1&x-oss-expires=1&x-oss-signature-version=4", True),
+        ("X-Goog-Signature=a&X-Goog-Date=1", True),
+        ("sv=1&se=2&sp=r&sr=b&sig=a", True),
+        ("Policy=a&Key-Pair-Id=b&Signature=c", True),
+        ("st=5&se=9", False),
+        ("x-oss-process=video/convert", False),
+        ("versionId=3", False),
+        ("token=a", False),
+    ],
+)
+def test_only_what_signs_a_url_is_left_out_of_its_key(query, is_signing):
+    url = "https://host:8080/a@b.mp4"
+    assert (addresses.stable_name(f"{url}?{query}") == url) == is_signing
+    assert addresses.shown(f"{url}?{query}").startswith(f"{url}?...")
+    assert addresses.without_secrets(f"no {url}?{query} here? a=b") == f"no {url}?... here? a=b"
+
+
+@pytest.mark.contract
+def test_the_hub_is_read_by_ranges_with_the_users_token(web, twins, monkeypatch):
+    from huggingface_hub import constants, hf_hub_url
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, web.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", web.url)
+    assert hf_hub_url("org/set", "a.mp4").startswith(web.url), "It would ask the real Hub."
+    monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": web.url, "token": "dummy"})
+    web.files["/api/datasets/org/set/revision/v1"] = json.dumps({"id": "org/set"}).encode()
+    web.files["/datasets/org/set/resolve/v1/clips/a.mp4"] = twins[0]
+    stores._filesystem.cache_clear()
+    try:
+        assert codes(read_video("hf://datasets/org/set@v1/clips/a.mp4", indices=FRAMES).data) == [3, 120, 240]
+        assert refusal("hf://datasets/org/set@v1/clips/b.mp4").fault == "absent"
+    finally:
+        stores._filesystem.cache_clear()
+    assert web.authorizations == {"Bearer dummy"} and web.sent_bytes < len(twins[0]) / 2

@@ -1,0 +1,70 @@
+"""URLs and their secrets: a password before the host, and a signature or token in the query."""
+
+import hashlib
+import re
+from urllib.parse import unquote
+
+# Parameters that say who may read and until when, and never what is read. Any other may choose the video.
+_SIGNING = re.compile(
+    r"(x-amz|x-goog|x-tos)-(algorithm|credential|date|expires|signedheaders|signature|security-token)"
+    r"|x-oss-(signature|signature-version|credential|date|expires|access-key-id|additional-headers|security-token)"
+    r"|q-(sign-algorithm|ak|sign-time|key-time|header-list|url-param-list|signature)|x-cos-security-token"
+    r"|awsaccesskeyid|ossaccesskeyid|accesskeyid|googleaccessid|key-pair-id|keyname"
+    r"|signature|expires|policy|security-token|auth_key",
+    re.IGNORECASE,
+)
+_AZURE_SIGNING = re.compile(r"sig|s[vstepri]|spr|sip|srt|sk(oid|tid|[tesv])")  # short names, so only beside `sig`
+_SCHEME = r"[A-Za-z][A-Za-z0-9]*://"
+# A secret key may hold a slash. Digits and a slash after the colon are a port.
+_USER = r"[^\s/?#]*@|[^\s/?#:@]*:(?!\d*/)[^\s?#@]*@"
+_PARTS = re.compile(rf"({_SCHEME})({_USER})?([^?#]*)(?:\?([^#]*))?(.*)", re.DOTALL)
+_USER_IN_TEXT = re.compile(rf"(?<=://)(?:{_USER})")
+_QUERY_IN_TEXT = re.compile(r"(?<=[^\s?])\?[\w.~%-]+=[^\s'\"#]*")
+
+
+def scheme_of(text: str) -> str | None:
+    """In lower case, or None if `text` is not a URL."""
+    found = re.match(_SCHEME, text)
+    return found[0].removesuffix("://").lower() if found else None
+
+
+def has_user(url: str) -> bool:
+    return bool(_parts(url)[1])
+
+
+def bare(url: str) -> str:
+    """Without user, query and fragment."""
+    scheme, _, path, _, _ = _parts(url)
+    return scheme + path
+
+
+def stable_name(url: str, digits: int = 64) -> str:
+    """The same for a URL that was signed again, and different for another video. It holds no secret."""
+    scheme, _, path, query, _ = _parts(url)
+    fields = [(unquote(field.partition("=")[0]), field) for field in query.split("&") if field]
+    if "sig" in dict(fields):
+        fields = [(name, field) for name, field in fields if not _AZURE_SIGNING.fullmatch(name)]
+    choosing = "&".join(field for name, field in fields if not _SIGNING.fullmatch(name))
+    digest = hashlib.sha256(choosing.encode(errors="backslashreplace")).hexdigest()
+    return scheme + path + (f"?...{digest[:digits]}" if choosing else "")
+
+
+def shown(text: str) -> str:
+    """A path or URL as messages and logs give it. `?...` stands for a query."""
+    url = text.strip()
+    if scheme_of(url) in (None, "file"):
+        return text
+    _, _, _, query, fragment = _parts(url)
+    name = stable_name(url, 8)
+    return name + ("?..." if query and "?" not in name else "") + fragment
+
+
+def without_secrets(message: str) -> str:
+    """Any text, such as another library's error, which may quote a URL or only its path and query."""
+    return _QUERY_IN_TEXT.sub("?...", _USER_IN_TEXT.sub("", message))
+
+
+def _parts(url: str) -> tuple[str, ...]:
+    found = _PARTS.fullmatch(url)
+    assert found is not None, "not a URL"
+    return found.groups("")
