@@ -211,8 +211,9 @@ def test_bytes_that_cannot_be_inflated_are_the_files_fault(tmp_path, clip):
     data = bytearray(pack(tmp_path / "a.zip", {"a.mp4": clip}).read_bytes())
     data[35] = 0xFF
     (tmp_path / "a.zip").write_bytes(data)
-    with pytest.raises(VideoError, match="its archive is damaged"):
+    with pytest.raises(VideoError, match="its archive is damaged") as raised:
         read_video("a.mp4", video_archives=tmp_path / "a.zip")
+    assert raised.value.fault == "file"
 
 
 def test_links_and_paths_that_lead_out_are_never_followed(tmp_path, clip):

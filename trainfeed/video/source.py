@@ -185,7 +185,8 @@ class Source:
         if self._failure is not None:
             if time.monotonic() > self.deadline:
                 raise self.timed_out() from self._failure
-            raise self.error(f"reading it failed part way ({_cause(self._failure)})", "passing") from self._failure
+            fault: Fault = "file" if getattr(self._failure, "errno", None) == errno.EBADMSG else "passing"  # damage
+            raise self.error(f"reading it failed part way ({_cause(self._failure)})", fault) from self._failure
 
     def timed_out(self) -> VideoError:
         cause = f"it was not read within {self.timeout:g} s (raise video_timeout if it is just large)"
