@@ -31,15 +31,18 @@ def _uneven_steps(seen: Evidence) -> Finding | None:
     padding_s = padding * (seen.total("compute_s") - seen.total("optimizer_s") - waiting_s)
     if not seen.matters(waiting_s + padding_s):
         return None
-    evidence, advice = [], []
-    if seen.can_balance:
-        advice.append(f"Set {seen.spell('balance_steps')}. Each step keeps its rows, and they are shared out evenly.")
+    evidence = []
     if seen.share(waiting_s) >= _WORTH_SAYING:
         evidence.append(f"Ranks wait about {seen.share(waiting_s):.0%} of the time for one that has more tokens.")
-        advice.append(f"More batches in a step even out better. So does a cap on long rows: {seen.spell('frames')}.")
     if seen.share(padding_s) >= _WORTH_SAYING:
         evidence.append(f"{padding:.0%} of all tokens are padding.")
-        advice.append(f"To have less padding, {seen.spell('packing')}.")
+    advice = []
+    if seen.can_balance:
+        advice.append(f"Set {seen.spell('balance_steps')}. Each step keeps its rows, and they are shared out evenly.")
+    if not seen.fact("options", "packing"):
+        advice.append(f"If your stage allows it, {seen.spell('packing')}. That changes the rows of a step.")
+    if seen.digest.reads.lines:
+        advice.append(f"To cap the longest rows, train on {seen.spell('frames')}.")
     return seen.finding("uneven_steps", "Steps are uneven", waiting_s + padding_s, evidence, advice, estimated=True)
 
 

@@ -24,7 +24,7 @@ _SWIFT = {
     "balance_steps": "TRAINFEED_BALANCE_STEPS=true",
     "fit_videos": "TRAINFEED_FIT_VIDEOS=true",
     "length": "max_length",
-    "packing": "set padding_free: true or packing: true",
+    "packing": "set packing: true",
     "attention": "attn_impl: flash_attn (or sdpa)",
     "map": "raise dataset_num_proc, set load_from_cache_file: true, and run `trainfeed prepare CONFIG` first",
     "frames": "a lower FPS_MAX_FRAMES or VIDEO_MAX_TOKEN_NUM",
