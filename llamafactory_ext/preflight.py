@@ -7,6 +7,7 @@ from llamafactory_ext import tokenized_path
 from llamafactory_ext.hooks import NAME, LlamaFactorySession
 from llamafactory_ext.key import KEY, add_key, settings_from
 from llamafactory_ext.media_hooks import with_frame_lists
+from trainfeed.commands.balancing import under_engine
 from trainfeed.commands.job import Job, require_known_extension, trainer_plan
 from trainfeed.rows.row_map import Row
 from trainfeed.runtime import machine, packages, patching
@@ -62,4 +63,8 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
         reuse = "streaming: false"
     elif data_args.overwrite_cache and not path_given:
         reuse = "overwrite_cache: false"
-    return Job(session, session.framework, datasets, read_media, plan, reuse, from_disk, streams=bool(streams))
+    rules = session.framework.balance_rules(training_args, counts_tokens=tools["processor"] is None)
+    rules = under_engine(rules, training_args, given)
+    return Job(
+        session, session.framework, datasets, read_media, plan, reuse, from_disk, bool(streams), balance_rules=rules
+    )

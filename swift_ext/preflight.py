@@ -6,10 +6,12 @@ from pathlib import Path
 
 import torch
 
+from swift_ext import weighting
 from swift_ext.homes import home
 from swift_ext.hooks import NAME, SwiftSession
 from swift_ext.megatron.steps import MegatronPlan
 from swift_ext.register import PLUGIN
+from trainfeed.commands.balancing import under_engine
 from trainfeed.commands.job import Config, Described, Job, read_config, require_known_extension, trainer_plan
 from trainfeed.runtime import machine, packages, patching
 from trainfeed.settings import parse_boolean
@@ -50,8 +52,7 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
     pipeline = kind.__new__(kind)
     super(home("sft").SwiftSft, pipeline).__init__(_as_arguments(config, folder) + overrides)
     args, pipeline.train_msg = pipeline.args, {}
-    templates = packages.module(home("template").__name__.rpartition(".")[0]).TEMPLATE_MAPPING
-    needs_model = getattr(templates[args.template].template_cls, "use_model", False)
+    needs_model = getattr(weighting.template_class(args.template), "use_model", False)
     with torch.device("meta"):
         home("sft").SwiftSft._prepare_model_tokenizer(
             pipeline, **{"return_dummy_model": True} if needs_model else {"load_model": False}
@@ -82,7 +83,10 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
     datasets = {"train": train}
     if evaluation is not None and not getattr(args, "predict_with_generate", False):
         datasets["eval"] = evaluation
-    return Job(session, session.framework, datasets, None, plan, reuse, streams=streams, is_strict=is_strict)
+    options = {**vars(args), "rlhf_type": given.get("rlhf_type")}
+    rules = weighting.IN_MEGATRON if is_megatron else weighting.rules_of(options, args.training_args, True)
+    rules = under_engine(rules, args.training_args, given)
+    return Job(session, session.framework, datasets, None, plan, reuse, False, streams, is_strict, balance_rules=rules)
 
 
 def _megatron_plan(config: Config, samples: int | None, ranks: int, every: float | None) -> MegatronPlan:

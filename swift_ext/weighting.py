@@ -21,8 +21,6 @@ _SHAPE_TOKENS = (
 
 
 def rules_of(options: Mapping[str, object], args: LossArguments, counts_tokens: bool) -> Rules:
-    if "micro_batch_size" in options:
-        return IN_MEGATRON
     if options.get("rlhf_type"):
         rules = _of_rlhf(options, args)
     elif options["task_type"] == "causal_lm":

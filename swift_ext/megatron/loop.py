@@ -13,7 +13,9 @@ from torch.utils.data import DataLoader, Dataset
 from swift_ext.megatron.batches import MegatronFeed
 from swift_ext.megatron.draws import SAMPLER, Draws
 from swift_ext.megatron.steps import MegatronPlan
+from swift_ext.weighting import IN_MEGATRON
 from trainfeed.feed.adoption import Adopter
+from trainfeed.feed.balancer import Balance
 from trainfeed.feed.builder import Builder
 from trainfeed.feed.sharing import sharing_of
 from trainfeed.feed.streams import StreamFeed
@@ -35,6 +37,7 @@ def install(session: FrameworkSession) -> None:
     if settings.drop_last is False:
         settings.refuse(["drop_last"], "Megatron's sampler always drops the remainder")
     settings.refuse(["save_on_signal"], "Megatron-SWIFT saves in a way of its own, in the background if asked")
+    settings.refuse(["balance_steps"], IN_MEGATRON.why)
     settings.refuse(["tune_loader"], "Megatron-SWIFT sets its own loader defaults")
     settings.refuse(["linear_patch_embedding"], "Megatron-SWIFT builds the model itself")
 
@@ -139,7 +142,8 @@ class MegatronRun:
         lines = account.describe(self.plan.samples) if account else []
         if self._builder:
             lines += self._builder.samples.describe_media(self._builder.origins)
-        lines += self.plan.describe()
+        balance = Balance(IN_MEGATRON, is_told=bool(self._builder and self._builder.samples.has_media))
+        lines += self.plan.describe() + balance.describe()
         if not self._masks and not args.streaming:
             lines.append("in this stage ms-swift still swaps a row that fails for another")
         model = facts.ModelFacts(
@@ -150,7 +154,7 @@ class MegatronRun:
             missing_kernels=facts.missing_kernels(args.model_type or ""),
         )
         loader = facts.LoaderFacts(args.dataloader_num_workers, args.dataloader_prefetch_factor)
-        plan = {**self.plan.as_dict(), "text": lines}
+        plan = {**self.plan.as_dict(), "balance": balance.as_dict(), "text": lines}
         return facts.About(self._session.framework.name, plan, loader, model, facts.options(vars(args)))
 
     def _on_train_begin(self) -> None:

@@ -61,10 +61,10 @@ class Bench:
         self._kept = {}
         lab.probe(prepare_the_run)
 
-    def train(self, *parts, ranks=2, packages=("deepspeed",), **arguments):
+    def train(self, *parts, ranks=2, packages=("deepspeed",), settings=None, **arguments):
         engines.use_side_packages(self.lab, *packages)
         engines.restore_videos(self.lab.folder)
-        return self.lab.train(self._rows, SETTINGS, ranks, **merged(COMMON, *parts, arguments))
+        return self.lab.train(self._rows, {**SETTINGS, **(settings or {})}, ranks, **merged(COMMON, *parts, arguments))
 
     def engine(self, name):
         return {
@@ -124,6 +124,17 @@ def test_a_resumed_run_ends_as_the_unbroken_one(bench, engine):
     assert rows_of_steps(resumed) == {step: rows for step, rows in ROWS.items() if step > 4}
     assert resumed.losses == pytest.approx(whole.losses[3:], rel=1e-6)
     assert_same_weights(weights_of(resumed), weights_of(whole), 1e-7)
+
+
+@pytest.mark.parametrize("engine", ["zero3", pytest.param("fsdp2", marks=pytest.mark.slow)])
+def test_balance_steps_moves_rows_and_no_weight(bench, engine):
+    on, off = bench.unbroken(engine), bench.train(bench.engine(engine), settings={"balance_steps": False})
+    balance = on.summary["plan"]["balance"]
+    assert (balance["on"], balance["lockstep"], off.summary["plan"]["balance"]["on"]) == (True, True, False)
+    assert on.rows_by_step() != off.rows_by_step()
+    assert rows_of_steps(on) == rows_of_steps(off)
+    assert on.logged("grad_norm") == pytest.approx(off.logged("grad_norm"), rel=1e-4)
+    assert_same_weights(weights_of(on), weights_of(off), 2e-5)
 
 
 @pytest.mark.swift

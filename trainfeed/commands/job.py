@@ -6,7 +6,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -16,8 +16,11 @@ from filelock import FileLock
 from trainfeed.errors import TrainfeedError
 from trainfeed.feed.fillers import Sample
 from trainfeed.feed.framework import Framework
+from trainfeed.feed.lengths import Lengths
 from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.runtime.json_files import Record
+from trainfeed.runtime.world import World
+from trainfeed.schedule.balance import Rules
 from trainfeed.schedule.layout import Layout
 from trainfeed.schedule.plan import Plan, TrainingArguments
 from trainfeed.settings import Settings
@@ -46,6 +49,13 @@ class Job:
     from_disk: bool = False  # the tokens were loaded, so no video has been opened yet
     streams: bool = False  # training would, though these datasets are whole
     is_strict: bool = False  # training would end at the first row that fails
+    balance_rules: Rules = field(kw_only=True)
+
+    def lengths(self) -> Lengths:
+        """Of the training samples."""
+        samples = self.framework.samples(self.datasets["train"])
+        origins = self.framework.provenance.origins(samples.base, True)
+        return Lengths(self.session, World(), samples, origins, self.framework.lengths_key())
 
 
 def trainer_plan(

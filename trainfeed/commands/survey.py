@@ -1,6 +1,6 @@
 """Builds each sample as training would, in parallel, and keeps only what happened."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,30 +11,23 @@ from trainfeed.commands.job import Job
 from trainfeed.errors import DataError
 from trainfeed.feed.builder import Builder
 from trainfeed.feed.fillers import Sample
+from trainfeed.feed.probe import fitting_workers, tokens_in
 from trainfeed.reading import recording
 from trainfeed.rows.notes import Note
 from trainfeed.rows.verdict import judge
-from trainfeed.runtime import machine
 from trainfeed.schedule.layout import ceil_div
 
 _MAX_CHUNK = 64
-_MAX_WORKERS = 32
-_WORKER_BYTES = 2 << 30
 
 
 @dataclass
 class Seen:
     notes: list[Note] = field(default_factory=list)
     fatal: list[str] = field(default_factory=list)  # errors that would end the run
-    tokens: list[int] = field(default_factory=list)
+    usable: list[int] = field(default_factory=list)  # samples
+    tokens: list[int] = field(default_factory=list)  # of each of those
     seconds: list[float] = field(default_factory=list)
     reads: list[recording.Read] = field(default_factory=list)
-
-
-def _tokens(sample: Sample) -> int:
-    if not isinstance(sample, Mapping):
-        return sum(map(_tokens, sample))
-    return max((len(ids) for name, ids in sample.items() if name.endswith("input_ids")), default=0)
 
 
 class _Chunks:
@@ -45,7 +38,7 @@ class _Chunks:
         self._samples, self._purpose = samples, purpose
         self._read_media, self._reads_videos = job.read_media, reads
         self._size = max(min(len(samples) // 100, _MAX_CHUNK), 1)
-        self._seen = Seen()
+        self._tokens = 0  # of the sample at hand, once it has been collated
 
     def __len__(self) -> int:
         return ceil_div(len(self._samples), self._size)
@@ -53,14 +46,18 @@ class _Chunks:
     def _collate(self, samples: list[Sample]) -> None:
         if self._read_media:
             self._read_media(samples[0], self._reads_videos)
-        self._seen.tokens.append(_tokens(samples[0]))
+        self._tokens = tokens_in(samples[0])
 
     def __getitem__(self, chunk: int) -> Seen:
-        self._seen = seen = Seen()
+        seen = Seen()
         for index in self._samples[chunk * self._size : (chunk + 1) * self._size]:
             with recording.record(self._purpose, share=True) as book:
                 try:
-                    seen.notes += self._builder.try_alone(index).notes
+                    tried = self._builder.try_alone(index)
+                    seen.notes += tried.notes
+                    if tried.sample is not None:
+                        seen.usable.append(index)
+                        seen.tokens.append(self._tokens)
                 except DataError as error:  # it would end the run, so it is worth listing
                     seen.fatal.append(str(error))
                     seen.notes += [judge(row, "skipped", error.__cause__ or error) for row in self._builder.ids(index)]
@@ -78,8 +75,7 @@ def survey(
 ) -> Iterator[Seen]:
     """With `reads`, videos that only the collator would open are opened too."""
     chunks = _Chunks(job, name, samples, purpose, reads)
-    fitting = machine.free_memory() // job.session.world.local_size // _WORKER_BYTES
-    workers = min(machine.cores_per_rank(job.session.world.local_size), _MAX_WORKERS, fitting, len(chunks))
+    workers = min(fitting_workers(job.session.world.local_size), len(chunks))
     options = {"num_workers": workers, "multiprocessing_context": "fork"} if workers > 1 else {}
     loader = torch.utils.data.DataLoader(chunks, batch_size=None, collate_fn=_as_is, **options)
     # Forked before the bar starts its thread.

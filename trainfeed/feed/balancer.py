@@ -49,18 +49,25 @@ class Balance:
     def decide(cls, settings: Settings, rules: Rules, plan: Plan, has_media: bool) -> "Balance":
         """Raises SettingsError if the user asks for it where it would change the gradient, or cannot work."""
         asked = settings.balance_steps
+        if plan.batches is None:
+            return cls.barred(settings, "a stream's samples are not known in advance", False)
         if plan.layout is None:
-            why = "a stream's samples are not known in advance" if plan.batches is None else "the loader is not known"
-            rules = Rules("nothing", why)
+            return cls.barred(settings, "trainfeed cannot see how this loader shares rows among the ranks", has_media)
         if rules.moves == "nothing":
-            settings.refuse(["balance_steps"], rules.why)
+            return cls.barred(settings, rules.why, has_media)
         if asked is False:
             rules = Rules("nothing", "it is set to false")
         elif not asked and not has_media:
             rules = Rules("nothing", "no row has media")
-        elif rules.moves != "nothing" and (why_not := _why_no_gain(rules, plan)):
+        elif why_not := _why_no_gain(rules, plan):
             rules = Rules("nothing", why_not)
         return cls(rules, has_media or asked is not None)
+
+    @classmethod
+    def barred(cls, settings: Settings, why: str, has_media: bool) -> "Balance":
+        """Raises SettingsError if the user asks for it."""
+        settings.refuse(["balance_steps"], why)
+        return cls(Rules("nothing", why), has_media)
 
     @property
     def is_on(self) -> bool:

@@ -63,8 +63,8 @@ def probe(session: Session, samples: Samples, indices: Numbers, seconds: float) 
 def _count_tokens(samples: Samples, indices: Numbers, tokens: Numbers, deadline: float) -> None:
     torch.set_num_threads(1)
     for at, index in enumerate(indices):
-        if time.monotonic() > deadline:
-            return
         tokens[at] = FAILED
         with contextlib.suppress(Exception), recording.record("count"):
             tokens[at] = tokens_in([samples.fetch(position) for position in samples.members(int(index))]) or FAILED
+        if time.monotonic() > deadline:
+            return

@@ -66,6 +66,7 @@ class Binding(transformers.TrainerCallback):
                 ["light_batches"], "this run has a stream, or a loader or collator of its own"
             )
         course.size_loader()
+        course.balance_steps()
         self._step_numbers = self._stack.enter_context(StepNumbers(self._trainer, course.progress, course.feed))
         return course.feed
 

@@ -12,6 +12,7 @@ from transformers import Trainer, TrainerControl, TrainerState
 from trainfeed.errors import ScheduleError
 from trainfeed.feed import loader_size
 from trainfeed.feed.adoption import Adopter
+from trainfeed.feed.balancer import Balance
 from trainfeed.feed.dealing import Seeds
 from trainfeed.feed.framework import Framework
 from trainfeed.feed.loader import DealtFeed, Taken, base_loader
@@ -23,13 +24,15 @@ from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.session import Session
 from trainfeed.runtime.world import World
 from trainfeed.schedule.plan import Plan
-from trainfeed.trainer import legacy
+from trainfeed.trainer import balancing, legacy
 from trainfeed.trainer.data_state import DataState
 from trainfeed.trainer.lifecycle import Lifecycle
 from trainfeed.trainer.progress import Progress
 
 
 class Course:
+    _balance: Balance  # once `balance_steps` has been called
+
     def __init__(
         self,
         trainer: Trainer,
@@ -39,6 +42,7 @@ class Course:
         lifecycle: Lifecycle,
     ) -> None:
         self._trainer, self._lifecycle, self._world = trainer, lifecycle, session.world
+        self._session, self._framework = session, framework
         self._stop_was_requested = False
         self._counted_epoch: int | None = None  # the one whose rows are being added up
         self._epoch_has_steps = False
@@ -107,10 +111,14 @@ class Course:
         if isinstance(self.feed, DealtFeed):
             loader_size.size_loader(self.feed, self._world, self._unset, self.plan.accumulation)
 
+    def balance_steps(self) -> None:
+        """After `resume` and `size_loader`."""
+        self._balance = balancing.switch_on(self._trainer, self._session, self._framework, self.feed, self.plan)
+
     def describe(self) -> list[str]:
         feed, account = self.feed, self._lifecycle.account
         if not isinstance(feed, DealtFeed) or account is None:
-            return self.plan.describe()
+            return self.plan.describe() + self._balance.describe()
         size = len(feed.builder.samples.dataset)
         lines = (
             account.describe(size) + self._media_lines + self.plan.describe(padding_repeats=self.loss_kind != "tokens")
@@ -120,10 +128,10 @@ class Course:
         if self.loss_kind == "groups":
             lost = size % getattr(feed.dealer.sampler, "batch_size", 1)
             lines.append(f"a sample is one generation; whole groups cost {console.count(lost, 'row')} an epoch")
-        return lines
+        return lines + self._balance.describe()
 
     def as_dict(self) -> Record:
-        record = {**self.plan.as_dict(), "text": self.describe()}
+        record = {**self.plan.as_dict(), "balance": self._balance.as_dict(), "text": self.describe()}
         if account := self._lifecycle.account:
             record.update(rows_in_files=account.in_files, rows=account.kept, removed=account.dropped)
         return record

@@ -1,0 +1,44 @@
+"""What `balance_steps` would do in a run, as far as its config can tell."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import numpy as np
+
+from trainfeed.commands.job import Config, Described, Job, read_config
+from trainfeed.errors import TrainfeedError
+from trainfeed.feed.balancer import Balance, Balancer
+from trainfeed.feed.lengths import Lengths
+from trainfeed.feed.weighting import LossArguments, meets_in_every_pass
+from trainfeed.runtime.world import World
+from trainfeed.schedule.balance import Rules
+from trainfeed.schedule.plan import Plan
+
+
+def under_engine(rules: Rules, args: LossArguments, config: Config) -> Rules:
+    """A command loads a config without its engine, so that is read from what the user wrote."""
+    in_every_pass = bool(config.get("fsdp")) or meets_in_every_pass(args, _zero_stage(config.get("deepspeed") or {}))
+    return dataclasses.replace(rules, lockstep=rules.lockstep or in_every_pass)
+
+
+def _zero_stage(deepspeed: Config | str) -> int:
+    if isinstance(deepspeed, dict):
+        return int(deepspeed.get("zero_optimization", {}).get("stage", 0))
+    try:
+        return _zero_stage(read_config(Path(deepspeed)))
+    except TrainfeedError:  # ms-swift has presets, such as zero2_offload
+        named = re.match(r"zero(\d)", deepspeed)
+        return int(named[1]) if named else 3
+
+
+def balance_of(job: Job, plan: Described, lengths: Lengths) -> Balance:
+    """The forecast is for a shuffle of its own. Raises SettingsError where the run would."""
+    settings, has_media = job.session.settings, job.framework.samples(job.datasets["train"]).has_media
+    if not isinstance(plan, Plan):
+        return Balance.barred(settings, job.balance_rules.why, has_media)
+    balance = Balance.decide(settings, job.balance_rules, plan, has_media)
+    if not balance.is_on:
+        return balance
+    order = np.random.default_rng(0).permutation(len(lengths.tokens))
+    return dataclasses.replace(balance, forecast=Balancer(balance.rules, plan, lengths, World()).forecast(order))
