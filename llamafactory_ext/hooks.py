@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils.data import Dataset
 
-from llamafactory_ext import av_facade, converting, media_hooks, several_videos, weighting
+from llamafactory_ext import av_facade, converting, fragment_hooks, media_hooks, several_videos, weighting
 from llamafactory_ext.dataset_hooks import DatasetHooks
 from trainfeed.feed import loader_size
 from trainfeed.feed.framework import Framework
@@ -59,6 +59,7 @@ class LlamaFactorySession(FrameworkSession):
             patches.replace(plugins, "av", av_facade.facade(self.reader))
             mixin = packages.require(plugins, "MMPluginMixin")
             patches.wrap(mixin, "_get_video_sample_indices", av_facade.choose_frames)
+            fragment_hooks.install(patches, self.reader)
 
 
 def switch_on(

@@ -3,7 +3,7 @@
 import functools
 from typing import TYPE_CHECKING
 
-from swift_ext import columns, decode_helpers, media_hooks, mixed_rows, preprocessing, video_hooks
+from swift_ext import columns, decode_helpers, fragment_hooks, media_hooks, mixed_rows, preprocessing, video_hooks
 from swift_ext.dataset_hooks import DatasetHooks
 from swift_ext.homes import home
 from swift_ext.loaders import SwiftFramework
@@ -41,6 +41,7 @@ class SwiftSession(FrameworkSession):
             patches.wrap(packages.require(home("qwen_templates"), name), "replace_tag", video_hooks.keep_uint8)
         for name in decode_helpers.SERVED:
             patches.wrap_everywhere(home("vision"), name, functools.partial(decode_helpers.serve, self.reader))
+        fragment_hooks.install(patches, self.reader)
 
 
 def switch_on(settings: Settings, args: "SftArguments") -> None:

@@ -50,7 +50,7 @@ def _opened(source: Source) -> Iterator[InputContainer]:
 
 def _start_time(container: InputContainer) -> Fraction:
     stream = container.streams.audio[0]
-    return Fraction((stream.start_time or 0) * stream.time_base)
+    return Fraction((stream.start_time or 0) * (stream.time_base or 0))
 
 
 def _first_frame_time(source: Source) -> Fraction:
@@ -65,13 +65,14 @@ def _after_seeking(
 ) -> io.BytesIO | None:
     """None if the seek did not land before `start`."""
     stream = container.streams.audio[0]
+    tick = stream.time_base or Fraction(1, stream.rate)
     try:
-        container.seek(int((start - _LEAD_S) / stream.time_base), stream=stream)
+        container.seek(int((start - _LEAD_S) / tick), stream=stream)
     except av.FFmpegError:
         return None
     frames = container.decode(stream)
     first = next(frames, None)
-    if first is None or first.pts is None or first.pts * stream.time_base > start - Fraction(_LEAD_S, 2):
+    if first is None or first.pts is None or first.pts * tick > start - Fraction(_LEAD_S, 2):
         return None
     return _as_wav(source, itertools.chain([first], frames), start, end)
 

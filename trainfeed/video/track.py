@@ -60,8 +60,8 @@ class Track:
         moving = moving_streams(self.container)
         if not moving:
             raise self.source.error("it has no video stream")
-        best = streams.best("video")
-        stream = best if self.choice == "best" and best in moving else moving[0]
+        best = streams.best("video") if self.choice == "best" else None
+        stream = next((each for each in moving if each == best), moving[0])
         if stream.codec_context is None:
             raise self.source.error("this build of PyAV has no decoder for its codec")
         width, height = stream.codec_context.width, stream.codec_context.height
