@@ -12,12 +12,12 @@ _ASKING_S = 30
 
 def is_under(root: str, name: str) -> bool:
     """Whether `name`, taken from `root`, is a file or a folder, with or without its fragment."""
-    if places.is_elsewhere(name):
+    base, _ = fragments.split(name)
+    if places.is_elsewhere(name) or not base.strip():  # joined to the root, an empty name would be the root
         return False
     if places.is_elsewhere(root):  # only reading it will tell
-        return not os.path.exists(name)
-    base, _ = fragments.split(name)
-    return bool(base.strip()) and any(os.path.exists(os.path.join(root, each)) for each in {name, base})
+        return not any(map(os.path.exists, {name, base}))
+    return any(os.path.exists(os.path.join(root, each)) for each in {name, base})
 
 
 def sizes(path: str) -> list[int]:
