@@ -1,10 +1,12 @@
 """Teaches LLaMA-Factory's parsers the `trainfeed` key. Until a run sets it, nothing else is imported or patched."""
 
 import json
+import os
 import typing
 from collections.abc import Mapping, Sequence
 from types import ModuleType, NoneType, UnionType
 
+from trainfeed.commands.tune import ORDERS_VARIABLE
 from trainfeed.errors import SettingsError
 from trainfeed.runtime import packages, patching
 from trainfeed.runtime.patching import Original
@@ -45,6 +47,10 @@ def _parse(
 
             switch_on(settings, args, *parsed)
             resuming.install(LlamaFactorySession.current(), parsed[2])
+            if ORDERS_VARIABLE in os.environ:
+                from trainfeed.commands.tune import in_trainer
+
+                in_trainer.install(LlamaFactorySession.current())
     return parsed
 
 

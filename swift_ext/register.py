@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from trainfeed.commands.tune import ORDERS_VARIABLE
 from trainfeed.runtime import packages, patching
 from trainfeed.runtime.patching import Original
 from trainfeed.runtime.session import Session
@@ -36,3 +37,8 @@ def _start(original: Original, args: Any, /) -> None:
         session = SwiftSession.current()
         if session.framework.name != MEGATRON:
             restarts.install(session)
+        if ORDERS_VARIABLE in os.environ:
+            from swift_ext.megatron import trial
+            from trainfeed.commands.tune import in_trainer
+
+            (trial if session.framework.name == MEGATRON else in_trainer).install(session)

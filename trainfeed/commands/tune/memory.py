@@ -1,0 +1,72 @@
+"""Inside a trial: how near one rank comes to each limit on its memory."""
+
+import contextlib
+import resource
+from pathlib import Path
+
+import psutil
+import torch
+
+from trainfeed.commands.tune.records import Gauge, Orders
+
+
+def _status(pid: int) -> dict[str, int]:
+    """The sizes in /proc/PID/status, in bytes. psutil has no peaks."""
+    lines = [line.split() for line in Path(f"/proc/{pid}/status").read_text().splitlines()]
+    return {words[0].rstrip(":"): int(words[1]) * 1024 for words in lines if words[-1] == "kB"}
+
+
+class Meter:
+    """Made just before the first step. It applies the cap, and counts peaks from there."""
+
+    def __init__(self, device: torch.device, orders: Orders, local_ranks: int) -> None:
+        self._device, self._cap, self._host_bytes = device, orders.cap_bytes, orders.host_bytes // local_ranks
+        self._accelerator = None if device.type == "cpu" else torch.get_device_module(device)
+        self._fullest = Gauge("memory", 0, self._host_bytes)
+        with contextlib.suppress(OSError):  # otherwise the peak includes loading the model
+            Path("/proc/self/clear_refs").write_text("5")
+        if self._accelerator:
+            self._accelerator.reset_peak_memory_stats(device)
+            if self._cap:
+                outside, total = self._outside_torch()
+                self._accelerator.set_per_process_memory_fraction(min(max((self._cap - outside) / total, 0.0), 1.0))
+        elif self._cap:
+            soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+            cap = self._cap if soft == resource.RLIM_INFINITY else min(self._cap, soft)
+            resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
+
+    def _outside_torch(self) -> tuple[int, int]:
+        """What the context, NCCL and other programs hold on the device, and its size."""
+        assert self._accelerator
+        free, total = self._accelerator.mem_get_info(self._device)
+        return total - free - self._accelerator.memory_reserved(self._device), total
+
+    def fullest(self) -> Gauge:
+        """Of all the kinds, and of all the readings so far."""
+        self._fullest = max([self._fullest, *self._read()], key=lambda gauge: gauge.share)
+        return self._fullest
+
+    def _read(self) -> list[Gauge]:
+        own = _status(psutil.Process().pid)
+        processes, workers_bytes = [own], 0
+        for worker in psutil.Process().children():
+            with contextlib.suppress(psutil.Error, OSError):  # it has ended
+                workers_bytes += worker.memory_full_info().uss
+                processes.append(_status(worker.pid))
+        # Pages of files can be dropped and read again.
+        gauges = [Gauge("memory", own["VmHWM"] - own["RssFile"] + workers_bytes, self._host_bytes)]
+        for sizes in filter(None, processes):
+            # The kernel keeps no peak of the data, but little else grows.
+            data = sizes["VmPeak"] - sizes["VmSize"] + sizes["VmData"]
+            for name, used, kind in (
+                ("process memory", data, resource.RLIMIT_DATA),
+                ("address space", sizes["VmPeak"], resource.RLIMIT_AS),
+            ):
+                if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                    gauges.append(Gauge(name, used, limit))
+        if self._accelerator:
+            # Not what is reserved: the allocator's cache grows until the device is full, whatever is needed.
+            outside, total = self._outside_torch()
+            used = self._accelerator.max_memory_allocated(self._device) + outside
+            gauges.append(Gauge("GPU memory", used, min(self._cap or total, total)))
+        return gauges

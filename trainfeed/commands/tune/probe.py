@@ -1,0 +1,227 @@
+"""Inside a trial: times each step, reads the memory, and ends the run when there is enough. Any loop can drive it.
+
+It wraps the run's `Lifecycle`, so that an ordinary run has nothing of `tune` in it.
+"""
+
+import dataclasses
+import hashlib
+import os
+import re
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+import torch
+
+from trainfeed.commands.tune import ORDERS_VARIABLE
+from trainfeed.commands.tune.memory import Meter
+from trainfeed.commands.tune.records import (
+    EVENTS_FILE,
+    MOST_STEPS,
+    Facts,
+    Orders,
+    Step,
+    Weighting,
+)
+from trainfeed.commands.tune.stress import Stress
+from trainfeed.errors import TrainfeedError
+from trainfeed.feed.builder import Builder
+from trainfeed.feed.lengths import Lengths
+from trainfeed.feed.window import Window
+from trainfeed.monitor.facts import About
+from trainfeed.report.reporter import Reporter
+from trainfeed.runtime import json_files, machine
+from trainfeed.runtime.patching import Original, Patches
+from trainfeed.trainer.attachment import FrameworkSession
+from trainfeed.trainer.lifecycle import Lifecycle
+
+_RANDOM_RATES = re.compile(r"dropout(_p|_prob)?$|drop_prob$|jitter_noise$|^neftune_noise_alpha$")
+_HALF = (torch.float16, torch.bfloat16)
+
+
+class Loop(NamedTuple):
+    """What only the loop knows."""
+
+    device: torch.device
+    models: list[torch.nn.Module]
+    ranks: int
+    batch: int
+    accumulation: int
+    epoch_samples: int | None  # see `Stress`
+    drops_last: bool
+    weighting: Weighting
+    weighting_why: str
+    experts: int = 0
+
+
+class _Share(NamedTuple):
+    """One rank's part of a step's record."""
+
+    seconds: float
+    rows: list[int | None]
+    filled_cache: bool
+
+
+class Probe:
+    """Every rank has one. `begin` and the end of each step are collectives."""
+
+    # These exist once the loop has begun.
+    stress: Stress
+    builder: Builder | None
+    _about: About
+    _window: Window
+    _meter: Meter
+    _loop: Loop
+
+    def __init__(self, session: FrameworkSession) -> None:
+        path = Path(os.environ[ORDERS_VARIABLE])
+        self._orders = Orders(**(json_files.read(path) or {})["orders"])
+        self._session, self._events = session, json_files.Log(path.with_name(EVENTS_FILE))
+        self._without_dropout = Patches()
+        self._steps, self._timed_steps, self._timed_s = 0, 0, 0.0
+        self._step_began = 0.0
+        patches = session.patches
+        patches.wrap(Lifecycle, "track", self._track)
+        patches.wrap(Lifecycle, "begin", self._keep_about)
+        patches.wrap(Lifecycle, "exchange", self._keep_window)
+        patches.wrap(Lifecycle, "end_step", self._end_step)
+        patches.wrap(Lifecycle, "end_epoch", lambda *_: None)  # the heavy steps spoil its count of the rows
+        patches.wrap(Reporter, "keep_current", lambda *_: None)  # in so few steps, drawing its page would show
+
+    def _track(
+        self, original: Original, lifecycle: Lifecycle, position: object, builder: Builder | None, /, *args: object
+    ) -> None:
+        self.builder = builder
+        original(lifecycle, position, builder, *args)
+
+    def _keep_about(self, original: Original, /, *args: object, **kwargs: object) -> None:
+        (self._about,) = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, About))
+        original(*args, **kwargs)
+
+    def _keep_window(self, original: Original, /, *args: object, **kwargs: object) -> Window:
+        self._window = original(*args, **kwargs)
+        return self._window
+
+    def _tell(self, **event: object) -> None:
+        if self._session.world.is_first:
+            self._events.append([event])
+
+    def refuse(self, why: str) -> NoReturn:
+        self._tell(refused=why)
+        raise TrainfeedError(why)
+
+    def begin(self, loop: Loop) -> None:
+        """After the lifecycle has begun, and before the first batch is dealt."""
+        assert self.builder
+        session, about, samples = self._session, self._about, self.builder.samples
+        heavy, unmeasured = (self._orders.heavy, 0) if self._orders.heavy else self._heaviest(loop)
+        self._loop, self.stress = loop, Stress(heavy, loop.batch, loop.accumulation, loop.ranks, loop.epoch_samples)
+        video = session.settings.video
+        facts = Facts(
+            device=loop.device.type,
+            ranks=loop.ranks,
+            processes=session.world.size,
+            batch=loop.batch,
+            accumulation=loop.accumulation,
+            samples=len(samples.dataset),
+            drops_last=loop.drops_last,
+            weighting=loop.weighting,
+            weighting_why=loop.weighting_why,
+            workers=about.loader.workers,
+            prefetch=about.loader.prefetch,
+            most_workers=machine.most_loader_workers(machine.cores_per_rank(session.world.local_size)),
+            attention=about.model.attention,
+            recomputation=about.model.recomputation,
+            has_videos=samples.has_videos,
+            can_sample_fast=video is not None and video.sampling == "exact",
+            has_dropout=self._switch_dropout_off(loop.models),
+            is_half_precision=_is_half_precision(about, loop.models),
+            heavy=heavy,
+            heaviest_rows=self.builder.name(heavy[:1]),
+            unmeasured=unmeasured,
+            experts=loop.experts,
+            missing_kernels=about.model.missing_kernels,
+            options=about.options,
+        )
+        self._tell(facts=dataclasses.asdict(facts))
+        self._meter = Meter(loop.device, self._orders, session.world.local_size)
+        self._step_began = time.perf_counter()
+
+    def _heaviest(self, loop: Loop) -> tuple[list[int], int]:
+        """`Facts.heavy`, and `Facts.unmeasured`."""
+        assert self.builder
+        session, builder = self._session, self.builder
+        lengths = Lengths(session, session.world, builder.samples, builder.origins, session.framework.lengths_key())
+        everything = np.arange(len(lengths.tokens))
+        if lengths.is_lazy:  # in any order, so that a part of the data stands for all of it
+            lengths.measure(np.random.default_rng(0).permutation(everything), self._orders.measuring_s)
+        usable = np.flatnonzero(lengths.tokens > 0)
+        if not len(usable):
+            self.refuse("No sample's length could be found, so the heaviest batch is not known.")
+        by_weight = usable[np.argsort(-lengths.tokens[usable], kind="stable")].tolist()
+        return [*by_weight[: loop.batch * loop.accumulation], by_weight[-1]], len(lengths.untried(everything))
+
+    def _switch_dropout_off(self, models: Iterable[torch.nn.Module]) -> bool:
+        """For the first step, whose loss is compared: the masks depend on a batch's shape. True if there was any."""
+        for layer in (layer for model in models for layer in model.modules()):
+            is_dropout = isinstance(layer, torch.nn.modules.dropout._DropoutNd)
+            for name, value in list(vars(layer).items()):
+                is_rate = name == "p" if is_dropout else _RANDOM_RATES.search(name)
+                if is_rate and type(value) in (int, float) and value > 0:
+                    self._without_dropout.replace(layer, name, 0.0)
+        return bool(self._without_dropout.names)
+
+    def logged(self, logs: dict[str, float]) -> None:
+        """Any rank may write this, since in a pipeline only the last has the loss."""
+        if self._steps == 1 and "loss" in logs:
+            norm = logs.get("grad_norm")
+            self._events.append([{"loss": float(logs["loss"]), "gradient_norm": None if norm is None else float(norm)}])
+
+    def _end_step(self, original: Original, /, *args: object, **kwargs: object) -> None:
+        original(*args, **kwargs)
+        if self._loop.device.type != "cpu":
+            torch.get_device_module(self._loop.device).synchronize()
+        self._steps += 1
+        step = self._step_record(time.perf_counter() - self._step_began)
+        self._tell(step=dataclasses.asdict(step))
+        self._without_dropout.undo()
+        if step.role == "timed":
+            self._timed_steps, self._timed_s = self._timed_steps + 1, self._timed_s + step.seconds
+        has_enough = self._timed_steps >= self._orders.least_steps and self._timed_s >= self._orders.least_s
+        is_done = has_enough or self._steps >= MOST_STEPS
+        if is_done or step.role in ("heaviest", "mixed"):
+            gauges = self._session.world.joined([self._meter.fullest()])
+            self._tell(memory=dataclasses.asdict(max(gauges, key=lambda gauge: gauge.share)))
+        if is_done:
+            self._tell(done=True)
+            self._session.world.numbers([0])  # a launcher may end all ranks when the first exits
+            os._exit(0)  # a run that ends in order saves its model
+        self._step_began = time.perf_counter()
+
+    def _step_record(self, seconds: float) -> Step:
+        """The same on every rank."""
+        window, video = self._window, self._session.settings.video
+        has_cache = video is not None and video.cache_dir is not None
+        missed = any(not read.cache_hit for tag in window.tags for read in tag.reads)
+        own = _Share(seconds, [row for tag in window.tags for row in tag.rows], has_cache and missed)
+        shares = self._session.world.joined([own])
+        rows = sorted({row for share in shares for row in share.rows if row is not None})
+        return Step(
+            number=self._steps,
+            role=self.stress.role(self._steps),
+            seconds=max(share.seconds for share in shares),
+            wait_s=max(window.waits),
+            build_s=window.totals.build_s / self._loop.ranks,
+            rows=len(rows),
+            rows_digest=hashlib.sha256(str(rows).encode()).hexdigest()[:16],
+            tokens=round(window.totals.tokens),
+            filled_cache=any(share.filled_cache for share in shares),
+        )
+
+
+def _is_half_precision(about: About, models: Iterable[torch.nn.Module]) -> bool:
+    if any(about.options.get(name) for name in ("bf16", "fp16", "tf32", "fp8")):
+        return True
+    return any(weight.dtype in _HALF for model in models for weight in model.parameters())

@@ -1,0 +1,114 @@
+"""What `tune` and its trials tell each other."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trainfeed.runtime.json_files import Record
+
+ORDERS_FILE, EVENTS_FILE = "orders.json", "events.jsonl"
+MOST_STEPS = 100  # that a trial takes. Its config asks for more, so that the run never gets to its last save
+
+# Where a trial differs from the starting config, by knob. The starting config itself is {}.
+Choice = dict[str, int | str]
+# check: its loss is compared. heaviest and mixed: the memory's worst cases. timed: the rest.
+Role = Literal["check", "heaviest", "mixed", "timed"]
+Outcome = Literal["ran", "out of memory", "hung", "crashed", "refused", "out of time"]
+# What weighs the same throughout a step: each token, each sample of a full batch, or only each batch.
+Weighting = Literal["tokens", "samples", "batches"]
+
+
+@dataclass
+class Orders:
+    """From `tune` to a trial."""
+
+    host_bytes: int  # the machine's free memory before the trial
+    cap_bytes: int | None  # on each rank: of its GPU, or else of its process
+    least_steps: int  # to time
+    least_s: float
+    measuring_s: float = 0.0  # for finding the lengths of samples that are encoded only when they are fetched
+    heavy: list[int] | None = None  # `Facts.heavy` of an earlier trial on the same data
+
+
+@dataclass
+class Facts:
+    """What a run turned out to be, once the framework had filled in its defaults."""
+
+    device: str
+    ranks: int  # that take different batches
+    processes: int
+    batch: int
+    accumulation: int
+    samples: int
+    drops_last: bool
+    weighting: Weighting
+    weighting_why: str  # completes "because ..."
+    workers: int
+    prefetch: int | None
+    most_workers: int
+    attention: str | None
+    recomputation: str | None
+    has_videos: bool
+    can_sample_fast: bool  # our reader is on, and samples exactly
+    has_dropout: bool
+    is_half_precision: bool
+    heavy: list[int]  # one rank's step of the heaviest samples, the heaviest first, and then the lightest sample
+    heaviest_rows: str  # named for the user
+    unmeasured: int = 0  # samples whose lengths there was no time to find
+    experts: int = 0
+    missing_kernels: list[str] = field(default_factory=list)
+    options: Record = field(default_factory=dict)  # the framework's arguments, as in run.json
+
+
+@dataclass
+class Step:
+    number: int
+    role: Role
+    seconds: float
+    wait_s: float  # for data, on the rank that waited longest
+    build_s: float  # that one rank's loader spent on it, over all its workers
+    rows: int
+    rows_digest: str
+    tokens: int
+    filled_cache: bool = False  # it put frames in the frame cache, so it would be quicker another time
+
+
+@dataclass
+class Gauge:
+    """One kind of memory, at its peak."""
+
+    name: str
+    used: int  # bytes
+    limit: int
+
+    @property
+    def share(self) -> float:
+        return self.used / max(self.limit, 1)
+
+
+@dataclass
+class Trial:
+    choice: Choice
+    outcome: Outcome = "crashed"
+    detail: str = ""  # why it did not run to its end
+    number: int = 0
+    seconds: float = 0.0  # from its launch to its end
+    longest_silence_s: float = 0.0
+    facts: Facts | None = None
+    steps: list[Step] = field(default_factory=list)
+    memory: Gauge | None = None  # the fullest kind, on the fullest rank
+    loss: float | None = None  # of the first step, without dropout
+    gradient_norm: float | None = None
+
+    @property
+    def timed(self) -> list[Step]:
+        return [step for step in self.steps if step.role == "timed"]
+
+    @classmethod
+    def from_record(cls, record: Record) -> "Trial":
+        facts, memory = record["facts"], record["memory"]
+        parts = {
+            "facts": facts and Facts(**facts),
+            "memory": memory and Gauge(**memory),
+            "steps": [Step(**step) for step in record["steps"]],
+        }
+        return cls(**{**record, **parts})
