@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import math
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +18,7 @@ from trainfeed.runtime.console import plain
 
 if TYPE_CHECKING:
     from trainfeed.commands.job import Job
+    from trainfeed.commands.tune.dialect import Dialect
 
 FOUND_PROBLEMS, FAILED = 1, 2
 
@@ -40,13 +43,20 @@ def _demo(args: argparse.Namespace) -> int:
     return 0
 
 
+def _installed_framework(config: Path) -> str:
+    from trainfeed.commands import job
+
+    framework = job.framework_of(config)
+    if not packages.version_of(framework):
+        raise TrainfeedError(f"{str(config)!r} is a config for {framework}, which is not installed here.")
+    return framework
+
+
 @contextmanager
 def _job(args: argparse.Namespace, only_checks: bool) -> Iterator["Job"]:
     from trainfeed.commands import job
 
-    framework = job.framework_of(args.config)
-    if not packages.version_of(framework):
-        raise TrainfeedError(f"{str(args.config)!r} is a config for {framework}, which is not installed here.")
+    framework = _installed_framework(args.config)
     with tempfile.TemporaryDirectory(prefix="trainfeed-") as folder:
         with job.framework_errors(args.config), job.one_at_a_time(args.config, needed=not only_checks):
             if framework == "llamafactory":
@@ -73,6 +83,28 @@ def _prepare(args: argparse.Namespace) -> int:
     with _job(args, only_checks=False) as job:
         prepare.prepare(job, share)
     return 0
+
+
+def dialect_of(config: Path) -> "type[Dialect]":
+    from llamafactory_ext.tuning import LlamaFactoryDialect
+    from swift_ext.megatron_tuning import MegatronDialect, is_megatron
+    from swift_ext.tuning import SwiftDialect
+    from trainfeed.commands import job
+
+    if job.framework_of(config) == "llamafactory":
+        return LlamaFactoryDialect
+    return MegatronDialect if is_megatron(job.read_config(config)) else SwiftDialect
+
+
+def _tune(args: argparse.Namespace) -> int:
+    started = time.monotonic()
+    from trainfeed.commands.tune.command import Request, tune
+
+    _installed_framework(args.config)
+    options = args.overrides, args.launcher, args.memory, args.margin, args.any_batch
+    ending = tune(Request(args.config, args.out, args.minutes, *options), dialect_of(args.config), started)
+    _print(ending.lines)
+    return ending.status
 
 
 def _report(args: argparse.Namespace) -> int:
@@ -104,6 +136,33 @@ def _steps(text: str) -> range:
     return range(int(first), int(last) + 1)
 
 
+def _between(low: float, high: float, wanted: str) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        with suppress(ValueError):
+            if low < float(text) < high:
+                return float(text)
+        raise argparse.ArgumentTypeError(f"must be {wanted}; got {text!r}")
+
+    return number
+
+
+def _add_tune_options(command: argparse.ArgumentParser) -> None:
+    amount, share = _between(0, math.inf, "a number above 0"), _between(0, 1, "a share between 0 and 1, such as 0.25")
+    command.add_argument("config", type=Path, help="your training config; the framework's own overrides may follow")
+    command.add_argument("--minutes", type=amount, default=30, metavar="N", help="the most that it takes (default: 30)")
+    command.add_argument("--out", type=Path, default="tuned", metavar="DIR", help="where to write (default: tuned)")
+    command.add_argument(
+        "--margin",
+        type=share,
+        default=0.25,
+        metavar="SHARE",
+        help="of the memory, left free by safe.yaml (default: 0.25)",
+    )
+    command.add_argument("--memory", type=amount, metavar="GIB", help="a cap on each rank's GPU, or else its process")
+    command.add_argument("--any-batch", action="store_true", help="also take a batch size that weighs rows differently")
+    command.add_argument("--launcher", metavar="COMMAND", help="what trains {config}; default: the framework's command")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("trainfeed", description="Fast video, exact epochs and step timing.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -114,6 +173,7 @@ def _parser() -> argparse.ArgumentParser:
         ("demo", _demo, "fine-tune a tiny model on generated videos, stock beside plugin"),
         ("check", _check, "list the rows that training would lose, and print the step plan"),
         ("prepare", _prepare, "build the frame cache and the tokenized cache"),
+        ("tune", _tune, "find the fastest and the safest version of a config, by short trials"),
         ("report", _report, "rebuild a run's report, or compare two runs"),
         ("doctor", _doctor, "check the installed versions, the hook and the video backends"),
     ):
@@ -131,6 +191,7 @@ def _parser() -> argparse.ArgumentParser:
     commands["check"].add_argument("--ranks", type=_positive, default=1, help="the number of GPUs to plan for")
     commands["check"].add_argument("--deep", action="store_true", help="decode the frames, not only probe the files")
     commands["check"].add_argument("--json", action="store_true", help="print one JSON object")
+    _add_tune_options(commands["tune"])
     commands["report"].add_argument("run", type=Path, help="a run's output_dir")
     commands["report"].add_argument("other", type=Path, nargs="?", help="a second run, to compare with the first")
     commands["report"].add_argument("--trace", action="store_true", help="also write trace.json, for Perfetto")

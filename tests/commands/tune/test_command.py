@@ -1,0 +1,152 @@
+"""The whole command, on a machine made of formulas."""
+
+import shlex
+
+import pytest
+from support.tuning import START, Machine, tune, values_in
+
+from trainfeed import cli
+from trainfeed.errors import TrainfeedError
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.yaml").write_text(START)
+    return tmp_path / "mine.yaml"
+
+
+def test_it_writes_the_users_config_twice_and_keeps_trials_away_from_what_is_theirs(config, tmp_path):
+    theirs = "report_to: wandb\nuse_swanlab: true\npush_to_hub: true\nlogging_dir: logs\ntokenized_path: tokens\n"
+    config.write_text(text := START.replace("trainfeed: true\n", theirs + "resume_from_checkpoint: saves/run/c\n"))
+    options = {"video_fps": 2.0, "video_maxlen": 64, "cutoff_len": 800, "stage": "sft"}
+    machine = Machine(memory=(20, 1, 2), facts={"has_videos": True, "options": options})
+    ending = tune(config, out := tmp_path / "out", machine, overrides=["cutoff_len=800"])
+
+    assert ending.status == 0
+    assert ending.lines[0] == "fast.yaml is 5.78 times as fast as your config."
+    own = {**values_in(config), "trainfeed": True, "cutoff_len": 800}
+    geometry = {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 1}
+    assert values_in(out / "fast.yaml") == {**own, **geometry, "disable_gradient_checkpointing": True}
+    geometry = {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 2}
+    assert values_in(out / "safe.yaml") == {**own, **geometry, "disable_gradient_checkpointing": True}
+    fast = (out / "fast.yaml").read_text()
+    assert "per_device_train_batch_size: 32  # tune: was 1; fuller kernels  # it was all that fitted\n" in fast
+    assert "cutoff_len: 800  # tune: was not set; from the command line\n" in fast
+    assert all(
+        f"#     {line}\n" in fast for line in ("video_maxlen: 32", "packing: true", "trainfeed: {video_sampling: fast}")
+    )
+    assert "margin of 48%" in (out / "safe.yaml").read_text()
+
+    assert config.read_text() == text
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["mine.yaml", "out"]
+    for trial in machine.configs:
+        assert trial["output_dir"].startswith(str(out / "trials"))
+        assert trial["report_to"] == "none"
+        assert not {"use_swanlab", "push_to_hub", "logging_dir", "tokenized_path", "resume_from_checkpoint"} & set(
+            trial
+        )
+
+
+def test_it_says_when_nothing_is_faster(config, tmp_path):
+    ending = tune(config, tmp_path / "out", Machine(overhead_s=0, recomputation=1))
+    assert ending.lines[0] == "Nothing that leaves the result alone is faster than your config."
+    assert (tmp_path / "out" / "fast.yaml").read_text().endswith("#\n" + START)
+
+
+@pytest.mark.parametrize("how", ["interrupt", "time"])
+def test_it_goes_on_where_it_was_stopped_and_runs_no_trial_twice(config, tmp_path, how):
+    def stop(trial, _):
+        if trial.number == 4 and how == "interrupt":
+            raise KeyboardInterrupt
+        if trial.number == 3 and how == "time":
+            trial.seconds = 10**6
+            for other in earlier:
+                other.seconds = 10**6
+        earlier.append(trial)
+
+    earlier, whole, rest = [], Machine(), Machine()
+    tune(config, tmp_path / "whole", whole)
+    ending = tune(config, out := tmp_path / "out", Machine(spoil=stop))
+    assert ending.status == (130 if how == "interrupt" else 0)
+    assert "Run the same command again" in ending.lines[-2]
+    assert values_in(out / "fast.yaml")["per_device_train_batch_size"] == 16
+    tune(config, out, rest, minutes=10**5)
+    assert list(map(Machine.settings, rest.configs)) == list(map(Machine.settings, whole.configs[3:]))
+    assert values_in(out / "fast.yaml") == values_in(tmp_path / "whole" / "fast.yaml")
+
+
+def test_a_finished_search_or_one_of_another_config_starts_over(config, tmp_path):
+    def stop(trial, _):
+        if trial.number == 2:
+            raise KeyboardInterrupt
+
+    tune(config, tmp_path / "out", Machine(spoil=stop))
+    config.write_text(START + "cutoff_len: 9\n")
+    for _ in range(2):
+        tune(config, tmp_path / "out", machine := Machine(overhead_s=0, recomputation=1))
+        assert machine.settings(machine.configs[0]) == (1, True, False)
+
+
+def test_a_trial_that_filled_the_frame_cache_is_run_again(config, tmp_path):
+    def cold(trial, _):
+        for step in trial.steps if trial.number == 1 else ():
+            step.seconds, step.filled_cache = 10 * step.seconds, True
+
+    assert tune(config, tmp_path / "out", Machine(overhead_s=0, recomputation=1, spoil=cold)).lines[0][:7] == "Nothing"
+
+
+def test_when_nothing_fits_it_writes_no_config_and_says_what_would(config, tmp_path):
+    config.write_text(START.replace("size: 1", "size: 8").replace("steps: 32", "steps: 4"))
+    machine = Machine(memory=(20, 20, 30), facts={"weighting": "batches", "weighting_why": "of the mean"})
+    ending = tune(config, tmp_path / "out", machine)
+    assert ending.status == 1
+    assert "--any-batch" in ending.lines[1]
+    assert not list((tmp_path / "out").glob("*.yaml"))
+    assert tune(config, tmp_path / "out", machine, any_batch=True).status == 0
+    assert "With --any-batch, its result differs" in (tmp_path / "out" / "safe.yaml").read_text()
+
+
+def test_paths_and_errors_stay_text(tmp_path):
+    def crash(trial, config):
+        if config.get("flash_attn"):
+            trial.outcome, trial.detail = "crashed", "<script>\x1b"
+
+    folder = tmp_path / "<img src=x> $(id)'s\nmodel: other"
+    folder.mkdir()
+    (folder / "a.yaml").write_text(START)
+    ending = tune(folder / "a.yaml", folder / "out", Machine(spoil=crash, facts={"heaviest_rows": "<script>"}))
+    page = (folder / "out" / "report.html").read_text()
+    assert "&lt;script&gt;\\x1b" in page
+    assert not any(part in page for part in ("<script", "<img"))
+    assert "model" not in values_in(folder / "out" / "fast.yaml")
+    command = next(line for line in ending.lines if "Run: " in line)
+    assert shlex.split(command)[1:] == ["llamafactory-cli", "train", str(folder / "out" / "fast.yaml")]
+
+
+@pytest.mark.parametrize(
+    ("name", "out", "more", "told"),
+    [
+        ("mine.yaml", "saves/run/tuned", "", "lies in the config's output_dir"),
+        ("fast.yaml", ".", "", "would be overwritten"),
+        ("mine.yaml", ".", "", "has a safe.yaml that tune did not write"),
+        ("mine.yaml", "safe.yaml", "", "Cannot write"),
+        ("mine.yaml", "out", "streaming: true", "stream's heaviest batch"),
+        ("mine.yaml", "out", "stage: ppo", "loop of its own"),
+        ("mine.txt", "out", "", "extension"),
+    ],
+)
+def test_what_it_cannot_do_safely_is_refused_before_any_trial(config, tmp_path, name, out, more, told):
+    (tmp_path / name).write_text(START + more)
+    (tmp_path / "safe.yaml").write_text("kept by hand")
+    with pytest.raises(TrainfeedError, match=told):
+        tune(tmp_path / name, tmp_path / out, None)
+    assert (tmp_path / "safe.yaml").read_text() == "kept by hand"
+    assert not (tmp_path / "saves").exists()
+
+
+@pytest.mark.parametrize("flags", [["--minutes", "0"], ["--minutes", "nan"], ["--margin", "25"], ["--memory", "8GB"]])
+def test_a_bad_number_is_named(config, capsys, flags):
+    with pytest.raises(SystemExit):
+        cli.main(["tune", str(config), *flags])
+    assert f"{flags[0]}: must be" in capsys.readouterr().err

@@ -1,0 +1,200 @@
+"""Trials in the real frameworks."""
+
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from support.clips import encode
+from support.data import text_rows, video_rows
+from support.lab import free_port
+from support.tuning import Forks, stock_command, tune, values_in
+
+from trainfeed.commands.tune import ORDERS_VARIABLE
+from trainfeed.demo.videos import repeat_video
+
+
+def write_config(lab, rows, lf=(), swift=(), **common):
+    """With recomputation on."""
+    lf, swift = dict(lf, disable_gradient_checkpointing=None), dict(swift, gradient_checkpointing=True)
+    config, _ = lab.switch_on(lab.config(rows, lf=lf, swift=swift, **common), True)
+    return lab.folder / lab.write(config)
+
+
+def trials_in(out):
+    return json.loads((out / "trials.json").read_text())["trials"]
+
+
+def until(is_too_far, forks):
+    def launch(trial, *rest):
+        if is_too_far(trial):
+            raise KeyboardInterrupt
+        forks(trial, *rest)
+
+    return launch
+
+
+def rows_by_step(run):
+    steps = run.rows_by_step().values()
+    return [sorted(row for batches in step.values() for batch in batches for row in batch) for step in steps]
+
+
+def test_trials_take_the_heaviest_rows_match_despite_dropout_and_save_nothing(lab):
+    rows = text_rows(24)
+    rows[22]["messages"][0]["content"] = "q" * 90
+    lora = {"lora_dropout": 0.3, "gradient_accumulation_steps": 4, "save_strategy": "steps", "save_steps": 1}
+    config = write_config(lab, rows, lf={"finetuning_type": "lora"}, swift={"tuner_type": "lora"}, **lora)
+    before = config.read_bytes()
+
+    def note_saves(note):
+        import transformers
+
+        transformers.Trainer.save_model = lambda *args, **kwargs: note("saved")
+
+    lab.probe(note_saves)
+    ending = tune(config, out := lab.folder / "out", until(lambda trial: trial.number > 2, forks := Forks(lab)))
+
+    start, other = trials_in(out)
+    assert (start["outcome"], other["outcome"]) == ("ran", "ran")
+    assert other["choice"] in ({"batch": 4}, {"workers": 1}, {"workers": 0})  # a busy machine can starve the loader
+    assert start["facts"]["has_dropout"]
+    assert other["loss"] == pytest.approx(start["loss"], rel=1e-4)
+    assert other["gradient_norm"] == pytest.approx(start["gradient_norm"], rel=1e-4)
+    one, two = map(rows_by_step, forks.runs)
+    assert one[:2] + one[3:] == two[:2] + two[3:]
+    assert 22 in one[1]
+    assert set(one[1]) <= {22, 4, 9, 14, 19}
+    assert [step["role"] for step in start["steps"]] == ["check", "heaviest", "mixed", "timed", "timed", "timed"]
+    assert 50e6 < start["memory"]["used"] < start["memory"]["limit"]
+    assert any("heaviest sample is row 23 of" in line for line in ending.lines)
+    assert not any(run.notes for run in forks.runs)
+    assert config.read_bytes() == before
+    assert not os.path.exists(values_in(config)["output_dir"])
+
+
+@pytest.mark.slow
+def test_on_two_ranks_the_fast_config_trains_the_same_rows_to_the_same_losses(lab):
+    config = write_config(lab, text_rows(75), gradient_accumulation_steps=8, ddp_backend="gloo")
+    out = lab.folder / "out"
+    assert tune(config, out, Forks(lab, ranks=2)).status == 0
+    assert values_in(out / "fast.yaml")["per_device_train_batch_size"] > 1
+    assert {trial["outcome"] for trial in trials_in(out)} == {"ran"}
+    mine, fast = (lab.run(stock_command(lab, path), None, 2, name=path.stem) for path in (config, out / "fast.yaml"))
+    assert rows_by_step(fast) == rows_by_step(mine)
+    assert fast.losses == pytest.approx(mine.losses, rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.llamafactory
+def test_a_video_model_whose_answers_differ_in_length_keeps_its_batch(lab, clip):
+    config = write_config(lab, video_rows(*[clip] * 12), gradient_accumulation_steps=2, video_maxlen=4)
+    ending = tune(config, out := lab.folder / "out", Forks(lab))
+    assert values_in(out / "fast.yaml")["per_device_train_batch_size"] == 1
+    offered = [trial for trial in trials_in(out) if {"batch", "offer"} & set(trial["choice"])]
+    assert [trial["choice"].get("offer") for trial in offered] == [None, "fast sampling", "half the frames", "packing"]
+    assert {trial["outcome"] for trial in offered} == {"ran"}
+    assert "Not applied, since each changes the data or the result:" in ending.lines
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+def test_under_a_cap_that_the_largest_batches_break_both_configs_finish_an_epoch(lab):
+    def cap_memory(note):
+        import os
+        import resource
+
+        if cap := int(os.environ.get("CAP", 0)):
+            resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+
+    def train(path, ok):
+        return lab.run(stock_command(lab, path), env={"CAP": str(cap)}, ok=ok, name="epoch")
+
+    short = encode(lab.folder / "short.mp4", indices=range(25))
+    rows = video_rows(*[short] * 64)
+    for row in rows:  # answers of one length, so that the batch size leaves LLaMA-Factory's mean alone
+        row["messages"][1]["content"] = row["messages"][1]["content"].rjust(4, ".")
+    rows[61]["videos"] = [str(repeat_video(short, lab.folder / "long.mp4", 40))]
+    in_order = {
+        "lf": {"disable_shuffling": True},
+        "swift": {"train_dataloader_shuffle": False, "dataset_shuffle": False},
+    }
+    in_order["swift"]["model_kwargs"] = {"fps_max_frames": 128}
+    config = write_config(lab, rows, gradient_accumulation_steps=16, **in_order)
+
+    lab.probe(cap_memory)
+    tune(config, lab.folder / "free", until(lambda trial: trial.number > 1, Forks(lab)), memory_gib=1000)
+    cap = round(1.45 * trials_in(lab.folder / "free")[0]["memory"]["used"])
+    out = lab.folder / "out"
+    assert tune(config, out, Forks(lab), memory_gib=cap / 2**30).status == 0
+    print(cap, (out / "fast.yaml").read_text(), (out / "safe.yaml").read_text())
+
+    largest = {**values_in(config), "per_device_train_batch_size": 16, "gradient_accumulation_steps": 1}
+    broken = train(lab.write(largest), ok=False)
+    assert "allocate memory" in broken.log
+    assert len(broken.losses) == 3  # it is the long video, in the last step, that breaks it
+    for name in ("fast.yaml", "safe.yaml"):
+        assert train(out / name, ok=True).trained() == dict.fromkeys(range(64), 1)
+
+
+@pytest.mark.slow
+@pytest.mark.swift
+@pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core")
+def test_megatrons_own_loop_takes_the_heavy_steps_and_the_same_rows_at_another_batch_size(lab):
+    """Its model needs CUDA, so the step is a stand-in, and there is no loss or speed to compare."""
+    rows = text_rows(48)
+    rows[22]["messages"][0]["content"] = "q" * 90
+    kept = ("model", "model_type", "template", "dataset", "output_dir", "use_hf")
+    config = {name: value for name, value in lab.config(rows).items() if name in kept}
+    config.update(skip_megatron_init=True, padding_free=False, dataloader_num_workers=0, num_train_epochs=1)
+    config.update(micro_batch_size=1, global_batch_size=8, save_steps=1)
+    forks = Forks(lab, ranks=2, is_megatron=True)
+    tune(lab.folder / lab.write(config), out := lab.folder / "out", until(lambda trial: "offer" in trial.choice, forks))
+
+    trials = trials_in(out)
+    assert {trial["outcome"] for trial in trials} == {"ran"}
+    assert {"none", "full"} & {trial["facts"]["options"]["recompute_granularity"] or "none" for trial in trials}
+    larger = next(run for run, trial in zip(forks.runs, trials, strict=True) if trial["facts"]["batch"] == 4)
+    one, two = rows_by_step(forks.runs[0]), rows_by_step(larger)
+    assert one[:2] + one[3:] == two[:2] + two[3:]
+    assert one[1].count(22) == 2  # on each rank
+    assert not os.path.exists(config["output_dir"])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.every_stack
+def test_the_command_starts_real_ranks_and_goes_on_after_it_is_killed_with_none_left(lab):
+    config = write_config(lab, text_rows(32), gradient_accumulation_steps=2, ddp_backend="gloo")
+    out = lab.folder / "my trials"
+    ranks = {"NPROC_PER_NODE": "2", "FORCE_TORCHRUN": "1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+
+    def trial_processes():
+        found = psutil.process_iter(["environ"])
+        return [one for one in found if (one.info["environ"] or {}).get(ORDERS_VARIABLE, "").startswith(str(out))]
+
+    def run_until(trial, number):
+        command = [sys.executable, "-m", "trainfeed", "tune", config, "--minutes", "9", "--out", out]
+        environment = {**os.environ, **ranks, "ACCELERATE_TORCH_DEVICE": "cpu"}
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+            while process.poll() is None and not (out / "trials" / str(trial) / "events.jsonl").exists():
+                time.sleep(0.1)
+            running = trial_processes()
+            process.send_signal(number)
+            log = process.communicate()[0].decode()
+        assert len(running) >= 4, log  # the launcher, torchrun and two ranks
+        return process.returncode, log
+
+    run_until(2, signal.SIGKILL)
+    psutil.wait_procs(trial_processes(), 60)
+    assert not trial_processes()
+    status, log = run_until(3, signal.SIGTERM)
+    assert not trial_processes()
+    assert status == 130
+    assert "Going on after 1 trial" in log
+    assert [(trial["outcome"], trial["facts"]["ranks"]) for trial in trials_in(out)] == [("ran", 2)] * 2
+    assert values_in(out / "fast.yaml")["output_dir"] == values_in(config)["output_dir"]

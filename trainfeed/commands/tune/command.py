@@ -1,0 +1,168 @@
+"""`trainfeed tune`, from its arguments to its last lines."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+import resource
+import shlex
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from trainfeed.commands.job import require_known_extension
+from trainfeed.commands.tune import journal, launch
+from trainfeed.commands.tune.config_text import ConfigText
+from trainfeed.commands.tune.dialect import Dialect
+from trainfeed.commands.tune.records import Choice, Trial
+from trainfeed.commands.tune.results import Results
+from trainfeed.commands.tune.runner import Launch, OutOfTimeError, Runner
+from trainfeed.commands.tune.search import Search
+from trainfeed.commands.tune.space import Space
+from trainfeed.commands.tune.standings import Standings
+from trainfeed.errors import TrainfeedError
+from trainfeed.monitor import facts
+from trainfeed.runtime import console, machine
+
+NOTHING_RUNS, INTERRUPTED = 1, 130
+_PLACE = "{config}"
+_SHAPING_VARIABLES = re.compile(r"TRAINFEED_\w+|\w+_VISIBLE_DEVICES|NPROC_PER_NODE|NNODES|OMP_NUM_THREADS")
+_AGAIN = "Run the same command again to go on from there."
+
+
+@dataclass(frozen=True)
+class Request:
+    """The command line.
+
+    Attributes:
+        config: The user's config, which is only read.
+        out: The folder to write to.
+        minutes: The most that it may take.
+        overrides: The rest of the command line, in the framework's own syntax.
+        launcher: A command that trains the config in its `{config}`, or at its end. None is the framework's own.
+        memory_gib: A cap on each rank's GPU memory, or on a CPU its process's.
+        margin: The share of the memory that the safe config leaves free.
+        any_batch: Whether to take a batch size that weighs or drops rows differently.
+    """
+
+    config: Path
+    out: Path
+    minutes: float
+    overrides: list[str] = field(default_factory=list)
+    launcher: str | None = None
+    memory_gib: float | None = None
+    margin: float = 0.25
+    any_batch: bool = False
+
+
+class Ending(NamedTuple):
+    lines: list[str]
+    status: int
+
+
+def tune(request: Request, kind: type[Dialect], started: float, launch: Launch = launch.run) -> Ending:
+    """`started` is when the command was given, on the monotonic clock."""
+    original = ConfigText.read(request.config)
+    require_known_extension(request.config, kind.name)
+    given = [dataclasses.replace(change, why="from the command line") for change in kind.overrides(request.overrides)]
+    given += kind(original.changed(given).values).switch_on()
+    config = original.changed(given)
+    dialect = kind(config.values)
+    dialect.refuse_what_cannot_be_tuned()
+    command, seconds = _command(request.launcher, dialect), 60 * request.minutes
+    cap = round(request.memory_gib * 2**30) if request.memory_gib else None
+
+    with journal.claimed(request.out, request.config, dialect.config.get("output_dir")), _ending_on_signals():
+        book = journal.Journal(request.out.absolute(), _key(request, config))
+        if book.trials:
+            console.say(f"Going on after {console.count(len(book.trials), 'trial')}.")
+        runner = Runner(dialect, config, book, command, seconds, started + seconds, cap, launch)
+        try:
+            start = _first_trial(runner)
+        except KeyboardInterrupt:
+            return Ending(["Interrupted during the first trial, so nothing was measured."], INTERRUPTED)
+        assert start.facts
+        standings = Standings(Space(dialect, start.facts), request.margin, request.any_batch, [start])
+
+        def measure(choice: Choice) -> Trial:
+            console.say(results.progress(standings.trials[-1]))
+            results.write(f"The search was still going on when this was written. If it has ended: {_AGAIN.lower()}")
+            return runner.measure(choice, standings.space.changes(choice))
+
+        results = Results(Search(standings, measure), dialect, request.config, config, given, request.out)
+        return _search(results, book)
+
+
+def _first_trial(runner: Runner) -> Trial:
+    """Only running out of memory, once the model is loaded, leaves something to search."""
+    try:
+        start = runner.measure({}, [])
+    except OutOfTimeError as error:
+        raise TrainfeedError(
+            f"The time ran out before your own config was measured. {error} Raise --minutes."
+        ) from None
+    if start.outcome == "ran" or (start.outcome == "out of memory" and start.facts):
+        return start
+    runner.journal.save(is_finished=True)
+    if start.outcome == "refused":
+        raise TrainfeedError(start.detail)
+    log = runner.journal.folder_of(start) / launch.LOG_FILE
+    offline = "" if start.facts else " Trials run with HF_HUB_OFFLINE=1, unless you set it to 0."
+    raise TrainfeedError(f"Your own config does not run ({start.outcome}). {start.detail}\nSee {str(log)!r}.{offline}")
+
+
+def _search(results: Results, book: journal.Journal) -> Ending:
+    search, ending, status = results.search, None, 0
+    try:
+        search.run()
+        console.say(results.progress(search.standings.trials[-1]))
+        book.save(is_finished=True)
+    except OutOfTimeError:
+        ending = f"The time ran out with more to try. {_AGAIN}"
+    except KeyboardInterrupt:
+        ending, status = f"The search was interrupted. {_AGAIN}", INTERRUPTED
+    results.write(ending)
+    lines, space = results.describe(ending), search.standings.space
+    if search.best is None and not search.standings.any_batch and (why := space.why_batch_matters(1)):
+        lines.insert(1, f"A smaller batch would change the result, because {why}. --any-batch accepts that.")
+    return Ending(lines, status or (NOTHING_RUNS if search.best is None else 0))
+
+
+def _command(launcher: str | None, dialect: Dialect) -> Callable[[Path], list[str]]:
+    if "LOCAL_RANK" in os.environ:
+        raise TrainfeedError("Run tune once, by itself: it starts the ranks. Name your launcher with --launcher.")
+    if launcher is None:
+        if os.environ.get("NNODES", "1") != "1":
+            raise TrainfeedError("NNODES is not 1. Unset it to tune on this node, or start all nodes with --launcher.")
+        return dialect.command
+    try:
+        words = shlex.split(launcher)
+    except ValueError as error:
+        raise TrainfeedError(f"--launcher {launcher!r} is not a command: {error}.") from None
+    if not words:
+        raise TrainfeedError("--launcher is empty.")
+    if _PLACE not in launcher:
+        words.append(_PLACE)
+    return lambda config: [word.replace(_PLACE, str(config)) for word in words]
+
+
+def _key(request: Request, config: ConfigText) -> str:
+    variables = {name: value for name, value in os.environ.items() if _SHAPING_VARIABLES.fullmatch(name)}
+    limits = [resource.getrlimit(kind) for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]
+    parts = [config.text, request.launcher, request.memory_gib, os.getcwd(), machine.cores(), limits]
+    described = json.dumps([*parts, variables, facts.video_variables(), facts.versions()], sort_keys=True)
+    return hashlib.sha256(described.encode()).hexdigest()
+
+
+@contextmanager
+def _ending_on_signals() -> Iterator[None]:
+    """A scheduler's SIGTERM ends the search as Ctrl-C does."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

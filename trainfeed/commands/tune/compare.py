@@ -1,0 +1,65 @@
+"""Whether one trial is faster than another, and whether it trains the same. Pure arithmetic."""
+
+import math
+import statistics
+
+from trainfeed.commands.tune.records import Trial
+
+# No gain under the first counts, however steady the steps were: two launches differ by that much.
+LEAST_NOISE, MOST_NOISE = 0.03, 0.10
+# For the loss, and the gradient's norm. Another kernel or batch shape rounds in another way.
+_SINGLE_PRECISION, _HALF_PRECISION = (1e-3, 5e-3), (2e-2, 5e-2)
+_LOGGED_TO = 1e-4
+
+
+def _seconds(trial: Trial) -> float:
+    """A queue that filled before the timed steps would hide a slow loader, so the loader's own pace counts too."""
+    assert trial.facts
+    building_s = sum(step.build_s for step in trial.timed) / max(trial.facts.workers, 1)
+    return max(sum(step.seconds for step in trial.timed), building_s)
+
+
+def step_s(trial: Trial) -> float:
+    return _seconds(trial) / len(trial.timed)
+
+
+def rows_per_s(trial: Trial) -> float:
+    return sum(step.rows for step in trial.timed) / _seconds(trial)
+
+
+def waiting(trial: Trial) -> float:
+    """The share of the time that a long run would spend waiting for data."""
+    return 1 - sum(step.seconds - step.wait_s for step in trial.timed) / _seconds(trial)
+
+
+def gain(trial: Trial, over: Trial) -> float:
+    return rows_per_s(trial) / rows_per_s(over)
+
+
+def noise(trial: Trial, other: Trial) -> float:
+    """Two standard errors of the gain, from steps that had the same rows."""
+    ratios = [math.log(one.seconds / two.seconds) for one, two in zip(trial.timed, other.timed, strict=False)]
+    spread = 2 * statistics.stdev(ratios) / math.sqrt(len(ratios)) if len(ratios) > 1 else MOST_NOISE
+    return min(max(spread, LEAST_NOISE), MOST_NOISE)
+
+
+def is_faster(trial: Trial, than: Trial) -> bool:
+    return gain(trial, than) > 1 + noise(trial, than)
+
+
+def difference(trial: Trial, reference: Trial) -> str | None:
+    """How its training differs, as far as both got."""
+    for step, expected in zip(trial.steps, reference.steps, strict=False):
+        if step.role in ("check", "timed") and step.rows_digest != expected.rows_digest:
+            return f"Step {step.number} has other rows."
+    if trial.loss is None or reference.loss is None:
+        return "The first step logged no loss to compare."
+    assert reference.facts
+    tolerances = _HALF_PRECISION if reference.facts.is_half_precision else _SINGLE_PRECISION
+    pairs = ("loss", trial.loss, reference.loss), ("gradient norm", trial.gradient_norm, reference.gradient_norm)
+    for (name, got, wanted), tolerance in zip(pairs, tolerances, strict=True):
+        if got is None or wanted is None or (name != "loss" and not math.isfinite(wanted)):  # fp16 overflows at first
+            continue
+        if not math.isclose(got, wanted, rel_tol=tolerance, abs_tol=_LOGGED_TO):
+            return f"The first step's {name} is {got:.5g}, not {wanted:.5g}."
+    return None

@@ -1,0 +1,208 @@
+"""What a search has come to: the two configs, the page, and the lines for the console."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from humanize import naturalsize
+
+from trainfeed.commands.tune import compare
+from trainfeed.commands.tune.config_text import MARK, Change, ConfigText, spell, with_changes
+from trainfeed.commands.tune.dialect import Dialect
+from trainfeed.commands.tune.journal import FAST, PAGE, SAFE
+from trainfeed.commands.tune.records import Trial
+from trainfeed.commands.tune.search import Search
+from trainfeed.commands.tune.space import BATCH, describe
+from trainfeed.commands.tune.standings import margin
+from trainfeed.report import templates
+from trainfeed.runtime import console, json_files
+
+
+@dataclass
+class Written:
+    name: str
+    summary: list[str]
+    command: str
+    changes: list[Change]
+
+
+@dataclass
+class Offered:
+    name: str
+    result: str
+    consequence: str
+    lines: list[str]  # to put in fast.yaml
+
+
+@dataclass
+class Line:
+    """Of the table of trials."""
+
+    trial: Trial
+    name: str
+    step_s: float | None
+    gain: float | None
+    waiting: float | None
+    verdict: str
+    is_usable: bool
+
+
+def _size(size: int) -> str:
+    return naturalsize(size, binary=True)
+
+
+def _memory(trial: Trial) -> str:
+    assert trial.memory
+    return f"{_size(trial.memory.used)} of {_size(trial.memory.limit)} of {trial.memory.name}"
+
+
+@dataclass
+class Results:
+    search: Search
+    dialect: Dialect
+    source: Path
+    config: ConfigText  # with `given` in it
+    given: list[Change]  # the overrides, and what switches trainfeed on
+    folder: Path
+
+    def progress(self, trial: Trial) -> str:
+        line = self._line(trial)
+        if line.step_s is None:
+            return f"  {line.verdict}"
+        gain = "" if line.gain is None else f", {line.gain:.2f}x"
+        fault = "" if line.is_usable else f" {line.verdict}"
+        return f"  {console.seconds(line.step_s)} a step{gain}; {_memory(trial)}.{fault}"
+
+    def _line(self, trial: Trial) -> Line:
+        standings, best = self.search.standings, self.search.best
+        fault = standings.fault(trial)
+        labels = []
+        if standings.is_offer(trial.choice):
+            labels.append("Only offered")
+        elif best:
+            labels += [name for name, chosen in ((FAST, best), (SAFE, standings.safest(best))) if chosen is trial]
+        line = Line(trial, describe(trial.choice), None, None, None, fault or ", ".join(labels), not fault)
+        if trial.outcome == "ran":
+            line.step_s, line.waiting = compare.step_s(trial), compare.waiting(trial)
+            line.gain = compare.gain(trial, standings.start) if standings.start.outcome == "ran" else None
+        return line
+
+    def _speed(self, trial: Trial) -> str:
+        start, pace = self.search.standings.start, f"{console.seconds(compare.step_s(trial))} a step"
+        if not trial.choice:
+            return f"It has your own settings: {pace}."
+        if start.outcome != "ran":
+            return f"It takes {pace}."
+        before = console.seconds(compare.step_s(start))
+        return f"It is {compare.gain(trial, start):.2f} times as fast as yours: {pace}, against {before}."
+
+    def headline(self, is_finished: bool) -> str:
+        start, best = self.search.standings.start, self.search.best
+        if best is None:
+            return "Your config runs out of memory, and nothing that was tried runs in its place."
+        if start.outcome != "ran":
+            return f"Your config runs out of memory. {FAST} survives the heaviest batch."
+        if not best.choice:
+            return (
+                f"Nothing that leaves the result alone is faster than your config{'' if is_finished else ', so far'}."
+            )
+        return f"{FAST} is {compare.gain(best, start):.2f} times as fast as your config."
+
+    def _written(self, name: str, trial: Trial) -> Written:
+        wanted = self.search.standings.safe_margin
+        summary = [
+            self._speed(trial),
+            f"On the heaviest batch it needs {_memory(trial)}, which leaves a margin of {max(margin(trial), 0):.0%}.",
+        ]
+        if name == SAFE and margin(trial) < wanted:
+            summary.append(f"No trial kept the margin of {wanted:.0%} that was asked for. This one came nearest.")
+        space = self.search.standings.space
+        if why := space.why_batch_matters(space.batch_of(trial.choice)):
+            summary.append(f"With --any-batch, its result differs from your config's, because {why}.")
+        command = self.dialect.typed_command(shlex.quote(str(self.folder / name)))
+        return Written(name, summary, command, space.changes(trial.choice))
+
+    def configs(self) -> list[Written]:
+        best = self.search.best
+        return [self._written(FAST, best), self._written(SAFE, self.search.standings.safest(best))] if best else []
+
+    def offers(self) -> list[Offered]:
+        search, space, offers = self.search, self.search.standings.space, []
+        if search.best is None:
+            return []
+        if trial := search.offers.get(BATCH):
+            size = space.batch_of(trial.choice)
+            consequence = f"The result differs, because {space.why_batch_matters(size)}. --any-batch accepts that."
+            offers.append(self._offered(f"batch {size}", trial, consequence, self.dialect.batch(size, space.facts)))
+        for name, offer in space.offers.items():
+            offers.append(self._offered(name, search.offers.get(name), offer.consequence, offer.changes))
+        return offers
+
+    def _offered(self, name: str, trial: Trial | None, consequence: str, changes: list[Change]) -> Offered:
+        best = self.search.best
+        assert best
+        if trial is None:
+            result = "Not measured."
+        elif fault := self.search.standings.fault(trial):
+            result = fault
+        elif compare.is_faster(trial, best):
+            result = f"{compare.gain(trial, best):.2f} times as many rows a second as {FAST}."
+        else:
+            result = f"No faster than {FAST}."
+        before = with_changes(self.config.values, self.search.standings.space.changes(best.choice))
+        values = with_changes(before, changes)
+        lines = [f"{key}: {spell(value)}" for key, value in values.items() if before.get(key) != value]
+        return Offered(name, result, consequence, lines + [f"remove {key}" for key in before if key not in values])
+
+    def notes(self) -> list[str]:
+        facts = self.search.standings.space.facts
+        notes = [f"The heaviest sample is {facts.heaviest_rows}."]
+        if facts.unmeasured:
+            notes.append(
+                f"There was no time to find the length of {facts.unmeasured:,} of the {facts.samples:,} samples, and "
+                "one of them may be heavier. Run tune again: it keeps the lengths that it has found."
+            )
+        if facts.has_dropout:
+            notes.append(
+                "Losses were compared without dropout. With it, another batch size or kernel draws other masks."
+            )
+        if facts.missing_kernels:
+            notes.append(f"The model would be faster after: pip install {' '.join(facts.missing_kernels)}")
+        return notes
+
+    def _offer_lines(self) -> list[str]:
+        lines = []
+        for offer in self.offers():
+            lines += [f"  {offer.name}: {offer.result} {offer.consequence}", *(f"    {line}" for line in offer.lines)]
+        return ["Not applied, since each changes the data or the result:", *lines] if lines else []
+
+    def write(self, ending: str | None) -> None:
+        """`ending` says why the search is not finished."""
+        for written in self.configs():
+            header = [
+                f'Written by `trainfeed tune` from {str(self.source)!r}. The lines marked "{MARK}" differ from it.',
+                *written.summary,
+                f"Run: {written.command}",
+                *(self._offer_lines() if written.name == FAST else []),
+                "",
+            ]
+            json_files.write_text(self.folder / written.name, [self.config.changed(written.changes).under(header)])
+        standings = self.search.standings
+        page = templates.render(
+            "commands/tune/tune.html.j2",
+            results=self,
+            headline=self.headline(is_finished=ending is None),
+            ending=ending,
+            facts=standings.space.facts,
+            lines=[self._line(trial) for trial in standings.trials],
+            skipped=[(describe(choice), why) for choice, why in self.search.skipped],
+            spell=spell,
+        )
+        json_files.write_text(self.folder / PAGE, [page])
+
+    def describe(self, ending: str | None) -> list[str]:
+        lines = [self.headline(is_finished=ending is None)]
+        for written in self.configs():
+            lines += [f"{written.name}:", *(f"  {line}" for line in written.summary), f"  Run: {written.command}"]
+        lines += [*self._offer_lines(), *self.notes(), *filter(None, [ending])]
+        return [*lines, f"Report: {str(self.folder / PAGE)!r}"]

@@ -1,0 +1,68 @@
+"""The configs that can be tried, and the lines by which each differs from the starting one."""
+
+from trainfeed.commands.tune.config_text import Change
+from trainfeed.commands.tune.dialect import Dialect, Offer
+from trainfeed.commands.tune.records import Choice, Facts
+from trainfeed.schedule.layout import ceil_div
+
+BATCH, RECOMPUTATION, WORKERS, QUEUE, OFFER = "batch", "recomputation", "workers", "steps queued", "offer"
+_LEAST_RUNG = 1.5  # times the batch size below
+
+
+class Space:
+    def __init__(self, dialect: Dialect, facts: Facts) -> None:
+        """`facts` are those of the starting config."""
+        self.facts, self._dialect = facts, dialect
+        self.knobs = dialect.knobs(facts)
+        self.offers: dict[str, Offer] = {}
+        self._start: Choice = {BATCH: facts.batch, **{name: knob.current for name, knob in self.knobs.items()}}
+
+    def batches(self, any_result: bool) -> list[int]:
+        """The sizes that give the same global batch, rising, and far enough apart to differ."""
+        start, total = self.facts.batch, self.facts.batch * self.facts.accumulation
+        sizes: list[int] = []
+        for size in range(1, total + 1):
+            is_allowed = total % size == 0 and (any_result or not self.why_batch_matters(size))
+            if is_allowed and (not sizes or size == start or size >= _LEAST_RUNG * sizes[-1]):
+                sizes.append(size)
+        return sizes
+
+    def why_batch_matters(self, size: int) -> str | None:
+        return None if size == self.facts.batch else self._dialect.why_batch_matters(size, self.facts)
+
+    def find_offers(self, step_tokens: float) -> None:
+        self.offers = {offer.name: offer for offer in self._dialect.offers(self.facts, step_tokens)}
+
+    def batch_of(self, choice: Choice) -> int:
+        return int(choice.get(BATCH, self.facts.batch))
+
+    def value_of(self, choice: Choice, knob: str) -> str:
+        return str(choice.get(knob, self._start[knob]))
+
+    def appetite(self, choice: Choice) -> int:
+        """The place of its recomputation, counting from the one that needs the least memory."""
+        return list(self.knobs[RECOMPUTATION].values).index(self.value_of(choice, RECOMPUTATION))
+
+    def moved(self, choice: Choice, moves: Choice) -> Choice:
+        """A knob that is back at its start is left out, so that each config has one choice."""
+        return {name: value for name, value in {**choice, **moves}.items() if value != self._start.get(name)}
+
+    def changes(self, choice: Choice) -> list[Change]:
+        facts, changes = self.facts, []
+        if BATCH in choice:
+            changes += self._dialect.batch(self.batch_of(choice), facts)
+        for name, knob in self.knobs.items():
+            if name in choice:
+                changes += knob.values[str(choice[name])]
+        if WORKERS in choice:
+            workers, batches = int(choice[WORKERS]), facts.batch * facts.accumulation // self.batch_of(choice)
+            prefetch = max(ceil_div(batches, max(workers, 1)), 2) * int(choice.get(QUEUE, 1))
+            changes += self._dialect.loader(workers, prefetch)
+        if OFFER in choice:
+            changes += self.offers[str(choice[OFFER])].changes
+        return changes
+
+
+def describe(choice: Choice) -> str:
+    parts = [str(value) if name == OFFER else f"{name} {value}" for name, value in choice.items()]
+    return ", ".join(parts) or "the starting config"

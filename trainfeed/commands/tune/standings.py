@@ -1,0 +1,109 @@
+"""The trials so far: which of them may be used, which is safest, and what they say of those not yet run."""
+
+from dataclasses import dataclass, field
+
+from trainfeed.commands.tune import compare
+from trainfeed.commands.tune.records import Choice, Trial
+from trainfeed.commands.tune.space import BATCH, OFFER, RECOMPUTATION, Space
+
+FAST_MARGIN = 0.10  # of the memory, left free on the heaviest batch: a long run fragments it
+_READING_ERROR = 0.01
+
+
+def margin(trial: Trial) -> float:
+    return 1 - trial.memory.share if trial.memory else 0.0
+
+
+@dataclass
+class Standings:
+    space: Space
+    safe_margin: float
+    any_batch: bool  # the user takes a batch size that changes the result
+    trials: list[Trial] = field(default_factory=list)  # the starting config first
+
+    def latest(self, choice: Choice) -> Trial | None:
+        return next((trial for trial in reversed(self.trials) if trial.choice == choice), None)
+
+    @property
+    def start(self) -> Trial:
+        return self.latest({}) or self.trials[0]
+
+    def is_offer(self, choice: Choice) -> bool:
+        reweighs = self.space.why_batch_matters(self.space.batch_of(choice)) is not None
+        return OFFER in choice or (reweighs and not self.any_batch)
+
+    def is_too_big(self, trial: Trial) -> bool:
+        """A starting config that survives is taken as it is, and so is whatever needs no more."""
+        if trial.outcome != "ran":
+            return trial.outcome == "out of memory"
+        least = min(FAST_MARGIN, self.safe_margin)
+        if self.trials[0].outcome == "ran":
+            least = min(least, margin(self.trials[0]) - _READING_ERROR)
+        return bool(trial.choice) and margin(trial) < least
+
+    def difference(self, trial: Trial) -> str | None:
+        """From the starting config. Where the batch size is known to matter, from the first trial at that size."""
+        space, batch = self.space, self.space.batch_of(trial.choice)
+        if OFFER in trial.choice or not trial.choice:
+            return None
+        peers = [
+            other
+            for other in self.trials
+            if OFFER not in other.choice and not space.why_batch_matters(space.batch_of(other.choice))
+        ]
+        if space.why_batch_matters(batch):
+            peers = [other for other in self.trials if space.batch_of(other.choice) == batch]
+        # A starting config that runs out of memory has logged its first loss, and then only a few steps.
+        with_loss = next((other for other in peers if other.loss is not None), trial)
+        whole = next((other for other in peers if other.outcome == "ran"), trial)
+        return compare.difference(trial, with_loss) or compare.difference(trial, whole)
+
+    def fault(self, trial: Trial) -> str | None:
+        """Why it cannot be used."""
+        if trial.outcome != "ran":
+            return f"{trial.outcome.capitalize()}. {trial.detail}"
+        if self.is_too_big(trial):
+            return f"It leaves only {max(margin(trial), 0):.0%} of the memory free."
+        return self.difference(trial)
+
+    def why_too_big(self, choice: Choice) -> str | None:
+        """From the trials that differ from it only in the batch size and the recomputation."""
+        space, batch = self.space, self.space.batch_of(choice)
+        kin = [trial for trial in self.trials if _others(trial.choice) == _others(choice)]
+        for trial in kin:
+            needs_less = space.batch_of(trial.choice) <= batch and space.appetite(trial.choice) <= space.appetite(
+                choice
+            )
+            if needs_less and self.is_too_big(trial):
+                return f"It needs more memory than trial {trial.number}, which had too little."
+        shares = {
+            space.batch_of(trial.choice): 1 - margin(trial)
+            for trial in kin
+            if trial.outcome == "ran" and space.appetite(trial.choice) == space.appetite(choice)
+        }
+        below = sorted(size for size in shares if size < batch)
+        if len(below) < 2:
+            return None
+        small, large = below[-2:]
+        expected = shares[large] + (shares[large] - shares[small]) * (batch - large) / (large - small)
+        return f"It would need about {expected:.0%} of the memory." if expected > 1 else None
+
+    def safest(self, fast: Trial) -> Trial:
+        """The fastest that keeps the margin, or else the one that comes nearest to it."""
+        if margin(fast) >= self.safe_margin:
+            return fast
+        usable = [
+            trial
+            for trial in self.trials
+            if trial is self.latest(trial.choice) and not self.is_offer(trial.choice) and not self.fault(trial)
+        ]
+        roomy = [trial for trial in usable if margin(trial) >= self.safe_margin]
+        if not roomy:
+            return max([fast, *usable], key=margin)
+        fastest = max(roomy, key=compare.rows_per_s)
+        is_start_as_good = self.start in roomy and not compare.is_faster(fastest, self.start)
+        return self.start if is_start_as_good else fastest
+
+
+def _others(choice: Choice) -> Choice:
+    return {name: value for name, value in choice.items() if name not in (BATCH, RECOMPUTATION)}
