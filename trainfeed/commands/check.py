@@ -7,9 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from trainfeed.commands import outlook
+from trainfeed.commands.balancing import balance_of
 from trainfeed.commands.job import Job
 from trainfeed.commands.survey import survey
 from trainfeed.errors import TrainfeedError
+from trainfeed.feed.lengths import Lengths
+from trainfeed.feed.probe import FAILED
 from trainfeed.reading.recording import Purpose
 from trainfeed.rows.ledger import line_of
 from trainfeed.rows.notes import LOSING, Note
@@ -91,11 +94,13 @@ def check(job: Job, ranks: int, deep: bool) -> Checked:
     account = outlook.account_of(job)
     purpose: Purpose = "train" if deep else "count"
     notes, tokens, durations = list(provenance.notes), [], []
-    stop = None
+    stop, by_sample = None, dict[int, int]()
     for name, dataset in job.datasets.items():
         for seen in survey(job, name, range(len(dataset)), purpose, deep or job.from_disk, f"Checking {name}"):
             notes += seen.notes
             tokens.append(np.array(seen.tokens, np.int32))
+            if name == "train":
+                by_sample.update(zip(seen.usable, seen.tokens, strict=True))
             durations.append(np.array(seen.seconds, np.float32))
             if seen.fatal and stop is None:
                 stop = f"Training will stop: {seen.fatal[0]}"
@@ -103,7 +108,9 @@ def check(job: Job, ranks: int, deep: bool) -> Checked:
     distinct = {(note.row, note.action, note.reason, note.media): note for note in notes}.values()
     found = sorted(distinct, key=lambda note: note.row or 0)
 
-    plan, steps = _plan(job, ranks)
+    lengths = job.lengths()
+    lengths.learn({index: by_sample.get(index, FAILED) for index in range(len(train.dataset))})
+    plan, steps = _plan(job, ranks, lengths)
     media = train.describe_media(provenance.origins(train.base, True))
     return Checked(
         provenance.catalog,
@@ -117,10 +124,11 @@ def check(job: Job, ranks: int, deep: bool) -> Checked:
     )
 
 
-def _plan(job: Job, ranks: int) -> tuple[Record, list[str]]:
+def _plan(job: Job, ranks: int, lengths: Lengths) -> tuple[Record, list[str]]:
     plan = job.plan(ranks)
     try:
         plan.check()
+        balance = balance_of(job, plan, lengths)
     except TrainfeedError as error:
         return {"refused": str(error)}, [str(error)]
-    return plan.as_dict(), plan.describe()
+    return {**plan.as_dict(), "balance": balance.as_dict()}, plan.describe() + balance.describe()
