@@ -52,7 +52,7 @@ class LlamaFactorySession(FrameworkSession):
     def install(self) -> None:
         super().install()
         plugins, patches = packages.module("llamafactory.data.mm_plugin"), self.patches
-        media_hooks.install(patches, self.retries)
+        media_hooks.install(self)
         if hasattr(plugins, "Qwen3VLPlugin"):
             patches.wrap(plugins.Qwen3VLPlugin, "process_messages", several_videos.expand_each)
         if self.reader:
@@ -76,6 +76,7 @@ def switch_on(
     if own_loop:
         settings.refuse(TRAINER_SETTINGS, f"{own_loop} has a training loop of its own")
     session = LlamaFactorySession(settings).open()
+    session.archived.root = data.media_dir or ""
     session.framework = framework = LlamaFactory(
         NAME,
         "tokens" if finetuning.stage in ("pt", "sft") else "samples",

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from PIL import Image
 
 from trainfeed.reading import other_media
-from trainfeed.reading.retries import Retries
+from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.rows import frame_lists
 from trainfeed.rows.row_map import Row
 from trainfeed.rows.verdict import TagError
 from trainfeed.runtime import packages
-from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.patching import Original
 from trainfeed.video import places
 
 if TYPE_CHECKING:
@@ -24,15 +24,15 @@ Media = Sequence[object]
 Regularized = dict[str, list[object]]
 
 
-def install(patches: Patches, retries: Retries) -> None:
-    plugins = packages.module("llamafactory.data.mm_plugin")
+def install(session: ReadingSession) -> None:
+    plugins, patches = packages.module("llamafactory.data.mm_plugin"), session.patches
     mixin = packages.require(plugins, "MMPluginMixin")
-    patches.wrap(mixin, "_regularize_images", functools.partial(_read_images, retries))
-    patches.wrap(mixin, "_regularize_audios", functools.partial(_read_audios, retries))
+    patches.wrap(mixin, "_regularize_images", functools.partial(_read_images, session))
+    patches.wrap(mixin, "_regularize_audios", functools.partial(_read_audios, session))
     patches.wrap(mixin, "_validate_messages", _count_tags)
     for kind in list(vars(plugins).values()):
         if isinstance(kind, type) and "_regularize_videos" in vars(kind):
-            patches.wrap(kind, "_regularize_videos", functools.partial(_find_frames, retries))
+            patches.wrap(kind, "_regularize_videos", functools.partial(_find_frames, session))
     collator = packages.require(packages.module("llamafactory.data.collator"), "MultiModalDataCollatorForSeq2Seq")
     patches.wrap(collator, "__call__", _collate)
     converter = logging.getLogger("llamafactory.data.converter")
@@ -57,40 +57,53 @@ def _collate(original: Original, collator: object, /, features: list[Row]) -> ob
 
 
 def _read_images(
-    retries: Retries, original: Original, plugin: "BasePlugin", /, images: Media, **kwargs: object
+    session: ReadingSession, original: Original, plugin: "BasePlugin", /, images: Media, **kwargs: object
 ) -> Regularized:
     def decoded(image: object) -> Image.Image:
-        [result] = original(plugin, [image], **kwargs)["images"]
+        [result] = original(plugin, [session.archived.image_or_itself(image)], **kwargs)["images"]
         result.load()  # PIL would put it off until the processor, which knows no names
         return result
 
     if all(isinstance(image, Image.Image) for image in images):  # a video's frames
         return original(plugin, images, **kwargs)
-    return {"images": [other_media.read(retries, "image", one, functools.partial(decoded, one)) for one in images]}
+    return {
+        "images": [other_media.read(session.retries, "image", one, functools.partial(decoded, one)) for one in images]
+    }
 
 
 def _read_audios(
-    retries: Retries, original: Original, plugin: "BasePlugin", /, audios: Media, *args: object, **kwargs: object
+    session: ReadingSession, original: Original, plugin: "BasePlugin", /, audios: Media, *args: object, **kwargs: object
 ) -> Regularized:
     def decoded(audio: object) -> Regularized:
+        audio = session.archived.file_or_itself(audio)
         if isinstance(audio, str) and "://" not in audio:
             os.stat(audio)  # torchaudio's error does not tell a missing file from a bad one
         return original(plugin, [audio], *args, **kwargs)
 
     joined: Regularized = original(plugin, [], *args, **kwargs)
     for audio in audios:
-        for name, values in other_media.read(retries, "audio", audio, functools.partial(decoded, audio)).items():
+        for name, values in other_media.read(
+            session.retries, "audio", audio, functools.partial(decoded, audio)
+        ).items():
             joined[name] += values
     return joined
 
 
 def _find_frames(
-    retries: Retries, original: Original, plugin: "BasePlugin", /, videos: Media, **kwargs: object
+    session: ReadingSession, original: Original, plugin: "BasePlugin", /, videos: Media, **kwargs: object
 ) -> object:
-    for video in videos:
-        for frame in video if isinstance(video, list) else ():
-            if isinstance(frame, str):
-                other_media.read(retries, "frame", frame, functools.partial(os.stat, frame))
+    def path_or_image(frame: str) -> str | Image.Image:
+        found = session.archived.image_or_itself(frame)
+        if isinstance(found, str):
+            os.stat(found)
+        return found
+
+    def find(frame: object) -> object:
+        if not isinstance(frame, str):
+            return frame
+        return other_media.read(session.retries, "frame", frame, functools.partial(path_or_image, frame))
+
+    videos = [list(map(find, video)) if isinstance(video, list) else video for video in videos]
     return original(plugin, videos, **kwargs)
 
 

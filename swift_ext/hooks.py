@@ -1,6 +1,7 @@
 """Everything that trainfeed changes in ms-swift."""
 
 import functools
+import os
 from typing import TYPE_CHECKING
 
 from swift_ext import columns, decode_helpers, fragment_hooks, media_hooks, mixed_rows, preprocessing, video_hooks
@@ -26,6 +27,7 @@ NAME, MEGATRON = "ms-swift", "Megatron-SWIFT"
 class SwiftSession(FrameworkSession):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, video_hooks.locate)
+        self.archived.root = os.path.expanduser(os.environ.get("ROOT_IMAGE_DIR", ""))
         self.takes_media = False  # whether the model does, once it is known
         self.keeps_books = False  # whether a ledger will follow, and with it the limit on bad rows
 
@@ -33,7 +35,7 @@ class SwiftSession(FrameworkSession):
         super().install()
         patches = self.patches
         patches.wrap(home("template").Template, "_truncate", preprocessing.note_cut)
-        media_hooks.install(patches, self.retries)
+        media_hooks.install(self)
         if self.reader is None:
             return
         patches.wrap(home("template").Template, "_data_collator_mm_data", video_hooks.join_without_copy)

@@ -10,9 +10,10 @@ from PIL import Image
 from swift_ext import video_hooks
 from swift_ext.homes import home
 from trainfeed.reading import other_media
+from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.reading.retries import Retries
 from trainfeed.rows import frame_lists
-from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.patching import Original
 
 if TYPE_CHECKING:
     from swift.template import StdTemplateInputs, Template
@@ -20,13 +21,14 @@ if TYPE_CHECKING:
 _MAX_PATH = 2000  # ms-swift takes anything longer for base64
 
 
-def install(patches: Patches, retries: Retries) -> None:
-    patches.wrap_everywhere(home("vision"), "load_image", functools.partial(_load, retries, "image"))
-    patches.wrap_everywhere(home("vision"), "load_audio", functools.partial(_load, retries, "audio"))
+def install(session: ReadingSession) -> None:
+    patches = session.patches
+    patches.wrap_everywhere(home("vision"), "load_image", functools.partial(_load, session, "image"))
+    patches.wrap_everywhere(home("vision"), "load_audio", functools.partial(_load, session, "audio"))
     patches.wrap(home("template").Template, "_preprocess_inputs", _restore_frame_lists)
 
     def serve(module: ModuleType) -> None:
-        patches.wrap(module, "fetch_image", functools.partial(_fetch_frame, retries))
+        patches.wrap(module, "fetch_image", functools.partial(_fetch_frame, session.retries))
 
     for module in ("qwen_vl_utils.vision_process", "qwen_omni_utils.v2_5.vision_process"):
         patches.when_imported(module, serve)
@@ -42,19 +44,22 @@ def _local_path(media: object) -> str | None:
     return place if isinstance(place, str) else None
 
 
-def _load(retries: Retries, kind: other_media.Kind, original: Original, /, *args: object, **kwargs: object) -> object:
-    media = args[0] if args else kwargs.get(kind)
+def _load(
+    session: ReadingSession, kind: other_media.Kind, original: Original, /, *args: object, **kwargs: object
+) -> object:
+    media, rest = (args[0], args[1:]) if args else (kwargs.pop(kind, None), ())
     path = _local_path(media)
 
     def decoded() -> object:
-        if now := _local_path(media):
+        found = session.archived.file_or_itself(media)
+        if now := _local_path(found):
             os.stat(now)  # ms-swift would take the name of a missing file for base64, if it can
-        result = original(*args, **kwargs)
+        result = original(found, *rest, **kwargs)
         if isinstance(result, Image.Image):
             result.load()  # PIL would put it off until code that knows no names
         return result
 
-    return other_media.read(retries, kind, media, decoded, path)
+    return other_media.read(session.retries, kind, media, decoded, path)
 
 
 def _fetch_frame(
