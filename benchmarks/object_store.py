@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import pytest
 from samples import OPTIONS, sample
 
 from trainfeed import read_video
@@ -14,6 +15,7 @@ from trainfeed.video.opened import forget_indexes
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import s3
+from support.fence import Fence
 
 options = argparse.ArgumentParser(description=__doc__, parents=[OPTIONS]).parse_args()
 path = sample("5min", options.footage)
@@ -22,6 +24,7 @@ sys.path.append(str(s3.SIDE))
 
 with closing(s3.S3()) as server:
     os.environ.update(server.variables)
+    Fence(pytest.MonkeyPatch(), *server.ports)
     url = server.put("5min.mp4", path.read_bytes())
     print(f"The file has {size / 1e6:.1f} MB. Each read makes its index anew.\n")
     print("| Sampling | Threads | Fetched | Requests |\n|---|---|---|---|")

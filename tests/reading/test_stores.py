@@ -1,27 +1,29 @@
 """Videos on servers: S3 against a real server, and what HTTP and the Hub add to that."""
 
 import email.utils
-import hashlib
 import json
 import multiprocessing
+import os
 import socket
 import sys
 import time
 import traceback
-from contextlib import closing
 
 import fsspec.config
 import numpy as np
 import pytest
 from support import s3 as s3_support
 from support.clips import H264, encode, read_barcode
-from support.servers import Server
+from support.data import barcodes_in, video_rows
+from support.fence import REFUSED
 
 from trainfeed import SettingsError, VideoError, probe_video, read_video
-from trainfeed.reading import recording
+from trainfeed.reading import on_disk, recording
 from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.settings import Settings
 from trainfeed.video import addresses, mp4, opened, remote, stores
+
+pytestmark = pytest.mark.usefixtures("fence")
 
 FRAMES = np.array([3, 120, 240])
 SIGNED = "X-Amz-Algorithm=AWS4-HMAC-SHA256&X-Amz-Credential=hush{0}&X-Amz-Date={0}&X-Amz-Signature=hush{0}"
@@ -44,30 +46,6 @@ def _as_if_large(monkeypatch):
     opened.forget_indexes()
 
 
-@pytest.fixture(scope="module")
-def _s3():
-    with closing(s3_support.S3()) as server, pytest.MonkeyPatch.context() as patch:
-        for name, value in server.variables.items():
-            patch.setenv(name, value)
-        patch.setitem(fsspec.config.conf, "s3", {"endpoint_url": server.url})  # it has read the variables already
-        patch.setattr(sys, "path", [*sys.path, str(s3_support.SIDE)])
-        yield server
-    stores._filesystem.cache_clear()
-
-
-@pytest.fixture
-def s3(_s3):
-    _s3.reset()
-    return _s3
-
-
-@pytest.fixture
-def web():
-    with closing(Server()) as server:
-        server.headers_of = lambda data: {"ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
-        yield server
-
-
 def open_reader(**settings):
     return ReadingSession(Settings.load(settings, {})).open().reader
 
@@ -86,6 +64,15 @@ def refusal(video):
     with pytest.raises(VideoError) as caught:
         probe_video(video)
     return caught.value
+
+
+@pytest.mark.contract
+def test_the_fence_keeps_these_tests_to_their_own_servers(web, fence):
+    fence.ports.clear()
+    for host in ("127.0.0.1", "localhost"):
+        assert REFUSED in str(refusal(f"http://{host}:{web.server_port}/a.mp4"))
+    assert set(fence.refused) == {web.server_address, "localhost"} and not web.requests
+    fence.refused.clear()
 
 
 def test_s3_gives_the_files_frames_from_a_part_of_its_bytes(s3, twins):
@@ -222,9 +209,10 @@ def test_a_url_whose_changes_cannot_be_told_is_not_cached(web, twins, tmp_path, 
 
 
 @pytest.fixture
-def refusing():
+def refusing(fence):
     with socket.socket() as bound:
         bound.bind(("127.0.0.1", 0))
+        fence.ports.add(bound.getsockname()[1])
         yield bound
 
 
@@ -263,23 +251,66 @@ def test_only_what_signs_a_url_is_left_out_of_its_key(query, is_signing):
     assert addresses.without_secrets(f"no {url}?{query} here? a=b") == f"no {url}?... here? a=b"
 
 
-@pytest.mark.contract
-def test_the_hub_is_read_by_ranges_with_the_users_token(web, twins, monkeypatch):
-    from huggingface_hub import constants, hf_hub_url
+@pytest.fixture
+def hub(web, monkeypatch):
+    """`constants.ENDPOINT` stays: `hf_hub_url` swaps in our endpoint only where its template starts with that."""
+    from huggingface_hub import constants, hf_hub_url, utils
 
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, web.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", web.url)
-    assert hf_hub_url("org/set", "a.mp4").startswith(web.url), "It would ask the real Hub."
+    def forget_clients():
+        stores._filesystem.cache_clear()
+        if hasattr(utils, "reset_sessions"):  # before 1.0, a session stays as online or offline as it was made
+            utils.reset_sessions()
+
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)  # or it asks the Hub for a list of user agents
     monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": web.url, "token": "dummy"})
+    forget_clients()
+    try:
+        client = stores._filesystem("hf", os.getpid())
+        assert client.endpoint == client._api.endpoint == web.url
+        assert hf_hub_url("org/set", "a.mp4", endpoint=web.url).startswith(f"{web.url}/")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield
+    finally:
+        forget_clients()
+
+
+@pytest.mark.contract
+def test_the_hub_is_read_by_ranges_with_the_users_token(hub, web, twins):
     web.files["/api/datasets/org/set/revision/v1"] = json.dumps({"id": "org/set"}).encode()
     web.files["/datasets/org/set/resolve/v1/clips/a.mp4"] = twins[0]
-    stores._filesystem.cache_clear()
-    try:
-        assert codes(read_video("hf://datasets/org/set@v1/clips/a.mp4", indices=FRAMES).data) == [3, 120, 240]
-        assert refusal("hf://datasets/org/set@v1/clips/b.mp4").fault == "absent"
-    finally:
-        stores._filesystem.cache_clear()
+    assert codes(read_video("hf://datasets/org/set@v1/clips/a.mp4", indices=FRAMES).data) == [3, 120, 240]
+    assert refusal("hf://datasets/org/set@v1/clips/b.mp4").fault == "absent"
     assert web.authorizations == {"Bearer dummy"} and web.sent_bytes < len(twins[0]) / 2
+
+
+def test_a_cached_map_can_tell_that_an_object_has_changed(s3, twins):
+    url = s3.put("mapped.mp4", twins[0])
+    before = on_disk.sizes(url)
+    assert on_disk.sizes(f"{url}#t=1,2") == before
+    s3.put("mapped.mp4", twins[1])
+    assert on_disk.sizes(url) != before
+
+
+@pytest.mark.slow
+def test_a_run_from_a_bucket_keeps_its_secrets_and_follows_a_change(lab, s3, web, fence, twins, clip):
+    s3.put("set/a.mp4", twins[0])
+    web.files["/b.mp4"] = twins[1]
+    signed = [f"{web.url}/{name}?{SIGNED.format(1)}" for name in ("b.mp4", "gone.mp4")]
+    rows = lab.rows_file(video_rows("a.mp4", *signed, "late.mp4"))
+    lab.probe(s3_support.find_the_client)
+    options = {
+        "plugin": {"max_bad_rows": 2, "video_cache_dir": str(lab.folder / "frames")},
+        "env": {**s3.variables_for_a_run(fence), "ROOT_IMAGE_DIR": "s3://videos/set"},
+        "lf": {"media_dir": "s3://videos/set", "overwrite_cache": False, "video_maxlen": 8},
+        "swift": {"lazy_tokenize": False, "load_from_cache_file": True},
+    }
+    s3.ask("DELETE", "/videos/set/late.mp4")
+    assert "2 videos decoded" in lab.trainfeed("prepare", rows, **options).log
+    s3.put("set/late.mp4", clip.read_bytes())
+    run = lab.train(rows, **options)
+    assert {row: barcodes_in(batch)[0][0] for row, batch in run.by_row().items()} == {0: 0, 1: 200, 3: 0}
+    assert "Mapping it again" in run.log
+    assert sorted(line["cache_hit"] for line in run.lines("videos")) == [False, True, True]
+    assert run.ledger("row", "video", "fault") == [(3, f"{web.url}/gone.mp4?...", "absent")]
+    for text in (run.log, *(path.read_text() for path in (run.output / "trainfeed").glob("*.*"))):
+        assert "hush" not in text and s3_support.SECRET not in text and REFUSED not in text

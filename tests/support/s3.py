@@ -26,6 +26,20 @@ server.serve_forever()
 """
 
 
+def find_the_client(note):
+    """For `Lab.probe`, with `variables_for_a_run`."""
+    import os
+    import sys
+
+    import pytest
+
+    from support.fence import Fence
+    from support.s3 import SIDE
+
+    sys.path.append(str(SIDE))
+    Fence(pytest.MonkeyPatch(), *map(int, os.environ["FENCE_PORTS"].split()))
+
+
 class S3(http.server.ThreadingHTTPServer):
     """Has the bucket `videos`. `variables` point a client at it, and at nothing else."""
 
@@ -52,9 +66,14 @@ class S3(http.server.ThreadingHTTPServer):
             stderr=subprocess.DEVNULL,
         )
         self.moto_port = int(self._moto.stdout.readline())
+        self.ports = self.server_port, self.moto_port
         self.reset()
         self.ask("PUT", "/videos")
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def variables_for_a_run(self, fence):
+        """The run can reach only what its test can."""
+        return {**self.variables, "FENCE_PORTS": " ".join(map(str, fence.ports))}
 
     def reset(self):
         self.fault = lambda number, method: None  # for the nth request: "cut", a status, or None
