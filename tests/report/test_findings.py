@@ -164,6 +164,12 @@ def test_data_bound_advice_says_what_each_remedy_is_worth(judge):
     assert "trainfeed: {video_sampling: fast}" in finding["advice"][1]
 
 
+def test_a_slow_collator_is_not_blamed_on_video(judge):
+    (finding,) = judge(30, 1, 31, videos=[read(f"{n}.mp4") for n in range(60)], loader={"workers": 1})["findings"]
+    assert any(text.startswith("Reading video is only 1") for text in finding["evidence"])
+    assert "the collator" in finding["advice"][-1]
+
+
 def test_users_text_stays_text_and_the_page_needs_no_network(judge):
     hostile = "</td><script src='//x'></script>\x1b[2J.mp4"
     rows = [{"action": "skipped", "reason": "unreadable video", "epoch": 1, "file": hostile, "why": hostile}]

@@ -97,6 +97,10 @@ def _data_bound(seen: Evidence, wait: float) -> Finding:
         for gain, text in remedies
         if seen.share(gain) >= _WORTH_SAYING
     ]
+    reading, building = digest.reads.sums["total_s"] * _one_ranks_share(seen), seen.total("build_s")
+    if digest.reads.lines and 2 * reading < building:
+        evidence.append(f"Reading video is only {reading / building:.0%} of the time that batches take to build.")
+        advice.append("The rest goes to the template, the processor and the collator: profile a loader worker.")
     if iowait is not None and iowait < _BUSY_DISK:
         evidence.append(f"iowait is {iowait:.0f}%, so the disk is not the cause.")
     elif iowait is not None:
@@ -105,6 +109,11 @@ def _data_bound(seen: Evidence, wait: float) -> Finding:
     if not advice:
         advice.append(f"Give each rank more cores, or train on {seen.spell('frames')}.")
     return seen.finding("data_bound", "Training waits for data", wait, evidence, advice)
+
+
+def _one_ranks_share(seen: Evidence) -> float:
+    """From the reads of all ranks and all steps, to those of one rank in the steady steps."""
+    return seen.digest.steady.lines / seen.digest.all.lines / max(seen.number("plan", "ranks"), 1)
 
 
 def _remedies(seen: Evidence, workers: int) -> Iterator[tuple[float, str]]:
@@ -120,8 +129,7 @@ def _remedies(seen: Evidence, workers: int) -> Iterator[tuple[float, str]]:
             wait - max(build / wanted - busy, 0),
             f"Set {seen.spell('workers', wanted)} and {seen.spell('prefetch', depth)}",
         )
-    # From the reads of all ranks and all steps, to the waiting of one rank in the steady steps.
-    scale = digest.steady.lines / digest.all.lines / max(seen.number("plan", "ranks"), 1) / max(workers, 1)
+    scale = _one_ranks_share(seen) / max(workers, 1)
     reads = digest.reads.sums
     if seen.fact("settings", "video_sampling") != "fast":
         yield (reads["decode_s"] - reads["fast_decode_s"]) * scale, f"Set {seen.spell('fast')}"
