@@ -1,6 +1,6 @@
 """How far `fast` sampling and the `jpeg` cache move a real model's answers from those with `exact`.
 
-The model first answers each question from the exact frames. Every other way of reading is then scored on that same text.
+The model first answers each question from the exact frames. Each other way of reading is then scored on that text.
 """
 
 import argparse
