@@ -1,4 +1,4 @@
-"""A wheel, built and installed outside the checkout, beside this stack's frameworks."""
+"""The package, installed outside the checkout, beside this stack's frameworks."""
 
 import os
 import subprocess
@@ -9,35 +9,73 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.data import video_rows
 
 pytestmark = pytest.mark.e2e
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("with_demo", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_wheel_works_and_uninstalls_cleanly(framework, tmp_path, with_demo):
-    def run(*command):
-        done = subprocess.run(
-            command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": ""}, capture_output=True, text=True
-        )
+class Environment:
+    def __init__(self, folder):
+        self.folder, self.home = folder, folder / "venv"
+        venv.create(self.home)
+        self.python, (self.site,) = self.home / "bin" / "python", self.home.glob("lib/*/site-packages")
+        # Plain paths, whose own .pth files do not run, so the checkout's editable install stays out of sight.
+        frameworks = f"{sysconfig.get_path('purelib')}\n{Path(torch.__file__).parents[1]}\n"
+        (self.site / "frameworks.pth").write_text(frameworks)
+
+    def run(self, *command):
+        variables = {**os.environ, "PYTHONPATH": "", "PATH": f"{self.home / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+        done = subprocess.run(command, cwd=self.folder, env=variables, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    venv.create(home := tmp_path / "venv")
-    python, (site,) = home / "bin" / "python", home.glob("lib/*/site-packages")
-    # Plain paths, whose own .pth files do not run, so the checkout's editable install stays out of sight.
-    (site / "frameworks.pth").write_text(f"{sysconfig.get_path('purelib')}\n{Path(torch.__file__).parents[1]}\n")
-    before = set(home.rglob("*"))
-    pip = [sys.executable, "-m", "pip", "--python", python]
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", ROOT)
-    run(*pip, "install", "--no-deps", "--no-index", "--ignore-installed", *tmp_path.glob("*.whl"))
-    assert run(home / "bin" / "trainfeed", "swift-plugin").startswith(str(site))
-    assert all((site / "trainfeed" / name).exists() for name in ("py.typed", "report/report.html.j2"))
-    assert "trainfeed_hook" in run(python, "-c", "import sys; print(sys.meta_path)")
+    def pip(self, *arguments):
+        self.run(sys.executable, "-m", "pip", "--python", self.python, *arguments)
 
-    if with_demo:
-        table = run(home / "bin" / "trainfeed", "demo", "--framework", framework, "--seconds", "2", "--folder", "demo")
-        assert all(title in table for title in ("stock reader", "trainfeed, fast", "data wait"))
-        assert (tmp_path / "demo" / "run_1" / "trainfeed" / "report.html").exists()
-    run(*pip, "uninstall", "--yes", "trainfeed")
-    assert set(home.rglob("*")) == before
+    def install(self, origin):
+        offline = ["--no-deps", "--no-build-isolation", "--no-index"]
+        if origin == "wheel":
+            self.run(sys.executable, "-m", "pip", "wheel", *offline, ROOT)
+        [package] = self.folder.glob("*.whl") if origin == "wheel" else [f"git+{ROOT.as_uri()}"]
+        self.pip("install", *offline, "--ignore-installed", package)
+
+
+def test_a_wheel_works_and_uninstalls_cleanly(framework, tmp_path):
+    there = Environment(tmp_path)
+    before = set(there.home.rglob("*"))
+    there.install("wheel")
+    assert there.run("trainfeed", "swift-plugin").startswith(str(there.site))
+    data_files = [*ROOT.glob("trainfeed/**/*.j2"), ROOT / "trainfeed" / "py.typed"]
+    assert [file for file in data_files if not (there.site / file.relative_to(ROOT)).exists()] == []
+    assert "trainfeed_hook" in there.run(there.python, "-c", "import sys; print(sys.meta_path)")
+    there.pip("uninstall", "--yes", "trainfeed")
+    assert set(there.home.rglob("*")) == before
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_demo_and_each_command_run(lab, clip, origin):
+    there = Environment(lab.folder)
+    there.install(origin)
+    assert there.run("trainfeed", "swift-plugin").startswith(str(there.site))
+    assert "problem" not in there.run("trainfeed", "doctor")
+
+    table = there.run("trainfeed", "demo", "--framework", lab.framework, "--seconds", "2", "--folder", "demo")
+    assert all(title in table for title in ("stock reader", "trainfeed, fast", "data wait"))
+    assert "finished, at step" in there.run("trainfeed", "report", "demo/run_1", "--trace")
+
+    config = lab.write(lab.config(video_rows(*[clip] * 8)))
+    assert "8 rows to train on" in there.run("trainfeed", "check", config)
+    there.run("trainfeed", "prepare", config)
+    there.run("trainfeed", "show", config, "--out", "rows.html")
+    there.run("trainfeed", "tune", config, "--minutes", "1.5", "--out", "tuned")
+    written = [
+        "demo/run_1/trainfeed/trace.json",
+        "rows.html",
+        "tuned/fast.yaml",
+        "tuned/safe.yaml",
+        "tuned/report.html",
+    ]
+    assert [name for name in written if not (lab.folder / name).exists()] == []
