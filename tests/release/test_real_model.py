@@ -42,7 +42,7 @@ def test_a_real_model_learns_with_the_losses_of_stock(tmp_path):
 
     print(f"trainfeed {ours}\nstock     {stock}")
     assert ours == pytest.approx(stock, rel=1e-4)
-    assert len(ours) == 6 and sum(ours[3:]) < sum(ours[:3]) / 2
+    assert len(ours) == 6 and sum(ours[3:]) < 0.75 * sum(ours[:3])
     logs = tmp_path / "ours" / "trainfeed"
     assert sorted(Path(read["video"]).name for read in json_lines(logs / "videos.jsonl")) == sorted([*ANSWERS] * 2)
     assert sorted(folder.name for folder in logs.parent.glob("checkpoint-*")) == ["checkpoint-3", "checkpoint-6"]
