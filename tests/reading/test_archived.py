@@ -144,5 +144,6 @@ def test_prepare_serves_a_run_until_the_archive_changes(lab, clip, other_clip, c
     assert "Indexing" not in warm.log
 
     pack(path, {"a.mp4": other_clip, "b.mp4": clip})
-    changed = lab.train(rows, plugin, env=cache, dataloader_num_workers=1, plant={"start_method": "spawn"}, **arguments)
+    plant = {} if lab.is_swift else {"start_method": "spawn"}  # ms-swift's spawned workers cannot name the tiny model
+    changed = lab.train(rows, plugin, env=cache, dataloader_num_workers=1, plant=plant, **arguments)
     assert {row: barcodes_in(batch)[0][0] for row, batch in changed.by_row().items()} == {0: 300, 1: 0}
