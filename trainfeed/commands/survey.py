@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
 
 import torch
 from rich.console import Console
@@ -15,9 +16,19 @@ from trainfeed.feed.probe import fitting_workers, tokens_in
 from trainfeed.reading import recording
 from trainfeed.rows.notes import Note
 from trainfeed.rows.verdict import judge
+from trainfeed.runtime.session import Session
 from trainfeed.schedule.layout import ceil_div
 
 _MAX_CHUNK = 64
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Work(Protocol[T_co]):
+    """Each chunk is done when it is asked for."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, chunk: int) -> T_co: ...
 
 
 @dataclass
@@ -37,7 +48,7 @@ class _Chunks:
         self._builder = Builder(job.session, dataset, origins, self._collate, True, training)
         self._samples, self._purpose = samples, purpose
         self._read_media, self._reads_videos = job.read_media, reads
-        self._size = max(min(len(samples) // 100, _MAX_CHUNK), 1)
+        self._size = chunk_size(len(samples))
         self._tokens = 0  # of the sample at hand, once it has been collated
 
     def __len__(self) -> int:
@@ -66,16 +77,24 @@ class _Chunks:
         return seen
 
 
-def _as_is(seen: Seen) -> Seen:
-    return seen
+def chunk_size(samples: int) -> int:
+    return max(min(samples // 100, _MAX_CHUNK), 1)
+
+
+def _as_is(result: T) -> T:
+    return result
 
 
 def survey(
     job: Job, name: str, samples: Sequence[int], purpose: recording.Purpose, reads: bool, title: str
 ) -> Iterator[Seen]:
     """With `reads`, videos that only the collator would open are opened too."""
-    chunks = _Chunks(job, name, samples, purpose, reads)
-    workers = min(fitting_workers(job.session.world.local_size), len(chunks))
+    return in_parallel(_Chunks(job, name, samples, purpose, reads), job.session, title)
+
+
+def in_parallel(chunks: Work[T], session: Session, title: str) -> Iterator[T]:
+    """In order, from forked workers, under a progress bar."""
+    workers = min(fitting_workers(session.world.local_size), len(chunks))
     options = {"num_workers": workers, "multiprocessing_context": "fork"} if workers > 1 else {}
     loader = torch.utils.data.DataLoader(chunks, batch_size=None, collate_fn=_as_is, **options)
     # Forked before the bar starts its thread.

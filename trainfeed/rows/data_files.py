@@ -122,6 +122,13 @@ class DataSource:
         lines = self._lines[file]
         return Place(file, row + 1, None if lines is None else int(lines[row]))
 
+    def parts(self) -> list[tuple[str, int, int]]:
+        """Each file that `place` names, with its first row and the number of its rows."""
+        if not self._starts:
+            return [(self.name, 0, self.rows)]
+        bounds = zip(self.files, itertools.pairwise(self._starts), strict=True)
+        return [(file, start, stop - start) for file, (start, stop) in bounds]
+
     @functools.cached_property
     def _lines(self) -> dict[str, NDArray[np.int64] | None]:
         return {}
