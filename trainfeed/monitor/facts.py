@@ -18,7 +18,7 @@ PACKAGES = (
     *("llamafactory", "ms-swift", "torch", "transformers", "accelerate", "datasets", "trl"),
     *("av", "torchcodec", "decord", "qwen-vl-utils"),
 )
-_VIDEO_VARIABLES = re.compile(r"(VIDEO_|IMAGE_|FPS)\w*|M(AX|IN)_PIXELS|NFRAMES")
+_VIDEO_VARIABLES = re.compile(r"(VIDEO_|IMAGE_|FPS)\w*|M(AX|IN)_PIXELS|NFRAMES|(MAX_)?NUM_FRAMES")
 _SECRET = re.compile(r"token$|secret|passw|api_?key|webhook", re.IGNORECASE)
 _MAX_OPTION = 500  # characters
 _LINEAR_ATTENTION = ("qwen3_5", "qwen3_next")
