@@ -9,6 +9,7 @@ from swift_ext.columns import leaves_videos_alone, video_columns
 from swift_ext.homes import home
 from swift_ext.preprocessing import Preprocessing
 from swift_ext.streamed_packs import PackedStream, TracingTemplate
+from trainfeed.reading import recording
 from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.rows import video_bytes
 from trainfeed.rows.data_files import DataSource, named_if_unreadable
@@ -39,6 +40,12 @@ def _first_sample(stream: Stream) -> Iterator[Row | list[Row]]:
     yield first.sample if first else {"input_ids": []}
 
 
+def _without_decoding(original: Original, /, *args: object) -> None:
+    """Only the row's tokens are printed."""
+    with recording.record("count"):
+        original(*args)
+
+
 class DatasetHooks:
     def __init__(self, session: ReadingSession, provenance: Provenance, timeout_s: float) -> None:
         """`timeout_s` is how long a rank waits for the others."""
@@ -61,6 +68,7 @@ class DatasetHooks:
         patches.wrap(home("sft"), "IterablePackingDataset", self._pack_stream)
         patches.wrap(pipeline, "_prepare_dataset", lambda original, sft: self._bare(original(sft)))
         patches.wrap(pipeline, "_show_dataset", self._show)
+        patches.wrap(pipeline, "_show_dataset", _without_decoding)
 
     def _tagged(self, dataset: "Rows") -> "Rows":
         if self._loading and is_stream(dataset) and not self._has_numbered:

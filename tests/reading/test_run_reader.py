@@ -195,6 +195,10 @@ def test_lost_frames_count_in_decoding_and_in_a_cache_hit(tmp_path):
     for is_hit in (False, True):
         codes, record = read(lenient, video, "train", frames)
         assert (codes, record.damaged, record.reads[0].cache_hit) == ([0, 39], {str(video): 10}, is_hit)
+    uncached = open_reader(max_lost_frames=0.2)
+    with uncached.recent.sharing(hold_all=False):
+        records = [read(uncached, video, "train", frames)[1] for _ in range(2)]
+    assert [one.reads[0].shared for one in records if one.damaged == {str(video): 10}] == [False, True]
     for purpose in ("train", "fill"):
         with pytest.raises(BadFileError, match=refusal):
             read(strict, video, purpose, frames)

@@ -94,7 +94,7 @@ class Builder:
     def __call__(self, slots: list[Slot], purpose: recording.Purpose = "train") -> tuple[Batch, Tag]:
         started, heartbeat = time.perf_counter(), self._session.heartbeat
         heartbeat.begin(Activity(samples=[slot.index for slot in slots], evaluating=not self._training))
-        with recording.record(purpose, share=not self._can_mask, light=self.light) as record:
+        with self._session.sharing_reads(), recording.record(purpose, not self._can_mask, self.light) as record:
             batch, tag = self._build_around_bad_rows(slots)
         tag.count_tokens(batch)
         tag.reads, tag.build_s = record.reads, time.perf_counter() - started

@@ -95,7 +95,8 @@ class StreamBatches(IterableDataset):
         outbox = self.stream.outbox
         outbox.is_awaited = True
         try:
-            return list(itertools.islice(samples, count))
+            with self.session.sharing_reads():  # ms-swift reads a stream's videos as it maps
+                return list(itertools.islice(samples, count))
         except RowFailure as failure:
             row, cause = failure.args
             raise DataError(f"Cannot preprocess {self.catalog.name(row)}: {cause}") from failure
@@ -105,7 +106,7 @@ class StreamBatches(IterableDataset):
     def _build(self, own: list[Streamed], part: Part) -> Batch:
         tag, usable = part.tag, own
         size = self.batch_size if self.fills_up else len(own)
-        with recording.record(share=not self.can_mask) as record:
+        with self.session.sharing_reads(), recording.record(share=not self.can_mask) as record:
             try:
                 batch = self._filled(own, size)
             except Exception as error:

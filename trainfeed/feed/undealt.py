@@ -73,7 +73,7 @@ class _GuardedCollator:
         self._last_good: Sample = None
 
     def __call__(self, samples: list[Sample]) -> tuple[Batch, Tag]:
-        with recording.record(share=not self._can_mask) as record:
+        with self._session.sharing_reads(), recording.record(share=not self._can_mask) as record:
             try:
                 batch = self._collate_usable(samples)
             except StopIteration as error:  # to a loader's iterator it would mean that the data has ended

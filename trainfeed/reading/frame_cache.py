@@ -60,14 +60,20 @@ class FrameCache:
     def has(self, key: str) -> bool:
         return os.path.isfile(self._path(key))
 
-    def load(self, key: str, parse: Callable[[object, bytearray], T], most_bytes: int) -> T | None:
+    def load(
+        self,
+        key: str,
+        parse: Callable[[object, memoryview], T],
+        most_bytes: int,
+        allocate: Callable[[int], memoryview] = lambda size: memoryview(bytearray(size)),
+    ) -> T | None:
         """What `parse` makes of an entry's JSON and payload. If it raises ValueError, the entry is deleted."""
         try:
             with open(self._path(key), "rb") as file:
                 meta_bytes, payload_bytes, checksum = _header(file, key)
                 if meta_bytes + payload_bytes > most_bytes:
                     raise ValueError("too large")
-                meta, payload = file.read(meta_bytes), bytearray(payload_bytes)
+                meta, payload = file.read(meta_bytes), allocate(payload_bytes)
                 if file.readinto(payload) != payload_bytes or zlib.crc32(payload, zlib.crc32(meta)) != checksum:
                     raise ValueError("not as it was written")
             found = parse(json.loads(meta), payload)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from trainfeed.reading import hf_decoders, patchify, qwen_utils
 from trainfeed.reading.archived import ArchivedMedia
@@ -32,6 +33,9 @@ class ReadingSession(Session):
 
     def _scratch_folder(self) -> str | None:
         return self.heartbeat.folder
+
+    def sharing_reads(self, hold_all: bool = False) -> AbstractContextManager[None]:
+        return super().sharing_reads() if self.reader is None else self.reader.recent.sharing(hold_all)
 
     @property
     def tokens_key(self) -> str:

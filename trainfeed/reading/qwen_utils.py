@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from trainfeed.errors import HookError
-from trainfeed.reading import span_sound
+from trainfeed.reading import recording, shared_memory, span_sound
 from trainfeed.reading.reader import Reader, RunVideo
 from trainfeed.runtime.packages import require, version_of
 from trainfeed.runtime.patching import Original, Patches
@@ -45,13 +45,16 @@ class _Promise:
         self.shape = (len(frames), 3, *self.size)
 
     def float(self) -> torch.Tensor:
-        with self._video as video:
-            pixels = video.frames(self._frames, self.size)
         device = _blank_device.get()
+        with self._video as video:
+            if device == "meta" and recording.current().light:  # these very bytes will be in the batch
+                video.allocate = shared_memory.allocate
+            # Floats are a copy. Of those who get the bytes, only a template that we know is sure not to write to them.
+            pixels = video.frames(self._frames, self.size, will_write=device == "cpu")
         if pixels is None:
             frames = torch.zeros(len(self._frames), 3, *self.size, dtype=torch.uint8, device=device)
         else:
-            frames = torch.from_numpy(pixels).permute(0, 3, 1, 2)
+            frames = shared_memory.as_tensor(pixels).permute(0, 3, 1, 2)
         return frames if device else frames.to(torch.float32, memory_format=torch.contiguous_format)
 
 

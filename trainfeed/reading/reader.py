@@ -1,9 +1,10 @@
 """A video as the frameworks read it: under the run's settings, through the frame cache, and on the record."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -12,9 +13,11 @@ from trainfeed.errors import VideoError
 from trainfeed.reading import cache_entries, recording
 from trainfeed.reading.cache_entries import RawFrames, Shape
 from trainfeed.reading.frame_cache import FrameCache, key_of
+from trainfeed.reading.recent_reads import RecentReads
 from trainfeed.reading.recording import Read
 from trainfeed.reading.retries import Retries
 from trainfeed.reading.stamps import BadFileError
+from trainfeed.reading.teamwork import Teamwork
 from trainfeed.runtime.session import Session
 from trainfeed.settings import VideoSettings
 from trainfeed.video import places
@@ -32,6 +35,7 @@ T = TypeVar("T")
 # Raise when a change to the reader alters counts, times or pixels: it is part of every cache key.
 READER_VERSION = 1
 _MAX_NAME = 4096
+_CACHE = "cache"  # in place of a backend
 
 
 def display_name(value: str) -> str:
@@ -52,6 +56,8 @@ class Reader:
         self.retries = retries
         self.locate = locate
         self.cache = FrameCache(settings.cache_dir, settings.cache_gb * 1e9) if settings.cache_dir else None
+        self.recent: RecentReads[_Decoded] = RecentReads()
+        self.teamwork = Teamwork(session)
 
     def open(self, source: SourceLike, stream: StreamChoice = "best", default_fps: float = DEFAULT_FPS) -> "RunVideo":
         """`default_fps` is the rate that the framework assumes of frames that come without one."""
@@ -75,7 +81,7 @@ class RunVideo(Video):
     def __init__(self, reader: Reader, source: SourceLike, stream: StreamChoice, default_fps: float) -> None:
         started = time.perf_counter()
         self._settings, self._cache = reader.settings, reader.cache
-        self._retries = reader.retries
+        self._retries, self._recent, self._teamwork = reader.retries, reader.recent, reader.teamwork
         self._text = source if isinstance(source, str) else None
         name = None if self._text is None else display_name(self._text)
         reader.session.heartbeat.at_video(name)
@@ -150,8 +156,16 @@ class RunVideo(Video):
         """The frames to take, where the framework's rule asks for `frames`."""
         return self.choose(frames, self._settings.sampling)
 
-    def frames(self, frames: Ints, size: Size | None = None) -> Pixels | None:
-        """The pixels, or None while the recording's purpose needs only their shape."""
+    def frames(self, frames: Ints, size: Size | None = None, will_write: bool = True) -> Pixels | None:
+        """The pixels, or None while the recording's purpose needs only their shape.
+
+        Without `will_write`, they may be the very array that other rows get, which saves a copy.
+        """
+        pixels = self._frames(frames, size)
+        is_kept = self._recent.is_sharing or recording.current().shared is not None
+        return pixels.copy() if pixels is not None and is_kept and will_write else pixels
+
+    def _frames(self, frames: Ints, size: Size | None) -> Pixels | None:
         index, record = self.index, recording.current()
         size = size or index.picture.size
         content = None if record.purpose == "count" else self._content(frames)
@@ -168,16 +182,30 @@ class RunVideo(Video):
             read.cache_hit = True
         elif record.purpose != "count":
             started = time.perf_counter()
-            pixels = self._cached(key, shape)
-            read.cache_hit = pixels is not None
-            if pixels is None:
-                pixels = self._decode_and_store(key, content, frames, size, read)
+            pixels = self._obtain(key, content, frames, size, read)
             read.resize_s = self.resize_s
             read.decode_s = max(time.perf_counter() - started - self.resize_s, 0.0)
             if key and record.shared is not None:
                 record.shared[key] = pixels
         record.reads.append(read)
         return pixels if record.purpose == "train" else None
+
+    def _obtain(self, key: str | None, content: object, frames: Ints, size: Size, read: Read) -> Pixels:
+        """From this process's last reads, the frame cache, a worker that is decoding them now, or else the file."""
+        decode = functools.partial(self._decode_and_store, key, content, frames, size, read)
+        if key is None:
+            return decode().pixels
+
+        def fetch() -> _Decoded:
+            cached = self._cached(key, (len(frames), *size, 3))
+            read.cache_hit = cached is not None
+            return cached or self._teamwork.once(key, decode, self.source.seconds_left)
+
+        found = self._recent.share(key, read.frame_bytes, fetch)
+        self._judge_losses(found.lost_frames)
+        read.shared = not read.cache_hit and read.backend is None
+        read.cache_hit = found.backend == _CACHE
+        return found.pixels
 
     def _content(self, frames: Ints) -> object:
         """What tells the files behind these frames from all others, or None."""
@@ -207,39 +235,40 @@ class RunVideo(Video):
         except ValueError:
             return False
 
-    def _cached(self, key: str | None, shape: Shape) -> Pixels | None:
-        if self._cache is None or key is None:
+    def _cached(self, key: str, shape: Shape) -> _Decoded | None:
+        if self._cache is None:
             return None
 
-        def parse(meta: object, payload: bytearray) -> _Decoded:
+        def parse(meta: object, payload: memoryview) -> _Decoded:
             about = self._about(meta, shape)
-            return _Decoded(cache_entries.to_frames(about, payload), "cache", about.lost_frames)
+            return _Decoded(cache_entries.to_frames(about, payload), _CACHE, about.lost_frames)
 
-        found = self._cache.load(key, parse, cache_entries.most_frame_bytes(shape))
-        if found is None:
-            return None
-        self._judge_losses(found.lost_frames)
-        return found.pixels
+        return self._cache.load(
+            key, parse, cache_entries.most_frame_bytes(shape), lambda size: self.allocate(size).data
+        )
 
-    def _decode_and_store(self, key: str | None, content: object, frames: Ints, size: Size, read: Read) -> Pixels:
+    def _decode_and_store(self, key: str | None, content: object, frames: Ints, size: Size, read: Read) -> _Decoded:
         if (packets := self.index.packets) is not None:
             read.fast_share = decoding_cost(packets, cheapest_nearby(packets, frames)) / decoding_cost(packets, frames)
+        self._cores = self._teamwork.cores()
         try:
-            decoded = self._patiently(lambda: self._decoded(frames, size), before_retry=self._index_afresh)
+            with self._cores.using(self._threads) if self._cores else contextlib.nullcontext():
+                decoded = self._patiently(lambda: self._decoded(frames, size), before_retry=self._index_afresh)
         except _OtherVideo:
             raise self._failure(self.source.error("it changed while it was read", "passing")) from None
         self._judge_losses(decoded.lost_frames)
-        pixels, read.backend, form = decoded.pixels, decoded.backend, self._settings.cache_format
+        read.backend = decoded.backend
         if self._cache is None or key is None:
-            return pixels
-        meta, payload = cache_entries.from_frames(pixels, form, decoded.lost_frames)
+            return decoded
+        form = self._settings.cache_format
+        meta, payload = cache_entries.from_frames(decoded.pixels, form, decoded.lost_frames)
         with contextlib.suppress(OSError):
             if self._content_now(frames) == content:
                 self._cache.put(key, meta, payload)
         if form == "raw":
-            return pixels
+            return decoded
         # A miss must give the pixels that a hit would.
-        return cache_entries.to_frames(self._about(meta, (len(frames), *size, 3)), payload)
+        return replace(decoded, pixels=cache_entries.to_frames(self._about(meta, (len(frames), *size, 3)), payload))
 
     def _index_afresh(self) -> None:
         """The file may have been replaced meanwhile. All frames then come from the new one, if its index fits."""

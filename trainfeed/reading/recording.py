@@ -37,6 +37,7 @@ class Read:
     time: float = field(default_factory=time.time)
     rank: int = field(default_factory=lambda: World.of_launcher().rank)
     pid: int = field(default_factory=os.getpid)
+    shared: bool = False  # another row, pass or worker had just read these frames, so nothing was read again
 
 
 @dataclass

@@ -13,7 +13,7 @@ from trainfeed.runtime.world import World
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
-_MAX_LOADER_WORKERS, _MAX_DECODER_THREADS = 16, 8
+_MAX_LOADER_WORKERS, MAX_DECODER_THREADS = 16, 8
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
@@ -81,7 +81,7 @@ def most_loader_workers(rank_cores: int) -> int:
 
 def decoder_threads(local_ranks: int, workers: int) -> int:
     """One reader's share of the cores, where each of the machine's ranks has `workers` that read."""
-    return max(1, min(cores_per_rank(local_ranks) // max(workers, 1), _MAX_DECODER_THREADS))
+    return max(1, min(cores_per_rank(local_ranks) // max(workers, 1), MAX_DECODER_THREADS))
 
 
 def own_decoder_threads() -> int:

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar, TypeVar
 
 from trainfeed._version import __version__
@@ -120,6 +121,15 @@ class Session:
     def decoder_threads(self) -> int:
         """This process's share of the cores, among the machine's ranks and their workers."""
         return machine.decoder_threads(self.world.local_size, machine.loader_workers() or self.map_workers)
+
+    def sharing_reads(self, hold_all: bool = False) -> AbstractContextManager[None]:
+        """In here, the frames of the last few reads are not read again. With `hold_all`, none are."""
+        return nullcontext()
+
+    def share_reads(self, original: Original, /, *args: object, **kwargs: object) -> object:
+        """A wrapper for a batch's pass. GRPO and GKD read each prompt's video there, again and again."""
+        with self.sharing_reads(hold_all=True):
+            return original(*args, **kwargs)
 
     def timing(self, phase: str) -> Wrapper:
         """A wrapper that adds each call's time to a phase."""

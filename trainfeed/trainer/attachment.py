@@ -183,6 +183,7 @@ class Attachment:
         trainer, world, adapter = self._trainer, binding.lifecycle.world, FrameworkSession.find()
         listening = stopping.listening(world) if self._session.settings.save_on_signal else nullcontext()
         with listening as listener, binding.bound(), Patches() as patches:
+            patches.wrap(trainer, "training_step", self._session.share_reads)
             saving = Saving(trainer, world)
             saving.install(patches, adapter.late_writers if adapter else ())
             if listener:

@@ -75,6 +75,7 @@ class Evaluation:
     def _run(self, original: Original, loader: DataLoader | Feed, /, *args: object, **kwargs: object) -> EvalLoopOutput:
         with ExitStack() as stack:
             patches = stack.enter_context(Patches())
+            patches.wrap(self._trainer, "prediction_step", self._session().share_reads)
             if self._lifecycle and self._is_training:
                 stack.enter_context(self._lifecycle.monitor.pause("eval_s", "evaluating"))
                 patches.wrap(self._trainer, "prediction_step", self._show_progress)

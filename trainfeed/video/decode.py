@@ -1,10 +1,7 @@
-"""Decoding with PyAV: planned runs of packets, or the whole stream in order."""
+"""Decoding with PyAV: a planned run of packets, or the whole stream in order."""
 
 import itertools
-import queue
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import av
 import numpy as np
@@ -19,46 +16,6 @@ Sink = Callable[[int, av.VideoFrame], None]  # takes a frame's index and the dec
 
 class UnexpectedFrames(Exception):
     """The decoder's output is not what the index promised, so nothing decoded from a seek can be trusted."""
-
-
-def split_threads(threads: int, runs: int) -> tuple[int, int]:
-    """Return the number of decoders and the threads of each. Whole GOPs in parallel scale best."""
-    decoders = min(threads, runs)
-    return decoders, threads // decoders
-
-
-def decode_runs(track: Track, packets: Packets, runs: list[Run], threads: int, new_sink: Callable[[], Sink]) -> None:
-    """Decode `runs` on `track` and, given threads, on further tracks of the same source."""
-    decoders, threads_each = split_threads(threads, len(runs))
-    waiting: queue.SimpleQueue[Run | None] = queue.SimpleQueue()
-    for run in runs:
-        waiting.put(run)
-    for _ in range(decoders):
-        waiting.put(None)  # tells one decoder to stop
-    failed = False
-
-    def work(own: Track) -> None:
-        nonlocal failed
-        sink = new_sink()
-        try:
-            while not failed and (run := waiting.get()):
-                decode_run(own, packets, run, sink)
-        except BaseException:
-            failed = True
-            raise
-
-    def work_on_new_track() -> None:
-        with closing(Track(track.source, track.choice, threads_each)) as own:
-            work(own)
-
-    if track.threads != threads_each:
-        track.threads = threads_each
-        track.reopen()
-    with ThreadPoolExecutor(decoders, "trainfeed-decode") as pool:
-        others = [pool.submit(work_on_new_track) for _ in range(decoders - 1)]
-        work(track)
-        for other in others:
-            other.result()
 
 
 def decode_run(track: Track, packets: Packets, run: Run, sink: Sink) -> None:

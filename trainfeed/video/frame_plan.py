@@ -16,6 +16,11 @@ class Run:
     stop: int  # exclusive
     wanted: dict[int, int]  # pts -> frame index
 
+    @property
+    def cost(self) -> int:
+        """In frames decoded. A key frame costs about as much as five others."""
+        return self.stop - self.start + 4
+
 
 def spread(total: int, count: int) -> Ints:
     """`count` of `total` frames, evenly spaced from the first to the last."""
@@ -41,8 +46,7 @@ def plan_runs(packets: Packets, frames: Ints) -> list[Run]:
 
 
 def decoding_cost(packets: Packets, frames: Ints) -> int:
-    """In frames decoded. A key frame costs about as much as five others."""
-    return sum(run.stop - run.start + 4 for run in plan_runs(packets, frames))
+    return sum(run.cost for run in plan_runs(packets, frames))
 
 
 def cheapest_nearby(packets: Packets, frames: Ints) -> Ints:

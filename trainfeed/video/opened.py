@@ -1,5 +1,6 @@
 """An open video: one index, which both counts its frames and decodes them."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -15,14 +16,7 @@ from trainfeed.errors import VideoError
 from trainfeed.runtime import machine
 from trainfeed.video import backends, fragments, frame_folder, mp4
 from trainfeed.video.convert import Converter, Pixels, Size, resize
-from trainfeed.video.decode import (
-    Sink,
-    UnexpectedFrames,
-    decode_first_frame,
-    decode_in_order,
-    decode_runs,
-    split_threads,
-)
+from trainfeed.video.decode import Sink, UnexpectedFrames, decode_first_frame, decode_in_order
 from trainfeed.video.frame_folder import DEFAULT_FPS, FrameFolder
 from trainfeed.video.frame_plan import cheapest_nearby, plan_runs
 from trainfeed.video.index import Index, Ints, index_by_decoding, index_from_packets, scan_packets
@@ -31,6 +25,7 @@ from trainfeed.video.naming import Locate, point_at_file
 from trainfeed.video.options import Backend, Sampling
 from trainfeed.video.segments import Part, cut
 from trainfeed.video.source import Identity, Source, SourceLike
+from trainfeed.video.threads import Cores, decode_runs, split_threads
 from trainfeed.video.track import StreamChoice, Track
 
 logger = logging.getLogger("trainfeed")
@@ -87,6 +82,8 @@ class Video:
         self._given, self._locate, self._default_fps = source, locate, default_fps
         self.resize_s = 0.0  # seconds spent on colours and resizing, by the thread that spent most
         self._threads = threads or machine.own_decoder_threads()
+        self.allocate: Callable[[int], Pixels] = functools.partial(np.empty, dtype=np.uint8)  # so many bytes of frames
+        self._cores: Cores | None = None  # where idle ones can be borrowed
         self._choice = stream
         self._track: Track | None = None
         self._first_frame: av.VideoFrame | None = None
@@ -232,7 +229,7 @@ class Video:
                 f"{len(frames):,} frames of {width} x {height} are over the limit of {MAX_READ_BYTES >> 30} GiB "
                 "for one read (ask for fewer or smaller frames)"
             )
-        pixels = np.empty((len(frames), height, width, 3), np.uint8)
+        pixels = self.allocate(len(frames) * height * width * 3).reshape(len(frames), height, width, 3)
         slots: dict[int, list[int]] = {}  # where in `pixels` each frame of the whole video goes
         for slot, frame in enumerate((frames + self.part.first).tolist()):
             slots.setdefault(frame, []).append(slot)
@@ -291,7 +288,8 @@ class Video:
         packets = self.part.whole.packets
         if packets is not None:
             try:
-                decode_runs(self._open(), packets, plan_runs(packets, np.array(list(wanted))), self._threads, new_sink)
+                runs = plan_runs(packets, np.array(list(wanted)))
+                decode_runs(self._open(), packets, runs, self._threads, new_sink, self._cores)
                 return
             except UnexpectedFrames:
                 logger.debug("Seeking in %r gave unexpected frames; decoding it in order.", self.source.name)
