@@ -35,7 +35,6 @@ T = TypeVar("T")
 # Raise when a change to the reader alters counts, times or pixels: it is part of every cache key.
 READER_VERSION = 1
 _MAX_NAME = 4096
-_CACHE = "cache"  # in place of a backend
 
 
 def display_name(value: str) -> str:
@@ -69,7 +68,7 @@ class Reader:
 @dataclass(frozen=True)
 class _Decoded:
     pixels: Pixels
-    backend: str
+    backend: str | None  # None: from the frame cache
     lost_frames: int = 0  # as decoding found
 
 
@@ -203,8 +202,8 @@ class RunVideo(Video):
 
         found = self._recent.share(key, read.frame_bytes, fetch)
         self._judge_losses(found.lost_frames)
-        read.shared = not read.cache_hit and read.backend is None
-        read.cache_hit = found.backend == _CACHE
+        read.shared = not read.cache_hit and read.backend is None  # neither was set by work of its own
+        read.cache_hit, read.backend = found.backend is None, found.backend
         return found.pixels
 
     def _content(self, frames: Ints) -> object:
@@ -241,7 +240,7 @@ class RunVideo(Video):
 
         def parse(meta: object, payload: memoryview) -> _Decoded:
             about = self._about(meta, shape)
-            return _Decoded(cache_entries.to_frames(about, payload), _CACHE, about.lost_frames)
+            return _Decoded(cache_entries.to_frames(about, payload), None, about.lost_frames)
 
         return self._cache.load(
             key, parse, cache_entries.most_frame_bytes(shape), lambda size: self.allocate(size).data

@@ -1,6 +1,5 @@
 """An open video: one index, which both counts its frames and decodes them."""
 
-import functools
 import logging
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -82,7 +81,7 @@ class Video:
         self._given, self._locate, self._default_fps = source, locate, default_fps
         self.resize_s = 0.0  # seconds spent on colours and resizing, by the thread that spent most
         self._threads = threads or machine.own_decoder_threads()
-        self.allocate: Callable[[int], Pixels] = functools.partial(np.empty, dtype=np.uint8)  # so many bytes of frames
+        self.allocate: Callable[[int], Pixels] = lambda size: np.empty(size, np.uint8)  # so many bytes, for frames
         self._cores: Cores | None = None  # where idle ones can be borrowed
         self._choice = stream
         self._track: Track | None = None
