@@ -1,6 +1,7 @@
 """Rows, passes and workers that want the same frames share a read, and a long read gets the idle cores."""
 
 import functools
+import gc
 import itertools
 import os
 import random
@@ -21,6 +22,7 @@ from trainfeed.reading.recent_reads import RecentReads
 from trainfeed.reading.spare_cores import SpareCores
 from trainfeed.runtime import machine
 from trainfeed.video import threads
+from trainfeed.video.decode import UnexpectedFrames
 
 
 @pytest.fixture
@@ -184,6 +186,28 @@ def test_one_long_gop_gets_the_idle_cores_as_frame_threads(session, decoders, tm
     video = encode(tmp_path / "one.mp4", "-c:v libx264 -preset ultrafast -g 1000 -sc_threshold 0", range(400))
     assert read(session, video, (5, 399))[0] == [5, 399]
     assert [count for _, count in decoders] == [3]
+
+
+def test_a_borrowed_thread_that_fails_leaves_no_thread_and_no_loan(session, decoders, clip, monkeypatch):
+    """The read then goes on in order, as after any surprise."""
+    decode_run, held = threads.decode_run, weakref.WeakSet()
+
+    def fail_if_borrowed(*args):
+        decode_run(*args)
+        if threading.current_thread().name.startswith("trainfeed-decode"):
+            held.add(decoder := Frames(0, 0))  # noqa: F841
+            raise UnexpectedFrames
+
+    monkeypatch.setattr(threads, "decode_run", fail_if_borrowed)
+    before = threading.active_count()
+    gc.disable()
+    try:
+        assert read(session, clip, FRAMES)[0] == list(FRAMES)
+        assert (len(held), threading.active_count()) == (0, before)
+    finally:
+        gc.enable()
+    assert len({thread for thread, _ in decoders}) == 3
+    assert session.reader.teamwork.cores().balance() == 3
 
 
 def test_a_killed_worker_s_cores_are_idle(tmp_path):

@@ -67,9 +67,13 @@ class _Decoders:
             self._track.reopen()
         with ThreadPoolExecutor(max(decoders, MAX_DECODER_THREADS), "trainfeed-decode") as pool:
             self._others += [pool.submit(self._work_on_new_track, threads_each) for _ in range(decoders - 1)]
-            self._work(self._track, before_run=lambda: self._borrow(pool))
-            for other in self._others:
-                other.result()
+            try:
+                self._work(self._track, before_run=lambda: self._borrow(pool))
+                while self._others:
+                    self._others.pop().result()
+            finally:
+                # A failed one's traceback would keep its decoder's threads alive, and a process forked then hangs.
+                self._others.clear()
 
     def _work(
         self, track: Track, before_run: Callable[[], None] = lambda: None, must_stop: Callable[[], bool] = lambda: False
