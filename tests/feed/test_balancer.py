@@ -133,3 +133,4 @@ def test_by_default_it_is_on_with_media_where_an_arrangement_can_be_faster(shape
     assert with_media.is_on == is_on
     assert with_media.describe()[0].startswith("balance_steps is on" if is_on else "balance_steps is off, because")
     assert (text.is_on, text.describe()) == (False, [])
+    assert (with_media.would_help, text.would_help) == (False, is_on)

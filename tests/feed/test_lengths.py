@@ -1,5 +1,6 @@
 """Where each sample's length comes from, what is kept of it, and what a sample that fails costs."""
 
+import errno
 import os
 import random
 import time
@@ -100,6 +101,29 @@ def test_a_sample_that_fails_or_crashes_gets_the_median_and_is_not_kept(lengths_
     assert lengths.estimates(np.arange(5)).tolist() == [2, 4, 4, 9, 4]
     assert lengths.measure(np.arange(5), 60) == 0
     assert lengths_of(Lazy([0] * 5)).untried(np.arange(5)).tolist() == [1, 4]
+
+
+def test_a_fork_that_fails_costs_only_the_estimates(lengths_of, monkeypatch):
+    def fork():
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    monkeypatch.setattr(os, "fork", fork)
+    lengths = lengths_of(Lazy([2, 3]))
+    assert lengths.measure(np.arange(2), 60) == 0
+    assert lengths.estimates(np.arange(2)).tolist() == [1, 1]
+
+
+def test_each_samples_media_are_known_in_the_datasets_own_order():
+    class Pairs(Samples):
+        packed = True
+        base = datasets.Dataset.from_dict({"images": [["a"], [], None, ["a"]], "videos": [[], ["b"], [], ["b"]]})
+
+        def members(self, index):
+            return self.dataset[index]
+
+    assert Samples(Pairs.base.select([3, 2, 1, 0])).modalities().tolist() == [3, 0, 2, 1]
+    assert Pairs([[0, 1], [2]]).modalities().tolist() == [3, 0]
+    assert Samples(Pairs.base.select([1, 1])).modalities() is None
 
 
 def test_a_sample_that_hangs_does_not_hold_up_the_run(lengths_of, monkeypatch):

@@ -33,8 +33,7 @@ def videos_with_a_bad_one(lab):
 
 def video_on_two_ranks(lab):
     """Every step has real rows, beside any filler."""
-    in_stock_order = True if isinstance(lab, ReleaseLab) else {"balance_steps": False}
-    return lab.train(videos_with_a_bad_one(lab), in_stock_order, 2, gradient_accumulation_steps=2, num_train_epochs=2)
+    return lab.train(videos_with_a_bad_one(lab), True, 2, gradient_accumulation_steps=2, num_train_epochs=2)
 
 
 def packing(lab):

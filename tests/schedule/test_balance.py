@@ -44,6 +44,36 @@ def test_only_what_the_rules_allow_moves(lengths, rules):
 
 
 @seeded
+@given(steps(), any_rules, st.integers(0, 999), st.sampled_from([0.05, 0.5]))
+def test_a_step_whose_ranks_kept_in_step_as_it_was_dealt_still_does(lengths, rules, seed, rare):
+    media = np.random.default_rng(seed).choice([2, 1, 0], lengths.shape, p=[1 - rare, rare / 2, rare / 2])
+    media[lengths == 0] = 0
+    places = arrange(lengths, rules, media)
+    assert sorted(places.ravel()) == list(range(lengths.size))
+    assert cost(lengths.ravel()[places], rules) <= cost(lengths, rules)
+    if rules.moves == "batches":
+        assert batches_of(places) == batches_of(np.arange(lengths.size).reshape(lengths.shape))
+    dealt, arranged = (np.bitwise_or.reduce(each, axis=2) for each in (media, media.ravel()[places]))
+    assert np.isin(arranged, dealt).all()
+    for calls in map(np.array, itertools.product(range(3), repeat=4)):  # of a tower, by the kinds in a batch
+        if not np.ptp(calls[dealt], axis=1).any():
+            assert not np.ptp(calls[arranged], axis=1).any()
+
+
+def test_an_image_may_join_text_where_both_were_dealt_beside_video():
+    lengths, media = np.reshape([90, 1, 9, 80], (2, 2, 1)), np.reshape([2, 0, 1, 2], (2, 2, 1))
+    arranged = lengths.ravel()[arrange(lengths, Rules("batches", "", lockstep=True), media)]
+    assert batches_of(arranged[..., 0]) == [[1, 9], [80, 90]]
+
+
+def test_rare_text_rows_get_no_batch_of_their_own_and_the_videos_still_move():
+    rules, lengths = Rules("samples", "", lockstep=True), np.reshape([1, 90, 1, 9, 80, 8, 70, 7], (2, 2, 2))
+    assert [1, 1] in lengths.ravel()[arrange(lengths, rules)].reshape(-1, 2).tolist()
+    arranged = lengths.ravel()[arrange(lengths, rules, (lengths > 1).astype(np.int64))]
+    assert batches_of(arranged) == [[1, 80], [1, 90], [7, 8], [9, 70]]
+
+
+@seeded
 @given(st.tuples(*[st.integers(1, 5)] * 3), any_rules)
 def test_samples_of_one_length_stay_where_they_are(shape, rules):
     assert arrange(np.full(shape, 7), rules).ravel().tolist() == list(range(np.prod(shape)))

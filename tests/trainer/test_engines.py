@@ -131,6 +131,8 @@ def test_balance_steps_moves_rows_and_no_weight(bench, engine):
     on, off = bench.unbroken(engine), bench.train(bench.engine(engine), settings={"balance_steps": False})
     balance = on.summary["plan"]["balance"]
     assert (balance["on"], balance["lockstep"], off.summary["plan"]["balance"]["on"]) == (True, True, False)
+    assert (balance["would_help"], off.summary["plan"]["balance"]["would_help"]) == (False, True)
+    assert json.loads((off.output / "trainfeed" / "run.json").read_text())["model"]["in_lockstep"]
     assert on.rows_by_step() != off.rows_by_step()
     assert rows_of_steps(on) == rows_of_steps(off)
     assert on.logged("grad_norm") == pytest.approx(off.logged("grad_norm"), rel=1e-4)

@@ -1,4 +1,4 @@
-"""Whatever the loss, a step with a filler has the gradient of the same step without it."""
+"""Whatever the loss, neither a filler nor `balance_steps` changes a step's gradient."""
 
 import shutil
 from dataclasses import dataclass, field
@@ -152,7 +152,7 @@ def make_rows(framework, kind, questions):
     rows = []
     for question in questions.split():
         asked = [{"role": "user", "content": question}]
-        chat = {"messages": [*asked, {"role": "assistant", "content": "R1R"}]}
+        chat = {"messages": [*asked, {"role": "assistant", "content": "R1R" + question[3::2]}]}
         near, far = ([[{"role": "assistant", "content": text}]] for text in ("near", "far"))
         plain = {"messages": [{"role": "assistant", "content": question * 3}]}
         forms = {
@@ -184,23 +184,29 @@ def moe_model(model, tmp_path_factory):
     return str(folder)
 
 
-def gradients(name, questions, ranks, request, **arguments):
-    """Of each step. At a learning rate of 0 they all start from the same weights."""
+def train(name, questions, ranks, request, settings=None, **arguments):
+    """At a learning rate of 0 all steps start from the same weights."""
     case = CASES[name]
-    lab = Lab(case.framework, request.getfixturevalue("tmp_path"), request.getfixturevalue("model"))
+    folder = request.getfixturevalue("tmp_path_factory").mktemp("loss")
+    lab = Lab(case.framework, folder, request.getfixturevalue("model"))
     lab.probe(watch)
     arguments.update(case.arguments, learning_rate=0.0, max_grad_norm=1e9, dataloader_num_workers=0)
     arguments.update(lf={"disable_shuffling": True}, swift={"train_dataloader_shuffle": False})
     arguments["swift"].update(dataset_shuffle=False, dataloader_drop_last=False, lazy_tokenize=True)
     if case.moe:
-        folder = request.getfixturevalue("moe_model")
-        arguments["lf"].update(model_name_or_path=folder)
-        arguments["swift"].update(model=folder, model_type="qwen3_moe")
+        moe = request.getfixturevalue("moe_model")
+        arguments["lf"].update(model_name_or_path=moe)
+        arguments["swift"].update(model=moe, model_type="qwen3_moe")
     rows, plant = make_rows(lab.framework, case.rows, questions), {"no_flash_attention": "padding_free" in arguments}
-    run = lab.train(rows, {"max_bad_rows": 100}, ranks, case.action, case.env, plant, **arguments)
+    return lab.train(rows, {"max_bad_rows": 100, **(settings or {})}, ranks, case.action, case.env, plant, **arguments)
+
+
+def gradients(name, questions, ranks, request, **arguments):
+    """Of each step."""
+    run = train(name, questions, ranks, request, **arguments)
     steps = run.lines("steps")
     assert [action for (action,) in run.ledger("action")].count("skipped") >= questions.count("BAD")
-    assert len(steps) == 2 * arguments.get("num_train_epochs", 1)
+    assert len(steps) == 2 * CASES[name].arguments.get("num_train_epochs", 1)
     return run.notes[: len(steps)]
 
 
@@ -238,6 +244,37 @@ def test_a_rank_with_only_a_filler_adds_nothing(name, request):
     if name == "lf-smoothing":  # its loss is a sum over the ranks
         without = without / 2
     assert_same(with_filler, without)
+
+
+# What `balance_steps` may move, and whether to another rank. None: it is refused.
+MOVES = {
+    **dict.fromkeys(["lf-dft", "lf-eaft", "swift-sft", "swift-cross-entropy", "swift-dft"], ("samples", True)),
+    **dict.fromkeys(["swift-loss-scale", "swift-padding-free"], ("samples", True)),
+    **dict.fromkeys(["lf-sft", "lf-pt", "lf-smoothing", "lf-router", "lf-dpo-ftx", "lf-rm"], ("batches", True)),
+    **dict.fromkeys(["swift-smoothing", "swift-router", "swift-seq-cls", "swift-dpo-rpo"], ("batches", True)),
+    **dict.fromkeys(["swift-orpo", "swift-simpo", "swift-rm"], ("batches", True)),
+    **dict.fromkeys(["lf-asft", "lf-own-tokens"], ("batches", False)),
+    "swift-own-tokens": ("samples", False),
+    **dict.fromkeys(["lf-own-loss", "lf-kto", "lf-dpo-bco", "swift-kto", "swift-infonce"]),
+}
+
+
+@pytest.mark.parametrize("name", [marked(name, False) for name in MOVES if CASES[name].framework in FRAMEWORKS])
+def test_balance_steps_leaves_the_gradient_as_it_is_or_is_refused(name, request):
+    # A whole step with a bad row, and a short one with an odd row out.
+    sizes = [40, 2, 30, 4, 6, 1, 9, 3, 25, 5, 35, 0, 20, 1, 2, 3, 30, 4, 8]
+    questions = " ".join("one" + "x" * size if size else "BAD" for size in sizes)
+    step = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "include_num_input_tokens_seen": True}
+    on = train(name, questions, 2, request, {"balance_steps": True}, ok=MOVES[name] is not None, **step)
+    if MOVES[name] is None:
+        assert "balance_steps cannot apply, because" in on.log
+        return
+    balance = on.summary["plan"]["balance"]
+    assert (balance["moves"], balance["crosses_ranks"]) == MOVES[name]
+    off = train(name, questions, 2, request, **step)
+    assert [str(batch) for batch in on.batches()] != [str(batch) for batch in off.batches()]
+    for arranged, stock in zip(on.notes, off.notes, strict=True):
+        assert_same(arranged, stock)
 
 
 @pytest.mark.llamafactory

@@ -34,11 +34,12 @@ def _zero_stage(deepspeed: Config | str) -> int:
 
 def balance_of(job: Job, plan: Described, lengths: Lengths) -> Balance:
     """The forecast is for a shuffle of its own. Raises SettingsError where the run would."""
-    settings, has_media = job.session.settings, job.framework.samples(job.datasets["train"]).has_media
+    settings, samples = job.session.settings, job.framework.samples(job.datasets["train"])
     if not isinstance(plan, Plan):
-        return Balance.barred(settings, job.balance_rules.why, has_media)
-    balance = Balance.decide(settings, job.balance_rules, plan, has_media)
+        return Balance.barred(settings, job.balance_rules.why, samples.has_media)
+    balance = Balance.decide(settings, job.balance_rules, plan, samples.has_media)
     if not balance.is_on:
         return balance
     order = np.random.default_rng(0).permutation(len(lengths.tokens))
-    return dataclasses.replace(balance, forecast=Balancer(balance.rules, plan, lengths, World()).forecast(order))
+    balancer = Balancer(balance.rules, plan, lengths, samples.modalities(), World())
+    return dataclasses.replace(balance, forecast=balancer.forecast(order))

@@ -11,7 +11,7 @@ from trainfeed.runtime import console
 from trainfeed.runtime.console import count
 from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.world import World
-from trainfeed.schedule.balance import Rules, arrange, cost
+from trainfeed.schedule.balance import Numbers, Rules, arrange, cost
 from trainfeed.schedule.layout import EMPTY, Grid
 from trainfeed.schedule.plan import Plan
 from trainfeed.schedule.position import Order
@@ -44,6 +44,7 @@ class Balance:
     rules: Rules
     is_told: bool  # a run on text that never names the setting hears nothing of it
     forecast: Forecast | None = None
+    would_help: bool = False  # it is off, though the loss allows it and an arrangement could be faster
 
     @classmethod
     def decide(cls, settings: Settings, rules: Rules, plan: Plan, has_media: bool) -> "Balance":
@@ -55,13 +56,11 @@ class Balance:
             return cls.barred(settings, "trainfeed cannot see how this loader shares rows among the ranks", has_media)
         if rules.moves == "nothing":
             return cls.barred(settings, rules.why, has_media)
-        if asked is False:
-            rules = Rules("nothing", "it is set to false")
-        elif not asked and not has_media:
-            rules = Rules("nothing", "no row has media")
-        elif why_not := _why_no_gain(rules, plan):
-            rules = Rules("nothing", why_not)
-        return cls(rules, has_media or asked is not None)
+        is_told, why_no_gain = has_media or asked is not None, _why_no_gain(rules, plan)
+        if asked is False or not (asked or has_media):
+            why = "it is set to false" if asked is False else "no row has media"
+            return cls(Rules("nothing", why), is_told, would_help=why_no_gain is None)
+        return cls(Rules("nothing", why_no_gain) if why_no_gain else rules, is_told)
 
     @classmethod
     def barred(cls, settings: Settings, why: str, has_media: bool) -> "Balance":
@@ -91,7 +90,7 @@ class Balance:
 
     def as_dict(self) -> Record:
         saved = round(self.forecast.saved, 4) if self.forecast else None
-        return {"on": self.is_on, **dataclasses.asdict(self.rules), "saved": saved}
+        return {"on": self.is_on, **dataclasses.asdict(self.rules), "saved": saved, "would_help": self.would_help}
 
 
 def _why_no_gain(rules: Rules, plan: Plan) -> str | None:
@@ -108,8 +107,9 @@ def _why_no_gain(rules: Rules, plan: Plan) -> str | None:
 class Balancer:
     """Each rank works out the same arrangement of a step, from the same lengths, and takes its own part."""
 
-    def __init__(self, rules: Rules, plan: Plan, lengths: Lengths, world: World) -> None:
+    def __init__(self, rules: Rules, plan: Plan, lengths: Lengths, modalities: Numbers | None, world: World) -> None:
         assert plan.layout is not None
+        self._modalities = modalities
         self.passes = plan.accumulation
         self._rules, self._plan, self._layout, self._lengths, self._world = rules, plan, plan.layout, lengths, world
         self._time_share = 0.0  # that measuring may take
@@ -135,9 +135,10 @@ class Balancer:
             if self._first_untried(positions, order) is not None:
                 break
             lengths = self._lengths_at(positions, order)
+            places = arrange(lengths, self._rules, self._media_at(positions, order))
             steps += 1
             before += cost(lengths, self._rules)[0]
-            after += cost(lengths.ravel()[arrange(lengths, self._rules)], self._rules)[0]
+            after += cost(lengths.ravel()[places], self._rules)[0]
         return Forecast(steps, before, after) if steps else None
 
     def arranged(self, positions: Grid, order: Order, epoch: int) -> Grid:
@@ -146,7 +147,17 @@ class Balancer:
             seconds = self._world.from_first(self._seconds_earned)
             if seconds >= SHORTEST_STRETCH_S:
                 self._measure(self._ahead(order, epoch, first), min(seconds, LONGEST_STRETCH_S))
-        return positions.ravel()[arrange(self._lengths_at(positions, order), self._rules)]
+        places = arrange(self._lengths_at(positions, order), self._rules, self._media_at(positions, order))
+        return positions.ravel()[places]
+
+    def _media_at(self, positions: Grid, order: Order) -> Grid | None:
+        if self._modalities is None:
+            return None
+        is_filled = positions != EMPTY
+        media = np.where(is_filled, self._modalities[order[positions % len(order)]], 0)
+        # The dealer gives a batch that a resume has left empty the step's first sample, as a filler.
+        media[~is_filled.any(axis=-1)] = self._modalities[order[positions[is_filled].min()]]
+        return media
 
     def _lengths_at(self, positions: Grid, order: Order) -> Grid:
         lengths, is_filled = np.zeros(positions.shape, np.int64), positions != EMPTY

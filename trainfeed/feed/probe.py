@@ -48,7 +48,10 @@ def probe(session: Session, samples: Samples, indices: Numbers, seconds: float) 
         for first in range(count):
             share = samples, indices[first::count], tokens[first::count], deadline
             worker = forks.Process(target=_count_tokens, args=share, daemon=True)
-            worker.start()
+            try:
+                worker.start()
+            except OSError:  # no memory or process to spare: this share stays untried
+                break
             workers.append(worker)
         for worker in workers:
             worker.join(max(deadline + _GRACE_S - time.monotonic(), 0))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trainfeed.rows.notes import Note
 from trainfeed.rows.origins import Origins
@@ -78,22 +79,36 @@ class Samples:
 
     def describe_media(self, of_base: Origins) -> list[str]:
         """For the plan: how many rows have each kind of media, and which columns of media nothing reads."""
-        import pyarrow as pa
-        import pyarrow.compute as pc
-
         noun = "row" if of_base.starts is None else "sample"  # once packed, a row's media are its pack's
-        counts = []
-        for name in self._media.column_names if self.has_media else ():
-            values = self.base.data.column(name)
-            is_list = pa.types.is_list(values.type) or pa.types.is_large_list(values.type)
-            is_filled = pc.greater(pc.list_value_length(values), 0) if is_list else values.is_valid()
-            if (order := getattr(self.base, "_indices", None)) is not None:
-                is_filled = is_filled.take(order.column(0))
-            counts.append(f"{count(pc.sum(is_filled).as_py() or 0, noun)} with {_MEDIA[name]}")
+        names = self._media.column_names if self.has_media else ()
+        counts = [f"{count(int(self._is_filled(name).sum()), noun)} with {_MEDIA[name]}" for name in names]
         if not counts and not self._unread_columns:
             return []
         summary = ", ".join(counts) or f"no {noun} has video, images or audio"
         return [summary, *map(str, dict.fromkeys(self._unread_columns))]
+
+    def _is_filled(self, column: str) -> NDArray[np.bool_]:
+        """By row of `base`."""
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        values = self.base.data.column(column)
+        is_list = pa.types.is_list(values.type) or pa.types.is_large_list(values.type)
+        is_filled = pc.greater(pc.list_value_length(values), 0) if is_list else values.is_valid()
+        if (order := getattr(self.base, "_indices", None)) is not None:
+            is_filled = is_filled.take(order.column(0))
+        return np.asarray(is_filled.fill_null(False))
+
+    def modalities(self) -> NDArray[np.int64] | None:
+        """Each sample's, with a bit for each kind of media. None if all have the same."""
+        if not self.has_media:
+            return None
+        bits = np.zeros(len(self.base), np.int64)
+        for bit, name in enumerate(self._media.column_names):
+            bits[self._is_filled(name)] |= 1 << bit
+        if self.packed:
+            bits = np.array([np.bitwise_or.reduce(bits[list(self.members(n))]) for n in range(len(self.dataset))])
+        return bits if np.any(bits != bits[:1]) else None
 
     def modality(self, index: int) -> tuple[str, ...]:
         if not self.has_media:

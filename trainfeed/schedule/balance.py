@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from trainfeed.schedule.layout import Grid
 
 Numbers = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -36,27 +37,50 @@ def cost(lengths: Grid, rules: Rules) -> tuple[int, int]:
     return int(waited_for), int(tokens.sum())
 
 
-def arrange(lengths: Grid, rules: Rules) -> Grid:
+def arrange(lengths: Grid, rules: Rules, media: Grid | None = None) -> Grid:
     """For each place, the flat index of the place whose sample it takes. What cannot be bettered stays as it is.
 
-    The batches keep their sizes, so a step has as many fillers as before.
+    The batches keep their sizes, so a step has as many fillers as before. `media` has a bit for each kind that a place
+    holds, where the samples differ in that. Ranks that call a model's towers unequally often can hang, so batches
+    with other kinds share a pass only if the step as it was dealt shows that they may.
     """
     given = np.arange(lengths.size).reshape(lengths.shape)
     if rules.moves == "nothing":
         return given
-    flat, ranks = lengths.ravel(), lengths.shape[1]
-    shares = [given] if rules.crosses_ranks else np.split(given, ranks, axis=1)
-    places = np.concatenate([_heaviest_first(share, flat, rules) for share in shares], axis=1)
-    # A loader's workers take turns, so the heaviest pass must not always come first. The shuffle says where it goes.
-    places = places[np.argsort(places[:, 0, 0])]
+    flat = lengths.ravel()
+    places = _arranged(given, flat, rules, [flat > 0])
+    if media is not None and _has_a_new_mix(media, places) and rules.moves == "samples":
+        places = _arranged(given, flat, rules, [(flat > 0) & (media.ravel() == kind) for kind in np.unique(media)])
+    if media is not None and _has_a_new_mix(media, places):
+        return given
     return places if cost(flat[places], rules) < cost(lengths, rules) else given
 
 
-def _heaviest_first(places: Grid, lengths: Numbers, rules: Rules) -> Grid:
+def _has_a_new_mix(media: Grid, places: Grid) -> bool:
+    def mixes(by_place: Grid) -> set[frozenset[int]]:
+        return set(map(frozenset, np.bitwise_or.reduce(by_place, axis=-1).tolist()))
+
+    # Two kinds of batch that each keep in step with a third keep in step with each other.
+    alike: list[frozenset[int]] = []
+    for mix in mixes(media):
+        joined = mix.union(*(kinds for kinds in alike if kinds & mix))
+        alike = [joined, *(kinds for kinds in alike if not kinds & mix)]
+    return not all(any(mix <= kinds for kinds in alike) for mix in mixes(media.ravel()[places]))
+
+
+def _arranged(given: Grid, lengths: Numbers, rules: Rules, groups: list[Mask]) -> Grid:
+    """A sample changes batches only with others of its group."""
+    shares = [given] if rules.crosses_ranks else np.split(given, given.shape[1], axis=1)
+    places = np.concatenate([_heaviest_first(share, lengths, rules, groups) for share in shares], axis=1)
+    # A loader's workers take turns, so the heaviest pass must not always come first. The shuffle says where it goes.
+    return places[np.argsort(places[:, 0, 0])]
+
+
+def _heaviest_first(places: Grid, lengths: Numbers, rules: Rules, groups: list[Mask]) -> Grid:
     passes, ranks, batch_size = places.shape
     batches = places.reshape(-1, batch_size)
     if rules.moves == "samples" and batch_size > 1:
-        batches = _regrouped(batches, lengths, rules)
+        batches = _regrouped(batches, lengths, rules, groups)
     tokens = batch_tokens(lengths[batches], rules)
     falling = np.argsort(-tokens, kind="stable")
     if rules.lockstep or ranks == 1:
@@ -68,15 +92,16 @@ def _heaviest_first(places: Grid, lengths: Numbers, rules: Rules) -> Grid:
     return batches[by_pass]
 
 
-def _regrouped(batches: Numbers, lengths: Numbers, rules: Rules) -> Numbers:
+def _regrouped(batches: Numbers, lengths: Numbers, rules: Rules, groups: list[Mask]) -> Numbers:
     """Padded batches get samples that are alike, and joined ones equal sums. Short batches get the longest samples."""
     batches = batches[np.argsort(np.count_nonzero(lengths[batches], axis=1), kind="stable")]
-    is_filled = lengths[batches] > 0
-    samples = batches[is_filled]
-    samples = samples[np.argsort(-lengths[samples], kind="stable")]
-    if not rules.pads:
-        samples = samples[np.argsort(_even_shares(lengths[samples], is_filled.sum(axis=1).tolist()), kind="stable")]
-    batches[is_filled] = samples
+    for group in groups:
+        is_own = group[batches]
+        samples = batches[is_own]
+        samples = samples[np.argsort(-lengths[samples], kind="stable")]
+        if not rules.pads:
+            samples = samples[np.argsort(_even_shares(lengths[samples], is_own.sum(axis=1).tolist()), kind="stable")]
+        batches[is_own] = samples
     return batches
 
 

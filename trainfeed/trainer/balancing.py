@@ -20,8 +20,7 @@ _DECISIVE = ("compute_loss", "training_step", "get_batch_samples", "get_train_da
 
 
 def rules_of(trainer: Trainer, framework: Framework) -> Rules:
-    counts_tokens = bool(trainer.model_accepts_loss_kwargs or trainer.compute_loss_func)
-    rules = framework.balance_rules(trainer.args, counts_tokens)
+    rules = _of_the_loss(trainer, framework)
     if rules.moves == "nothing":
         return rules
     if foreign := _foreign_code(trainer, framework.packages):
@@ -35,7 +34,12 @@ def rules_of(trainer: Trainer, framework: Framework) -> Rules:
         rules = dataclasses.replace(rules, moves="batches", why="DataParallel splits each batch among the devices")
     elif rules.moves == "samples" and any(getattr(at, "rope_type", None) in ("dynamic", "longrope") for at in layers):
         rules = dataclasses.replace(rules, moves="batches", why="the model scales its positions by a batch's length")
-    return dataclasses.replace(rules, lockstep=rules.lockstep or _meets_in_every_pass(trainer))
+    return dataclasses.replace(rules, lockstep=in_lockstep(trainer, framework))
+
+
+def _of_the_loss(trainer: Trainer, framework: Framework) -> Rules:
+    counts_tokens = bool(trainer.model_accepts_loss_kwargs or trainer.compute_loss_func)
+    return framework.balance_rules(trainer.args, counts_tokens)
 
 
 def _foreign_code(trainer: Trainer, packages: Collection[str]) -> str | None:
@@ -52,7 +56,10 @@ def _foreign_code(trainer: Trainer, packages: Collection[str]) -> str | None:
     return None
 
 
-def _meets_in_every_pass(trainer: Trainer) -> bool:
+def in_lockstep(trainer: Trainer, framework: Framework) -> bool:
+    """Whether the ranks wait for each other in every pass, and not only once a step."""
+    if _of_the_loss(trainer, framework).lockstep:
+        return True
     accelerator = trainer.accelerator
     plugin = getattr(accelerator.state, "deepspeed_plugin", None)
     if accelerator.gradient_state.plugin_kwargs.get("sync_each_batch") or trainer.is_fsdp_enabled:
@@ -69,7 +76,7 @@ def switch_on(trainer: Trainer, session: Session, framework: Framework, feed: Fe
         return balance
     assert isinstance(feed, DealtFeed)
     lengths = Lengths(session, world, feed.builder.samples, feed.builder.origins, framework.lengths_key())
-    balancer = Balancer(balance.rules, plan, lengths, world)
+    balancer = Balancer(balance.rules, plan, lengths, feed.builder.samples.modalities(), world)
     # The dealer measures as the loader reads ahead, and all ranks must get there together.
     loader = base_loader(feed.loader)
     reads_ahead_alike = len(set(world.joined([(loader.num_workers, loader.prefetch_factor)]))) == 1

@@ -15,7 +15,7 @@ from trainfeed.feed.loader import DealtFeed, base_loader
 from trainfeed.monitor import facts
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.runtime.session import Session
-from trainfeed.trainer import deepspeed_engine, legacy, patch_embedding
+from trainfeed.trainer import balancing, deepspeed_engine, legacy, patch_embedding
 from trainfeed.trainer.course import Course
 from trainfeed.trainer.empty_steps import EmptySteps
 from trainfeed.trainer.lifecycle import Lifecycle
@@ -104,11 +104,12 @@ class Binding(transformers.TrainerCallback):
 
     def _about(self) -> facts.About:
         args, model, loader = self._trainer.args, self._trainer.model, base_loader(self._course.feed.loader)
+        in_lockstep = balancing.in_lockstep(self._trainer, self._framework)
         return facts.About(
             self._framework.name,
             self._course.as_dict(),
             facts.LoaderFacts(getattr(loader, "num_workers", 0), getattr(loader, "prefetch_factor", None)),
-            facts.of_model(model, args.device, patch_embedding.has_slow_convolution(model)),
+            facts.of_model(model, args.device, patch_embedding.has_slow_convolution(model), in_lockstep),
             facts.options(self._framework.options, vars(args)),
         )
 
