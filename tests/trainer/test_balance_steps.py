@@ -77,7 +77,7 @@ def assert_goes_on_as(whole, rest):
     assert_same_weights(rest.weights(), whole.weights(), 2e-5)
 
 
-@pytest.mark.every_stack
+@pytest.mark.slow
 def test_a_resume_in_mid_epoch_is_exact_and_may_change_the_ranks_or_the_setting(lab, rows):
     whole = lab.train(rows, True, 2, **SAVING)
     rest = resumed(lab, rows, whole, 2)
