@@ -29,8 +29,8 @@ while not os.path.exists(sys.argv[1]):
 """
 
 
-def command(folder, then):
-    return [sys.executable, "-S", "-c", LEAVES_AN_ORPHAN + then, str(folder / "orphan")]
+def command(folder, then, first=""):
+    return [sys.executable, "-S", "-c", first + LEAVES_AN_ORPHAN + then, str(folder / "orphan")]
 
 
 def is_gone(folder):
@@ -62,8 +62,11 @@ def test_a_trial_that_fails_is_explained(tmp_path, then, outcome, detail):
     assert is_gone(tmp_path)
 
 
-@pytest.mark.parametrize(("limit_s", "patience_s", "outcome"), [(100, 10, "hung"), (10, 100, "out of time")])
-def test_a_trial_that_goes_on_too_long_is_ended(tmp_path, monkeypatch, limit_s, patience_s, outcome):
+@pytest.mark.parametrize(
+    ("limit_s", "patience_s", "said", "outcome"),
+    [(100, 10, "", "hung"), (10, 100, "", "out of time"), (100, 10, "Waiting for a.mp4: MemoryError", "out of memory")],
+)
+def test_a_trial_that_goes_on_too_long_is_ended(tmp_path, monkeypatch, limit_s, patience_s, said, outcome):
     class Clock:
         sleep = time.sleep
 
@@ -72,9 +75,8 @@ def test_a_trial_that_goes_on_too_long_is_ended(tmp_path, monkeypatch, limit_s, 
             return 20 * (tmp_path / "orphan").exists()
 
     monkeypatch.setattr(launch, "time", Clock)
-    launch.run(
-        trial := Trial({}), command(tmp_path, "time.sleep(200)"), tmp_path, Orders(1, None, 1, 0), limit_s, patience_s
-    )
+    words = command(tmp_path, "time.sleep(200)", first=f"print({said!r}, flush=True)")
+    launch.run(trial := Trial({}), words, tmp_path, Orders(1, None, 1, 0), limit_s, patience_s)
     assert trial.outcome == outcome
     assert is_gone(tmp_path)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from trainfeed.commands.tune import ORDERS_VARIABLE, keeper
 from trainfeed.commands.tune.records import (
     EVENTS_FILE,
+    NO_MEMORY,
     ORDERS_FILE,
     Facts,
     Gauge,
@@ -24,12 +25,7 @@ from trainfeed.runtime.json_files import Record
 
 LOG_FILE = "log.txt"
 _POLL_S = 0.1
-_TAIL_BYTES, _MOST_DETAIL = 200_000, 400
-_NO_MEMORY = re.compile(
-    r"out of memory|MemoryError|can(?:'|no)t allocate|unable to allocate|bad_alloc|ALLOC_FAILED|"
-    r"exitcode\s*: -9|killed by signal: (?:Killed|Bus error)|insufficient shared memory",
-    re.IGNORECASE,
-)
+_TAIL_BYTES, _LAST_LINES, _MOST_DETAIL = 200_000, 50, 400
 _KILLED = (128 + signal.SIGKILL, 256 - signal.SIGKILL)  # the second is from a launcher that exits with -9
 _ERROR = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception): .*)")
 _LAUNCHERS_ERROR = re.compile(r"CalledProcessError|ChildFailedError")
@@ -58,7 +54,7 @@ def run(trial: Trial, command: Sequence[str], folder: Path, orders: Orders, limi
             for event in events.new_lines():
                 trial.longest_silence_s, heard = max(trial.longest_silence_s, now - heard), now
                 enter(trial, event)
-            if trial.outcome in ("ran", "refused"):
+            if trial.outcome != "crashed":  # it has told how it ends
                 break
             if status is not None:
                 explain_end(trial, status, folder / LOG_FILE)
@@ -67,7 +63,8 @@ def run(trial: Trial, command: Sequence[str], folder: Path, orders: Orders, limi
                 trial.outcome, trial.detail = "out of time", f"It was {_whereabouts(trial)}."
                 break
             if now - heard > patience_s:
-                trial.outcome = "hung"
+                # The reader waits for memory as it does for storage, and says so.
+                trial.outcome = "out of memory" if _lacked_memory(_tail(folder / LOG_FILE)) else "hung"
                 trial.detail = f"Nothing happened for {console.seconds(patience_s)}, {_whereabouts(trial)}."
                 break
             time.sleep(_POLL_S)
@@ -86,6 +83,8 @@ def enter(trial: Trial, event: Record) -> None:
         trial.loss, trial.gradient_norm = event["loss"], event["gradient_norm"]
     if "refused" in event:
         trial.outcome, trial.detail = "refused", event["refused"]
+    if "starved" in event:
+        trial.outcome, trial.detail = "out of memory", f"The loader had to skip a row: {event['starved']}"
     if "done" in event:
         trial.outcome = "ran"
 
@@ -99,12 +98,24 @@ def _whereabouts(trial: Trial) -> str:
     return f"in step {len(roles) + 1}"
 
 
-def explain_end(trial: Trial, status: int, log: Path) -> None:
+def _tail(log: Path) -> list[str]:
     with open(log, "rb") as file:
         file.seek(max(log.stat().st_size - _TAIL_BYTES, 0))
-        lines = file.read().decode(errors="replace").splitlines()
-    errors = [found[1] for line in lines if (found := _ERROR.match(line)) and not _LAUNCHERS_ERROR.search(line)]
-    if status in _KILLED or any(map(_NO_MEMORY.search, errors + lines[-50:])):
+        return file.read().decode(errors="replace").splitlines()
+
+
+def _errors(lines: list[str]) -> list[str]:
+    return [found[1] for line in lines if (found := _ERROR.match(line)) and not _LAUNCHERS_ERROR.search(line)]
+
+
+def _lacked_memory(lines: list[str]) -> bool:
+    return any(map(NO_MEMORY.search, _errors(lines) + lines[-_LAST_LINES:]))
+
+
+def explain_end(trial: Trial, status: int, log: Path) -> None:
+    lines = _tail(log)
+    errors = _errors(lines)
+    if status in _KILLED or _lacked_memory(lines):
         trial.outcome, trial.detail = "out of memory", f"It was {_whereabouts(trial)}."
     elif status == 0:
         trial.detail = "It ended without a measurement. Does the launcher train the config that it is given?"

@@ -20,6 +20,7 @@ from trainfeed.commands.tune.memory import Meter
 from trainfeed.commands.tune.records import (
     EVENTS_FILE,
     MOST_STEPS,
+    NO_MEMORY,
     Facts,
     Orders,
     Step,
@@ -102,6 +103,9 @@ class Probe:
 
     def _keep_window(self, original: Original, /, *args: object, **kwargs: object) -> Window:
         self._window = original(*args, **kwargs)
+        # A run skips a row that it has no memory to read, and goes on. That is not surviving it.
+        if starved := next((note for note in self._window.notes if NO_MEMORY.search(note.detail)), None):
+            self._end(starved=starved.detail)
         return self._window
 
     def _tell(self, **event: object) -> None:
@@ -195,10 +199,14 @@ class Probe:
             gauges = self._session.world.joined([self._meter.fullest()])
             self._tell(memory=dataclasses.asdict(max(gauges, key=lambda gauge: gauge.share)))
         if is_done:
-            self._tell(done=True)
-            self._session.world.numbers([0])  # a launcher may end all ranks when the first exits
-            os._exit(0)  # a run that ends in order saves its model
+            self._end(done=True)
         self._step_began = time.perf_counter()
+
+    def _end(self, **event: object) -> NoReturn:
+        """A collective."""
+        self._tell(**event)
+        self._session.world.numbers([0])  # a launcher may end all ranks when the first exits
+        os._exit(0)  # a run that ends in order saves its model
 
     def _step_record(self, seconds: float) -> Step:
         """The same on every rank."""

@@ -1,5 +1,6 @@
 """What `tune` and its trials tell each other."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -7,6 +8,11 @@ from trainfeed.runtime.json_files import Record
 
 ORDERS_FILE, EVENTS_FILE = "orders.json", "events.jsonl"
 MOST_STEPS = 100  # that a trial takes. Its config asks for more, so that the run never gets to its last save
+NO_MEMORY = re.compile(
+    r"out of memory|MemoryError|can(?:'|no)t allocate|unable to allocate|bad_alloc|ALLOC_FAILED|"
+    r"exitcode\s*: -9|killed by signal: (?:Killed|Bus error)|insufficient shared memory|can't start new thread",
+    re.IGNORECASE,
+)
 
 # Where a trial differs from the starting config, by knob. The starting config itself is {}.
 Choice = dict[str, int | str]
