@@ -143,7 +143,7 @@ def test_fit_videos_is_not_advised_where_it_is_on_or_cannot_help(judge, case):
 )
 def test_too_many_workers_or_threads_count_once_the_loop_waits_for_a_core(judge, case, core_wait, advice):
     found = by_cause(judge(readings=[{**HEALTHY_GPU, "core_wait": core_wait}], **case))
-    assert list(found) == (["crowded_cores", "tune"] if advice else [])
+    assert ("crowded_cores" in found, "tune" in found) == (bool(advice), "workers" in str(advice))
     assert advice is None or advice in found["crowded_cores"]
 
 
@@ -152,6 +152,11 @@ def test_tune_is_advised_for_many_small_batches_where_there_is_a_config(judge, n
     found = by_cause(judge(step={"tokens": 3200, "padded_tokens": 3200}, plan={"accumulation": 32}, framework=name))
     assert list(found) == causes
     assert not causes or "32 batches of only 100 tokens" in found["tune"]
+
+
+@pytest.mark.parametrize("case", [{"plan": {"samples": None}}, {"options": {"rlhf_type": "grpo"}}])
+def test_tune_is_not_advised_for_a_run_that_it_would_refuse(judge, case):
+    assert list(by_cause(judge(model={"attention": "eager"}, **case))) == ["attention"]
 
 
 def test_data_bound_advice_says_what_each_remedy_is_worth(judge):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from trainfeed.report.evidence import Evidence, Finding
+from trainfeed.runtime import machine
 from trainfeed.runtime.console import count
 
 _WORTH_SAYING = 0.02  # of the time
@@ -14,6 +15,7 @@ _TUNED = {  # the causes whose remedies `trainfeed tune` tries
     "prefetch": "the loader",
     "crowded_cores": "the loader",
 }
+GENERATING = ("ppo", "grpo", "gkd")  # kinds of RLHF whose rows differ from run to run, which `trainfeed tune` refuses
 
 
 def in_the_batches(seen: Evidence) -> Iterator[Finding]:
@@ -57,9 +59,13 @@ def _long_rows(seen: Evidence) -> Finding | None:
 
 def worth_tuning(seen: Evidence, found: list[Finding]) -> Iterator[Finding]:
     """It has no cost of its own: what it would save is in the findings that lead to it."""
-    if not seen.has_config:
+    is_stream = not seen.fact("plan", "samples")
+    if not seen.has_config or is_stream or seen.fact("options", "rlhf_type") in GENERATING:
         return
-    suspects = dict.fromkeys(_TUNED[finding.cause] for finding in found if finding.cause in _TUNED)
+    causes = [finding.cause for finding in found if finding.cause in _TUNED]
+    if seen.number("loader", "workers") <= machine.most_loader_workers(int(seen.number("machine", "cores_per_rank"))):
+        causes = [cause for cause in causes if cause != "crowded_cores"]  # by torch's threads, which it leaves alone
+    suspects = dict.fromkeys(_TUNED[cause] for cause in causes)
     evidence = [f"The findings point to {' and '.join(suspects)}."] if suspects else []
     passes, steps = int(seen.number("plan", "accumulation")), seen.digest.steady.lines
     batches = passes * steps * max(seen.number("plan", "ranks"), 1)

@@ -6,7 +6,7 @@ from trainfeed.report.evidence import Evidence, Finding
 
 _SPARE_MEMORY = 0.25
 _BUSY_GPU = 80  # per cent
-_UNFUSED = ("eager", "unfused", "local")
+UNFUSED = ("eager", "unfused", "local")
 # Of compute time.
 _SMALL_BATCH_COST, _RECOMPUTATION_COST, _ATTENTION_COST, _CONV3D_COST, _KERNELS_COST = 0.15, 0.25, 0.2, 0.5, 0.6
 
@@ -33,7 +33,7 @@ def on_the_gpu(seen: Evidence) -> Iterator[Finding]:
             advice = f"Try {seen.spell('recomputation')}; go back if memory runs out."
             yield finding("recomputation", title, _RECOMPUTATION_COST, evidence, advice)
     attention = seen.fact("model", "attention")
-    if attention in _UNFUSED:
+    if attention in UNFUSED:
         evidence = f"The attention is {attention}, which builds the whole score matrix."
         yield finding(
             "attention", "Attention is not fused", _ATTENTION_COST, evidence, f"Set {seen.spell('attention')}."
