@@ -31,11 +31,11 @@ class LlamaFactoryDialect(Dialect):
                 raise TrainfeedError(f"{word!r} is neither an option of tune nor an override, key=value.") from None
         return changes
 
-    def command(self, config: Path) -> list[str]:
-        return [sys.executable, "-m", "llamafactory_ext", "train", str(config)]  # it needs no start-up hook
+    def command(self) -> list[str]:
+        return [sys.executable, "-m", "llamafactory_ext", "train"]  # it needs no start-up hook
 
-    def typed_command(self, config: str) -> str:
-        return f"llamafactory-cli train {config}"
+    def typed_command(self) -> list[str]:
+        return ["llamafactory-cli", "train"]
 
     def refuse_what_cannot_be_tuned(self) -> None:
         super().refuse_what_cannot_be_tuned()

@@ -8,6 +8,7 @@ from trainfeed.commands.tune.config_text import Change, as_mapping
 from trainfeed.commands.tune.dialect import KEPT, RECOMPUTED, Dialect, Knob, is_installed
 from trainfeed.commands.tune.records import Facts
 from trainfeed.errors import TrainfeedError
+from trainfeed.report.batch_rules import GENERATING
 from trainfeed.runtime import packages
 
 # By transformers' name: ms-swift's name, and the module that it needs.
@@ -49,15 +50,21 @@ class SwiftDialect(Dialect):
         action = "rlhf" if self.config.get("rlhf_type") else "sft"
         return [action, "--config"] if str(packages.version_of("swift")).startswith("3.") else [action]
 
-    def command(self, config: Path) -> list[str]:
-        return [sys.executable, "-m", self.module, *self._arguments(), str(config)]
+    def command(self) -> list[str]:
+        return [sys.executable, "-m", self.module, *self._arguments()]
 
-    def typed_command(self, config: str) -> str:
-        command = " ".join([self.program, *self._arguments(), config])
+    def typed_command(self) -> list[str]:
+        return [self.program, *self._arguments()]
+
+    def flags_to_switch_on(self) -> str:
         if any(Path(plugin).name == PLUGIN.name for key in _PLUGIN_KEYS for plugin in self._listed(key)):
-            return command
+            return ""
         free_key = "external_plugins" if self._listed("custom_register_path") else "custom_register_path"
-        return f'{command} --{free_key} "$(trainfeed swift-plugin)"'
+        return f'--{free_key} "$(trainfeed swift-plugin)"'
+
+    def variable(self, name: str) -> str | None:
+        in_config = as_mapping(self.config.get("ENV")).get(name)
+        return super().variable(name) or (None if in_config is None else str(in_config))
 
     def _listed(self, key: str) -> list[str]:
         value = self.config.get(key) or []
@@ -65,7 +72,7 @@ class SwiftDialect(Dialect):
 
     def refuse_what_cannot_be_tuned(self) -> None:
         super().refuse_what_cannot_be_tuned()
-        if self.config.get("rlhf_type") in ("ppo", "grpo", "gkd"):
+        if self.config.get("rlhf_type") in GENERATING:
             raise TrainfeedError(
                 f"{self.config['rlhf_type']} generates as it trains, so no two trials could be compared. "
                 "tune takes supervised and preference training."
@@ -112,19 +119,19 @@ class SwiftDialect(Dialect):
             knobs["padding-free"] = Knob("off", {"on": [Change("padding_free", True, "a batch needs no padding")]})
         return knobs
 
-    def _variable(self, name: str, value: object) -> Change:
+    def _set_variable(self, name: str, value: object) -> Change:
         """`model_kwargs` wins over the environment and the ENV block, and version 3 has it too."""
         given = {str(key).upper(): key for key in as_mapping(self.config.get("model_kwargs"))}
         return Change(f"model_kwargs.{given.get(name, name.lower())}", value)
 
     def fast_sampling(self) -> list[Change]:
-        return [self._variable("TRAINFEED_VIDEO_SAMPLING", "fast")]
+        return [self._set_variable("TRAINFEED_VIDEO_SAMPLING", "fast")]
 
     def fewer_frames(self, facts: Facts) -> list[Change]:
         now = {name: float(facts.options.get(name, usual)) for name, usual in _FRAME_DEFAULTS.items()}
         return [
-            self._variable("FPS", now["FPS"] / 2),
-            self._variable("FPS_MAX_FRAMES", max(int(now["FPS_MAX_FRAMES"]) // 4 * 2, 2)),  # frames come in pairs
+            self._set_variable("FPS", now["FPS"] / 2),
+            self._set_variable("FPS_MAX_FRAMES", max(int(now["FPS_MAX_FRAMES"]) // 4 * 2, 2)),  # frames come in pairs
         ]
 
     def packing(self, facts: Facts) -> list[Change]:

@@ -24,9 +24,9 @@ trainfeed: true
 """
 
 
-def tune(config, out, launcher, minutes=60, **options):
+def tune(config, out, launch, minutes=60, **options):
     request = command.Request(config, out, minutes, **options)
-    return command.tune(request, cli.dialect_of(config), time.monotonic(), launcher)
+    return command.tune(request, cli.dialect_of(config), time.monotonic(), launch)
 
 
 def values_in(path):

@@ -1,11 +1,14 @@
 """The whole command, on a machine made of formulas."""
 
 import shlex
+from pathlib import Path
 
 import pytest
 from support.tuning import START, Machine, tune, values_in
 
+from swift_ext.tuning import SwiftDialect
 from trainfeed import cli
+from trainfeed.commands.tune.launcher import Launcher
 from trainfeed.errors import TrainfeedError
 
 
@@ -86,6 +89,40 @@ def test_a_finished_search_or_one_of_another_config_starts_over(config, tmp_path
     for _ in range(2):
         tune(config, tmp_path / "out", machine := Machine(overhead_s=0, recomputation=1))
         assert machine.settings(machine.configs[0]) == (1, True, False)
+
+
+def test_a_search_that_cannot_start_leaves_the_last_ones_configs(config, tmp_path):
+    tune(config, out := tmp_path / "out", Machine())
+    fast = (out / "fast.yaml").read_text()
+    with pytest.raises(TrainfeedError, match="Your own config does not run"):
+        tune(config, out, Machine(spoil=lambda trial, _: setattr(trial, "outcome", "crashed")))
+    assert (out / "fast.yaml").read_text() == fast
+
+
+def test_a_tuned_config_can_be_tuned_again(config, tmp_path):
+    tune(config, tmp_path / "one", Machine())
+    tune(tmp_path / "one" / "fast.yaml", tmp_path / "two", Machine())
+    text = (tmp_path / "two" / "fast.yaml").read_text()
+    assert (text.count("# Run: "), text.count("# Mine.")) == (1, 1)
+
+
+def test_the_users_launcher_runs_the_trials_and_is_the_one_to_train_with(config, tmp_path):
+    def launch(trial, command, *rest):
+        commands.append(command)
+        Machine()(trial, command, *rest)
+
+    commands = []
+    ending = tune(config, tmp_path / "out", launch, launcher="sh 'my job.sh' --file={config} -v")
+    assert commands[0] == ["sh", "my job.sh", f"--file={tmp_path}/out/trials/1/config.yaml", "-v"]
+    assert f"  Run: sh 'my job.sh' --file={tmp_path}/out/fast.yaml -v" in ending.lines
+
+
+def test_several_nodes_need_a_launcher_also_where_the_config_asks_for_them():
+    dialect = SwiftDialect({"ENV": {"NNODES": 2}})
+    with pytest.raises(TrainfeedError, match="NNODES is not 1"):
+        Launcher.of(None, dialect)
+    typed = Launcher.of("swift pt", dialect).typed(Path("a b.yaml"))
+    assert typed == """swift pt 'a b.yaml' --custom_register_path "$(trainfeed swift-plugin)\""""
 
 
 def test_a_trial_that_filled_the_frame_cache_is_run_again(config, tmp_path):

@@ -6,9 +6,8 @@ import json
 import os
 import re
 import resource
-import shlex
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,8 +17,9 @@ from trainfeed.commands.job import require_known_extension
 from trainfeed.commands.tune import journal, launch
 from trainfeed.commands.tune.config_text import ConfigText
 from trainfeed.commands.tune.dialect import Dialect
+from trainfeed.commands.tune.launcher import Launcher
 from trainfeed.commands.tune.records import Choice, Trial
-from trainfeed.commands.tune.results import Results
+from trainfeed.commands.tune.results import HEADER_START, Results
 from trainfeed.commands.tune.runner import Launch, OutOfTimeError, Runner
 from trainfeed.commands.tune.search import Search
 from trainfeed.commands.tune.space import Space
@@ -29,7 +29,6 @@ from trainfeed.monitor import facts
 from trainfeed.runtime import console, machine
 
 NOTHING_RUNS, INTERRUPTED = 1, 130
-_PLACE = "{config}"
 _SHAPING_VARIABLES = re.compile(r"TRAINFEED_\w+|\w+_VISIBLE_DEVICES|NPROC_PER_NODE|NNODES|OMP_NUM_THREADS")
 _AGAIN = "Run the same command again to go on from there."
 
@@ -66,21 +65,22 @@ class Ending(NamedTuple):
 
 def tune(request: Request, kind: type[Dialect], started: float, launch: Launch = launch.run) -> Ending:
     """`started` is when the command was given, on the monotonic clock."""
-    original = ConfigText.read(request.config)
+    original = ConfigText.read(request.config).without_header(HEADER_START)
     require_known_extension(request.config, kind.name)
     given = [dataclasses.replace(change, why="from the command line") for change in kind.overrides(request.overrides)]
     given += kind(original.changed(given).values).switch_on()
     config = original.changed(given)
     dialect = kind(config.values)
     dialect.refuse_what_cannot_be_tuned()
-    command, seconds = _command(request.launcher, dialect), 60 * request.minutes
+    launcher, seconds = Launcher.of(request.launcher, dialect), 60 * request.minutes
     cap = round(request.memory_gib * 2**30) if request.memory_gib else None
 
     with journal.claimed(request.out, request.config, dialect.config.get("output_dir")), _ending_on_signals():
         book = journal.Journal(request.out.absolute(), _key(request, config))
+        console.say(f"Tuning this run: {launcher.typed(request.config)}")
         if book.trials:
             console.say(f"Going on after {console.count(len(book.trials), 'trial')}.")
-        runner = Runner(dialect, config, book, command, seconds, started + seconds, cap, launch)
+        runner = Runner(dialect, config, book, launcher, seconds, started + seconds, cap, launch)
         try:
             start = _first_trial(runner)
         except KeyboardInterrupt:
@@ -89,11 +89,11 @@ def tune(request: Request, kind: type[Dialect], started: float, launch: Launch =
         standings = Standings(Space(dialect, start.facts), request.margin, request.any_batch, [start])
 
         def measure(choice: Choice) -> Trial:
-            console.say(results.progress(standings.trials[-1]))
-            results.write(f"The search was still going on when this was written. If it has ended: {_AGAIN.lower()}")
+            _tell_progress(results, book)
+            results.write("The search was still going on. If it has been ended, run the same command again to go on.")
             return runner.measure(choice, standings.space.changes(choice))
 
-        results = Results(Search(standings, measure), dialect, request.config, config, given, request.out)
+        results = Results(Search(standings, measure), dialect, launcher, request.config, config, given, request.out)
         return _search(results, book)
 
 
@@ -115,11 +115,17 @@ def _first_trial(runner: Runner) -> Trial:
     raise TrainfeedError(f"Your own config does not run ({start.outcome}). {start.detail}\nSee {str(log)!r}.{offline}")
 
 
+def _tell_progress(results: Results, book: journal.Journal) -> None:
+    trial = results.search.standings.trials[-1]
+    if trial.number > book.earlier_trials:
+        console.say(results.progress(trial))
+
+
 def _search(results: Results, book: journal.Journal) -> Ending:
     search, ending, status = results.search, None, 0
     try:
         search.run()
-        console.say(results.progress(search.standings.trials[-1]))
+        _tell_progress(results, book)
         book.save(is_finished=True)
     except OutOfTimeError:
         ending = f"The time ran out with more to try. {_AGAIN}"
@@ -130,24 +136,6 @@ def _search(results: Results, book: journal.Journal) -> Ending:
     if search.best is None and not search.standings.any_batch and (why := space.why_batch_matters(1)):
         lines.insert(1, f"A smaller batch would change the result, because {why}. --any-batch accepts that.")
     return Ending(lines, status or (NOTHING_RUNS if search.best is None else 0))
-
-
-def _command(launcher: str | None, dialect: Dialect) -> Callable[[Path], list[str]]:
-    if "LOCAL_RANK" in os.environ:
-        raise TrainfeedError("Run tune once, by itself: it starts the ranks. Name your launcher with --launcher.")
-    if launcher is None:
-        if os.environ.get("NNODES", "1") != "1":
-            raise TrainfeedError("NNODES is not 1. Unset it to tune on this node, or start all nodes with --launcher.")
-        return dialect.command
-    try:
-        words = shlex.split(launcher)
-    except ValueError as error:
-        raise TrainfeedError(f"--launcher {launcher!r} is not a command: {error}.") from None
-    if not words:
-        raise TrainfeedError("--launcher is empty.")
-    if _PLACE not in launcher:
-        words.append(_PLACE)
-    return lambda config: [word.replace(_PLACE, str(config)) for word in words]
 
 
 def _key(request: Request, config: ConfigText) -> str:

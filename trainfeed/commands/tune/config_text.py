@@ -7,6 +7,7 @@ import contextlib
 import functools
 import json
 import pprint
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,6 +80,10 @@ class ConfigText:
 
     def under(self, header: Iterable[str]) -> str:
         return comment(header).replace("\n", _line_end(self.text)) + self.text
+
+    def without_header(self, start: str) -> "ConfigText":
+        """Less a header that begins with `start`, and ends with an empty line of comment."""
+        return ConfigText(re.sub(rf"\A# {re.escape(start)}.*\n(?:#.*\n)*?#\r?\n", "", self.text))
 
     def _with(self, change: Change) -> "ConfigText":
         before = self.values

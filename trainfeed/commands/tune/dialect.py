@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,12 +51,12 @@ class Dialect(ABC):
         """What the rest of a command line says, in the framework's own syntax."""
 
     @abstractmethod
-    def command(self, config: Path) -> list[str]:
-        """The stock command line, in this Python."""
+    def command(self) -> list[str]:
+        """The stock command line up to the config's path, in this Python."""
 
     @abstractmethod
-    def typed_command(self, config: str) -> str:
-        """As the user would type it, given the config's path in quotes."""
+    def typed_command(self) -> list[str]:
+        """The same, as the user would type it."""
 
     @abstractmethod
     def knobs(self, facts: Facts) -> dict[str, Knob]:
@@ -70,6 +71,10 @@ class Dialect(ABC):
     @abstractmethod
     def packing(self, facts: Facts) -> list[Change]:
         """Empty where it cannot be switched on."""
+
+    def variable(self, name: str) -> str | None:
+        """As the framework's launcher will see it."""
+        return os.environ.get(name)
 
     def is_set(self, name: str) -> bool:
         with contextlib.suppress(ValueError):
@@ -90,6 +95,10 @@ class Dialect(ABC):
     def switch_on(self) -> list[Change]:
         """What the written configs need in order to run as the trials did."""
         return []
+
+    def flags_to_switch_on(self) -> str:
+        """What their command needs for that, as a shell reads it."""
+        return ""
 
     def for_a_trial(self, output: Path, is_first: bool) -> list[Change]:
         """Keeps a trial away from all that is the user's. After the first, trials reuse the tokenized data."""
@@ -122,7 +131,7 @@ class Dialect(ABC):
             return "the rows of an epoch's last, short batch weigh more than the others"
         return None
 
-    def loader(self, workers: int, prefetch: int) -> list[Change]:
+    def loader(self, workers: int, prefetch: int, facts: Facts) -> list[Change]:
         if not workers:
             why = "batches are quicker to build than to hand over"
             return [
@@ -130,8 +139,9 @@ class Dialect(ABC):
                 Change("dataloader_prefetch_factor", None, "it needs workers"),
                 Change("dataloader_persistent_workers", None, "it needs workers"),
             ]
+        why = "the training loop keeps a core" if workers < facts.workers else "less waiting for data"
         return [
-            Change("dataloader_num_workers", workers, "less waiting for data"),
+            Change("dataloader_num_workers", workers, why),
             Change("dataloader_prefetch_factor", prefetch, "the queue holds a whole step"),
         ]
 

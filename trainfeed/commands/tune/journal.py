@@ -26,8 +26,7 @@ class Journal:
             self.trials = [Trial.from_record(record) for record in stored["trials"]]
         else:
             shutil.rmtree(folder / _TRIALS, ignore_errors=True)
-            for name in (FAST, SAFE, PAGE):
-                (folder / name).unlink(missing_ok=True)
+        self.earlier_trials = len(self.trials)
         self._to_replay = list(self.trials)
         self.save()
 

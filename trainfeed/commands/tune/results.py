@@ -1,21 +1,24 @@
 """What a search has come to: the two configs, the page, and the lines for the console."""
 
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 from humanize import naturalsize
 
+from trainfeed.commands.job import Config
 from trainfeed.commands.tune import compare
 from trainfeed.commands.tune.config_text import MARK, Change, ConfigText, spell, with_changes
 from trainfeed.commands.tune.dialect import Dialect
 from trainfeed.commands.tune.journal import FAST, PAGE, SAFE
+from trainfeed.commands.tune.launcher import Launcher
 from trainfeed.commands.tune.records import Trial
 from trainfeed.commands.tune.search import Search
 from trainfeed.commands.tune.space import BATCH, describe
 from trainfeed.commands.tune.standings import margin
 from trainfeed.report import templates
 from trainfeed.runtime import console, json_files
+
+HEADER_START = "Written by `trainfeed tune`"
 
 
 @dataclass
@@ -56,10 +59,17 @@ def _memory(trial: Trial) -> str:
     return f"{_size(trial.memory.used)} of {_size(trial.memory.limit)} of {trial.memory.name}"
 
 
+def _lines_that_differ(before: Config, changes: list[Change]) -> list[str]:
+    values = with_changes(before, changes)
+    lines = [f"{key}: {spell(value)}" for key, value in values.items() if before.get(key) != value]
+    return lines + [f"remove {key}" for key in before if key not in values]
+
+
 @dataclass
 class Results:
     search: Search
     dialect: Dialect
+    launcher: Launcher
     source: Path
     config: ConfigText  # with `given` in it
     given: list[Change]  # the overrides, and what switches trainfeed on
@@ -119,8 +129,7 @@ class Results:
         space = self.search.standings.space
         if why := space.why_batch_matters(space.batch_of(trial.choice)):
             summary.append(f"With --any-batch, its result differs from your config's, because {why}.")
-        command = self.dialect.typed_command(shlex.quote(str(self.folder / name)))
-        return Written(name, summary, command, space.changes(trial.choice))
+        return Written(name, summary, self.launcher.typed(self.folder / name), space.changes(trial.choice))
 
     def configs(self) -> list[Written]:
         best = self.search.best
@@ -149,10 +158,8 @@ class Results:
             result = f"{compare.gain(trial, best):.2f} times as many rows a second as {FAST}."
         else:
             result = f"No faster than {FAST}."
-        before = with_changes(self.config.values, self.search.standings.space.changes(best.choice))
-        values = with_changes(before, changes)
-        lines = [f"{key}: {spell(value)}" for key, value in values.items() if before.get(key) != value]
-        return Offered(name, result, consequence, lines + [f"remove {key}" for key in before if key not in values])
+        fast = with_changes(self.config.values, self.search.standings.space.changes(best.choice))
+        return Offered(name, result, consequence, _lines_that_differ(fast, changes))
 
     def notes(self) -> list[str]:
         facts = self.search.standings.space.facts
@@ -178,9 +185,12 @@ class Results:
 
     def write(self, ending: str | None) -> None:
         """`ending` says why the search is not finished."""
+        if self.search.best is None:  # those of an earlier search would seem to be this one's
+            for name in (FAST, SAFE):
+                (self.folder / name).unlink(missing_ok=True)
         for written in self.configs():
             header = [
-                f'Written by `trainfeed tune` from {str(self.source)!r}. The lines marked "{MARK}" differ from it.',
+                f'{HEADER_START} from {str(self.source)!r}. Each changed line is marked "{MARK}".',
                 *written.summary,
                 f"Run: {written.command}",
                 *(self._offer_lines() if written.name == FAST else []),
@@ -202,7 +212,14 @@ class Results:
 
     def describe(self, ending: str | None) -> list[str]:
         lines = [self.headline(is_finished=ending is None)]
-        for written in self.configs():
-            lines += [f"{written.name}:", *(f"  {line}" for line in written.summary), f"  Run: {written.command}"]
+        configs = self.configs()
+        for written in configs:
+            is_twin = written.name == SAFE and (written.summary, written.changes) == (
+                configs[0].summary,
+                configs[0].changes,
+            )
+            changed = [f"  {line}" for line in _lines_that_differ(self.config.values, written.changes)]
+            summary = [f"The same as {FAST}."] if is_twin else [*written.summary, *changed]
+            lines += [f"{written.name}:", *(f"  {line}" for line in summary), f"  Run: {written.command}"]
         lines += [*self._offer_lines(), *self.notes(), *filter(None, [ending])]
         return [*lines, f"Report: {str(self.folder / PAGE)!r}"]

@@ -11,6 +11,7 @@ from trainfeed.commands.tune import launch
 from trainfeed.commands.tune.config_text import Change, ConfigText
 from trainfeed.commands.tune.dialect import Dialect
 from trainfeed.commands.tune.journal import Journal
+from trainfeed.commands.tune.launcher import Launcher
 from trainfeed.commands.tune.records import Choice, Orders, Trial
 from trainfeed.commands.tune.space import OFFER, describe
 from trainfeed.errors import TrainfeedError
@@ -33,7 +34,7 @@ class Runner:
     dialect: Dialect
     config: ConfigText
     journal: Journal
-    command: Callable[[Path], list[str]]
+    launcher: Launcher
     seconds: float
     deadline: float  # on the monotonic clock
     cap_bytes: int | None
@@ -63,7 +64,7 @@ class Runner:
         with tempfile.TemporaryDirectory(prefix="trainfeed-") as plain_folder:
             if len(str(file).split()) > 1:  # LLaMA-Factory splits its torchrun command at each space
                 file = Path(shutil.copy(file, plain_folder))
-            self.launch(trial, self.command(file), folder, self._orders(choice), left_s, patience_s)
+            self.launch(trial, self.launcher.command(file), folder, self._orders(choice), left_s, patience_s)
         shutil.rmtree(folder / "output", ignore_errors=True)
         if trial.outcome == "out of time":
             raise OutOfTimeError(f"Trial {trial.number} was ended. {trial.detail}")

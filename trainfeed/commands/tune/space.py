@@ -57,7 +57,7 @@ class Space:
         if WORKERS in choice:
             workers, batches = int(choice[WORKERS]), facts.batch * facts.accumulation // self.batch_of(choice)
             prefetch = max(ceil_div(batches, max(workers, 1)), 2) * int(choice.get(QUEUE, 1))
-            changes += self._dialect.loader(workers, prefetch)
+            changes += self._dialect.loader(workers, prefetch, facts)
         if OFFER in choice:
             changes += self.offers[str(choice[OFFER])].changes
         return changes

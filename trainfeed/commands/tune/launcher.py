@@ -1,0 +1,49 @@
+"""The command that trains a config: the framework's own, or the one that the user named."""
+
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainfeed.commands.tune.dialect import Dialect
+from trainfeed.errors import TrainfeedError
+
+_PLACE = "{config}"
+
+
+@dataclass(frozen=True)
+class Launcher:
+    words: list[str]
+    typed_words: list[str]  # as the user would write them
+    flags: str  # that switch trainfeed on, as a shell reads them. A trial has that in its config
+
+    @classmethod
+    def of(cls, named: str | None, dialect: Dialect) -> "Launcher":
+        if "LOCAL_RANK" in os.environ:
+            raise TrainfeedError("Run tune once, by itself: it starts the ranks. Name your launcher with --launcher.")
+        if named is not None:
+            words = _words_of(named)
+            return cls(words, words, dialect.flags_to_switch_on())
+        if dialect.variable("NNODES") not in (None, "1"):
+            raise TrainfeedError("NNODES is not 1. Unset it to tune on this node, or start all nodes with --launcher.")
+        return cls([*dialect.command(), _PLACE], [*dialect.typed_command(), _PLACE], dialect.flags_to_switch_on())
+
+    def command(self, config: Path) -> list[str]:
+        return _filled(self.words, config)
+
+    def typed(self, config: Path) -> str:
+        return f"{shlex.join(_filled(self.typed_words, config))} {self.flags}".rstrip()
+
+
+def _words_of(named: str) -> list[str]:
+    try:
+        words = shlex.split(named)
+    except ValueError as error:
+        raise TrainfeedError(f"--launcher {named!r} is not a command: {error}.") from None
+    if not words:
+        raise TrainfeedError("--launcher is empty.")
+    return words if _PLACE in named else [*words, _PLACE]
+
+
+def _filled(words: list[str], config: Path) -> list[str]:
+    return [word.replace(_PLACE, str(config)) for word in words]
