@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from support.tuning import Forks, stock_command, tune, values_in
 
 from trainfeed.commands.tune import ORDERS_VARIABLE
 from trainfeed.demo.videos import repeat_video
+from trainfeed.runtime import machine
 
 
 def write_config(lab, rows, lf=(), swift=(), **common):
@@ -44,6 +46,7 @@ def rows_by_step(run):
     return [sorted(row for batches in step.values() for batch in batches for row in batch) for step in steps]
 
 
+@pytest.mark.every_stack
 def test_trials_take_the_heaviest_rows_match_despite_dropout_and_save_nothing(lab):
     rows = text_rows(24)
     rows[22]["messages"][0]["content"] = "q" * 90
@@ -90,15 +93,43 @@ def test_on_two_ranks_the_fast_config_trains_the_same_rows_to_the_same_losses(la
 
 
 @pytest.mark.slow
-@pytest.mark.llamafactory
-def test_a_video_model_whose_answers_differ_in_length_keeps_its_batch(lab, clip):
-    config = write_config(lab, video_rows(*[clip] * 12), gradient_accumulation_steps=2, video_maxlen=4)
+def test_what_changes_the_data_or_the_loss_is_measured_and_only_offered(lab, clip):
+    config = write_config(lab, video_rows(*[clip] * 12), gradient_accumulation_steps=2, lf={"video_maxlen": 8})
     ending = tune(config, out := lab.folder / "out", Forks(lab))
-    assert values_in(out / "fast.yaml")["per_device_train_batch_size"] == 1
-    offered = [trial for trial in trials_in(out) if {"batch", "offer"} & set(trial["choice"])]
-    assert [trial["choice"].get("offer") for trial in offered] == [None, "fast sampling", "half the frames", "packing"]
-    assert {trial["outcome"] for trial in offered} == {"ran"}
+
+    start, *trials = trials_in(out)
+    offers = {trial["choice"]["offer"]: trial for trial in trials if "offer" in trial["choice"]}
+    assert list(offers) == ["fast sampling", "half the frames", *["packing"] * (not lab.is_swift)]
+    assert {trial["outcome"] for trial in trials} == {"ran"}
+    assert (start["facts"]["can_sample_fast"], offers["fast sampling"]["facts"]["can_sample_fast"]) == (True, False)
+    assert offers["half the frames"]["steps"][0]["tokens"] < 0.8 * start["steps"][0]["tokens"]
     assert "Not applied, since each changes the data or the result:" in ending.lines
+    fast = values_in(out / "fast.yaml")
+    changed = {name for name, value in fast.items() if value != values_in(config).get(name)}
+    assert not changed & {"trainfeed", "model_kwargs", "video_maxlen", "packing"}
+    if not lab.is_swift:  # its loss is a mean of batch means, and the answers differ in length
+        assert fast["per_device_train_batch_size"] == 1
+        assert any("batch" in trial["choice"] for trial in trials)
+
+
+def test_a_row_that_is_skipped_for_want_of_memory_is_not_survived(lab, clip):
+    def starve_the_reader(note):
+        import os
+
+        from trainfeed.video.convert import Converter
+
+        def convert(*_):
+            raise MemoryError
+
+        Converter.__call__, os.environ["TRAINFEED_VIDEO_TIMEOUT"] = convert, "0.5"
+
+    lab.probe(starve_the_reader)
+    config = write_config(lab, video_rows(clip) + text_rows(3), dataloader_num_workers=0)
+    tune(config, out := lab.folder / "out", until(lambda trial: trial.number > 1, Forks(lab)))
+    (start,) = trials_in(out)
+    assert start["outcome"] == "out of memory"
+    assert "had to skip a row" in start["detail"]
+    assert not (out / "fast.yaml").exists()
 
 
 @pytest.mark.slow
@@ -112,13 +143,14 @@ def test_under_a_cap_that_the_largest_batches_break_both_configs_finish_an_epoch
             resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
 
     def train(path, ok):
+        shutil.rmtree(values_in(path)["output_dir"], ignore_errors=True)
         return lab.run(stock_command(lab, path), env={"CAP": str(cap)}, ok=ok, name="epoch")
 
     short = encode(lab.folder / "short.mp4", indices=range(25))
-    rows = video_rows(*[short] * 64)
+    rows = video_rows(*[short] * 128)
     for row in rows:  # answers of one length, so that the batch size leaves LLaMA-Factory's mean alone
-        row["messages"][1]["content"] = row["messages"][1]["content"].rjust(4, ".")
-    rows[61]["videos"] = [str(repeat_video(short, lab.folder / "long.mp4", 40))]
+        row["messages"][1]["content"] = row["messages"][1]["content"].rjust(5, ".")
+    rows[125]["videos"] = [str(repeat_video(short, lab.folder / "long.mp4", 60))]
     in_order = {
         "lf": {"disable_shuffling": True},
         "swift": {"train_dataloader_shuffle": False, "dataset_shuffle": False},
@@ -127,18 +159,20 @@ def test_under_a_cap_that_the_largest_batches_break_both_configs_finish_an_epoch
     config = write_config(lab, rows, gradient_accumulation_steps=16, **in_order)
 
     lab.probe(cap_memory)
-    tune(config, lab.folder / "free", until(lambda trial: trial.number > 1, Forks(lab)), memory_gib=1000)
-    cap = round(1.45 * trials_in(lab.folder / "free")[0]["memory"]["used"])
+    roomy_gib = machine.free_memory() / 2**30
+    tune(config, lab.folder / "free", until(lambda trial: trial.number > 1, Forks(lab)), memory_gib=roomy_gib)
+    needed = trials_in(lab.folder / "free")[0]["memory"]
+    assert needed["name"] == "process memory"
+    cap = round(1.22 * needed["used"])
     out = lab.folder / "out"
-    assert tune(config, out, Forks(lab), memory_gib=cap / 2**30).status == 0
-    print(cap, (out / "fast.yaml").read_text(), (out / "safe.yaml").read_text())
+    tune(config, out, until(lambda trial: "offer" in trial.choice, Forks(lab)), memory_gib=cap / 2**30, margin=0.15)
 
     largest = {**values_in(config), "per_device_train_batch_size": 16, "gradient_accumulation_steps": 1}
     broken = train(lab.write(largest), ok=False)
     assert "allocate memory" in broken.log
-    assert len(broken.losses) == 3  # it is the long video, in the last step, that breaks it
+    assert len(broken.losses) == 7  # it is the long video, in the last step, that breaks it
     for name in ("fast.yaml", "safe.yaml"):
-        assert train(out / name, ok=True).trained() == dict.fromkeys(range(64), 1)
+        assert train(out / name, ok=True).trained() == dict.fromkeys(range(128), 1)
 
 
 @pytest.mark.slow
@@ -167,7 +201,6 @@ def test_megatrons_own_loop_takes_the_heavy_steps_and_the_same_rows_at_another_b
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-@pytest.mark.every_stack
 def test_the_command_starts_real_ranks_and_goes_on_after_it_is_killed_with_none_left(lab):
     config = write_config(lab, text_rows(32), gradient_accumulation_steps=2, ddp_backend="gloo")
     out = lab.folder / "my trials"

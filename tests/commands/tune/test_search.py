@@ -78,6 +78,18 @@ def test_a_gain_within_noise_is_not_taken():
     assert fast == safe == CONFIG
 
 
+def test_a_trial_that_another_job_slowed_down_does_not_end_the_search():
+    def busy(trial, config):
+        for step in trial.steps if len(machine.configs) == unlucky else ():
+            step.seconds *= 2
+
+    for unlucky, seed in itertools.product(range(1, 9), range(5)):
+        machine = Machine(overhead_s=0.008, jitter=0.06, spoil=busy, seed=seed)
+        chosen_s = machine.step_s(*machine.settings(search(machine)[1]))
+        assert chosen_s <= 1.05 * machine.step_s(32, False), (unlucky, seed)
+        assert len(machine.configs) <= 16
+
+
 def test_a_small_gain_must_show_a_second_time():
     def lucky_once(trial, config):
         if config.get("disable_gradient_checkpointing") and config not in machine.configs[:-1]:
@@ -139,6 +151,42 @@ def test_a_run_that_waits_for_data_gets_its_workers_first():
     assert list(found.standings.trials[1].choice) == ["workers"]
     assert compare.waiting(found.best) < 0.05
     assert fast["dataloader_num_workers"] * fast["dataloader_prefetch_factor"] >= fast["gradient_accumulation_steps"]
+
+
+def test_workers_that_crowd_the_loop_are_cut_to_the_cores():
+    def crowd(trial, config):
+        for step in trial.steps if config["dataloader_num_workers"] > 8 else ():
+            step.seconds *= 1.5
+
+    assert search(Machine(spoil=crowd), dataloader_num_workers=32)[1]["dataloader_num_workers"] == 8
+
+
+def test_files_that_only_the_first_trial_found_cold_give_no_gain():
+    def cold(trial, _):
+        for step in trial.steps if len(machine.configs) == 1 else ():
+            step.seconds, step.wait_s = step.seconds + 1, 1
+
+    machine = Machine(overhead_s=0, recomputation=1, spoil=cold)
+    assert search(machine)[1] == CONFIG
+
+
+def test_a_starting_config_that_fails_the_second_time_keeps_its_first_measurement():
+    def fail_again(trial, config):
+        if config == CONFIG and len(machine.configs) > 1:
+            trial.outcome = "crashed"
+
+    machine = Machine(overhead_s=0, recomputation=1.15, spoil=fail_again)
+    found, fast, _ = search(machine)
+    assert machine.configs.count(CONFIG) == 2
+    assert (found.standings.start.outcome, machine.settings(fast)) == ("ran", (1, False, False))
+
+
+def test_where_the_smallest_batch_is_too_big_another_kernel_is_tried():
+    def eager_is_too_big(trial, config):
+        if config["flash_attn"] == "disabled":
+            trial.outcome = "out of memory"
+
+    assert Machine.settings(search(Machine(spoil=eager_is_too_big), flash_attn="disabled")[1]) == (32, False, False)
 
 
 def test_a_queue_that_was_full_does_not_hide_a_slow_loader():

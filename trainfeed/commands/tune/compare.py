@@ -36,11 +36,17 @@ def gain(trial: Trial, over: Trial) -> float:
     return rows_per_s(trial) / rows_per_s(over)
 
 
+def scatter(trial: Trial, other: Trial) -> float:
+    """The standard deviation of the gain from step to step, as a share. Those steps had the same rows."""
+    return statistics.stdev(
+        math.log(one.seconds / two.seconds) for one, two in zip(trial.timed, other.timed, strict=False)
+    )
+
+
 def noise(trial: Trial, other: Trial) -> float:
-    """Two standard errors of the gain, from steps that had the same rows."""
-    ratios = [math.log(one.seconds / two.seconds) for one, two in zip(trial.timed, other.timed, strict=False)]
-    spread = 2 * statistics.stdev(ratios) / math.sqrt(len(ratios)) if len(ratios) > 1 else MOST_NOISE
-    return min(max(spread, LEAST_NOISE), MOST_NOISE)
+    """Two standard errors of the gain."""
+    errors = 2 * scatter(trial, other) / math.sqrt(min(len(trial.timed), len(other.timed)))
+    return min(max(errors, LEAST_NOISE), MOST_NOISE)
 
 
 def is_faster(trial: Trial, than: Trial) -> bool:

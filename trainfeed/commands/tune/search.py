@@ -1,5 +1,6 @@
 """Chooses each next trial from those before it. It starts no process and reads no clock, so a resume can replay it."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Callable
@@ -8,11 +9,13 @@ from trainfeed.commands.tune import compare
 from trainfeed.commands.tune.records import Choice, Trial
 from trainfeed.commands.tune.space import BATCH, OFFER, QUEUE, RECOMPUTATION, WORKERS
 from trainfeed.commands.tune.standings import Standings, margin
+from trainfeed.report.model_rules import UNFUSED
 
 _DATA_BOUND = 0.10  # of the time, spent waiting
-_UNFUSED = ("eager", "unfused", "local")
 _MOST_FROM_RECOMPUTATION = 1.6  # times as fast, without it
 _BEYOND_DOUBT = 1.25  # a smaller gain is measured a second time
+_UNSTEADY = 0.05  # of scatter. Where steps vary that much, so do whole trials
+_MOST_FROM_LUCK = 2.5  # times as slow, in a trial that had to share the machine
 
 
 class Search:
@@ -28,17 +31,23 @@ class Search:
         self._recomputations = list(self._space.knobs[RECOMPUTATION].values)
 
     def run(self) -> None:
-        if self.best is None:
-            self.best = self._try(
-                self._space.moved({}, {BATCH: self._batches[0], RECOMPUTATION: self._recomputations[0]})
-            )
+        self.best = self.best or self._first_that_fits()
         if self.best is None:
             return
         self._space.find_offers(statistics.fmean(step.tokens for step in self.best.timed))
+        self._each_knob()
+        self._make_room()
+        if self._is_unsteady():
+            self._final()
+        self._confirm()
+        self._make_room()
+        self._measure_offers()
+
+    def _each_knob(self) -> None:
         # What the first trial found comes first: nothing else shows while the model waits for data.
         if compare.waiting(self._best) >= _DATA_BOUND:
             self._loader()
-        is_unfused = self._space.facts.attention in _UNFUSED
+        is_unfused = self._space.facts.attention in UNFUSED
         if is_unfused:
             self._kernels()
         self._batch_and_recomputation()
@@ -48,14 +57,17 @@ class Search:
         self._loader()
         if self._best is not settled and was_short_of_memory:  # a fused kernel may have made room
             self._batch_and_recomputation()
-        self._confirm()
-        self._make_room()
-        self._measure_offers()
 
     @property
     def _best(self) -> Trial:
         assert self.best
         return self.best
+
+    def _first_that_fits(self) -> Trial | None:
+        """The smallest batch with the most recomputation, and then that with each other kernel."""
+        least: Choice = {BATCH: self._batches[0], RECOMPUTATION: self._recomputations[0]}
+        choices = (self._space.moved(least, moves) for moves in ({}, *self._kernel_moves()))
+        return next(filter(None, map(self._try, choices)), None)
 
     def _run(self, choice: Choice) -> Trial:
         self.standings.trials.append(trial := self._measure(choice))
@@ -132,13 +144,20 @@ class Search:
             if not self._lacks_memory(choice):
                 return
 
+    def _kernel_moves(self) -> list[Choice]:
+        knobs = self._space.knobs
+        return [{name: value} for name in knobs if name != RECOMPUTATION for value in knobs[name].values]
+
     def _kernels(self) -> None:
-        for name, knob in self._space.knobs.items():
-            for value in knob.values if name != RECOMPUTATION else ():
-                self._move({name: value})
+        for moves in self._kernel_moves():
+            self._move(moves)
 
     def _loader(self) -> None:
         left_behind: set[int] = set()  # numbers of workers
+        facts = self._best.facts
+        assert facts
+        if facts.workers > facts.most_workers and self._move({WORKERS: facts.most_workers}):  # they crowd the loop
+            left_behind.add(facts.workers)
         while compare.waiting(best := self._best) > compare.LEAST_NOISE:
             facts = best.facts
             assert facts
@@ -155,15 +174,36 @@ class Search:
                 return
             left_behind.add(facts.workers)
 
+    def _is_unsteady(self) -> bool:
+        scatters = [compare.scatter(*pair) for pair in itertools.pairwise(self.standings.usable())]
+        return bool(scatters) and statistics.median(scatters) > _UNSTEADY
+
+    def _final(self) -> None:
+        """The best runs again, with its nearest rival in each knob. Other jobs only ever slow a trial down, so each
+        then counts by its faster one.
+        """
+        before, rivals = self._best.choice, {}
+        for trial in reversed(self.standings.usable()):
+            knobs = [name for name in {**before, **trial.choice} if before.get(name) != trial.choice.get(name)]
+            if len(knobs) == 1 and compare.gain(self._best, trial) < _MOST_FROM_LUCK:
+                rivals[knobs[0]] = trial.choice
+        for choice in (*rivals.values(), before):
+            self._run(choice)
+        usable = self.standings.usable() or [self._best]
+        self.best = next((trial for trial in usable if trial.choice == before), usable[0])
+        self._take_if_faster(usable[0])
+        self._each_knob()  # a slow moment may have stopped a climb. What has run does not run again
+
     def _confirm(self) -> None:
-        """The best of many noisy trials looks better than it is."""
-        start, choice = self.standings.start, self._best.choice
-        if not choice or start.outcome != "ran" or compare.gain(self._best, start) >= _BEYOND_DOUBT:
+        """The best of many noisy trials looks better than it is, and the first trial found no file in memory."""
+        standings, best = self.standings, self._best
+        if not best.choice or standings.start.outcome != "ran":
             return
-        start_again, again = self._run({}), self._run(choice)
-        if start_again.outcome == "ran":
-            start = start_again
-        self.best = again if not self.standings.fault(again) and compare.is_faster(again, start) else start
+        if compare.waiting(standings.start) >= _DATA_BOUND or compare.gain(best, standings.start) < _BEYOND_DOUBT:
+            self._run({})
+        if compare.gain(best, standings.start) < _BEYOND_DOUBT:
+            best = self._run(best.choice)
+        self.best = best if not standings.fault(best) and compare.is_faster(best, standings.start) else standings.start
 
     def _make_room(self) -> None:
         """For the safe config: smaller batches first, and then more recomputation."""

@@ -26,7 +26,19 @@ class Standings:
 
     @property
     def start(self) -> Trial:
-        return self.latest({}) or self.trials[0]
+        """Its fastest trial, so that no gain is claimed over a slow moment."""
+        measured = (trial for trial in self.trials if not trial.choice and trial.outcome == "ran")
+        return max(measured, key=compare.rows_per_s, default=self.trials[0])
+
+    def usable(self) -> list[Trial]:
+        """The fastest trial of each config that could be written, the fastest config first."""
+        failed = [trial.choice for trial in self.trials if trial.choice and self.fault(trial)]
+        ran = [trial for trial in self.trials if trial.outcome == "ran" and not self.is_offer(trial.choice)]
+        found: list[Trial] = []
+        for trial in sorted(ran, key=compare.rows_per_s, reverse=True):
+            if trial.choice not in failed and all(trial.choice != other.choice for other in found):
+                found.append(trial)
+        return found
 
     def is_offer(self, choice: Choice) -> bool:
         reweighs = self.space.why_batch_matters(self.space.batch_of(choice)) is not None
@@ -92,17 +104,12 @@ class Standings:
         """The fastest that keeps the margin, or else the one that comes nearest to it."""
         if margin(fast) >= self.safe_margin:
             return fast
-        usable = [
-            trial
-            for trial in self.trials
-            if trial is self.latest(trial.choice) and not self.is_offer(trial.choice) and not self.fault(trial)
-        ]
+        usable = self.usable()
         roomy = [trial for trial in usable if margin(trial) >= self.safe_margin]
         if not roomy:
             return max([fast, *usable], key=margin)
-        fastest = max(roomy, key=compare.rows_per_s)
-        is_start_as_good = self.start in roomy and not compare.is_faster(fastest, self.start)
-        return self.start if is_start_as_good else fastest
+        is_start_as_good = self.start in roomy and not compare.is_faster(roomy[0], self.start)
+        return self.start if is_start_as_good else roomy[0]
 
 
 def _others(choice: Choice) -> Choice:
