@@ -64,5 +64,6 @@ class Space:
 
 
 def describe(choice: Choice) -> str:
-    parts = [str(value) if name == OFFER else f"{name} {value}" for name, value in choice.items()]
-    return ", ".join(parts) or "the starting config"
+    if OFFER in choice:
+        return f"the fastest, with {choice[OFFER]}"
+    return ", ".join(f"{name} {value}" for name, value in choice.items()) or "the starting config"
