@@ -23,6 +23,7 @@ from trainfeed.video.index import Ints
 from trainfeed.video.source import SourceLike
 
 _default_fps: ContextVar[float] = ContextVar("default_fps", default=DEFAULT_FPS)
+_size: ContextVar[Size | None] = ContextVar("size", default=None)
 
 
 @contextmanager
@@ -35,6 +36,16 @@ def assuming(fps: float) -> Iterator[None]:
         _default_fps.reset(token)
 
 
+@contextmanager
+def resizing(size: Size) -> Iterator[None]:
+    """The loops see a video of this size."""
+    token = _size.set(size)
+    try:
+        yield
+    finally:
+        _size.reset(token)
+
+
 class Container:
     """Its own one stream, too."""
 
@@ -45,9 +56,9 @@ class Container:
         self.video = reader.open(source, "first", _default_fps.get())
         index = self.video.index
         self.frames, self.duration, self.average_rate = len(index), index.duration, index.fps
-        self.height, self.width = index.picture.size
+        self.size: Size = _size.get() or index.picture.size
+        self.height, self.width = self.size
         self.chosen: Ints | None = None
-        self.size: Size = index.picture.size
 
     @property
     def streams(self) -> list["Container"]:

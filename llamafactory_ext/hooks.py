@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils.data import Dataset
 
-from llamafactory_ext import av_facade, converting, fragment_hooks, media_hooks, several_videos, weighting
+from llamafactory_ext import (
+    av_facade,
+    converting,
+    fitted_reading,
+    fitting,
+    fragment_hooks,
+    media_hooks,
+    several_videos,
+    weighting,
+)
 from llamafactory_ext.dataset_hooks import DatasetHooks
 from trainfeed.feed import loader_size
 from trainfeed.feed.framework import Framework
@@ -45,6 +54,11 @@ class LlamaFactory(Framework):
     def balance_rules(self, args: LossArguments, counts_tokens: bool) -> Rules:
         return weighting.rules_of(self.options, args, counts_tokens)
 
+    def why_no_fit(self) -> str | None:
+        if self.options["stage"] == "pt":
+            return "pre-training reads no video"
+        return fitting.why_not(str(self.options["template"]))
+
 
 class LlamaFactorySession(FrameworkSession):
     datasets: DatasetHooks  # in the main process
@@ -60,6 +74,8 @@ class LlamaFactorySession(FrameworkSession):
             mixin = packages.require(plugins, "MMPluginMixin")
             patches.wrap(mixin, "_get_video_sample_indices", av_facade.choose_frames)
             fragment_hooks.install(patches, self.reader)
+        if self.settings.fit_videos:
+            fitted_reading.install(patches)
 
 
 def switch_on(
@@ -74,7 +90,7 @@ def switch_on(
     """In the main process. `given` is the config or command line, and the rest are its parsed groups."""
     own_loop = _own_loop(finetuning)
     if own_loop:
-        settings.refuse(TRAINER_SETTINGS, f"{own_loop} has a training loop of its own")
+        settings.refuse([*TRAINER_SETTINGS, "fit_videos"], f"{own_loop} has a training loop of its own")
     session = LlamaFactorySession(settings).open()
     session.archived.root = data.media_dir or ""
     session.framework = framework = LlamaFactory(
@@ -83,6 +99,8 @@ def switch_on(
         [name for name in (loader_size.WORKERS, loader_size.PREFETCH) if name not in _names_in(given)],
         {**vars(model), **vars(data), **vars(finetuning)},
     )
+    if settings.fit_videos and (because := framework.why_no_fit()):
+        settings.refuse(["fit_videos"], because)
     session.datasets = DatasetHooks(session, session.framework.provenance, keeps_books=not own_loop)
     session.datasets.install()
     if finetuning.stage != "pt":  # it reads neither turns nor media

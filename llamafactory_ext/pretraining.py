@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from llamafactory_ext.tokenizing import without_limit
+from llamafactory_ext.fitting import without_limit
 from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.rows.notes import OVER_LENGTH, Note
 from trainfeed.rows.origins import ROW

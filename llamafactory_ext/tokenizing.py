@@ -1,20 +1,20 @@
 """Runs LLaMA-Factory's tokenization a row at a time, to see which rows it drops or cuts."""
 
-import copy
 import logging
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from llamafactory_ext import fitting
 from llamafactory_ext.converting import REMARKS, Remarks
+from llamafactory_ext.fitting import ENCODE, Encoded, limited_length, without_limit
 from llamafactory_ext.media_hooks import with_frame_lists
 from trainfeed.errors import DataError
 from trainfeed.reading import on_disk, recording
 from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.rows import frame_lists
-from trainfeed.rows.notes import INVALID, OVER_LENGTH, Note
+from trainfeed.rows.notes import INVALID, OVER_LENGTH, Note, take_notes
 from trainfeed.rows.origins import ROW
 from trainfeed.rows.outbox import Outbox
 from trainfeed.rows.row_map import Columns, Outcome, Row, RowIds, RowMap, columns_of, rows_of
@@ -25,17 +25,7 @@ from trainfeed.runtime.patching import Original
 if TYPE_CHECKING:
     from llamafactory.data.processor import DatasetProcessor
 
-_ENCODE = "_encode_data_example"
 _BARREN_ROWS = 100
-Encoded = tuple[list[int], ...]  # token ids, then labels and whatever else the stage needs
-
-
-def without_limit(processor: "DatasetProcessor", **changes: object) -> "DatasetProcessor":
-    twin = copy.copy(processor)
-    twin.data_args = copy.copy(processor.data_args)
-    vars(twin.data_args).update(cutoff_len=sys.maxsize, **changes)
-    vars(twin).pop(_ENCODE, None)
-    return twin
 
 
 class _FirstToken(int):
@@ -54,7 +44,7 @@ class Tokenizing(RowMap):
         self._streams = processor.data_args.streaming
         kind = type(processor).__name__
         self._packs, self._mixes_rows = kind.startswith("Packed"), kind.startswith("Feedback")
-        self._limits_the_sum = kind.startswith("Unsupervised")
+        self._fits_videos = session.settings.fit_videos
 
     def excuse(self, row_id: int | None, error: Exception) -> Note | None:
         if ends_the_run(error):
@@ -84,18 +74,27 @@ class Tokenizing(RowMap):
         encoded: list[Encoded] = []
 
         def encode(original: Original, /, **fields: object) -> Encoded:
-            fields = with_frame_lists(fields)
-            encoded.append(original(**fields))
-            self._check_length(encoded[0], fields)
+            if self._fits_videos and fields["videos"]:
+                encoded.append(self._fitted(fields))
+            else:
+                fields = with_frame_lists(fields)
+                encoded.append(original(**fields))
+                self._check_length(encoded[0], fields)
             return encoded[0]
 
-        with patching.wrapped(self.processor, _ENCODE, encode), self._quiet():
+        with patching.wrapped(self.processor, ENCODE, encode), self._quiet():
             samples = rows_of(self.processor.preprocess_dataset(columns_of([row])))
         if not samples and encoded:
             return Note(row_id, "dropped", OVER_LENGTH, f"{len(encoded[0][0]):,} tokens do not fit a pack")
         if not samples:
             return Note(row_id, "dropped", INVALID, "its turns do not alternate, or an answer is missing")
         return [{"row": row, "encoded": encoded[0]}] if self._packs or self._mixes_rows else samples
+
+    def _fitted(self, fields: Row) -> Encoded:
+        if not self._mixes_rows:
+            return fitting.encode(self.processor, fields)
+        with recording.rehearse():  # only to see that it can be: its fit depends on its neighbour
+            return fitting.encode(self.processor, {**fields, "videos": list(fields["videos"])})
 
     def _found(self, media: object) -> object:
         """The conversion gives `media_dir` only to plain files, and of those only to the ones that were there."""
@@ -121,16 +120,16 @@ class Tokenizing(RowMap):
 
     def _check_length(self, encoded: Encoded, fields: Row) -> None:
         limit = self.processor.data_args.cutoff_len
-        lengths = [len(part) for part in encoded if isinstance(part, list)]
-        if (sum(lengths) if self._limits_the_sum else max(lengths)) < limit:
+        if limited_length(self.processor, encoded) < limit:
             return
-        whole = getattr(without_limit(self.processor), _ENCODE)(**fields)
+        whole = getattr(without_limit(self.processor), ENCODE)(**fields)
         if whole == encoded:
             return
         detail = f"{max(len(part) for part in whole if isinstance(part, list)):,} tokens, and cutoff_len is {limit:,}"
+        advice = fitting.advice(self.processor, fields)
         if self._media_tokens(whole[0]) != self._media_tokens(encoded[0]):
-            raise CutsMediaError(f"{detail}. Raise it, or use fewer or smaller frames")
-        recording.current().cuts.append(detail)
+            raise CutsMediaError(f"{detail}. Raise it, or use fewer or smaller frames{advice}")
+        recording.current().cuts.append(detail + advice)
 
     def _media_tokens(self, ids: list[int]) -> int:
         plugin, tokenizer = self.processor.template.mm_plugin, self.processor.tokenizer
@@ -144,9 +143,9 @@ class Tokenizing(RowMap):
         if self._streams:
             self._refuse_a_barren_stream(outcome, len(rows))
         if outcome.samples and (self._packs or self._mixes_rows):
-            together = self._packed if self._packs else self._mixed
+            kept, batch = outcome.samples, columns_of([one["row"] for one in outcome.samples])
             with recording.record(self.purpose):
-                outcome.samples = together(outcome.samples, columns_of([kept["row"] for kept in outcome.samples]))
+                outcome.samples = self._packed(kept, batch) if self._packs else self._mixed(kept, batch, outcome.notes)
         return outcome
 
     def _refuse_a_barren_stream(self, outcome: Outcome, rows: int) -> None:
@@ -157,13 +156,19 @@ class Tokenizing(RowMap):
         if not self._has_worked and (failed >= _BARREN_ROWS or is_whole_stream):
             raise DataError(f"None of the stream's first {failed:,} rows can be used. The first: {self._unforeseen[0]}")
 
-    def _mixed(self, kept: list[Row], batch: Columns) -> list[Row]:
-        """KTO pairs each prompt with its neighbour's answer."""
+    def _mixed(self, kept: list[Row], batch: Columns, notes: list[Note]) -> list[Row]:
+        """KTO pairs each prompt with its neighbour's answer. How rows were fitted to that is added to `notes`."""
+        waiting = iter(kept)
 
         def encode(original: Original, /, **fields: object) -> Encoded:
-            return original(**with_frame_lists(fields))
+            row_id = next(waiting)[ROW]
+            if not (self._fits_videos and fields["videos"]):
+                return original(**with_frame_lists(fields))
+            encoded = fitting.encode_for_kto(self.processor, fields)
+            notes.extend(note for note in take_notes(row_id, recording.current()) if note.reason == OVER_LENGTH)
+            return encoded
 
-        with patching.wrapped(self.processor, _ENCODE, encode):
+        with patching.wrapped(self.processor, ENCODE, encode):
             samples = rows_of(self.processor.preprocess_dataset(batch))
         return [{**sample, ROW: source[ROW]} for sample, source in zip(samples, kept, strict=True)]
 
@@ -177,7 +182,7 @@ class Tokenizing(RowMap):
             first.row = source[ROW]
             return [first, *ids[1:]], labels
 
-        with patching.wrapped(self.processor, _ENCODE, recall):
+        with patching.wrapped(self.processor, ENCODE, recall):
             packs = rows_of(self.processor.preprocess_dataset(batch))
         for pack in packs:
             pack[ROW] = [token.row for token in pack["input_ids"] if type(token) is _FirstToken]

@@ -4,7 +4,16 @@ import functools
 import os
 from typing import TYPE_CHECKING
 
-from swift_ext import columns, decode_helpers, fragment_hooks, media_hooks, mixed_rows, preprocessing, video_hooks
+from swift_ext import (
+    columns,
+    decode_helpers,
+    fitting,
+    fragment_hooks,
+    media_hooks,
+    mixed_rows,
+    preprocessing,
+    video_hooks,
+)
 from swift_ext.dataset_hooks import DatasetHooks
 from swift_ext.homes import home
 from swift_ext.loaders import SwiftFramework
@@ -44,6 +53,7 @@ class SwiftSession(FrameworkSession):
         for name in decode_helpers.SERVED:
             patches.wrap_everywhere(home("vision"), name, functools.partial(decode_helpers.serve, self.reader))
         fragment_hooks.install(patches, self.reader)
+        fitting.install(patches, self.settings.fit_videos)
 
 
 def switch_on(settings: Settings, args: "SftArguments") -> None:
@@ -92,6 +102,7 @@ def _prepare_dataset(session: SwiftSession, original: Original, pipeline: "Swift
 
 def tell_if_unserved(settings: Settings, original: Original, pipeline: "SwiftSft", /) -> None:
     original(pipeline)
+    fitting.refuse_if_unserved(settings, vars(pipeline.args))
     if settings.video and (reader := video_hooks.own_reader(pipeline.args.template)):
         because = f"the {pipeline.args.template} template reads video with {reader}"
         settings.refuse(VIDEO_SETTINGS, because)

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 from transformers import Trainer
 
-from swift_ext import weighting
+from swift_ext import fitting, weighting
 from swift_ext.homes import home
 from swift_ext.preprocessing import note_of
 from trainfeed.feed.dealing import Dealing, Recipe
@@ -63,6 +63,9 @@ class SwiftFramework(Framework):
 
     def lengths_key(self) -> str:
         return weighting.lengths_key(self.options)
+
+    def why_no_fit(self) -> str | None:
+        return fitting.why_not(self.options)
 
     def loss_kind_of(self, trainer: Trainer) -> LossKind:
         if self.options.get("rlhf_type") == "grpo":

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from swift_ext import fitting
 from swift_ext.columns import require_media, with_plain_videos
 from swift_ext.homes import home
 from trainfeed.feed.fillers import IGNORED
@@ -85,7 +86,8 @@ def note_cut(
         head, tail = input_ids[: media[-1] + 2], input_ids[max(media[0] - 1, 0) :]
         is_whole = kept[: len(head)] == head if template.truncation_strategy == "right" else kept[-len(tail) :] == tail
         if not is_whole:
-            raise CutsMediaError(f"{detail}. Raise it, or use fewer or smaller frames")
+            raise CutsMediaError(f"{detail}. Raise it, or use fewer or smaller frames{fitting.advice(template)}")
+        detail += fitting.advice(template)
     recording.current().cuts.append(detail)
     return result
 

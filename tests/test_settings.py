@@ -26,6 +26,7 @@ def test_values_win_over_the_environment_and_text_is_parsed():
         ({"video_cache_dir": __file__}, {}, "a folder, not a file"),
         ({"video_archives": ["s3://bucket/*.zip"]}, {}, "a glob of archives on a disk"),
         ({"video_backend": "stock", "video_archives": "*.zip"}, {}, "video_archives cannot apply"),
+        ({"video_backend": "stock", "fit_videos": True}, {}, "fit_videos cannot apply"),
         ({"video_backend": "stock", "video_sampling": "fast"}, {}, "video_sampling cannot apply"),
     ],
 )

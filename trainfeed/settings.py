@@ -66,6 +66,7 @@ class Settings:
         balance_steps: Whether to arrange each step's samples so that ranks and batches are even. None is true for a
             dataset with media, wherever that leaves the gradient as it is.
         video_archives: Globs of zip, tar and tar.gz files, in which a media path that is not on disk is sought.
+        fit_videos: Whether a row over the length limit gets fewer frames, then smaller ones, and keeps all its text.
     """
 
     video_backend: Backend | Literal["stock"] = "auto"
@@ -89,6 +90,7 @@ class Settings:
     light_batches: bool = True
     balance_steps: bool | None = None
     video_archives: tuple[str, ...] | None = None
+    fit_videos: bool = False
 
     @classmethod
     def load(cls, values: Mapping[str, Any] | None = None, environ: Mapping[str, str] | None = None) -> "Settings":
@@ -112,10 +114,7 @@ class Settings:
         parsed = {name: value for name, value in parsed.items() if value is not None}
         settings = cls(**parsed, given=frozenset(parsed))
         if settings.video_backend == "stock":
-            settings.refuse(
-                ("video_sampling", "video_cache_dir", "video_archives", "max_lost_frames", "light_batches"),
-                "video_backend: stock leaves the reader alone",
-            )
+            settings.refuse(_NEED_THE_READER, "video_backend: stock leaves the reader alone")
         return settings
 
     @property
@@ -143,7 +142,16 @@ _OFF = {
     **dict.fromkeys(("keep_packing_tail", "tune_loader", "timing", "save_on_signal"), False),
     "light_batches": False,
     "balance_steps": False,
+    "fit_videos": False,
 }
+_NEED_THE_READER = (
+    "video_sampling",
+    "video_cache_dir",
+    "video_archives",
+    "max_lost_frames",
+    "light_batches",
+    "fit_videos",
+)
 VIDEO_SETTINGS = (
     "video_backend",
     "video_sampling",
@@ -246,6 +254,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "light_batches": parse_boolean,
     "balance_steps": parse_boolean,
     "video_archives": _globs,
+    "fit_videos": parse_boolean,
 }
 
 

@@ -155,6 +155,7 @@ class MegatronRun:
         )
         loader = facts.LoaderFacts(args.dataloader_num_workers, args.dataloader_prefetch_factor)
         plan = {**self.plan.as_dict(), "balance": balance.as_dict(), "text": lines}
+        plan["can_fit_videos"] = self._session.framework.can_fit_videos(self._session.settings)
         return facts.About(self._session.framework.name, plan, loader, model, facts.options(vars(args)))
 
     def _on_train_begin(self) -> None:

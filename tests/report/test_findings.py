@@ -126,7 +126,15 @@ def test_fit_videos_is_advised_for_rows_over_the_limit(judge):
     assert "trainfeed: {fit_videos: true}" in by_cause(result)["long_rows"]
 
 
-@pytest.mark.parametrize("case", [{"videos": []}, {"settings": {"fit_videos": True}}, {"framework": "transformers"}])
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"videos": []},
+        {"settings": {"fit_videos": True}},
+        {"framework": "transformers"},
+        {"plan": {"can_fit_videos": False}},
+    ],
+)
 def test_fit_videos_is_not_advised_where_it_is_on_or_cannot_help(judge, case):
     assert list(by_cause(judge(**{"rows": TOO_LONG, "videos": [read("a.mp4")], **case}))) == ["rows_lost"]
 

@@ -12,6 +12,7 @@ from trainfeed.feed.stand_ins import StandIns
 from trainfeed.feed.tags import Tag
 from trainfeed.reading import recording
 from trainfeed.reading.reader import display_name
+from trainfeed.rows import fitted_names
 from trainfeed.rows.notes import Note, take_notes
 from trainfeed.rows.origins import Origins
 from trainfeed.rows.samples import Samples
@@ -215,7 +216,7 @@ class Builder:
         notes = []
         for note in take_notes(None, recording.current()):
             for position in (position for one in fetched for position in self.samples.members(one.index)):
-                videos = self.samples.videos(position)
+                videos = [fitted_names.split(video)[0] for video in self.samples.videos(position)]
                 if note.video in [display_name(video) for video in videos if isinstance(video, str)]:
                     notes.append(dataclasses.replace(note, row=self.origins.of(position)[0]))
         return notes

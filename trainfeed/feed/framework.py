@@ -12,6 +12,7 @@ from trainfeed.rows.origins import Origins
 from trainfeed.rows.provenance import Provenance
 from trainfeed.rows.samples import Samples
 from trainfeed.schedule.balance import Rules
+from trainfeed.settings import Settings
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -49,6 +50,14 @@ class Framework:
     def lengths_key(self) -> str | None:
         """Whatever shapes the tokens of a sample that is encoded lazily. None if that is not known."""
         return None
+
+    def why_no_fit(self) -> str | None:
+        """Why `fit_videos` cannot apply to this run, if it cannot."""
+        return "this script makes its tokens itself"
+
+    def can_fit_videos(self, settings: Settings) -> bool:
+        """Whether `fit_videos` may be advised."""
+        return settings.video is not None and not self.why_no_fit()
 
     def loss_kind_of(self, trainer: "Trainer") -> LossKind:
         if self.loss_kind:

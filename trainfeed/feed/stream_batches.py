@@ -12,6 +12,7 @@ from trainfeed.feed.builder import Collate
 from trainfeed.feed.fillers import Batch, Sample, remove_loss, without_loss
 from trainfeed.feed.tags import Tag
 from trainfeed.reading import recording
+from trainfeed.rows import fitted_names
 from trainfeed.rows.notes import Note, take_notes
 from trainfeed.rows.origins import Catalog
 from trainfeed.rows.row_map import RowFailure
@@ -160,4 +161,4 @@ class StreamBatches(IterableDataset):
 
 def _videos(sample: Sample) -> list[object]:
     videos = sample.get("videos") if isinstance(sample, Mapping) else None
-    return [video for video in videos if isinstance(video, str)] if isinstance(videos, list) else []
+    return [fitted_names.split(video)[0] for video in videos] if isinstance(videos, list) else []

@@ -13,6 +13,9 @@ from trainfeed.runtime.session import Session
 from trainfeed.settings import Settings
 from trainfeed.video import backends
 
+# Raise when `rows.fitting` would choose otherwise, or `rows.fitted_names` would spell a fit otherwise.
+FIT_VERSION = 1
+
 
 class ReadingSession(Session):
     def __init__(self, settings: Settings, locate: Locate | None = None) -> None:
@@ -40,9 +43,10 @@ class ReadingSession(Session):
     @property
     def tokens_key(self) -> str:
         """Whatever in the settings or the code can change a row's tokens."""
-        return (
-            "stock" if self.reader is None else f"{self.reader.settings.sampling}-{READER_VERSION}{self.archived.key}"
-        )
+        if self.reader is None:
+            return "stock"
+        fitting = f" with fit_videos-{FIT_VERSION}" if self.settings.fit_videos else ""
+        return f"{self.reader.settings.sampling}-{READER_VERSION}{self.archived.key}{fitting}"
 
     def install(self) -> None:
         reader, patches = self.reader, self.patches

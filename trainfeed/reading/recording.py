@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from trainfeed.errors import VideoError
@@ -51,6 +51,7 @@ class Recording:
     damaged: dict[str, int] = field(default_factory=dict)  # frames lost, by video
     hdr: dict[str, str] = field(default_factory=dict)  # "HLG" or "PQ", by video
     cuts: list[str] = field(default_factory=list)  # how a length limit shortened the row
+    fits: list[str] = field(default_factory=list)  # how `fit_videos` kept the row within it
     # By video. Finding the row at fault reads each video again, and a second timeout would cost as much as the first.
     failures: dict[str, VideoError] = field(default_factory=dict)
     shared: dict[str, Pixels] | None = None  # decoded frames, kept while both halves of a pair are built
@@ -74,3 +75,14 @@ def record(purpose: Purpose = "train", share: bool = False, light: bool = False)
     finally:
         _current.reset(token)
         recording.shared = None
+
+
+@contextmanager
+def rehearse() -> Iterator[Recording]:
+    """Only to count tokens. What it finds out about videos stays on the record, but not what it does to the row."""
+    rehearsal = replace(current(), purpose="count", reads=[], cuts=[], fits=[], shared=None)
+    token = _current.set(rehearsal)
+    try:
+        yield rehearsal
+    finally:
+        _current.reset(token)

@@ -52,6 +52,8 @@ def _long_rows(seen: Evidence) -> Finding | None:
     rows = seen.digest.long_rows()
     if not rows or not seen.digest.reads.lines or not seen.has_config or seen.fact("settings", "fit_videos"):
         return None
+    if seen.fact("plan", "can_fit_videos") is False:  # the run would refuse it
+        return None
     evidence = [f"They are over {seen.spell('length')}, so they are cut or not trained. rows.jsonl names each one."]
     advice = [f"Set {seen.spell('fit_videos')}. Those with a video then get fewer frames, and keep all their text."]
     return seen.finding("long_rows", f"The length limit is too low for {count(rows, 'row')}", 0, evidence, advice)

@@ -13,7 +13,7 @@ from trainfeed.rows.totals import EpochSummary
 from trainfeed.runtime.json_files import Log, Record
 
 PARTS = ("data_wait_s", "compute_s", "other_s")
-_EPOCH_COUNTS = ("trained", "skipped", "dropped", "cut", "damaged", "repeated", "fillers")
+_EPOCH_COUNTS = ("trained", "skipped", "dropped", "cut", "fitted", "damaged", "repeated", "fillers")
 _KEPT_VIDEOS = 200
 _SHOWN_ROWS, _SHOWN_ASKED_FOR = 50, 10
 _SHOWN_EPOCHS = 20

@@ -59,3 +59,8 @@ WITH_CONFIG = OPTIONS.keys() - {"transformers"}
 
 def spell(framework: str, option: str, *values: object) -> str:
     return OPTIONS.get(framework, _TRAINER)[option].format(*values)
+
+
+def advise_fitting(framework: str) -> str:
+    """For the message about one row that is too long."""
+    return f"With fit_videos it would get fewer frames instead: set {spell(framework, 'fit_videos')}"

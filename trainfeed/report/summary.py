@@ -81,7 +81,7 @@ def summarize(run: RunFile, digest: Digest) -> Summary:
         ),
         "epochs": Epochs(
             count=digest.epochs.lines,
-            totals={name: round(rows) for name, rows in digest.epochs.sums.items()},
+            totals={name: round(rows) for name, rows in digest.epochs.sums.items() if rows or name != "fitted"},
             last=[asdict(epoch) for epoch in digest.last_epochs],
         ),
         "series": Charts(

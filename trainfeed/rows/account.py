@@ -11,7 +11,7 @@ from trainfeed.rows.notes import Action, Note
 from trainfeed.rows.origins import Ids
 from trainfeed.runtime.console import count
 
-_REMARKS: tuple[Action, ...] = ("cut", "damaged", "flagged")
+_REMARKS: tuple[Action, ...] = ("cut", "fitted", "damaged", "flagged")
 
 
 @dataclass
@@ -55,6 +55,8 @@ class Account:
         lines += [f"  {number:,} dropped: {reason}" for reason, number in self.dropped.items()]
         if cut := sum(note.action == "cut" for note in self.notes):
             lines.append(f"  {cut:,} cut to the length limit")
+        if fitted := sum(note.action == "fitted" for note in self.notes):
+            lines.append(f"  {fitted:,} fitted to the length limit, with fewer or smaller frames")
         if self.repeats:
             lines.append(f"  {count(self.repeats, 'repeat')} from oversampling")
         is_packed = samples is not None and samples != self.kept + self.repeats

@@ -10,7 +10,7 @@ from trainfeed.reading.stamps import is_unchanged
 from trainfeed.runtime.console import count
 
 # dropped: it is in no batch. skipped: a filler took its place in one. With the others, the row is trained.
-Action = Literal["dropped", "skipped", "cut", "repeated", "damaged", "flagged"]
+Action = Literal["dropped", "skipped", "cut", "fitted", "repeated", "damaged", "flagged"]
 LOSING: tuple[Action, ...] = ("dropped", "skipped")
 _MAX_EXCERPT = 200
 
@@ -19,6 +19,7 @@ UNREADABLE_IMAGE = "unreadable image"  # or frame of a frame list
 UNREADABLE_AUDIO = "unreadable audio"
 OVER_LENGTH = "over the length limit"
 CUTS_MEDIA = "the length limit cuts through its media"
+CANNOT_FIT = "fit_videos cannot make it fit"
 INVALID = "invalid"
 HDR = "HDR video"
 LEFT_OUT = "left out by a sample limit or by mixing datasets"
@@ -53,7 +54,7 @@ class Note:
         """Whether the row is sure to fail again, so that trying would only cost time."""
         if self.stamp is not None:
             return is_unchanged(self.stamp)
-        return self.reason in (OVER_LENGTH, CUTS_MEDIA)
+        return self.reason in (OVER_LENGTH, CUTS_MEDIA, CANNOT_FIT)
 
 
 def excerpt_of(row: Mapping[str, object]) -> str:
@@ -68,6 +69,7 @@ def excerpt_of(row: Mapping[str, object]) -> str:
 def take_notes(row: int | None, recording: Recording) -> list[Note]:
     """What was recorded, since the last call, of a row that is trained all the same."""
     notes = [Note(row, "cut", OVER_LENGTH, cut) for cut in dict.fromkeys(recording.cuts)]
+    notes += [Note(row, "fitted", OVER_LENGTH, fit) for fit in recording.fits]
     for video, lost in recording.damaged.items():
         detail = f"{count(lost, 'frame')} of {video!r} cannot be decoded"
         notes.append(Note(row, "damaged", "damaged video", detail, video))
@@ -75,6 +77,7 @@ def take_notes(row: int | None, recording: Recording) -> list[Note]:
         detail = f"{video!r} is {kind} and is not tone-mapped, so the model sees it paler than a player shows it"
         notes.append(Note(row, "flagged", HDR, detail, video))
     recording.cuts.clear()
+    recording.fits.clear()
     recording.damaged.clear()
     recording.hdr.clear()
     return notes

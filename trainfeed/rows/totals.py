@@ -36,6 +36,7 @@ class EpochTotals:
     samples: int = 0  # trained; with packing, a sample has several rows
     checksum: int = 0  # of the rows trained, skipped and dropped
     is_partial: bool = False  # which rows the epoch had done before a resume is not known
+    fitted: int = 0
 
     def add_batches(self, rows: int, rows_checksum: int, samples: int, fillers: int) -> None:
         self.trained += rows
@@ -88,14 +89,16 @@ class EpochTotals:
             self.repeats,
             self.fillers,
             since_resume=self.is_partial,
+            fitted=self.fitted,
         )
         if account is not None and summary.is_whole:
             before = EpochTotals()
-            before.add_notes(note for note in account.notes if note.action in ("cut", "damaged"))
+            before.add_notes(note for note in account.notes if note.action in ("cut", "fitted", "damaged"))
             summary.rows_in_files = account.in_files
             summary.trained -= account.pieces + account.repeats
             summary.dropped += account.in_files - account.kept
             summary.cut += before.cut
+            summary.fitted += before.fitted
             summary.damaged += before.damaged
             summary.repeated += account.repeats
         return summary
@@ -123,12 +126,14 @@ class EpochSummary:
     repeated: int
     fillers: int
     since_resume: bool = False
+    fitted: int = 0
 
     def __str__(self) -> str:
         part = ", since the resume" if self.since_resume else "" if self.is_whole else ", in part"
         whole = "" if self.rows_in_files is None else f", of {self.rows_in_files:,} in the files"
+        fitted = f"{self.fitted:,} fitted, " if self.fitted else ""
         return (
             f"Epoch {self.epoch}{part}: {count(self.trained, 'row')} trained, {self.skipped:,} skipped, "
-            f"{self.dropped:,} dropped{whole}; {self.cut:,} cut, {self.damaged:,} damaged, {self.repeated:,} repeated; "
-            f"{count(self.fillers, 'filler')}"
+            f"{self.dropped:,} dropped{whole}; {self.cut:,} cut, {fitted}{self.damaged:,} damaged, "
+            f"{self.repeated:,} repeated; {count(self.fillers, 'filler')}"
         )

@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from trainfeed.errors import Fault, HookError, SettingsError, VideoError
 from trainfeed.reading.other_media import MediaError
 from trainfeed.reading.stamps import BadFileError
-from trainfeed.rows.notes import CUTS_MEDIA, INVALID, UNREADABLE, UNREADABLE_AUDIO, UNREADABLE_IMAGE, Action, Note
+from trainfeed.rows.notes import (
+    CANNOT_FIT,
+    CUTS_MEDIA,
+    INVALID,
+    UNREADABLE,
+    UNREADABLE_AUDIO,
+    UNREADABLE_IMAGE,
+    Action,
+    Note,
+)
 from trainfeed.runtime.console import count
 from trainfeed.video import places
 from trainfeed.video.faults import fault_of
@@ -16,6 +25,10 @@ _MAX_TEXT = 500
 
 class CutsMediaError(ValueError):
     """What is left of the row has fewer tokens than its media need."""
+
+
+class CannotFitError(ValueError):
+    """`fit_videos` cannot bring the row under the length limit."""
 
 
 class TagError(ValueError):
@@ -36,7 +49,7 @@ class MediaFolder:
 
 def is_a_bad_row(error: BaseException) -> bool:
     """Whether the error is known to be the row's own, and so costs only that row."""
-    return isinstance(error, VideoError | MediaError | CutsMediaError | TagError)
+    return isinstance(error, VideoError | MediaError | CutsMediaError | CannotFitError | TagError)
 
 
 def ends_the_run(error: BaseException) -> bool:
@@ -56,6 +69,8 @@ def judge(row: int | None, action: Action, error: BaseException, folder: MediaFo
         return Note(row, action, reason, detail, bad=True, fault=error.fault, other_media=error.source)
     if isinstance(error, CutsMediaError):
         return Note(row, action, CUTS_MEDIA, str(error), bad=True)
+    if isinstance(error, CannotFitError):
+        return Note(row, action, CANNOT_FIT, str(error), bad=True)
     if isinstance(error, TagError):
         return Note(row, action, INVALID, str(error), bad=True)
     detail = places.scrubbed(f"{type(error).__name__}: {error}")[:_MAX_TEXT]

@@ -12,6 +12,7 @@ import numpy as np
 
 from trainfeed.errors import DataError, SettingsError
 from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.rows import fitted_names
 from trainfeed.video import fragments, references
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ def missing_file(dataset: "datasets.Dataset", column: str) -> str | None:
 
     if column not in dataset.column_names or dataset.data.schema.field(column).type != pa.list_(pa.string()):
         return None
-    texts = pc.list_flatten(dataset.data.column(column))
+    texts = pc.replace_substring_regex(pc.list_flatten(dataset.data.column(column)), fitted_names.MARK, "")
     files = {}
     for text in texts.filter(pc.starts_with(texts, references.MARK)):
         found = references.resolved(fragments.split(text.as_py())[0])

@@ -52,6 +52,9 @@ def attach(trainer: Trainer, **settings: object) -> None:
     # Here the default of 0 workers cannot be told from a choice, and a user's collator may not survive a fork.
     asked = "tune_loader" in loaded.given and not trainer.args.dataloader_num_workers
     framework = Framework(unset=(loader_size.WORKERS, loader_size.PREFETCH) if asked else ())
+    adapter = FrameworkSession.find()
+    if not (adapter and adapter.settings.fit_videos):
+        loaded.refuse(["fit_videos"], "attach does not reach the code that makes the tokens")
     detach(trainer)
     session = _open_own_session(loaded)
     session.announce(type(trainer).__name__)

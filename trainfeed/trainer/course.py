@@ -132,6 +132,7 @@ class Course:
 
     def as_dict(self) -> Record:
         record = {**self.plan.as_dict(), "balance": self._balance.as_dict(), "text": self.describe()}
+        record["can_fit_videos"] = self._framework.can_fit_videos(self._session.settings)
         if account := self._lifecycle.account:
             record.update(rows_in_files=account.in_files, rows=account.kept, removed=account.dropped)
         return record
