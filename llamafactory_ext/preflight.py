@@ -9,7 +9,7 @@ from llamafactory_ext.hooks import NAME, LlamaFactorySession
 from llamafactory_ext.key import KEY, add_key, settings_from
 from llamafactory_ext.media_hooks import with_frame_lists
 from trainfeed.commands.balancing import under_engine
-from trainfeed.commands.job import Job, require_known_extension, trainer_plan
+from trainfeed.commands.job import STREAMED, Job, require_known_extension, trainer_orders, trainer_plan
 from trainfeed.rows.row_map import Row
 from trainfeed.runtime import machine, packages, patching
 from trainfeed.schedule.plan import Plan
@@ -55,7 +55,7 @@ class Setup:
         arguments = self.model_args, self.data_args, self.training_args
         return tokenized_path.splits(self._data.get_dataset(self.template, *arguments, self.stage, **self.tools))
 
-    def read_media(self, sample: Row, with_videos: bool) -> None:
+    def read_media(self, sample: Row, with_videos: bool) -> Row | None:
         plugin, processor = self.template.mm_plugin, self.tools["processor"]
         # Some plugins count their tokens without opening the files.
         if images := sample.get("images"):
@@ -63,8 +63,10 @@ class Setup:
             plugin._regularize_images(images, **limits)
         if audios := sample.get("audios"):
             plugin._regularize_audios(audios, sampling_rate=self.model_args.audio_sampling_rate)
-        if with_videos and sample.get("videos"):
-            plugin._get_mm_inputs([], with_frame_lists(sample)["videos"], [], processor)
+        if not (with_videos and sample.get("videos")):
+            return None
+        inputs: Row = plugin._get_mm_inputs([], with_frame_lists(sample)["videos"], [], processor)
+        return inputs
 
 
 def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Job:
@@ -81,6 +83,11 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
         reuse = "overwrite_cache: false"
     rules = session.framework.balance_rules(training_args, counts_tokens=setup.tools["processor"] is None)
     rules = under_engine(rules, training_args, setup.given)
+    orders = trainer_orders(training_args, len(datasets["train"]), not setup.finetuning_args.disable_shuffling)
+    if streams:
+        orders = STREAMED
+    elif setup.data_args.packing and not setup.from_disk:
+        orders = "which rows share a pack depends on preprocessing_num_workers"
     return Job(
         session,
         session.framework,
@@ -91,4 +98,5 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
         setup.from_disk,
         streams,
         balance_rules=rules,
+        orders=orders,
     )

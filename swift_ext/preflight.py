@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from swift_ext import weighting
+from swift_ext import fitting, orders, weighting
 from swift_ext.homes import home
 from swift_ext.hooks import NAME, SwiftSession
 from swift_ext.megatron.steps import MegatronPlan
 from swift_ext.register import PLUGIN
 from trainfeed.commands.balancing import under_engine
-from trainfeed.commands.job import Config, Described, Job, read_config, require_known_extension, trainer_plan
+from trainfeed.commands.job import STREAMED, Config, Described, Job, read_config, require_known_extension, trainer_plan
 from trainfeed.runtime import machine, packages, patching
 from trainfeed.settings import parse_boolean
 
@@ -60,6 +60,7 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
     pipeline._prepare_template()
     session = SwiftSession.current()
     session.keeps_books = False
+    fitting.refuse_if_unserved(session.settings, {**vars(args), "rlhf_type": given.get("rlhf_type")})
     with patching.replaced(pipeline, "_show_dataset", lambda *_: None):
         train, evaluation = pipeline._prepare_dataset()
 
@@ -84,9 +85,25 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
     if evaluation is not None and not getattr(args, "predict_with_generate", False):
         datasets["eval"] = evaluation
     options = {**vars(args), "rlhf_type": given.get("rlhf_type")}
-    rules = weighting.IN_MEGATRON if is_megatron else weighting.rules_of(options, args.training_args, True)
+    if is_megatron:
+        rules = dataclasses.replace(weighting.IN_MEGATRON, pads=not parse_boolean(given.get("padding_free", True)))
+    else:
+        rules = weighting.rules_of(options, args.training_args, True)
     rules = under_engine(rules, args.training_args, given)
-    return Job(session, session.framework, datasets, None, plan, reuse, False, streams, is_strict, balance_rules=rules)
+    drawn = STREAMED if streams else (orders.of_megatron if is_megatron else orders.of_trainer)(args, given, train)
+    return Job(
+        session,
+        session.framework,
+        datasets,
+        None,
+        plan,
+        reuse,
+        False,
+        streams,
+        is_strict,
+        balance_rules=rules,
+        orders=drawn,
+    )
 
 
 def _megatron_plan(config: Config, samples: int | None, ranks: int, every: float | None) -> MegatronPlan:

@@ -55,6 +55,10 @@ class MegatronFeed:
         if hasattr(self._loader, "set_epoch"):
             self._loader.set_epoch(epoch)
 
+    def tags(self) -> list[Tag]:
+        """Of the batches that have been handed out since the last `take`."""
+        return self._taken.tags
+
     def take(self) -> Taken:
         taken, self._taken = self._taken, Taken()
         return taken

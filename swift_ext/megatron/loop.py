@@ -100,6 +100,7 @@ class MegatronRun:
         with Patches() as patches, self._lifecycle.running():
             patches.wrap(self._trainer, "_prepare_dataloader", self._adopt)
             patches.wrap(self._trainer, "call_event", self._event)
+            patches.wrap(self._trainer, "train_step", self._train_step)
             patches.wrap(self._trainer, "evaluate", functools.partial(paused, "eval_s", "evaluating"))
             patches.wrap(self._trainer, "save_checkpoint", functools.partial(paused, "save_s", "saving"))
             return train()
@@ -130,6 +131,10 @@ class MegatronRun:
         assert isinstance(feed, StreamFeed)
         feed.can_fill = masks
         return feed
+
+    def _train_step(self, original: Original, /, *args: object, **kwargs: object) -> object:
+        with self._lifecycle.out_of_memory.training(self._trainer.state.iteration + 1, self._feeds[0].tags):
+            return original(*args, **kwargs)
 
     def _event(self, original: Original, event: str, /, **kwargs: object) -> None:
         """Before the callbacks, so that their time counts as other and the loggers get our figures."""

@@ -98,3 +98,29 @@ def test_a_bad_row_in_evaluation_gets_a_filler_and_is_named(lab, clip):
     run = train(lab, video_rows(clip, clip), **arguments)
     assert run.trained("eval") == {0: 1, 2: 1, 3: 1}
     assert run.ledger("file", "row", "action", "evaluation") == [(str(held), 2, "skipped", True)]
+
+
+@pytest.mark.slow
+def test_check_foresees_the_batch_that_runs_out_of_memory_and_videos_are_fitted(lab, clip):
+    def allocate_for_long_batches(note):
+        import torch
+        from support import spy
+
+        record = spy.record
+
+        def allocating(**event):
+            record(**event)
+            if event["kind"] == "train" and event["batch"]["input_ids"].size > 200:
+                torch.empty(2**50)
+
+        spy.record = allocating
+
+    rows = [*text_rows(11), *video_rows(clip)]
+    arguments = {"micro_batch_size": 1, "global_batch_size": 2, "num_train_epochs": 1, "max_length": 256}
+    options = {"plugin": {"fit_videos": True}, "env": {"FPS_MAX_FRAMES": "64"}, **arguments}
+    checked = lab.trainfeed("check", rows, "--json", "--ranks", "2", attn_impl="sdpa", **options)
+    heaviest = json.loads(next(line for line in checked.log.splitlines() if line.startswith("{")))["heaviest_batch"]
+    lab.probe(allocate_for_long_batches)
+    run = train(lab, rows, ok=False, **options)
+    assert f"Rank {heaviest['rank']} ran out of memory in step {heaviest['step']}," in run.log
+    assert f"{heaviest['tokens']} tokens; 10 frames of 192x128" in run.log

@@ -38,8 +38,14 @@ def balance_of(job: Job, plan: Described, lengths: Lengths) -> Balance:
     if not isinstance(plan, Plan):
         return Balance.barred(settings, job.balance_rules.why, samples.has_media)
     balance = Balance.decide(settings, job.balance_rules, plan, samples.has_media)
-    if not balance.is_on:
+    balancer = balancer_of(job, plan, lengths, balance)
+    if balancer is None:
         return balance
     order = np.random.default_rng(0).permutation(len(lengths.tokens))
-    balancer = Balancer(balance.rules, plan, lengths, samples.modalities(), World())
     return dataclasses.replace(balance, forecast=balancer.forecast(order))
+
+
+def balancer_of(job: Job, plan: Described, lengths: Lengths, balance: Balance) -> Balancer | None:
+    if not balance.is_on or not isinstance(plan, Plan):
+        return None
+    return Balancer(balance.rules, plan, lengths, job.framework.samples(job.datasets["train"]).modalities(), World())

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from trainfeed.commands import outlook
-from trainfeed.commands.balancing import balance_of
+from trainfeed.commands.balancing import balance_of, balancer_of
+from trainfeed.commands.heaviest import Heaviest, heaviest_batch
 from trainfeed.commands.job import Job
 from trainfeed.commands.survey import survey
 from trainfeed.errors import TrainfeedError
@@ -51,6 +52,7 @@ class Checked:
     stop: str | None  # why these rows would end the run
     video_seconds: Spread | None
     tokens: Spread | None
+    heaviest: Heaviest | None
 
     @property
     def unusable_rows(self) -> int:
@@ -71,6 +73,7 @@ class Checked:
             "plan": {**self.plan, "text": self.plan_text},
             "video_seconds": asdict(self.video_seconds) if self.video_seconds else None,
             "tokens": asdict(self.tokens) if self.tokens else None,
+            "heaviest_batch": self.heaviest.as_dict() if self.heaviest else None,
         }
 
     def describe(self) -> list[str]:
@@ -80,6 +83,8 @@ class Checked:
             lines.append(f"Video length: {self.video_seconds.describe(seconds)}")
         if self.tokens:
             lines.append(f"Tokens a sample: {self.tokens.describe('{:,.0f}'.format)}")
+        if self.heaviest:
+            lines += self.heaviest.describe()
         if self.unusable_rows:
             lines.append(f"{count(self.unusable_rows, 'row')} would not be trained.")
         else:
@@ -110,7 +115,7 @@ def check(job: Job, ranks: int, deep: bool) -> Checked:
 
     lengths = job.lengths()
     lengths.learn({index: by_sample.get(index, FAILED) for index in range(len(train.dataset))})
-    plan, steps = _plan(job, ranks, lengths)
+    plan, steps, heaviest = _plan(job, ranks, lengths, by_sample)
     media = train.describe_media(provenance.origins(train.base, True))
     return Checked(
         provenance.catalog,
@@ -121,14 +126,17 @@ def check(job: Job, ranks: int, deep: bool) -> Checked:
         stop or outlook.why_training_stops(job, found),
         Spread.of(durations) or Spread.of(provenance.video_seconds),
         Spread.of(tokens),
+        heaviest,
     )
 
 
-def _plan(job: Job, ranks: int, lengths: Lengths) -> tuple[Record, list[str]]:
+def _plan(job: Job, ranks: int, lengths: Lengths, usable: dict[int, int]) -> tuple[Record, list[str], Heaviest | None]:
     plan = job.plan(ranks)
     try:
         plan.check()
         balance = balance_of(job, plan, lengths)
     except TrainfeedError as error:
-        return {"refused": str(error)}, [str(error)]
-    return {**plan.as_dict(), "balance": balance.as_dict()}, plan.describe() + balance.describe()
+        return {"refused": str(error)}, [str(error)], None
+    tokens = np.array([usable.get(index, 0) for index in range(len(lengths.tokens))], np.int64)
+    heaviest = heaviest_batch(job, plan, tokens, balancer_of(job, plan, lengths, balance))
+    return {**plan.as_dict(), "balance": balance.as_dict()}, plan.describe() + balance.describe(), heaviest

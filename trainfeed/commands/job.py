@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import tempfile
@@ -10,11 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+import numpy as np
 import yaml
 from filelock import FileLock
 
 from trainfeed.errors import TrainfeedError
-from trainfeed.feed.fillers import Sample
+from trainfeed.feed.fillers import Batch, Sample
 from trainfeed.feed.framework import Framework
 from trainfeed.feed.lengths import Lengths
 from trainfeed.reading.library_hooks import ReadingSession
@@ -23,18 +25,32 @@ from trainfeed.runtime.world import World
 from trainfeed.schedule.balance import Rules
 from trainfeed.schedule.layout import Layout
 from trainfeed.schedule.plan import Plan, TrainingArguments
+from trainfeed.schedule.position import Order
 from trainfeed.settings import Settings
 
 if TYPE_CHECKING:
+    import transformers
     from torch.utils.data import Dataset
 
 Config = dict[str, Any]  # as the user wrote it
+STREAMED = "a stream's order is not known in advance"
 
 
 class Described(Protocol):
+    @property
+    def ranks(self) -> int: ...
+    @property
+    def batch_size(self) -> int: ...
+    @property
+    def step_samples(self) -> int: ...
+    @property
+    def total_steps(self) -> int: ...
     def check(self) -> None: ...
     def describe(self) -> list[str]: ...
     def as_dict(self) -> Record: ...
+
+
+Orders = Callable[[Described], Iterator[Order]]  # each epoch's samples, over all ranks
 
 
 @dataclass
@@ -43,13 +59,15 @@ class Job:
     framework: Framework
     datasets: dict[str, "Dataset"]  # "train" first, then any for evaluation
     # Where the collator is what reads a sample's media: reads its images and audio and, if asked, its videos.
-    read_media: Callable[[Sample, bool], None] | None
+    # It returns what the model would get of those videos.
+    read_media: Callable[[Sample, bool], Batch] | None
     plan: Callable[[int], Described]  # from the number of ranks
     reuse_tokens: str | None  # what to set, if training would ignore the tokenized cache
     from_disk: bool = False  # the tokens were loaded, so no video has been opened yet
     streams: bool = False  # training would, though these datasets are whole
     is_strict: bool = False  # training would end at the first row that fails
     balance_rules: Rules = field(kw_only=True)
+    orders: Orders | str = field(kw_only=True)  # or why they cannot be known
 
     def lengths(self) -> Lengths:
         """Of the training samples."""
@@ -65,6 +83,29 @@ def trainer_plan(
     drop_last = args.dataloader_drop_last if settings.drop_last is None else settings.drop_last
     layout = None if samples is None else Layout(samples, ranks, args.per_device_train_batch_size, drop_last, strided)
     return Plan.of(args, layout, layout.batches if layout else None, ranks, settings.save_every_epochs)
+
+
+def trainer_orders(args: "transformers.TrainingArguments", samples: int, shuffles: bool) -> Orders | str:
+    """Those of the sampler that transformers and accelerate would make."""
+    from accelerate.data_loader import SeedableRandomSampler
+
+    strategy = getattr(args, "train_sampling_strategy", "random")  # from transformers 5
+    if not shuffles or strategy == "sequential":
+        return lambda _: itertools.repeat(np.arange(samples))
+    if strategy != "random" or getattr(args, "group_by_length", False):
+        return "batches that are grouped by length are drawn as the run goes"
+    if not args.accelerator_config.use_seedable_sampler:
+        return "use_seedable_sampler is off"
+
+    def orders(_: Described) -> Iterator[Order]:
+        sampler = SeedableRandomSampler(
+            range(samples), data_seed=args.seed if args.data_seed is None else args.data_seed
+        )
+        for epoch in itertools.count():
+            sampler.set_epoch(epoch)
+            yield np.array(list(sampler))
+
+    return orders
 
 
 def read_config(path: Path) -> Config:

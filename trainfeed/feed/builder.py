@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from trainfeed.errors import DataError
+from trainfeed.feed.contents import contents_of
 from trainfeed.feed.dealer import Slot
 from trainfeed.feed.fillers import Batch, Sample, remove_loss, without_loss
 from trainfeed.feed.stand_ins import StandIns
@@ -16,6 +17,7 @@ from trainfeed.rows import fitted_names
 from trainfeed.rows.notes import Note, take_notes
 from trainfeed.rows.origins import Origins
 from trainfeed.rows.samples import Samples
+from trainfeed.rows.traces import Trace
 from trainfeed.rows.verdict import is_a_bad_row
 from trainfeed.runtime.heartbeat import Activity
 from trainfeed.runtime.session import Session
@@ -140,6 +142,8 @@ class Builder:
 
         batch = self._collated(fetched)
         tag.notes += self._notes_from_collation(trained)
+        rows = [[Trace(row, None) for row in one.rows] for one in fetched]
+        tag.contents = contents_of([one.sample for one in fetched], rows, extras, batch)
         if extras and self._can_mask:
             remove_loss(batch, [one.sample for one in fetched], extras)
         return batch, tag

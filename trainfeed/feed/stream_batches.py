@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from trainfeed.errors import DataError
 from trainfeed.feed.builder import Collate
+from trainfeed.feed.contents import contents_of
 from trainfeed.feed.fillers import Batch, Sample, remove_loss, without_loss
 from trainfeed.feed.tags import Tag
 from trainfeed.reading import recording
@@ -131,6 +132,7 @@ class StreamBatches(IterableDataset):
             tag.repeats = size - len(usable)
             tag.notes += [trace.note("repeated", "evens out the ranks") for trace in usable[0].traces] * tag.repeats
         tag.count_tokens(batch)
+        tag.contents = contents_of([one.sample for one in usable], [one.traces for one in usable], (), batch)
         return batch
 
     def _filled(self, usable: list[Streamed], size: int) -> Batch:

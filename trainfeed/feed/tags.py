@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from trainfeed.feed.contents import Content
 from trainfeed.feed.fillers import IGNORED, Batch
 from trainfeed.reading.recording import Read
 from trainfeed.rows.notes import Note
@@ -26,6 +27,7 @@ class Tag:
     recovered: list[int] = field(default_factory=list)  # rows that had failed before
     reads: list[Read] = field(default_factory=list)
     ends_pass: bool = False  # of a stream
+    contents: list[Content] = field(default_factory=list)  # for the message, should the batch not fit in memory
 
     def add_news(self, other: "Tag") -> None:
         self.notes += other.notes

@@ -20,6 +20,7 @@ from trainfeed.runtime.patching import Original, Patches
 from trainfeed.runtime.session import Session
 from trainfeed.trainer import losses
 from trainfeed.trainer.lifecycle import Lifecycle
+from trainfeed.trainer.out_of_memory import OutOfMemory
 
 _FEED = "trainfeed_feed"
 
@@ -83,6 +84,8 @@ class Evaluation:
                 return original(loader, *args, **kwargs)
             taken = stack.enter_context(loader.taking())
             loss = self._leave_fillers_out(patches, taken)
+            out_of_memory = OutOfMemory(self._framework.provenance.catalog, self._session().world)
+            stack.enter_context(out_of_memory.evaluating(lambda: taken.tags))
             output = original(loader, *args, **kwargs)
         self._record(taken)
         name = f"{kwargs.get('metric_key_prefix', 'eval')}_loss"

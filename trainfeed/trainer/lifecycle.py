@@ -21,6 +21,7 @@ from trainfeed.rows.totals import EpochTotals
 from trainfeed.runtime import console, json_files
 from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.session import Session
+from trainfeed.trainer.out_of_memory import OutOfMemory
 from trainfeed.trainer.progress import Resumption
 from trainfeed.trainer.run_state import Part, RunState
 
@@ -37,6 +38,7 @@ class Lifecycle:
         folder = Path(output_dir) / json_files.FOLDER
         self.ledger = Ledger(folder, catalog, session.settings.max_bad_rows, world.is_first)
         self.monitor = Monitor(session, folder, device)
+        self.out_of_memory = OutOfMemory(catalog, world)
         self.account: Account | None = None  # None for a stream
         self._totals = EpochTotals()
         self._reporter = Reporter(folder, session.settings.timing) if world.is_first else None
@@ -74,7 +76,7 @@ class Lifecycle:
         set_up: Sequence[str] = (),
     ) -> None:
         """After `step`, which is 0 unless the run resumes. `set_up` has more lines for the console."""
-        self._plan = about.plan
+        self._plan, self.out_of_memory.about = about.plan, about
         lines = [*self._session.describe(), *set_up, "Plan", *(f"  {line}" for line in about.plan["text"])]
         if resumption:
             lines += [f"Resuming after step {step:,}.", *resumption.lines]

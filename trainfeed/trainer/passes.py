@@ -47,9 +47,10 @@ class Passes:
         self, original: Original, /, model: torch.nn.Module, inputs: Batch, *args: object, **kwargs: object
     ) -> torch.Tensor:
         spans = self._lifecycle.monitor.spans
-        self._tag = next(self._tags, Tag())
+        self._tag = tag = next(self._tags, Tag())
+        naming_its_rows = self._lifecycle.out_of_memory.training(self._trainer.state.global_step + 1, lambda: [tag])
         try:
-            with spans.of("passes"), ExitStack() as stack:
+            with naming_its_rows, spans.of("passes"), ExitStack() as stack:
                 if self._tag.weightless:
                     stack.enter_context(weightless.without_nan_gradients(self._trainer.model))
                 # Here, so that the window's other batches stay light, and all of the trainer's own code sees floats.

@@ -1,0 +1,157 @@
+"""The heaviest batch of a run, and the step at which it will come."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainfeed.commands.job import Described, Job, Orders
+from trainfeed.feed import contents
+from trainfeed.feed.balancer import Balancer
+from trainfeed.feed.builder import Builder
+from trainfeed.feed.dealer import Slot
+from trainfeed.feed.fillers import Batch, Sample
+from trainfeed.rows.verdict import is_a_bad_row
+from trainfeed.runtime.console import count
+from trainfeed.runtime.json_files import Record
+from trainfeed.schedule.balance import Numbers, Rules, batch_tokens
+from trainfeed.schedule.layout import EMPTY, Grid, Layout, ceil_div
+from trainfeed.schedule.plan import Plan
+from trainfeed.schedule.position import Order
+
+MOST_EPOCHS = 100
+
+
+@dataclass(frozen=True)
+class Place:
+    step: int
+    epoch: int  # from 1
+    rank: int
+
+
+@dataclass(frozen=True)
+class Heaviest:
+    """By tokens, padding included. Of a pair, the longer half counts."""
+
+    tokens: int
+    samples: list[int]
+    place: Place | None  # None: the order is not known, and these are the longest samples
+    remark: str = ""
+    lines: list[str] = dataclasses.field(default_factory=list)  # of its samples
+    rows: list[Record] = dataclasses.field(default_factory=list)
+
+    def describe(self) -> list[str]:
+        title = f"Heaviest batch: {count(self.tokens, 'token')}"
+        if self.place:
+            title += f", at step {self.place.step:,} (epoch {self.place.epoch}, rank {self.place.rank})"
+        return [title + self.remark, *(f"  {line}" for line in self.lines)]
+
+    def as_dict(self) -> Record:
+        place = dataclasses.asdict(self.place) if self.place else dict.fromkeys(("step", "epoch", "rank"))
+        return {"tokens": self.tokens, **place, "samples": self.rows, "text": self.describe()}
+
+
+def heaviest_batch(job: Job, plan: Described, tokens: Numbers, balancer: Balancer | None) -> Heaviest | None:
+    """`tokens` are by sample, with 0 for one that cannot be used. None if none can."""
+    if not tokens.any():
+        return None
+    if isinstance(job.orders, str):
+        longest = np.argsort(-tokens, kind="stable")[: plan.batch_size]
+        remark = f" at most. Its step is not known, because {job.orders}"
+        found = Heaviest(int(batch_tokens(tokens[longest], job.balance_rules)), longest.tolist(), None, remark)
+    else:
+        found = Heaviest(-1, [], None)
+        for epoch in _epochs(plan, job.orders, tokens, job.balance_rules):
+            if epoch.number == MOST_EPOCHS:
+                found = dataclasses.replace(found, remark=f", in the first {MOST_EPOCHS} epochs")
+                break
+            found = epoch.heavier_than(found, _passes(plan), balancer)
+    return _with_contents(job, found, tokens) if found.tokens > 0 else None
+
+
+def _passes(plan: Described) -> int:
+    return plan.step_samples // (plan.ranks * plan.batch_size)
+
+
+def _epochs(plan: Described, orders: Orders, tokens: Numbers, rules: Rules) -> Iterator["_Epoch"]:
+    passes = _passes(plan)
+    if isinstance(plan, Plan) and plan.layout:
+        layout, an_epoch = plan.layout, ceil_div(plan.layout.batches, passes) * passes
+    else:  # Megatron's steps run across the ends of epochs
+        layout = Layout(len(tokens), plan.ranks, plan.batch_size, drop_last=True)
+        an_epoch = layout.batches
+    in_all = plan.total_steps * passes
+    for number, (first, order) in enumerate(zip(range(0, in_all, an_epoch), orders(plan), strict=False)):
+        yield _Epoch(number, layout, first, min(in_all - first, layout.batches), order, tokens, rules)
+
+
+@dataclass
+class _Epoch:
+    number: int  # from 0
+    layout: Layout
+    first_batch: int  # of the run's, counted as if each step were full
+    batches: int  # as many as the run reaches
+    order: Order
+    tokens: Numbers  # by sample
+    rules: Rules
+
+    def heavier_than(self, found: Heaviest, passes: int, balancer: Balancer | None) -> Heaviest:
+        """Of equals, the first to come."""
+        positions = self.layout.positions(0, self.batches)
+        if balancer:
+            self._balance_the_likely(positions, passes, balancer, found.tokens)
+        weights = batch_tokens(self._lengths(positions), self.rules)
+        batch, rank = map(int, np.unravel_index(weights.argmax(), weights.shape))
+        if weights[batch, rank] <= found.tokens:
+            return found
+        own = positions[batch, rank]
+        samples = self.order[own[(own != EMPTY) & (own < len(self.order))]].tolist()
+        place = Place((self.first_batch + batch) // passes + 1, self.number + 1, rank)
+        return Heaviest(int(weights[batch, rank]), samples, place)
+
+    def _lengths(self, positions: Grid) -> Grid:
+        """What only evens out the ranks weighs nothing: it is left out, or its batch is like another."""
+        is_own = (positions != EMPTY) & (positions < len(self.order))
+        return np.where(is_own, self.tokens[self.order[positions * is_own]], 0)
+
+    def _balance_the_likely(self, positions: Grid, passes: int, balancer: Balancer, to_beat: int) -> None:
+        """In place. Arranging every step would take minutes, so those that cannot hold the heaviest stay as dealt."""
+        starts = np.arange(0, len(positions), passes)
+        longest = self._lengths(positions).max(axis=(1, 2))
+        bounds = np.maximum.reduceat(longest, starts) * self.layout.batch_size
+        best = to_beat, 1  # then minus the start, so that of equals the first wins
+        for at in np.argsort(-bounds, kind="stable").tolist():
+            start = int(starts[at])
+            if (bounds[at], -start) <= best:
+                break
+            step = slice(start, start + passes)
+            positions[step] = balancer.arranged(positions[step], self.order, self.number)
+            best = max(best, (int(batch_tokens(self._lengths(positions[step]), self.rules).max()), -start))
+
+
+def _with_contents(job: Job, found: Heaviest, tokens: Numbers) -> Heaviest:
+    """Its videos are opened, and none is decoded."""
+    samples, provenance = job.framework.samples(job.datasets["train"]), job.framework.provenance
+
+    def collate(batch: list[Sample]) -> Batch:
+        try:
+            return (job.read_media and job.read_media(batch[0], True)) or {}
+        except Exception as error:
+            if not is_a_bad_row(error):
+                raise
+            return {}  # in a video that only --deep would have opened
+
+    builder = Builder(job.session, samples, provenance.origins(samples.base, True), collate, True, True, light=True)
+    tags = [builder([Slot(index)], "count")[1] for index in found.samples if tokens[index]]
+    held = [content for tag in tags for content in tag.contents]
+    rows = [
+        {
+            "rows": [dataclasses.asdict(provenance.catalog.place(trace.row)) for trace in content.rows],
+            "tokens": content.tokens,
+            "videos": [video._asdict() for video in content.videos],
+        }
+        for content in held
+    ]
+    lines = contents.describe(held, [read for tag in tags for read in tag.reads], provenance.catalog)
+    return dataclasses.replace(found, lines=lines, rows=rows)
