@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
 from trainfeed.video import addresses
-from trainfeed.video.stored import BinaryFile, Identity, Stored
+from trainfeed.video.stored import BinaryFile, Identity, SizedFile, Stored
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -136,23 +136,10 @@ class InFile(Stored):
         return _Part(io.FileIO(self.holder), self.offset, self.size)
 
 
-class _Part(io.RawIOBase):
+class _Part(SizedFile):
     def __init__(self, file: io.FileIO, offset: int, size: int) -> None:
-        self._file, self._offset, self._size = file, offset, size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
-        self._position = position
-        return position
+        super().__init__(size)
+        self._file, self._offset = file, offset
 
     def readinto(self, buffer: "WriteableBuffer", /) -> int:
         if self._position >= self._size:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from trainfeed.errors import TrainfeedError
 from trainfeed.video import addresses
 from trainfeed.video.faults import fault_of
-from trainfeed.video.stored import BinaryFile, Identity, Stored
+from trainfeed.video.stored import BinaryFile, Identity, SizedFile, Stored
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -156,26 +156,12 @@ def _as_plain_error(error: Exception) -> OSError:
     return ConnectionError(cause) if fault == "passing" else OSError(cause)
 
 
-class _RangeFile(io.RawIOBase):
+class _RangeFile(SizedFile):
     def __init__(self, remote: Remote, size: int) -> None:
+        super().__init__(size)
         self._remote = remote
-        self._size = size
-        self._position = 0
         self._piece = _Piece(0, b"")
         self._streak = 0  # bytes in the pieces that led up to this one without a jump, and in it
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
-        self._position = position
-        return position
 
     def readinto(self, buffer: "WriteableBuffer", /) -> int:
         view = memoryview(buffer)

@@ -1,8 +1,6 @@
 """A member's bytes as a seekable file, however they are packed."""
 
 import bisect
-import errno
-import io
 import os
 import threading
 import zlib
@@ -13,6 +11,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from trainfeed.video.archives import gzips
 from trainfeed.video.archives.entries import Point, damaged
+from trainfeed.video.stored import SizedFile
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -112,28 +111,15 @@ class Deflated(_Blocks):
         return b"".join(pieces)
 
 
-class MemberFile(io.RawIOBase):
+class MemberFile(SizedFile):
     """Closing it closes `archive`."""
 
     def __init__(self, archive: BinaryIO, contents: Contents) -> None:
+        super().__init__(contents.size)
         self._archive, self._contents = archive, contents
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        position = offset + (0, self._position, self._contents.size)[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
-        self._position = position
-        return position
 
     def readinto(self, buffer: "WriteableBuffer", /) -> int:
-        view = memoryview(buffer).cast("B")[: max(self._contents.size - self._position, 0)]
+        view = memoryview(buffer).cast("B")[: max(self._size - self._position, 0)]
         done = 0
         while done < len(view):
             count = self._contents.read_into(view[done:], self._archive, self._position + done)
