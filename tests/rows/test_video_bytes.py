@@ -13,6 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 from support.clips import H264, encode, read_barcode
 from support.data import barcodes_in, turns, video_rows
+from support.run import json_lines
+from support.tables import table_file
 
 import trainfeed
 from trainfeed import DataError, VideoError, probe_video, read_video
@@ -97,6 +99,26 @@ def test_a_video_column_is_read_cached_and_cut_like_files(tmp_path, videos):
     assert record.reads[1].video == "<row 4 of video> d.mp4"
 
 
+def test_the_manuals_recipe_for_finevideo(tmp_path, videos, monkeypatch):
+    def scene(start, end):
+        times = {"start_timestamp": f"00:00:{start:06.3f}", "end_timestamp": f"00:00:{end:06.3f}"}
+        return {"timestamps": times, "activities": [{"description": "A bar moves."}]}
+
+    about = {"content_metadata": {"scenes": [scene(0, 0.8), scene(0.8, 1.6)]}}
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "finevideo" / "data").mkdir(parents=True)
+    for at in range(2):
+        pq.write_table(pa.table({"mp4": [videos[at].read_bytes()], "json": [about]}), f"finevideo/data/{at}.parquet")
+    manual = (Path(__file__).parents[2] / "docs" / "data-sets.md").read_text()
+    [recipe] = [block for block in manual.split("```") if block.startswith("python\n# FineVideo")]
+    exec(recipe.removeprefix("python"), {})
+
+    clips = [read_video(row["videos"][0]) for row in json_lines(tmp_path / "finevideo.jsonl")]
+    spans = [(read_barcode(clip.data[0]), read_barcode(clip.data[-1])) for clip in clips]
+    assert spans == [(0, 19), (20, 39), (100, 119), (120, 139)]
+    assert (tmp_path / "finevideo.jsonl").stat().st_size < 3000
+
+
 def test_a_mapping_is_a_source(videos):
     expected = read_video(videos[1], num_frames=2).data
     for source in ({"bytes": None, "path": str(videos[1])}, {"bytes": videos[1].read_bytes(), "path": str(videos[0])}):
@@ -139,16 +161,8 @@ def test_bytes_that_nothing_reads_are_noticed_and_never_quoted(tmp_path, videos)
 
 def parquet_rows(lab, name, values, feature=None):
     """Row N's answer is N."""
-    file = lab.rows_file(video_rows("a.mp4"), name).with_suffix(".parquet")
-    messages = [turns("<video>q", number) for number in range(len(values))]
-    table = pa.table({"messages": messages, "videos": values})
-    if feature is not None:
-        features = datasets.Features.from_arrow_schema(table.schema)
-        table = table.cast(datasets.Features({**features, "videos": feature}).arrow_schema)
-    pq.write_table(table, file)
-    listing = file.with_name("dataset_info.json")
-    listing.write_text(listing.read_text().replace(f"{name}.jsonl", file.name))
-    return file
+    rows = [{"messages": turns("<video>q", number), "videos": value} for number, value in enumerate(values)]
+    return table_file(lab, rows, f"{name}.parquet", feature)
 
 
 def with_a_bad_one(videos):
