@@ -26,7 +26,7 @@ from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.video import opened
 from trainfeed.video.frame_plan import spread
 
-CASES = [("2s", 4), ("30s", 16), ("5min", 16)]
+CASES = [("2s", 4, "exact"), ("30s", 16, "exact"), ("5min", 16, "exact"), ("5min", 16, "fast")]
 PLACES = ("start", "middle", "end")
 BIG_BYTES = 2 * 10**9
 ARCHIVES, MEMBERS_EACH = 200, 1000
@@ -82,21 +82,21 @@ def open_session(archives):
     return ReadingSession(Settings.load({"video_archives": archives}, {}))
 
 
-def read(session, name, count):
+def read(session, name, count, sampling="exact"):
     opened.forget_indexes()
     with session.reader.open(name) as video:
-        return video.frames(spread(len(video.index), count))
+        return video.frames(video.choose(spread(len(video.index), count), sampling))
 
 
-def compare(session, sources, count, repeats):
+def compare(session, sources, count, sampling, repeats):
     """The first source's seconds, and the others' ratios to that. They take turns, and each one's best counts."""
-    expected = read(session, sources[0], count)
+    expected = read(session, sources[0], count, sampling)
     seconds, began = [], time.perf_counter()
     while len(seconds) < repeats or (len(seconds) < 50 and time.perf_counter() - began < 10):
         seconds.append([])
         for source in sources:
             started = time.perf_counter()
-            pixels = read(session, source, count)
+            pixels = read(session, source, count, sampling)
             seconds[-1].append(time.perf_counter() - started)
             assert np.array_equal(pixels, expected), source
     best = np.min(seconds, axis=0)
@@ -104,7 +104,7 @@ def compare(session, sources, count, repeats):
 
 
 def time_reads(args):
-    paths = {name: sample(name, args.footage) for name, _ in CASES}
+    paths = {name: sample(name, args.footage) for name, *_ in CASES}
     videos = {name: path.read_bytes() for name, path in paths.items()}
     folder = args.folder / paths["2s"].parent.name
     kinds = {"stored": "stored.zip", "deflated": "deflated.zip", "tar": "plain.tar"}
@@ -117,11 +117,11 @@ def time_reads(args):
         "video", "frames", "plain, s", "zip, stored", "zip, deflated", "tar", *(f"tar.gz, {p}" for p in PLACES)
     )
     table.caption = f"Time against the plain file. The tar.gz has {archives[0].stat().st_size / 1e9:.2f} GB."
-    for name, count in CASES:
+    for name, count, sampling in CASES:
         sources = [str(paths[name]), *(f"{place}/{name}.mp4" for place in (*kinds, *PLACES))]
-        plain, ratios = compare(session, sources, count, args.repeats)
+        plain, ratios = compare(session, sources, count, sampling, args.repeats)
         size = f"{name}, {len(videos[name]) / 1e6:.1f} MB"
-        table.add_row(size, str(count), f"{plain:.3f}", *(f"{ratio:.2f}x" for ratio in ratios))
+        table.add_row(size, f"{count}, {sampling}", f"{plain:.3f}", *(f"{ratio:.2f}x" for ratio in ratios))
     Console(width=150).print(table)
 
 
