@@ -16,7 +16,7 @@ from trainfeed.feed.lengths import Lengths
 from trainfeed.feed.probe import FAILED
 from trainfeed.reading.recording import Purpose
 from trainfeed.rows.ledger import line_of
-from trainfeed.rows.notes import LOSING, Note
+from trainfeed.rows.notes import LOSING, NO_RATE, Note
 from trainfeed.rows.origins import Catalog
 from trainfeed.runtime.console import count, seconds
 from trainfeed.runtime.json_files import FORMAT_VERSION, Record
@@ -76,8 +76,17 @@ class Checked:
             "heaviest_batch": self.heaviest.as_dict() if self.heaviest else None,
         }
 
+    def _describe_notes(self) -> list[str]:
+        """A data set of frames may give no row a rate, and a line for each would bury the bad rows."""
+        without_rate = [note for note in self.notes if note.reason == NO_RATE]
+        listed = [note for note in self.notes if note.reason != NO_RATE] + without_rate[:1]
+        lines = [f"{note.action}: {self.catalog.describe(note)}" for note in listed]
+        if len(without_rate) > 1:
+            lines.append(f"  So it is with {len(without_rate) - 1:,} more, which --json lists.")
+        return lines
+
     def describe(self) -> list[str]:
-        lines = [f"{note.action}: {self.catalog.describe(note)}" for note in self.notes]
+        lines = self._describe_notes()
         lines += ["Plan", *(f"  {line}" for line in self.plan_text)]
         if self.video_seconds:
             lines.append(f"Video length: {self.video_seconds.describe(seconds)}")

@@ -50,6 +50,7 @@ class Recording:
     durations: dict[str, float] = field(default_factory=dict)  # seconds, by video
     damaged: dict[str, int] = field(default_factory=dict)  # frames lost, by video
     hdr: dict[str, str] = field(default_factory=dict)  # "HLG" or "PQ", by video
+    assumed_fps: dict[str, float] = field(default_factory=dict)  # by folder of frames whose name gives no rate
     cuts: list[str] = field(default_factory=list)  # how a length limit shortened the row
     fits: list[str] = field(default_factory=list)  # how `fit_videos` kept the row within it
     # By video. Finding the row at fault reads each video again, and a second timeout would cost as much as the first.

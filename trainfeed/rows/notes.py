@@ -22,6 +22,7 @@ CUTS_MEDIA = "the length limit cuts through its media"
 CANNOT_FIT = "fit_videos cannot make it fit"
 INVALID = "invalid"
 HDR = "HDR video"
+NO_RATE = "frames with no rate"
 LEFT_OUT = "left out by a sample limit or by mixing datasets"
 HELD_OUT = "held out for evaluation"
 OVERSAMPLED = "repeated by a sample count or by mixing datasets"
@@ -76,8 +77,12 @@ def take_notes(row: int | None, recording: Recording) -> list[Note]:
     for video, kind in recording.hdr.items():
         detail = f"{video!r} is {kind} and is not tone-mapped, so the model sees it paler than a player shows it"
         notes.append(Note(row, "flagged", HDR, detail, video))
+    for folder, fps in recording.assumed_fps.items():
+        detail = f"{folder!r} is taken as {fps:g} frames a second, the framework's default (add #fps=RATE to its name)"
+        notes.append(Note(row, "flagged", NO_RATE, detail, folder))
     recording.cuts.clear()
     recording.fits.clear()
     recording.damaged.clear()
     recording.hdr.clear()
+    recording.assumed_fps.clear()
     return notes
