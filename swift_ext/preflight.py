@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -15,6 +16,10 @@ from trainfeed.commands.balancing import under_engine
 from trainfeed.commands.job import STREAMED, Config, Described, Job, read_config, require_known_extension, trainer_plan
 from trainfeed.runtime import machine, packages, patching
 from trainfeed.settings import parse_boolean
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from swift.pipelines.train.sft import SwiftSft
 
 _NEEDS_A_GPU_OR_A_MODEL = (
     *("deepspeed", "fsdp", "fsdp_config", "tf32", "ddp_backend", "optim", "sequence_parallel_size", "use_liger_kernel"),
@@ -32,14 +37,41 @@ def _as_arguments(config: Config, folder: str) -> list[str]:
     return arguments
 
 
-def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Job:
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """A config's pipeline, with its template, in an open session."""
+
+    session: SwiftSession
+    pipeline: "SwiftSft"
+    given: Config
+
+    def is_on(self, name: str) -> bool:
+        """In what the user wrote. As ms-swift does, it takes "false" in quotes for false."""
+        return parse_boolean(self.given.get(name) or False)
+
+    def datasets(self) -> "tuple[Dataset, Dataset | None]":
+        """For training, and for evaluation."""
+        with patching.replaced(self.pipeline, "_show_dataset", lambda *_: None):
+            train, evaluation = self.pipeline._prepare_dataset()
+        return train, evaluation
+
+
+def _is_megatron(config: Config) -> bool:
+    return bool({"micro_batch_size", "global_batch_size"} & set(config))
+
+
+def generates_answers(config: Config) -> bool:
+    return config.get("rlhf_type") not in (None, *_PAIRED)
+
+
+def set_up(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Setup:
+    """Whatever it writes goes to `folder`."""
     if hasattr(packages.module("swift.cli.main"), "parse_yaml_args"):  # version 3's --config takes any name
         require_known_extension(path, NAME)
     given = read_config(path)
     kind = home("rlhf").SwiftRLHF if given.get("rlhf_type") in _PAIRED else home("sft").SwiftSft
-    is_megatron = bool({"micro_batch_size", "global_batch_size"} & set(given))
     config = {name: value for name, value in given.items() if name not in _NEEDS_A_GPU_OR_A_MODEL and value is not None}
-    if is_megatron or given.get("rlhf_type") not in (None, *_PAIRED):  # their rows are read as for `swift sft`
+    if _is_megatron(given) or generates_answers(given):  # their rows are read as for `swift sft`
         known = {field.name for field in dataclasses.fields(kind.args_class)} | {"ENV"}
         config = {name: value for name, value in config.items() if name in known}
         config.setdefault("attn_impl", "flash_attn")
@@ -50,8 +82,10 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
         config.update(load_from_cache_file=False, dataset_num_proc=machine.cores(), strict=False)
 
     pipeline = kind.__new__(kind)
-    super(home("sft").SwiftSft, pipeline).__init__(_as_arguments(config, folder) + overrides)
+    arguments = [*_as_arguments(config, folder), *overrides, "--output_dir", folder]  # an override may name another
+    super(home("sft").SwiftSft, pipeline).__init__(arguments)
     args, pipeline.train_msg = pipeline.args, {}
+    args.attn_impl = None  # packing demands flash_attn, with which no model can be built on a CPU
     needs_model = getattr(weighting.template_class(args.template), "use_model", False)
     with torch.device("meta"):
         home("sft").SwiftSft._prepare_model_tokenizer(
@@ -61,11 +95,14 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
     session = SwiftSession.current()
     session.keeps_books = False
     fitting.refuse_if_unserved(session.settings, {**vars(args), "rlhf_type": given.get("rlhf_type")})
-    with patching.replaced(pipeline, "_show_dataset", lambda *_: None):
-        train, evaluation = pipeline._prepare_dataset()
+    return Setup(session, pipeline, given)
 
-    # As ms-swift does, take "false" in quotes for false.
-    streams, is_strict = (parse_boolean(given.get(name) or False) for name in ("streaming", "strict"))
+
+def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Job:
+    setup = set_up(path, overrides, only_checks, folder)
+    session, args, given = setup.session, setup.pipeline.args, setup.given
+    streams, is_strict, is_megatron = setup.is_on("streaming"), setup.is_on("strict"), _is_megatron(given)
+    train, evaluation = setup.datasets()
 
     def plan(ranks: int) -> Described:
         samples = None if streams else len(train)

@@ -85,6 +85,24 @@ def _prepare(args: argparse.Namespace) -> int:
     return 0
 
 
+def _show(args: argparse.Namespace) -> int:
+    from trainfeed.commands import job
+    from trainfeed.commands.show import command, destination, request
+
+    wanted = None if args.rows is None else request.parse(args.rows)
+    framework = _installed_framework(args.config)
+    destination.check(args.out)
+    with tempfile.TemporaryDirectory(prefix="trainfeed-") as folder:
+        with job.framework_errors(args.config):
+            if framework == "llamafactory":
+                from llamafactory_ext.showing import load
+            else:
+                from swift_ext.showing import load
+            encoder = load(args.config, args.overrides, folder)
+        _print(command.show(encoder, args.config, wanted, args.out))
+    return 0
+
+
 def dialect_of(config: Path) -> "type[Dialect]":
     from llamafactory_ext.tuning import LlamaFactoryDialect
     from swift_ext.megatron_tuning import MegatronDialect, is_megatron
@@ -172,6 +190,7 @@ def _parser() -> argparse.ArgumentParser:
         ("swift-plugin", _swift_plugin, "print the file to give to ms-swift's --custom_register_path"),
         ("demo", _demo, "fine-tune a tiny model on generated videos, stock beside plugin"),
         ("check", _check, "list the rows that training would lose, and print the step plan"),
+        ("show", _show, "write a page of what the model gets from some rows: frames, tokens and loss"),
         ("prepare", _prepare, "build the frame cache and the tokenized cache"),
         ("tune", _tune, "find the fastest and the safest version of a config, by short trials"),
         ("report", _report, "rebuild a run's report, or compare two runs"),
@@ -184,13 +203,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands["demo"].add_argument("--folder", type=Path, help="keep the files here, in place of a temporary folder")
     commands["demo"].add_argument("--seconds", type=_positive, default=120, help="the length of each video")
-    for name in ("check", "prepare"):
+    for name in ("check", "show", "prepare"):
         commands[name].add_argument(
             "config", type=Path, help="your training config; the framework's own overrides may follow"
         )
     commands["check"].add_argument("--ranks", type=_positive, default=1, help="the number of GPUs to plan for")
     commands["check"].add_argument("--deep", action="store_true", help="decode the frames, not only probe the files")
     commands["check"].add_argument("--json", action="store_true", help="print one JSON object")
+    commands["show"].add_argument(
+        "--rows", help="such as 1,7 or a.jsonl:3-5; default: the shortest, a middle one, the longest, and each fault"
+    )
+    commands["show"].add_argument("--out", type=Path, default="show.html", metavar="FILE", help="default: show.html")
     _add_tune_options(commands["tune"])
     commands["report"].add_argument("run", type=Path, help="a run's output_dir")
     commands["report"].add_argument("other", type=Path, nargs="?", help="a second run, to compare with the first")

@@ -1,0 +1,1 @@
+"""`trainfeed show`: one page of what the model gets from some rows."""

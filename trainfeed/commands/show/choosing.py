@@ -1,0 +1,72 @@
+"""The rows to show where none are named: the shortest, a middle and the longest, and the first of each fault."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trainfeed.commands.show.encoder import Encoder, Split
+from trainfeed.commands.survey import chunk_size, in_parallel
+from trainfeed.errors import Fault
+from trainfeed.feed.probe import tokens_in
+from trainfeed.reading import recording
+from trainfeed.rows.notes import Action, Note
+from trainfeed.schedule.layout import ceil_div
+
+Chosen = dict[int, list[str]]  # why, by row id
+
+
+@dataclass
+class _Measured:
+    lengths: list[tuple[int, int]] = field(default_factory=list)  # the tokens and the id of each usable row
+    notes: list[Note] = field(default_factory=list)
+
+
+class _Chunks:
+    def __init__(self, encoder: Encoder, split: Split) -> None:
+        self._encoder, self._split = encoder, split
+        self._size = chunk_size(len(split.rows))
+
+    def __len__(self) -> int:
+        return ceil_div(len(self._split.rows), self._size)
+
+    def __getitem__(self, chunk: int) -> _Measured:
+        measured, split = _Measured(), self._split
+        for position in range(len(split.rows))[chunk * self._size : (chunk + 1) * self._size]:
+            row_id = split.origins.of(position)[0]
+            with recording.record("count"):
+                encoded = self._encoder.encode(split.rows[position], row_id)
+            measured.notes += encoded.notes
+            if encoded.samples:
+                measured.lengths.append((tokens_in(encoded.samples), row_id))
+        return measured
+
+
+def choose(encoder: Encoder) -> Chosen:
+    """It counts the tokens of every row, and decodes no video."""
+    notes, lengths = list(encoder.session.framework.provenance.notes), [np.empty((0, 2), np.int64)]
+    for split in encoder.splits:
+        title = "Measuring every row (--rows is quicker)"
+        for measured in in_parallel(_Chunks(encoder, split), encoder.session, title):
+            notes += measured.notes
+            if split.is_trained:
+                lengths.append(np.array(measured.lengths, np.int64).reshape(-1, 2))
+
+    chosen: Chosen = {}
+    by_length = np.unique(np.concatenate(lengths), axis=0)[:, 1].tolist()
+    if by_length:
+        for why, at in (("the shortest", 0), ("a middle one", len(by_length) // 2), ("the longest", -1)):
+            chosen.setdefault(by_length[at], []).append(why)
+    for row_id, why in _first_faults(notes):
+        chosen.setdefault(row_id, []).append(why)
+    return chosen
+
+
+def _first_faults(notes: list[Note]) -> list[tuple[int, str]]:
+    kinds: dict[tuple[Action, str, Fault | None], set[int]] = {}
+    for note in notes:
+        if note.row is not None:
+            kinds.setdefault((note.action, note.reason, note.fault), set()).add(note.row)
+    firsts = {(min(rows), len(rows)) for rows in kinds.values()}
+    return [
+        (row, f"the first of {rows:,} such rows" if rows > 1 else "the only such row") for row, rows in sorted(firsts)
+    ]

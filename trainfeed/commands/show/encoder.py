@@ -1,0 +1,64 @@
+"""What `show` asks of a framework: its rows before they are encoded, and a way to encode any one of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, Protocol
+
+from trainfeed.commands.show.readings import Reading
+from trainfeed.feed.fillers import Batch, Sample
+from trainfeed.rows.notes import Note
+from trainfeed.rows.origins import Origins
+from trainfeed.rows.row_map import Row
+from trainfeed.trainer.attachment import FrameworkSession
+from trainfeed.video.convert import Size
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from transformers import PreTrainedTokenizerBase
+
+Kind = Literal["video", "image", "audio"]
+KINDS: tuple[Kind, ...] = ("video", "image", "audio")
+
+
+@dataclass(frozen=True)
+class Split:
+    """Sampled, mixed and split as for training."""
+
+    rows: "Dataset"
+    origins: Origins
+    is_trained: bool
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A row as the framework understands it."""
+
+    turns: Sequence[object]
+    media: Mapping[Kind, Sequence[object]]
+
+
+@dataclass
+class Encoded:
+    samples: list[Sample] = field(default_factory=list)  # none if the row is lost, and several if it is split
+    notes: list[Note] = field(default_factory=list)
+
+
+class Encoder(Protocol):
+    session: FrameworkSession
+    splits: list[Split]  # the one for training first
+    tokenizer: "PreTrainedTokenizerBase"
+    processor: object
+    placeholders: Mapping[int, str]  # the tokens whose places media take, each with a name that may tell its kind
+    has_pairs: bool  # a sample is a chosen and a rejected sequence
+    has_token_loss: bool  # whether a batch's labels say which tokens carry loss
+    remarks: list[str]  # how training differs from a row alone
+
+    def contents(self, row: Row) -> Contents: ...
+
+    def encode(self, row: Row, row_id: int) -> Encoded:
+        """With the verdict that `check` gives. The current recording says whether pixels are needed."""
+
+    def collate(self, sample: Sample) -> Batch: ...
+
+    def limits(self, row: Row, reading: Reading, size: Size) -> list[str]:
+        """The settings that gave a video its frames and their `size`."""

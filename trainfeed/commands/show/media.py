@@ -1,0 +1,224 @@
+"""A row's videos and images: what the batch holds of each, beside what the reader knows of its source."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import torch
+
+from trainfeed.commands.show import layouts, wording
+from trainfeed.commands.show.embedding import Embedded, embed
+from trainfeed.commands.show.encoder import Contents, Encoder, Kind
+from trainfeed.commands.show.layouts import Pictures
+from trainfeed.commands.show.readings import Reading
+from trainfeed.reading.other_media import path_of
+from trainfeed.reading.reader import display_name
+from trainfeed.rows import fitted_names, frame_lists
+from trainfeed.runtime.console import count
+from trainfeed.video.convert import Size
+
+MAX_MEDIA = 16  # in one row
+_MAX_PICTURES = 64  # in one row
+_MAX_FRAMES = 32  # of one video
+Limits = Callable[[Reading, Size], list[str]]
+
+
+@dataclass
+class Found:
+    """One video, image or sound, and as much as is known of it."""
+
+    kind: Kind
+    number: int
+    given: object = None  # what the row holds for it
+    pictures: Pictures | None = None
+    is_from_batch: bool = True
+    reading: Reading | None = None
+    stamps: Sequence[float | None] = ()  # the time that the text gives each group of frames
+    seconds_apart: float | None = None  # as the model is told, where it is told a rate
+
+    @property
+    def is_list(self) -> bool:
+        return isinstance(frame_lists.restored(self.given), list)
+
+
+@dataclass(frozen=True)
+class Frame:
+    picture: Embedded
+    number: int | None  # in the file, from 0
+    time: float | None
+    told: float | None
+    is_repeat: bool
+
+
+@dataclass(frozen=True)
+class Extent:
+    size: str
+    frames: int
+    fps: float | None = None
+    seconds: float | None = None
+    tokens: int | None = None
+
+
+@dataclass
+class Medium:
+    kind: Kind
+    number: int
+    name: str
+    source: Extent | None = None
+    model: Extent | None = None
+    is_from_batch: bool = True
+    limits: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    frames: list[Frame] = field(default_factory=list)
+
+
+def name_of(given: object) -> str:
+    frames, _ = fitted_names.split(frame_lists.restored(given))
+    if isinstance(frames, list):
+        return f"a list of {count(len(frames), 'picture')}" + (f", from {name_of(frames[0])}" if frames else "")
+    path = path_of(frames)
+    return "stored in the row" if path is None else wording.quoted(display_name(path))
+
+
+def find(
+    batch: Mapping[str, torch.Tensor],
+    encoder: Encoder,
+    contents: Contents,
+    readings: list[Reading],
+    stamps: list[float | None],
+) -> list[Found]:
+    videos, copies = _in_batch(batch, "video", encoder, contents)
+    _add_readings(videos, readings, copies)
+    _add_told_times(videos, batch, stamps)
+    if all(video.pictures and video.is_from_batch for video in videos):
+        images, _ = _in_batch(batch, "image", encoder, contents)
+    else:  # the frames may be among the batch's images
+        images = _named("image", contents)
+    return videos + images + _named("audio", contents)
+
+
+def _named(kind: Kind, contents: Contents) -> list[Found]:
+    return [Found(kind, number, given) for number, given in enumerate(contents.media[kind], 1)]
+
+
+def _in_batch(
+    batch: Mapping[str, torch.Tensor], kind: Literal["video", "image"], encoder: Encoder, contents: Contents
+) -> tuple[list[Found], int]:
+    """And how often the batch has each: both halves of a pair have their own copy."""
+    named, pictures = _named(kind, contents), layouts.pictures_in(batch, kind, encoder.processor)
+    if not pictures:
+        return named, 1
+    copies = 2 if encoder.has_pairs and len(pictures) == 2 * len(named) else 1
+    if len(pictures) != copies * len(named):  # tiles, or media that are named elsewhere in the row
+        return [Found(kind, number, pictures=one) for number, one in enumerate(pictures, 1)], 1
+    for found, one in zip(named, pictures, strict=False):
+        found.pictures = one
+    return named, copies
+
+
+def _add_readings(videos: list[Found], readings: list[Reading], copies: int) -> None:
+    """The last are those that the batch was made from. Frames get times only if the two counts agree."""
+    files = [video for video in videos if not video.is_list]
+    if not files or len(readings) < len(files) * copies:
+        return
+    for video, reading in zip(files, readings[-len(files) * copies :], strict=False):
+        video.reading = reading
+        if video.pictures is None:
+            pixels = reading.pixels
+            video.pictures = Pictures(len(pixels), (pixels.shape[1], pixels.shape[2]), pixels.__getitem__)
+            video.is_from_batch = False
+
+
+def _add_told_times(videos: list[Found], batch: Mapping[str, torch.Tensor], stamps: list[float | None]) -> None:
+    gaps = torch.as_tensor(batch.get("second_per_grid_ts", [])).flatten().tolist()
+    for video in videos:
+        if video.pictures is None or video.pictures.tokens is None:
+            return
+        groups = video.pictures.count // video.pictures.together
+        video.stamps, stamps = stamps[:groups], stamps[groups:]
+        if video.number <= len(gaps):
+            video.seconds_apart = gaps[video.number - 1] / video.pictures.together
+
+
+def describe(found: list[Found], limits: Limits, most_bytes: int) -> list[Medium]:
+    """The first `MAX_MEDIA`, with pictures that take at most `most_bytes` together."""
+    found = found[:MAX_MEDIA]
+    counts = [min(one.pictures.count, _MAX_FRAMES) if one.pictures else 0 for one in found]
+    while sum(counts) > _MAX_PICTURES:
+        counts[counts.index(max(counts))] -= 1
+    bytes_each = most_bytes // max(sum(counts), 1)
+    return [_medium(one, shown, bytes_each, limits) for one, shown in zip(found, counts, strict=True)]
+
+
+def _medium(found: Found, shown: int, bytes_each: int, limits: Limits) -> Medium:
+    pictures, reading = found.pictures, found.reading
+    name = "as the batch holds it" if found.given is None else name_of(found.given)
+    medium = Medium(found.kind, found.number, wording.quoted(reading.name) if reading else name)
+    if pictures is None:
+        if found.kind != "audio":
+            medium.remarks.append("It is not shown, because trainfeed cannot undo how this model lays out its pixels.")
+        return medium
+
+    medium.is_from_batch = found.is_from_batch
+    medium.model = Extent(wording.size_of(pictures.size), pictures.count, tokens=pictures.tokens)
+    if reading:
+        index = reading.part.index
+        seconds = float(index.duration)
+        medium.source = Extent(wording.size_of(index.picture.size), len(index), float(index.fps), seconds)
+        medium.model = dataclasses.replace(medium.model, fps=pictures.count / seconds, seconds=seconds)
+        medium.limits = limits(reading, pictures.size)
+    places = np.linspace(0, pictures.count - 1, shown).round().astype(int).tolist()
+    medium.frames = [_frame(found, pictures, at, bytes_each) for at in places]
+    medium.remarks = _remarks(found, pictures, medium.frames)
+    return medium
+
+
+def _is_as_read(pictures: Pictures, reading: Reading) -> bool:
+    """The last frame is repeated to fill its group. Any other difference means that the processor chose again."""
+    return 0 <= pictures.count - len(reading.frames) < pictures.together
+
+
+def _frame(found: Found, pictures: Pictures, at: int, most_bytes: int) -> Frame:
+    picture, reading, group = embed(pictures.at(at), most_bytes), found.reading, at // pictures.together
+    told = found.stamps[group] if group < len(found.stamps) else None
+    if reading is None or not _is_as_read(pictures, reading):
+        return Frame(picture, None, None, told, False)
+    last = len(reading.frames) - 1
+    frame = int(reading.frames[min(at, last)])
+    is_repeat = at > last or (at > 0 and frame == reading.frames[at - 1])
+    return Frame(picture, reading.part.first + frame, float(reading.part.index.timestamps[frame]), told, is_repeat)
+
+
+def _remarks(found: Found, pictures: Pictures, frames: list[Frame]) -> list[str]:
+    remarks, reading = [], found.reading
+    if not found.is_from_batch:
+        remarks.append(
+            "These frames come from the reader, not from the batch, because trainfeed cannot undo how this model "
+            "lays out its pixels. Its processor may still resize or crop them."
+        )
+    if found.is_list:
+        remarks.append("The pictures of a list have no times of their own.")
+    elif found.kind == "video" and reading is None:
+        remarks.append("trainfeed's reader did not read it, so its source and its frames' true times are not known.")
+    if reading:
+        part = reading.part
+        if not _is_as_read(pictures, reading):
+            remarks.append(f"The processor chose again among the {len(reading.frames):,} frames that were read.")
+        if reading.is_folder:
+            remarks.append("It is a folder of frames.")
+        if not part.is_whole:
+            start, whole = part.times_in_whole[0], float(part.whole.duration)
+            remarks.append(f"It is a segment that starts at {start:.2f} s of {whole:.2f} s. Times count from there.")
+    if any(frame.told is not None for frame in frames):
+        remarks.append(f"The text tells the model one time for every {pictures.together} frames.")
+    if found.seconds_apart is not None:
+        remarks.append(f"The model is told that its frames are {found.seconds_apart:.3g} s apart.")
+    if len(frames) < pictures.count:
+        remarks.append(f"{len(frames)} of its {pictures.count:,} frames are shown, evenly spaced.")
+    if any(frame.picture.is_smaller for frame in frames):
+        remarks.append("To keep the page small, pictures are JPEGs, and smaller than the model gets them.")
+    elif not all(frame.picture.is_exact for frame in frames):
+        remarks.append("To keep the page small, pictures are JPEGs.")
+    return remarks

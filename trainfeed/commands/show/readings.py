@@ -1,0 +1,36 @@
+"""Which frames the reader gave the framework, and of what."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from trainfeed.reading.reader import RunVideo
+from trainfeed.runtime import patching
+from trainfeed.runtime.patching import Original
+from trainfeed.video.convert import Pixels
+from trainfeed.video.index import Ints
+from trainfeed.video.segments import Part
+
+
+@dataclass(frozen=True)
+class Reading:
+    name: str
+    part: Part
+    is_folder: bool
+    frames: Ints  # counted within the part
+    pixels: Pixels
+
+
+@contextmanager
+def watched() -> Iterator[list[Reading]]:
+    """Training keeps no pixels on its record, so they are taken here, on their way out of the reader."""
+    readings: list[Reading] = []
+
+    def keep(original: Original, video: RunVideo, /, frames: Ints, *args: object, **kwargs: object) -> Pixels | None:
+        pixels: Pixels | None = original(video, frames, *args, **kwargs)
+        if pixels is not None:
+            readings.append(Reading(video.source.name, video.part, video.folder is not None, frames, pixels))
+        return pixels
+
+    with patching.wrapped(RunVideo, "frames", keep):
+        yield readings

@@ -1,0 +1,133 @@
+"""All that the page says of one row."""
+
+import functools
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from trainfeed.commands.show import media, readings, text, wording
+from trainfeed.commands.show.encoder import KINDS, Contents, Encoder, Split
+from trainfeed.errors import DataError
+from trainfeed.feed.fillers import Batch
+from trainfeed.reading import recording
+from trainfeed.report.spelling import spell
+from trainfeed.rows.notes import HELD_OUT, LEFT_OUT, LOSING, OVERSAMPLED, Note, take_notes
+from trainfeed.rows.row_map import Row
+from trainfeed.rows.verdict import is_a_bad_row, judge
+from trainfeed.runtime.console import count
+from trainfeed.video import places
+
+_MAX_SEQUENCES = 3
+_MAX_LISTED = 8  # of a row's notes, and of a lost row's turns and media
+
+
+@dataclass
+class ShownRow:
+    place: str
+    why: list[str]  # it was chosen
+    verdict: str = "trained"
+    is_lost: bool = False
+    notes: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    media: list["media.Medium"] = field(default_factory=list)
+    sequences: list[text.Sequence] = field(default_factory=list)
+    as_given: list[tuple[str, str]] = field(default_factory=list)  # the turns and media of a row that gives no batch
+
+
+def show_row(encoder: Encoder, row_id: int, why: list[str], picture_bytes: int) -> ShownRow:
+    provenance = encoder.session.framework.provenance
+    shown = ShownRow(wording.quoted(provenance.catalog.name(row_id)), why)
+    notes = _known_notes(encoder, row_id)
+    for split in encoder.splits:
+        if len(positions := split.origins.positions()[split.origins.ids == row_id]):
+            notes = _fill(shown, encoder, split, int(positions[0]), row_id, picture_bytes)
+            if not split.is_trained:
+                shown.verdict = HELD_OUT
+            elif len(positions) > 1 and row_id not in provenance.spread:
+                notes.append(Note(row_id, "repeated", OVERSAMPLED, f"{len(positions):,} times an epoch"))
+            break
+    else:
+        shown.verdict = LEFT_OUT
+
+    # A video's damage can be seen twice, with a better count the second time.
+    notes = list({(note.action, note.reason, note.media): note for note in notes}.values())
+    if losing := [note for note in notes if note.action in LOSING]:
+        notes, shown.is_lost = losing, True
+    if notes:
+        verdicts = dict.fromkeys(f"{note.action}: {note.reason}" for note in notes)
+        shown.verdict = "; ".join(verdicts if shown.is_lost else [shown.verdict, *verdicts])
+    shown.notes = _some([wording.quoted(f"{note.action}: {note.why}") for note in notes])
+    return shown
+
+
+def _known_notes(encoder: Encoder, row_id: int) -> list[Note]:
+    """From loading the data, or stored with its tokens."""
+    return [note for note in encoder.session.framework.provenance.notes if note.row == row_id]
+
+
+def _some(lines: list[str]) -> list[str]:
+    more = len(lines) - _MAX_LISTED
+    return lines if more <= 0 else [*lines[:_MAX_LISTED], f"and {more:,} more"]
+
+
+def _fill(shown: ShownRow, encoder: Encoder, split: Split, position: int, row_id: int, most_bytes: int) -> list[Note]:
+    row = split.rows[position]
+    contents = encoder.contents(row)
+    if others := [other for other in split.origins.of(position) if other != row_id]:
+        shown.remarks.append(f"It was stored in a pack with {count(len(others), 'other row')}. All of that is shown.")
+    with recording.record(share=True) as record, readings.watched() as read:
+        encoded = encoder.encode(split.rows[position], row_id)  # a copy of its own, which it may change
+        try:
+            batches = [_plain(encoder.collate(sample)) for sample in encoded.samples[:_MAX_SEQUENCES]]
+        except Exception as error:
+            if not is_a_bad_row(error):
+                raise DataError(f"The collator failed on {shown.place}: {places.scrubbed(repr(error))}") from error
+            batches = []
+            encoded.notes.append(judge(row_id, "skipped", error))
+        notes = _known_notes(encoder, row_id) + encoded.notes + take_notes(row_id, record)
+    if not batches:
+        shown.as_given = _as_given(contents)
+        return notes
+    if len(encoded.samples) > 1:
+        shown.remarks.append(f"It is split into {count(len(encoded.samples), 'sample')}.")
+    sequences = itertools.chain.from_iterable(text.sequences_in(batch, encoder, contents) for batch in batches)
+    shown.sequences = list(itertools.islice(sequences, _MAX_SEQUENCES))
+    if len(encoded.samples) > _MAX_SEQUENCES or next(sequences, None):
+        shown.remarks.append(f"Only its first {_MAX_SEQUENCES} sequences are shown.")
+    stamps = [stamp for sequence in shown.sequences for stamp in sequence.stamps]
+    found = media.find(batches[0], encoder, contents, read, stamps)
+    shown.media = media.describe(found, _limits(encoder, row, notes), most_bytes)
+    if len(found) > len(shown.media):
+        shown.remarks.append(f"Only the first {len(shown.media)} of its {len(found):,} media are shown.")
+    return notes
+
+
+def _limits(encoder: Encoder, row: Row, notes: list[Note]) -> media.Limits:
+    if not any(note.action == "fitted" for note in notes):
+        return functools.partial(encoder.limits, row)
+    setting, limit = (spell(encoder.session.framework.name, option) for option in ("fit_videos", "length"))
+    return lambda *_: [f"Frames and size: fitted to {limit} by {setting}. The note above says how."]
+
+
+def _plain(batch: Batch) -> dict[str, torch.Tensor]:
+    """Under the names that most collators use. ms-swift has others for KTO."""
+    renamed = {name.removeprefix("completion_"): value for name, value in batch.items()}
+    if "completion_input_ids" in batch and "label" in batch:
+        renamed["kto_tags"] = np.ravel(batch["label"])
+    return renamed
+
+
+def _as_given(contents: Contents) -> list[tuple[str, str]]:
+    turns = [
+        (wording.quoted(str(turn.get("role"))), wording.quoted(str(turn.get("content"))))
+        for turn in contents.turns
+        if isinstance(turn, Mapping)
+    ]
+    files = [(str(kind), media.name_of(given)) for kind in KINDS for given in contents.media[kind]]
+    listed = turns[:_MAX_LISTED] + files[:_MAX_LISTED]
+    if more := len(turns) + len(files) - len(listed):
+        listed.append(("", f"and {more:,} more"))
+    return listed
