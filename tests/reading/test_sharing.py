@@ -1,5 +1,6 @@
 """Rows, passes and workers that want the same frames share a read, and a long read gets the idle cores."""
 
+import contextlib
 import functools
 import gc
 import itertools
@@ -10,10 +11,13 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from support.clips import encode, read_barcode
+from torch.utils.data import DataLoader
 
 from trainfeed import Settings, read_video
 from trainfeed.reading import handover, qwen_utils, recent_reads, recording
@@ -220,18 +224,31 @@ def test_a_killed_worker_s_cores_are_idle(tmp_path):
     assert cores.balance() == 3
 
 
+def shared_files():
+    return sum("trainfeed-frames" in os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
+
+
 @pytest.mark.contract
-@pytest.mark.parametrize("free_bytes", [1 << 40, 64 << 20])
-def test_a_worker_reads_into_shared_memory_where_there_is_plenty(clip, tmp_path, monkeypatch, free_bytes):
+def test_a_worker_s_frames_travel_in_the_memory_that_they_were_read_into(clip, tmp_path):
+    """Decoded, shared, from the cache, and decoded again because the cache's entry is spoilt."""
     fetch_video = pytest.importorskip("qwen_vl_utils").fetch_video
-    monkeypatch.setattr(machine, "loader_workers", lambda: 1)
-    monkeypatch.setattr(machine, "free_shared_memory", lambda: free_bytes)
     element = {"video": str(clip), "nframes": 4}
     with ReadingSession(Settings()):
         expected = fetch_video(element)
-    ReadingSession(Settings.load({"video_cache_dir": tmp_path})).open()
-    for is_cached in (False, True):
-        with recording.record(light=True) as book, qwen_utils.as_uint8(shapes_suffice=True):
+    session = ReadingSession(Settings.load({"video_cache_dir": tmp_path})).open()
+
+    def build(way):
+        if way == "spoilt":
+            entry = max(tmp_path.glob("*/*/*.entry"), key=os.path.getsize)
+            entry.write_bytes(entry.read_bytes()[:-9] + b"not these")
+        sharing = session.sharing_reads() if way in ("decoded", "shared") else contextlib.nullcontext()
+        with sharing, recording.record(light=True) as book, qwen_utils.as_uint8(shapes_suffice=True):
             frames = fetch_video(element)
-        assert (book.reads[0].cache_hit, frames.is_shared()) == (is_cached, free_bytes == 1 << 40)
-        np.testing.assert_array_equal(frames, expected)
+        return frames, frames.is_shared(), (book.reads[0].shared, book.reads[0].cache_hit)
+
+    batches = list(DataLoader(["decoded", "shared", "cached", "spoilt"], None, num_workers=1, collate_fn=build))
+    assert [how for _, _, how in batches] == [(False, False), (True, False), (False, True), (False, False)]
+    assert all(needs_no_copy and torch.equal(frames.float(), expected) for frames, needs_no_copy, _ in batches)
+    assert shared_files() == 3
+    batches.clear()
+    assert shared_files() == 0

@@ -11,20 +11,23 @@ import struct
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 from filelock import FileLock
 
 logger = logging.getLogger("trainfeed")
 T = TypeVar("T")
+Gather = Callable[[Iterable[memoryview], int], memoryview]  # joins pieces that come to so many bytes
 
 FORMAT_VERSION = 1
 _HEADER = struct.Struct("<4s32sIQI")  # magic, key, bytes of JSON, bytes of payload, CRC-32 of both
 _MAGIC = b"TFC1"
 _OWN_NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{32}\.part|\.entry)")
 _MAX_PEEK_BYTES = 1 << 20
+_PIECE_BYTES = 512 << 10  # it stays in the core's cache from being read to being checked and copied
 _COUNTER = re.compile(r"(\d{1,18}) (\d{1,18})")  # bytes used, and when they were last counted
 _LOCK_WAIT_S = 5
 _RECOUNT_S = 600
@@ -46,6 +49,25 @@ def _header(file: io.BufferedReader, key: str) -> tuple[int, int, int]:
     return meta_bytes, payload_bytes, checksum
 
 
+def _checked_pieces(file: io.BufferedReader, meta: bytes, size: int, checksum: int) -> Iterator[memoryview]:
+    """The payload. Each piece lasts until the next is asked for, and ValueError follows the last of a wrong one."""
+    buffer, found = memoryview(bytearray(min(size, _PIECE_BYTES))), zlib.crc32(meta)
+    while size and (count := file.readinto(buffer[:size])):
+        size, found = size - count, zlib.crc32(buffer[:count], found)
+        yield buffer[:count]
+    if size or found != checksum:
+        raise ValueError("not as it was written")
+
+
+def gather_here(pieces: Iterable[memoryview], size: int) -> memoryview:
+    """In this process's own memory."""
+    whole, start = np.empty(size, np.uint8).data, 0
+    for piece in pieces:
+        whole[start : start + len(piece)] = piece
+        start += len(piece)
+    return whole
+
+
 class FrameCache:
     """Once full, it keeps what it has: evicting for each newcomer would give a shuffled dataset almost no hits."""
 
@@ -61,11 +83,7 @@ class FrameCache:
         return os.path.isfile(self._path(key))
 
     def load(
-        self,
-        key: str,
-        parse: Callable[[object, memoryview], T],
-        most_bytes: int,
-        allocate: Callable[[int], memoryview] = lambda size: memoryview(bytearray(size)),
+        self, key: str, parse: Callable[[object, memoryview], T], most_bytes: int, gather: Gather = gather_here
     ) -> T | None:
         """What `parse` makes of an entry's JSON and payload. If it raises ValueError, the entry is deleted."""
         try:
@@ -73,9 +91,8 @@ class FrameCache:
                 meta_bytes, payload_bytes, checksum = _header(file, key)
                 if meta_bytes + payload_bytes > most_bytes:
                     raise ValueError("too large")
-                meta, payload = file.read(meta_bytes), allocate(payload_bytes)
-                if file.readinto(payload) != payload_bytes or zlib.crc32(payload, zlib.crc32(meta)) != checksum:
-                    raise ValueError("not as it was written")
+                meta = file.read(meta_bytes)
+                payload = gather(_checked_pieces(file, meta, payload_bytes, checksum), payload_bytes)
             found = parse(json.loads(meta), payload)
         except OSError:
             return None

@@ -47,8 +47,9 @@ class _Promise:
     def float(self) -> torch.Tensor:
         device = _blank_device.get()
         with self._video as video:
-            if device == "meta" and recording.current().light:  # these very bytes will be in the batch
-                video.allocate = shared_memory.allocate
+            is_in_the_batch = device == "meta" and recording.current().light  # these very bytes
+            if is_in_the_batch and shared_memory.is_of_use():
+                video.allocate, video.gather = shared_memory.allocate, shared_memory.gather
             # Floats are a copy. Of those who get the bytes, only a template that we know is sure not to write to them.
             pixels = video.frames(self._frames, self.size, will_write=device == "cpu")
         if pixels is None:

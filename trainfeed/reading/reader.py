@@ -12,7 +12,7 @@ import numpy as np
 from trainfeed.errors import VideoError
 from trainfeed.reading import cache_entries, recording
 from trainfeed.reading.cache_entries import RawFrames, Shape
-from trainfeed.reading.frame_cache import FrameCache, key_of
+from trainfeed.reading.frame_cache import FrameCache, Gather, gather_here, key_of
 from trainfeed.reading.recent_reads import RecentReads
 from trainfeed.reading.recording import Read
 from trainfeed.reading.retries import Retries
@@ -81,6 +81,7 @@ class RunVideo(Video):
         started = time.perf_counter()
         self._settings, self._cache = reader.settings, reader.cache
         self._retries, self._recent, self._teamwork = reader.retries, reader.recent, reader.teamwork
+        self.gather: Gather = gather_here  # as `allocate`, for frames from the cache
         self._text = source if isinstance(source, str) else None
         name = None if self._text is None else display_name(self._text)
         reader.session.heartbeat.at_video(name)
@@ -242,9 +243,7 @@ class RunVideo(Video):
             about = self._about(meta, shape)
             return _Decoded(cache_entries.to_frames(about, payload), None, about.lost_frames)
 
-        return self._cache.load(
-            key, parse, cache_entries.most_frame_bytes(shape), lambda size: self.allocate(size).data
-        )
+        return self._cache.load(key, parse, cache_entries.most_frame_bytes(shape), self.gather)
 
     def _decode_and_store(self, key: str | None, content: object, frames: Ints, size: Size, read: Read) -> _Decoded:
         if (packets := self.index.packets) is not None:

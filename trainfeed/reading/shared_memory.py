@@ -1,7 +1,12 @@
 """Lets a worker read frames straight into the shared memory in which its batch will travel.
 
 Otherwise they are read into new pages and copied into other new pages, and new pages cost more than a cached read.
+The memory is a file without a name, so it ends with its last user, however that ends, and takes no room in /dev/shm.
 """
+
+import os
+from collections.abc import Iterable
+from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -9,23 +14,44 @@ import torch
 from trainfeed.runtime import machine
 from trainfeed.video.convert import Pixels
 
-_RESERVE = 2 << 30  # bytes left to the loader's queue, which the frames that are kept for sharing must not crowd out
+
+def is_of_use() -> bool:
+    """In a loader's worker, on Linux."""
+    return hasattr(os, "memfd_create") and machine.loader_workers() > 0
 
 
 def allocate(size: int) -> Pixels:
-    """`size` bytes, which are not cleared."""
-    if not machine.loader_workers() or machine.free_shared_memory() < size + _RESERVE:
-        return np.empty(size, np.uint8)
     try:
-        storage = torch.UntypedStorage._new_shared(size)  # as torch's own collator does in a worker
-    except RuntimeError:  # others have filled it meanwhile, which is no fault of this row
+        with _new_file() as file:
+            file.truncate(size)
+            return _mapped(file, size)
+    except OSError:  # such as a limit on files or their size, which is no fault of this row
         return np.empty(size, np.uint8)
+
+
+def gather(pieces: Iterable[memoryview], size: int) -> memoryview:
+    """Written, not assigned: the kernel then neither clears the pages nor takes a fault for each."""
+    with _new_file() as file:
+        file.writelines(pieces)
+        file.flush()
+        return _mapped(file, size).data
+
+
+def _new_file() -> BinaryIO:
+    return open(os.memfd_create("trainfeed-frames"), "r+b")
+
+
+def _mapped(file: BinaryIO, size: int) -> Pixels:
+    try:
+        storage = torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # as torch takes in a worker's tensor
+    except RuntimeError as error:  # torch's word for a system call that failed
+        raise OSError(str(error)) from error
     buffer: Pixels = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
     return buffer
 
 
 def as_tensor(pixels: Pixels) -> torch.Tensor:
-    """As `torch.from_numpy`, but on the storage from `allocate`, since torch sends no other without a copy."""
+    """As `torch.from_numpy`, but on the storage that was made here, since torch sends no other without a copy."""
     owner: object = pixels
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
