@@ -41,6 +41,11 @@ def _convert(converter: Callable[[Row], Row], row: Row) -> Row:
     return {**converted, ROW: row[ROW]} if ROW in row else converted
 
 
+def _at_least_one_shard(original: Original, dataset: "Dataset", /, num_shards: int = 1) -> "IterableDataset":
+    """LLaMA-Factory streams a file in a shard for each loader worker, so with none the stream would be empty."""
+    return original(dataset, num_shards=max(num_shards, 1))
+
+
 class DatasetHooks:
     def __init__(self, session: ReadingSession, provenance: Provenance, keeps_books: bool) -> None:
         self.provenance = provenance
@@ -60,7 +65,8 @@ class DatasetHooks:
 
     def _load_single(self, original: Original, /, attr: "DatasetAttr", *args: object, **kwargs: object) -> "Rows":
         self._video_columns = [attr.videos] if attr.videos else []
-        return original(attr, *args, **kwargs)
+        with patching.wrapped(packages.module("datasets").Dataset, "to_iterable_dataset", _at_least_one_shard):
+            return original(attr, *args, **kwargs)
 
     def _load(self, original: Original, /, path: str, **kwargs: Any) -> "Rows":
         files = kwargs.get("data_files") or []

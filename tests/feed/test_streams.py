@@ -210,3 +210,9 @@ def test_pairs_are_evened_out_without_a_repeat(lab):
     assert epochs(run) == [(True, 5, 0)]
     assert not run.lines("rows")
     assert np.isfinite(run.losses).all()
+
+
+@pytest.mark.llamafactory
+def test_a_file_streams_with_no_loader_workers(lab):
+    run = lab.train(text_rows(4), max_steps=2, **{**STREAM, "dataloader_num_workers": 0})
+    assert sorted(row for batch in order(run) for row in batch) == [0, 1, 2, 3]
