@@ -27,8 +27,8 @@ from swift_ext.register import PLUGIN
 from trainfeed.demo.comparison import pick_framework
 from trainfeed.demo.configs import tiny_config, write_rows
 
-ROWS, STEP_ROWS, STEPS, WARM_UP = 3200, 32, 14, 2
-FINALISTS, FINAL_ROUNDS = 4, 5
+ROWS, STEP_ROWS = 3200, 32
+WARM_UP, GRID_STEPS, FINAL_STEPS, FINALISTS = 2, 7, 62, 6
 BATCHES, WORKERS = (1, 2, 4, 8, 16, 32), (0, 1)
 RECOMPUTATION = {
     "llamafactory": ("disable_gradient_checkpointing", {"on": False, "off": True}),
@@ -61,12 +61,6 @@ class Point(NamedTuple):
         return settings
 
 
-class Timing(NamedTuple):
-    step_s: float  # the median
-    tokens: list[int]  # of each step
-    losses: list[float]
-
-
 def make_rows(file):
     chance = random.Random(0)
 
@@ -87,9 +81,26 @@ def starting_config(framework, folder):
     return {**start, **own}
 
 
-def train_here(framework, file):
+def take_turns(pipe):
+    """From now on, each step waits for its turn, and then sends its seconds."""
+    from trainfeed.trainer.lifecycle import Lifecycle
+
+    end_step, began = Lifecycle.end_step, time.perf_counter()
+
+    def end_step_and_wait(*args, **kwargs):
+        nonlocal began
+        end_step(*args, **kwargs)
+        pipe.send(time.perf_counter() - began)
+        pipe.recv()
+        began = time.perf_counter()
+
+    Lifecycle.end_step = end_step_and_wait
+
+
+def train_here(framework, file, pipe):
     with open(file.with_suffix(".log"), "w") as log:
         os.dup2(log.fileno(), 1), os.dup2(log.fileno(), 2)
+    take_turns(pipe)
     sys.argv = ["train", str(file)]
     if framework == "llamafactory":
         sys.modules[ENTRIES[framework]].run_exp()
@@ -109,52 +120,88 @@ def import_once(framework):
     gc.freeze()
 
 
-def time_apart(framework, config, folder):
-    output = Path(tempfile.mkdtemp(dir=folder))
-    config = {**config, "output_dir": str(output), "max_steps": STEPS, "save_strategy": "steps", "save_steps": STEPS}
-    (file := output.with_suffix(".yaml")).write_text(yaml.safe_dump(config))
-    process = multiprocessing.get_context("fork").Process(target=train_here, args=(framework, file))
-    process.start()
-    process.join()
-    assert process.exitcode == 0, file.with_suffix(".log").read_text()[-3000:]
-    steps = [json.loads(line) for line in (output / "trainfeed" / "steps.jsonl").read_text().splitlines()]
-    history = json.loads((output / f"checkpoint-{STEPS}" / "trainer_state.json").read_text())["log_history"]
-    seconds = statistics.median(step["wall_s"] for step in steps[WARM_UP:-1])
-    return Timing(seconds, [step["tokens"] for step in steps], [entry["loss"] for entry in history if "loss" in entry])
+class Run:
+    """An ordinary run, which takes a step when it is told to."""
+
+    def __init__(self, framework, config, steps, folder):
+        self.output, self.steps, self.seconds = Path(tempfile.mkdtemp(dir=folder)), steps, []
+        saving = {"save_strategy": "steps", "save_steps": steps}
+        file = self.output.with_suffix(".yaml")
+        file.write_text(yaml.safe_dump({**config, "output_dir": str(self.output), "max_steps": steps, **saving}))
+        forks = multiprocessing.get_context("fork")
+        self._pipe, other_end = forks.Pipe()
+        self._process = forks.Process(target=train_here, args=(framework, file, other_end))
+        self._process.start()
+        other_end.close()
+
+    def wait(self):
+        self.seconds.append(self._pipe.recv())
+
+    def go(self):
+        self._pipe.send(None)
+
+    def end(self):
+        self._process.join()
+        assert self._process.exitcode == 0, self.output.with_suffix(".log").read_text()[-3000:]
+
+    @property
+    def step_s(self):
+        return statistics.fmean(self.seconds[WARM_UP:])
+
+    def tokens(self):
+        lines = (self.output / "trainfeed" / "steps.jsonl").read_text().splitlines()
+        return [json.loads(line)["tokens"] for line in lines]
+
+    def losses(self):
+        state = json.loads((self.output / f"checkpoint-{self.steps}" / "trainer_state.json").read_text())
+        return [entry["loss"] for entry in state["log_history"] if "loss" in entry]
+
+
+def race(framework, configs, steps, folder):
+    """The runs take their steps in turns, since a shared machine's speed changes from second to second."""
+    runs = {name: Run(framework, config, steps, folder) for name, config in configs.items()}
+    order, chance = list(runs.values()), random.Random(0)
+    for run in order:
+        run.wait()
+    for _ in range(steps - 1):
+        chance.shuffle(order)
+        for run in order:
+            run.go()
+            run.wait()
+    for run in order:
+        run.go()
+    for run in order:
+        run.end()
+    return runs
 
 
 def compare_with_start(framework, start, fast, folder):
-    runs = [time_apart(framework, config, folder) for _ in range(3) for config in (start, fast)]
-    assert runs[0].tokens == runs[1].tokens
-    drift = max(abs(one / other - 1) for one, other in zip(runs[0].losses, runs[1].losses, strict=True))
-    before, after = (statistics.median(run.step_s for run in runs[first::2]) for first in (0, 1))
+    before, after = race(framework, {"start": start, "fast": fast}, FINAL_STEPS, folder).values()
+    assert before.tokens() == after.tokens()
+    drift = max(abs(one / other - 1) for one, other in zip(before.losses(), after.losses(), strict=True))
     print(
-        f"{framework}: {1000 * before:.0f} ms a step, then {1000 * after:.0f} ms: {before / after:.2f}x, "
-        f"with the same tokens in each step and losses within {drift:.1e}"
+        f"{framework}: {1000 * before.step_s:.0f} ms a step, then {1000 * after.step_s:.0f} ms: "
+        f"{before.step_s / after.step_s:.2f}x, with the same tokens in each step and losses within {drift:.1e}",
+        flush=True,
     )
 
 
 def compare_with_grid(framework, start, fast, trials, folder):
     points = itertools.starmap(Point, itertools.product(BATCHES, WORKERS, ("on", "off"), ("sdpa", "eager")))
     configs = {point: {**start, **point.settings(framework)} for point in points}
-    seconds = {}
-    for point, config in configs.items():
-        seconds[point] = time_apart(framework, config, folder).step_s
-        print(f"  {point}: {1000 * seconds[point]:.1f} ms", flush=True)
-    # One time each is too noisy to name a winner, so the leaders are timed again, in turns with the choice.
     chosen = next((point for point, config in configs.items() if config == fast), "the choice")
-    finalists = {chosen: fast, **{point: configs[point] for point in sorted(seconds, key=seconds.get)[:FINALISTS]}}
-    again = {name: [] for name in finalists}
-    for _, name in itertools.product(range(FINAL_ROUNDS), finalists):
-        again[name].append(time_apart(framework, finalists[name], folder).step_s)
-    for name, values in again.items():
-        print(f"  again, {name}: {', '.join(f'{1000 * value:.1f}' for value in values)} ms")
-    print(f"tune chose {chosen} in {trials} trials, against {len(configs)}")
-    for summary in (statistics.median, min):
-        times = {name: summary(values) for name, values in again.items()}
-        print(
-            f"  by the {summary.__name__}, it takes {times[chosen] / min(times.values()):.3f} times as long as the best"
-        )
+    # A few steps cannot name the winner, so the leaders race again, beside the choice.
+    leaders = ranked(race(framework, configs, GRID_STEPS, folder))[:FINALISTS]
+    print("Again:")
+    finals = race(framework, {chosen: fast, **{point: configs[point] for point in leaders}}, FINAL_STEPS, folder)
+    ratio = finals[chosen].step_s / finals[ranked(finals)[0]].step_s
+    print(f"tune chose {chosen} in {trials} trials of {len(configs)}. It takes {ratio:.3f} times as long as the best")
+
+
+def ranked(runs):
+    names = sorted(runs, key=lambda name: runs[name].step_s)
+    print("\n".join(f"  {name}: {1000 * runs[name].step_s:.1f} ms" for name in names), flush=True)
+    return names
 
 
 def main():
@@ -184,4 +231,8 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    finally:
+        for process in multiprocessing.active_children():  # after an error, they would wait for their turns
+            process.kill()

@@ -15,7 +15,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from trainfeed.commands.tune import ORDERS_VARIABLE
+from trainfeed.commands.tune import ORDERS_VARIABLE, yardstick
 from trainfeed.commands.tune.memory import Meter
 from trainfeed.commands.tune.records import (
     EVENTS_FILE,
@@ -61,6 +61,7 @@ class _Share(NamedTuple):
     """One rank's part of a step's record."""
 
     seconds: float
+    yardstick_s: float
     rows: list[int | None]
     filled_cache: bool
 
@@ -83,6 +84,7 @@ class Probe:
         self._without_dropout = Patches()
         self._steps, self._timed_steps, self._timed_s = 0, 0, 0.0
         self._step_began = 0.0
+        self._usual_yardstick_s = self._last_yardstick_s = 1.0
         patches = session.patches
         patches.wrap(Lifecycle, "track", self._track)
         patches.wrap(Lifecycle, "begin", self._keep_about)
@@ -122,6 +124,8 @@ class Probe:
         session, about, samples = self._session, self._about, self.builder.samples
         heavy, unmeasured = (self._orders.heavy, 0) if self._orders.heavy else self._heaviest(loop)
         self._loop, self.stress = loop, Stress(heavy, loop.batch, loop.accumulation, loop.ranks, loop.epoch_samples)
+        self._last_yardstick_s = yardstick.read(loop.device)
+        self._usual_yardstick_s = self._orders.yardstick_s or max(session.world.joined([self._last_yardstick_s]))
         video = session.settings.video
         facts = Facts(
             device=loop.device.type,
@@ -145,6 +149,7 @@ class Probe:
             heavy=heavy,
             heaviest_rows=self.builder.name(heavy[:1]),
             unmeasured=unmeasured,
+            yardstick_s=self._usual_yardstick_s,
             experts=loop.experts,
             missing_kernels=about.model.missing_kernels,
             options=about.options,
@@ -213,18 +218,22 @@ class Probe:
         window, video = self._window, self._session.settings.video
         has_cache = video is not None and video.cache_dir is not None
         missed = any(not read.cache_hit for tag in window.tags for read in tag.reads)
-        own = _Share(seconds, [row for tag in window.tags for row in tag.rows], has_cache and missed)
+        before_s, self._last_yardstick_s = self._last_yardstick_s, yardstick.read(self._loop.device)
+        yardstick_s = (before_s + self._last_yardstick_s) / 2
+        own = _Share(seconds, yardstick_s, [row for tag in window.tags for row in tag.rows], has_cache and missed)
         shares = self._session.world.joined([own])
         rows = sorted({row for share in shares for row in share.rows if row is not None})
+        slowness = max(share.yardstick_s for share in shares) / self._usual_yardstick_s
         return Step(
             number=self._steps,
             role=self.stress.role(self._steps),
-            seconds=max(share.seconds for share in shares),
-            wait_s=max(window.waits),
-            build_s=window.totals.build_s / self._loop.ranks,
+            seconds=max(share.seconds for share in shares) / slowness,
+            wait_s=max(window.waits) / slowness,
+            build_s=window.totals.build_s / self._loop.ranks / slowness,
             rows=len(rows),
             rows_digest=hashlib.sha256(str(rows).encode()).hexdigest()[:16],
             tokens=round(window.totals.tokens),
+            slowness=slowness,
             filled_cache=any(share.filled_cache for share in shares),
         )
 

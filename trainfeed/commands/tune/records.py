@@ -33,6 +33,7 @@ class Orders:
     least_s: float
     measuring_s: float = 0.0  # for finding the lengths of samples that are encoded only when they are fetched
     heavy: list[int] | None = None  # `Facts.heavy` of an earlier trial on the same data
+    yardstick_s: float | None = None  # that of the first trial
 
 
 @dataclass
@@ -60,6 +61,7 @@ class Facts:
     heavy: list[int]  # one rank's step of the heaviest samples, the heaviest first, and then the lightest sample
     heaviest_rows: str  # named for the user
     unmeasured: int = 0  # samples whose lengths there was no time to find
+    yardstick_s: float = 1.0  # the reading to which all times are scaled
     experts: int = 0
     missing_kernels: list[str] = field(default_factory=list)
     options: Record = field(default_factory=dict)  # the framework's arguments, as in run.json
@@ -75,6 +77,7 @@ class Step:
     rows: int
     rows_digest: str
     tokens: int
+    slowness: float = 1.0  # of the core, by the yardstick. The three times have been divided by it
     filled_cache: bool = False  # it put frames in the frame cache, so it would be quicker another time
 
 

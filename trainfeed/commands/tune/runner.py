@@ -81,6 +81,7 @@ class Runner:
             orders.least_steps, orders.least_s = len(first.timed), 0.0
         if earlier and earlier[0].facts:
             orders.heavy = None if OFFER in choice else earlier[0].facts.heavy
+            orders.yardstick_s = earlier[0].facts.yardstick_s
             orders.measuring_s /= 5  # an offer's heaviest batch only has to be near the mark
         return orders
 
