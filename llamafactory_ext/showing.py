@@ -145,7 +145,7 @@ class _Encoder(Encoder):
             return f"Size: {cause}."
         if all(abs(one - other) <= _ROUNDING // 2 for one, other in zip(asked, size, strict=True)):
             return f"Size: {cause}, then rounded by the model's processor."
-        return f"Size: {cause}, at {size_of(asked)}. The model's processor then resizes it to suit its own `size`."
+        return f"Size: {cause}, at {size_of(asked)}. The model's processor decides the final size."
 
 
 def _unpadded(sample: Row) -> Row:

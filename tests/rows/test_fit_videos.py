@@ -114,6 +114,8 @@ def test_packs_hold_fitted_lists_of_frames_that_keep_their_times(lab, media):
     assert_spans(codes, 0, 59)
     assert times_in(batch["input_ids"]) == pytest.approx(np.reshape(codes, (-1, 2)).mean(axis=1) / 2, abs=0.051)
     assert run.ledger("row", "action") == [(1, "fitted"), (3, "fitted")]
+    if not lab.is_swift:
+        assert "is stale" in lab.trainfeed("check", rows, ok=False, **arguments).log
 
 
 def test_both_halves_of_a_pair_get_the_frames_that_the_longer_leaves_room_for(lab, media):

@@ -208,6 +208,25 @@ def test_the_variable_that_binds_is_named(lab, clip, variables, frames, size):
     assert limits[1].startswith(f"Size: {size}")
 
 
+@pytest.mark.slow
+@pytest.mark.llamafactory
+@pytest.mark.parametrize(
+    ("arguments", "frames", "size"),
+    [
+        ({"video_fps": 50, "video_min_pixels": 98304}, "all that it has", "raised by video_min_pixels: 98304."),
+        (
+            {"video_max_pixels": 1536, "video_fps": 1},
+            "set by video_fps: 1",
+            "at 48 x 32. The model's processor decides",
+        ),
+    ],
+)
+def test_the_argument_that_binds_is_named(lab, clip, arguments, frames, size):
+    limits = show(lab, video_rows(f"{clip}#t=0,1"), "--rows", "1", **arguments).texts("limit")
+    assert limits[0].startswith(f"Frames: {frames}")
+    assert size in limits[1]
+
+
 def forget_qwens_layout(note):
     from trainfeed.commands.show import layouts
 
