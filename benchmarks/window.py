@@ -85,12 +85,13 @@ def main():
 
     if len({str(found["shapes"]) for runs in results.values() for found in runs}) != 1:
         sys.exit(f"The batches differ in shape: {results}")
-    table = Table("mode", "file to batches", "speed-up", "MB a batch", "to floats, on this CPU")
+    table = Table("mode", "file to batches", "speed-up", "in the kernel", "MB a batch", "to floats, on this CPU")
     for mode in args.modes:
         seconds = median(mode, "seconds")
         ratio = f"{median('stock', 'seconds') / seconds:.1f}x" if "stock" in results else "-"
         megabytes, floats = median(mode, "bytes") / ROWS / 1e6, median(mode, "floats_s")
-        table.add_row(mode, f"{seconds:.2f} s", ratio, f"{megabytes:.0f}", f"{floats:.2f} s")
+        kernel = median(mode, "kernel_s")
+        table.add_row(mode, f"{seconds:.2f} s", ratio, f"{kernel:.2f} s", f"{megabytes:.0f}", f"{floats:.2f} s")
     Console(width=120).print(table)
 
 

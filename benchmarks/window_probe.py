@@ -8,22 +8,36 @@ from pathlib import Path
 import trainfeed_hook
 
 
+def kernel_seconds():
+    import psutil
+
+    own = psutil.Process()
+    return sum(process.cpu_times().system for process in (own, *own.children()))
+
+
 def watch(module):
-    trainer_class, started = module.Trainer, []
+    trainer_class, started = module.Trainer, {}
     loop, fetch = trainer_class._inner_training_loop, trainer_class.get_batch_samples
 
-    def timed_loop(*args, **kwargs):  # the first thing that it does is to ask for the loader
-        started.append(time.perf_counter())
-        return loop(*args, **kwargs)
+    def timed_loop(trainer, *args, **kwargs):
+        make_loader = trainer.get_train_dataloader
+
+        def timed_loader():
+            trainer.get_train_dataloader = make_loader
+            started.update(kernel=kernel_seconds(), time=time.perf_counter())
+            return make_loader()
+
+        trainer.get_train_dataloader = timed_loader
+        return loop(trainer, *args, **kwargs)
 
     def timed_fetch(*args, **kwargs):
         batches, _ = fetch(*args, **kwargs)
-        seconds = time.perf_counter() - started[0]
+        found = {"seconds": time.perf_counter() - started["time"], "kernel_s": kernel_seconds() - started["kernel"]}
         videos = [batch["pixel_values_videos"] for batch in batches]
         size = sum(getattr(pixels, "held_bytes", None) or pixels.nbytes for pixels in videos)
         before = time.perf_counter()
         shapes = [list((pixels.floats() if hasattr(pixels, "floats") else pixels).shape) for pixels in videos]
-        found = {"seconds": seconds, "bytes": size, "floats_s": time.perf_counter() - before, "shapes": shapes}
+        found.update(bytes=size, floats_s=time.perf_counter() - before, shapes=shapes)
         Path(os.environ["WINDOW_RESULT"]).write_text(json.dumps(found))
         raise SystemExit
 
