@@ -1,5 +1,6 @@
 """A real Trainer on real ranks, with a model of one weight for each row. A run takes a fraction of a second."""
 
+import gc
 import importlib
 import json
 import multiprocessing
@@ -87,6 +88,7 @@ class _Recorder(transformers.TrainerCallback):
 
 
 def _rank(folder, rows, place, arguments, settings, resume, stop_at, prepare):
+    gc.freeze()  # or this fork and its workers copy every page that the collector walks
     os.environ.update(place)
     os.dup2(log := os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
     os.dup2(log, 2)
