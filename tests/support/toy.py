@@ -107,6 +107,8 @@ def _rank(folder, rows, place, arguments, settings, resume, stop_at, prepare):
     except BaseException:
         traceback.print_exc()
         os._exit(1)
+    for worker in multiprocessing.active_children():  # a persistent one would take 5 s to miss its parent
+        worker.kill()
     os._exit(0)
 
 
