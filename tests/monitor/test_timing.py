@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import statistics
 
 import pytest
@@ -97,7 +98,8 @@ def test_one_long_video_is_the_cause(lab):
         "env": {"FPS_MAX_FRAMES": "16", "VIDEO_MAX_TOKEN_NUM": "8"},
         "lf": {"video_maxlen": 16, "video_max_pixels": 8192},
     }
-    run = lab.train(video_rows(long, *[short] * 5), num_train_epochs=3, **arguments, **NO_WORKERS)
+    copies = [shutil.copy(short, lab.folder / f"short{number}.mp4") for number in range(9)]  # or reads are shared
+    run = lab.train(video_rows(long, *copies), num_train_epochs=3, **arguments, **NO_WORKERS)
     assert run.summary["verdict"]["cause"] == "slow_files"
     assert run.summary["slowest_videos"][0]["video"] == str(long)
     assert 0 < run.summary["totals"]["vision_share"] < 1

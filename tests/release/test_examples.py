@@ -32,7 +32,7 @@ def test_each_config_trains_with_the_tiny_model_swapped_in(lab, clip, name):
     assert run.trained() == {0: 3, 1: 3}
     assert run.checkpoints == [1, 2, 3]
     assert len(run.lines("videos")) == 6
-    assert any(read["cache_hit"] for read in run.lines("videos")) == (name == "fast")
+    assert any(lab.folder.glob("frame_cache/trainfeed-v1/*")) == (name == "fast")
 
 
 @pytest.mark.llamafactory  # importing ms-swift changes every Trainer in the process

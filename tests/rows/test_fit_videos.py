@@ -42,6 +42,11 @@ def assert_spans(codes, first, last, step=1):
     assert (codes[0], codes[-1]) == (first, last)
 
 
+def length(batch):
+    """Without the padding, which LLaMA-Factory adds up to a multiple of 8."""
+    return batch["attention_mask"].sum() if "attention_mask" in batch else batch["input_ids"].size
+
+
 def as_json(run):
     return json.loads(next(line for line in run.log.splitlines() if line.startswith('{"format_version"')))
 
@@ -59,7 +64,7 @@ def test_long_rows_train_within_256_tokens_as_check_and_prepare_say(lab, media):
     batches = run.by_row()
     assert sorted(batches) == list(range(7))
     for number in (0, 2, 3, 4, 5, 6):
-        assert 200 < batches[number]["input_ids"].size <= LIMIT
+        assert 200 < length(batches[number]) <= LIMIT
         assert re.search(r" q +assistant +R\dR", text_of(batches[number]["input_ids"]))
     for number, ends in {0: (0, 299), 2: (0, 295, 5), 3: (50, 249), 4: (0, 59), 5: (0, 299)}.items():
         assert_spans(*barcodes_in(batches[number]), *ends)
@@ -77,7 +82,7 @@ def test_long_rows_train_within_256_tokens_as_check_and_prepare_say(lab, media):
 
     ledger = {line["row"] - 1: line for line in run.lines("rows")}
     assert sorted(ledger) == [0, 2, 3, 4, 5, 6, 7]
-    tokens = batches[0]["input_ids"].size
+    tokens = length(batches[0])
     before_and_after = (
         rf"1,\d\d\d tokens, and \w+ is 256. It now has {tokens}: 60 frames of 192x128 became 10 frames of"
     )
@@ -89,7 +94,7 @@ def test_long_rows_train_within_256_tokens_as_check_and_prepare_say(lab, media):
 
     checked = as_json(lab.trainfeed("check", rows, "--json", plugin=plugin, ok=False, **arguments))
     assert [(row["row"], row["action"], row["why"]) for row in checked["rows"]] == run.ledger("row", "action", "why")
-    assert checked["tokens"]["max"] == max(batch["input_ids"].size for batch in batches.values())
+    assert checked["tokens"]["max"] == max(map(length, batches.values()))
 
     # On the same cached dataset.
     without = lab.train(rows, {**plugin, "fit_videos": False, "max_bad_rows": 8}, **arguments)
