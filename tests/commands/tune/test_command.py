@@ -117,6 +117,16 @@ def test_the_users_launcher_runs_the_trials_and_is_the_one_to_train_with(config,
     assert f"  Run: sh 'my job.sh' --file={tmp_path}/out/fast.yaml -v" in ending.lines
 
 
+def test_a_fast_config_is_timed_for_a_share_of_the_time_and_on_all_the_first_ones_steps(config, tmp_path):
+    def launch(trial, command, folder, orders, *rest):
+        given.append((orders.least_steps, orders.least_s))
+        Machine()(trial, command, folder, orders, *rest)
+
+    given = []
+    tune(config, tmp_path / "out", launch, minutes=5)
+    assert set(given[1:]) == {(8, 3.0)}
+
+
 def test_several_nodes_need_a_launcher_also_where_the_config_asks_for_them():
     dialect = SwiftDialect({"ENV": {"NNODES": 2}})
     with pytest.raises(TrainfeedError, match="NNODES is not 1"):

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -88,6 +89,18 @@ def test_a_trial_that_another_job_slowed_down_does_not_end_the_search():
         chosen_s = machine.step_s(*machine.settings(search(machine)[1]))
         assert chosen_s <= 1.05 * machine.step_s(32, False), (unlucky, seed)
         assert len(machine.configs) <= 16
+
+
+@pytest.mark.parametrize(("recomputation", "later_s", "recomputes"), [(1, 0.001, True), (1.3, 10, False)])
+def test_a_trial_that_took_more_steps_is_compared_on_the_rows_that_both_had(recomputation, later_s, recomputes):
+    def go_on(trial, config):
+        if config.get("disable_gradient_checkpointing") and trial.steps:
+            trial.steps += [replace(trial.steps[-1], number=number, seconds=later_s) for number in range(12, 40)]
+
+    machine = Machine(overhead_s=0, recomputation=recomputation, spoil=go_on)
+    found, fast, _ = search(machine)
+    assert machine.settings(fast)[1] == recomputes
+    assert compare.gain(found.standings.usable()[0], found.standings.start) == pytest.approx(recomputation)
 
 
 def test_a_small_gain_must_show_a_second_time():

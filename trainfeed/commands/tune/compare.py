@@ -1,7 +1,10 @@
 """Whether one trial is faster than another, and whether it trains the same. Pure arithmetic."""
 
+import functools
 import math
 import statistics
+from collections.abc import Iterable
+from dataclasses import replace
 
 from trainfeed.commands.tune.records import Trial
 
@@ -32,8 +35,22 @@ def waiting(trial: Trial) -> float:
     return 1 - sum(step.seconds - step.wait_s for step in trial.timed) / _seconds(trial)
 
 
+def side_by_side(trial: Trial, other: Trial) -> tuple[Trial, Trial]:
+    """Both, cut to the steps that both timed. A fast trial takes more steps, and other rows may cost another time."""
+    steps = min(len(trial.timed), len(other.timed))
+    return replace(trial, steps=trial.timed[:steps]), replace(other, steps=other.timed[:steps])
+
+
 def gain(trial: Trial, over: Trial) -> float:
+    trial, over = side_by_side(trial, over)
     return rows_per_s(trial) / rows_per_s(over)
+
+
+def fastest_first(trials: Iterable[Trial]) -> list[Trial]:
+    def order(trial: Trial, other: Trial) -> int:
+        return int(gain(other, trial) > 1) - int(gain(trial, other) > 1)
+
+    return sorted(trials, key=functools.cmp_to_key(order))
 
 
 def scatter(trial: Trial, other: Trial) -> float:

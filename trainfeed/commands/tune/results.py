@@ -103,8 +103,8 @@ class Results:
             return f"It has your own settings: {pace}."
         if start.outcome != "ran":
             return f"It takes {pace}."
-        before = console.seconds(compare.step_s(start))
-        return f"It is {compare.gain(trial, start):.2f} times as fast as yours: {pace}, against {before}."
+        after, before = (console.seconds(compare.step_s(one)) for one in compare.side_by_side(trial, start))
+        return f"It is {compare.gain(trial, start):.2f} times as fast as yours: {after} a step, against {before}."
 
     def headline(self, is_finished: bool) -> str:
         start, best = self.search.standings.start, self.search.best

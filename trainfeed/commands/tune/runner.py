@@ -19,6 +19,7 @@ from trainfeed.runtime import console, json_files, machine
 
 _LEAST_STEPS = 3
 _TIMED_SHARE, _MEASURING_SHARE = 1 / 60, 1 / 4  # of all the time: for the first trial's timed steps, and for lengths
+_LATER_TIMED_SHARE = 1 / 100  # a config that is ten times as fast would otherwise be timed for only a moment
 _LEAST_PATIENCE_S, _PATIENCE = 60.0, 4  # times the first trial's longest silence. Kernels can take a minute to compile
 _CLOSING_S = 3.0  # to end a trial and write the results
 
@@ -73,12 +74,12 @@ class Runner:
         return trial
 
     def _orders(self, choice: Choice) -> Orders:
-        """The first trial that gets through sets how many steps are timed, so that all time the same rows."""
+        """The first trial that gets through sets the fewest steps to time, so that all can be compared on its rows."""
         orders = Orders(machine.free_memory(), self.cap_bytes, _LEAST_STEPS, self.seconds * _TIMED_SHARE)
         orders.measuring_s = self.seconds * _MEASURING_SHARE
         earlier = self.journal.trials
         if first := next((trial for trial in earlier if trial.outcome == "ran"), None):
-            orders.least_steps, orders.least_s = len(first.timed), 0.0
+            orders.least_steps, orders.least_s = len(first.timed), self.seconds * _LATER_TIMED_SHARE
         if earlier and earlier[0].facts:
             orders.heavy = None if OFFER in choice else earlier[0].facts.heavy
             orders.yardstick_s = earlier[0].facts.yardstick_s

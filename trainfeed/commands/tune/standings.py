@@ -28,14 +28,14 @@ class Standings:
     def start(self) -> Trial:
         """Its fastest trial, so that no gain is claimed over a slow moment."""
         measured = (trial for trial in self.trials if not trial.choice and trial.outcome == "ran")
-        return max(measured, key=compare.rows_per_s, default=self.trials[0])
+        return next(iter(compare.fastest_first(measured)), self.trials[0])
 
     def usable(self) -> list[Trial]:
         """The fastest trial of each config that could be written, the fastest config first."""
         failed = [trial.choice for trial in self.trials if trial.choice and self.fault(trial)]
         ran = [trial for trial in self.trials if trial.outcome == "ran" and not self.is_offer(trial.choice)]
         found: list[Trial] = []
-        for trial in sorted(ran, key=compare.rows_per_s, reverse=True):
+        for trial in compare.fastest_first(ran):
             if trial.choice not in failed and all(trial.choice != other.choice for other in found):
                 found.append(trial)
         return found
