@@ -87,7 +87,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not item.config.getoption("--all"):
+    stack = item.config.getoption("--stack")
+    is_slow = any(not marker.args or stack in marker.args for marker in item.iter_markers("slow"))
+    if is_slow and not item.config.getoption("--all"):
         pytest.skip("slow; run with --all")
 
 

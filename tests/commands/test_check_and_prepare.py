@@ -33,6 +33,7 @@ def test_check_lists_each_faulty_row_and_the_plan(lab, clip, clips):
     assert 50 < result["tokens"]["min"] <= result["tokens"]["max"] <= 500
 
 
+@pytest.mark.slow("swift")
 def test_only_deep_finds_damage_inside_a_file(lab):
     video = encode(lab.folder / "damaged.mp4", indices=range(50))
     with av.open(video) as container:
@@ -90,6 +91,7 @@ def test_training_repeats_nothing_that_prepare_did(lab, clip):
     assert warm.losses == cold.losses
 
 
+@pytest.mark.slow("swift")
 def test_a_killed_map_worker_is_explained(lab, clip):
     rows = [video_row(number, clip) for number in range(5)] + [video_row(5, lab.folder / "fatal.mp4")]
     arguments = {

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+import pytest
 from support.clips import encode
 from support.data import text_rows, video_rows
 
@@ -26,6 +27,7 @@ def note_each_start_of_workers(note):
     DataLoader._get_iterator = start
 
 
+@pytest.mark.slow("swift")
 def test_persistent_workers_get_each_epoch_s_order_and_resume(lab):
     # With dropout, the losses also show whether starting the workers moved the random generator.
     arguments = {**EPOCHS, "lf": {"finetuning_type": "lora"}, "swift": {"tuner_type": "lora"}, "lora_dropout": 0.5}
@@ -44,6 +46,7 @@ def test_persistent_workers_get_each_epoch_s_order_and_resume(lab):
         assert rest.losses == kept.losses[step:]
 
 
+@pytest.mark.slow("swift")
 def test_ignore_data_skip_starts_the_epoch_again(lab):
     whole = lab.train(text_rows(7), **EPOCHS)
     checkpoint = str(whole.output / "checkpoint-6")

@@ -109,6 +109,7 @@ def test_drop_last_names_its_rows_and_a_streamed_evaluation_counts_each_once(lab
     assert [(line["file"], line["row"]) for line in run.lines("rows") if line.get("evaluation")] == [(str(file), 6)]
 
 
+@pytest.mark.slow("swift")
 def test_a_resume_decodes_no_video_of_a_skipped_row(lab, own_videos):
     rows = own_videos(9, absent=[2])
     lab.probe(list_decodes)

@@ -30,6 +30,7 @@ def causes(run):
     return [finding["cause"] for finding in run.summary["findings"]]
 
 
+@pytest.mark.slow("swift")
 def test_a_slow_dataset_is_data_wait_and_the_advice_helps(lab):
     plant, window = {"data_s": 0.1, "model_s": 0.08}, {"gradient_accumulation_steps": 2}
     run = lab.train(text_rows(24), plant=plant, report_to="tensorboard", save_strategy="epoch", **window, **NO_WORKERS)
@@ -74,6 +75,7 @@ def test_a_slow_model_is_compute_and_nothing_else_is_blamed(lab):
     assert {"model_load", "dataset_map", "first_batch", "training"} <= run.summary["phases"].keys()
 
 
+@pytest.mark.slow("swift")
 @pytest.mark.parametrize("delay", ["data_s", "model_s"])
 def test_a_slow_rank_is_named(lab, delay):
     run = lab.train(text_rows(16), True, 2, plant={delay: 0.25, "only_rank": "1"}, **NO_WORKERS)
@@ -85,12 +87,14 @@ def test_a_slow_rank_is_named(lab, delay):
         assert_no_time_is_counted_twice(run)  # rank 0 waits for rank 1, and that is not compute
 
 
+@pytest.mark.slow("swift")
 def test_frequent_saves_are_the_cause(lab):
     run = lab.train(text_rows(8), plant={"save_s": 0.3}, save_strategy="steps", save_steps=1)
     assert run.summary["verdict"]["cause"] == "saves"
     assert usual(run, "other_s") > usual(run, "save_s") >= 0.3
 
 
+@pytest.mark.slow("swift")
 def test_one_long_video_is_the_cause(lab):
     scene = make_video(lab.folder / "scene.mp4", 5, (720, 1280), preset="ultrafast")
     long, short = repeat_video(scene, lab.folder / "long.mp4", 20), encode(lab.folder / "short.mp4", indices=range(25))
@@ -155,6 +159,7 @@ def test_where_ranks_part_ways_each_gives_its_place_and_rows(lab):
         assert told[1].endswith("rows.jsonl' (text).")
 
 
+@pytest.mark.slow("swift")
 def test_a_killed_run_still_has_a_report_and_resumes_its_log(lab):
     arguments = {"save_strategy": "steps", "save_steps": 3}
     killed = lab.train(text_rows(8), plant={"kill_at": 6}, ok=False, **arguments)
@@ -166,6 +171,7 @@ def test_a_killed_run_still_has_a_report_and_resumes_its_log(lab):
     assert [step["step"] for step in rest.lines("steps")] == list(range(1, 9))
 
 
+@pytest.mark.slow("swift")
 def test_a_log_that_cannot_be_written_does_not_end_the_run(lab):
     (lab.folder / "out").mkdir()
     (lab.folder / "out" / "trainfeed").write_text("in the way")

@@ -97,6 +97,7 @@ def files_go_bad_and_are_mended(note):
     transformers.trainer.DEFAULT_CALLBACKS.append(Changes)
 
 
+@pytest.mark.slow("swift")
 def test_a_mended_video_trains_again_and_an_unchanged_bad_one_is_left_shut(lab):
     lab.probe(files_go_bad_and_are_mended)
     rows = video_rows(*short_videos(lab.folder / "videos", 4))
@@ -107,6 +108,7 @@ def test_a_mended_video_trains_again_and_an_unchanged_bad_one_is_left_shut(lab):
     assert "Waiting" not in run.log
 
 
+@pytest.mark.slow("swift")
 def test_check_and_the_ledger_tell_of_hdr_and_of_lost_frames(lab, clips):
     (plain,) = short_videos(lab.folder / "videos", 1)
     hdr = encode(lab.folder / "phone.mp4", f"{H264} -color_trc arib-std-b67", range(25), size=(96, 64))

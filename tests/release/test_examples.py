@@ -12,7 +12,7 @@ TINY = ("model", "model_name_or_path", "model_type", "template", "dataset", "dat
 TINY += ("use_cpu", "use_hf", "check_model", "torch_dtype")
 
 
-@pytest.mark.parametrize("name", ["qwen3vl_lora", "safe", "fast"])
+@pytest.mark.parametrize("name", ["qwen3vl_lora", "fast", pytest.param("safe", marks=pytest.mark.slow("swift"))])
 def test_each_config_trains_with_the_tiny_model_swapped_in(lab, clip, name):
     tiny = lab.config(video_rows(clip, clip))
     config = yaml.safe_load((EXAMPLES / lab.framework / f"{name}.yaml").read_text())

@@ -15,6 +15,7 @@ def short(tmp_path):
     return encode(tmp_path / "short.mp4", indices=range(4), size=(96, 64))
 
 
+@pytest.mark.slow("swift")
 def test_the_limit_is_a_share_of_the_rows_chosen(lab, short):
     file = lab.rows_file(video_rows(*[short, lab.folder / "gone.mp4"] * 500))
     run = lab.train(file, ok=False, lf={"max_samples": 12}, swift={"dataset": f"{file}#12"})
@@ -79,6 +80,7 @@ def lose_the_first_video_in_epoch_two(note):
     transformers.Trainer.train = with_callback
 
 
+@pytest.mark.slow("swift")
 def test_the_stand_in_s_video_goes_bad_in_mid_run(lab, short):
     videos = [shutil.copy(short, lab.folder / f"{name}.mp4") for name in ("first", "second", "third")]
     lab.probe(lose_the_first_video_in_epoch_two)

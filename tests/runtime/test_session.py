@@ -201,6 +201,7 @@ def attach_and_detach_inside_the_run(note):
     transformers.Trainer.create_accelerator_and_postprocess = once_built
 
 
+@pytest.mark.slow("swift")
 def test_attach_inside_a_run_undoes_only_what_it_did(lab, clip):
     lab.probe(attach_and_detach_inside_the_run)
     run = lab.train([*video_rows(clip), *({**row, "videos": []} for row in text_rows(2)[1:])], lf={"video_maxlen": 4})

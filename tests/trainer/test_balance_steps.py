@@ -114,6 +114,7 @@ def test_batches_with_other_media_are_not_brought_into_one_pass_of_zero_3(lab):
     assert [[8, 9], [12, 13]] in [sorted(one_pass) for one_pass in zip(*second.values(), strict=True)]
 
 
+@pytest.mark.slow("swift")
 def test_check_says_what_the_run_will_do(lab, rows):
     checked = lab.trainfeed("check", rows, "--json", "--ranks", "2", deepspeed="zero3", **STEP)
     balance = next(json.loads(line) for line in checked.log.splitlines() if line.startswith("{"))["plan"]["balance"]

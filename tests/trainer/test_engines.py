@@ -126,6 +126,7 @@ def test_a_resumed_run_ends_as_the_unbroken_one(bench, engine):
     assert_same_weights(weights_of(resumed), weights_of(whole), 1e-7)
 
 
+@pytest.mark.slow("swift")
 @pytest.mark.parametrize("engine", ["zero3", pytest.param("fsdp2", marks=pytest.mark.slow)])
 def test_balance_steps_moves_rows_and_no_weight(bench, engine):
     on, off = bench.unbroken(engine), bench.train(bench.engine(engine), settings={"balance_steps": False})

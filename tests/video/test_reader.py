@@ -129,6 +129,7 @@ def test_a_local_file_cannot_name_another(tmp_path):
             read_video(tmp_path / name, num_frames=2)
 
 
+@pytest.mark.slow("llamafactory", "oldest")
 def test_memory_and_open_files_stay_flat_over_3000_reads(clips):
     process, names = psutil.Process(), ["frames_3.mp4", "half_fps_4.mp4", "empty.mp4"]
 

@@ -97,6 +97,7 @@ def assert_nothing_is_active(page):
     assert all(image.attributes["src"].startswith("data:image/") for image in page.all("img"))
 
 
+@pytest.mark.slow("swift")
 def test_without_rows_it_shows_three_lengths_and_the_first_of_each_fault(lab, clip, clips):
     gone = lab.folder / "<img src=x onerror=alert(1)>.mp4"
     rows = video_rows(clip, gone, gone, clips / "empty.mp4", *[clip] * 5)
