@@ -60,7 +60,12 @@ def _align(
     **kwargs: object,
 ) -> "Dataset":
     own = [
-        UnreadColumn(name, kind, f'Add "{kind}s": "{name}" to its columns in dataset_info.json.', attr.dataset_name)
+        UnreadColumn(
+            name,
+            f"holds {kind} paths",
+            f'Add "{kind}s": "{name}" to its columns in dataset_info.json.',
+            attr.dataset_name,
+        )
         for name, kind in kinds_in_dataset(dataset, _mapped_columns(attr)).items()
     ]
     unread += own

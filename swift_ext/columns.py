@@ -1,4 +1,4 @@
-"""The media columns of ms-swift's datasets: those that it would discard, tags with no media, and joining."""
+"""The columns of ms-swift's datasets: those that it would discard, tags with no media, and joining."""
 
 import functools
 from collections.abc import Mapping
@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from swift_ext.homes import home
 from trainfeed.rows import frame_lists, video_bytes
-from trainfeed.rows.origins import Catalog, Origins, has_ids
+from trainfeed.rows.origins import Catalog, Origins, has_ids, is_stream
 from trainfeed.rows.row_map import Row
 from trainfeed.rows.unread_columns import UnreadColumn, kinds_in, kinds_in_dataset
 from trainfeed.rows.verdict import TagError
+from trainfeed.runtime import console
 from trainfeed.runtime.patching import Original, Patches
 
 if TYPE_CHECKING:
@@ -18,9 +19,10 @@ if TYPE_CHECKING:
 
 
 def install(patches: Patches, catalog: Catalog, unread: list[UnreadColumn]) -> None:
-    """Each dataset's unread columns of media are added to `unread`."""
+    """Each dataset's unread columns of media and text are added to `unread`."""
     preprocessor, loader = home("preprocessor").RowPreprocessor, home("dataset_loader").DatasetLoader
     patches.wrap(preprocessor, "remove_useless_columns", functools.partial(_note_unread, catalog, unread))
+    patches.wrap(preprocessor, "prepare_dataset", functools.partial(_note_rivals, catalog, unread))
     for name in ("concat_datasets", "interleave_datasets"):
         patches.wrap(loader, name if hasattr(loader, name) else f"_{name}", _join)  # private in version 3
 
@@ -31,15 +33,48 @@ def _join(original: Original, /, datasets: list["Dataset"], *args: object, **kwa
 
 def _unread(kinds: Mapping[str, str], dataset: str | None = None) -> list[UnreadColumn]:
     return [
-        UnreadColumn(name, kind, f'Rename it to {kind}s, or set columns: {{"{name}": "{kind}s"}}.', dataset)
+        UnreadColumn(
+            name, f"holds {kind} paths", f'Rename it to {kind}s, or set columns: {{"{name}": "{kind}s"}}.', dataset
+        )
         for name, kind in kinds.items()
     ]
 
 
 def _note_unread(catalog: Catalog, unread: list[UnreadColumn], original: Original, /, dataset: "Dataset") -> "Dataset":
     if has_ids(dataset) and (kinds := kinds_in_dataset(dataset, home("preprocessor").RowPreprocessor.standard_keys)):
-        unread += _unread(kinds, catalog.place(Origins.read(catalog, dataset).of(0)[0]).file)
+        unread += _unread(kinds, _file_of(catalog, dataset))
     return original(dataset)
+
+
+def _file_of(catalog: Catalog, dataset: "Dataset") -> str | None:
+    if not has_ids(dataset) or not len(dataset):
+        return None
+    return catalog.place(Origins.read(catalog, dataset).of(0)[0]).file
+
+
+def _note_rivals(
+    catalog: Catalog,
+    unread: list[UnreadColumn],
+    original: Original,
+    preprocessor: "RowPreprocessor",
+    /,
+    dataset: "Dataset",
+) -> "Dataset":
+    """Where two columns could be the query, or the response, ms-swift takes neither and trains without it."""
+    if type(preprocessor).preprocess is not home("preprocessor").ResponsePreprocessor.preprocess:
+        return original(preprocessor, dataset)  # other preprocessors know which of them to read
+    for part in ("query", "response", "system"):
+        rivals = [name for name in dataset.features if preprocessor.columns.get(name.lower()) == part]
+        if len(rivals) < 2 or part in rivals:
+            continue
+        first, others = rivals[0], " or ".join(map(repr, rivals[1:]))
+        remedy = f'ms-swift takes none of them. Choose one, as with columns: {{"{first}": "{part}"}}.'
+        column = UnreadColumn(first, f"could be the {part}, as could {others}", remedy, _file_of(catalog, dataset))
+        if is_stream(dataset):  # its plan does not tell of columns
+            console.say(str(column))
+        else:
+            unread.append(column)
+    return original(preprocessor, dataset)
 
 
 def video_columns(preprocessor: "RowPreprocessor | None" = None) -> list[str]:

@@ -50,6 +50,18 @@ def test_a_table_with_semicolons_is_refused_with_the_columns_found(lab):
     assert re.search(r"rows\.csv'.*'instruction;input;output'", run.log)
 
 
+@pytest.mark.swift
+def test_two_columns_that_could_be_the_query_are_named(lab):
+    table = lab.rows_file([{"text": ""}]).with_suffix(".csv")
+    table.write_text("Instruction,Input,Output\nq,,a\nr,s,b\n")
+    told = f"Nothing reads the column 'Instruction' of {str(table)!r}, which could be the query, as could 'Input'"
+    assert told in lab.trainfeed("check", table).log
+    assert "Nothing reads" not in lab.trainfeed("check", table, columns='{"Instruction": "query"}').log
+    assert "could be the query, as could 'Input'" in lab.train(table, streaming=True, max_steps=1).log
+    table.write_text("instruction,input,output\nq,,a\nr,s,b\n")  # Alpaca's, which it joins
+    assert "Nothing reads" not in lab.trainfeed("check", table).log
+
+
 def test_rows_keep_their_numbers_in_a_file_from_windows(lab):
     rows = text_rows(3)
     rows[1]["messages"][1]["role"] = "gpt"

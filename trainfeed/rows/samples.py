@@ -78,7 +78,7 @@ class Samples:
         return self.has_media and "videos" in self._media.column_names
 
     def describe_media(self, of_base: Origins) -> list[str]:
-        """For the plan: how many rows have each kind of media, and which columns of media nothing reads."""
+        """For the plan: how many rows have each kind of media, and which columns nothing reads."""
         noun = "row" if of_base.starts is None else "sample"  # once packed, a row's media are its pack's
         names = self._media.column_names if self.has_media else ()
         counts = [f"{count(int(self._is_filled(name).sum()), noun)} with {_MEDIA[name]}" for name in names]

@@ -26,13 +26,13 @@ _KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suf
 @dataclass(frozen=True)
 class UnreadColumn:
     name: str
-    kind: str  # video, image or audio
+    why_it_matters: str  # such as "holds video paths"
     remedy: str  # in the framework's terms
     dataset: str | None = None
 
     def __str__(self) -> str:
         where = f" of {self.dataset!r}" if self.dataset else ""
-        return f"Nothing reads the column {self.name!r}{where}, which holds {self.kind} paths. {self.remedy}"
+        return f"Nothing reads the column {self.name!r}{where}, which {self.why_it_matters}. {self.remedy}"
 
 
 def kinds_in(rows: Iterable[Mapping[str, object]], read: Collection[str]) -> dict[str, str]:
