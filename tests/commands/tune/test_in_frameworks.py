@@ -168,7 +168,7 @@ def test_under_a_cap_that_the_largest_batches_break_both_configs_finish_an_epoch
     tune(config, out, until(lambda trial: "offer" in trial.choice, Forks(lab)), memory_gib=cap / 2**30, margin=0.15)
 
     largest = {**values_in(config), "per_device_train_batch_size": 16, "gradient_accumulation_steps": 1}
-    broken = train(lab.write(largest), ok=False)
+    broken = train(lab.folder / lab.write(largest), ok=False)
     assert "allocate memory" in broken.log
     assert len(broken.losses) == 7  # it is the long video, in the last step, that breaks it
     for name in ("fast.yaml", "safe.yaml"):
