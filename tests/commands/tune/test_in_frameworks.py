@@ -28,6 +28,12 @@ def write_config(lab, rows, lf=(), swift=(), **common):
     return lab.folder / lab.write(config)
 
 
+def train_afresh(lab, path, **options):
+    """The tuned configs keep the user's output_dir."""
+    shutil.rmtree(values_in(path)["output_dir"], ignore_errors=True)
+    return lab.run(stock_command(lab, path), name=path.stem, **options)
+
+
 def trials_in(out):
     return json.loads((out / "trials.json").read_text())["trials"]
 
@@ -87,7 +93,7 @@ def test_on_two_ranks_the_fast_config_trains_the_same_rows_to_the_same_losses(la
     assert tune(config, out, Forks(lab, ranks=2)).status == 0
     assert values_in(out / "fast.yaml")["per_device_train_batch_size"] > 1
     assert {trial["outcome"] for trial in trials_in(out)} == {"ran"}
-    mine, fast = (lab.run(stock_command(lab, path), None, 2, name=path.stem) for path in (config, out / "fast.yaml"))
+    mine, fast = (train_afresh(lab, path, ranks=2) for path in (config, out / "fast.yaml"))
     assert rows_by_step(fast) == rows_by_step(mine)
     assert fast.losses == pytest.approx(mine.losses, rel=1e-3)
 
@@ -143,8 +149,7 @@ def test_under_a_cap_that_the_largest_batches_break_both_configs_finish_an_epoch
             resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
 
     def train(path, ok):
-        shutil.rmtree(values_in(path)["output_dir"], ignore_errors=True)
-        return lab.run(stock_command(lab, path), env={"CAP": str(cap)}, ok=ok, name="epoch")
+        return train_afresh(lab, path, env={"CAP": str(cap)}, ok=ok)
 
     short = encode(lab.folder / "short.mp4", indices=range(25))
     rows = video_rows(*[short] * 128)
