@@ -20,6 +20,7 @@ from llamafactory_ext import (
     weighting,
 )
 from llamafactory_ext.dataset_hooks import DatasetHooks
+from llamafactory_ext.kto import LostVideo
 from trainfeed.feed import loader_size
 from trainfeed.feed.framework import Framework
 from trainfeed.feed.weighting import LossArguments
@@ -105,6 +106,8 @@ def switch_on(
     session.datasets.install()
     if finetuning.stage != "pt":  # it reads neither turns nor media
         converting.install(session.patches, framework.unread_columns)
+    if finetuning.stage == "kto":
+        LostVideo().install(session.patches)
     data_loader = packages.module("llamafactory.data.loader")
     session.patches.wrap(data_loader, "_load_single_dataset", functools.partial(_load_by_name, data))
     loader = packages.module("llamafactory.model.loader")

@@ -14,7 +14,8 @@ from support.run import json_lines
 from support.servers import Server
 
 EPOCHS = 5
-ALLOWED_GROWTH = {"memory": 4 << 20, "threads": 1, "files": 2}  # a read may be under way just then
+# A read may be under way just then. A persistent worker takes about 4 MB more once, in any of the first epochs.
+ALLOWED_GROWTH = {"memory": 8 << 20, "threads": 1, "files": 2}
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from support.lab import TRANSFORMERS
 
 def note_the_pixels(note):
     import hashlib
+    import sys
 
     import torch
     import transformers
@@ -16,6 +17,8 @@ def note_the_pixels(note):
     from transformers import Trainer
 
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+    if parser := sys.modules.get("llamafactory.hparams.parser"):
+        parser.is_torch_bf16_gpu_available = lambda: True
     engines.hide_videos()
     engines.allow_fsdp_on_cpu()
 
@@ -85,7 +88,7 @@ def test_half_precision_packs_of_qwen_2_5_on_two_ranks(lab):
 def test_an_engine_casts_the_same_floats(lab, engine):
     engines.use_side_packages(lab, "deepspeed")
     arguments = engines.zero(lab, 3) if engine == "zero3" else engines.fsdp2(lab)
-    compare(lab, engines.mixed_rows(lab.folder, "vivv"), 2, **{**arguments, "bf16": True})
+    compare(lab, engines.mixed_rows(lab.folder, "vivv"), 2, **{**arguments, "bf16": True, "fp16": False})
 
 
 @pytest.mark.slow
@@ -94,11 +97,13 @@ def test_a_reference_model_gets_the_floats_too(lab, stage):
     rows = engines.mixed_rows(lab.folder, "vviv" if lab.is_swift or stage == "dpo" else "iiii")
     rows = as_pairs(lab.framework, rows) if stage == "dpo" else [{**row, "label": n < 2} for n, row in enumerate(rows)]
     arguments = {"lf": {"stage": stage}, "swift": {"rlhf_type": stage}, "per_device_train_batch_size": 2}
-    compare(lab, rows, action="rlhf", kind="qwen3vl", **arguments)
+    kind = "qwen3vl" if lab.is_swift or stage == "dpo" else "qwen25vl"  # LLaMA-Factory's KTO cannot train Qwen3-VL
+    assert "does not pass video" not in compare(lab, rows, action="rlhf", kind=kind, **arguments).log
 
 
 @pytest.mark.slow
 def test_generation_in_evaluation_gets_floats(lab):
+    engines.use_side_packages(lab, "metrics")
     arguments = {"predict_with_generate": True, "max_new_tokens": 2, "eval_strategy": "epoch"}
     held_out = {"lf": {"val_size": 0.5}, "swift": {"split_dataset_ratio": 0.5}}
     compare(lab, engines.mixed_rows(lab.folder, "vvvv"), **arguments, **held_out)

@@ -214,11 +214,15 @@ def test_the_variable_that_binds_is_named(lab, clip, variables, frames, size):
 @pytest.mark.parametrize(
     ("arguments", "frames", "size"),
     [
-        ({"video_fps": 50, "video_min_pixels": 98304}, "all that it has", "raised by video_min_pixels: 98304."),
         (
-            {"video_max_pixels": 1536, "video_fps": 1},
+            {"video_fps": 50, "video_min_pixels": 98304, "video_max_pixels": 98304},
+            "all that it has",
+            "raised by video_min_pixels: 98304.",
+        ),
+        (
+            {"video_max_pixels": 384, "video_fps": 1},
             "set by video_fps: 1",
-            "at 48 x 32. The model's processor decides",
+            "at 24 x 16. The model's processor decides",
         ),
     ],
 )
