@@ -29,7 +29,7 @@ def merged(*parts):
 
 def use_side_packages(lab, *names):
     lab.side_packages = [_SIDE / name for name in names]
-    assert all(folder.exists() for folder in lab.side_packages), "Run scripts/test once, to install DeepSpeed."
+    assert all(folder.exists() for folder in lab.side_packages), "Run scripts/test once, to install the side packages."
 
 
 def zero(lab, stage, **more):

@@ -12,7 +12,7 @@ import sys
 
 _SIDE_PACKAGES = json.loads(os.environ.get("LAB_SIDE_PACKAGES", "[]"))
 sys.path[:0] = _SIDE_PACKAGES
-if _SIDE_PACKAGES:
+if "deepspeed" in map(os.path.basename, _SIDE_PACKAGES):
     os.environ["DS_ACCELERATOR"] = "cpu"
     importlib.import_module("deepspeed.ops").__compatible_ops__ = {}  # so it compiles nothing, and uses plain gloo
 

@@ -103,10 +103,12 @@ def test_a_reference_model_gets_the_floats_too(lab, stage):
 
 @pytest.mark.slow
 def test_generation_in_evaluation_gets_floats(lab):
-    engines.use_side_packages(lab, "metrics")
-    arguments = {"predict_with_generate": True, "max_new_tokens": 2, "eval_strategy": "epoch"}
-    held_out = {"lf": {"val_size": 0.5}, "swift": {"split_dataset_ratio": 0.5}}
-    compare(lab, engines.mixed_rows(lab.folder, "vvvv"), **arguments, **held_out)
+    engines.use_side_packages(lab, "jieba", *([] if lab.is_swift else ["rouge-chinese"]))
+    arguments = {"predict_with_generate": True, "max_new_tokens": 8, "eval_strategy": "epoch"}
+    own = {"lf": {"val_size": 0.5, "generation_max_length": 200}, "swift": {"split_dataset_ratio": 0.5}}
+    kind = "qwen3vl" if lab.is_swift else "qwen25vl"  # LLaMA-Factory then gives Qwen3-VL no positions
+    run = compare(lab, engines.mixed_rows(lab.folder, "vvvv"), kind=kind, **arguments, **own)
+    assert run.logged("eval_bleu-4")
 
 
 @pytest.mark.slow

@@ -220,9 +220,9 @@ def test_the_variable_that_binds_is_named(lab, clip, variables, frames, size):
             "raised by video_min_pixels: 98304.",
         ),
         (
-            {"video_max_pixels": 384, "video_fps": 1},
+            {"video_max_pixels": 1536, "video_fps": 1, "kind": "qwen25vl"},
             "set by video_fps: 1",
-            "at 24 x 16. The model's processor decides",
+            "at 48 x 32. The model's processor decides",
         ),
     ],
 )
