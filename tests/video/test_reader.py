@@ -3,6 +3,7 @@
 import io
 import multiprocessing
 import subprocess
+import time
 
 import av
 import numpy as np
@@ -140,12 +141,13 @@ def test_memory_and_open_files_stay_flat_over_3000_reads(clips):
                 read_video(clips / names[number % 3], num_frames=2, threads=2)
             except VideoError:
                 assert number % 3 == 2
+        time.sleep(1)  # the system still counts a thread for a moment after it is joined
         return process.memory_info().rss, process.num_fds(), process.num_threads()
 
     before, after = read(300), read(3000)
     assert after[0] - before[0] < 20 << 20
     assert after[1] <= before[1]
-    assert after[2] <= before[2] + 1
+    assert after[2] <= before[2]
 
 
 def test_a_worker_forked_after_reads_does_not_hang(clip, clips):
