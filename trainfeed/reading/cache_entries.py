@@ -160,7 +160,8 @@ def _check_packets(packets: Packets, timestamps: NDArray[np.float64]) -> None:
     _require(len(keys) == len(packets.key_dts) > 0 and len(packets.sizes) in (0, count))
     _require(keys[0] == 0 and keys[-1] < count and np.all(keys[1:] > keys[:-1]))
     _require(len(packets.shown) == len(timestamps))
-    ordered = in_display_order(pts, keys, packets.key_dts, np.setdiff1d(np.arange(count), packets.shown))
+    hidden = np.flatnonzero(~np.isin(np.arange(count), packets.shown))  # setdiff1d is many times slower
+    ordered = in_display_order(pts, keys, packets.key_dts, hidden)
     _require(ordered is not None and np.array_equal(ordered.shown, packets.shown))
     ticks = (packets.shown_pts - packets.shown_pts[0]).astype(np.float64)
     _require(np.allclose(ticks * timestamps[-1], timestamps * ticks[-1], rtol=1e-12, atol=0))
