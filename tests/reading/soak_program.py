@@ -38,23 +38,44 @@ def collate(samples):
     }
 
 
-def holdings(process):
-    files = 0
+def open_files(process):
     for link in Path(f"/proc/{process.pid}/fd").iterdir():
         with contextlib.suppress(OSError):
-            files += "/torch_" not in str(link.readlink())  # the batches that wait in the loader's queue come and go
-    return {"memory": process.memory_info().rss, "threads": process.num_threads(), "files": files}
+            target = str(link.readlink())
+            if "/torch_" not in target:  # the batches that wait in the loader's queue come and go
+                yield link.name, target
 
 
 class Census(transformers.TrainerCallback):
+    """Counts only what was there at the last census too, since a read that is under way holds files and a thread."""
+
+    def __init__(self):
+        self.last_seen = {}
+
+    def count_lasting(self, kind, things):
+        before, self.last_seen[kind] = self.last_seen.get(kind), set(things)
+        return None if before is None else len(before & self.last_seen[kind])
+
+    def holdings(self, process):
+        return {
+            "memory": process.memory_info().rss,
+            "threads": self.count_lasting((process.pid, "threads"), (thread.id for thread in process.threads())),
+            "files": self.count_lasting((process.pid, "files"), open_files(process)),
+        }
+
     def on_step_end(self, args, state, control, **_):
-        if state.global_step % 5:
+        if state.global_step % 5:  # the workers are at most so many steps ahead, so no read spans two censuses
             return
-        main, scratch = psutil.Process(), list(Path(Session.current().heartbeat.folder).rglob("*"))
-        line = {"epoch": int(state.epoch - 1e-9) + 1, "main": holdings(main), "workers": [], "scratch": len(scratch)}
+        main = psutil.Process()
+        line = {
+            "epoch": int(state.epoch - 1e-9) + 1,
+            "scratch": self.count_lasting("scratch", Path(Session.current().heartbeat.folder).rglob("*")),
+            "main": self.holdings(main),
+            "workers": [],
+        }
         for worker in main.children():
             with contextlib.suppress(psutil.Error, OSError):
-                line["workers"].append(holdings(worker))
+                line["workers"].append(self.holdings(worker))
         with open(Path(output) / "census.jsonl", "a") as file:
             print(json.dumps(line), file=file)
 

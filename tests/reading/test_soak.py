@@ -14,8 +14,10 @@ from support.run import json_lines
 from support.servers import Server
 
 EPOCHS = 5
-# A read may be under way just then. A persistent worker takes about 4 MB more once, in any of the first epochs.
+# A read that timed out holds a thread and a file until its stall ends.
+# A persistent worker takes about 4 MB more once, in any of the first epochs.
 ALLOWED_GROWTH = {"memory": 8 << 20, "threads": 1, "files": 2}
+FIXED_SCRATCH = 4  # three folders and the table of known folders. Each process that reads adds its heartbeat
 
 
 @pytest.fixture
@@ -35,14 +37,19 @@ def stalls(tmp_path):
     server.close()
 
 
+def median(figures):
+    """A process has no count at its first census."""
+    return statistics.median(figure for figure in figures if figure is not None)
+
+
 def usual(census, epoch):
     """The median of each figure over an epoch."""
     lines = [line for line in census if line["epoch"] == epoch]
-    figures = {"scratch": statistics.median(line["scratch"] for line in lines)}
+    figures = {"scratch": median(line["scratch"] for line in lines)}
     processes = {"main": [line["main"] for line in lines], "worker": [one for line in lines for one in line["workers"]]}
     for who, seen in processes.items():
         if seen:
-            figures[who] = {name: statistics.median(one[name] for one in seen) for name in ALLOWED_GROWTH}
+            figures[who] = {name: median(one[name] for one in seen) for name in ALLOWED_GROWTH}
     return figures
 
 
@@ -81,7 +88,7 @@ def test_memory_threads_files_and_scratch_stay_flat(lab, stalls, monkeypatch, ro
     census = json_lines(output / "census.jsonl")
     early, late = usual(census, 2), usual(census, EPOCHS)
     print(f"epoch 2: {early}\nepoch {EPOCHS}: {late}")
-    assert late["scratch"] <= early["scratch"] + 1
+    assert late["scratch"] <= FIXED_SCRATCH + max(workers, 1)
     for who in ("main", "worker") if workers else ("main",):
         for name, allowed in ALLOWED_GROWTH.items():
             assert late[who][name] <= early[who][name] + allowed, (who, name)
