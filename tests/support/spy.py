@@ -21,7 +21,7 @@ def _around(owner, name):
 
 def record(**event):
     with open(Path(os.environ["SPY_FOLDER"]) / f"rank{os.environ.get('RANK', 0)}.spy", "ab") as file:
-        pickle.dump(event, file)
+        file.write(pickle.dumps(event))  # in one write, or a loader worker's note may land in the middle of a batch
 
 
 def tensors(inputs):
