@@ -12,7 +12,7 @@ from trainfeed.reading import other_media
 from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.rows import frame_lists
 from trainfeed.rows.row_map import Row
-from trainfeed.rows.verdict import TagError
+from trainfeed.rows.verdict import TagCount, TagError
 from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Original
 from trainfeed.video import places
@@ -120,9 +120,10 @@ def _count_tags(
         original(plugin, messages, images, videos, audios)
     except ValueError as error:
         plugins = packages.module("llamafactory.data.mm_plugin")
+        counts = []
         for kind, media in {"image": images, "video": videos, "audio": audios}.items():
             tag = getattr(plugins, f"{kind.upper()}_PLACEHOLDER")
-            tags = sum(message["content"].count(tag) for message in messages)
-            if tags != len(media):
-                raise TagError.of(kind, tag, tags, len(media)) from error
+            counts.append(TagCount(kind, tag, sum(message["content"].count(tag) for message in messages), len(media)))
+        if any(each.tags != each.files for each in counts):
+            raise TagError.of(counts) from error
         raise

@@ -9,7 +9,7 @@ from trainfeed.rows import frame_lists, video_bytes
 from trainfeed.rows.origins import Catalog, Origins, has_ids, is_stream
 from trainfeed.rows.row_map import Row
 from trainfeed.rows.unread_columns import UnreadColumn, kinds_in, kinds_in_dataset
-from trainfeed.rows.verdict import TagError
+from trainfeed.rows.verdict import TagCount, TagError
 from trainfeed.runtime import console
 from trainfeed.runtime.patching import Original, Patches
 
@@ -105,9 +105,10 @@ def require_media(row: Row) -> None:
     asked = [turn.get("content") or "" for turn in row.get("messages") or () if turn.get("role") != "assistant"]
     if not all(isinstance(text, str) for text in asked):  # its media are inside the turns
         return
-    for kind in ("image", "video", "audio"):
-        tag = f"<{kind}>"
-        tags, files = sum(text.count(tag) for text in asked), len(row.get(f"{kind}s") or ())
-        if tags > files:
-            unread = _unread(kinds_in([row], home("preprocessor").RowPreprocessor.standard_keys))
-            raise TagError(". ".join(map(str, [TagError.of(kind, tag, tags, files), *unread])))
+    counts = [
+        TagCount(kind, f"<{kind}>", sum(text.count(f"<{kind}>") for text in asked), len(row.get(f"{kind}s") or ()))
+        for kind in ("image", "video", "audio")
+    ]
+    if any(each.tags > each.files for each in counts):
+        unread = _unread(kinds_in([row], home("preprocessor").RowPreprocessor.standard_keys))
+        raise TagError(". ".join(map(str, [TagError.of(counts), *unread])))

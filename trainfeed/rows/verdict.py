@@ -1,6 +1,7 @@
 """What an error means for the row that raised it. `check`, `prepare` and the run all ask here."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainfeed.errors import Fault, HookError, SettingsError, VideoError
@@ -31,12 +32,32 @@ class CannotFitError(ValueError):
     """`fit_videos` cannot bring the row under the length limit."""
 
 
+@dataclass(frozen=True)
+class TagCount:
+    """How many tags and files of one kind of media a row has."""
+
+    kind: str
+    tag: str
+    tags: int
+    files: int
+
+    def __str__(self) -> str:
+        return f"{count(self.tags, f'{self.tag} tag')} and {count(self.files, self.kind)}"
+
+
 class TagError(ValueError):
     """A row's media tags do not match its media."""
 
     @classmethod
-    def of(cls, kind: str, tag: str, tags: int, files: int) -> "TagError":
-        return cls(f"it has {count(tags, f'{tag} tag')} and {count(files, kind)}")
+    def of(cls, counts: Sequence[TagCount]) -> "TagError":
+        """Describe the mismatch, given the counts of every kind. Data sets often use one kind's tag for another."""
+        extra = next((each for each in counts if each.tags > each.files), None)
+        untagged = next((each for each in counts if each.tags < each.files), None)
+        if extra and untagged:
+            return cls(f"it has {extra}, but {untagged}. Replace {extra.tag} with {untagged.tag} in the row's text")
+        if extra and not extra.files and (other := next((each for each in counts if each.files), None)):
+            return cls(f"it has {extra}, besides {other}. Remove {extra.tag} from the row's text")
+        return cls(f"it has {extra or untagged}")
 
 
 @dataclass(frozen=True)
