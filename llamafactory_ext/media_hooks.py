@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 Media = Sequence[object]
 Regularized = dict[str, list[object]]
+# A column of packs: for each row in a pack, in order, its numbers of [tokens, images, videos, audios].
+PACK = "trainfeed_pack"
 
 
 def install(session: ReadingSession) -> None:
@@ -52,6 +54,7 @@ def with_frame_lists(fields: Row) -> Row:
 
 def _collate(original: Original, collator: object, /, features: list[Row]) -> object:
     for feature in features:  # in place, as the collator itself works
+        feature.pop(PACK, None)
         feature.update(with_frame_lists(feature))
     return original(collator, features)
 

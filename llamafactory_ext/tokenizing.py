@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from llamafactory_ext import fitting
 from llamafactory_ext.converting import REMARKS, Remarks
 from llamafactory_ext.fitting import ENCODE, Encoded, limited_length, without_limit
-from llamafactory_ext.media_hooks import with_frame_lists
+from llamafactory_ext.media_hooks import PACK, with_frame_lists
 from trainfeed.errors import DataError
 from trainfeed.reading import on_disk, recording
 from trainfeed.reading.library_hooks import ReadingSession
@@ -26,12 +26,14 @@ if TYPE_CHECKING:
     from llamafactory.data.processor import DatasetProcessor
 
 _BARREN_ROWS = 100
+_MEDIA = ("_images", "_videos", "_audios")
 
 
 class _FirstToken(int):
-    """Carries a row's id through the packer."""
+    """Carries a row's id, and its share of the pack, through the packer."""
 
     row: int | None
+    share: list[int]
 
 
 class Tokenizing(RowMap):
@@ -60,7 +62,7 @@ class Tokenizing(RowMap):
             if self._streams and not self._has_worked:
                 self._unforeseen.append(remarks["flaw"])
             return Note(row_id, "dropped", INVALID, remarks["flaw"], bad=remarks["crashes"])
-        for name in ("_images", "_videos", "_audios"):
+        for name in _MEDIA:
             if row.get(name):
                 row[name] = self._found(row[name])
         try:
@@ -180,11 +182,13 @@ class Tokenizing(RowMap):
             ids, labels = source["encoded"]
             first = _FirstToken(ids[0])
             first.row = source[ROW]
+            first.share = [len(ids), *(len(source["row"].get(name) or ()) for name in _MEDIA)]
             return [first, *ids[1:]], labels
 
         with patching.wrapped(self.processor, ENCODE, recall):
             packs = rows_of(self.processor.preprocess_dataset(batch))
         for pack in packs:
-            pack[ROW] = [token.row for token in pack["input_ids"] if type(token) is _FirstToken]
+            firsts = [token for token in pack["input_ids"] if type(token) is _FirstToken]
+            pack[ROW], pack[PACK] = [first.row for first in firsts], [first.share for first in firsts]
             pack["input_ids"] = list(map(int, pack["input_ids"]))
         return packs
