@@ -49,6 +49,9 @@ class Lab:
         self.is_swift = framework == "swift"
         self.plugin_file = PLUGIN
         self.side_packages = []  # folders that forked runs search first
+        self.arguments = {}  # added to every config
+        self.environment = {}  # added to every run's
+        self.ddp_backend = "gloo"
         self._runs = 0
         self._probe = None
 
@@ -67,7 +70,7 @@ class Lab:
             self.framework, kind, self.model(kind, self.is_swift), file, self.folder / f"run{self._runs}" / "out"
         )
         config.update({"system" if self.is_swift else "default_system": "s"} if kind == "text" else {})  # for speed
-        config.update({**common, **((swift if self.is_swift else lf) or {})})
+        config.update({**self.arguments, **common, **((swift if self.is_swift else lf) or {})})
         if self.is_swift and IS_SWIFT_3:
             config["train_type"] = config.pop("tuner_type")
         return {name: value for name, value in config.items() if value is not None}
@@ -91,7 +94,7 @@ class Lab:
 
     def train(self, rows, plugin=True, ranks=1, action="sft", env=None, plant=None, ok=True, real=False, **arguments):
         config, settings = self.switch_on(self.config(rows, **arguments), plugin)
-        config.update({"ddp_backend": "gloo"} if ranks > 1 else {})
+        config.update({"ddp_backend": self.ddp_backend} if ranks > 1 and self.ddp_backend else {})
         path = self.write(config)
         command = (
             ["swift", action, *["--config"] * IS_SWIFT_3, path]
@@ -114,11 +117,11 @@ class Lab:
         folder.mkdir(exist_ok=True)
         environment = {"SPY_FOLDER": str(folder), "SPY_PLANT": json.dumps(plant or {})}
         # Only for speed: by default ms-swift scales small frames up.
-        environment.update({"VIDEO_MIN_TOKEN_NUM": "4", "FPS_MAX_FRAMES": "8"} if self.is_swift else {}, **(env or {}))
+        environment.update({"VIDEO_MIN_TOKEN_NUM": "4", "FPS_MAX_FRAMES": "8"} if self.is_swift else {})
+        environment.update({**self.environment, **(env or {})})
         if ranks > 1:
-            environment.update(
-                MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), GLOO_SOCKET_IFNAME="lo", ACCELERATE_TORCH_DEVICE="cpu"
-            )
+            environment.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), GLOO_SOCKET_IFNAME="lo")
+            environment.update({"ACCELERATE_TORCH_DEVICE": "cpu"} if self.ddp_backend == "gloo" else {})
         code = (self._start if real else self._fork)(list(map(str, command)), environment, ranks, folder / "log")
         run = Run(folder, Path(output or folder), code, (folder / "log").read_text(errors="replace"))
         assert ok is None or (code == 0) == ok, f"exit status {code}\n{run.log[-6000:]}"
@@ -127,11 +130,8 @@ class Lab:
     def _start(self, command, environment, ranks, log):
         environment.update({"NPROC_PER_NODE": str(ranks), "FORCE_TORCHRUN": "1"} if ranks > 1 else {})
         paths = {"PATH": Path(sys.executable).parent, "PYTHONPATH": TESTS / "support" / "site"}
-        environment = {
-            **os.environ,
-            **{name: f"{path}:{os.environ[name]}" for name, path in paths.items()},
-            **environment,
-        }
+        environment = {**os.environ, **environment}
+        environment.update({name: f"{path}:{environment[name]}" for name, path in paths.items()})
         with open(log, "w") as file:
             return subprocess.run(
                 command, env=environment, cwd=self.folder, stdout=file, stderr=file, timeout=_TIMEOUT_S

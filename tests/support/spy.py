@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import pickle
+import sys
 import time
 import traceback
 from pathlib import Path
@@ -24,9 +25,19 @@ def record(**event):
         file.write(pickle.dumps(event))  # in one write, or a loader worker's note may land in the middle of a batch
 
 
+def _on_host(tensor):
+    if tensor.device.type == "npu":
+        tensor = sys.modules["torch_npu"].on_host(tensor)
+    return tensor.cpu() if tensor.is_cuda else tensor
+
+
+def _device_counts():
+    return dict(getattr(sys.modules.get("torch_npu"), "counts", {}))
+
+
 def tensors(inputs):
     items = inputs.items() if hasattr(inputs, "items") else ()
-    found = {name: value for name, value in items if torch.is_tensor(value)}
+    found = {name: _on_host(value) for name, value in items if torch.is_tensor(value)}
     return {name: (value.float() if value.dtype == torch.bfloat16 else value).numpy() for name, value in found.items()}
 
 
@@ -89,7 +100,8 @@ def install(trainer_class):
         state = trainer.state
         if state.global_step + 1 == plant.get("kill_at"):
             os.kill(os.getpid(), 9)
-        record(kind="train", step=state.global_step + 1, epoch=int(state.epoch or 0) + 1, batch=tensors(inputs))
+        step, epoch = state.global_step + 1, int(state.epoch or 0) + 1
+        record(kind="train", step=step, epoch=epoch, batch=tensors(inputs), device_counts=_device_counts())
         return original(trainer, model, inputs, *args, **kwargs)
 
     @_around(trainer_class, "prediction_step")
