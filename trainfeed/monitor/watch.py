@@ -18,6 +18,7 @@ from trainfeed.reading.recording import Read
 from trainfeed.runtime import json_files, machine
 from trainfeed.runtime.console import never_fatal
 from trainfeed.runtime.json_files import Log, Record
+from trainfeed.runtime.redaction import redact_text
 from trainfeed.runtime.session import Session
 
 _VISION_STEPS, _VISION_EVERY = range(2, 5), 500
@@ -175,7 +176,7 @@ class Monitor:
             self.run["status"] = "finished"
         else:
             self.run["status"] = _status_after(error)
-            self.run["error"] = f"{type(error).__name__}: {error}"[:_MAX_ERROR]
+            self.run["error"] = redact_text(f"{type(error).__name__}: {error}")[:_MAX_ERROR]  # a cut can hide a URL
         self._write_run()
 
     @never_fatal

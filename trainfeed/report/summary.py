@@ -25,6 +25,7 @@ from trainfeed.report.records import (
 )
 from trainfeed.report.tallies import Marks, Tally
 from trainfeed.runtime import json_files
+from trainfeed.runtime.redaction import redact
 
 STEP_PARTS = ("wall_s", *PARTS, "forward_s", "backward_s", "optimizer_s", "save_s", "eval_s")
 _SHOWN_VIDEOS = 10
@@ -43,7 +44,7 @@ def find_run(path: Path) -> Path:
 
 
 def load(folder: Path) -> Summary:
-    run = cast(RunFile, json_files.read(folder / RUN_FILE) or {})
+    run = cast(RunFile, redact(json_files.read(folder / RUN_FILE) or {}))  # older releases left secrets in it
     return summarize(run, Digest(folder).update())
 
 

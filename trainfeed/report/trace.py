@@ -9,6 +9,7 @@ from pathlib import Path
 from trainfeed.report.records import Summary
 from trainfeed.runtime import json_files
 from trainfeed.runtime.json_files import Log, Record
+from trainfeed.runtime.redaction import redact
 
 FILE = "trace.json"
 MOST_SPANS = 100_000  # steps of a rank, and reads. With their parts they come to under 100 MB
@@ -29,7 +30,7 @@ def write(folder: Path, steps: range) -> Path:
     """Line by line, so a long run takes no more memory than a short one."""
     tracks = _Tracks()
     events = itertools.chain(_steps(folder, steps, tracks), _reads(folder, steps, tracks), tracks.names())
-    lines = (("," if number else "") + json.dumps(event) + "\n" for number, event in enumerate(events))
+    lines = (("," if number else "") + json.dumps(redact(event)) + "\n" for number, event in enumerate(events))
     head = f'{{"format_version": {json_files.FORMAT_VERSION}, "displayTimeUnit": "ms", "traceEvents": [\n'
     json_files.write_text(folder / FILE, itertools.chain([head], lines, ["]}\n"]))
     return folder / FILE

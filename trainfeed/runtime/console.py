@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
+from trainfeed.runtime.redaction import redact_text
 from trainfeed.runtime.world import World
 
 P = ParamSpec("P")
@@ -16,8 +17,8 @@ _ERASE = "\r\x1b[J"  # from the start of the line to the end of the screen
 
 
 def plain(text: str) -> str:
-    """Escape control characters, so that a file name or a prompt cannot drive the terminal or forge a line."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    """Remove secrets, and escape control characters so that users' text cannot drive the terminal or forge a line."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in redact_text(text))
 
 
 def say(*lines: str, every_rank: bool = False) -> None:

@@ -1,5 +1,6 @@
-"""The files of a run: JSON documents and JSON lines, each with a format version."""
+"""The files of a run: JSON documents and JSON lines, each with a format version and with no secrets."""
 
+import errno
 import json
 import os
 import uuid
@@ -9,27 +10,50 @@ from typing import Any
 
 from trainfeed.errors import TrainfeedError
 from trainfeed.runtime.console import never_fatal
+from trainfeed.runtime.redaction import redact, redact_text
 
 FORMAT_VERSION = 1
 FOLDER = "trainfeed"
 Record = dict[str, Any]  # a JSON object
+_LOST_DATA = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
+
+
+def flush(*paths: Path) -> None:
+    """Wait until these files or folders are on the disk. Raises OSError if the storage could not keep their data."""
+    for path in paths:
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            if error.errno in _LOST_DATA:  # other errors mean that there is no fsync here, as on some mounted buckets
+                raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def write_text(path: Path, text: Iterable[str]) -> None:
-    """A reader sees the old file or the new one, never a part."""
+    """Replace a file. A reader sees the old one or the new one, never a part, even after a loss of power.
+
+    The text is not redacted, because a copy of the user's config needs its passwords to run.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     part = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         with open(part, "w", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(text)
+        flush(part)
         os.replace(part, path)
+        flush(path.parent)
     finally:
         part.unlink(missing_ok=True)
 
 
 def _encoded(record: Record, indent: int | None = None) -> str:
-    versioned = {"format_version": FORMAT_VERSION, **record}
-    return json.dumps(versioned, ensure_ascii=False, indent=indent, default=str) + "\n"
+    versioned = {"format_version": FORMAT_VERSION, **redact(record)}
+    return (
+        json.dumps(versioned, ensure_ascii=False, indent=indent, default=lambda value: redact_text(str(value))) + "\n"
+    )
 
 
 def _checked(record: object, path: Path) -> Record:
