@@ -1,14 +1,15 @@
-"""Which checkpoint folders are whole, and changes to them that a kill cannot leave ambiguous."""
+"""Which checkpoint folders are whole, and changes to them that a kill or a loss of power cannot leave ambiguous."""
 
 import contextlib
 import json
+import os
 import re
 import shutil
 from pathlib import Path
 from typing import Literal
 
 from trainfeed.errors import CheckpointError
-from trainfeed.runtime import console
+from trainfeed.runtime import console, json_files
 from trainfeed.runtime.world import World
 
 MARK = "checkpoint-is-incomplete.txt"  # the name that transformers gives it in its just-in-time saves
@@ -46,10 +47,19 @@ def begin(checkpoint: Path, save_id: str) -> None:
     remove(checkpoint)
     checkpoint.mkdir(parents=True, exist_ok=True)
     mark.write_text(text)
+    json_files.flush(mark, checkpoint, checkpoint.parent)
+
+
+def flush(checkpoint: Path) -> None:
+    """Wait until all that this node has written to the checkpoint is on the disk."""
+    for folder, _, files in os.walk(checkpoint):
+        json_files.flush(*(Path(folder, name) for name in files), Path(folder))
+    json_files.flush(checkpoint.parent)
 
 
 def end(checkpoint: Path) -> None:
     (checkpoint / MARK).unlink(missing_ok=True)
+    json_files.flush(checkpoint)  # older checkpoints are removed next, so this one must not come back marked
 
 
 def remove(checkpoint: Path) -> None:
@@ -59,6 +69,8 @@ def remove(checkpoint: Path) -> None:
         return
     with contextlib.suppress(OSError):  # as in the trainer's own removal
         (checkpoint / MARK).touch()
+        with contextlib.suppress(OSError):  # a full disk is one more reason to remove it
+            json_files.flush(checkpoint)
         for path in list(checkpoint.iterdir()):
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)

@@ -1,4 +1,4 @@
-"""Orders a trainer's save: mark the folder, write it on all ranks, lift the mark, and only then remove older ones."""
+"""Orders a trainer's save: mark the folder, write and flush it, lift the mark, and only then remove older ones."""
 
 import functools
 import os
@@ -79,6 +79,9 @@ class Saving:
         if checkpoint is None:
             return
         keeps_folder = self._trainer.args.should_save
+        # Shared storage too is flushed by every node, since each holds its own writes in its own memory.
+        flushes = keeps_folder or self._world.local_rank == 0
+        self._world.together(lambda: checkpoints.flush(checkpoint) if flushes else None)
         self._world.together(lambda: checkpoints.end(checkpoint) if keeps_folder else None)
         self.last_checkpoint, self.last_step = checkpoint, self._trainer.state.global_step
         for announce in self._announcements:
