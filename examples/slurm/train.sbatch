@@ -17,10 +17,10 @@
 export TRAINFEED_SAVE_ON_SIGNAL=true
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=300 # seconds from SIGTERM until torchrun kills the ranks
 
-trap : TERM # on preemption this script is signalled too, and must outlast the step
+trap : TERM USR1 # on preemption this script is signalled too, and must outlast the step
 srun bash examples/slurm/wait_for_ranks.sh "$@"
 status=$?
-if [ "$status" -eq 143 ]; then # SIGTERM. A run that failed by itself is not tried again.
+if [ "$status" -eq 143 ] || [ "$status" -eq 138 ]; then # SIGTERM or SIGUSR1. A run that failed by itself is not tried again.
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"
