@@ -210,7 +210,7 @@ def test_rows_held_out_or_flagged_are_not_lost_and_hide_no_other_line(judge):
     assert "7 and the next 2" in page.render(result)
     absent = {"action": "skipped", "reason": "unreadable video", "why": "gone", "epoch": 1, "fault": "absent"}
     result = judge(rows=[absent])
-    assert result["findings"][0]["title"] == "An epoch misses 1 row"
+    assert result["findings"][0]["title"] == "Epoch 1 misses 1 training row"
     assert "gone <small>(absent)" in page.render(result)
 
 

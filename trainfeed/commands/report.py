@@ -16,6 +16,8 @@ def report(runs: list[Path], with_trace: bool, steps: range | None) -> Iterator[
         yield from (f"  {line}" for line in loaded.get("error", "").splitlines())
         yield from wording.describe(loaded)
         yield from wording.of_rows(loaded)
+        if summary.has_row_logs(evaluation := folder / summary.EVALUATION):
+            yield f"An evaluation or prediction ran apart from this training. To see it, report on {str(evaluation)!r}."
         try:
             page.write(folder, loaded)
             yield f"Report: {str(folder / page.PAGE)!r}"

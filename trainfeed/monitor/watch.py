@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from trainfeed.feed.window import Window
 from trainfeed.monitor import facts, loads, process, resources
 from trainfeed.monitor.clock import StepClock
 from trainfeed.monitor.marks import Span, Timer, device_module
+from trainfeed.monitor.other_jobs import OtherJobs
 from trainfeed.monitor.spans import Spans
 from trainfeed.monitor.stalls import Computing, Watchdog
 from trainfeed.reading.recording import Read
@@ -66,7 +68,8 @@ class Monitor:
             log.restart(step, earlier)
         if self.is_timing:
             gpus = resources.gpu_sources(self._device, world.local_size)
-            self._sampler = resources.Sampler(self._resources, lambda: self._step, gpus)
+            others = OtherJobs(world.local_size, machine.cores_per_rank(world.local_size))
+            self._sampler = resources.Sampler(self._resources, lambda: self._step, [others.read, *gpus])
             self._sampler.start()
         self.run = {
             "status": "running",
@@ -131,7 +134,9 @@ class Monitor:
 
     @never_fatal
     def _keep_losses(self, step: int, logs: Mapping[str, float]) -> None:
-        losses = {name: float(logs[name]) for name in _LOSSES if name in logs}
+        # Each evaluation set logs its own runtime. That tells eval_SET_loss from a part of a loss, as eval_nll_loss is.
+        of_sets = [name.removesuffix("runtime") + "loss" for name in logs if re.fullmatch("eval_.+_runtime", name)]
+        losses = {name: float(logs[name]) for name in (*_LOSSES, *of_sets) if name in logs}
         if losses:
             kept = {name: loss if math.isfinite(loss) else None for name, loss in losses.items()}  # JSON has no NaN
             self._losses.append([{"step": step, **kept}])

@@ -64,6 +64,8 @@ def worth_tuning(seen: Evidence, found: list[Finding]) -> Iterator[Finding]:
     is_stream = not seen.fact("plan", "samples")
     if not seen.has_config or is_stream or seen.fact("options", "rlhf_type") in GENERATING:
         return
+    if seen.other_jobs_s:  # its trials would time the other jobs
+        return
     causes = [finding.cause for finding in found if finding.cause in _TUNED]
     if seen.number("loader", "workers") <= machine.most_loader_workers(int(seen.number("machine", "cores_per_rank"))):
         causes = [cause for cause in causes if cause != "crowded_cores"]  # by torch's threads, which it leaves alone

@@ -13,6 +13,7 @@ _RESOURCES = {
     "cpu_idle": ("CPU idle", "%"),
     "iowait": ("CPU iowait", "%"),
     "core_wait": ("Waiting for a core", "%"),
+    "cpu_other_jobs": ("CPU of other jobs", "%"),
     "memory_free_gib": ("Free memory", "GiB"),
     "swap_gib": ("Swap used", "GiB"),
     "disk_read_mb_s": ("Disk reads", "MB/s"),
@@ -49,11 +50,18 @@ class ResourceChart:
 
 
 @dataclass
+class EvaluationCurve:
+    set_name: str  # empty where there is only one set
+    path: str
+    is_one_point: bool
+
+
+@dataclass
 class LossChart:
     box: Box
     path: str
     spread: str  # a polygon, from the lowest to the highest loss behind each point
-    evaluations: str
+    evaluations: list[EvaluationCurve]
 
 
 @dataclass
@@ -90,8 +98,8 @@ def token_rate(summary: Summary) -> RateChart | None:
 
 def loss(summary: Summary) -> LossChart | None:
     series = summary["series"]
-    training, evaluations = series["loss"], series["eval_loss"]
-    points = [*training, *evaluations]
+    training, evaluations = series["loss"], {"": series["eval_loss"], **series["eval_sets"]}
+    points = [point for curve in (training, *evaluations.values()) for point in curve]
     if not points:
         return None
     last = max(summary["totals"]["last_step"] or 0, *(point["step"] for point in points))
@@ -105,7 +113,11 @@ def loss(summary: Summary) -> LossChart | None:
         box,
         box.path((point["step"], point["loss"]) for point in training),
         box.path(outline),
-        box.path((point["step"], point["loss"]) for point in evaluations),
+        [
+            EvaluationCurve(name, box.path((point["step"], point["loss"]) for point in curve), len(curve) == 1)
+            for name, curve in evaluations.items()
+            if curve
+        ],
     )
 
 

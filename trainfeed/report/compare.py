@@ -9,6 +9,7 @@ from trainfeed.runtime.console import seconds
 
 _GROUPS = ("settings", "options", "loader", "machine", "versions")
 _ALWAYS_DIFFERENT = ("output_dir", "logging_dir", "run_name", "tensorboard_dir")
+_CORES = {"core_wait": "the loop waits for a core", "cpu_other_jobs": "held by other jobs"}
 
 
 class Difference(NamedTuple):
@@ -51,9 +52,28 @@ def step_parts(first: Summary, second: Summary) -> list[PartChange]:
     return parts
 
 
+def _cores(first: Summary, second: Summary) -> list[str]:
+    """Return the lines that show whether the two runs had their cores to themselves."""
+    lines = []
+    for name, label in _CORES.items():
+        if name in first["resources"] and name in second["resources"]:
+            before, after = (run["resources"][name]["mean"] for run in (first, second))
+            lines.append(f"  {label}: {before:.0f}% -> {after:.0f}%")
+    for which, run in (("first", first), ("second", second)):
+        if any(finding["cause"] == "other_jobs" for finding in run["findings"]):
+            lines.append(f"  Other jobs slowed the {which} run, so the times do not show what the settings did.")
+    return ["The cores", *lines] if lines else []
+
+
 def describe(first: Summary, second: Summary) -> list[str]:
     changed = [f"  {name}: {before} -> {after}" for name, before, after in differences(first, second)]
     parts = [
         f"  {label:12}{before:>9} -> {after:>9}  {change}" for label, before, after, change in step_parts(first, second)
     ]
-    return ["Settings that differ", *(changed or ["  none"]), "A mean step", *(parts or ["  was not timed"])]
+    return [
+        "Settings that differ",
+        *(changed or ["  none"]),
+        "A mean step",
+        *(parts or ["  was not timed"]),
+        *_cores(first, second),
+    ]

@@ -15,7 +15,7 @@ _WORTH_SAYING = 0.02
 
 
 def waiting(seen: Evidence) -> Iterator[Finding]:
-    wait = seen.total("data_wait_s")
+    wait = max(seen.total("data_wait_s") - seen.other_jobs_s, 0)
     slow_gpu = _straggler(
         seen, seen.digest.forwards, "in the forward pass", "its GPU's clocks and temperature, and other jobs on it"
     )

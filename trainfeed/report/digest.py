@@ -1,12 +1,13 @@
 """Adds up a run's logs as they grow, in memory that does not."""
 
 import math
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import fields
 from pathlib import Path
+from typing import NamedTuple
 
 from trainfeed.report.memory_trend import MemoryTrend
-from trainfeed.report.records import Video
+from trainfeed.report.records import SplitTotals, Video
 from trainfeed.report.tallies import Marks, RankTally, Series, Tally
 from trainfeed.rows.notes import ASKED_FOR, CUTS_MEDIA, LOSING, OVER_LENGTH
 from trainfeed.rows.totals import EpochSummary
@@ -14,6 +15,8 @@ from trainfeed.runtime.json_files import Log, Record
 
 PARTS = ("data_wait_s", "compute_s", "other_s")
 _EPOCH_COUNTS = ("trained", "skipped", "dropped", "cut", "fitted", "damaged", "repeated", "fillers")
+_SPLIT_COUNTS = ("used", "skipped", "dropped", "cut", "fitted", "damaged")
+TRAIN = "train"
 _KEPT_VIDEOS = 200
 _SHOWN_ROWS, _SHOWN_ASKED_FOR = 50, 10
 _SHOWN_EPOCHS = 20
@@ -27,6 +30,15 @@ def _numbers(line: Record) -> dict[str, float]:
     return {name: value for name, value in line.items() if isinstance(value, (int, float)) and name not in _NOT_SUMMED}
 
 
+class RowGroup(NamedTuple):
+    """The lines of rows.jsonl that are counted together."""
+
+    split: str
+    action: str
+    reason: str
+    every_epoch: bool  # preprocessing did it to training rows, so one line stands for all epochs
+
+
 class Digest:
     def __init__(self, folder: Path) -> None:
         self._logs = [
@@ -36,6 +48,7 @@ class Digest:
             (Log(folder / "rows.jsonl"), self._add_row),
             (Log(folder / "epochs.jsonl"), self._add_epoch),
             (Log(folder / "losses.jsonl"), self._add_loss),
+            (Log(folder / "splits.jsonl"), self._add_split),
         ]
         self.last: Record = {}
         self.all = Tally()
@@ -45,7 +58,7 @@ class Digest:
         self.first_batch_s = 0.0
         self.latest_time = 0.0  # of any line
         self.saves, self.epoch_ends = Marks(), Marks()
-        self.losses = {"loss": Series(), "eval_loss": Series()}
+        self.losses: dict[str, Series] = defaultdict(Series)  # "loss", "eval_loss" and each "eval_SET_loss"
         self.last_losses: dict[str, float | None] = {}
         self.not_finite = Marks()
         self.step_series, self.resource_series = Series(), Series()
@@ -57,10 +70,12 @@ class Digest:
         self.reads = Tally()
         self._videos: dict[str, Video] = {}
         self._read_times: Counter[int] = Counter()  # by quarter octave
-        self.rows: Counter[tuple[str, str]] = Counter()  # by action and reason
+        self.rows: Counter[RowGroup] = Counter()
+        self._evaluation_rows: set[str] = set()
+        self.splits: dict[str, SplitTotals] = {}  # the latest pass over each
         self.row_lines: list[Record] = []
         self._asked_for_lines = 0
-        self._lost: Counter[int | None] = Counter()  # by epoch; None for preprocessing
+        self._lost: dict[int | None, Counter[RowGroup]] = defaultdict(Counter)  # by epoch; None for preprocessing
         self._too_long: Counter[int | None] = Counter()
         self.epochs = Tally()
         self.last_epochs: deque[EpochSummary] = deque(maxlen=_SHOWN_EPOCHS)
@@ -110,7 +125,7 @@ class Digest:
             self.idle.add({name: share * passes_s for name, share in shares.items()})
 
     def _add_loss(self, line: Record) -> None:
-        for name in self.losses.keys() & line.keys():
+        for name in (name for name in line if name.endswith("loss")):
             if line[name] is None:
                 self.not_finite.add(line["step"])
             else:
@@ -144,17 +159,30 @@ class Digest:
             self._videos = {video["video"]: video for video in self.slowest_videos(_KEPT_VIDEOS)}
 
     def _add_row(self, line: Record) -> None:
-        self.rows[line["action"], line["reason"]] += line.get("rows", 1)
-        if is_a_loss(line["action"], line["reason"]) and not line.get("evaluation"):
-            self._lost[line["epoch"]] += 1
-        if line["reason"] in (OVER_LENGTH, CUTS_MEDIA) and not line.get("evaluation"):
+        split = line.get("split", "eval") if line.get("evaluation") else TRAIN
+        group = RowGroup(split, line["action"], line["reason"], split == TRAIN and line["epoch"] is None)
+        if split != TRAIN:  # a resumed run logs these rows again
+            key = str([group, *(line.get(name) for name in ("file", "row", "excerpt", "media"))])
+            if key in self._evaluation_rows:
+                return
+            self._evaluation_rows.add(key)
+        self.rows[group] += line.get("rows", 1)
+        if split == TRAIN and is_a_loss(line["action"], line["reason"]):
+            self._lost[line["epoch"]][group] += 1
+        if split == TRAIN and line["reason"] in (OVER_LENGTH, CUTS_MEDIA):
             self._too_long[line["epoch"]] += 1
         if line["reason"] in ASKED_FOR:  # a random split has thousands of lines, which must not crowd out the rest
             self._asked_for_lines += 1
             if self._asked_for_lines > _SHOWN_ASKED_FOR:
                 return
         if len(self.row_lines) < _SHOWN_ROWS:
-            self.row_lines.append(line)
+            self.row_lines.append({**line, "split": split})
+
+    def _add_split(self, line: Record) -> None:
+        counts = {name: int(line.get(name, 0)) for name in _SPLIT_COUNTS}
+        self.splits[line["split"]] = SplitTotals(
+            step=line["step"], rows_in_files=line.get("rows_in_files"), rows=counts
+        )
 
     def _add_epoch(self, line: Record) -> None:
         known = {field.name: line[field.name] for field in fields(EpochSummary) if field.name in line}
@@ -182,8 +210,11 @@ class Digest:
                 return float(2 ** (octave / 4))
         return 0.0
 
-    def lost_rows(self) -> int:
-        return _in_one_epoch(self._lost)
+    def lost_rows(self) -> tuple[int | None, Counter[RowGroup]]:
+        """Return the epoch that lost the most training rows, and those rows. It is None if all lost the same."""
+        by_epoch = {epoch: rows for epoch, rows in self._lost.items() if epoch is not None}
+        worst = max(by_epoch, key=lambda epoch: by_epoch[epoch].total(), default=None)
+        return worst, self._lost[None] + (Counter() if worst is None else by_epoch[worst])
 
     def long_rows(self) -> int:
         """Those that a length limit cut, or kept from training."""

@@ -9,6 +9,8 @@ from trainfeed.report.digest import Digest
 
 # Below either, a cause is not worth a user's attention.
 LEAST_SHARE, LEAST_S = 0.1, 1.0
+# Higher for other jobs, because any shared machine has short bursts of them.
+_OTHER_JOBS_SHARE, _OTHER_JOBS_S = 0.2, 10.0
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,18 @@ class Evidence:
         if step_s is None or not total:
             return None
         return step_s * max(total - self.digest.last["step"], 0)
+
+    def sampled_share(self, name: str) -> float:
+        """Return the mean of a per cent in resources.jsonl as a fraction, or 0 if it was not sampled."""
+        return (self.digest.resources.mean(name) or 0) / 100
+
+    @property
+    def other_jobs_s(self) -> float:
+        """The time that was lost in waiting for cores that other jobs held, or 0 if it is too little to name."""
+        # A worker's wait for a core costs time only as far as the loop then waits for its data.
+        in_workers = min(self.sampled_share("worker_core_wait"), self.share(self.total("data_wait_s")))
+        share = max(self.sampled_share("core_wait"), in_workers) * self.sampled_share("cpu_other_jobs")
+        return share * self.wall_s if share >= _OTHER_JOBS_SHARE and share * self.wall_s >= _OTHER_JOBS_S else 0.0
 
     @property
     def uneven_s(self) -> float:

@@ -5,13 +5,19 @@ from collections.abc import Iterator
 from typing import cast
 
 from trainfeed.report import batch_rules, data_rules, machine_rules, model_rules
-from trainfeed.report.digest import is_a_loss
+from trainfeed.report.digest import TRAIN
 from trainfeed.report.evidence import LEAST_SHARE, Evidence, Finding
 from trainfeed.report.machine_rules import MEMORY_GROWTH
 from trainfeed.report.records import StoredFinding, Verdict
+from trainfeed.rows.notes import ASKED_FOR, LOSING
 from trainfeed.runtime.console import count, seconds
 
 _LONG_MAP_S = 60
+# The advice for these rests on times that other jobs stretch, so it would promise savings that do not come.
+_NEED_FREE_CORES = ("data_bound", "prefetch", "slow_files")
+_CORES_FIRST = (
+    "Free the cores first, and then read this report again. Until then, the times cannot show what would help."
+)
 
 
 def _pauses(seen: Evidence) -> Iterator[Finding]:
@@ -36,15 +42,20 @@ def _long_map(seen: Evidence) -> Iterator[Finding]:
 
 
 def _lost_rows(seen: Evidence) -> Iterator[Finding]:
-    lost = seen.digest.lost_rows()
-    if lost:
-        evidence = [
-            f"{number:,} {action}: {reason}."
-            for (action, reason), number in seen.digest.rows.most_common()
-            if is_a_loss(action, reason)
-        ]
-        advice = ["rows.jsonl names each one. `trainfeed check CONFIG` finds them before a run."]
-        yield seen.finding("rows_lost", f"An epoch misses {count(lost, 'row')}", 0, evidence, advice)
+    """Its figures are those of one epoch of training, so that they match that epoch's line in the ledger."""
+    epoch, lost = seen.digest.lost_rows()
+    if not lost:
+        return
+    evidence = [f"{rows:,} {group.action}: {group.reason}." for group, rows in lost.most_common()]
+    for group, rows in seen.digest.rows.items():
+        if group.split == TRAIN and group.reason in ASKED_FOR:
+            evidence.append(f"The ledger also counts as dropped {count(rows, 'row')} {group.reason}.")
+    actions = {action: sum(rows for group, rows in lost.items() if group.action == action) for action in LOSING}
+    title = f"{'Each epoch' if epoch is None else f'Epoch {epoch}'} misses {count(lost.total(), 'training row')}"
+    if all(actions.values()):
+        title += f": {actions['skipped']:,} skipped and {actions['dropped']:,} dropped"
+    advice = ["rows.jsonl names each one. `trainfeed check CONFIG` finds them before a run."]
+    yield seen.finding("rows_lost", title, 0, evidence, advice)
 
 
 def find(seen: Evidence) -> list[Finding]:
@@ -54,12 +65,19 @@ def find(seen: Evidence) -> list[Finding]:
         *(machine_rules.on_the_node, _lost_rows, batch_rules.in_the_batches),
     )
     found = [finding for rule in rules for finding in rule(seen)]
+    if seen.other_jobs_s:
+        found = [
+            dataclasses.replace(finding, advice=[_CORES_FIRST]) if finding.cause in _NEED_FREE_CORES else finding
+            for finding in found
+        ]
     found.sort(key=lambda finding: (finding.cause != MEMORY_GROWTH, -finding.share))
     return [*found, *batch_rules.worth_tuning(seen, found)]
 
 
 def verdict(seen: Evidence, found: list[Finding]) -> Verdict:
     """The first finding that costs time, or else the part of the step that takes the most."""
+    if not seen.run:
+        return Verdict(cause="unknown", text="No training step ran here, so this report has only the rows.")
     if not seen.digest.steady.lines:
         return Verdict(cause="unknown", text="Too few steps were timed to say where the time goes.")
     if found and found[0].cause == MEMORY_GROWTH:

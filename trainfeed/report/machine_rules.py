@@ -12,7 +12,7 @@ _FULL_SWAP, _SWAPPING_MB_S = 0.9, 10
 
 
 def on_the_node(seen: Evidence) -> Iterator[Finding]:
-    for rule in (_memory_growth, _swap, _crowded_cores):
+    for rule in (_memory_growth, _swap, _other_jobs, _crowded_cores):
         finding = rule(seen)
         if finding:
             yield finding
@@ -51,6 +51,21 @@ def _swap(seen: Evidence) -> Finding | None:
     return seen.finding("swap", "The node is short of memory", cost, evidence, advice, estimated=True)
 
 
+def _other_jobs(seen: Evidence) -> Finding | None:
+    if not seen.other_jobs_s:
+        return None
+    evidence = [
+        f"Processes outside this run hold {seen.sampled_share('cpu_other_jobs'):.0%} of its cores on the first node.",
+        f"The training loop waits for a core {seen.sampled_share('core_wait'):.0%} of the time.",
+    ]
+    if seen.number("loader", "workers"):
+        evidence.append(
+            f"A loader worker waits for one up to {seen.sampled_share('worker_core_wait'):.0%} of the time."
+        )
+    advice = ["Stop or move the other jobs (`top` lists them), or ask the scheduler for cores that are not shared."]
+    return seen.finding("other_jobs", "Other jobs hold the cores", seen.other_jobs_s, evidence, advice, estimated=True)
+
+
 def _crowded_cores(seen: Evidence) -> Finding | None:
     """Idle workers and threads cost nothing, so the loop must also be seen to queue for a core."""
     cores, threads = int(seen.number("machine", "cores_per_rank")), int(seen.number("machine", "torch_threads"))
@@ -60,8 +75,8 @@ def _crowded_cores(seen: Evidence) -> Finding | None:
         advice.append(f"Set {seen.spell('workers', most)}.")
     if threads > cores:
         advice.append(f"Set OMP_NUM_THREADS={max(cores - min(workers, most), 1)}.")
-    queued = (seen.digest.resources.mean("core_wait") or 0) / 100
-    if not advice or not seen.matters(queued * seen.wall_s):
+    queued = seen.sampled_share("core_wait")
+    if not advice or seen.other_jobs_s or not seen.matters(queued * seen.wall_s):
         return None
     users = f"{count(workers, 'loader worker')} and {count(threads, 'torch thread')}"
     evidence = [

@@ -45,6 +45,7 @@ class Totals(TypedDict):
     vision_share: float | None
     loss: float | None  # the last that was logged
     eval_loss: float | None
+    eval_sets: dict[str, float | None]  # the last loss of each, where sets are evaluated apart
     video_reads: int
     cache_hits: int
 
@@ -110,9 +111,19 @@ class Video(TypedDict):
     resize_s: float
 
 
+class SplitTotals(TypedDict):
+    """One pass over a split that is not for training."""
+
+    step: int  # 0 without training
+    rows_in_files: int | None
+    rows: dict[str, int]  # used, skipped, dropped, cut, fitted and damaged
+
+
 class RowCount(TypedDict):
+    split: str  # train, eval, eval_SET or predict
     action: str
     reason: str
+    every_epoch: bool  # `rows` is of each epoch, and not the sum of all
     rows: int
 
 
@@ -132,8 +143,9 @@ class Charts(TypedDict):
 
     steps: list[dict[str, float]]
     resources: list[dict[str, float]]
-    loss: list[dict[str, float]]  # these two also have each run's "low" and "peak"
+    loss: list[dict[str, float]]  # the losses also have each run's "low" and "peak"
     eval_loss: list[dict[str, float]]
+    eval_sets: dict[str, list[dict[str, float]]]  # by the name of the set
 
 
 class Summary(RunFile):
@@ -150,4 +162,5 @@ class Summary(RunFile):
     slowest_videos: list[Video]
     rows: Rows
     epochs: Epochs
+    splits: dict[str, SplitTotals]  # the latest of each
     series: Charts

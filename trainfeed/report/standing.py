@@ -24,7 +24,7 @@ def of(seen: Evidence) -> Standing:
 
 def _state(seen: Evidence) -> str:
     """A killed run cannot say so, and stays "running" in run.json."""
-    status = seen.run.get("status", "running")
+    status = seen.run.get("status", "running") if seen.run else "no training"
     if status != "running":
         return status
     is_alive = process.is_alive(seen.run["process"]) if "process" in seen.run else None

@@ -1,5 +1,7 @@
 """summary.json: everything that the report shows, from run.json and the logs."""
 
+import os
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import cast
@@ -28,6 +30,7 @@ from trainfeed.runtime import json_files
 from trainfeed.runtime.redaction import redact
 
 STEP_PARTS = ("wall_s", *PARTS, "forward_s", "backward_s", "optimizer_s", "save_s", "eval_s")
+EVALUATION = "evaluation"  # the folder, inside ours, of an evaluation or prediction without training
 _SHOWN_VIDEOS = 10
 
 
@@ -40,7 +43,16 @@ def find_run(path: Path) -> Path:
     versions = list(path.glob(f"v*/{json_files.FOLDER}/{RUN_FILE}"))
     if versions:
         return max(versions, key=lambda file: file.stat().st_mtime).parent
+    # Without training there are only logs of rows. A user's data can have the same name, so the folder must be ours.
+    for folder in (*folders, *sorted(path.glob(f"v*/{json_files.FOLDER}"), key=os.path.getmtime, reverse=True)):
+        for place in (folder / EVALUATION, folder):
+            if json_files.FOLDER in place.resolve().parts[-2:] and has_row_logs(place):
+                return place
     raise TrainfeedError(f"{str(path)!r} holds no trainfeed run. Give the output_dir of a run that had trainfeed on.")
+
+
+def has_row_logs(folder: Path) -> bool:
+    return (folder / "splits.jsonl").is_file() or (folder / "rows.jsonl").is_file()
 
 
 def load(folder: Path) -> Summary:
@@ -77,7 +89,7 @@ def summarize(run: RunFile, digest: Digest) -> Summary:
         },
         "slowest_videos": digest.slowest_videos(_SHOWN_VIDEOS),
         "rows": Rows(
-            counts=[RowCount(action=action, reason=why, rows=n) for (action, why), n in digest.rows.most_common()],
+            counts=[cast(RowCount, {**group._asdict(), "rows": rows}) for group, rows in digest.rows.most_common()],
             first=digest.row_lines,
         ),
         "epochs": Epochs(
@@ -85,13 +97,20 @@ def summarize(run: RunFile, digest: Digest) -> Summary:
             totals={name: round(rows) for name, rows in digest.epochs.sums.items() if rows or name != "fitted"},
             last=[asdict(epoch) for epoch in digest.last_epochs],
         ),
+        "splits": dict(digest.splits),
         "series": Charts(
             steps=digest.step_series.points(),
             resources=digest.resource_series.points(),
             loss=digest.losses["loss"].points(spread_of="loss"),
             eval_loss=digest.losses["eval_loss"].points(spread_of="loss"),
+            eval_sets={name: digest.losses[key].points(spread_of="loss") for name, key in _eval_sets(digest).items()},
         ),
     }
+
+
+def _eval_sets(digest: Digest) -> dict[str, str]:
+    """Return the name of each set that is evaluated apart, with the name of its loss."""
+    return {found[1]: key for key in digest.last_losses if (found := re.fullmatch("eval_(.+)_loss", key))}
 
 
 def _phases(run: RunFile, digest: Digest) -> dict[str, float]:
@@ -132,6 +151,7 @@ def _totals(seen: Evidence) -> Totals:
         rank_wait_share=_rank_wait_share(seen),
         loss=digest.last_losses.get("loss"),
         eval_loss=digest.last_losses.get("eval_loss"),
+        eval_sets={name: digest.last_losses[key] for name, key in _eval_sets(digest).items()},
         video_reads=digest.reads.lines,
         cache_hits=round(digest.reads.sums["cache_hit"]),
     )

@@ -26,9 +26,13 @@ def of_finding(finding: StoredFinding, label: str) -> list[str]:
 
 
 def of_rows(summary: Summary) -> list[str]:
-    """The totals of all epochs that have a line in the ledger."""
-    epochs = summary["epochs"]
-    if not epochs["count"]:
-        return []
-    totals = ", ".join(f"{rows:,} {name}" for name, rows in epochs["totals"].items() if name != "fillers")
-    return [f"Rows in {count(epochs['count'], 'epoch')}: {totals}."]
+    """The totals of all epochs that have a line in the ledger, and of the latest pass over each other split."""
+    epochs, lines = summary["epochs"], []
+    if epochs["count"]:
+        totals = ", ".join(f"{rows:,} {name}" for name, rows in epochs["totals"].items() if name != "fillers")
+        lines.append(f"Rows in {count(epochs['count'], 'epoch')}: {totals}.")
+    for split, latest in summary["splits"].items():
+        totals = ", ".join(f"{rows:,} {name}" for name, rows in latest["rows"].items() if rows or name != "fitted")
+        when = f" at step {latest['step']:,}" if latest["step"] else ""
+        lines.append(f"Rows in {split}{when}: {totals}.")
+    return lines
