@@ -39,7 +39,7 @@ def assert_flushed_in_order(flushes, checkpoint, nodes):
 
 def test_every_file_of_a_checkpoint_is_flushed_before_its_mark_goes(lab):
     lab.probe(watch_flushes)
-    run = lab.train(text_rows(2), save_strategy="epoch")
+    run = lab.train(text_rows(2), save_strategy="steps", save_steps=2)
     assert_flushed_in_order(run.notes, run.output / "checkpoint-2", nodes=1)
 
 
