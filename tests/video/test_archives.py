@@ -1,15 +1,19 @@
 """Finding and reading files in archives."""
 
+import errno
+import fcntl
 import gzip
 import io
 import multiprocessing
 import os
 import random
 import re
+import sqlite3
 import stat
 import subprocess
 import tarfile
 import zipfile
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +25,7 @@ from support.clips import draw, read_barcode
 from trainfeed import SettingsError, VideoError, probe_video, read_video
 from trainfeed.video.archives import contents, gzips, index_files, indexing, members
 from trainfeed.video.archives.collection import Archives
+from trainfeed.video.faults import fault_of
 
 
 @pytest.fixture(autouse=True)
@@ -325,11 +330,72 @@ def test_an_index_that_is_deleted_or_damaged_is_made_again(tmp_path, cache):
     for pattern in ("*.catalog", "*", "*.index"):
         for file in cache.glob(pattern):
             file.write_bytes(b"damaged" * 99)
-        if pattern == "*.index":  # only a read notices, and a run tries again
-            with pytest.raises(VideoError, match="the archive index") as raised:
-                probe_video("a.mp4", video_archives=path)
-            assert raised.value.fault == "passing"
+        if pattern == "*.index":  # in the middle of a run, a read notices, and the run tries again
+            with pytest.raises(OSError, match="the archive index") as raised:
+                read(archives, "a.mp4")
+            assert fault_of(raised.value) == "passing"
         assert read(Archives(path), "a.mp4") == b"a"
+
+
+def without_rows(file):
+    """As a reader finds a file whose writer has not committed yet."""
+    with closing(sqlite3.connect(file)) as database, database:
+        database.execute("DELETE FROM about")
+        database.execute("DELETE FROM members")
+
+
+@pytest.mark.parametrize("pattern", ["*.index", "*.catalog", "*"])
+@pytest.mark.parametrize("spoil", [lambda file: file.write_bytes(b""), without_rows], ids=["empty", "half-written"])
+def test_an_index_that_was_not_written_to_its_end_is_made_again(tmp_path, cache, pattern, spoil):
+    path = pack(tmp_path / "a.tar.gz", {"a.mp4": b"a"})
+    Archives(path)
+    for file in cache.glob(pattern):
+        if file.suffix != ".lock":
+            spoil(file)
+    if pattern == "*.index":
+        next(cache.glob("*.catalog")).unlink()
+    assert read(Archives(path), "a.mp4") == b"a"
+
+
+@pytest.mark.parametrize("locks", ["within a node", "refused"])
+@pytest.mark.parametrize("second", ["finishes", "is killed"])
+def test_two_nodes_index_one_archive_without_a_common_lock(tmp_path, cache, monkeypatch, locks, second):
+    files = {f"{number}.mp4": b"%d" % number for number in range(100)}
+    path, forks = pack(tmp_path / "a.tar", files), multiprocessing.get_context("fork")
+    writing, may_go_on = [forks.Event(), forks.Event()], [forks.Event(), forks.Event()]
+    rows_of = index_files._members
+
+    def flock(*_):
+        if locks == "refused":
+            raise OSError(errno.ENOLCK, "No locks available")
+
+    def finds_all():
+        archives = Archives(path)
+        assert {name: read(archives, name) for name in files} == files
+
+    def node(number):
+        def pausing(listing):
+            writing[number].set()
+            may_go_on[number].wait()
+            return rows_of(listing)
+
+        index_files._members = pausing
+        finds_all()
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    nodes = [forks.Process(target=node, args=(number,), daemon=True) for number in range(2)]
+    for process, has_begun in zip(nodes, writing, strict=True):  # both are in the middle of writing the index
+        process.start()
+        while not has_begun.wait(0.01):
+            assert process.is_alive()
+    if second == "is killed":
+        nodes[1].kill()
+    for number in range(1 if second == "is killed" else 2):
+        may_go_on[number].set()
+        nodes[number].join()
+        assert nodes[number].exitcode == 0
+    finds_all()
+    assert not list(cache.glob("*.part"))
 
 
 def test_what_is_no_archive_or_cannot_be_indexed_is_named(tmp_path, monkeypatch):

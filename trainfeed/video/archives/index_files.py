@@ -6,6 +6,7 @@ import io
 import json
 import os
 import sqlite3
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -117,8 +118,11 @@ class Catalog:
         self.archives = archives
         self.path = cache_folder() / f"{digest_of([archive.index.name for archive in archives])}.catalog"
 
+    def is_complete(self) -> bool:
+        return is_complete(self.path, len(self.archives))
+
     def write(self) -> None:
-        with _written(self.path) as database:
+        with _written(self.path, len(self.archives)) as database:
             database.execute("CREATE TABLE about (flaw, digest)")
             database.execute("CREATE TABLE members (archive, key, packing, offset, size, flaw)")
             for number, archive in enumerate(self.archives):
@@ -145,13 +149,21 @@ class Catalog:
         return [Row(*row) for row in _query(self.path, f"SELECT * FROM members WHERE {condition}", *values)]
 
 
+def is_complete(path: Path, archives: int = 1) -> bool:
+    """Whether an index, or a catalog of so many archives, was written to its end. All its rows arrive in one commit."""
+    try:
+        return _query(path, "SELECT count(*) FROM about") == [(archives,)]
+    except IndexFileError:
+        return False
+
+
 def _query(path: Path, statement: str, *values: object) -> list[tuple]:
     """A new connection each time, since none may cross a fork. `immutable` takes no locks, which NFS may lack."""
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro&immutable=1", uri=True)) as database:
             return database.execute(statement, values).fetchall()
     except sqlite3.DatabaseError as error:
-        if type(error) is sqlite3.DatabaseError:  # the file is at fault, not the storage
+        if type(error) is sqlite3.DatabaseError or "no such table" in str(error):  # the file is bad, not the storage
             path.unlink(missing_ok=True)
         raise IndexFileError(path, error) from None
 
@@ -165,16 +177,17 @@ class IndexFileError(OSError):
 
 
 @contextmanager
-def _written(path: Path) -> Iterator[sqlite3.Connection]:
-    """The file appears whole or not at all. The caller holds its lock."""
-    part = path.with_suffix(".part")
-    part.unlink(missing_ok=True)
+def _written(path: Path, archives: int = 1) -> Iterator[sqlite3.Connection]:
+    """The file appears whole or not at all. Any number of processes may write it at once, with no lock."""
+    part = path.with_name(f"{path.stem}.{uuid.uuid4().hex}.part")
     try:
         with closing(sqlite3.connect(f"{part.as_uri()}?nolock=1", uri=True)) as database, database:
             database.execute("PRAGMA journal_mode = OFF")
-            yield database
-        os.replace(part, path)
-    except sqlite3.OperationalError as error:
-        raise OSError(f"cannot write {str(part)!r}: {error}") from None
+            yield database  # the commit then flushes the file to the disk
+        if not is_complete(path, archives):  # over NFS, replacing a file fails the reads of those who have it open
+            os.replace(part, path)
+    except (sqlite3.OperationalError, FileNotFoundError) as error:
+        if not is_complete(path, archives):  # or else another writer finished first, and removed this one's part
+            raise OSError(f"cannot write {str(part)!r}: {error}") from None
     finally:
         part.unlink(missing_ok=True)

@@ -1,21 +1,23 @@
 """Indexes the archives that have no index yet. Processes that start together share the work."""
 
+import contextlib
 import errno
+import fcntl
 import io
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from pathlib import Path
 
-from filelock import FileLock, Timeout
 from humanize import naturalsize
 
 from trainfeed.runtime import console, machine
 from trainfeed.runtime.world import World
 from trainfeed.video.archives import tars, zips
 from trainfeed.video.archives.entries import Listing
-from trainfeed.video.archives.index_files import Archive, Catalog, cache_folder, stamp_of, write_index
+from trainfeed.video.archives.index_files import Archive, Catalog, cache_folder, is_complete, stamp_of, write_index
 
 _GZIP_MARK = b"\x1f\x8b"
 _MAX_THREADS = 8
@@ -45,15 +47,38 @@ class _WatchedArchive(io.FileIO):
 
 def ensure(catalog: Catalog) -> None:
     """Return once the catalog and the index of each of its archives are on disk."""
-    missing = [archive for archive in catalog.archives if not archive.index.exists()]
-    if not missing and catalog.path.exists():
+    missing = [archive for archive in catalog.archives if not is_complete(archive.index)]
+    if not missing and catalog.is_complete():
         return
     cache_folder().mkdir(parents=True, exist_ok=True)
     if missing:
         _Indexing(missing).run()
-    with FileLock(catalog.path.with_suffix(".lock")):
-        if not catalog.path.exists():
-            catalog.write()
+    while not _write_unless_busy(catalog.path, catalog.is_complete, catalog.write):
+        time.sleep(_POLL_S)
+    done = {catalog.path.stem, *(archive.index.stem for archive in catalog.archives)}
+    for part in cache_folder().glob("*.part"):  # a killed writer leaves its part behind
+        if part.name.partition(".")[0] in done:
+            with contextlib.suppress(OSError):
+                part.unlink()
+
+
+def _write_unless_busy(path: Path, is_done: Callable[[], bool], write: Callable[[], None]) -> bool:
+    """Have `write` make the file. Returns False if another process is doing that now.
+
+    The lock only saves work. On some storage it holds within one node only, or there is none.
+    """
+    if is_done():
+        return True
+    with open(path.with_suffix(".lock"), "a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass
+        if not is_done():
+            write()
+    return True
 
 
 class _Indexing:
@@ -87,15 +112,8 @@ class _Indexing:
             pass
 
     def _try(self, archive: Archive) -> bool:
-        if archive.index.exists():
-            return True
-        try:
-            with FileLock(archive.index.with_suffix(".lock"), timeout=0):
-                if not archive.index.exists():
-                    write_index(archive, self._list(archive))
-        except Timeout:
-            return False
-        return True
+        path = archive.index
+        return _write_unless_busy(path, lambda: is_complete(path), lambda: write_index(archive, self._list(archive)))
 
     def _list(self, archive: Archive) -> Listing:
         with _WatchedArchive(archive.path, self._stop) as file:
