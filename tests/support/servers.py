@@ -3,6 +3,7 @@
 import http.server
 import re
 import threading
+import time
 import urllib.parse
 
 
@@ -18,6 +19,9 @@ class Server(http.server.ThreadingHTTPServer):
         self.states_length = True
         self.cut = lambda number: None  # the position in the file at which the nth request's connection is cut
         self.refuse = lambda number: None  # the status with which the nth request is refused
+        self.refusal_headers = {}  # such as Retry-After
+        self.redirect = lambda target: None  # the Location with which a request for this path and query is answered
+        self.asked = []  # each request's time, and its path and query
         self.stall_s = None  # how long `/stall` waits at most
         self.headers_of = lambda data: {}  # such as an ETag
         self.requests = self.sent_bytes = 0
@@ -43,8 +47,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         server.authorizations.add(self.headers.get("Authorization"))
         cut, refusal = server.cut(server.requests), server.refuse(server.requests)
         server.requests += 1
+        server.asked.append((time.monotonic(), self.path))
         if refusal:
-            self.send_error(refusal)
+            self._send_headers(refusal, server.refusal_headers)
+        elif location := server.redirect(self.path):
+            self._send_headers(302, {"Location": location})
         elif path == "/stall":
             server.release.wait(server.stall_s)
         elif path.startswith("/status/"):
@@ -53,6 +60,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.send_error(404)
         else:
             self._send(server.files[path], cut)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def _send_headers(self, status, headers):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": "0"}.items():
+            self.send_header(name, value)
+        self.end_headers()
 
     def _send(self, data, cut):
         asked = re.match(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")) if self.server.ranges else None
@@ -69,5 +85,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         for name, value in self.server.headers_of(data).items():
             self.send_header(name, value)
         self.end_headers()
+        if self.command == "HEAD":
+            return
         self.server.sent_bytes += end - start
         self.wfile.write(data[start : end if cut is None or cut < start else min(cut, end)])

@@ -11,7 +11,7 @@ from trainfeed.errors import VideoError
 from trainfeed.reading.known_folders import KnownFolders
 from trainfeed.runtime import console
 from trainfeed.video import places
-from trainfeed.video.faults import fault_of
+from trainfeed.video.faults import LONGEST_WAIT_S, asked_wait, fault_of
 from trainfeed.video.stored import Stored
 
 T = TypeVar("T")
@@ -40,6 +40,7 @@ class Retries:
         *,
         place: Callable[[], str | bytes | Stored] | None = None,
         deadline: float | None = None,
+        extend: Callable[[float], None] = lambda seconds: None,
     ) -> T:
         """Call `work` until it returns, backing off while its fault is one that passes. It is never interrupted.
 
@@ -48,6 +49,7 @@ class Retries:
             work: Reads it from the start. `video.faults.fault_of` judges what it raises.
             place: Gives the path at which `work` sought the file, where that is not `name`.
             deadline: When to give up, by `time.monotonic`. By default, `timeout` from now.
+            extend: Is told by how many seconds the deadline moves, since a wait that a server asks for does not count.
 
         Raises:
             Exception: At once, what `work` raised, if the file is at fault or is absent from healthy storage. Once the
@@ -56,6 +58,7 @@ class Retries:
         started = time.monotonic()
         deadline = started + self._timeout if deadline is None else deadline
         pause, cause, told = _FIRST_PAUSE_S, None, False
+        granted = 0.0  # seconds, of the waits that a server asked for
         while True:
             try:
                 result = work()
@@ -64,6 +67,9 @@ class Retries:
                 latest = self._passing_cause(error, _local_path(place() if place else name), cause)
                 if latest is None:
                     raise
+                if asked := min(asked_wait(error), LONGEST_WAIT_S - granted):
+                    deadline, granted = deadline + asked, granted + asked
+                    extend(asked)
                 left = deadline - time.monotonic()
                 if left <= 0 and cause is None and fault_of(error) == "passing":
                     raise  # one try took all the time, and its error says so
@@ -71,10 +77,10 @@ class Retries:
                     cause = latest
                 if left < _FIRST_PAUSE_S:
                     raise self._given_up(error, name, cause) from error
-            if not told and self._is_worth_telling(time.monotonic() - started):
+            if not told and self._is_worth_telling(time.monotonic() - started + asked):
                 console.say(f"Waiting up to {console.seconds(left)} for {name!r}: {cause}", every_rank=True)
                 told, self._told_by, self._told_at = True, os.getpid(), time.monotonic()
-            time.sleep(min(pause, left / 2))
+            time.sleep(max(asked, min(pause, left / 2)))
             pause = min(2 * pause, _LONGEST_PAUSE_S)
 
         if told:

@@ -1,10 +1,14 @@
 """Tells a fault of a file from a fault on the way to it, so that callers know whether trying again can help."""
 
+import contextlib
+import email.utils
 import errno
 import http.client
 import mmap
+import re
 import socket
 import ssl
+import time
 import urllib.error
 from collections.abc import Iterator
 
@@ -12,7 +16,9 @@ import av
 
 from trainfeed.errors import Fault, VideoError
 
+LONGEST_WAIT_S = 600  # that a server can ask for. The Hub counts requests for 5 minutes
 _AMPLE_BYTES = 512 << 20  # more than any sound header or packet needs
+_USED_UP = re.compile(r"\b(?:r|remaining)=0\s*[;,]\s*(?:t|reset)=(\d+)")  # as in RateLimit: "resolvers";r=0;t=55
 _ABSENT_CODES = frozenset({errno.ENOENT, errno.ENOTDIR})
 _PASSING_NAMES = (
     *("EIO", "EREMOTEIO", "ESTALE", "ENXIO", "ENODEV", "EBUSY", "ENOLCK"),  # the storage
@@ -59,6 +65,37 @@ def fault_of(error: BaseException) -> Fault:
         if fault is not None:
             return fault
     return "file"
+
+
+class ToldToWait(ConnectionError):
+    """A server wants no request before `until`, which is by `time.monotonic`."""
+
+    def __init__(self, until: float) -> None:
+        super().__init__(f"its server asks for a wait of {max(until - time.monotonic(), 0):.0f} s")
+        self.until = until
+
+
+def asked_wait(error: BaseException) -> float:
+    """Return the seconds for which the server behind an error wants no request, or 0 if it does not say."""
+    for link in _chain(error):
+        if isinstance(link, ToldToWait):
+            return max(link.until - time.monotonic(), 0)
+        if status := _http_status(link):
+            headers = getattr(getattr(link, "response", link), "headers", None) or {}
+            after = headers.get("Retry-After", "").strip()
+            if after.isdecimal():
+                return float(after)
+            with contextlib.suppress(ValueError, OverflowError):  # a date, by the server's own clock
+                now = _timestamp(headers["Date"]) if "Date" in headers else time.time()
+                return max(_timestamp(after) - now, 0)
+            # Any answer may have this one. It gives each quota's remaining requests, and the seconds until it is reset.
+            resets = _USED_UP.findall(headers.get("RateLimit", "")) if status == 429 else []
+            return max(map(float, resets), default=0)
+    return 0
+
+
+def _timestamp(date: str) -> float:
+    return email.utils.parsedate_to_datetime(date).timestamp()
 
 
 def memory_is_ample() -> bool:

@@ -16,7 +16,7 @@ _MAX_NAME = 4096  # anything longer is base64
 def point_at_file(source: Source, given: object, locate: Locate | None = None) -> str:
     """Point `source` at the file or folder that `given` names, and return the fragment's text, which may be empty.
 
-    A file that exists under the whole name, `#` and all, wins.
+    A file that exists under the whole name, `#` and all, wins, except on the Hub.
     """
     if isinstance(given, Mapping):  # as `datasets` keeps a video
         if given.get("bytes"):
@@ -28,6 +28,8 @@ def point_at_file(source: Source, given: object, locate: Locate | None = None) -
     if locate is not None and places.is_elsewhere(name):
         locate = str.strip  # it is neither under a media folder nor in an archive
     base, fragment = fragments.split(name)
+    if fragment and name.startswith("hf://") and _is_there(source, base, locate):
+        return fragment  # asking for the whole name first would double the requests, and the Hub limits those
     if fragment and not fragments.is_web(name) and len(name) <= _MAX_NAME and _is_there(source, name, locate):
         return ""
     if not base.strip():  # joined to a root, it would name the root

@@ -17,8 +17,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from trainfeed.errors import TrainfeedError
+from trainfeed.runtime import console
 from trainfeed.video import addresses
-from trainfeed.video.faults import fault_of
+from trainfeed.video.faults import LONGEST_WAIT_S, ToldToWait, asked_wait, fault_of
 from trainfeed.video.stored import BinaryFile, Identity, SizedFile, Stored
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ _MAX_FETCH_BYTES = 16 << 20
 _FETCHES_A_FILE = 256  # a jump fetches this share of the file, since a longer file at one length has larger frames
 _KEPT_BYTES = 64 << 20
 _MAX_KEPT_PIECES = 256
+_not_before: dict[str, float] = {}  # by server: when the wait that it asked for ends. It holds for all its files
 
 
 class Changed(ConnectionError):
@@ -135,17 +137,34 @@ class Remote(Stored):
     def _asking(self, request: Callable[[], T]) -> T:
         """Trying one request again costs far less than reading the video again."""
         pauses = list(self.pauses_s)
+        server = "/".join(self.name.split("/")[:3])
         while True:
+            self._wait_until(_not_before.get(server, 0))
             try:
                 self._seconds_left()
                 return request()
             except (TrainfeedError, Changed):
                 raise
             except Exception as error:
-                failure = _as_plain_error(error)
+                failure, wait = _as_plain_error(error), asked_wait(error)
+            if wait and fault_of(failure) == "passing":
+                if _not_before.get(server, 0) < time.monotonic():  # or else another thread has said so
+                    console.say(f"{server} asks for no requests for {console.seconds(wait)}.", every_rank=True)
+                _not_before[server] = time.monotonic() + min(wait, LONGEST_WAIT_S)
+                if not pauses:
+                    raise ToldToWait(_not_before[server])
             if fault_of(failure) != "passing" or not pauses or time.monotonic() + pauses[0] >= self.deadline:
                 raise failure  # out here, so that no traceback shows the library's error, which quotes the URL
             time.sleep(pauses.pop(0))
+
+    def _wait_until(self, moment: float) -> None:
+        """A wait that would take most of the time left goes to the caller. A run then moves its deadline."""
+        wait = moment - time.monotonic()
+        if wait <= 0:
+            return
+        if wait > (self.deadline - time.monotonic()) / 2:
+            raise ToldToWait(moment)
+        time.sleep(wait)
 
 
 def _as_plain_error(error: Exception) -> OSError:

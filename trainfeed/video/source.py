@@ -55,6 +55,12 @@ class Source:
         source.point_at(self.data.renewed() if isinstance(self.data, Remote) else self.data)
         return source
 
+    def extend(self, seconds: float) -> None:
+        """Move the deadline later."""
+        self.deadline += seconds
+        if isinstance(self.data, Remote):
+            self.data.deadline = self.deadline
+
     def point_at(self, source: SourceLike) -> None:
         """Read `source` from now on, under the same name and deadline."""
         self.fetched_by_ffmpeg = False
@@ -117,8 +123,12 @@ class Source:
             yield file
         self.check()
 
-    def open(self) -> tuple[InputContainer, WatchedFile | None]:
-        """Return a container, and the file under it, which must be closed too."""
+    def open(self, trust_header: bool = False) -> tuple[InputContainer, WatchedFile | None]:
+        """Return a container, and the file under it, which must be closed too.
+
+        FFmpeg decodes a frame of each stream while it opens a file, which is most of the cost. With `trust_header` it
+        does not do so for an MP4, whose header describes the streams.
+        """
         self.check()
         if isinstance(self.data, WebFile) and self.data.is_playlist():
             self.data, self.fetched_by_ffmpeg = self.data.url, True
@@ -126,15 +136,16 @@ class Source:
             return self._open_container(str(self.data), _NETWORK_PROTOCOLS), None
         file = self._open_file()
         try:
+            decoders = {"codec_whitelist": "none"} if trust_header and _is_mp4(file) else {}
             # Given a file and no protocol, FFmpeg cannot follow a playlist or a concat list to anything else.
-            return self._open_container(file, "none"), file
+            return self._open_container(file, "none", **decoders), file
         except BaseException:
             file.close()
             raise
 
-    def _open_container(self, target: WatchedFile | str, protocols: str) -> InputContainer:
+    def _open_container(self, target: WatchedFile | str, protocols: str, **limits: str) -> InputContainer:
         # Not `options`: with any, PyAV before 17 crashes on formats that declare their streams late, such as FLV.
-        allowed = {"protocol_whitelist": protocols}
+        allowed = {"protocol_whitelist": protocols, **limits}
         try:
             return av.open(target, "r", container_options=allowed, timeout=self.seconds_left, metadata_errors="ignore")
         except MemoryError as error:
@@ -217,6 +228,12 @@ class Source:
         if isinstance(error, av.FFmpegError) and not self.fetched_by_ffmpeg and error.errno not in _OUT_OF_RESOURCES:
             return "file"
         return fault_of(error)
+
+
+def _is_mp4(file: WatchedFile) -> bool:
+    first_box = file.read_at(4, 4)
+    file.seek(0)
+    return first_box == b"ftyp"
 
 
 def _cause(error: Exception) -> str:

@@ -13,7 +13,7 @@ from trainfeed.errors import SettingsError
 from trainfeed.video import addresses
 from trainfeed.video.remote import Changed, Remote, Version
 from trainfeed.video.stored import BinaryFile, Stored
-from trainfeed.video.web import WebFile
+from trainfeed.video.web import Address, WebFile, address_of
 
 if TYPE_CHECKING:
     from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
@@ -144,11 +144,14 @@ def _version(info: Mapping[str, object]) -> Version:
 class HubFile(WebFile):
     """fsspec finds its address. Asking the Hub's API about each file would soon meet its rate limit."""
 
-    def _address(self) -> tuple[str, dict[str, str]]:
+    def _address(self) -> Address:
+        """Ask the Hub where the file lies. Without a range, so that the answer holds for every range."""
         hub, path = _client_for(self.url)
         from huggingface_hub import hf_hub_url
         from huggingface_hub.utils import build_hf_headers
 
         file = hub.resolve_path(path)
         place = {"repo_type": file.repo_type, "revision": file.revision, "endpoint": hub.endpoint}
-        return hf_hub_url(file.repo_id, file.path_in_repo, **place), build_hf_headers(token=hub.token)
+        address = hf_hub_url(file.repo_id, file.path_in_repo, **place), build_hf_headers(token=hub.token)
+        with self._request("HEAD", address, {}) as response:
+            return address_of(response.next or response.request)

@@ -10,6 +10,7 @@ import re
 import requests
 from requests.adapters import HTTPAdapter
 
+from trainfeed.video.faults import fault_of
 from trainfeed.video.remote import Changed, Remote, Version
 from trainfeed.video.stored import BinaryFile, Identity
 
@@ -17,6 +18,7 @@ MAX_DOWNLOAD_BYTES = 2 << 30
 _BLOCK_BYTES = 64 << 10
 _HEAD_BYTES = 1024
 _CONNECTIONS = 64  # to one host; each decoder thread needs one
+Address = tuple[str, dict[str, str]]  # a URL, and the headers that it needs
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 
 
@@ -37,6 +39,7 @@ class WebFile(Remote):
         self._gives_ranges = True
         self._head = b""
         self._download: bytes | None = None
+        self._location: Address | None = None  # where the last request ended up
 
     def is_playlist(self) -> bool:
         """Whether it is an HLS playlist or a DASH manifest, which name other URLs."""
@@ -87,14 +90,29 @@ class WebFile(Remote):
             self._require_same(_version(response, span[2]))
             return self._body(response, min(span[1], end) - start)
 
-    def _address(self) -> tuple[str, dict[str, str]]:
-        """The URL to ask, and the headers that it needs."""
+    def _address(self) -> Address:
+        """Where to ask first."""
         return self.url, {}
 
     def _get(self, headers: dict[str, str]) -> requests.Response:
-        url, own = self._address()
+        """Follow a redirect once for all ranges: servers that redirect often limit how many they give."""
+        if self._location is not None:
+            try:
+                return self._request("GET", self._location, headers)
+            except requests.HTTPError as error:
+                if fault_of(error) == "passing" or self._location[0] == self.url:
+                    raise  # otherwise its signature may have expired
+        response = self._request("GET", self._address(), headers)
+        self._location = address_of(response.request)
+        return response
+
+    def _request(self, method: str, address: Address, headers: dict[str, str]) -> requests.Response:
+        """A HEAD does not follow redirects."""
+        url, own = address
         headers = {**own, **headers, "Accept-Encoding": "identity"}
-        response = _session(os.getpid()).get(url, headers=headers, stream=True, timeout=self._seconds_left())
+        response = _session(os.getpid()).request(
+            method, url, headers=headers, stream=True, timeout=self._seconds_left(), allow_redirects=method != "HEAD"
+        )
         if not response.ok and not (response.status_code == 416 and "Range" in headers):
             response.close()
             raise requests.HTTPError(f"HTTP {response.status_code} {response.reason}", response=response)
@@ -119,6 +137,12 @@ class WebFile(Remote):
         if body.tell() < promised:  # urllib3 1 does not check
             raise ConnectionError("the connection was cut")
         return body.getvalue()
+
+
+def address_of(request: requests.PreparedRequest) -> Address:
+    """After a redirect to another host, `requests` has taken the credentials off."""
+    kept = ("authorization", "user-agent")
+    return str(request.url), {name: str(value) for name, value in request.headers.items() if name.lower() in kept}
 
 
 def _version(response: requests.Response, size: int) -> Version:
