@@ -18,6 +18,7 @@ OPTIONS.add_argument("--repeats", type=int, default=3)
 _H264 = "-c:v libx264 -sc_threshold 0"
 _ENCODED = {  # seconds, height, codec
     "2s": (2, 720, _H264),
+    "10s": (10, 720, _H264),
     "30s": (30, 720, _H264),
     "1080p-10s": (10, 1080, _H264),
     "hevc-10s": (10, 720, "-c:v libx265 -preset fast -x265-params log-level=none:scenecut=0:open-gop=0"),
