@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trainfeed.errors import DataError
+from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.rows import video_bytes
 from trainfeed.rows.origins import Origins
 from trainfeed.rows.provenance import Provenance
 from trainfeed.rows.samples import Samples
-from trainfeed.runtime import json_files
+from trainfeed.runtime import console, json_files
 from trainfeed.runtime.json_files import Record
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from llamafactory.hparams import ModelArguments
 
 FILE, IDS = "trainfeed_tokens.json", "trainfeed_rows.npz"
+_VIDEOS = "video_fingerprints"  # in IDS
 _VIDEO_ARGUMENTS = ("video_fps", "video_maxlen", "video_max_pixels", "video_min_pixels")
 
 
@@ -48,6 +50,8 @@ def stamp(
         arrays[f"{name}.ids"] = origins.ids
         if origins.starts is not None:
             arrays[f"{name}.starts"] = origins.starts
+    if reader := ReadingSession.current().reader:
+        arrays[_VIDEOS] = reader.tokenized.table
     np.savez(Path(path) / IDS, **arrays)
     json_files.write(Path(path) / FILE, {"basis": _basis(tokens_key, model_args), **provenance.state_dict()})
 
@@ -84,6 +88,14 @@ def restore(path: str, module: "DatasetModule", provenance: Provenance) -> None:
     provenance.load_state_dict(stored)
     with np.load(Path(path) / IDS) as arrays:
         provenance.spread = arrays["spread"]
+        if reader := ReadingSession.current().reader:
+            if _VIDEOS in arrays:
+                reader.tokenized.table = arrays[_VIDEOS]
+            elif any(Samples(dataset).has_videos for dataset in splits(module).values()):
+                console.say(
+                    f"tokenized_path {path!r} is from an older trainfeed, so a video that has changed since then "
+                    "cannot be noticed. Delete it to have it made again."
+                )
         for name, dataset in splits(module).items():
             origins = Origins(provenance.catalog, arrays[f"{name}.ids"], arrays.get(f"{name}.starts"))
             provenance.remember(dataset, origins, name == "train")

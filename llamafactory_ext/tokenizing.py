@@ -37,6 +37,8 @@ class _FirstToken(int):
 
 
 class Tokenizing(RowMap):
+    trains_its_tokens = True
+
     def __init__(self, session: ReadingSession, outbox: Outbox, processor: "DatasetProcessor") -> None:
         super().__init__(session, outbox)
         self.processor = processor
@@ -146,7 +148,7 @@ class Tokenizing(RowMap):
             self._refuse_a_barren_stream(outcome, len(rows))
         if outcome.samples and (self._packs or self._mixes_rows):
             kept, batch = outcome.samples, columns_of([one["row"] for one in outcome.samples])
-            with recording.record(self.purpose):
+            with self.recording_into(outcome):
                 outcome.samples = self._packed(kept, batch) if self._packs else self._mixed(kept, batch, outcome.notes)
         return outcome
 

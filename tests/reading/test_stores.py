@@ -1,13 +1,16 @@
 """Videos on servers: S3 against a real server, and what HTTP and the Hub add to that."""
 
+import dataclasses
 import email.utils
 import json
 import multiprocessing
 import os
+import re
 import socket
 import sys
 import time
 import traceback
+from contextlib import closing
 
 import fsspec.config
 import numpy as np
@@ -16,16 +19,20 @@ from support import s3 as s3_support
 from support.clips import H264, encode, read_barcode
 from support.data import barcodes_in, video_rows
 from support.fence import REFUSED
+from support.servers import Server
 
 from trainfeed import SettingsError, VideoError, probe_video, read_video
 from trainfeed.reading import on_disk, recording
 from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.rows.origins import ROW
+from trainfeed.rows.row_map import RECORD, MapRecord, RowMap
 from trainfeed.settings import Settings
 from trainfeed.video import addresses, mp4, opened, remote, stores
 
 pytestmark = pytest.mark.usefixtures("fence")
 
 FRAMES = np.array([3, 120, 240])
+ON_THE_HUB = "hf://datasets/org/set@v1/a.mp4"
 SIGNED = "X-Amz-Algorithm=AWS4-HMAC-SHA256&X-Amz-Credential=hush{0}&X-Amz-Date={0}&X-Amz-Signature=hush{0}"
 
 
@@ -281,6 +288,89 @@ def test_the_hub_is_read_by_ranges_with_the_users_token(hub, web, twins):
     assert codes(read_video("hf://datasets/org/set@v1/clips/a.mp4", indices=FRAMES).data) == [3, 120, 240]
     assert refusal("hf://datasets/org/set@v1/clips/b.mp4").fault == "absent"
     assert web.authorizations == {"Bearer dummy"} and web.sent_bytes < len(twins[0]) / 2
+
+
+@pytest.fixture
+def storage(hub, web, fence, twins):
+    """The Hub sends each request for a large file on to its storage, with a signature."""
+    with closing(Server()) as server:
+        fence.ports.add(server.server_port)
+        server.files["/blob"], server.headers_of = twins[0], web.headers_of
+        web.files["/api/datasets/org/set/revision/v1"] = json.dumps({"id": "org/set"}).encode()
+        web.redirect = lambda path: path.endswith(".mp4") and f"{server.url}/blob?{SIGNED.format(web.requests)}"
+        yield server
+
+
+def resolves(web):
+    return sum("/resolve/" in path for _, path in web.asked)
+
+
+@pytest.mark.contract
+def test_the_hub_is_asked_once_where_a_file_lies(web, storage):
+    assert codes(read_video(ON_THE_HUB, indices=FRAMES, threads=2).data) == [3, 120, 240]
+    assert resolves(web) == 1 and storage.requests > 4
+    assert storage.authorizations == {None}
+    assert codes(read_video(f"{ON_THE_HUB}#t=2,6", indices=[0]).data) == [50]
+    assert resolves(web) == 2
+    read_video(f"{web.url}/datasets/org/set/resolve/v1/a.mp4", indices=FRAMES)  # any server's redirect is kept
+    assert resolves(web) == 3
+
+    expiry = storage.requests + 2
+    storage.refuse = lambda number: 403 if number == expiry else None
+    assert codes(read_video(ON_THE_HUB, indices=FRAMES, threads=1).data) == [3, 120, 240]
+    assert resolves(web) == 5
+
+
+class Counting(RowMap):
+    def transform(self, row, row_id):
+        with ReadingSession.current().reader.open(row["video"]) as video:
+            return [{"frames": len(video.index)}]
+
+
+def test_a_map_asks_the_hub_once_for_each_file(web, storage):
+    counting = Counting(open_reader().session, None)
+    mapped = counting({"video": [ON_THE_HUB], ROW: [0]})
+    assert (mapped["frames"], resolves(web)) == ([250], 1)
+    earlier = dataclasses.replace(MapRecord.from_json(mapped[RECORD][0]), session="an earlier one")
+    assert not counting.is_stale(earlier)
+    storage.files["/blob"] += b"\0"
+    assert counting.is_stale(earlier)
+
+
+def test_the_hubs_rate_limit_is_waited_out_beyond_the_timeout(web, storage, capsys):
+    probe_video(ON_THE_HUB)
+    web.asked.clear()
+    web.refusal_headers = {"RateLimit": '"api";r=7;t=200, "resolvers";r=0;t=3'}
+    web.refuse = lambda _: 429 if len(web.asked) == 0 else None
+    assert read(open_reader(video_timeout=2.5), ON_THE_HUB)[0] == [3, 120, 240]
+    (refused, _), (served, _) = web.asked
+    assert served - refused >= 3
+    assert "hf://datasets asks for no requests for 3.0 s" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("status", "form"), [(429, "seconds"), (503, "date")])
+def test_any_server_gets_the_wait_that_it_asks_for(web, twins, monkeypatch, status, form):
+    monkeypatch.setattr(web.RequestHandlerClass, "date_time_string", lambda _: email.utils.formatdate(0, usegmt=True))
+    web.files["/a"], web.refuse = twins[0], lambda number: status if number == 2 else None
+    web.refusal_headers = {"Retry-After": "1" if form == "seconds" else email.utils.formatdate(1, usegmt=True)}
+    assert codes(read_video(f"{web.url}/a", indices=FRAMES, threads=1).data) == [3, 120, 240]
+    assert web.asked[3][0] - web.asked[2][0] >= 1
+
+
+def test_a_wait_beyond_the_timeout_is_named_and_holds_for_the_servers_other_files(web, monkeypatch):
+    monkeypatch.setattr(remote, "_not_before", {}, raising=False)  # a later test's server may get this port
+    web.refuse, web.refusal_headers = lambda _: 429, {"Retry-After": "300"}
+    for name in ("a", "b"):
+        error = refusal(f"{web.url}/{name}")
+        assert error.fault == "passing" and re.search(r"its server asks for a wait of \d{3} s", str(error))
+    assert web.requests == 1
+
+
+@pytest.mark.parametrize("header", ["soon", "-5", "Thu, 01 Jan 99999999999 00:00:00 GMT", ""])
+def test_a_wait_that_makes_no_sense_is_ignored(web, twins, header):
+    web.files["/a"], web.refuse = twins[0], lambda number: 429 if number == 0 else None
+    web.refusal_headers = {"Retry-After": header, "RateLimit": header}
+    assert probe_video(f"{web.url}/a").num_frames == 250
 
 
 def test_a_cached_map_can_tell_that_an_object_has_changed(s3, twins):

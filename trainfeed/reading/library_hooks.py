@@ -9,6 +9,7 @@ from trainfeed.reading.archived import ArchivedMedia
 from trainfeed.reading.known_folders import KnownFolders
 from trainfeed.reading.reader import READER_VERSION, Locate, Reader
 from trainfeed.reading.retries import Retries
+from trainfeed.reading.tokenized_videos import TokenizedVideos
 from trainfeed.runtime.session import Session
 from trainfeed.settings import Settings
 from trainfeed.video import backends
@@ -28,7 +29,7 @@ class ReadingSession(Session):
         self.reader = None if settings.video is None else Reader(self, settings.video, self.retries, locate)
 
     def __reduce__(self) -> tuple[Callable[..., Session], tuple[object, ...]]:
-        return _arrive, (*super().__reduce__(), self.archived.root)
+        return _arrive, (*super().__reduce__(), self.archived.root, self.reader and self.reader.tokenized)
 
     def announce(self, framework: str, own_loop: str | None = None) -> None:
         super().announce(framework, own_loop)
@@ -61,7 +62,11 @@ class ReadingSession(Session):
         patchify.install(patches)
 
 
-def _arrive(arrive: Callable[..., ReadingSession], arguments: tuple[object, ...], root: str) -> ReadingSession:
+def _arrive(
+    arrive: Callable[..., ReadingSession], arguments: tuple[object, ...], root: str, tokenized: TokenizedVideos | None
+) -> ReadingSession:
     session = arrive(*arguments)
     session.archived.root = root
+    if session.reader and tokenized:
+        session.reader.tokenized = tokenized
     return session

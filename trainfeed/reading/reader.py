@@ -14,10 +14,11 @@ from trainfeed.reading import cache_entries, recording
 from trainfeed.reading.cache_entries import RawFrames, Shape
 from trainfeed.reading.frame_cache import FrameCache, Gather, gather_here, key_of
 from trainfeed.reading.recent_reads import RecentReads
-from trainfeed.reading.recording import Read
+from trainfeed.reading.recording import Read, Recording
 from trainfeed.reading.retries import Retries
 from trainfeed.reading.stamps import BadFileError
 from trainfeed.reading.teamwork import Teamwork
+from trainfeed.reading.tokenized_videos import TokenizedVideos, fingerprint
 from trainfeed.runtime.session import Session
 from trainfeed.settings import VideoSettings
 from trainfeed.video import places
@@ -26,7 +27,8 @@ from trainfeed.video.frame_folder import DEFAULT_FPS
 from trainfeed.video.frame_plan import cheapest_nearby, decoding_cost
 from trainfeed.video.index import Index, Ints
 from trainfeed.video.naming import Locate
-from trainfeed.video.opened import DamagedVideoError, Video, forget_indexes
+from trainfeed.video.opened import DamagedVideoError, Need, Video, forget_indexes
+from trainfeed.video.remote import Remote
 from trainfeed.video.source import SourceLike
 from trainfeed.video.track import StreamChoice
 
@@ -57,6 +59,7 @@ class Reader:
         self.cache = FrameCache(settings.cache_dir, settings.cache_gb * 1e9) if settings.cache_dir else None
         self.recent: RecentReads[_Decoded] = RecentReads()
         self.teamwork = Teamwork(session)
+        self.tokenized = TokenizedVideos()
 
     def open(self, source: SourceLike, stream: StreamChoice = "best", default_fps: float = DEFAULT_FPS) -> "RunVideo":
         """`default_fps` is the rate that the framework assumes of frames that come without one."""
@@ -85,13 +88,39 @@ class RunVideo(Video):
         self._text = source if isinstance(source, str) else None
         name = None if self._text is None else display_name(self._text)
         reader.session.heartbeat.at_video(name)
-        threads, locate = reader.session.decoder_threads(), None if self._text is None else reader.locate
-        super().__init__(source, reader.settings.timeout, threads, stream, name, locate, default_fps)
+        record, locate = recording.current(), None if self._text is None else reader.locate
+        need = self._need_in(record)
+        threads = reader.session.decoder_threads() if need == "frames" else 1
+        super().__init__(source, reader.settings.timeout, threads, stream, name, locate, default_fps, need)
         self._open_s = time.perf_counter() - started
-        record = recording.current()
+        self._match_tokens(record, reader.tokenized)
         record.durations[self.source.name] = float(self.index.duration)
         if self.index.hdr:
             record.hdr[self.source.name] = self.index.hdr
+
+    def _need_in(self, record: Recording) -> Need:
+        if record.purpose != "count":
+            return "frames"
+        # The frame cache keeps the index for decoding, and `fast` chooses frames by the key frames.
+        uses_key_frames = record.fingerprints is None or self._cache is not None or self._settings.sampling == "fast"
+        return "index" if uses_key_frames else "times"
+
+    def _match_tokens(self, record: Recording, tokenized: TokenizedVideos) -> None:
+        """While tokenizing, note what the tokens depend on. At any later time, refuse a video that differs in that."""
+        if self._text is None:
+            return
+        now = fingerprint(self._text, self._choice, self.index, self._settings.sampling)
+        if record.fingerprints is not None:
+            record.fingerprints.add(now)
+            if self.identity and isinstance(remote := self.source.data, Remote) and remote.url == remote.name:
+                record.remote_sizes[self.source.name] = list(self.identity[1:])
+        elif tokenized.has_changed(now):
+            self.close()
+            # Not a BadFileError: the same file is good once its row is tokenized again.
+            raise self.source.error(
+                "it has changed since its row was tokenized, so the tokens do not match its frames (restore the file, "
+                "or tokenize again: delete the tokenized_path, or set overwrite_cache: true for one run)"
+            )
 
     def _load_index(self) -> None:
         self._patiently(super()._load_index)
@@ -110,8 +139,13 @@ class RunVideo(Video):
             return work()
 
         try:
-            source = self.source
-            return self._retries.run(source.name, one_try, place=lambda: self.source.data, deadline=source.deadline)
+            return self._retries.run(
+                self.source.name,
+                one_try,
+                place=lambda: self.source.data,
+                deadline=self.source.deadline,
+                extend=lambda seconds: self.source.extend(seconds),  # each try has a new source
+            )
         except VideoError as error:
             raise self._failure(error) from error.__cause__
 

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +15,8 @@ import psutil
 from trainfeed.errors import VideoError
 from trainfeed.reading import on_disk, recording
 from trainfeed.reading.library_hooks import ReadingSession
-from trainfeed.reading.recording import Purpose, Read
+from trainfeed.reading.recording import Purpose, Read, Recording
+from trainfeed.reading.tokenized_videos import Fingerprint
 from trainfeed.rows.notes import INVALID, LOSING, Note, take_notes
 from trainfeed.rows.origins import ROW
 from trainfeed.rows.outbox import Outbox
@@ -30,6 +31,7 @@ RowIds = list[int | None]
 Made = tuple[Row, list[Trace]]  # a stream's sample, and the rows that start in it
 # The column of a `MapRecord`, as JSON on one row that survived. In the table, it is cached with the result.
 RECORD = "trainfeed_record"
+_RECORD_VERSION = 2  # in the map's cache key. Raise it when a cached map would lack something that we now need
 _BEAT_S = 0.05
 _QUESTIONS_AT_ONCE = 32  # to servers
 
@@ -44,6 +46,8 @@ class Outcome:
     notes: list[Note] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)  # each video's length
     reads: list[Read] = field(default_factory=list)
+    fingerprints: set[Fingerprint] = field(default_factory=set)  # these two are as in a `Recording`
+    remote_sizes: dict[str, list[int]] = field(default_factory=dict)
 
 
 @dataclass
@@ -54,9 +58,10 @@ class MapRecord:
     seconds: list[float]
     sizes: dict[str, list[int]]  # of each video, in each place where it may be
     session: str
+    fingerprints: list[Fingerprint]  # of each video
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        return json.dumps({**vars(self), "notes": [dataclasses.asdict(note) for note in self.notes]})
 
     @classmethod
     def from_json(cls, text: str) -> "MapRecord":
@@ -88,10 +93,11 @@ class RowMap:
     purpose: Purpose = "count"
     media_root = ""  # where a video may also be looked for
     streams = False  # it maps a stream, while that trains
+    trains_its_tokens = False  # training reads the videos again, but takes the tokens from this map
     keeps_ids = True  # in a stream's samples; not in those that a collator gets
 
     def __init__(self, session: ReadingSession, outbox: Outbox) -> None:
-        self._basis = session.tokens_key, _verdict_settings(session.settings)
+        self._basis = session.tokens_key, _verdict_settings(session.settings), _RECORD_VERSION
         self._outbox = outbox
         self._unsent = Outcome()
         self._columns: list[str] = []
@@ -113,7 +119,7 @@ class RowMap:
         failures: dict[str, VideoError] = {}  # rows that ask about one video often come together
         for row, row_id in zip(rows, ids, strict=True):
             self.beat(ids, row_id)
-            with recording.record(self.purpose, share=True) as record:
+            with self.recording_into(outcome, share=True) as record:
                 record.failures = failures
                 result = self._transformed(row, row_id)
             if isinstance(result, Note):
@@ -126,6 +132,14 @@ class RowMap:
             if self.purpose == "train":
                 outcome.reads += record.reads
         return outcome
+
+    @contextlib.contextmanager
+    def recording_into(self, outcome: Outcome, share: bool = False) -> Iterator[Recording]:
+        """Start a recording that adds to `outcome` what the map's record must say of each video."""
+        with recording.record(self.purpose, share) as record:
+            if not self.streams:
+                record.fingerprints, record.remote_sizes = outcome.fingerprints, outcome.remote_sizes
+            yield record
 
     def beat(self, ids: RowIds, row_id: int | None) -> None:
         """Say which rows this worker holds, in case it is killed."""
@@ -197,11 +211,14 @@ class RowMap:
         unsent = self._unsent
         unsent.notes += outcome.notes
         unsent.seconds.update(outcome.seconds)
+        unsent.fingerprints.update(outcome.fingerprints)
         if not samples:
             return
         videos = [*unsent.seconds, *(note.media for note in unsent.notes if note.media)]
-        sizes = self._sizes_of(videos)
-        record = MapRecord(unsent.notes, list(unsent.seconds.values()), sizes, ReadingSession.current().id)
+        # A server is not asked again for what it has just said.
+        sizes = {**self._sizes_of(name for name in videos if name not in outcome.remote_sizes), **outcome.remote_sizes}
+        session = ReadingSession.current()
+        record = MapRecord(unsent.notes, list(unsent.seconds.values()), sizes, session.id, list(unsent.fingerprints))
         samples[RECORD] = [record.to_json()] + [""] * (len(outcome.samples) - 1)
         self._unsent = Outcome()
 

@@ -1,5 +1,6 @@
 """The main process's side of a map: it collects the notes, and accounts for every row that went in."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trainfeed.errors import DataError
+from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.rows import map_workers
 from trainfeed.rows.notes import Note
 from trainfeed.rows.origins import ROW, Ids, Origins, column, has_ids
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 # Has the framework map the dataset with the row map, ignoring its cache if asked. None if no row is left.
 Mapper = Callable[[bool], "Dataset | None"]
 _EXPLAINED = 10
+_WEB = re.compile(r"(https?|ftp)://", re.IGNORECASE)
 
 
 @dataclass
@@ -47,7 +50,7 @@ class TracedMap:
         before = Origins.read(self.provenance.catalog, dataset)
         mapped = self._attempt(dataset, before, mapper, afresh=False)
         looks = self.session.world.local_rank == 0  # the others read the cache that it leaves
-        if self.any_rank(looks and self._is_stale(mapped)):
+        if self.any_rank(looks and self._is_stale(dataset, before, mapped)):
             console.say("A row's media have changed since the dataset was cached. Mapping it again.")
             mapped = self._attempt(dataset, before, mapper, afresh=True)
         if mapped.dataset is None:
@@ -61,11 +64,19 @@ class TracedMap:
         self.provenance.notes += [note for note in notes if note.action == "dropped" or not self.notes_recur]
         seconds = [length for record in mapped.records for length in record.seconds]
         self.provenance.video_seconds.append(np.array(seconds, np.float32))
+        if self.row_map.trains_its_tokens and (reader := ReadingSession.current().reader):
+            reader.tokenized.add(each for record in mapped.records for each in record.fingerprints)
         self.provenance.note_spread(before, Origins.read(self.provenance.catalog, mapped.dataset))
         return mapped.dataset.remove_columns(RECORD)
 
-    def _is_stale(self, mapped: _Mapped) -> bool:
-        return bool(mapped.unrecorded.samples) or any(map(self.row_map.is_stale, mapped.records))
+    def _is_stale(self, dataset: "Dataset", before: Origins, mapped: _Mapped) -> bool:
+        if mapped.unrecorded.samples or any(map(self.row_map.is_stale, mapped.records)):
+            return True
+        # A record leaves out a URL's signature and password, so only the row itself can ask the server again.
+        notes = [note for record in mapped.records if record.session != self.session.id for note in record.notes]
+        lost = [note.row for note in notes if note.action == "dropped" and _WEB.match(note.media or "")]
+        positions = np.flatnonzero(np.isin(before.ids, np.array(lost, np.int64))).tolist()
+        return any(self.row_map.outcome_of(dataset[at : at + 1]).samples for at in positions)
 
     def _attempt(self, dataset: "Dataset", before: Origins, mapper: Mapper, afresh: bool) -> _Mapped:
         try:

@@ -77,7 +77,7 @@ def probe_video(
         TypeError: `source` is of another type.
     """
     _check_timeout(timeout)
-    with Video(source, timeout, 1, "best", locate=_locate_in(video_archives)) as video:
+    with Video(source, timeout, 1, "best", locate=_locate_in(video_archives), need="index") as video:
         index = video.index
     height, width = index.picture.size
     return VideoInfo(len(index), width, height, float(index.duration), float(index.fps), index.timestamps)

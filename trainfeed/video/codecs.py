@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
+import numpy as np
 from av import Packet, VideoCodecContext
+from numpy.typing import NDArray
 
 PacketCheck = Callable[[Packet], bool]
 
@@ -20,6 +22,16 @@ def packet_check(codec: VideoCodecContext) -> PacketCheck | None:
     if codec.name == "mpeg4":
         return _is_coded_mpeg4_frame
     return _always if codec.name in _ONE_FRAME_PER_PACKET else None
+
+
+def units_are_whole(codec: VideoCodecContext, file: bytes, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> bool:
+    """Apply `packet_check` for H.264 and HEVC to all the packets in `file` at once. Other codecs pass."""
+    if packet_check(codec) is not _starts_with_whole_unit:
+        return True
+    if starts[-1] + 4 > len(file):
+        return False
+    lengths = np.frombuffer(file, np.uint8)[starts[:, None] + np.arange(4)].view(">u4")[:, 0]
+    return bool(np.all((lengths > 0) & (lengths <= sizes - 4)))
 
 
 def can_skip_unreferenced(codec: VideoCodecContext) -> bool:

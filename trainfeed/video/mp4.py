@@ -11,12 +11,12 @@ import av
 import numpy as np
 
 from trainfeed.video.boxes import BadBox, Box, Extent, top_level
-from trainfeed.video.codecs import packet_check
+from trainfeed.video.codecs import packet_check, units_are_whole
 from trainfeed.video.index import Ints, Scan, in_display_order
 from trainfeed.video.track import Track
 from trainfeed.video.watched_file import WatchedFile
 
-# Below this, demuxing is as cheap, and it also finds damage.
+# Below this, the whole file is cheap to read, which also finds damage.
 MIN_FILE_BYTES = 4 << 20
 _CODECS = ("h264", "hevc", "av1", "vp9")
 _NORMAL_RATE = 1 << 16
@@ -38,15 +38,19 @@ class _Samples:
     keys: Ints  # positions of the key frames
 
 
-def read_tables(track: Track) -> Scan | None:
-    """Return what `scan_packets` would, or None unless the file is whole, unfragmented and untrimmed."""
+def read_tables(track: Track, small_too: bool = False) -> Scan | None:
+    """Return what `scan_packets` would, or None unless the file is whole, unfragmented and untrimmed.
+
+    With `small_too`, a small file is read this way too, and each of its samples is checked as demuxing would. Its key
+    frames are then those that the tables list, which need not be those that FFmpeg finds in the stream.
+    """
     if track.source.is_url or not track.container.format.name.startswith("mov,"):
         return None
     if track.stream.codec_context.codec.canonical_name not in _CODECS:
         return None
     with track.source.file() as file:
         size = file.size()
-        if size < MIN_FILE_BYTES:
+        if size < MIN_FILE_BYTES and not small_too:
             return None
         try:
             samples = _video_samples(file, size, track.stream)
@@ -85,7 +89,9 @@ def _video_samples(file: WatchedFile, size: int, stream: av.VideoStream) -> _Sam
     _check_header(traks[0].child(b"mdia", b"mdhd"), samples, stream)
     _check_untrimmed(moov, traks[0], samples)
     _check_other_tracks(moov, size)
-    _check_media(file, moov, media, tables, sizes, stream)
+    offsets = _check_media(file, moov, media, tables, sizes, stream)
+    if size < MIN_FILE_BYTES and not units_are_whole(stream.codec_context, file.read_at(0, size), offsets, sizes):
+        raise _NotPlain
     return samples
 
 
@@ -109,8 +115,8 @@ def _check_other_tracks(moov: Box, size: int) -> None:
 
 def _check_media(
     file: WatchedFile, moov: Box, media: list[Extent], tables: Box, sizes: Ints, stream: av.VideoStream
-) -> None:
-    """The samples must lie where the tables say."""
+) -> Ints:
+    """The samples must lie where the tables say. Returns where each starts."""
     offsets, last_in_chunk = _offsets(tables, sizes)
     ends = offsets + sizes
     if offsets[0] < media[0].start or ends[-1] > media[-1].end:
@@ -127,6 +133,7 @@ def _check_media(
         data = file.read_at(int(offsets[sample]), int(sizes[sample]))
         if holds_one_frame is None or not any(data) or not holds_one_frame(av.Packet(data)):
             raise _NotPlain
+    return offsets
 
 
 def _layout(file: WatchedFile, size: int) -> tuple[Box, list[Extent]]:

@@ -3,10 +3,10 @@
 import logging
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from fractions import Fraction
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import av
 import numpy as np
@@ -23,19 +23,23 @@ from trainfeed.video.lost_frames import count_lost
 from trainfeed.video.naming import Locate, point_at_file
 from trainfeed.video.options import Backend, Sampling
 from trainfeed.video.segments import Part, cut
+from trainfeed.video.small_indexes import SmallIndexes
 from trainfeed.video.source import Identity, Source, SourceLike
 from trainfeed.video.threads import Cores, decode_runs, split_threads
-from trainfeed.video.track import StreamChoice, Track
+from trainfeed.video.track import StreamChoice, Track, moving_streams
 
 logger = logging.getLogger("trainfeed")
 T = TypeVar("T")
 V = TypeVar("V", bound="Video")
+# frames: to decode some. index: only to count and choose them. times: as "index", but not to know the key frames.
+Need = Literal["frames", "index", "times"]
 
 MAX_READ_BYTES = 32 << 30
 # Enough for a batch: preference pairs and token counting index the same file back to back.
 _CACHED_INDEXES = 64
 _PART_MISSING = "part of it did not arrive, or is damaged"
 _indexes: dict[Hashable, Index] = {}
+_small_indexes = SmallIndexes()
 
 
 class DamagedVideoError(VideoError):
@@ -45,6 +49,7 @@ class DamagedVideoError(VideoError):
 def forget_indexes() -> None:
     """Empty this process's memory of the files that it indexed last."""
     _indexes.clear()
+    _small_indexes.clear()
 
 
 class Video:
@@ -59,6 +64,7 @@ class Video:
         name: What messages call the video. By default its path or URL.
         locate: Turns a name, without its fragment, into what it names. It runs under the timeout.
         default_fps: The rate of a folder whose name gives none.
+        need: What the caller needs. The less that is, the sooner the video is indexed.
 
     Raises:
         VideoError: It cannot be indexed.
@@ -73,6 +79,7 @@ class Video:
         name: str | None = None,
         locate: Locate | None = None,
         default_fps: float = DEFAULT_FPS,
+        need: Need = "frames",
     ) -> None:
         self.source = Source(source, timeout, name)
         self.identity: Identity | None = None  # of the file; a folder has none
@@ -83,7 +90,7 @@ class Video:
         self._threads = threads or machine.own_decoder_threads()
         self.allocate: Callable[[int], Pixels] = lambda size: np.empty(size, np.uint8)  # so many bytes, for frames
         self._cores: Cores | None = None  # where idle ones can be borrowed
-        self._choice = stream
+        self._choice, self._need = stream, need
         self._track: Track | None = None
         self._first_frame: av.VideoFrame | None = None
         self._abandoned = False
@@ -164,27 +171,47 @@ class Video:
 
     def _find_index(self) -> Index:
         self.identity = self.source.identity()
-        index = _indexes.get((self.identity, self._choice))
-        if index is None:
-            index = self._build_index()
-            if self.identity is not None:
-                _indexes[self.identity, self._choice] = index
-                for stale in list(_indexes)[:-_CACHED_INDEXES]:
-                    _indexes.pop(stale, None)
+        if self.identity is None:
+            return self._build_index()
+        key = self.identity, self._choice
+        if index := _indexes.get(key) or _small_indexes.get((key, self._need)):
+            return index
+        index = self._build_index()
+        if self._need != "frames":
+            _small_indexes.put((key, self._need), index)
+        if self._need != "times":
+            _indexes[key] = index
+            for stale in list(_indexes)[:-_CACHED_INDEXES]:
+                _indexes.pop(stale, None)
         return index
 
     def _build_index(self) -> Index:
-        track = self._open()
-        scan = mp4.read_tables(track) or scan_packets(track)
+        index = self._index_quickly() if self._need != "frames" and self.identity is not None else None
+        return index or self._index_from_packets(self._open(), self._threads) or self._index_by_decoding()
+
+    def _index_quickly(self) -> Index | None:
+        """Index a sound file by decoding one frame, where the usual way decodes two. None leaves it to that way."""
+        with (
+            suppress(VideoError, av.FFmpegError),
+            closing(Track(self.source, self._choice, trust_header=True)) as track,
+        ):
+            # Without decoding, FFmpeg may rank several streams otherwise, or guess another frame rate.
+            if len(moving_streams(track.container)) == 1 and track.stream.average_rate:
+                return self._index_from_packets(track, 1, small_too=self._need == "times")
+        return None
+
+    def _index_from_packets(self, track: Track, threads: int, small_too: bool = False) -> Index | None:
+        """None if the packets may misstate the frames. `small_too` is as in `mp4.read_tables`."""
+        scan = mp4.read_tables(track, small_too) or scan_packets(track)
         if scan is None:
-            return self._index_by_decoding()
-        _, threads_each = split_threads(self._threads, len(scan.packets.keys))
+            return None
+        _, threads_each = split_threads(threads, len(scan.packets.keys))
         track.use_threads(threads_each)
         try:
             # Only a decoded frame tells the true size and rotation.
             self._first_frame = decode_first_frame(track, scan.packets)
         except UnexpectedFrames:
-            return self._index_by_decoding()
+            return None
         return self._with_losses(track, index_from_packets(track, scan, self._first_frame))
 
     def _index_by_decoding(self) -> Index:

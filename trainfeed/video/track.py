@@ -23,10 +23,12 @@ def moving_streams(container: InputContainer) -> list[av.VideoStream]:
 class Track:
     """Owns a container. Close it before the process forks."""
 
-    def __init__(self, source: Source, choice: StreamChoice, threads: int = 1) -> None:
+    def __init__(self, source: Source, choice: StreamChoice, threads: int = 1, trust_header: bool = False) -> None:
+        """`trust_header` is as in `Source.open`."""
         self.source = source
         self.choice = choice
         self.threads = threads
+        self.trusts_header = trust_header
         self.errors = 0  # packets that could not be demuxed or decoded
         self._container: InputContainer | None = None
         self._stream: av.VideoStream | None = None
@@ -46,7 +48,7 @@ class Track:
     def reopen(self) -> None:
         """Go back to the first packet. Seeking there fails or overshoots in some formats."""
         self.close()
-        self._container, self._file = self.source.open()
+        self._container, self._file = self.source.open(self.trusts_header)
         try:
             self.source.check()
             self._stream = self._choose_stream()
