@@ -5,23 +5,48 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from llamafactory_ext.media_hooks import PACK
 from trainfeed.errors import DataError
 from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.rows import video_bytes
 from trainfeed.rows.origins import Origins
 from trainfeed.rows.provenance import Provenance
 from trainfeed.rows.samples import Samples
-from trainfeed.runtime import console, json_files
+from trainfeed.runtime import console, json_files, packages
 from trainfeed.runtime.json_files import Record
+from trainfeed.runtime.patching import Original, Patches
 
 if TYPE_CHECKING:
-    from datasets import Dataset
+    from datasets import Dataset, DatasetDict
     from llamafactory.data.data_utils import DatasetModule
     from llamafactory.hparams import ModelArguments
 
 FILE, IDS = "trainfeed_tokens.json", "trainfeed_rows.npz"
+_PACKS = "trainfeed_packs"
 _VIDEOS = "video_fingerprints"  # in IDS
 _VIDEO_ARGUMENTS = ("video_fps", "video_maxlen", "video_max_pixels", "video_min_pixels")
+
+
+def install(patches: Patches) -> None:
+    """Store the column of each pack's rows apart. Stock's collator would fail on it, and stock may load this path."""
+    loader = packages.module("llamafactory.data.loader")
+    patches.wrap(loader.DatasetDict, "save_to_disk", _save)
+    patches.wrap(loader, "load_from_disk", _load)
+
+
+def _save(original: Original, parts: "DatasetDict", /, path: str, *args: object, **kwargs: object) -> None:
+    packed = {name: part for name, part in parts.items() if PACK in part.column_names}
+    plain = {name: part.remove_columns(PACK) for name, part in packed.items()}
+    original(type(parts)({**parts, **plain}), path, *args, **kwargs)
+    for name, part in packed.items():
+        part.select_columns(PACK).save_to_disk(Path(path) / _PACKS / name)
+
+
+def _load(original: Original, /, path: str) -> "Dataset | DatasetDict":
+    parts = original(path)
+    for folder in Path(path).glob(f"{_PACKS}/*"):
+        parts[folder.name] = parts[folder.name].add_column(PACK, original(folder).data.column(PACK))
+    return parts
 
 
 def _basis(tokens_key: str, model_args: "ModelArguments") -> Record:
