@@ -9,17 +9,19 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from llamafactory_ext import tokenized_path
 from llamafactory_ext.pretraining import Packer, Pretraining
 from llamafactory_ext.tokenizing import Tokenizing
+from trainfeed.feed.framework import Framework
 from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.rows import video_bytes
+from trainfeed.rows.bad_rows import TRAINING
 from trainfeed.rows.data_files import DataSource, named_if_unreadable
 from trainfeed.rows.ledger import stop_if_too_many_are_bad
 from trainfeed.rows.origins import ROW, Origins, column, has_ids, is_stream
-from trainfeed.rows.provenance import Provenance
 from trainfeed.rows.row_map import Row
 from trainfeed.rows.streamed import last_map
 from trainfeed.rows.traced_map import TracedMap
 from trainfeed.runtime import packages, patching
 from trainfeed.runtime.patching import Original
+from trainfeed.trainer.evaluation import evaluation_sets
 
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
@@ -47,8 +49,8 @@ def _at_least_one_shard(original: Original, dataset: "Dataset", /, num_shards: i
 
 
 class DatasetHooks:
-    def __init__(self, session: ReadingSession, provenance: Provenance, keeps_books: bool) -> None:
-        self.provenance = provenance
+    def __init__(self, session: ReadingSession, framework: Framework, keeps_books: bool) -> None:
+        self._framework, self.provenance = framework, framework.provenance
         self.keeps_books = keeps_books  # whether a ledger will follow, and with it the limit on bad rows
         self._session = session
         self._video_columns: list[str] = []  # of the dataset that is being loaded
@@ -109,6 +111,7 @@ class DatasetHooks:
     ) -> "Rows":
         if dataset is None:
             return None
+        self.provenance.assign(dataset, training=not kwargs.get("is_eval", False))
         stage, template, tokenizer, processor = args
         generates = training_args.predict_with_generate and kwargs.get("is_eval", False)
         stock = self._loader._get_dataset_processor(
@@ -174,8 +177,14 @@ class DatasetHooks:
             tokenized_path.restore(path, module, self.provenance)
         elif path is not None and training_args.should_save:
             tokenized_path.stamp(path, self._session.tokens_key, model_args, module, self.provenance)
-        train = module.get("train_dataset")
-        if self.keeps_books and self.provenance.knows(train) and not is_stream(train):  # before the model is loaded
-            account = self.provenance.account(self.provenance.origins(train, training=True))
-            stop_if_too_many_are_bad(self._session, self.provenance.catalog, account, training_args.output_dir)
+        if self.keeps_books:  # before the model is loaded
+            self._check_limits(module, training_args)
         return module
+
+    def _check_limits(self, module: "DatasetModule", args: "TrainingArguments") -> None:
+        splits = {TRAINING: module.get("train_dataset")} if args.do_train else {}
+        if args.do_eval or args.do_predict:
+            sets = evaluation_sets(module.get("eval_dataset"))
+            splits.update(sets if args.do_eval else {"predict": sets.get("eval")})
+        accounts = {name: self._framework.account(dataset, name == TRAINING) for name, dataset in splits.items()}
+        stop_if_too_many_are_bad(self._session, self.provenance.catalog, accounts, args.output_dir)

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -21,10 +22,12 @@ from llamafactory_ext import (
 )
 from llamafactory_ext.dataset_hooks import DatasetHooks
 from llamafactory_ext.kto import LostVideo
+from llamafactory_ext.packs import LlamaFactorySamples
 from trainfeed.feed import loader_size
 from trainfeed.feed.framework import Framework
 from trainfeed.feed.weighting import LossArguments
 from trainfeed.rows.data_files import named_if_unreadable
+from trainfeed.rows.predictions import PredictionFile
 from trainfeed.rows.provenance import Provenance
 from trainfeed.rows.samples import Samples
 from trainfeed.rows.unread_columns import UnreadColumn
@@ -38,6 +41,7 @@ from trainfeed.trainer.attachment import FrameworkSession
 if TYPE_CHECKING:
     from llamafactory.data.parser import DatasetAttr
     from llamafactory.hparams import DataArguments, FinetuningArguments, ModelArguments
+    from transformers import Trainer
 
 NAME = "LLaMA-Factory"
 _OWN_LOOPS = {"use_mca": "the Megatron backend", "use_hyper_parallel": "hyper-parallel training"}
@@ -47,10 +51,18 @@ _OWN_LOOPS = {"use_mca": "the Megatron backend", "use_hyper_parallel": "hyper-pa
 class LlamaFactory(Framework):
     knows_collator = True
     packages = ("transformers", "trl", "llamafactory")
+    samples_class = LlamaFactorySamples
     unread_columns: list[UnreadColumn] = field(default_factory=list)
 
     def samples(self, dataset: Dataset) -> Samples:
-        return Samples(dataset, self.unread_columns)
+        return LlamaFactorySamples(dataset, self.unread_columns)
+
+    def averages_over_samples(self, trainer: "Trainer") -> bool:
+        return self.options["stage"] in ("dpo", "kto", "rm")
+
+    def prediction_file(self, trainer: "Trainer") -> PredictionFile | None:
+        path = Path(trainer.args.output_dir, "generated_predictions.jsonl")
+        return PredictionFile(path, "save_predictions", appends=False) if hasattr(trainer, "save_predictions") else None
 
     def balance_rules(self, args: LossArguments, counts_tokens: bool) -> Rules:
         return weighting.rules_of(self.options, args, counts_tokens)
@@ -102,7 +114,7 @@ def switch_on(
     )
     if settings.fit_videos and (because := framework.why_no_fit()):
         settings.refuse(["fit_videos"], because)
-    session.datasets = DatasetHooks(session, session.framework.provenance, keeps_books=not own_loop)
+    session.datasets = DatasetHooks(session, framework, keeps_books=not own_loop)
     session.datasets.install()
     if finetuning.stage != "pt":  # it reads neither turns nor media
         converting.install(session.patches, framework.unread_columns)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from swift_ext.homes import home
 from trainfeed.rows import frame_lists, video_bytes
-from trainfeed.rows.origins import Catalog, Origins, has_ids, is_stream
+from trainfeed.rows.origins import ROW, Catalog, Origins, has_ids, is_stream
 from trainfeed.rows.row_map import Row
 from trainfeed.rows.unread_columns import UnreadColumn, kinds_in, kinds_in_dataset
 from trainfeed.rows.verdict import TagCount, TagError
@@ -18,11 +18,11 @@ if TYPE_CHECKING:
     from swift.dataset import RowPreprocessor
 
 
-def install(patches: Patches, catalog: Catalog, unread: list[UnreadColumn]) -> None:
-    """Each dataset's unread columns of media and text are added to `unread`."""
+def install(patches: Patches, catalog: Catalog, unread: list[UnreadColumn], label_hints: list[str]) -> None:
+    """Each dataset's unread columns are added to `unread`, and the lack of a column of answers to `label_hints`."""
     preprocessor, loader = home("preprocessor").RowPreprocessor, home("dataset_loader").DatasetLoader
     patches.wrap(preprocessor, "remove_useless_columns", functools.partial(_note_unread, catalog, unread))
-    patches.wrap(preprocessor, "prepare_dataset", functools.partial(_note_rivals, catalog, unread))
+    patches.wrap(preprocessor, "prepare_dataset", functools.partial(_note_rivals, catalog, unread, label_hints))
     for name in ("concat_datasets", "interleave_datasets"):
         patches.wrap(loader, name if hasattr(loader, name) else f"_{name}", _join)  # private in version 3
 
@@ -55,6 +55,7 @@ def _file_of(catalog: Catalog, dataset: "Dataset") -> str | None:
 def _note_rivals(
     catalog: Catalog,
     unread: list[UnreadColumn],
+    label_hints: list[str],
     original: Original,
     preprocessor: "RowPreprocessor",
     /,
@@ -65,6 +66,12 @@ def _note_rivals(
         return original(preprocessor, dataset)  # other preprocessors know which of them to read
     for part in ("query", "response", "system"):
         rivals = [name for name in dataset.features if preprocessor.columns.get(name.lower()) == part]
+        if part == "response" and len(rivals) != 1 and part not in rivals:
+            names = ", ".join(repr(name) for name in dataset.features if not name.endswith(ROW))
+            label_hints.append(
+                f"ms-swift cannot tell which column of {_file_of(catalog, dataset) or 'the dataset'!r} is the answer: "
+                f"it has {names}. Rename that column to 'response', with no spaces"
+            )
         if len(rivals) < 2 or part in rivals:
             continue
         first, others = rivals[0], " or ".join(map(repr, rivals[1:]))

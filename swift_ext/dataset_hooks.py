@@ -64,6 +64,7 @@ class DatasetHooks:
         patches.wrap(cached, "load_from_disk", self._load)
         patches.wrap(cached, "_select_dataset", self._select)
         patches.wrap(pipeline, "_save_val_dataset", self._save_without_ids)
+        patches.wrap(pipeline, "_encode_dataset", self._encode)
         patches.wrap(pipeline, "_post_process_datasets", self._post_process)
         patches.wrap(home("sft"), "IterablePackingDataset", self._pack_stream)
         patches.wrap(pipeline, "_prepare_dataset", lambda original, sft: self._bare(original(sft)))
@@ -138,6 +139,13 @@ class DatasetHooks:
         packer = original(tracing, dataset.remove_columns(ROW), **kwargs)
         self._provenance.remember_stream(packer, PackedStream(dataset, self._provenance.outbox, packer))
         return packer
+
+    def _encode(
+        self, original: Original, pipeline: "SwiftSft", /, train: "Rows", validation: "Rows", **kwargs: object
+    ) -> object:
+        self._provenance.assign(train, training=True)
+        self._provenance.assign(validation, training=False)
+        return original(pipeline, train, validation, **kwargs)
 
     def _post_process(self, original: Original, pipeline: "SwiftSft", /, datasets: "list[Rows | None]") -> object:
         """A stream keeps its ids until it is encoded."""

@@ -9,6 +9,7 @@ from swift_ext import (
     decode_helpers,
     fitting,
     fragment_hooks,
+    labels,
     media_hooks,
     mixed_rows,
     preprocessing,
@@ -19,6 +20,8 @@ from swift_ext.homes import home
 from swift_ext.loaders import SwiftFramework
 from swift_ext.megatron import loop as megatron
 from trainfeed.feed import loader_size
+from trainfeed.feed.early_check import find_bad_rows
+from trainfeed.rows.bad_rows import TRAINING
 from trainfeed.rows.ledger import stop_if_too_many_are_bad
 from trainfeed.runtime import console, packages
 from trainfeed.runtime.patching import Original
@@ -44,6 +47,7 @@ class SwiftSession(FrameworkSession):
         super().install()
         patches = self.patches
         patches.wrap(home("template").Template, "_truncate", preprocessing.note_cut)
+        patches.wrap(home("template").Template, "encode", labels.encode)
         media_hooks.install(self)
         if self.reader is None:
             return
@@ -73,10 +77,11 @@ def switch_on(settings: Settings, args: "SftArguments") -> None:
     session.framework = framework = SwiftFramework(MEGATRON if is_megatron else NAME, None, unset, vars(args))
     DatasetHooks(session, session.framework.provenance, args.ddp_timeout).install()
     patches, pipeline = session.patches, home("sft").SwiftSft
-    columns.install(patches, framework.provenance.catalog, framework.unread_columns)
+    columns.install(patches, framework.provenance.catalog, framework.unread_columns, framework.label_hints)
     patches.wrap(pipeline, "_prepare_dataset", functools.partial(_prepare_dataset, session))
     patches.wrap(pipeline, "_prepare_dataset", session.timing("dataset_map"))
     patches.wrap(pipeline, "_prepare_model_tokenizer", session.timing("model_load"))
+    patches.wrap(pipeline, "_prepare_template", functools.partial(_keep_template, framework))
     patches.wrap(pipeline, "_prepare_template", functools.partial(tell_if_unserved, settings))
     if is_megatron and not own_loop:
         megatron.install(session)
@@ -91,13 +96,26 @@ def _prepare_dataset(session: SwiftSession, original: Original, pipeline: "Swift
     """Stops for too many bad rows before the tuner, the optimizer and the engine are built."""
     session.takes_media = bool(pipeline.args.model_meta.is_multimodal)
     datasets: list[Dataset | None] = original(pipeline)
-    provenance = session.framework.provenance
-    if session.keeps_books and hasattr(datasets[0], "__len__"):
-        rows = session.framework.samples(datasets[0]).base
-        if provenance.knows(rows):
-            account = provenance.account(provenance.origins(rows, training=True))
-            stop_if_too_many_are_bad(session, provenance.catalog, account, pipeline.args.output_dir)
+    if not session.keeps_books:
+        return datasets
+    framework, (train, validation) = session.framework, datasets
+    accounts = {TRAINING: framework.account(train, training=True)}
+    args = getattr(pipeline.args, "training_args", None)  # Megatron-SWIFT has none
+    if (args is None or args.do_eval) and (account := framework.account(validation, training=False)):
+        samples = framework.samples(validation)
+        if args and samples.has_media and (pipeline.args.lazy_tokenize or not samples.has_labels):
+            world = session.ranks_so_far(args)
+            account.notes += find_bad_rows(session, world, samples, framework.provenance.origins(samples.base, False))
+        accounts["eval"] = account
+    stop_if_too_many_are_bad(session, framework.provenance.catalog, accounts, pipeline.args.output_dir)
     return datasets
+
+
+def _keep_template(framework: SwiftFramework, original: Original, pipeline: "SwiftSft", /) -> None:
+    original(pipeline)
+    framework.template = pipeline.template
+    if getattr(pipeline.args, "rlhf_type", None) not in ("grpo", "gkd", "ppo"):  # those generate their answers
+        labels.require(pipeline.template, framework.label_hints)
 
 
 def tell_if_unserved(settings: Settings, original: Original, pipeline: "SwiftSft", /) -> None:

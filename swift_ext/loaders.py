@@ -3,6 +3,8 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
@@ -15,12 +17,17 @@ from trainfeed.feed.dealing import Dealing, Recipe
 from trainfeed.feed.framework import Framework, LossKind
 from trainfeed.feed.weighting import LossArguments
 from trainfeed.rows.notes import Note
+from trainfeed.rows.predictions import PredictionFile
 from trainfeed.rows.row_map import Row
 from trainfeed.rows.samples import Samples
 from trainfeed.rows.unread_columns import UnreadColumn
 from trainfeed.rows.verdict import ends_the_run
+from trainfeed.runtime import packages
 from trainfeed.schedule.balance import Rules
 from trainfeed.schedule.layout import Layout
+
+if TYPE_CHECKING:
+    from swift.template import Template
 
 
 class SwiftSamples(Samples):
@@ -49,14 +56,52 @@ class SwiftSamples(Samples):
         return note_of(row, "skipped", error)
 
 
+class GenerationSamples(Samples):
+    """The rows of `predict_with_generate`, which ms-swift encodes inside its trainer, where a failure ends the run."""
+
+    has_labels = False
+
+    def __init__(self, dataset: Dataset, template: "Template", is_strict: bool) -> None:
+        super().__init__(dataset)
+        self._template, self._is_strict = copy.copy(template), is_strict
+        self._template.set_mode("pt" if str(packages.version_of("swift")).startswith("3.") else "transformers")
+
+    def fetch(self, position: int) -> Row:
+        """Return the row as it is, after a trial of the encoding that the trainer will do."""
+        row: Row = self.base[position]
+        messages = row["messages"]
+        self._template.encode({**row, "messages": messages[:-1] if messages[-1]["role"] == "assistant" else messages})
+        return row
+
+    def excuse(self, row: int | None, error: Exception) -> Note | None:
+        return None if self._is_strict or ends_the_run(error) else note_of(row, "skipped", error)
+
+
 @dataclass
 class SwiftFramework(Framework):
     knows_collator = True
     packages = ("transformers", "trl", "swift")
     unread_columns: list[UnreadColumn] = field(default_factory=list)
+    label_hints: list[str] = field(default_factory=list)
+    template: "Template | None" = None  # once the pipeline has made it
 
     def samples(self, dataset: Dataset) -> Samples:
+        columns = getattr(dataset, "column_names", None) or ()
+        is_raw = hasattr(dataset, "__len__") and "messages" in columns and "input_ids" not in columns
+        if is_raw and self.template and self.options.get("predict_with_generate") and not self.options.get("rlhf_type"):
+            return GenerationSamples(dataset, self.template, bool(self.options.get("strict")))
         return SwiftSamples(dataset, self.unread_columns)
+
+    def averages_over_samples(self, trainer: Trainer) -> bool:
+        options = self.options
+        if options.get("rlhf_type"):
+            return options["rlhf_type"] in ("dpo", "orpo", "simpo", "cpo", "kto", "rm")
+        return options.get("task_type") == "seq_cls" and not options.get("loss_type")
+
+    def prediction_file(self, trainer: Trainer) -> PredictionFile | None:
+        if not self.options.get("predict_with_generate"):
+            return None
+        return PredictionFile(Path(trainer.args.output_dir, "predict.jsonl"), "evaluation_loop", appends=True)
 
     def balance_rules(self, args: LossArguments, counts_tokens: bool) -> Rules:
         return weighting.rules_of(self.options, args, counts_tokens)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from swift_ext.homes import home
-from trainfeed.errors import Stopped
+from trainfeed.errors import Stopped, TrainfeedError
 from trainfeed.runtime.patching import Original
 from trainfeed.trainer import checkpoints
 from trainfeed.trainer.attachment import FrameworkSession
@@ -34,7 +34,7 @@ def install(session: FrameworkSession) -> None:
 
 def _unless_stopped(original: Original, /, *args: object, **kwargs: object) -> object:
     """It runs in a `finally`. It would push to the hub, and make `last` and `best` links that it cannot make twice."""
-    return None if isinstance(sys.exc_info()[1], Stopped) else original(*args, **kwargs)
+    return None if isinstance(sys.exc_info()[1], Stopped | TrainfeedError) else original(*args, **kwargs)
 
 
 def _is_same(checkpoint: str | None, output_dir: str) -> bool:

@@ -7,6 +7,7 @@ from trainfeed.feed.builder import Builder
 from trainfeed.feed.tags import Tag
 from trainfeed.rows.notes import Note
 from trainfeed.rows.origins import Ids
+from trainfeed.rows.row_hashes import RowHashes
 from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.world import World
 from trainfeed.trainer.data_state import DataState
@@ -22,10 +23,10 @@ _TOLD_CHANGES = {
 
 
 class Draws:
-    def __init__(self, plan: MegatronPlan, builder: Builder, world: World, consumed: int) -> None:
+    def __init__(self, plan: MegatronPlan, builder: Builder, hashes: RowHashes, world: World, consumed: int) -> None:
         """A collective. `consumed` is the samples of all epochs so far."""
         self._plan, self._builder, self._world = plan, builder, world
-        self._data = DataState(builder, world)
+        self._data = DataState(builder, hashes, world)
         self._times = np.zeros(len(self._data.origins), np.int32)  # in this epoch, on this rank
         self._starts_epoch = consumed % plan.epoch_samples == 0
         self._epoch = consumed / plan.epoch_samples
@@ -55,7 +56,11 @@ class Draws:
     def state_dict(self) -> Record:
         """A collective."""
         done = self._world.summed(self._times).astype(np.int64)
-        return {"megatron_plan": self._plan.as_dict(), "lists_all": self._has_seen_all, **self._data.record(done)}
+        return {
+            "megatron_plan": self._plan.as_dict(),
+            "lists_all": self._has_seen_all,
+            **self._data.record(done, {}, None),
+        }
 
     def load_state_dict(self, state: Record) -> None:
         old, new, match = state["megatron_plan"], self._plan.as_dict(), self._data.match(state)
@@ -69,7 +74,7 @@ class Draws:
         is_in_place = int(state["epoch"] or 0) == int(self._epoch) and not self._starts_epoch
         if match.done is not None and match.is_exact and state["lists_all"] and is_in_place:
             self._has_seen_all = True
-            self.resumption.done_rows = self._data.rows_in(match.done)
+            self.resumption.done_rows = self._data.rows_in(match.done, {})
             if self._world.is_first:  # the ranks' counts are added up
                 self._times[:] = match.done
         if changes:

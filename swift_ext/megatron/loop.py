@@ -14,6 +14,7 @@ from swift_ext.megatron.batches import MegatronFeed
 from swift_ext.megatron.draws import SAMPLER, Draws
 from swift_ext.megatron.steps import MegatronPlan
 from swift_ext.weighting import IN_MEGATRON
+from trainfeed.errors import DataError
 from trainfeed.feed.adoption import Adopter
 from trainfeed.feed.balancer import Balance
 from trainfeed.feed.builder import Builder
@@ -22,7 +23,8 @@ from trainfeed.feed.streams import StreamFeed
 from trainfeed.feed.tags import Tag
 from trainfeed.feed.window import Window
 from trainfeed.monitor import facts
-from trainfeed.runtime import packages
+from trainfeed.rows.ledger import SplitLedger
+from trainfeed.runtime import console, packages
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.trainer.attachment import FrameworkSession
 from trainfeed.trainer.lifecycle import Lifecycle
@@ -42,7 +44,7 @@ def install(session: FrameworkSession) -> None:
     settings.refuse(["linear_patch_embedding"], "Megatron-SWIFT builds the model itself")
 
     def train(original: Original, trainer: MegatronTrainer, /, train_dataset: Dataset, val_dataset: Dataset) -> object:
-        run = MegatronRun(trainer, train_dataset, session)
+        run = MegatronRun(trainer, train_dataset, val_dataset, session)
         return run.watch(functools.partial(original, trainer, train_dataset, val_dataset))
 
     def wrap_train(module: ModuleType) -> None:
@@ -52,7 +54,9 @@ def install(session: FrameworkSession) -> None:
 
 
 class MegatronRun:
-    def __init__(self, trainer: MegatronTrainer, dataset: Dataset, session: FrameworkSession) -> None:
+    def __init__(
+        self, trainer: MegatronTrainer, dataset: Dataset, validation: Dataset | None, session: FrameworkSession
+    ) -> None:
         mpu, args = packages.module("megatron.core.parallel_state"), trainer.args
         self._trainer, self._session, self._world = trainer, session, session.join(args.ddp_timeout)
         self._device = (
@@ -80,8 +84,11 @@ class MegatronRun:
         self._builder = self._new_builder(dataset, training=True) if is_sized else None
         self._draws: Draws | None = None
         if self._builder:
-            self._draws = Draws(self.plan, self._builder, self._world, self._consumed)
+            self._draws = Draws(self.plan, self._builder, provenance.hashes, self._world, self._consumed)
             self._lifecycle.track(self._draws, self._builder, provenance.account(self._builder.origins))
+        account = session.framework.account(validation, training=False)
+        self._validation = SplitLedger(self._lifecycle.ledger, "eval", account)
+        self._error: DataError | None = None  # raised once the run has saved
         self._pass = 1  # through a stream
         self._feeds: list[MegatronFeed] = []  # one for each virtual pipeline stage
         self._evaluation_feeds: list[MegatronFeed] = []
@@ -103,15 +110,18 @@ class MegatronRun:
             patches.wrap(self._trainer, "train_step", self._train_step)
             patches.wrap(self._trainer, "evaluate", functools.partial(paused, "eval_s", "evaluating"))
             patches.wrap(self._trainer, "save_checkpoint", functools.partial(paused, "save_s", "saving"))
-            return train()
+            result = train()
+            if self._error:
+                raise self._error
+            return result
 
     def _adopt(
         self, original: Original, /, *args: object, **kwargs: object
     ) -> tuple[MegatronFeed, DataLoader | MegatronFeed | None]:
         loader, evaluation = original(*args, **kwargs)
-        bad_rows = self._lifecycle.ledger.bad_rows
+        bad_rows = self._validation.bad_rows
         loader, evaluation = self._streamed(loader, training=True), self._streamed(evaluation, training=False)
-        self._feeds.append(MegatronFeed(loader, self._builder, bad_rows, self._masks))
+        self._feeds.append(MegatronFeed(loader, self._builder, self._lifecycle.training.bad_rows, self._masks))
         if isinstance(evaluation, StreamFeed):
             evaluation = MegatronFeed(evaluation, None, bad_rows, False)
             self._evaluation_feeds.append(evaluation)
@@ -125,7 +135,8 @@ class MegatronRun:
         if loader is None or args.rlhf_type in ("grpo", "gkd") or not sharing_of(loader, self._world):
             return loader
         masks = args.task_type == "causal_lm" and not args.rlhf_type
-        adopter = Adopter(session, session.framework, self._lifecycle.ledger.bad_rows, masks, training)
+        split = self._lifecycle.training if training else self._validation
+        adopter = Adopter(session, session.framework, split.bad_rows, masks, training)
         adopter.drop_last = training and bool(session.settings.drop_last)
         feed = adopter.adopt(loader, None, self._world)
         assert isinstance(feed, StreamFeed)
@@ -143,7 +154,7 @@ class MegatronRun:
         original(event, **kwargs)
 
     def _about(self) -> facts.About:
-        args, account = self._trainer.args, self._lifecycle.account
+        args, account = self._trainer.args, self._lifecycle.training.account
         lines = account.describe(self.plan.samples) if account else []
         if self._builder:
             lines += self._builder.samples.describe_media(self._builder.origins)
@@ -171,6 +182,7 @@ class MegatronRun:
             self._lifecycle.resume(checkpoint)
         resumption = self._draws.resumption if self._draws else Resumption([])
         self._lifecycle.begin(step, checkpoint, resumption if step else None, self._about())
+        self._validation.record_preprocessing()
 
     def _on_step_begin(self) -> None:
         self._lifecycle.begin_step()
@@ -186,8 +198,11 @@ class MegatronRun:
         lifecycle.end_step(state.iteration, self._epoch)
         if self._draws is None:
             self._admit_by_pass(window)
+        else:
+            self._admit_by_epoch(self._draws, window, before)
+        self._check_limit(lifecycle.training)
+        if self._draws is None:
             return
-        self._admit_by_epoch(self._draws, window, before)
         state.should_save |= plan.saves_at(self._consumed)
         if plan.saves_each_epoch and plan.crosses(self._consumed, 1) and self._trainer.args.eval_iters > 0:
             state.should_eval = True
@@ -198,7 +213,7 @@ class MegatronRun:
         ends = [number for number, tag in enumerate(window.tags, 1) if tag.ends_pass]
         for start, stop in itertools.pairwise([0, *ends, len(window.tags)]):
             part = lifecycle.exchange(window.tags[start:stop], 0.0, self._counts) if ends else window
-            lifecycle.admit(part, self._pass, step)
+            lifecycle.admit(part, self._pass, step, checks_limit=False)
             if start < stop and stop in ends:
                 lifecycle.end_epoch(self._pass, step, True, None)
                 lifecycle.begin_epoch()
@@ -213,7 +228,7 @@ class MegatronRun:
             batches = samples // (plan.ranks * plan.batch_size)
             own: list[Tag] = tags[:batches]
             part = window if samples == plan.step_samples else self._lifecycle.exchange(own, 0.0, self._counts)
-            self._lifecycle.admit(part, epoch + 1, self._trainer.state.iteration)
+            self._lifecycle.admit(part, epoch + 1, self._trainer.state.iteration, checks_limit=False)
             draws.add(own if self._counts else [])
             consumed, tags = consumed + samples, tags[batches:]
             if done + samples == plan.epoch_samples:
@@ -235,7 +250,20 @@ class MegatronRun:
             return
         taken = [feed.take() for feed in self._evaluation_feeds]
         window = self._lifecycle.exchange(taken[0].tags, 0.0, self._counts)
-        self._lifecycle.ledger.record_evaluation(window.notes, window.recovered, self._trainer.state.iteration)
+        step, split = self._trainer.state.iteration, self._validation
+        split.totals.reset()
+        split.record(window.row_counts, None, step, checks_limit=False)
+        split.end_pass(0, step, True, None)
+        self._check_limit(split)
+
+    def _check_limit(self, split: SplitLedger) -> None:
+        """If too many rows are bad, have the loop save this step. It ends after that save."""
+        try:
+            split.bad_rows.check()
+        except DataError as error:
+            console.say(f"The run has to stop. Saving step {self._trainer.state.iteration:,}.")
+            self._error = self._error or error
+            self._trainer.state.should_save = self._lifecycle.is_stopping = True
 
     def _on_log(self, logs: dict[str, float]) -> None:
         if "grad_norm" in logs:
@@ -243,9 +271,11 @@ class MegatronRun:
 
     def _on_save(self, output_dir: str) -> None:
         self._lifecycle.save(Path(output_dir), self._trainer.state.iteration, self._epoch)
+        if self._error:  # the loop's own end waits for a save in the background
+            self._trainer.args.train_iters = self._trainer.state.iteration
 
     def _on_train_end(self) -> None:
-        if self._draws:
+        if self._draws and not self._error:
             epoch, done = divmod(self._consumed, self.plan.epoch_samples)
             if done and epoch + 1 == self._trainer.args.num_train_epochs:
                 self._close_epoch(self._draws, epoch + 1, RUN_END)

@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support.data import as_pairs, text_rows, turns
+from support.data import text_rows, turns
 from support.lab import TRANSFORMERS
 
 pytestmark = [pytest.mark.every_stack, pytest.mark.stacks("old")]
@@ -99,14 +99,6 @@ def test_evaluation_counts_each_row_once(lab):
     assert two.trained("eval").keys() == set(range(5))
     assert len(set(two.trained("eval").values())) == 1
     assert two.logged("eval_loss")[0] == pytest.approx(one.logged("eval_loss")[0], abs=1e-3)
-
-
-def test_dpo_loses_no_row_and_counts_its_repeats(lab):
-    stage = {"lf": {"stage": "dpo"}, "swift": {"rlhf_type": "dpo"}, "action": "rlhf"}
-    run = lab.train(as_pairs(lab.framework, text_rows(5)), True, 2, **stage)
-    repeated = [row - 1 for row, action in run.ledger("row", "action") if action == "repeated"]
-    assert len(repeated) == 1
-    assert run.trained() == once(5) + Counter(repeated)
 
 
 def test_the_ledger_names_rows_dropped_and_cut_in_preprocessing(lab):

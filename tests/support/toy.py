@@ -99,7 +99,7 @@ def _rank(folder, rows, place, arguments, settings, resume, stop_at, prepare):
         common = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "disable_tqdm": True, "optim": "sgd"}
         args = transformers.TrainingArguments(**{"output_dir": folder.parent / "out", **common, **arguments})
         recorder = _Recorder(rows, folder / f"rank{os.environ.get('RANK', 0)}.jsonl", stop_at)
-        trainer = transformers.Trainer(Model(len(rows)), args, rows.collate, rows, callbacks=[recorder])
+        trainer = transformers.Trainer(Model(rows.count), args, rows.collate, rows, callbacks=[recorder])
         trainfeed.attach(trainer, **{"timing": False, **settings})
         if prepare:
             prepare(trainer)

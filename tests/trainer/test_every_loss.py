@@ -229,7 +229,7 @@ def test_a_filler_adds_nothing(name, request):
         batch, questions = 3, "one two BAD  BAD BAD BAD  one two"
     elif name in ("swift-orpo", "swift-simpo", "swift-cpo", "swift-rm"):  # they always shuffle
         batch, questions = 1, "one one one BAD"
-    else:  # beside real rows there would be a repeat
+    else:  # a loss over the whole batch may get a repeat beside real rows
         batch, questions = 2, "one two  BAD BAD  one two  one two"
     if "packing" in name:  # two rows fill a pack
         questions = " ".join(f"{question} {question}" for question in questions.split())

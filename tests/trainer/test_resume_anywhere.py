@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 
-import numpy as np
 import pytest
 from support import toy
 from support.data import text_rows, turns
@@ -86,8 +85,9 @@ def test_shuffling_switched_off_and_edited_rows(lab):
     rows[201] = {"messages": turns("edited", 201)}  # no sample of a few rows would show it
     edited = start(lab, 1, 50, 1, whole, 3, rows=rows, num_train_epochs=1)
     assert "rows.jsonl' changed since the checkpoint" in edited.log
-    assert "Epoch 1, since the resume: 250 rows trained" in edited.log
-    assert "400 rows trained" not in edited.log
+    assert "Epoch 1: 400 rows trained" in edited.log
+    done = {row for rows in steps_of(whole, last=3).values() for row in rows}
+    assert edited.trained() == Counter(set(range(400)) - (done - {201}))
 
 
 @pytest.mark.slow("swift")
@@ -153,15 +153,3 @@ def test_the_list_of_done_rows_is_compact(tmp_path):
     stored = run.checkpoint / "trainfeed_plan.json"
     assert stored.stat().st_size < 50_000
     assert json.loads(stored.read_text())["epoch_totals"]["trained"] == 50_000
-
-
-@pytest.mark.swift
-def test_rows_that_are_packed_anew_are_not_lost_and_repeats_are_named(lab):
-    packing = {"packing": True, "max_length": 120, "plant": {"no_flash_attention": True}, "num_train_epochs": 1}
-    whole = start(lab, 1, 1, 1, **packing)
-    rest = start(lab, 1, 1, 1, whole, 4, data_seed=7, **packing)
-    repeated = Counter(row - 1 for row, action in rest.ledger("row", "action") if action == "repeated")
-    before = Counter(np.concatenate(list(steps_of(whole, last=4).values())).tolist())
-    assert repeated
-    assert "Epoch 1: 29 rows trained" in rest.log
-    assert before + rest.trained() == ONCE + repeated

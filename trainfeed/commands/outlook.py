@@ -1,10 +1,13 @@
 """Whether training would get past the rows that a command has found."""
 
+import itertools
+
+import numpy as np
+
 from trainfeed.commands.job import Job
 from trainfeed.rows.account import Account
-from trainfeed.rows.bad_rows import BadRows
-from trainfeed.rows.notes import LOSING, OVER_LENGTH, Note
-from trainfeed.runtime.console import count
+from trainfeed.rows.bad_rows import TRAINING, BadRows
+from trainfeed.rows.notes import HELD_OUT, LOSING, OVER_LENGTH, Note
 
 
 def account_of(job: Job) -> Account:
@@ -15,18 +18,16 @@ def account_of(job: Job) -> Account:
 def why_training_stops(job: Job, notes: list[Note]) -> str | None:
     if job.is_strict and any(note.action in LOSING and (note.bad or note.reason == OVER_LENGTH) for note in notes):
         return "Training will stop at the first row that fails, because strict is true."
-    bad_rows, rows = (
-        BadRows(job.framework.provenance.catalog, job.session.settings.max_bad_rows),
-        account_of(job).chosen,
-    )
-    if job.streams:
-        bad_rows.streamed = rows
-    else:
-        bad_rows.chosen = rows
-    bad_rows.add(notes)
-    if len(bad_rows) <= bad_rows.limit:
-        return None
-    return (
-        f"Training will stop: {count(len(bad_rows), 'row')} cannot be used, and max_bad_rows is {bad_rows.limit}. "
-        "Mend or remove them, or raise max_bad_rows."
-    )
+    provenance = job.framework.provenance
+    for name, dataset in job.datasets.items():
+        account = provenance.account(provenance.origins(job.framework.samples(dataset).base, name == TRAINING))
+        bad_rows = BadRows(provenance.catalog, job.session.settings.max_bad_rows, name)
+        if job.streams:
+            bad_rows.streamed = account.chosen
+        else:
+            bad_rows.chosen = account.chosen
+        own = np.setdiff1d(account.rows, account.asked_for[HELD_OUT])
+        bad_rows.add(itertools.compress(notes, np.isin([note.row or 0 for note in notes], own)))
+        if bad_rows.is_over_limit:
+            return f"Training will stop: {bad_rows.describe()} Fix or remove them, or raise max_bad_rows."
+    return None

@@ -1,6 +1,6 @@
 """Turns the loader that a framework has built into a feed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.utils.data import DataLoader, Dataset
 
@@ -27,6 +27,8 @@ class Adopter:
     can_mask: bool  # whether labels can switch a sample's loss off
     training: bool
     drop_last: bool = False  # for a stream, whose stock loader is not told
+    drops_repeats: bool = False  # see `Builder`
+    keeps_order: bool = False  # outputs are matched to rows by position, so no sampler may reorder them
 
     def adopt(self, loader: DataLoader, source: Dataset | None, world: World, may_deal: bool = True) -> Feed:
         """`source` is the dataset as the trainer was given it; the loader may hold a copy with fewer columns."""
@@ -38,12 +40,17 @@ class Adopter:
         if dealing is None:
             return UndealtFeed(loader, self.session, framework.provenance.outbox, self.can_mask and self.training)
         size = len(base.dataset)
+        if self.keeps_order and dealing.layout.samples == size:
+            dealing = replace(dealing, order=lambda _: list(range(size)))
         if source is None or not hasattr(source, "__len__") or len(source) != size:
             source = base.dataset
         origins = framework.provenance.origins(framework.samples(source).base, self.training)
         samples = framework.samples(base.dataset)
         light = framework.knows_collator and self.session.settings.light_batches
-        builder = Builder(self.session, samples, origins, base.collate_fn, self.can_mask, self.training, light)
+        can_mask = self.can_mask and samples.has_labels
+        builder = Builder(
+            self.session, samples, origins, base.collate_fn, can_mask, self.training, light, self.drops_repeats
+        )
         return DealtFeed(loader, Dealer(dealing, size, world, failures_of(builder, self.bad_rows)), builder)
 
     def _stream_batches(self, sharing: Sharing, source: Dataset | None, collate: Collate) -> StreamBatches:
@@ -57,12 +64,14 @@ class Adopter:
             stream=stream or Stream(sharing.rows, provenance.outbox),
             catalog=provenance.catalog,
             collate=collate,
+            keep_rows=self.framework.samples_class.keep_rows,
             batch_size=sharing.batch_size,
             slices=sharing.ranks if reads_all else 1,
             own_slice=sharing.rank if reads_all else 0,
             can_mask=self.can_mask,
             drop_last=self.drop_last,
             fills_up=not self.training and sharing.ranks > 1,
+            drops_repeats=self.drops_repeats and self.training,
         )
 
 
@@ -71,3 +80,13 @@ def failures_of(builder: Builder, bad_rows: BadRows) -> Failures:
         return bad_rows.failures_of(builder.ids(index)) if bad_rows.has_failures else ()
 
     return failures
+
+
+def rows_left_out(feed: DealtFeed, reason: str | None = None) -> list[Note]:
+    """Return a note for each row that the current pass does not reach."""
+    reason = reason or ("drop_last" if feed.dealer.deals_each_once() else "not drawn by the sampler")
+    notes = []
+    for index in feed.dealer.left_out():
+        done = feed.dealer.partly_done.get(index, ())
+        notes += [Note(row, "dropped", reason) for at, row in enumerate(feed.builder.ids(index)) if at not in done]
+    return notes

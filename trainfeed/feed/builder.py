@@ -1,8 +1,9 @@
 """Builds batches inside the loader's workers, with fillers in place of the rows that cannot be used."""
 
 import dataclasses
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from trainfeed.errors import DataError
@@ -14,18 +15,20 @@ from trainfeed.feed.tags import Tag
 from trainfeed.reading import recording
 from trainfeed.reading.reader import display_name
 from trainfeed.rows import fitted_names
-from trainfeed.rows.notes import Note, take_notes
+from trainfeed.rows.notes import IN_A_BAD_PACK, LOSING, Note, take_notes
 from trainfeed.rows.origins import Origins
 from trainfeed.rows.samples import Samples
 from trainfeed.rows.traces import Trace
 from trainfeed.rows.verdict import is_a_bad_row
+from trainfeed.runtime import console
 from trainfeed.runtime.heartbeat import Activity
 from trainfeed.runtime.session import Session
 from trainfeed.video import places
 
 Collate = Callable[[list[Sample]], Batch]
-Unusable = dict[int, list[Note]]  # why, by sample
 _NAMED_ROWS = 8
+# How long a batch waits for storage. It is less than the 30 minutes after which the other ranks give up by default.
+OUTAGE_S = 600.0
 
 
 class Slots:
@@ -49,6 +52,18 @@ class Fetched:
     notes: list[Note] = field(default_factory=list)
 
 
+@dataclass
+class _Failures:
+    """What has failed while one batch is built."""
+
+    rows: dict[int | None, Note] = field(default_factory=dict)
+    samples: dict[int, list[Note]] = field(default_factory=dict)  # those that have no usable row
+
+
+class _StorageIsAway(Exception):
+    """No row of a batch can be read, and neither can the rows that could stand in for them."""
+
+
 class _CollatorMetBadRow(Exception):
     """LLaMA-Factory reads a whole batch's media in its collator, which cannot say whose they were."""
 
@@ -61,6 +76,7 @@ class Builder:
     """Takes the place of a loader's collator.
 
     With `can_mask`, labels can switch a sample's loss off. With `light`, a batch may hold `LightPixels`.
+    With `drops_repeats`, a batch is left short where it would otherwise repeat a sample with its loss.
     """
 
     def __init__(
@@ -72,12 +88,13 @@ class Builder:
         can_mask: bool,
         training: bool,
         light: bool = False,
+        drops_repeats: bool = False,
     ) -> None:
         self._session = session  # first, so that a spawned worker opens it before it unpickles the rest
         self.samples = samples
         self.origins = origins  # of `samples.base`
         self._collate, self._can_mask, self._training = collate, can_mask, training
-        self.light = light
+        self.light, self.drops_repeats = light, drops_repeats
         self._has_media = samples.has_media
         self._stand_ins = StandIns(samples)
 
@@ -98,94 +115,128 @@ class Builder:
         started, heartbeat = time.perf_counter(), self._session.heartbeat
         heartbeat.begin(Activity(samples=[slot.index for slot in slots], evaluating=not self._training))
         with self._session.sharing_reads(), recording.record(purpose, not self._can_mask, self.light) as record:
-            batch, tag = self._build_around_bad_rows(slots)
-        tag.count_tokens(batch)
+            batch, tag = self._build_through_outage(slots)
         tag.reads, tag.build_s = record.reads, time.perf_counter() - started
         heartbeat.begin()
         return batch, tag
 
-    def _build_around_bad_rows(self, slots: list[Slot]) -> tuple[Batch, Tag]:
-        unusable: Unusable = {}
+    def _build_through_outage(self, slots: list[Slot]) -> tuple[Batch, Tag]:
+        """Build a batch. While nothing at all can be read, wait and try its own rows again."""
+        started, has_waited = time.monotonic(), False
         while True:
             try:
-                return self._build(slots, unusable)
+                batch, tag = self._build_around_bad_rows(slots)
+            except _StorageIsAway as away:
+                names, waited = self.name([slot.index for slot in slots]), time.monotonic() - started
+                if waited > OUTAGE_S:
+                    raise DataError(
+                        f"No row could be read for {console.seconds(waited)}, so the run gives up at {names} "
+                        f"({away}). Resume it once the storage is back."
+                    ) from None
+                if not has_waited:
+                    limit = console.seconds(OUTAGE_S)
+                    console.say(f"No row can be read ({away}). The run waits up to {limit}.", every_rank=True)
+                has_waited = True
+                time.sleep(min(self._session.settings.video_timeout, 1.0))
+            else:
+                # The storage may have come back after the batch's own rows were tried.
+                if not (has_waited and any(note.fault == "passing" for note in tag.notes)):
+                    return batch, tag
+                has_waited = False
+            recording.current().failures.clear()
+
+    def _build_around_bad_rows(self, slots: list[Slot]) -> tuple[Batch, Tag]:
+        failed = _Failures()
+        while True:
+            try:
+                return self._build(slots, failed)
             except _CollatorMetBadRow as failure:
                 trials = [self.try_alone(index) for index in dict.fromkeys(failure.indices)]
-                culprits = {trial.index: trial.notes for trial in trials if trial.sample is None}
-                if not culprits:
+                lost = {note.row: note for trial in trials for note in trial.notes if note.action in LOSING}
+                if lost.keys() <= failed.rows.keys():
                     raise DataError(
                         f"The collator failed on {self.name(failure.indices)}: {failure.error}"
                     ) from failure.error
-                unusable.update(culprits)
+                failed.rows.update(lost)
 
-    def _build(self, slots: list[Slot], unusable: Unusable) -> tuple[Batch, Tag]:
-        fetched = [self._fetch_slot(slot, unusable) for slot in slots]
+    def _build(self, slots: list[Slot], failed: _Failures) -> tuple[Batch, Tag]:
+        fetched = [self._fetch_slot(slot, failed) for slot in slots]
         tag = self._tag(slots, fetched)
-        usable = [one for one in fetched if one.sample is not None]
-        trained = [
-            one for slot, one in zip(slots, fetched, strict=True) if slot.role == "turn" and one.sample is not None
-        ]
+        trained = list(itertools.compress(fetched, tag.real_slots))
+        extras = [at for at, is_real in enumerate(tag.real_slots) if not is_real]
+        has_no_loss = self._can_mask or self.drops_repeats or tag.weightless
+        tag.fillers, tag.repeats = (len(extras), 0) if has_no_loss else (0, len(extras))
+        if self.drops_repeats and trained and extras:
+            fetched, extras, tag.is_short = trained, [], True
 
-        extras = [at for at, slot in enumerate(slots) if slot.role != "turn" or fetched[at].sample is None]
+        usable = [one for one in fetched if one.sample is not None]
         for at in extras:
-            if fetched[at].sample is None:
-                # Where labels cannot switch a sample off, a second copy from the same batch disturbs least.
-                has_twin = usable and not self._can_mask
-                fetched[at] = usable[0] if has_twin else self._stand_in(slots[at].index, unusable)
+            if fetched[at].sample is None:  # a copy from the same batch needs no storage
+                twin = next(iter(trained + usable), None) or self._stand_in(slots[at].index, failed)
+                fetched[at] = dataclasses.replace(twin)
             if self._can_mask:
                 fetched[at].sample = without_loss(fetched[at].sample)
-            elif not tag.weightless:
+            elif not has_no_loss:
                 reason = "stands in for a skipped row" if slots[at].role == "turn" else "evens out the ranks"
                 tag.notes += [Note(row, "repeated", reason) for row in fetched[at].rows]
-        tag.fillers = len(extras) if self._can_mask or tag.weightless else 0
-        tag.repeats = len(extras) - tag.fillers
 
-        batch = self._collated(fetched)
+        batch, samples = self._collated(fetched), [one.sample for one in fetched]
         tag.notes += self._notes_from_collation(trained)
         rows = [[Trace(row, None) for row in one.rows] for one in fetched]
-        tag.contents = contents_of([one.sample for one in fetched], rows, extras, batch)
+        tag.contents = contents_of(samples, rows, extras, batch)
+        are_left_out = self._training and len(tag.contents) < len(samples)
+        tag.count_tokens(batch, [one.sample for one in trained] if are_left_out else samples)
         if extras and self._can_mask:
-            remove_loss(batch, [one.sample for one in fetched], extras)
+            remove_loss(batch, samples, extras)
         return batch, tag
 
     def _tag(self, slots: list[Slot], fetched: list[Fetched]) -> Tag:
         tag, has_padding = Tag(), False
         for slot, one in zip(slots, fetched, strict=True):
+            tag.real_slots.append(slot.role == "turn" and one.sample is not None)
             if slot.role == "turn":
                 tag.indices.append(slot.index)
-                tag.samples += one.sample is not None
                 tag.rows += one.rows
                 tag.notes += one.notes
                 tag.recovered += [row for row in one.rows if any(note.row == row for note in slot.failures)]
             has_padding |= slot.role == "padding" and one.sample is not None
-        tag.weightless = not tag.samples and (self._can_mask or not has_padding)
+        tag.samples = sum(tag.real_slots)
+        tag.weightless = not tag.samples and (self._can_mask or self.drops_repeats or not has_padding)
         return tag
 
-    def _fetch_slot(self, slot: Slot, unusable: Unusable) -> Fetched:
-        if slot.index in unusable:
-            return Fetched(slot.index, notes=unusable[slot.index])
-        fetched = self._fetch(slot.index, {note.row: note for note in slot.failures if note.still_holds()})
+    def _fetch_slot(self, slot: Slot, failed: _Failures) -> Fetched:
+        sure_to_fail = {note.row: note for note in slot.failures if note.still_holds()}
+        fetched = self._fetch(slot.index, {**sure_to_fail, **failed.rows}, slot.done)
+        failed.rows.update({note.row: note for note in fetched.notes if note.action in LOSING})
         if fetched.sample is None:
-            unusable[slot.index] = fetched.notes
+            failed.samples[slot.index] = fetched.notes
         return fetched
 
-    def _fetch(self, index: int, sure_to_fail: dict[int | None, Note]) -> Fetched:
-        fetched, members = Fetched(index), []
+    def _fetch(self, index: int, sure_to_fail: dict[int | None, Note], left_out: Collection[int] = ()) -> Fetched:
+        """Fetch a sample, without its rows that are sure to fail, and without those at the places `left_out`."""
+        fetched, members, places = Fetched(index), [], itertools.count()
         if self._has_media:
             self._session.heartbeat.at_samples([index])
         for position in self.samples.members(index):
-            rows = self.origins.of(position)
-            if rows and all(row in sure_to_fail for row in rows):
-                fetched.notes += [sure_to_fail[row] for row in rows]
+            held = self.origins.of(position)
+            wanted = [at for at in range(len(held)) if next(places) not in left_out]
+            fetched.notes += [sure_to_fail[held[at]] for at in wanted if held[at] in sure_to_fail]
+            kept = [at for at in wanted if held[at] not in sure_to_fail]
+            rows = [held[at] for at in kept]
+            if held and not rows:
                 continue
             try:
-                members.append(self.samples.fetch(position))
+                member = self.samples.fetch(position)
             except Exception as error:
                 take_notes(None, recording.current())  # they are of a row that is not trained
                 fetched.notes += self._excuses(rows, error, index)
-            else:
-                fetched.rows += rows
-                fetched.notes += take_notes(rows[0] if rows else None, recording.current())
+                continue
+            if len(rows) < len(held) and (member := self.samples.keep_rows(member, kept)) is None:
+                fetched.notes += [Note(row, "skipped", IN_A_BAD_PACK) for row in rows]
+                continue
+            members.append(member)
+            fetched.rows += rows
+            fetched.notes += take_notes(rows[0] if rows else None, recording.current())
         if members:
             fetched.sample = members if self.samples.packed else members[0]
         return fetched
@@ -225,25 +276,39 @@ class Builder:
                     notes.append(dataclasses.replace(note, row=self.origins.of(position)[0]))
         return notes
 
-    def try_alone(self, index: int) -> Fetched:
-        """Fetch and collate one sample, to learn whether it can be used."""
-        fetched = self._fetch(index, {})
+    def try_alone(self, index: int, left_out: Collection[int] = ()) -> Fetched:
+        """Fetch and collate one sample, to learn which of its rows can be used."""
+        fetched = self._fetch(index, {}, left_out)
         if fetched.sample is None:
             return fetched
         try:
             self._collated([fetched])
         except _CollatorMetBadRow as failure:
-            return Fetched(index, notes=self._excuses(self.ids(index), failure.error, index))
+            if len(fetched.rows) > 1 and self.samples.can_split_packs:
+                return self._try_each_row(index)
+            notes = self._excuses(fetched.rows, failure.error, index)
+            # Which row of such a pack is bad is not known, so it counts toward the limit once.
+            return Fetched(index, notes=notes[:1] + [dataclasses.replace(note, bad=False) for note in notes[1:]])
         fetched.notes += self._notes_from_collation([fetched])
         return fetched
 
-    def _stand_in(self, index: int, unusable: Unusable) -> Fetched:
+    def _try_each_row(self, index: int) -> Fetched:
+        places = set(range(len(self.ids(index))))
+        notes = [note for place in sorted(places) for note in self.try_alone(index, places - {place}).notes]
+        fetched = self._fetch(index, {note.row: note for note in notes if note.action in LOSING})
+        return dataclasses.replace(fetched, notes=notes)
+
+    def _stand_in(self, index: int, failed: _Failures) -> Fetched:
         def trial(candidate: int) -> list[Note] | None:
             tried = self.try_alone(candidate)
+            failed.rows.update({note.row: note for note in tried.notes if note.action in LOSING})
             return tried.notes if tried.sample is None else None
 
-        while (chosen := self._stand_ins.choose(index, unusable, trial)) is not None:
-            fetched = self._fetch_slot(Slot(chosen), unusable)
+        while (chosen := self._stand_ins.choose(index, failed.samples, trial)) is not None:
+            fetched = self._fetch_slot(Slot(chosen), failed)
             if fetched.sample is not None:  # or else it has gone bad since it was chosen
                 return fetched
-        raise DataError(f"No usable row was found to stand in for {self.name([index])} ({unusable[index][0].why}).")
+        if transient := [note for note in failed.rows.values() if note.fault == "passing"]:
+            raise _StorageIsAway(transient[0].why)
+        cause = failed.samples[index][0].why
+        raise DataError(f"No usable row was found to stand in for {self.name([index])} ({cause}).")

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -26,6 +26,7 @@ class Slot:
     # turn: the sample's own. padding: it evens out the ranks. idle: a resume has left the whole batch nothing to train.
     role: Literal["turn", "padding", "idle"] = "turn"
     failures: tuple[Note, ...] = ()
+    done: tuple[int, ...] = ()  # the places in a pack whose rows were trained before a resume
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Resumed:
     samples: int  # how many
     which: Counts | None  # None: the first of the order
     generator_state: str | None = None
+    in_packs: dict[int, tuple[int, ...]] = field(default_factory=dict)  # `Slot.done` of packs that are partly done
 
 
 class Dealer:
@@ -50,9 +52,9 @@ class Dealer:
         self.balancer: Balancer | None = None
         # accelerate reads these two to trim the padding from evaluation results.
         self.batch_size, self.num_processes = self.layout.batch_size, self.layout.ranks
-        self._dealing, self._dataset_size, self._world, self._failures = dealing, dataset_size, world, failures
+        self._dealing, self._dataset_size, self.world, self._failures = dealing, dataset_size, world, failures
         self._epoch = 0
-        self._order: Order = np.empty(0, np.int64)  # this epoch's, once drawn
+        self.order: Order = np.empty(0, np.int64)  # this epoch's, once drawn
         self._drawn_from: str | None = None
 
     def __len__(self) -> int:
@@ -74,7 +76,7 @@ class Dealer:
     def __iter__(self) -> Iterator[list[Slot]]:
         layout, resumed = self.layout, self._resumed_now
         order = self._draw(resumed.generator_state)
-        self._order = order = order if resumed.which is None else done_first(order, resumed.which)
+        self.order = order = order if resumed.which is None else done_first(order, resumed.which)
         passes = self.balancer.passes if self.balancer else 1
         for first_batch in range(self.skip, layout.batches, passes):  # a resume skips whole steps
             positions = layout.positions(first_batch, passes, resumed.samples)
@@ -86,7 +88,14 @@ class Dealer:
 
     def _slot(self, order: Order, position: int) -> Slot:
         index = int(order[position % self.layout.samples])
-        return Slot(index, "turn" if position < self.layout.samples else "padding", self._failures(index))
+        if position >= self.layout.samples:
+            return Slot(index, "padding", self._failures(index))
+        return Slot(index, "turn", self._failures(index), self.partly_done.get(index, ()))
+
+    @property
+    def partly_done(self) -> dict[int, tuple[int, ...]]:
+        """The packs of this epoch that have some rows from before a resume, with the places of those rows."""
+        return self._resumed_now.in_packs
 
     def preview(self) -> tuple[Resumed, Order]:
         """Before the first step: where the run starts, and the order that it should draw there."""
@@ -101,7 +110,7 @@ class Dealer:
             return np.array(self._dealing.order(recipe), np.int64)
         # Ranks whose generators have drifted apart, or a resumed run, would otherwise deal from different orders.
         own = _state_of(generator)
-        self._drawn_from = self._world.from_first(lambda: generator_state or own)
+        self._drawn_from = self.world.from_first(lambda: generator_state or own)
         _set_state(generator, self._drawn_from)
         order = self._dealing.order(recipe)
         if self._drawn_from != own and generator is torch.default_generator:
@@ -124,7 +133,7 @@ class Dealer:
     @property
     def _generator(self) -> "torch.Generator | None":
         """Where a sampler that is not seeded by epoch takes its randomness from."""
-        if hasattr(self.sampler, "set_epoch"):
+        if hasattr(self.sampler, "set_epoch") or isinstance(self.sampler, torch.utils.data.SequentialSampler):
             return None
         return getattr(self.sampler, "generator", None) or torch.default_generator
 
@@ -141,7 +150,7 @@ class Dealer:
         return max(dealt, self._resumed_now.samples)
 
     def done(self, batches: int) -> Counts:
-        return np.bincount(self._order[: self.samples_done(batches)], minlength=self._dataset_size)
+        return np.bincount(self.order[: self.samples_done(batches)], minlength=self._dataset_size)
 
     def waiting(self) -> Order:
         """Before the first step, the samples that are not known to be done."""
@@ -156,7 +165,7 @@ class Dealer:
 
     def deals_each_once(self) -> bool:
         """Whether this epoch's order is a plain shuffle, and not drawn in groups or with replacement."""
-        return len(self._order) == self._dataset_size and bool(np.all(np.bincount(self._order) == 1))
+        return len(self.order) == self._dataset_size and bool(np.all(np.bincount(self.order) == 1))
 
 
 def _state_of(generator: torch.Generator) -> str:

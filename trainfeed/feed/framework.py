@@ -8,7 +8,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from trainfeed.feed.dealing import Dealing, accelerate_dealing
 from trainfeed.feed.weighting import MODELS_OWN, LossArguments, by_batches
+from trainfeed.rows.account import Account
 from trainfeed.rows.origins import Origins
+from trainfeed.rows.predictions import PredictionFile
 from trainfeed.rows.provenance import Provenance
 from trainfeed.rows.samples import Samples
 from trainfeed.schedule.balance import Rules
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 # tokens: a sample's loss can be switched off through its labels. samples: it cannot. groups: GRPO and its kin.
 LossKind = Literal["tokens", "samples", "groups"]
+_TRL_MEANS = {"DPOTrainer", "KTOTrainer", "CPOTrainer", "ORPOTrainer", "RewardTrainer"}
 
 
 @dataclass
@@ -30,9 +33,29 @@ class Framework:
     provenance: Provenance = field(default_factory=Provenance)
     knows_collator: ClassVar[bool] = False  # a script's own may do anything with pixels
     packages: ClassVar[tuple[str, ...]] = ("transformers",)  # those whose losses `balance_rules` speaks for
+    samples_class: ClassVar[type[Samples]] = Samples
 
     def samples(self, dataset: Dataset) -> Samples:
-        return Samples(dataset)
+        return self.samples_class(dataset)
+
+    def account(self, dataset: Dataset | None, training: bool) -> Account | None:
+        """Return what preprocessing did to a dataset's rows. None for a stream, or if the framework did not make it."""
+        if not hasattr(dataset, "__len__") or not self.provenance.knows(rows := self.samples(dataset).base):
+            return None
+        return self.provenance.account(self.provenance.origins(rows, training))
+
+    def prediction_file(self, trainer: "Trainer") -> PredictionFile | None:
+        """Return the file in which this trainer writes its predictions, if it has one."""
+        return None
+
+    def averages_over_samples(self, trainer: "Trainer") -> bool:
+        """Whether a batch's loss is a mean over its rows or pairs, so that the ranks' batches may differ in size."""
+        from transformers import Trainer
+
+        names = {kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}
+        has_own_loss = type(trainer).compute_loss is not Trainer.compute_loss or trainer.compute_loss_func
+        is_classifier = type(trainer.model).__name__.endswith("ForSequenceClassification")
+        return bool(names & _TRL_MEANS) or (is_classifier and not has_own_loss)
 
     def describe_media(self, origins: Origins, dataset: Dataset) -> list[str]:
         """For the plan. A script's own collator may read any column, so nothing can be said of those."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from trainfeed.errors import DataError
+from trainfeed.errors import DataError, TrainfeedError
 from trainfeed.feed.fillers import Batch, without_loss
 from trainfeed.feed.stream_batches import DROP_LAST, Part
 from trainfeed.feed.tags import Tag
@@ -102,7 +102,24 @@ class Rounds:
 
     def _read(self) -> tuple[Round, list[float]]:
         """With the number of turns that each process has got."""
-        round_, digest = Round(), 0
+        round_, digest, error = Round(), 0, None
+        try:
+            digest = self._fill(round_)
+        except TrainfeedError as own:
+            error = own
+        has_batch = any(batch is not None for batch, _ in round_.turns)
+        numbers = [len(round_.turns), digest, has_batch, error is not None]
+        turns, digests, round_.has_batch, failed = self.world.numbers(numbers)
+        if any(failed):  # all ranks stop here, so that they can save together
+            first, *_ = self.world.joined([error] if error else [])
+            raise error or first
+        if self.reads_all and len(set(zip(turns, digests, strict=True))) > 1:
+            self._disagree()
+        return round_, turns
+
+    def _fill(self, round_: Round) -> int:
+        """Read this process's share of a round. Return the digest of its rows."""
+        digest = 0
         for batch, part in self.parts:
             if part is None:
                 continue
@@ -117,11 +134,7 @@ class Rounds:
             digest = part.digest
             if len(round_.turns) == self.width:
                 break
-        has_batch = any(batch is not None for batch, _ in round_.turns)
-        turns, digests, round_.has_batch = self.world.numbers([len(round_.turns), digest, has_batch])
-        if self.reads_all and len(set(zip(turns, digests, strict=True))) > 1:
-            self._disagree()
-        return round_, turns
+        return digest
 
     def _disagree(self) -> None:
         text = "Each rank reads the whole stream and keeps its slice, but the ranks have read different rows."

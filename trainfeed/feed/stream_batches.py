@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -56,12 +56,14 @@ class StreamBatches(IterableDataset):
     stream: Stream
     catalog: Catalog
     collate: Collate
+    keep_rows: Callable[[Sample, Sequence[int]], Sample]  # see `Samples`
     batch_size: int
     slices: int  # the ranks that read these same rows
     own_slice: int
     can_mask: bool
     drop_last: bool
     fills_up: bool  # evaluation gathers the ranks' outputs, so their batches must be of one size
+    drops_repeats: bool  # see `Builder`
     start: Place = field(default_factory=Place)
     counts_only: bool = False  # nothing is collated or decoded
 
@@ -114,7 +116,7 @@ class StreamBatches(IterableDataset):
             except Exception as error:
                 if not is_a_bad_row(error):
                     raise
-                usable = [one for one in own if self._is_usable(one, tag)]
+                usable = [kept for one in own if (kept := self._usable_part(one, tag))]
                 take_notes(None, record)  # some are of rows that are not trained
                 size = size if self.can_mask or self.fills_up else len(usable)
                 batch = self._filled(usable, size) if usable else None
@@ -131,7 +133,9 @@ class StreamBatches(IterableDataset):
         else:
             tag.repeats = size - len(usable)
             tag.notes += [trace.note("repeated", "evens out the ranks") for trace in usable[0].traces] * tag.repeats
-        tag.count_tokens(batch)
+        # On one rank a short last batch is stock's too, and keeps stock's weight.
+        tag.is_short = self.drops_repeats and size < (self.batch_size if self.session.world.size > 1 else len(own))
+        tag.count_tokens(batch, [one.sample for one in usable])
         tag.contents = contents_of([one.sample for one in usable], [one.traces for one in usable], (), batch)
         return batch
 
@@ -150,15 +154,23 @@ class StreamBatches(IterableDataset):
         except StopIteration as error:  # to a loader's iterator it would mean that the data has ended
             raise DataError("The collator raised StopIteration. Do the tokens of a row match its media?") from error
 
-    def _is_usable(self, one: Streamed, tag: Tag) -> bool:
+    def _usable_part(self, one: Streamed, tag: Tag) -> Streamed | None:
+        """Return a sample without its bad rows, or None if no row is left. The notes go to `tag`."""
         try:
             self._collated([one.sample])
         except Exception as error:
             if not is_a_bad_row(error):
                 raise
+            places = range(len(one.traces))
+            if len(places) > 1 and self._with_rows(one, [0]).sample is not None:
+                good = [at for at in places if self._usable_part(self._with_rows(one, [at]), tag)]
+                return self._with_rows(one, good) if good else None
             tag.notes += [trace.about(judge(None, "skipped", error)) for trace in one.traces]
-            return False
-        return True
+            return None
+        return one
+
+    def _with_rows(self, pack: Streamed, places: list[int]) -> Streamed:
+        return pack._replace(sample=self.keep_rows(pack.sample, places), traces=[pack.traces[at] for at in places])
 
 
 def _videos(sample: Sample) -> list[object]:

@@ -1,12 +1,12 @@
 """The tag: all that a worker tells the main process, sent along with each batch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from trainfeed.feed.contents import Content
-from trainfeed.feed.fillers import IGNORED, Batch
+from trainfeed.feed.fillers import IGNORED, Batch, Sample
 from trainfeed.reading.recording import Read
 from trainfeed.rows.notes import Note
 
@@ -17,6 +17,8 @@ class Tag:
     rows: list[int | None] = field(default_factory=list)  # the ids in those samples; None for a row that has none
     indices: list[int] = field(default_factory=list)  # the samples whose turn it was, usable or not
     repeats: int = 0
+    is_short: bool = False  # it lacks samples that the other ranks' batches have, since no repeat took their place
+    real_slots: list[bool] = field(default_factory=list)  # for each slot, whether it holds its own usable sample
     fillers: int = 0
     tokens: int = 0
     padded_tokens: int = 0
@@ -33,7 +35,8 @@ class Tag:
         self.notes += other.notes
         self.reads += other.reads
 
-    def count_tokens(self, batch: Batch) -> None:
+    def count_tokens(self, batch: Batch, samples: Sequence[Sample] = ()) -> None:
+        """Count a batch's tokens. Its `samples` show the padding inside packs, which the attention mask may not."""
         if not isinstance(batch, Mapping):
             return
         for name, ids in batch.items():
@@ -42,6 +45,8 @@ class Tag:
                 has_mask = torch.is_tensor(mask) and mask.shape == ids.shape
                 self.tokens += int(torch.count_nonzero(mask)) if has_mask else ids.numel()
                 self.padded_tokens += ids.numel()
+        if unpadded := [_unpadded_length(sample) for sample in samples if _has_positions(sample)]:
+            self.tokens = min(self.tokens, sum(unpadded))
         grids: torch.Tensor = batch.get("video_grid_thw")
         if torch.is_tensor(grids) and grids.shape[-1:] == (3,):
             self.video_grids = grids.reshape(-1, 3).tolist()
@@ -57,3 +62,13 @@ class Tag:
         labels: torch.Tensor = batch.get("labels") if isinstance(batch, Mapping) else None
         tag.weightless = torch.is_tensor(labels) and labels.dim() == 2 and not labels.ne(IGNORED).any()
         return tag
+
+
+def _has_positions(sample: Sample) -> bool:
+    return isinstance(sample, Mapping) and isinstance(sample.get("position_ids"), list) and "input_ids" in sample
+
+
+def _unpadded_length(pack: Sample) -> int:
+    """A pack's padding comes last, and has position 0."""
+    padding = next((at for at, position in enumerate(reversed(pack["position_ids"])) if position != 0), 0)
+    return len(pack["input_ids"]) - padding

@@ -3,16 +3,18 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from trainfeed.errors import TrainfeedError
 from trainfeed.feed.tags import Tag
 from trainfeed.reading.recording import Read
 from trainfeed.rows.notes import Note
-from trainfeed.rows.totals import checksum
+from trainfeed.rows.totals import RowCounts, checksum
 from trainfeed.runtime.world import World
 
 
 class Sums(NamedTuple):
     batches: float
     weighty_batches: float  # those that carry loss
+    short_batches: float  # those that lack some of their samples, since no repeat took the place
     samples: float
     rows: float
     rows_checksum: float
@@ -29,6 +31,7 @@ class Sums(NamedTuple):
         return cls(
             batches=len(tags),
             weighty_batches=sum(not tag.weightless for tag in tags),
+            short_batches=sum(tag.is_short for tag in tags),
             samples=sum(tag.samples for tag in tags),
             rows=len(rows),
             rows_checksum=checksum([row for row in rows if row is not None]),
@@ -52,10 +55,25 @@ class Window:
     reads: list[Read]  # every rank's, on rank 0
 
     @classmethod
-    def exchange(cls, world: World, tags: list[Tag], waited_s: float, counts: bool, with_reads: bool) -> "Window":
-        """A collective. Of the ranks that hold the same batches, as under tensor parallelism, only one `counts`."""
+    def exchange(
+        cls,
+        world: World,
+        tags: list[Tag],
+        waited_s: float,
+        counts: bool,
+        with_reads: bool,
+        error: TrainfeedError | None = None,
+    ) -> "Window":
+        """Add up the ranks' batches. A collective.
+
+        Of the ranks that hold the same batches, as under tensor parallelism, only one `counts`. If any rank gives the
+        `error` that kept it from fetching its batches, every rank raises one.
+        """
         own = tags if counts else []
-        waits, *columns = world.numbers([waited_s, *Sums.of(own)])
+        failed, waits, *columns = world.numbers([error is not None, waited_s, *Sums.of(own)])
+        if any(failed):
+            first, *_ = world.joined([error] if error else [])
+            raise error or first
         totals = Sums(*map(sum, columns))
         window = cls(tags, waits, [Sums(*row) for row in zip(*columns, strict=True)], totals, [], [], [])
         if totals.news:
@@ -67,13 +85,20 @@ class Window:
         return window
 
     @property
+    def row_counts(self) -> RowCounts:
+        sums = self.totals
+        numbers = sums.rows, sums.rows_checksum, sums.samples, sums.fillers
+        return RowCounts(self.notes, self.recovered, *map(round, numbers))
+
+    @property
     def is_weightless(self) -> bool:
         """Whether the whole step is fillers."""
         return not self.totals.weighty_batches
 
-    @property
-    def batch_scale(self) -> float:
-        """Restores a mean over batches, of which some carry no loss."""
+    def batch_scale(self, tag: Tag) -> float:
+        """Return the factor that corrects one batch's part in a mean over batches, where some are short or empty."""
+        if self.totals.short_batches:  # each batch's loss is a mean over its samples
+            return tag.samples * self.totals.batches / self.totals.samples
         return self.totals.batches / max(self.totals.weighty_batches, 1)
 
     @property

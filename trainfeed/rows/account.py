@@ -1,4 +1,4 @@
-"""Where the rows of the training files went before the first step."""
+"""Where the rows of one split went in preprocessing."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -18,13 +18,17 @@ _REMARKS: tuple[Action, ...] = ("cut", "fitted", "damaged", "flagged")
 class Account:
     """in_files = kept + the dropped, by note or as asked for. An epoch holds kept + repeats + pieces."""
 
-    in_files: int
+    rows: Ids  # all that the split has in its files
     kept: int
     notes: list[Note]
     dropped_by_note: dict[str, int]  # by reason
     asked_for: dict[str, Ids]  # the rows that the user chose not to train, by reason
     repeats: int  # further copies, from oversampling
     pieces: int  # further parts of rows that were split over several samples
+
+    @property
+    def in_files(self) -> int:
+        return len(self.rows)
 
     @property
     def dropped(self) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from pathlib import Path
 
 from trainfeed.errors import DataError
 from trainfeed.rows.notes import LOSING, Note
@@ -9,17 +10,21 @@ from trainfeed.rows.origins import Catalog
 from trainfeed.runtime.console import count, plain
 from trainfeed.runtime.json_files import Record
 
+TRAINING = "train"  # the name of the training split
 _LISTED = 20
 _LEAST_STREAM_ROWS = 1000  # so that a stream's first bad rows do not end the run
 
 
 class BadRows:
-    """A row is listed from when it fails until it next trains."""
+    """The bad rows of one split. A row is listed from when it fails until it is next used."""
 
-    def __init__(self, catalog: Catalog, max_bad_rows: int | None) -> None:
+    def __init__(
+        self, catalog: Catalog, max_bad_rows: int | None, split: str = TRAINING, folder: Path = Path()
+    ) -> None:
+        """`folder` holds the rows.jsonl that the error message points to."""
         self.chosen: int | None = None  # the rows that the user wants trained; unknown for a stream
         self.streamed = 0
-        self._catalog = catalog
+        self._catalog, self._split, self._folder = catalog, split, folder
         self._max_bad_rows = max_bad_rows
         self._failures: dict[int, Note] = {}  # the latest of each row, whether or not it counts
         self._counted: dict[str, str] = {}  # what to say of each row that counts toward the limit
@@ -56,17 +61,24 @@ class BadRows:
     def failures_of(self, rows: Iterable[int]) -> tuple[Note, ...]:
         return tuple(self._failures[row] for row in rows if row in self._failures)
 
+    @property
+    def is_over_limit(self) -> bool:
+        return len(self) > self.limit
+
+    def describe(self) -> str:
+        where = "" if self._split == TRAINING else f" of the {self._split} set"
+        return f"{count(len(self), 'row')}{where} cannot be used, and max_bad_rows is {self.limit}."
+
     def check(self) -> None:
-        if len(self) > self.limit:
+        if self.is_over_limit:
             listed = [f"  {plain(text)}" for text in list(self._counted.values())[:_LISTED]]
             raise DataError(
-                f"{count(len(self), 'row')} cannot be used, and max_bad_rows is {self.limit}. Mend or remove them "
-                "(`trainfeed check CONFIG` finds them all), or raise max_bad_rows. They are in trainfeed/rows.jsonl "
-                "in the output folder:\n" + "\n".join(listed)
+                f"{self.describe()} Fix or remove them (`trainfeed check CONFIG` finds them all), or raise "
+                f"max_bad_rows. They are in {str(self._folder / 'rows.jsonl')!r}:\n" + "\n".join(listed)
             )
 
     def state_dict(self) -> Record:
-        return {"bad_rows": dict(self._counted)}
+        return {"bad_rows": dict(self._counted), "streamed_rows": self.streamed}
 
     def load_state_dict(self, state: Record) -> None:
         """Each row is tried again: its file may have been mended while the run was down."""

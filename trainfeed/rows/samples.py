@@ -21,7 +21,8 @@ _MEDIA = {"images": "images", "videos": "video", "audios": "audio"}  # each colu
 
 
 class Samples:
-    packed = False
+    packed = False  # a sample is a list of rows of `base`
+    has_labels = True  # false where the trainer makes the tokens itself, as it generates
 
     def __init__(self, dataset: "datasets.Dataset", unread_columns: Sequence[UnreadColumn] = ()) -> None:
         self.dataset = dataset
@@ -49,6 +50,16 @@ class Samples:
 
     def fetch(self, position: int) -> Any:
         return self.dataset[position]
+
+    @property
+    def can_split_packs(self) -> bool:
+        """Whether a sample that holds several rows can be built with only some of them."""
+        return self.packed
+
+    @staticmethod
+    def keep_rows(sample: Any, places: Sequence[int]) -> Any:
+        """Return a pack that was made in preprocessing with only the rows at these places, or None if it cannot."""
+        return None
 
     def excuse(self, row: int | None, error: Exception) -> Note | None:
         """A note if the row may be skipped for this error; None if the error must end the run."""

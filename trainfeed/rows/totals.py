@@ -1,8 +1,7 @@
 """One epoch's rows, added up, and checked against the rows that it had to hold."""
 
-import dataclasses
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -25,6 +24,18 @@ def checksum(rows: Sequence[int] | Ids) -> int:
 
 
 @dataclass
+class RowCounts:
+    """What some batches did with their rows, added up over the ranks."""
+
+    notes: list[Note]
+    recovered: list[int] = field(default_factory=list)  # rows that were used, and had failed before
+    used: int = 0
+    checksum: int = 0  # of the rows that were used
+    samples: int = 0
+    fillers: int = 0
+
+
+@dataclass
 class EpochTotals:
     trained: int = 0
     skipped: int = 0
@@ -37,12 +48,18 @@ class EpochTotals:
     checksum: int = 0  # of the rows trained, skipped and dropped
     is_partial: bool = False  # which rows the epoch had done before a resume is not known
     fitted: int = 0
+    skipped_rows: list[int] = field(default_factory=list)  # a checkpoint stores these with the rows that are done
 
-    def add_batches(self, rows: int, rows_checksum: int, samples: int, fillers: int) -> None:
-        self.trained += rows
-        self.samples += samples
-        self.fillers += fillers
-        self.checksum = (self.checksum + rows_checksum) % _PRIME
+    @property
+    def known_skipped_rows(self) -> list[int] | None:
+        """The skipped rows, unless a resume from an older checkpoint knew only their number."""
+        return self.skipped_rows if len(self.skipped_rows) == self.skipped else None
+
+    def add_batches(self, rows: RowCounts) -> None:
+        self.trained += rows.used
+        self.samples += rows.samples
+        self.fillers += rows.fillers
+        self.checksum = (self.checksum + rows.checksum) % _PRIME
 
     def add_notes(self, notes: Iterable[Note]) -> None:
         for note in notes:
@@ -52,25 +69,29 @@ class EpochTotals:
                 setattr(self, note.action, getattr(self, note.action) + 1)
             if note.action in LOSING and note.row is not None:
                 self.checksum = (self.checksum + checksum([note.row])) % _PRIME
+                if note.action == "skipped":
+                    self.skipped_rows.append(note.row)
 
-    def start_with(self, done: Ids | None) -> None:
-        """After a resume. `done` holds the rows that the epoch had got through, or is None if they are not known."""
+    def start_with(self, done: Ids | None, skipped: Ids | None) -> None:
+        """Continue an epoch after a resume, given its finished rows and the skipped ones among them, where known."""
         if done is None:
             self.reset()
             self.is_partial = True
         elif not self.is_partial:
+            if skipped is not None:
+                self.skipped, self.skipped_rows = len(skipped), skipped.tolist()
             self.trained = len(done) - self.skipped - self.dropped
             self.checksum = checksum(done)
 
     def reset(self) -> None:
         vars(self).update(vars(EpochTotals()))
 
-    def verify(self, epoch: int, expected: Ids) -> None:
-        """At the end of a whole epoch, whose samples hold the rows `expected`."""
+    def verify(self, title: str, expected: Ids) -> None:
+        """Raise unless a whole pass, which messages call `title`, has accounted for each of the rows `expected`."""
         seen = self.trained + self.skipped + self.dropped
         if not self.is_partial and (seen, self.checksum) != (len(expected), checksum(expected)):
             raise ScheduleError(
-                f"Epoch {epoch} does not add up. It had to hold {count(len(expected), 'row')}, each once, but the "
+                f"{title} does not add up. It had to hold {count(len(expected), 'row')}, each once, but the "
                 f"{seen:,} that were trained, skipped or dropped are not those. Do all ranks have the same data, "
                 "seed and sampler?"
             )
@@ -104,7 +125,7 @@ class EpochTotals:
         return summary
 
     def state_dict(self) -> Record:
-        return {"epoch_totals": dataclasses.asdict(self)}
+        return {"epoch_totals": {name: value for name, value in vars(self).items() if name != "skipped_rows"}}
 
     def load_state_dict(self, state: Record) -> None:
         self.reset()
@@ -130,10 +151,12 @@ class EpochSummary:
 
     def __str__(self) -> str:
         part = ", since the resume" if self.since_resume else "" if self.is_whole else ", in part"
+        return f"Epoch {self.epoch}{part}: {self.describe_rows('trained')}; {count(self.fillers, 'filler')}"
+
+    def describe_rows(self, verb: str) -> str:
         whole = "" if self.rows_in_files is None else f", of {self.rows_in_files:,} in the files"
         fitted = f"{self.fitted:,} fitted, " if self.fitted else ""
         return (
-            f"Epoch {self.epoch}{part}: {count(self.trained, 'row')} trained, {self.skipped:,} skipped, "
-            f"{self.dropped:,} dropped{whole}; {self.cut:,} cut, {fitted}{self.damaged:,} damaged, "
-            f"{self.repeated:,} repeated; {count(self.fillers, 'filler')}"
+            f"{count(self.trained, 'row')} {verb}, {self.skipped:,} skipped, {self.dropped:,} dropped{whole}; "
+            f"{self.cut:,} cut, {fitted}{self.damaged:,} damaged, {self.repeated:,} repeated"
         )

@@ -11,6 +11,7 @@ from trainfeed.rows.notes import (
     CANNOT_FIT,
     CUTS_MEDIA,
     INVALID,
+    NO_LABEL,
     UNREADABLE,
     UNREADABLE_AUDIO,
     UNREADABLE_IMAGE,
@@ -26,6 +27,10 @@ _MAX_TEXT = 500
 
 class CutsMediaError(ValueError):
     """What is left of the row has fewer tokens than its media need."""
+
+
+class NoLabelError(ValueError):
+    """No token of the row carries loss, so it would teach nothing."""
 
 
 class CannotFitError(ValueError):
@@ -70,7 +75,7 @@ class MediaFolder:
 
 def is_a_bad_row(error: BaseException) -> bool:
     """Whether the error is known to be the row's own, and so costs only that row."""
-    return isinstance(error, VideoError | MediaError | CutsMediaError | CannotFitError | TagError)
+    return isinstance(error, VideoError | MediaError | CutsMediaError | CannotFitError | TagError | NoLabelError)
 
 
 def ends_the_run(error: BaseException) -> bool:
@@ -92,6 +97,8 @@ def judge(row: int | None, action: Action, error: BaseException, folder: MediaFo
         return Note(row, action, CUTS_MEDIA, str(error), bad=True)
     if isinstance(error, CannotFitError):
         return Note(row, action, CANNOT_FIT, str(error), bad=True)
+    if isinstance(error, NoLabelError):
+        return Note(row, action, NO_LABEL, str(error), bad=True)
     if isinstance(error, TagError):
         return Note(row, action, INVALID, str(error), bad=True)
     detail = places.scrubbed(f"{type(error).__name__}: {error}")[:_MAX_TEXT]

@@ -18,7 +18,7 @@ from trainfeed.runtime.patching import Original, Patches
 from trainfeed.runtime.session import Session
 from trainfeed.runtime.world import World
 from trainfeed.settings import Settings
-from trainfeed.trainer import checkpoints, engine_checkpoints, legacy, patch_embedding, stopping
+from trainfeed.trainer import checkpoints, engine_checkpoints, legacy, output_lock, patch_embedding, stopping
 from trainfeed.trainer.binding import Binding
 from trainfeed.trainer.evaluation import Evaluation
 from trainfeed.trainer.saving import Saving
@@ -92,6 +92,7 @@ class FrameworkSession(ReadingSession):
         if self.settings.save_on_signal:
             stopping.refuse_conflicts(args)
         world = self.ranks_so_far(args)
+        output_lock.hold(self.patches, args.output_dir, world)
         args.resume_from_checkpoint = checkpoints.resolve(args.resume_from_checkpoint, args.output_dir, world)
         engine_checkpoints.check_resume(args, world)
 
@@ -101,7 +102,7 @@ class FrameworkSession(ReadingSession):
                 self.patches.on_undo(Attachment(trainer, self, self.framework).patches.undo)
             return original(trainer, *args, **kwargs)
 
-        for name in ("train", "evaluate"):
+        for name in ("train", "evaluate", "predict"):
             self.patches.wrap(transformers.Trainer, name, on_first_use)
 
 
@@ -173,7 +174,8 @@ class Attachment:
         if resumed and not trainer.args.auto_find_batch_size:
             # Before version 5, the trainer keeps the checkpoint's batch size, whatever its arguments say.
             batch_size = trainer._train_batch_size = trainer.args.train_batch_size
-        binding = Binding(trainer, self._session_in_force(), self._framework, Path(str(resumed)) if resumed else None)
+        checkpoint = Path(str(resumed)) if resumed else None
+        binding = Binding(trainer, self._session_in_force(), self._framework, checkpoint, self._evaluation)
         self._evaluation.follow(binding.lifecycle, is_training=True)
         try:
             with self._bound(binding):
@@ -189,6 +191,7 @@ class Attachment:
             patches.wrap(trainer, "training_step", self._session.share_reads)
             saving = Saving(trainer, world)
             saving.install(patches, adapter.late_writers if adapter else ())
-            if listener:
-                stopping.Stopping(trainer, world, listener, saving).install(patches)
-            yield
+            stop = stopping.Stopping(trainer, binding.lifecycle, listener, saving)
+            stop.install(patches)
+            with stop.saving_before_an_error(binding.rewind):
+                yield

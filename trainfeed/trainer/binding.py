@@ -1,23 +1,27 @@
 """Has one loop of a `transformers.Trainer` drive the lifecycle, through wraps that last as long as the loop."""
 
 import functools
+import itertools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
 import transformers
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
+from trainfeed.errors import TrainfeedError
 from trainfeed.feed.fillers import Batch
 from trainfeed.feed.framework import Framework
 from trainfeed.feed.loader import DealtFeed, base_loader
+from trainfeed.feed.undealt import UndealtFeed
 from trainfeed.monitor import facts
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.runtime.session import Session
 from trainfeed.trainer import balancing, deepspeed_engine, legacy, patch_embedding
 from trainfeed.trainer.course import Course
 from trainfeed.trainer.empty_steps import EmptySteps
+from trainfeed.trainer.evaluation import Evaluation
 from trainfeed.trainer.lifecycle import Lifecycle
 from trainfeed.trainer.passes import Passes
 from trainfeed.trainer.step_numbers import StepNumbers
@@ -28,7 +32,10 @@ class Binding(transformers.TrainerCallback):
     _course: Course
     _step_numbers: StepNumbers
 
-    def __init__(self, trainer: Trainer, session: Session, framework: Framework, checkpoint: Path | None) -> None:
+    def __init__(
+        self, trainer: Trainer, session: Session, framework: Framework, checkpoint: Path | None, evaluation: Evaluation
+    ) -> None:
+        self._evaluation = evaluation
         self._trainer, self._session, self._framework, self._checkpoint = trainer, session, framework, checkpoint
         self.lifecycle = Lifecycle(session, framework.provenance.catalog, trainer.args.output_dir, trainer.args.device)
         self._passes = Passes(trainer, self.lifecycle, framework.loss_kind_of(trainer))
@@ -77,16 +84,27 @@ class Binding(transformers.TrainerCallback):
         self.lifecycle.begin_step()
         if course.feed.batches is not None:  # 4.51 sizes an epoch's last window from its rows, and can miss batches
             wanted = course.plan.accumulation
+        fetched, error = [], None
         with course.feed.taking() as taken:
-            samples, tokens = original(batches, wanted, *args, **kwargs)
+            try:
+                fetched = list(itertools.islice(batches, wanted))
+            except TrainfeedError as own:
+                if isinstance(course.feed, UndealtFeed) and self.lifecycle.world.size > 1:
+                    raise  # the other ranks may be waiting inside the loader, for a batch from this one
+                error = own
+        with self.lifecycle.on_all_ranks():  # before the trainer counts the step's tokens over all ranks
+            window = course.admit(taken, trainer.state.global_step + 1, error)
+        samples, tokens = original(iter(fetched), wanted, *args, **kwargs)
         if not samples:
             return samples, tokens
-        window = course.admit(taken, trainer.state.global_step + 1)
         self._passes.begin_step(window)
         self._empty_steps.begin_step(window)
         self.lifecycle.monitor.end_fetch(window, None if trainer.args.torch_compile else trainer.model)
         # A window of fillers has no tokens to divide by.
         return samples, tokens.clamp(min=1) if torch.is_tensor(tokens) else tokens
+
+    def rewind(self) -> None:
+        self._course.rewind()
 
     def _log(self, original: Original, /, logs: dict[str, float], *args: object, **kwargs: object) -> object:
         self.lifecycle.monitor.log(self._trainer.state.global_step, logs, is_training="loss" in logs)
@@ -120,6 +138,7 @@ class Binding(transformers.TrainerCallback):
         self._step_numbers.begin(state)
         self._course.begin(state, control, self._step_numbers.counted_by_trainer)
         self.lifecycle.begin(state.global_step, self._checkpoint, self._course.progress.resumption, self._about())
+        self._evaluation.record_preprocessing()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._empty_steps.end_step()
@@ -128,7 +147,10 @@ class Binding(transformers.TrainerCallback):
         self.lifecycle.end_step(state.global_step, state.epoch)
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        self._course.end_epoch(state, control)
+        with self.lifecycle.on_all_ranks():
+            self._course.end_epoch(state, control)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        self._course.end(state, control)
+        # The best model has been loaded by now, and must not be saved as the last step's.
+        with nullcontext() if args.load_best_model_at_end else self.lifecycle.on_all_ranks():
+            self._course.end(state, control)

@@ -1,5 +1,6 @@
 """Holds one loop of a `transformers.Trainer` to its plan."""
 
+import copy
 import dataclasses
 import json
 from collections.abc import Callable
@@ -9,16 +10,15 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerControl, TrainerState
 
-from trainfeed.errors import ScheduleError
+from trainfeed.errors import ScheduleError, TrainfeedError
 from trainfeed.feed import loader_size
-from trainfeed.feed.adoption import Adopter
+from trainfeed.feed.adoption import Adopter, rows_left_out
 from trainfeed.feed.balancer import Balance
 from trainfeed.feed.dealing import Seeds
 from trainfeed.feed.framework import Framework
 from trainfeed.feed.loader import DealtFeed, Taken, base_loader
 from trainfeed.feed.streams import StreamFeed
 from trainfeed.feed.window import Window
-from trainfeed.rows.notes import Note
 from trainfeed.runtime import console
 from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.session import Session
@@ -46,13 +46,15 @@ class Course:
         self._stop_was_requested = False
         self._counted_epoch: int | None = None  # the one whose rows are being added up
         self._epoch_has_steps = False
+        self._after_last_step: dict[str, object] = {}
         self.loss_kind = framework.loss_kind_of(trainer)
         args, settings, source = trainer.args, session.settings, trainer.train_dataset
 
         # DeepSpeed's sequence parallelism wraps the loader again and multiplies its length.
         parts = trainer.get_sp_size() if hasattr(trainer, "get_sp_size") else 1
-        adopter = Adopter(session, framework, lifecycle.ledger.bad_rows, self.loss_kind == "tokens", training=True)
+        adopter = Adopter(session, framework, lifecycle.training.bad_rows, self.loss_kind == "tokens", training=True)
         adopter.drop_last = args.dataloader_drop_last
+        adopter.drops_repeats = self.loss_kind == "samples" and framework.averages_over_samples(trainer)
         may_deal = parts == 1 and (self.loss_kind != "groups" or hasattr(source, "__len__"))
         self.feed = feed = adopter.adopt(make_loader(), source, self._world, may_deal)
         feed.make_spare = lambda: adopter.adopt(make_loader(), source, World(), may_deal)
@@ -63,15 +65,19 @@ class Course:
         batches = feed.batches and feed.batches * parts
         plan = Plan.of(args, None if dealt is None else dealt.dealer.layout, batches, ranks, settings.save_every_epochs)
 
-        account = None if dealt is None else framework.provenance.account(dealt.builder.origins)
+        if dealt is None:
+            account = framework.account(source, training=True)
+        else:
+            account = framework.provenance.account(dealt.builder.origins)
         if feed.batches and dealt is None and settings.drop_last is False:
             settings.refuse(["drop_last"], "trainfeed cannot see how this loader shares rows among the ranks")
         if feed.batches == 0 and account:
             console.say(*account.describe(None))
         plan.check()
 
-        self._data = None if dealt is None else DataState(dealt.builder, self._world)
-        self.progress = Progress(plan, feed, self._data, Seeds(args.seed, args.data_seed), self.loss_kind == "groups")
+        self._data = None if dealt is None else DataState(dealt.builder, framework.provenance.hashes, self._world)
+        seeds, totals = Seeds(args.seed, args.data_seed), lifecycle.training.totals
+        self.progress = Progress(plan, feed, self._data, totals, seeds, self.loss_kind == "groups")
         self.progress.restarts_epoch = args.ignore_data_skip
         self.progress.parts = parts
         self.progress.splits_rows = bool(account and account.pieces)
@@ -116,13 +122,12 @@ class Course:
         self._balance = balancing.switch_on(self._trainer, self._session, self._framework, self.feed, self.plan)
 
     def describe(self) -> list[str]:
-        feed, account = self.feed, self._lifecycle.account
+        feed, account = self.feed, self._lifecycle.training.account
         if not isinstance(feed, DealtFeed) or account is None:
-            return self.plan.describe() + self._balance.describe()
+            return (account.describe(None) if account else []) + self.plan.describe() + self._balance.describe()
         size = len(feed.builder.samples.dataset)
-        lines = (
-            account.describe(size) + self._media_lines + self.plan.describe(padding_repeats=self.loss_kind != "tokens")
-        )
+        repeats = self.loss_kind != "tokens" and not feed.builder.drops_repeats
+        lines = account.describe(size) + self._media_lines + self.plan.describe(padding_repeats=repeats)
         if self.copies > 1:
             lines.append(f"{self.copies} processes share each rank's batches (sequence or tensor parallelism)")
         if self.loss_kind == "groups":
@@ -133,7 +138,7 @@ class Course:
     def as_dict(self) -> Record:
         record = {**self.plan.as_dict(), "balance": self._balance.as_dict(), "text": self.describe()}
         record["can_fit_videos"] = self._framework.can_fit_videos(self._session.settings)
-        if account := self._lifecycle.account:
+        if account := self._lifecycle.training.account:
             record.update(rows_in_files=account.in_files, rows=account.kept, removed=account.dropped)
         return record
 
@@ -149,29 +154,32 @@ class Course:
         if state.global_step >= self.plan.total_steps:  # the loop would take one more step before it looks
             self.feed.is_finished = control.should_training_stop = True
 
-    def admit(self, taken: Taken, step: int) -> Window:
-        """Enter the batches of `step` in the books, before they are trained."""
+    def admit(self, taken: Taken, step: int, error: TrainfeedError | None) -> Window:
+        """Account for the batches of `step` before they are trained. If any rank has an `error`, all raise one."""
         feed, lifecycle, resumption = self.feed, self._lifecycle, self.progress.resumption
+        window = lifecycle.exchange(taken.tags, taken.waited_s, self._world.rank % self.copies == 0, error)
+        if not taken.tags:
+            return window
         if self._counted_epoch is None and resumption and feed.resume_at and feed.resume_at[0] == feed.epoch:
             lifecycle.note(resumption.notes, feed.epoch + 1, step)
         elif self._counted_epoch != feed.epoch:
             lifecycle.begin_epoch()
         self._counted_epoch = feed.epoch
-        window = lifecycle.exchange(taken.tags, taken.waited_s, counts=self._world.rank % self.copies == 0)
         lifecycle.admit(window, feed.epoch + 1, step)
         if isinstance(feed, DealtFeed) and feed.position == feed.batches:
-            lifecycle.note(self._left_out(feed), feed.epoch + 1, step)
+            reason = "GRPO needs whole groups" if self.loss_kind == "groups" else None
+            lifecycle.note(rows_left_out(feed, reason), feed.epoch + 1, step)
         return window
 
-    def _left_out(self, feed: DealtFeed) -> list[Note]:
-        reason = "drop_last" if feed.dealer.deals_each_once() else "not drawn by the sampler"
-        if self.loss_kind == "groups":
-            reason = "GRPO needs whole groups"
-        return [Note(row, "dropped", reason) for index in feed.dealer.left_out() for row in feed.builder.ids(index)]
+    def rewind(self) -> None:
+        """Forget the batches that were fetched after the last finished step, so that a checkpoint leaves them out."""
+        vars(self.feed).update(self._after_last_step)
 
     def end_step(self, state: TrainerState, control: TrainerControl) -> None:
         feed, plan = self.feed, self.plan
         self._epoch_has_steps = True
+        position = ("epoch", "position", "has_ended", "_place")
+        self._after_last_step = {name: copy.deepcopy(vars(feed)[name]) for name in position if name in vars(feed)}
         if feed.hides_skipped and feed.batches:
             state.epoch = feed.epoch + feed.position / feed.batches
         elif feed.epoch_offset:

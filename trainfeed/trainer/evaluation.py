@@ -1,9 +1,8 @@
-"""Counts each evaluation row once, and skips the unusable ones as training does."""
+"""Gives evaluation and prediction what training has: each row counts once, and bad rows are skipped and named."""
 
 import functools
-from collections.abc import Callable
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext
 
 from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer
@@ -11,115 +10,148 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from trainfeed.feed.adoption import Adopter
 from trainfeed.feed.framework import Framework
-from trainfeed.feed.loader import DealtFeed, Feed, Taken, base_loader
-from trainfeed.feed.streams import StreamFeed
-from trainfeed.feed.window import Window
-from trainfeed.rows.ledger import Ledger
-from trainfeed.runtime import json_files
+from trainfeed.feed.loader import DealtFeed, Feed, base_loader
+from trainfeed.rows.ledger import Ledger, SplitLedger
+from trainfeed.rows.predictions import PredictedRows, PredictionFile, expected_order
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.runtime.session import Session
-from trainfeed.trainer import losses
+from trainfeed.runtime.world import World
+from trainfeed.trainer.evaluation_pass import EvaluationPass
 from trainfeed.trainer.lifecycle import Lifecycle
-from trainfeed.trainer.out_of_memory import OutOfMemory
 
-_FEED = "trainfeed_feed"
+_FEED, _SPLIT = "trainfeed_feed", "trainfeed_split"
+_EVAL, _PREDICT = "eval", "predict"
+
+
+def evaluation_sets(datasets: Dataset | Mapping[str, Dataset] | None) -> dict[str, Dataset]:
+    """Return a trainer's evaluation sets by the names that they have in the logs."""
+    if isinstance(datasets, dict):
+        return {f"{_EVAL}_{name}": dataset for name, dataset in datasets.items()}
+    return {} if datasets is None else {_EVAL: datasets}
 
 
 class Evaluation:
     def __init__(self, trainer: Trainer, session: Callable[[], Session], framework: Framework) -> None:
         """`session` gives the one in force, with its ranks joined."""
         self._trainer, self._session, self._framework = trainer, session, framework
-        self._lifecycle: Lifecycle | None = None
-        self._own_ledger: Ledger | None = None
-        self._is_training = False
+        self._lifecycle: Lifecycle | None = None  # while the trainer trains
+        self._ledger: Ledger | None = None
+        self._splits: dict[tuple[str, int], tuple[Dataset, SplitLedger]] = {}  # by name and by the dataset's identity
+        self._file = framework.prediction_file(trainer)
+        self._unwritten: tuple[PredictedRows, SplitLedger] | None = None  # the pass whose file is not yet complete
 
     def install(self, patches: Patches) -> None:
-        patches.wrap(self._trainer, "get_eval_dataloader", self._adopt)
+        patches.wrap(self._trainer, "get_eval_dataloader", self._make_evaluation_loader)
+        patches.wrap(self._trainer, "get_test_dataloader", self._make_prediction_loader)
         patches.wrap(self._trainer, "evaluation_loop", self._run)
+        if self._file:
+            patches.wrap(self._trainer, self._file.written_by, functools.partial(self._complete_file, self._file))
 
     def follow(self, lifecycle: Lifecycle, is_training: bool) -> None:
         """Evaluations write to the ledger of the latest training."""
-        self._lifecycle, self._is_training = lifecycle, is_training
+        self._lifecycle = lifecycle if is_training else None
+        if self._ledger is not lifecycle.ledger:
+            self._ledger, self._splits = lifecycle.ledger, {}
 
-    @property
-    def _ledger(self) -> Ledger:
-        if self._lifecycle:
-            return self._lifecycle.ledger
-        if self._own_ledger is None:
-            session, folder = self._session(), Path(self._trainer.args.output_dir) / json_files.FOLDER
+    def record_preprocessing(self) -> None:
+        """As training begins, name the rows that its evaluation sets have lost already."""
+        if self._trainer.args.do_eval:
+            for name, dataset in evaluation_sets(self._trainer.eval_dataset).items():
+                self._split(name, dataset)
+
+    def _split(self, name: str, dataset: Dataset) -> SplitLedger:
+        if self._ledger is None:
             catalog = self._framework.provenance.catalog
-            self._own_ledger = Ledger(folder, catalog, session.settings.max_bad_rows, session.world.is_first)
-        return self._own_ledger
+            self._ledger = Ledger(self._session(), catalog, self._trainer.args.output_dir, trains=False)
+            self._ledger.open()
+        if (name, id(dataset)) not in self._splits:
+            split = SplitLedger(self._ledger, name, self._framework.account(dataset, training=False))
+            split.record_preprocessing()
+            if split.account is None and hasattr(dataset, "__len__"):
+                split.bad_rows.chosen = len(dataset)
+            self._splits[name, id(dataset)] = dataset, split
+        return self._splits[name, id(dataset)][1]
 
-    def _adopt(self, original: Original, /, eval_dataset: Dataset | str | None = None) -> DataLoader | Feed:
-        trainer, loader = self._trainer, original(eval_dataset)
-        source = trainer.eval_dataset if eval_dataset is None else eval_dataset
-        if isinstance(source, str):
-            source = trainer.eval_dataset[source]
-        kind = self._framework.loss_kind_of(trainer)
-        # Generated text is matched to the dataset's rows by position, so no row can be stood in for.
-        generates = kind == "groups" or getattr(trainer.args, "predict_with_generate", False)
-        # Metrics by the batch need accelerate's own loader to tell them which batch is the last.
-        is_served = len(loader) if hasattr(source, "__len__") else not trainer.args.batch_eval_metrics
-        if generates or not is_served:
+    def _make_evaluation_loader(self, original: Original, /, eval_dataset: Dataset | str | None = None) -> object:
+        sets = evaluation_sets(self._trainer.eval_dataset)
+        if eval_dataset is None or isinstance(eval_dataset, str):
+            name = _EVAL if eval_dataset is None else f"{_EVAL}_{eval_dataset}"
+            if name not in sets:
+                return original(eval_dataset)  # the trainer says what is wrong
+            return self._adopt(original(eval_dataset), name, sets[name])
+        name = next((name for name, dataset in sets.items() if dataset is eval_dataset), _EVAL)
+        return self._adopt(original(eval_dataset), name, eval_dataset)
+
+    def _make_prediction_loader(self, original: Original, /, test_dataset: Dataset) -> object:
+        return self._adopt(original(test_dataset), _PREDICT, test_dataset)
+
+    def _adopt(self, loader: DataLoader, name: str, dataset: Dataset) -> DataLoader | Feed:
+        trainer, framework, base = self._trainer, self._framework, base_loader(loader)
+        kind, split = framework.loss_kind_of(trainer), self._split(name, dataset)
+        keeps_order = name == _PREDICT or getattr(trainer.args, "predict_with_generate", False)
+        # A stream's outputs cannot be matched to its rows by position. Metrics by the batch need accelerate's own
+        # loader to tell them which batch is the last.
+        is_served = len(loader) if hasattr(dataset, "__len__") else not (keeps_order or trainer.args.batch_eval_metrics)
+        if kind == "groups" or not is_served:
             return loader
-        base = base_loader(loader)
-        if _FEED in vars(base):  # the trainer reuses loaders with persistent workers
-            return vars(base)[_FEED]
-        session = self._session()
-        adopter = Adopter(session, self._framework, self._ledger.bad_rows, kind == "tokens", training=False)
-        feed = adopter.adopt(loader, source, session.world)
-        if getattr(base, "persistent_workers", False):
-            vars(base)[_FEED] = feed
+        feed: Feed | None = vars(base).get(_FEED)  # the trainer reuses loaders with persistent workers
+        if feed is None:
+            session = self._session()
+            adopter = Adopter(session, framework, split.bad_rows, kind == "tokens", False, keeps_order=keeps_order)
+            # A script's own metrics may not have one output for each row, which a short batch needs.
+            knows_outputs = framework.knows_collator or not (trainer.compute_metrics or keeps_order)
+            adopter.drops_repeats = kind == "samples" and knows_outputs and framework.averages_over_samples(trainer)
+            feed = adopter.adopt(loader, dataset, session.world)
+            if isinstance(feed, DealtFeed):
+                feed.dealer.world = World()  # a callback may iterate it on one rank alone
+            if getattr(base, "persistent_workers", False):
+                vars(base)[_FEED] = feed
+        vars(feed)[_SPLIT] = split
         return feed
 
     def _run(self, original: Original, loader: DataLoader | Feed, /, *args: object, **kwargs: object) -> EvalLoopOutput:
+        trainer, session, lifecycle = self._trainer, self._session(), self._lifecycle
         with ExitStack() as stack:
             patches = stack.enter_context(Patches())
-            patches.wrap(self._trainer, "prediction_step", self._session().share_reads)
-            if self._lifecycle and self._is_training:
-                stack.enter_context(self._lifecycle.monitor.pause("eval_s", "evaluating"))
-                patches.wrap(self._trainer, "prediction_step", self._show_progress)
-            if not isinstance(loader, DealtFeed | StreamFeed):
+            patches.wrap(trainer, "prediction_step", session.share_reads)
+            if lifecycle:
+                stack.enter_context(lifecycle.monitor.pause("eval_s", "evaluating"))
+                patches.wrap(trainer, "prediction_step", functools.partial(_show_progress, lifecycle))
+            if not isinstance(loader, Feed):
                 return original(loader, *args, **kwargs)
-            taken = stack.enter_context(loader.taking())
-            loss = self._leave_fillers_out(patches, taken)
-            out_of_memory = OutOfMemory(self._framework.provenance.catalog, self._session().world)
-            stack.enter_context(out_of_memory.evaluating(lambda: taken.tags))
-            output = original(loader, *args, **kwargs)
-        self._record(taken)
-        name = f"{kwargs.get('metric_key_prefix', 'eval')}_loss"
-        corrected = loss.corrected(self._session().world)
-        if corrected is not None and name in output.metrics:
-            output.metrics[name] = corrected
+            split: SplitLedger = vars(loader)[_SPLIT]
+            on_all_ranks = lifecycle.on_all_ranks if lifecycle else nullcontext
+            one_pass = EvaluationPass(trainer, self._framework, loader, split, session.world, on_all_ranks)
+            output = one_pass.run(original, *args, **kwargs)
+
+        has_file = self._file and (split.name == _PREDICT or self._file.written_by == "evaluation_loop")
+        if has_file and split.account and isinstance(loader, DealtFeed) and (given := one_pass.rows_in_order()).size:
+            origins = loader.builder.origins
+            expected = expected_order(origins, split.account, self._framework.provenance.evaluation_rows)
+            notes = split.account.notes + one_pass.notes
+            self._unwritten = PredictedRows(origins.catalog, expected, given, notes), split
+        else:
+            self._check_limit(split)
         return output
 
-    def _show_progress(self, original: Original, /, *args: object, **kwargs: object) -> object:
+    def _complete_file(self, file: PredictionFile, original: Original, /, *args: object, **kwargs: object) -> object:
+        """Give the framework's file a line for each row. Only then may bad rows stop the run, so no work is lost."""
+        start = file.path.stat().st_size if file.appends and file.path.exists() else 0
         result = original(*args, **kwargs)
-        if self._lifecycle:
-            self._lifecycle.monitor.watchdog.moved()
+        if self._unwritten:
+            (rows, split), self._unwritten = self._unwritten, None
+            if self._session().world.is_first and file.path.exists():
+                rows.complete(file.path, start)
+            self._session().world.numbers([0])  # once one rank has failed, torchrun ends the others
+            self._check_limit(split)
         return result
 
-    def _leave_fillers_out(self, patches: Patches, taken: Taken) -> losses.EvaluationLoss:
-        trainer, loss = self._trainer, losses.EvaluationLoss()
+    def _check_limit(self, split: SplitLedger) -> None:
+        with self._lifecycle.on_all_ranks() if self._lifecycle else nullcontext():
+            split.bad_rows.check()
 
-        def predict(original: Original, /, *args: object, **kwargs: object) -> object:
-            result, tag = original(*args, **kwargs), taken.tags[-1]
-            loss.add(result[0], tag.samples, tag.fillers + tag.repeats)
-            return result
 
-        def compute_loss(original: Original, /, *args: object, **kwargs: object) -> object:
-            by_tokens = losses.divides_by_tokens(trainer, kwargs.get("num_items_in_batch"))
-            loss.is_global = by_tokens and trainer.args.average_tokens_across_devices
-            return original(*args, **kwargs)
-
-        patches.wrap(trainer, "prediction_step", predict)
-        patches.wrap(trainer, "compute_loss", compute_loss)
-        if trainer.compute_metrics and self._framework.loss_kind_of(trainer) == "tokens":
-            metrics = functools.partial(losses.metrics_without_fillers, trainer.compute_metrics)
-            patches.replace(trainer, "compute_metrics", metrics)
-        return loss
-
-    def _record(self, taken: Taken) -> None:
-        window = Window.exchange(self._session().world, taken.tags, 0.0, counts=True, with_reads=False)
-        self._ledger.record_evaluation(window.notes, window.recovered, self._trainer.state.global_step)
+def _show_progress(lifecycle: Lifecycle, original: Original, /, *args: object, **kwargs: object) -> object:
+    result = original(*args, **kwargs)
+    lifecycle.monitor.watchdog.moved()
+    return result

@@ -49,6 +49,15 @@ def _count_the_short_step(
     return original(args, loader, *rest)
 
 
+def weighing_a_short_step(trainer: transformers.Trainer, batches: int, token_count: object) -> Patches:
+    """Around a training step. Before 4.55 it divides the loss by the full accumulation, even in a short last step."""
+    patches = Patches()
+    is_mean_of_batches = token_count is None or not trainer.model_accepts_loss_kwargs
+    if batches != trainer.args.gradient_accumulation_steps and is_mean_of_batches and _is_before("4.55.0"):
+        patches.replace(trainer.args, "gradient_accumulation_steps", batches)
+    return patches
+
+
 def restarts_its_count() -> bool:
     """Whether a resumed epoch counts its batches from 0, yet waits for the whole epoch's length to take its last step.
 

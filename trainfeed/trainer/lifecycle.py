@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from trainfeed.errors import TrainfeedError
 from trainfeed.feed.builder import Builder
 from trainfeed.feed.tags import Tag
 from trainfeed.feed.window import Window
@@ -14,13 +15,16 @@ from trainfeed.monitor.facts import About
 from trainfeed.monitor.watch import Monitor
 from trainfeed.report.reporter import Reporter
 from trainfeed.rows.account import Account
-from trainfeed.rows.ledger import Ledger
+from trainfeed.rows.bad_rows import TRAINING
+from trainfeed.rows.ledger import Ledger, SplitLedger
 from trainfeed.rows.notes import Note
 from trainfeed.rows.origins import Catalog, Ids
-from trainfeed.rows.totals import EpochTotals
+from trainfeed.rows.totals import RowCounts
 from trainfeed.runtime import console, json_files
 from trainfeed.runtime.json_files import Record
+from trainfeed.runtime.patching import Patches
 from trainfeed.runtime.session import Session
+from trainfeed.trainer import output_lock
 from trainfeed.trainer.out_of_memory import OutOfMemory
 from trainfeed.trainer.progress import Resumption
 from trainfeed.trainer.run_state import Part, RunState
@@ -34,13 +38,15 @@ class Lifecycle:
     def __init__(self, session: Session, catalog: Catalog, output_dir: str, device: torch.device) -> None:
         """The session's ranks must have joined."""
         self.world = world = session.world
-        self._session = session
+        self._session, self._output_dir = session, output_dir
         folder = Path(output_dir) / json_files.FOLDER
-        self.ledger = Ledger(folder, catalog, session.settings.max_bad_rows, world.is_first)
+        self.ledger = Ledger(session, catalog, output_dir, trains=True)
+        self.training = SplitLedger(self.ledger, TRAINING)
+        self.is_stopping = False  # every rank has raised the same kind of error, so they can still save together
         self.monitor = Monitor(session, folder, device)
         self.out_of_memory = OutOfMemory(catalog, world)
-        self.account: Account | None = None  # None for a stream
-        self._totals = EpochTotals()
+        self._totals = self.training.totals
+        self._knows_rows = False  # whether the loader says which rows are in each batch
         self._reporter = Reporter(folder, session.settings.timing) if world.is_first else None
         self._state = RunState(world, [self])
         self._plan: Record = {}
@@ -52,15 +58,20 @@ class Lifecycle:
     def track(self, position: Part, builder: Builder | None, account: Account | None) -> None:
         """Say what the run trains on, and which part of a checkpoint holds the loop's position."""
         self._state.parts.append(position)
-        self.account = account
+        self.training.account, self._knows_rows = account, builder is not None
         self.monitor.watchdog.builder = builder
 
     def state_dict(self) -> Record:
-        return {"plan": self._plan, **self._totals.state_dict(), **self.ledger.bad_rows.state_dict()}
+        bad_rows = self.training.bad_rows.state_dict()
+        return {"plan": self._plan, "stopped": self.is_stopping, **self._totals.state_dict(), **bad_rows}
 
     def load_state_dict(self, state: Record) -> None:
-        if "epoch_totals" in state:  # release 0.1.0 kept no books in Megatron-SWIFT's checkpoints
-            self._totals.load_state_dict(state)
+        if "epoch_totals" not in state:  # release 0.1.0 kept no totals in Megatron-SWIFT's checkpoints
+            return
+        self._totals.load_state_dict(state)
+        # Releases before 0.3.0 did not store the number.
+        self.training.bad_rows.streamed = state.get("streamed_rows", state["step"] * state["plan"]["step_samples"])
+        if not state.get("stopped"):  # or else the user has been asked to fix them
             self._stored_books = {"bad_rows": dict(state["bad_rows"])}
 
     def resume(self, checkpoint: Path) -> bool:
@@ -87,15 +98,17 @@ class Lifecycle:
             self._continue_books(resumption)
         self.monitor.begin(step, earlier, about)
         self._began = time.monotonic()
-        self.ledger.open(step, earlier, self.account)
+        self.ledger.open(step, earlier)
+        self.training.record_preprocessing()
+        self.training.bad_rows.check()
 
     def _continue_books(self, resumption: Resumption) -> None:
         if resumption.starts_epoch:
             self._totals.reset()
-        elif self.account is not None or not resumption.is_same_data:  # an unchanged stream keeps its totals
-            self._totals.start_with(resumption.done_rows)
+        elif self._knows_rows or not resumption.is_same_data:  # an unchanged stream keeps its totals
+            self._totals.start_with(resumption.done_rows, resumption.skipped_rows)
         if self._stored_books and resumption.is_same_data:
-            self.ledger.bad_rows.load_state_dict(self._stored_books)
+            self.training.bad_rows.load_state_dict(self._stored_books)
 
     def begin_step(self) -> None:
         self.monitor.begin_fetch()
@@ -106,24 +119,26 @@ class Lifecycle:
             self._reporter.tell_early(self.monitor.run, self._steps)
         self._reporter.keep_current(self.monitor.run)
 
-    def exchange(self, tags: list[Tag], waited_s: float, counts: bool) -> Window:
-        return Window.exchange(self.world, tags, waited_s, counts, with_reads=self._session.settings.timing)
+    def exchange(self, tags: list[Tag], waited_s: float, counts: bool, error: TrainfeedError | None = None) -> Window:
+        return Window.exchange(self.world, tags, waited_s, counts, self._session.settings.timing, error)
 
-    def admit(self, window: Window, epoch: int, step: int) -> None:
-        """Enter a window's rows in the books. `epoch` counts from 1. Raises DataError if too many are bad."""
-        sums, bad_rows = window.totals, self.ledger.bad_rows
-        self._totals.add_batches(round(sums.rows), round(sums.rows_checksum), round(sums.samples), round(sums.fillers))
+    def admit(self, window: Window, epoch: int, step: int, checks_limit: bool = True) -> None:
+        """Account for a window's rows. `epoch` counts from 1. Raises DataError if too many are bad."""
+        self.training.record(window.row_counts, epoch, step, checks_limit)
         self._open_epoch = epoch
-        bad_rows.streamed += round(sums.rows)
-        bad_rows.remove(window.recovered)
-        self.note(window.notes, epoch, step)
 
     def note(self, notes: list[Note], epoch: int, step: int) -> None:
-        """Every rank must be given the same notes."""
-        if account := self.account:
-            notes = [note for note in notes if not account.has_told(note)]
-        self._totals.add_notes(notes)
-        self.ledger.record(notes, epoch, step)
+        """Account for rows that are in no batch. Every rank must be given the same notes."""
+        self.training.record(RowCounts(notes), epoch, step, checks_limit=False)
+
+    @contextmanager
+    def on_all_ranks(self) -> Iterator[None]:
+        """Around code that raises our errors on every rank or on none, so that the run can save before it stops."""
+        try:
+            yield
+        except TrainfeedError:
+            self.is_stopping = True
+            raise
 
     def end_step(self, step: int, epoch: float | None) -> None:
         self._steps += 1
@@ -137,10 +152,7 @@ class Lifecycle:
         """`expected` holds the rows that a whole epoch must account for, if the sampler promises any."""
         self._session.heartbeat.forget_the_dead()
         self._open_epoch = None
-        can_verify = is_whole and expected is not None
-        self.ledger.close_epoch(self._totals.summed_up(epoch, self.account if can_verify else None, is_whole), step)
-        if is_whole and expected is not None:
-            self._totals.verify(epoch, expected)
+        self.training.end_pass(epoch, step, is_whole, expected)
 
     def save(self, checkpoint: Path, step: int, epoch: float | None) -> None:
         """Once the framework has written its own files."""
@@ -162,9 +174,11 @@ class Lifecycle:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Around the loop, however it ends."""
-        try:
-            yield
-        except BaseException as error:
-            self._end(error)
-            raise
-        self._end(None)
+        with Patches() as patches:
+            output_lock.hold(patches, self._output_dir, self.world)
+            try:
+                yield
+            except BaseException as error:
+                self._end(error)
+                raise
+            self._end(None)

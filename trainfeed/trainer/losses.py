@@ -1,11 +1,15 @@
 """Keeps fillers out of the loss, in training and in evaluation."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import numpy as np
 import torch
 from transformers import EvalPrediction, Trainer
 
 from trainfeed.feed.fillers import IGNORED
 from trainfeed.feed.framework import LossKind
+from trainfeed.feed.tags import Tag
 from trainfeed.feed.window import Window
 from trainfeed.runtime.patching import Original
 from trainfeed.runtime.world import World
@@ -16,10 +20,10 @@ def divides_by_tokens(trainer: Trainer, token_count: object) -> bool:
     return token_count is not None and bool(trainer.model_accepts_loss_kwargs or trainer.compute_loss_func)
 
 
-def training_scale(trainer: Trainer, window: Window, token_count: object, loss_kind: LossKind) -> float:
-    """Undoes what the window's weightless batches do to a mean."""
+def training_scale(trainer: Trainer, window: Window, tag: Tag, token_count: object, loss_kind: LossKind) -> float:
+    """Return the factor for one batch's loss that undoes what the window's empty and short batches do to a mean."""
     if _is_mean_of_batches(trainer, token_count, loss_kind):
-        return window.batch_scale
+        return window.batch_scale(tag)
     # The batches' losses are added up. The ranks' are averaged, unless the loss makes up for that.
     # LLaMA-Factory's ASFT takes a path of its own, which does not.
     is_asft = getattr(getattr(trainer, "finetuning_args", None), "use_asft_loss", False)
@@ -54,9 +58,29 @@ class EvaluationLoss:
 
 
 def metrics_without_fillers(compute_metrics: Original, prediction: EvalPrediction, **kwargs: object) -> object:
+    """Compute the metrics on the rows that have a label."""
     labels, outputs = prediction.label_ids, prediction.predictions
-    if all(isinstance(array, np.ndarray) and array.ndim >= 2 for array in (labels, outputs)):
+    if all(isinstance(array, np.ndarray | torch.Tensor) and array.ndim >= 2 for array in (labels, outputs)):
         real = (labels != IGNORED).any(axis=1)
         if not real.all():
             prediction = type(prediction)(predictions=outputs[real], label_ids=labels[real])
     return compute_metrics(prediction, **kwargs)
+
+
+def map_rows(outputs: Any, rows: int, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to each array in `outputs` that has one entry for each of `rows` rows."""
+    if isinstance(outputs, tuple | list):
+        return type(outputs)(map_rows(part, rows, change) for part in outputs)
+    if isinstance(outputs, Mapping):
+        return {name: map_rows(part, rows, change) for name, part in outputs.items()}
+    return change(outputs) if getattr(outputs, "shape", ())[:1] == (rows,) else outputs
+
+
+def gather_uneven(world: World, values: Any, **_: object) -> Any:
+    """Replaces accelerate's `gather_for_metrics` where the ranks' batches differ in size, which it cannot take."""
+    from accelerate.utils import recursively_apply
+
+    def gather(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.cat(world.joined([torch.atleast_1d(tensor.detach().cpu())])).to(tensor.device)
+
+    return recursively_apply(gather, values)

@@ -13,7 +13,7 @@ from trainfeed.feed.tags import Tag
 from trainfeed.feed.window import Window
 from trainfeed.reading.light_pixels import with_floats
 from trainfeed.runtime.patching import Original, Patches, replaced
-from trainfeed.trainer import losses, weightless
+from trainfeed.trainer import legacy, losses, weightless
 from trainfeed.trainer.gradient_guard import GradientGuard
 from trainfeed.trainer.lifecycle import Lifecycle
 
@@ -53,6 +53,12 @@ class Passes:
             with naming_its_rows, spans.of("passes"), ExitStack() as stack:
                 if self._tag.weightless:
                     stack.enter_context(weightless.without_nan_gradients(self._trainer.model))
+                if self._window.totals.short_batches and self._lifecycle.world.size > 1:
+                    gather = functools.partial(losses.gather_uneven, self._lifecycle.world)
+                    stack.enter_context(replaced(self._trainer.accelerator, "gather_for_metrics", gather))
+                if self._loss_kind != "groups":  # GRPO counts its batches by the accumulation
+                    tokens = args[0] if args else kwargs.get("num_items_in_batch")
+                    stack.enter_context(legacy.weighing_a_short_step(self._trainer, len(self._window.tags), tokens))
                 # Here, so that the window's other batches stay light, and all of the trainer's own code sees floats.
                 loss: torch.Tensor = original(model, with_floats(inputs, self._trainer.args.device), *args, **kwargs)
             self._guard.add_loss(loss)
@@ -71,7 +77,8 @@ class Passes:
                 compute_loss = functools.partial(original, model, inputs, *args, **kwargs)
                 return weightless.zero_loss(compute_loss, model, self._loss_kind == "tokens")
             loss = original(model, inputs, *args, **kwargs)
-        scale = losses.training_scale(self._trainer, self._window, kwargs.get("num_items_in_batch"), self._loss_kind)
+        tokens = kwargs.get("num_items_in_batch")
+        scale = losses.training_scale(self._trainer, self._window, self._tag, tokens, self._loss_kind)
         if scale == 1:
             return loss
         return (loss[0] * scale, *loss[1:]) if isinstance(loss, tuple) else loss * scale

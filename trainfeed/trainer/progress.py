@@ -11,6 +11,7 @@ from trainfeed.feed.loader import DealtFeed, Feed
 from trainfeed.feed.streams import StreamFeed
 from trainfeed.rows.notes import Note
 from trainfeed.rows.origins import Ids
+from trainfeed.rows.totals import EpochTotals
 from trainfeed.runtime.console import count
 from trainfeed.runtime.json_files import Record
 from trainfeed.schedule.plan import Plan
@@ -36,12 +37,15 @@ class Resumption:
     starts_epoch: bool = False
     is_same_data: bool = False
     notes: list[Note] = dataclasses.field(default_factory=list)
+    skipped_rows: Ids | None = None  # those of `done_rows` that were skipped, if known
 
 
 class Progress:
     """Owns the plan, which a resume with another global batch shifts."""
 
-    def __init__(self, plan: Plan, feed: Feed, data: DataState | None, seeds: Seeds, in_groups: bool) -> None:
+    def __init__(
+        self, plan: Plan, feed: Feed, data: DataState | None, totals: EpochTotals, seeds: Seeds, in_groups: bool
+    ) -> None:
         self.plan = plan
         self.curve = plan.curve
         self.resumption: Resumption | None = None
@@ -49,6 +53,7 @@ class Progress:
         self.parts = 1  # that the loop gets of each of the feed's batches
         self.splits_rows = False  # as pre-training's packing does
         self._feed, self._data, self._seeds, self._in_groups = feed, data, seeds, in_groups
+        self._totals = totals
 
     def state_dict(self) -> Record:
         feed, plan = self._feed, self.plan
@@ -56,7 +61,11 @@ class Progress:
         record = {"ends_epoch": ends_epoch, "seed": list(self._seeds), "dataset": None, "order_state": None}
         record.update(feed.state_dict())
         if isinstance(feed, DealtFeed) and self._data and self.curve:
-            record.update(self._data.record(feed.dealer.done(0 if ends_epoch else feed.position)))
+            if ends_epoch:
+                record.update(self._data.record(np.zeros(len(self._data.origins), np.int64), {}, []))
+            else:
+                done = feed.dealer.done(feed.position)
+                record.update(self._data.record(done, feed.dealer.partly_done, self._totals.known_skipped_rows))
             record["order_state"] = feed.dealer.generator_state(mid_epoch=not ends_epoch)
             record["order_geometry"] = dataclasses.asdict(feed.dealer.order_geometry or plan.geometry)
             record["curve"] = dataclasses.asdict(self.curve)
@@ -158,9 +167,9 @@ class Progress:
         if Seeds(*state["seed"]) == self._seeds:
             start = dataclasses.replace(start, generator_state=state["order_state"])
         feed.dealer.resumed = start
-        result.starts_epoch = not start.samples
+        result.starts_epoch = not start.samples and not start.in_packs
         if start.which is not None and match.is_exact:
-            result.done_rows = data.rows_in(start.which)
+            result.done_rows, result.skipped_rows = data.rows_in(start.which, start.in_packs), match.skipped
 
         keeps_steps = keeps_batch and old["steps_per_epoch"] == self.plan.steps_per_epoch
         steps_done = start.samples // self.plan.step_samples
@@ -196,8 +205,14 @@ class Progress:
                 "The checkpoint does not list its rows, so they are drawn again from its seed. "
                 "That holds if shuffling is set as it was."
             )
-        if match.edited:
-            names = ", ".join(map(repr, match.edited))
+        if match.edited and not match.by_number:
+            missing = f" Trained rows that were not found: {match.missing:,}." if match.missing else ""
+            result.lines.append(
+                f"{', '.join(map(repr, match.edited))} changed since the checkpoint, so rows are matched by their "
+                f"content. New and edited rows train in this epoch.{missing}"
+            )
+        if match.by_number:
+            names = ", ".join(map(repr, match.by_number))
             result.lines.append(f"{names} changed since the checkpoint, so rows can be matched only by their numbers.")
             result.lines.append(_UNKNOWN.format(epoch + 1))
         elif self.splits_rows and not match.is_same_data:
@@ -206,7 +221,7 @@ class Progress:
         elif match.again:
             result.notes = [Note(row, "repeated", "packed anew after a resume") for row in match.again]
             result.lines.append(f"{count(len(match.again), 'row')} will be trained again, in packs that are new.")
-        return Resumed(epoch, int(done.sum()), done)
+        return Resumed(epoch, int(done.sum()), done, in_packs=match.in_packs)
 
     def _describe_new_steps(self, start: Resumed) -> str:
         dealt = f"The rest of epoch {start.epoch + 1} is dealt anew. " if start.samples else ""

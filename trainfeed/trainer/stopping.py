@@ -1,16 +1,18 @@
-"""`save_on_signal`: the ranks agree that one of them was signalled, save at the same step, and stop."""
+"""Saves what a run has trained before trainfeed stops it, whether for an error or for a signal (`save_on_signal`)."""
 
+import functools
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from trainfeed.errors import SettingsError, Stopped
+from trainfeed.errors import SettingsError, Stopped, TrainfeedError
 from trainfeed.runtime import console
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.runtime.signals import Listener
 from trainfeed.runtime.world import World
+from trainfeed.trainer.lifecycle import Lifecycle
 from trainfeed.trainer.saving import Saving
 
 _CONFLICTS = {
@@ -38,12 +40,13 @@ def listening(world: World) -> Iterator[Listener]:
 
 
 class Stopping(TrainerCallback):
-    """Asks once a step, after the step's own evaluation and save, so that a resumed run misses neither."""
+    """Looks for a signal once a step, after the step's own evaluation and save, so that a resume misses neither."""
 
-    def __init__(self, trainer: Trainer, world: World, listener: Listener, saving: Saving) -> None:
-        self._trainer, self._world, self._listener, self._saving = trainer, world, listener, saving
-        self._has_to_ask = False
+    def __init__(self, trainer: Trainer, lifecycle: Lifecycle, listener: Listener | None, saving: Saving) -> None:
+        self._trainer, self._lifecycle, self._listener, self._saving = trainer, lifecycle, listener, saving
+        self._has_to_ask = self._has_trained = False
         self._waits_for_epoch_end = False
+        self._log_save_evaluate: Callable[[], object] | None = None  # the loop's latest call, with its arguments
 
     def install(self, patches: Patches) -> None:
         patches.wrap(self._trainer, "_maybe_log_save_evaluate", self._stop_after)
@@ -51,30 +54,52 @@ class Stopping(TrainerCallback):
         patches.on_undo(lambda: self._trainer.remove_callback(self))
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        self._has_to_ask = True
+        self._has_to_ask = self._has_trained = True
         self._waits_for_epoch_end = float(state.epoch or 0).is_integer()
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._waits_for_epoch_end = False
 
+    @contextmanager
+    def saving_before_an_error(self, rewind: Callable[[], None]) -> Iterator[None]:
+        """Around the loop. `rewind` puts the data's position back to the end of the last finished step."""
+        try:
+            yield
+        except TrainfeedError as error:
+            if self._lifecycle.is_stopping and self._has_trained:
+                rewind()
+                state = self._trainer.state
+                if self._saving.last_step == state.global_step and self._saving.last_checkpoint:
+                    self._lifecycle.save(self._saving.last_checkpoint, state.global_step, state.epoch)  # as stopped
+                self._save("The run has to stop.")
+                error.args = (f"{error}\nStep {state.global_step:,} is saved. {self._how_to_resume()}",)
+            raise
+
+    def _save(self, why: str) -> None:
+        control, step = self._trainer.control, self._trainer.state.global_step
+        if self._saving.last_step != step and self._log_save_evaluate:
+            console.say(f"{why} Saving step {step:,}.")
+            control.should_save, control.should_evaluate = True, False
+            self._log_save_evaluate()
+
+    def _how_to_resume(self) -> str:
+        return f"Resume from {str(self._saving.last_checkpoint or self._trainer.args.output_dir)!r}."
+
     def _stop_after(self, original: Original, /, *args: object, **kwargs: object) -> None:
-        original(*args, **kwargs)
-        if not self._has_to_ask or self._waits_for_epoch_end:
+        self._log_save_evaluate = functools.partial(original, *args, **kwargs)
+        self._log_save_evaluate()
+        if not self._listener or not self._has_to_ask or self._waits_for_epoch_end:
             return
         self._has_to_ask = False
         trainer, step = self._trainer, self._trainer.state.global_step
-        [received] = self._world.numbers([self._listener.received])
+        [received] = self._lifecycle.world.numbers([self._listener.received])
         ends_early = trainer.control.should_training_stop and step < trainer.state.max_steps  # a resume would go on
         if ends_early or not any(received):
             return
         number = signal.Signals(int(max(received)))
-        if self._saving.last_step != step:
-            console.say(f"{number.name} arrived. Saving step {step:,}.")
-            trainer.control.should_save = True
-            original(*args, **kwargs)
+        self._save(f"{number.name} arrived.")
         message = (
-            f"Stopped by {number.name} after step {step:,} of {trainer.state.max_steps:,}. "
-            f"Resume from {str(self._saving.last_checkpoint)!r}."
+            f"Stopped by {number.name} after step {step:,} of {trainer.state.max_steps:,}. {self._how_to_resume()}"
         )
         console.say(message)
         raise Stopped(message, number)

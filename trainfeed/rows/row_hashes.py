@@ -1,0 +1,89 @@
+"""Identifies rows by their content, so that a resume finds them again in a data file that was edited."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trainfeed.rows.origins import ROW, Ids
+from trainfeed.runtime.world import World
+from trainfeed.video import references
+
+if TYPE_CHECKING:
+    import datasets
+
+Hashes = Ids  # 64 bits for each row. They are stored in checkpoints, so `hash_row` must not change.
+_UNKNOWN = 0
+_ROWS_AT_ONCE = 256
+_MEDIA_BYTES = 1 << 16  # of media inside a table; reading all of them would take as long as an epoch
+
+
+def hash_row(row: dict[str, object]) -> int:
+    text = json.dumps(_normalized(row), sort_keys=True, default=str)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little", signed=True)
+
+
+def _normalized(value: object) -> object:
+    """Remove what depends on a row's neighbours. They can add a null field to it, or turn an integer into a float."""
+    if isinstance(value, dict):
+        return {name: _normalized(each) for name, each in value.items() if each is not None and name != ROW}
+    if isinstance(value, list):
+        return [each if type(each) is int else _normalized(each) for each in value]
+    if isinstance(value, str) and references.is_reference(value):  # its text says where the bytes are
+        with references.resolved(value).open() as file:
+            value = file.read(_MEDIA_BYTES)
+    if isinstance(value, bytes):
+        return hashlib.blake2b(value[:_MEDIA_BYTES]).hexdigest()
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def encode(hashes: Hashes) -> str:
+    return base64.b64encode(hashes.astype("<i8").tobytes()).decode()
+
+
+def decode(text: str) -> Hashes:
+    return np.frombuffer(base64.b64decode(text), "<i8").astype(np.int64)
+
+
+class RowHashes:
+    """The hashes of a run's rows. Each is computed when it is first needed, so the start of a run does not wait."""
+
+    def __init__(self) -> None:
+        self._tables: dict[int, datasets.Dataset] = {}  # by the number of the source
+        self._hashes: dict[int, Hashes] = {}
+
+    def add(self, source: int, dataset: object) -> None:
+        """Remember a source's rows as they were loaded. Only a table can be read without running the user's code."""
+        if hasattr(dataset, "with_format"):
+            self._tables[source] = dataset.with_format("arrow")
+            self._hashes[source] = np.full(len(self._tables[source]), _UNKNOWN, np.int64)
+
+    def covers(self, source: int) -> bool:
+        return source in self._hashes
+
+    def of(self, source: int, rows: Ids, world: World) -> Hashes:
+        """Return the hashes of some rows of a source. A collective: the ranks share the work."""
+        hashes = self._hashes[source]
+        missing = np.unique(rows[hashes[rows] == _UNKNOWN])
+        if len(missing):
+            own = np.array_split(missing, world.size)[world.rank]
+            hashes[missing] = np.concatenate(world.joined([world.together(self._hashing(source, own))]))
+        return hashes[rows]
+
+    def _hashing(self, source: int, rows: Ids) -> Callable[[], Hashes]:
+        table = self._tables[source]
+        parts = (table[rows[start : start + _ROWS_AT_ONCE].tolist()] for start in range(0, len(rows), _ROWS_AT_ONCE))
+        return lambda: np.fromiter((hash_row(row) for part in parts for row in part.to_pylist()), np.int64)
+
+    def state_dict(self) -> dict[str, str]:
+        """Return all hashes, to store beside tokens that a later run loads without the data files."""
+        return {
+            str(source): encode(self.of(source, np.arange(len(hashes)), World()))
+            for source, hashes in self._hashes.items()
+        }
+
+    def load_state_dict(self, state: dict[str, str]) -> None:
+        self._tables, self._hashes = {}, {int(source): decode(text) for source, text in state.items()}

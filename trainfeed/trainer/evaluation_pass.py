@@ -1,0 +1,178 @@
+"""One pass over an evaluation set. Fillers stay out of its loss, its metrics and its predictions."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import recursively_apply
+from numpy.typing import NDArray
+from transformers import EvalPrediction, Trainer
+from transformers.trainer_utils import EvalLoopOutput
+
+from trainfeed.feed.adoption import rows_left_out
+from trainfeed.feed.fillers import IGNORED, Batch
+from trainfeed.feed.framework import Framework
+from trainfeed.feed.loader import DealtFeed, Feed, Taken
+from trainfeed.feed.streams import StreamFeed
+from trainfeed.feed.window import Window
+from trainfeed.rows.ledger import SplitLedger
+from trainfeed.rows.notes import Note
+from trainfeed.rows.origins import Ids
+from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.world import World
+from trainfeed.trainer import losses
+from trainfeed.trainer.out_of_memory import OutOfMemory
+
+Guard = Callable[[], AbstractContextManager[None]]
+
+
+class _LoaderInStep:
+    """A feed as the trainer's loop iterates it: if one rank cannot fetch a batch, every rank raises the error."""
+
+    def __init__(self, feed: DealtFeed, world: World, on_all_ranks: Guard) -> None:
+        self._feed, self._world, self._on_all_ranks = feed, world, on_all_ranks
+        self._has_begun = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._feed, name)
+
+    def __len__(self) -> int:
+        return len(self._feed)
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._has_begun:  # a callback, perhaps on one rank alone
+            return iter(self._feed)
+        self._has_begun = True
+        return self._in_step(iter(self._feed))
+
+    def _in_step(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        while True:
+            with self._on_all_ranks():
+                fetched = self._world.together(lambda: [next(batches, None)])
+            if fetched[0] is None:
+                return
+            yield fetched.pop()
+
+
+class EvaluationPass:
+    def __init__(
+        self, trainer: Trainer, framework: Framework, feed: Feed, split: SplitLedger, world: World, on_all_ranks: Guard
+    ) -> None:
+        """`on_all_ranks` goes around code that raises on every rank or on none."""
+        self.notes: list[Note] = []  # of all ranks, once the pass has ended
+        self._trainer, self._feed, self._split, self._world = trainer, feed, split, world
+        self._on_all_ranks, self._catalog = on_all_ranks, framework.provenance.catalog
+        has_labels = not isinstance(feed, DealtFeed) or feed.builder.samples.has_labels
+        self._can_mask = framework.loss_kind_of(trainer) == "tokens" and has_labels
+        self._loss = losses.EvaluationLoss()
+        self._taken = Taken()
+
+    def run(self, evaluation_loop: Original, *args: object, **kwargs: object) -> EvalLoopOutput:
+        """Run the trainer's loop on the feed, and account for its rows. A collective."""
+        feed, world = self._feed, self._world
+        out_of_memory = OutOfMemory(self._catalog, world)
+        with Patches() as patches, feed.taking() as self._taken, out_of_memory.evaluating(lambda: self._taken.tags):
+            loader: object = feed
+            if isinstance(feed, DealtFeed | StreamFeed):
+                self._leave_fillers_out(patches)
+            if isinstance(feed, DealtFeed):
+                patches.replace(feed.dealer, "world", world)
+                loader = _LoaderInStep(feed, world, self._on_all_ranks)
+            output = evaluation_loop(loader, *args, **kwargs)
+
+        name = f"{kwargs.get('metric_key_prefix', 'eval')}_loss"
+        corrected = self._loss.corrected(world)
+        if corrected is not None and name in output.metrics:
+            output.metrics[name] = corrected
+        with self._on_all_ranks():
+            self._record()
+        if (is_real := self._real_outputs()) is None:
+            return output
+        blanked = losses.map_rows(output[:2], len(is_real), functools.partial(_blank, is_real))
+        return output._replace(predictions=blanked[0], label_ids=blanked[1])
+
+    def rows_in_order(self) -> Ids:
+        """Return the row of each gathered output, or nothing where outputs cannot be matched to rows."""
+        feed = self._feed
+        if not isinstance(feed, DealtFeed) or not self._is_in_order(feed):
+            return np.empty(0, np.int64)
+        origins = feed.builder.samples.origins(feed.builder.origins)
+        return origins.ids[:0] if origins.starts is not None else origins.ids[feed.dealer.order]
+
+    def _is_in_order(self, feed: DealtFeed) -> bool:
+        """Whether gathering the ranks' outputs puts them in the order of the sampler."""
+        layout = feed.dealer.layout
+        return layout.ranks == self._world.size and (layout.ranks == 1 or not layout.strided)
+
+    def _real_outputs(self) -> NDArray[np.bool_] | None:
+        """Return whether each gathered output is of its own row, or None if all are. A collective."""
+        feed = self._feed
+        if not isinstance(feed, DealtFeed) or not self._is_in_order(feed):
+            return None
+        by_rank = self._world.joined([[tag.real_slots for tag in self._taken.tags]])
+        slots = [is_real for batches in zip(*by_rank, strict=True) for batch in batches for is_real in batch]
+        is_real = np.array(slots[: feed.dealer.layout.samples], np.bool_)
+        return None if is_real.all() else is_real
+
+    def _leave_fillers_out(self, patches: Patches) -> None:
+        trainer = self._trainer
+        patches.wrap(trainer, "prediction_step", self._predict)
+        patches.wrap(trainer, "compute_loss", self._compute_loss)
+        if trainer.compute_metrics and self._can_mask:
+            metrics = functools.partial(losses.metrics_without_fillers, trainer.compute_metrics)
+            patches.replace(trainer, "compute_metrics", metrics)
+        elif trainer.compute_metrics and not trainer.args.batch_eval_metrics:
+            patches.wrap(trainer, "compute_metrics", self._compute_metrics_by_position)
+
+    def _predict(self, original: Original, /, *args: object, **kwargs: object) -> object:
+        tag, world = self._taken.tags[-1], self._world
+        with Patches() as patches:
+            may_be_short = isinstance(self._feed, DealtFeed) and self._feed.builder.drops_repeats
+            if may_be_short and world.size > 1 and any(world.numbers([tag.is_short])[0]):
+                gather = functools.partial(losses.gather_uneven, world)
+                patches.replace(self._trainer.accelerator, "gather_for_metrics", gather)
+            loss, *outputs = original(*args, **kwargs)
+        self._loss.add(loss, tag.samples, tag.fillers + tag.repeats)
+        if tag.is_short:  # the loop gathers the ranks' outputs, so each slot needs one
+            places = (np.cumsum(tag.real_slots) - 1).clip(min=0).tolist()
+            outputs = losses.map_rows(
+                recursively_apply(torch.atleast_1d, outputs), tag.samples, lambda rows: rows[places]
+            )
+        return loss, *outputs
+
+    def _compute_loss(self, original: Original, /, *args: object, **kwargs: object) -> object:
+        by_tokens = losses.divides_by_tokens(self._trainer, kwargs.get("num_items_in_batch"))
+        self._loss.is_global = by_tokens and self._trainer.args.average_tokens_across_devices
+        return original(*args, **kwargs)
+
+    def _compute_metrics_by_position(self, original: Original, prediction: EvalPrediction, /) -> object:
+        if (is_real := self._real_outputs()) is not None:
+            parts = prediction.predictions, prediction.label_ids, prediction.inputs, prediction.losses
+            prediction = type(prediction)(*losses.map_rows(parts, len(is_real), lambda rows: rows[is_real]))
+        return original(prediction)
+
+    def _record(self) -> None:
+        feed, split, world, step = self._feed, self._split, self._world, self._trainer.state.global_step
+        dealt = feed if isinstance(feed, DealtFeed) else None
+        copies = max(world.size // dealt.dealer.layout.ranks, 1) if dealt else 1  # ranks that hold the same batches
+        rows = Window.exchange(world, self._taken.tags, 0.0, world.rank % copies == 0, with_reads=False).row_counts
+        rows.notes = [note for note in rows.notes if note.action != "repeated"]  # their outputs are left out
+        is_whole, expected = feed.batches in (None, feed.position), None
+        if dealt and is_whole:
+            rows.notes += rows_left_out(dealt)
+            if dealt.dealer.deals_each_once():
+                expected = dealt.builder.samples.origins(dealt.builder.origins).ids
+        self.notes = rows.notes
+        split.totals.reset()
+        split.record(rows, None, step, checks_limit=False)
+        split.end_pass(0, step, is_whole, expected)
+
+
+def _blank(is_real: NDArray[np.bool_], outputs: NDArray[Any]) -> NDArray[Any]:
+    """A skipped row's place holds the output of the row that stood in for it, which must not pass for its own."""
+    outputs = outputs.copy()
+    outputs[~is_real] = {"f": np.nan, "i": IGNORED}.get(outputs.dtype.kind, 0)
+    return outputs
