@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import typing
 from collections.abc import Mapping, Sequence
 from types import ModuleType, NoneType, UnionType
@@ -22,6 +23,34 @@ Given = Mapping[str, object] | Sequence[str]  # a config, or a command line
 
 def add_key(parser_module: ModuleType) -> None:
     patching.add_switch(parser_module, "_parse_args", _parse)
+    # Without the start-up hook, other modules have already imported this function by name.
+    for name in ("llamafactory.hparams", "llamafactory.train.tuner"):
+        if hasattr(sys.modules.get(name), "read_args"):
+            patching.add_switch(sys.modules[name], "read_args", _read_keeping_settings)
+    patching.add_switch(parser_module, "read_args", _read_keeping_settings)
+
+
+def only_switches_on(value: object) -> bool:
+    """Whether this value of the key is a form of `true`, and so says nothing about the settings."""
+    try:
+        return parse_boolean(value)
+    except ValueError:
+        return False
+
+
+def _read_keeping_settings(original: Original, /, args: Given | None = None) -> Given:
+    """Read the arguments. The override `trainfeed=true` does not replace the config's block of settings."""
+    given: Given = original(args)
+    if args is not None or not isinstance(given, Mapping) or not only_switches_on(given.get(KEY)):
+        return given
+    with patching.replaced(sys, "argv", [word for word in sys.argv if not _is_switch(word)]):
+        settings = original(None).get(KEY)
+    return {**given, KEY: settings} if settings_from(settings) else given
+
+
+def _is_switch(override: str) -> bool:
+    key, _, value = override.partition("=")
+    return key == KEY and only_switches_on(value)
 
 
 def _parse(

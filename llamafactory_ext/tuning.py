@@ -5,13 +5,20 @@ from pathlib import Path
 
 import yaml
 
-from llamafactory_ext.key import KEY, settings_from
+from llamafactory_ext.key import KEY, only_switches_on, settings_from
 from trainfeed.commands.tune.config_text import Change
 from trainfeed.commands.tune.dialect import KEPT, RECOMPUTED, Dialect, Knob, is_installed
 from trainfeed.commands.tune.records import Facts
 from trainfeed.errors import TrainfeedError
 
 _ATTENTION = {"eager": "disabled", "sdpa": "sdpa", "flash_attention_2": "fa2"}  # transformers' names, and its own
+
+
+def _merged(key: str, value: object) -> list[Change]:
+    """Return the changes of one override. LLaMA-Factory merges a mapping into the config's, key by key."""
+    if not (isinstance(value, dict) and value):
+        return [Change(key, value)]
+    return [change for name, part in value.items() for change in _merged(f"{key}.{name}", part)]
 
 
 class LlamaFactoryDialect(Dialect):
@@ -26,10 +33,11 @@ class LlamaFactoryDialect(Dialect):
             try:
                 if not equals or not key or key.startswith("-"):
                     raise yaml.YAMLError
-                changes.append(Change(key, yaml.safe_load(value)))
+                changes += _merged(key, yaml.safe_load(value))
             except yaml.YAMLError:
-                raise TrainfeedError(f"{word!r} is neither an option of tune nor an override, key=value.") from None
-        return changes
+                raise TrainfeedError(f"{word!r} is neither an option nor an override, key=value.") from None
+        # It would replace the config's block of settings. Where there is none, `switch_on` adds it.
+        return [change for change in changes if not (change.key == KEY and only_switches_on(change.value))]
 
     def command(self) -> list[str]:
         return [sys.executable, "-m", "llamafactory_ext", "train"]  # it needs no start-up hook

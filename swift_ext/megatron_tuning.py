@@ -3,17 +3,26 @@
 from pathlib import Path
 
 from swift_ext.tuning import SwiftDialect
-from trainfeed.commands.job import Config
-from trainfeed.commands.tune.config_text import Change
+from trainfeed.commands.job import Config, read_config
+from trainfeed.commands.tune.config_text import Change, with_changes
 from trainfeed.commands.tune.dialect import KEPT, RECOMPUTED, Knob, is_installed
 from trainfeed.commands.tune.records import MOST_STEPS, Facts
 
-_OWN_ARGUMENTS = {"micro_batch_size", "global_batch_size", "mcore_model", "train_iters", "recompute_granularity"}
+_OWN_ARGUMENTS = {
+    *("micro_batch_size", "global_batch_size", "mcore_model", "mcore_adapter", "train_iters", "recompute_granularity"),
+    *(f"{kind}_parallel_size" for kind in ("tensor_model", "pipeline_model", "expert_model", "context")),
+}
 _LAYERS = ("recompute_method", "recompute_num_layers")
 
 
 def is_megatron(config: Config) -> bool:
-    return bool(_OWN_ARGUMENTS & set(config))
+    """Whether these arguments, with the command line's overrides applied, are Megatron-SWIFT's."""
+    return any(config.get(name) is not None for name in _OWN_ARGUMENTS)
+
+
+def arguments_of(path: Path, overrides: list[str]) -> Config:
+    """Read an ms-swift config, and apply the command line's overrides to it."""
+    return with_changes(read_config(path), SwiftDialect.overrides(overrides))
 
 
 class MegatronDialect(SwiftDialect):

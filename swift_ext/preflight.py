@@ -1,6 +1,8 @@
 """Loads a config's data as `swift sft` would, with no weights and no GPU."""
 
+import copy
 import dataclasses
+import functools
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,15 +13,18 @@ from swift_ext import fitting, orders, weighting
 from swift_ext.homes import home
 from swift_ext.hooks import NAME, SwiftSession
 from swift_ext.megatron.steps import MegatronPlan
+from swift_ext.megatron_tuning import arguments_of, is_megatron
 from swift_ext.register import PLUGIN
 from trainfeed.commands.balancing import under_engine
-from trainfeed.commands.job import STREAMED, Config, Described, Job, read_config, require_known_extension, trainer_plan
+from trainfeed.commands.job import STREAMED, Config, Described, Job, require_known_extension, trainer_plan
+from trainfeed.rows.row_map import Row
 from trainfeed.runtime import machine, packages, patching
 from trainfeed.settings import parse_boolean
 
 if TYPE_CHECKING:
     from datasets import Dataset
     from swift.pipelines.train.sft import SwiftSft
+    from swift.template import Template
 
 _NEEDS_A_GPU_OR_A_MODEL = (
     *("deepspeed", "fsdp", "fsdp_config", "tf32", "ddp_backend", "optim", "sequence_parallel_size", "use_liger_kernel"),
@@ -56,8 +61,14 @@ class Setup:
         return train, evaluation
 
 
-def _is_megatron(config: Config) -> bool:
-    return bool({"micro_batch_size", "global_batch_size"} & set(config))
+def _encode_prompt(template: "Template", row: Row, **options: object) -> Row:
+    """Encode a validation row as `predict_with_generate` does: for inference, and without its answer."""
+    row = copy.deepcopy(row)
+    if row["messages"] and row["messages"][-1]["role"] == "assistant":
+        row["messages"].pop()
+    with template.generate_context():
+        encoded: Row = template.encode(row, **options)
+    return encoded
 
 
 def generates_answers(config: Config) -> bool:
@@ -68,10 +79,10 @@ def set_up(path: Path, overrides: list[str], only_checks: bool, folder: str) -> 
     """Whatever it writes goes to `folder`."""
     if hasattr(packages.module("swift.cli.main"), "parse_yaml_args"):  # version 3's --config takes any name
         require_known_extension(path, NAME)
-    given = read_config(path)
+    given = arguments_of(path, overrides)
     kind = home("rlhf").SwiftRLHF if given.get("rlhf_type") in _PAIRED else home("sft").SwiftSft
     config = {name: value for name, value in given.items() if name not in _NEEDS_A_GPU_OR_A_MODEL and value is not None}
-    if _is_megatron(given) or generates_answers(given):  # their rows are read as for `swift sft`
+    if is_megatron(given) or generates_answers(given):  # their rows are read as for `swift sft`
         known = {field.name for field in dataclasses.fields(kind.args_class)} | {"ENV"}
         config = {name: value for name, value in config.items() if name in known}
         config.setdefault("attn_impl", "flash_attn")
@@ -82,8 +93,10 @@ def set_up(path: Path, overrides: list[str], only_checks: bool, folder: str) -> 
         config.update(load_from_cache_file=False, dataset_num_proc=machine.cores(), strict=False)
 
     pipeline = kind.__new__(kind)
-    arguments = [*_as_arguments(config, folder), *overrides, "--output_dir", folder]  # an override may name another
-    super(home("sft").SwiftSft, pipeline).__init__(arguments)
+    with patching.Patches() as patches:
+        # With no `model`, ms-swift takes the model and the template from this checkpoint's args.json.
+        patches.set(kind.args_class, "mcore_model", given.get("mcore_model"))
+        super(home("sft").SwiftSft, pipeline).__init__(_as_arguments(config, folder))
     args, pipeline.train_msg = pipeline.args, {}
     args.attn_impl = None  # packing demands flash_attn, with which no model can be built on a CPU
     needs_model = getattr(weighting.template_class(args.template), "use_model", False)
@@ -101,12 +114,12 @@ def set_up(path: Path, overrides: list[str], only_checks: bool, folder: str) -> 
 def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Job:
     setup = set_up(path, overrides, only_checks, folder)
     session, args, given = setup.session, setup.pipeline.args, setup.given
-    streams, is_strict, is_megatron = setup.is_on("streaming"), setup.is_on("strict"), _is_megatron(given)
+    streams, is_strict, in_megatron = setup.is_on("streaming"), setup.is_on("strict"), is_megatron(given)
     train, evaluation = setup.datasets()
 
     def plan(ranks: int) -> Described:
         samples = None if streams else len(train)
-        if is_megatron:
+        if in_megatron:
             return _megatron_plan(given, samples, ranks, session.settings.save_every_epochs)
         ranks = max(ranks // int(given.get("sequence_parallel_size") or 1), 1)
         return trainer_plan(
@@ -119,15 +132,18 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
     elif not args.load_from_cache_file:
         reuse = "load_from_cache_file: true"
     datasets = {"train": train}
-    if evaluation is not None and not getattr(args, "predict_with_generate", False):
+    if evaluation is not None:
+        if getattr(args, "predict_with_generate", False):  # ms-swift leaves these rows as they are until it generates
+            encode = functools.partial(_encode_prompt, setup.pipeline.template)
+            evaluation = home("dataset_utils").LazyLLMDataset(evaluation, encode, strict=args.strict)
         datasets["eval"] = evaluation
     options = {**vars(args), "rlhf_type": given.get("rlhf_type")}
-    if is_megatron:
+    if in_megatron:
         rules = dataclasses.replace(weighting.IN_MEGATRON, pads=not parse_boolean(given.get("padding_free", True)))
     else:
         rules = weighting.rules_of(options, args.training_args, True)
     rules = under_engine(rules, args.training_args, given)
-    drawn = STREAMED if streams else (orders.of_megatron if is_megatron else orders.of_trainer)(args, given, train)
+    drawn = STREAMED if streams else (orders.of_megatron if in_megatron else orders.of_trainer)(args, given, train)
     return Job(
         session,
         session.framework,
@@ -144,12 +160,15 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
 
 
 def _megatron_plan(config: Config, samples: int | None, ranks: int, every: float | None) -> MegatronPlan:
+    def number(name: str, default: int) -> int:
+        return int(config.get(name) or default)  # ms-swift takes a number in quotes too
+
     for name in ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"):
-        ranks = max(ranks // config.get(name, 1), 1)
+        ranks = max(ranks // number(name, 1), 1)
     each_epoch = config.get("save_strategy") == "epoch"
-    batches = config.get("micro_batch_size", 1), config.get("global_batch_size", 16)
-    save_steps = None if each_epoch else config.get("save_steps", 500)
-    plan = MegatronPlan(samples, ranks, *batches, config.get("train_iters") or 0, save_steps, each_epoch, every)
-    if samples and (epochs := config.get("num_train_epochs")):
+    batches = number("micro_batch_size", 1), number("global_batch_size", 16)
+    save_steps = None if each_epoch else number("save_steps", 500)
+    plan = MegatronPlan(samples, ranks, *batches, number("train_iters", 0), save_steps, each_epoch, every)
+    if samples and (epochs := number("num_train_epochs", 0)):
         return dataclasses.replace(plan, total_steps=plan.epoch_samples * epochs // plan.step_samples)
     return plan

@@ -1,5 +1,6 @@
 """Waits for ms-swift's arguments. Settings in `model_kwargs` reach the environment only after plugins load."""
 
+import argparse
 import os
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from trainfeed.runtime.session import Session
 from trainfeed.settings import Settings
 
 PLUGIN = Path(__file__).parent / "plugin" / "trainfeed_swift_plugin.py"
+PLUGIN_KEYS = ("external_plugins", "custom_register_path")
 _TRAINING = {"SftArguments", "TrainArguments", "MegatronSftArguments", "MegatronTrainArguments"}
 _files: set[str] = set()
 
@@ -22,6 +24,25 @@ def register(file: str) -> None:
     patching.add_switch(arguments.BaseArguments, "_init_model_kwargs", _start)
 
 
+def _is_ours(plugin: str) -> bool:
+    return os.path.realpath(os.path.expanduser(plugin)) in _files
+
+
+def _load_replaced_plugins(args: Any) -> None:
+    """Load the config's own plugin files, where the flag that switches trainfeed on has replaced them.
+
+    ms-swift turns a config into flags. Of a flag that is given twice, it keeps only the last.
+    """
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for key in PLUGIN_KEYS:
+        parser.add_argument(f"--{key}", f"--{key.replace('_', '-')}", nargs="*", action="append", default=[])
+    for uses in vars(parser.parse_known_args()[0]).values():
+        if len(uses) > 1 and uses[-1] and all(map(_is_ours, uses[-1])):
+            for plugin in (plugin for plugin in uses[-2] if not _is_ours(plugin)):
+                packages.module("swift.utils").import_external_file(plugin)
+                args.external_plugins.append(plugin)
+
+
 def _start(original: Original, args: Any, /) -> None:
     original(args)
     # `swift infer` and `swift export` load the plugins of the run that made a checkpoint. There it does nothing.
@@ -29,7 +50,8 @@ def _start(original: Original, args: Any, /) -> None:
         return
     plugins = [*args.external_plugins, *(args.custom_register_path or ())]
     Session.close_all()  # an earlier run in this process may have had it on
-    if _files & {os.path.realpath(os.path.expanduser(plugin)) for plugin in plugins}:
+    if any(map(_is_ours, plugins)):
+        _load_replaced_plugins(args)
         from swift_ext import restarts
         from swift_ext.hooks import MEGATRON, SwiftSession, switch_on
 

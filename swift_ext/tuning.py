@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from swift_ext.register import PLUGIN
+from swift_ext.register import PLUGIN, PLUGIN_KEYS
 from trainfeed.commands.tune.config_text import Change, as_mapping
 from trainfeed.commands.tune.dialect import KEPT, RECOMPUTED, Dialect, Knob, is_installed
 from trainfeed.commands.tune.records import Facts
@@ -17,7 +17,6 @@ _FLASH = {
     "flash_attention_2": ("flash_attn", "flash_attn"),
 }
 _FRAME_DEFAULTS = {"FPS": 2.0, "FPS_MAX_FRAMES": 768}  # of qwen-vl-utils
-_PLUGIN_KEYS = ("external_plugins", "custom_register_path")
 
 
 def _value_of(word: str) -> object:
@@ -41,7 +40,7 @@ class SwiftDialect(Dialect):
                 key, equals, value = word[2:].partition("=")
                 given[key.replace("-", "_")] = values = [_value_of(value)] if equals else []
             elif values is None:
-                raise TrainfeedError(f"{word!r} is neither an option of tune nor an override, --key value.")
+                raise TrainfeedError(f"{word!r} is neither an option nor an override, --key value.")
             else:
                 values.append(_value_of(word))
         return [Change(key, found if len(found) > 1 else [*found, True][0]) for key, found in given.items()]
@@ -57,7 +56,7 @@ class SwiftDialect(Dialect):
         return [self.program, *self._arguments()]
 
     def flags_to_switch_on(self) -> str:
-        if any(Path(plugin).name == PLUGIN.name for key in _PLUGIN_KEYS for plugin in self._listed(key)):
+        if any(Path(plugin).name == PLUGIN.name for key in PLUGIN_KEYS for plugin in self._listed(key)):
             return ""
         free_key = "external_plugins" if self._listed("custom_register_path") else "custom_register_path"
         return f'--{free_key} "$(trainfeed swift-plugin)"'

@@ -7,11 +7,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainfeed._version import __version__
+from trainfeed.commands.progress import doing
 from trainfeed.errors import TrainfeedError
 from trainfeed.runtime import packages
 from trainfeed.runtime.console import plain
@@ -52,23 +53,29 @@ def _installed_framework(config: Path) -> str:
     return framework
 
 
+def _loading(config: Path) -> AbstractContextManager[None]:
+    """Enter this before importing torch or a framework, which takes many seconds."""
+    return doing(f"Loading the framework, {str(config)!r} and its data")
+
+
 @contextmanager
 def _job(args: argparse.Namespace, only_checks: bool) -> Iterator["Job"]:
-    from trainfeed.commands import job
-
-    framework = _installed_framework(args.config)
     with tempfile.TemporaryDirectory(prefix="trainfeed-") as folder:
-        with job.framework_errors(args.config), job.one_at_a_time(args.config, needed=not only_checks):
-            if framework == "llamafactory":
-                from llamafactory_ext.preflight import load
-            else:
-                from swift_ext.preflight import load
-            loaded = load(args.config, args.overrides, only_checks, folder)
+        with _loading(args.config):
+            from trainfeed.commands import job
+
+            framework = _installed_framework(args.config)
+            with job.framework_errors(args.config), job.one_at_a_time(args.config, needed=not only_checks):
+                if framework == "llamafactory":
+                    from llamafactory_ext.preflight import load
+                else:
+                    from swift_ext.preflight import load
+                loaded = load(args.config, args.overrides, only_checks, folder)
         yield loaded
 
 
 def _check(args: argparse.Namespace) -> int:
-    with _job(args, only_checks=True) as job:
+    with _job(args, only_checks=True) as job, doing("Checking the rows"):
         from trainfeed.commands import check
 
         result = check.check(job, args.ranks, args.deep)
@@ -77,50 +84,56 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _prepare(args: argparse.Namespace) -> int:
-    from trainfeed.commands import prepare
+    with doing("Starting"):
+        from trainfeed.commands import prepare
 
     share = prepare.Share.take()
-    with _job(args, only_checks=False) as job:
+    with _job(args, only_checks=False) as job, doing("Preparing the caches"):
         prepare.prepare(job, share)
     return 0
 
 
 def _show(args: argparse.Namespace) -> int:
-    from trainfeed.commands import job
-    from trainfeed.commands.show import command, destination, request
+    with doing("Starting"):
+        from trainfeed.commands import job
+        from trainfeed.commands.show import command, destination, request
 
     wanted = None if args.rows is None else request.parse(args.rows)
     framework = _installed_framework(args.config)
     destination.check(args.out)
     with tempfile.TemporaryDirectory(prefix="trainfeed-") as folder:
-        with job.framework_errors(args.config):
+        with _loading(args.config), job.framework_errors(args.config):
             if framework == "llamafactory":
                 from llamafactory_ext.showing import load
             else:
                 from swift_ext.showing import load
             encoder = load(args.config, args.overrides, folder)
-        _print(command.show(encoder, args.config, wanted, args.out))
+        with doing("Choosing and encoding the rows"):
+            lines = command.show(encoder, args.config, wanted, args.out)
+    _print(lines)
     return 0
 
 
-def dialect_of(config: Path) -> "type[Dialect]":
+def dialect_of(config: Path, overrides: Iterable[str] = ()) -> "type[Dialect]":
     from llamafactory_ext.tuning import LlamaFactoryDialect
-    from swift_ext.megatron_tuning import MegatronDialect, is_megatron
+    from swift_ext.megatron_tuning import MegatronDialect, arguments_of, is_megatron
     from swift_ext.tuning import SwiftDialect
     from trainfeed.commands import job
 
     if job.framework_of(config) == "llamafactory":
         return LlamaFactoryDialect
-    return MegatronDialect if is_megatron(job.read_config(config)) else SwiftDialect
+    return MegatronDialect if is_megatron(arguments_of(config, list(overrides))) else SwiftDialect
 
 
 def _tune(args: argparse.Namespace) -> int:
     started = time.monotonic()
-    from trainfeed.commands.tune.command import Request, tune
+    with doing("Starting"):
+        from trainfeed.commands.tune.command import Request, tune
 
     _installed_framework(args.config)
+    dialect = dialect_of(args.config, args.overrides)
     options = args.overrides, args.launcher, args.memory, args.margin, args.any_batch
-    ending = tune(Request(args.config, args.out, args.minutes, *options), dialect_of(args.config), started)
+    ending = tune(Request(args.config, args.out, args.minutes, *options), dialect, started)
     _print(ending.lines)
     return ending.status
 
@@ -136,7 +149,8 @@ def _report(args: argparse.Namespace) -> int:
 def _doctor(args: argparse.Namespace) -> int:
     from trainfeed.commands.doctor import examine
 
-    lines = examine()
+    with doing("Loading torch and each video backend"):
+        lines = examine()
     _print(f"{line.level:8}{line.text}" for line in lines)
     return FOUND_PROBLEMS if any(line.level == "problem" for line in lines) else 0
 

@@ -26,7 +26,7 @@ trainfeed: true
 
 def tune(config, out, launch, minutes=60, **options):
     request = command.Request(config, out, minutes, **options)
-    return command.tune(request, cli.dialect_of(config), time.monotonic(), launch)
+    return command.tune(request, cli.dialect_of(config, request.overrides), time.monotonic(), launch)
 
 
 def values_in(path):

@@ -23,10 +23,24 @@ def install(session: FrameworkSession) -> None:
     probe = Probe(session)
 
     def train(original: Original, trainer: Trainer, /, *args: object, **kwargs: object) -> object:
+        start_loss_scale_at(trainer, power=0)
         trainer.add_callback(_Driver(session, probe, trainer))
         return original(trainer, *args, **kwargs)
 
     session.patches.wrap(Trainer, "train", train)
+
+
+def start_loss_scale_at(trainer: Trainer, power: int) -> None:
+    """Make the first fp16 step a real one, by starting the loss scale at 2**power. Call it before `train`.
+
+    At the usual 2**16 the first steps overflow and are skipped. They have no gradient to compare, and they leave the
+    optimizer without its state, which must be in memory beside the heaviest batch.
+    """
+    if trainer.is_deepspeed_enabled:
+        fp16 = trainer.accelerator.state.deepspeed_plugin.deepspeed_config.get("fp16", {})
+        fp16["initial_scale_power"] = power
+    elif (scaler := trainer.accelerator.scaler) is not None and scaler.is_enabled():
+        scaler.load_state_dict({**scaler.state_dict(), "scale": 2.0**power})
 
 
 class _Driver(transformers.TrainerCallback):

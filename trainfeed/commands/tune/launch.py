@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainfeed.commands import progress
 from trainfeed.commands.tune import ORDERS_VARIABLE, keeper
 from trainfeed.commands.tune.records import (
     EVENTS_FILE,
@@ -48,7 +49,7 @@ def run(trial: Trial, command: Sequence[str], folder: Path, orders: Orders, limi
     """Fill in `trial`. It is ended after `limit_s`, or when it has told nothing for `patience_s`."""
     environment, events = {**os.environ, **environment_for(folder, orders)}, json_files.Log(folder / EVENTS_FILE)
     started = heard = time.monotonic()
-    with keeper.kept(command, environment, folder / LOG_FILE) as process:
+    with keeper.kept(command, environment, folder / LOG_FILE) as process, progress.repeating(lambda: _doing(trial)):
         while True:
             status, now = process.poll(), time.monotonic()
             for event in events.new_lines():
@@ -89,11 +90,15 @@ def enter(trial: Trial, event: Record) -> None:
         trial.outcome = "ran"
 
 
+def _doing(trial: Trial) -> str:
+    return _whereabouts(trial) if trial.facts else "loading the model and the data"
+
+
 def _whereabouts(trial: Trial) -> str:
     if trial.facts is None:
         return "before the first step"
     roles = [step.role for step in trial.steps]
-    if roles and "mixed" not in roles:
+    if roles and trial.facts.heavy and "mixed" not in roles:
         return "on the heaviest batches"
     return f"in step {len(roles) + 1}"
 

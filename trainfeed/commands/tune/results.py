@@ -1,5 +1,6 @@
 """What a search has come to: the two configs, the page, and the lines for the console."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from trainfeed.report import templates
 from trainfeed.runtime import console, json_files
 
 HEADER_START = "Written by `trainfeed tune`"
+_USUAL_TRIALS = 15  # in a whole search
 
 
 @dataclass
@@ -108,14 +110,22 @@ class Results:
 
     def headline(self, is_finished: bool) -> str:
         start, best = self.search.standings.start, self.search.best
+        if not is_finished and not any(trial.choice for trial in self.search.standings.trials):
+            minutes = math.ceil(_USUAL_TRIALS * start.seconds / 60)
+            own = "Your config was measured" if best else "Your config runs out of memory"
+            return (
+                f"{own}. Nothing else was tried: one trial takes {console.seconds(start.seconds)}, "
+                f"so a search needs about --minutes {max(minutes, 1)}."
+            )
         if best is None:
             return "Your config runs out of memory, and nothing that was tried runs in its place."
         if start.outcome != "ran":
             return f"Your config runs out of memory. {FAST} survives the heaviest batch."
+        if not best.choice and not is_finished:
+            tried = len({describe(trial.choice) for trial in self.search.standings.trials if trial.choice})
+            return f"No faster settings were found so far, in {console.count(tried, 'other config')}."
         if not best.choice:
-            return (
-                f"Nothing that leaves the result alone is faster than your config{'' if is_finished else ', so far'}."
-            )
+            return "Nothing that leaves the result alone is faster than your config."
         return f"{FAST} is {compare.gain(best, start):.2f} times as fast as your config."
 
     def _written(self, name: str, trial: Trial) -> Written:
