@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType, NoneType, UnionType
 
 from trainfeed.commands.tune import ORDERS_VARIABLE
+from trainfeed.commands.tune.records import side_of_verify
 from trainfeed.errors import SettingsError
 from trainfeed.runtime import packages, patching
 from trainfeed.runtime.patching import Original
@@ -71,16 +72,31 @@ def _parse(
     if any(hasattr(group, "per_device_train_batch_size") for group in parsed):
         Session.close_all()  # an earlier `run_exp` in this process may have had it on
         if settings is not None:
-            from llamafactory_ext import resuming
-            from llamafactory_ext.hooks import LlamaFactorySession, switch_on
-
-            switch_on(settings, args, *parsed)
-            resuming.install(LlamaFactorySession.current(), parsed[2])
-            if ORDERS_VARIABLE in os.environ:
-                from trainfeed.commands.tune import in_trainer
-
-                in_trainer.install(LlamaFactorySession.current())
+            _switch_on(settings, args, *parsed)
     return parsed
+
+
+def _switch_on(settings: Settings, given: Given, *groups: typing.Any) -> None:
+    from llamafactory_ext import resuming
+    from llamafactory_ext.hooks import LlamaFactorySession, switch_on
+
+    if side := side_of_verify():
+        from llamafactory_ext import verifying
+        from trainfeed.commands.verify.with_trainfeed import with_own_cache
+
+        if side != "trainfeed":
+            verifying.start_reference(side, settings, groups[1])
+            return
+        settings = with_own_cache(settings)
+    switch_on(settings, given, *groups)
+    session = LlamaFactorySession.current()
+    resuming.install(session, groups[2])
+    if side:
+        verifying.start_first_run(session)
+    elif ORDERS_VARIABLE in os.environ:
+        from trainfeed.commands.tune import in_trainer
+
+        in_trainer.install(session)
 
 
 def _refuse_text_for_numbers(groups: Sequence[type], config: Mapping[str, object]) -> None:

@@ -50,7 +50,7 @@ class LlamaFactoryDialect(Dialect):
         if not self.is_set("do_train"):
             raise TrainfeedError("The config does not train. Set do_train: true.")
         if self.config.get("stage") == "ppo" or self.is_set("use_hyper_parallel"):
-            raise TrainfeedError("This config has a training loop of its own, which tune cannot measure.")
+            raise TrainfeedError("This config has a training loop of its own, which a trial cannot measure.")
 
     def switch_on(self) -> list[Change]:
         return [] if settings_from(self.config.get(KEY)) else [Change(KEY, True, "the trials ran with trainfeed on")]

@@ -27,6 +27,7 @@ def arguments_of(path: Path, overrides: list[str]) -> Config:
 
 class MegatronDialect(SwiftDialect):
     name = "Megatron-SWIFT"
+    has_a_trainer = False
     program, module = "megatron", "swift.cli._megatron.main"
 
     def for_a_trial(self, output: Path, is_first: bool) -> list[Change]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainfeed.commands.tune import ORDERS_VARIABLE
+from trainfeed.commands.tune.records import side_of_verify
 from trainfeed.runtime import packages, patching
 from trainfeed.runtime.patching import Original
 from trainfeed.runtime.session import Session
@@ -52,15 +53,29 @@ def _start(original: Original, args: Any, /) -> None:
     Session.close_all()  # an earlier run in this process may have had it on
     if any(map(_is_ours, plugins)):
         _load_replaced_plugins(args)
-        from swift_ext import restarts
-        from swift_ext.hooks import MEGATRON, SwiftSession, switch_on
+        _switch_on(Settings.load(), args)
 
-        switch_on(Settings.load(), args)
-        session = SwiftSession.current()
-        if session.framework.name != MEGATRON:
-            restarts.install(session)
-        if ORDERS_VARIABLE in os.environ:
-            from swift_ext.megatron import trial
-            from trainfeed.commands.tune import in_trainer
 
-            (trial if session.framework.name == MEGATRON else in_trainer).install(session)
+def _switch_on(settings: Settings, args: Any) -> None:
+    from swift_ext import restarts
+    from swift_ext.hooks import MEGATRON, SwiftSession, switch_on
+
+    if side := side_of_verify():
+        from swift_ext import verifying
+        from trainfeed.commands.verify.with_trainfeed import with_own_cache
+
+        if side != "trainfeed":
+            verifying.start_reference(side, settings)
+            return
+        settings = with_own_cache(settings)
+    switch_on(settings, args)
+    session = SwiftSession.current()
+    if session.framework.name != MEGATRON:
+        restarts.install(session)
+    if side:
+        verifying.start_first_run(session)
+    elif ORDERS_VARIABLE in os.environ:
+        from swift_ext.megatron import trial
+        from trainfeed.commands.tune import in_trainer
+
+        (trial if session.framework.name == MEGATRON else in_trainer).install(session)

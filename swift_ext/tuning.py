@@ -74,7 +74,7 @@ class SwiftDialect(Dialect):
         if self.config.get("rlhf_type") in GENERATING:
             raise TrainfeedError(
                 f"{self.config['rlhf_type']} generates as it trains, so no two trials could be compared. "
-                "tune takes supervised and preference training."
+                "Trials take supervised and preference training."
             )
 
     def for_a_trial(self, output: Path, is_first: bool) -> list[Change]:

@@ -138,6 +138,17 @@ def _tune(args: argparse.Namespace) -> int:
     return ending.status
 
 
+def _verify(args: argparse.Namespace) -> int:
+    with doing("Starting"):
+        from trainfeed.commands.verify.command import Request, verify
+
+    _installed_framework(args.config)
+    request = Request(args.config, args.steps, args.overrides, args.launcher, args.out)
+    ending = verify(request, dialect_of(args.config, args.overrides))
+    _print(ending.lines)
+    return ending.status
+
+
 def _report(args: argparse.Namespace) -> int:
     from trainfeed.commands import report
 
@@ -180,7 +191,6 @@ def _between(low: float, high: float, wanted: str) -> Callable[[str], float]:
 
 def _add_tune_options(command: argparse.ArgumentParser) -> None:
     amount, share = _between(0, math.inf, "a number above 0"), _between(0, 1, "a share between 0 and 1, such as 0.25")
-    command.add_argument("config", type=Path, help="your training config; the framework's own overrides may follow")
     command.add_argument("--minutes", type=amount, default=30, metavar="N", help="the most that it takes (default: 30)")
     command.add_argument("--out", type=Path, default="tuned", metavar="DIR", help="where to write (default: tuned)")
     command.add_argument(
@@ -192,7 +202,6 @@ def _add_tune_options(command: argparse.ArgumentParser) -> None:
     )
     command.add_argument("--memory", type=amount, metavar="GIB", help="a cap on each rank's GPU, or else its process")
     command.add_argument("--any-batch", action="store_true", help="also take a batch size that weighs rows differently")
-    command.add_argument("--launcher", metavar="COMMAND", help="what trains {config}; default: the framework's command")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -207,6 +216,7 @@ def _parser() -> argparse.ArgumentParser:
         ("show", _show, "write a page of what the model gets from some rows: frames, tokens and loss"),
         ("prepare", _prepare, "build the frame cache and the tokenized cache"),
         ("tune", _tune, "find the fastest and the safest version of a config, by short trials"),
+        ("verify", _verify, "run the first steps with and without trainfeed, and say whether they agree"),
         ("report", _report, "rebuild a run's report, or compare two runs"),
         ("doctor", _doctor, "check the installed versions, the hook and the video backends"),
     ):
@@ -217,7 +227,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands["demo"].add_argument("--folder", type=Path, help="keep the files here, in place of a temporary folder")
     commands["demo"].add_argument("--seconds", type=_positive, default=120, help="the length of each video")
-    for name in ("check", "show", "prepare"):
+    for name in ("check", "show", "prepare", "tune", "verify"):
         commands[name].add_argument(
             "config", type=Path, help="your training config; the framework's own overrides may follow"
         )
@@ -229,6 +239,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands["show"].add_argument("--out", type=Path, default="show.html", metavar="FILE", help="default: show.html")
     _add_tune_options(commands["tune"])
+    commands["verify"].add_argument("--steps", type=_positive, default=5, metavar="N", help="of each run (default: 5)")
+    commands["verify"].add_argument("--out", type=Path, metavar="DIR", help="keep the logs here; ranks must all see it")
+    for name in ("tune", "verify"):
+        commands[name].add_argument(
+            "--launcher", metavar="COMMAND", help="what trains {config}; default: the framework's command"
+        )
     commands["report"].add_argument("run", type=Path, help="a run's output_dir")
     commands["report"].add_argument("other", type=Path, nargs="?", help="a second run, to compare with the first")
     commands["report"].add_argument("--trace", action="store_true", help="also write trace.json, for Perfetto")

@@ -31,7 +31,9 @@ def test_doctor_runs_where_the_heavy_packages_are_broken(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "trainfeed", "doctor"], capture_output=True, text=True, env=environment
     )
-    assert (done.returncode, done.stderr) == (1, "")
+    assert done.returncode == 1
+    assert done.stderr.startswith("[trainfeed] Loading torch")
+    assert "Traceback" not in done.stderr
     assert "does not load: OSError: libcudart is gone" in done.stdout
     assert "ok      the start-up hook runs" in done.stdout
 

@@ -1,15 +1,19 @@
 """Two stand-ins for the launch of a trial: a machine made of formulas, and the lab's forks of a real framework."""
 
+import contextlib
 import dataclasses
+import multiprocessing
+import os
 import random
 import time
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import yaml
 
 from support.lab import IS_SWIFT_3, TESTS
 from trainfeed import cli
-from trainfeed.commands.tune import command, launch
+from trainfeed.commands.tune import command, keeper, launch
 from trainfeed.commands.tune.records import EVENTS_FILE, Facts, Gauge, Step
 from trainfeed.runtime import json_files
 
@@ -114,6 +118,8 @@ class Forks:
     def __call__(self, trial, command, folder, orders, limit_s, patience_s):
         orders.least_s = 0
         words = stock_command(self.lab, command[-1])
+        if "rlhf" in command:
+            words[1] = "rlhf"
         if self.is_megatron:
             words = ["python", TESTS / "support" / "megatron_on_cpu.py", command[-1]]
         run = self.lab.run(words, None, self.ranks, launch.environment_for(folder, orders), ok=None, name="trial")
@@ -123,3 +129,28 @@ class Forks:
             launch.enter(trial, event)
         if trial.outcome == "crashed":
             launch.explain_end(trial, run.code % 256, folder / launch.LOG_FILE)
+
+
+def fork_trials(interrupts):
+    """Inside a forked `trainfeed` command: have it fork its trials too, since the framework is imported already.
+
+    With `interrupts`, Ctrl-C is pressed as the second trial of `tune` starts.
+    """
+    from support import entry
+
+    @contextlib.contextmanager
+    def kept(words, environment, log):
+        if interrupts and log.parent.name == "2":
+            raise KeyboardInterrupt
+        start = ["swift", *words[3:]] if "swift.cli.main" in words else ["llamafactory-cli", *words[3:]]
+        arguments = start, environment, os.getcwd(), log, None
+        process = multiprocessing.get_context("fork").Process(target=entry.main, args=arguments)
+        process.start()
+        try:
+            yield SimpleNamespace(poll=lambda: process.exitcode)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, 9)
+            process.join()
+
+    keeper.kept = kept

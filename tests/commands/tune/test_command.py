@@ -197,3 +197,11 @@ def test_a_bad_number_is_named(config, capsys, flags):
     with pytest.raises(SystemExit):
         cli.main(["tune", str(config), *flags])
     assert f"{flags[0]}: must be" in capsys.readouterr().err
+
+
+def test_with_time_for_one_trial_it_says_that_nothing_else_was_tried(config, tmp_path):
+    machine = Machine(spoil=lambda trial, _: setattr(trial, "seconds", 200))
+    ending = tune(config, tmp_path / "out", machine, minutes=3)
+    assert len(machine.configs) == 1
+    assert "Nothing else was tried" in ending.lines[0]
+    assert "--minutes 50" in ending.lines[0]

@@ -87,5 +87,5 @@ def test_overrides_are_read_in_each_frameworks_syntax():
     words = "--a=007", "--data-set", "x#5", "y", "--flag", "--n", "4", "--off", "false"
     assert read(SwiftDialect, *words) == {"a": "007", "data_set": ["x#5", "y"], "flag": True, "n": 4, "off": False}
     for dialect, word in ((LlamaFactoryDialect, "--minute"), (LlamaFactoryDialect, "a=[1"), (SwiftDialect, "a=2")):
-        with pytest.raises(TrainfeedError, match="neither an option of tune nor an override"):
+        with pytest.raises(TrainfeedError, match="neither an option nor an override"):
             read(dialect, word)

@@ -11,6 +11,7 @@ import time
 
 import psutil
 import pytest
+from support import device, engines
 from support.clips import encode
 from support.data import text_rows, video_rows
 from support.lab import free_port
@@ -236,3 +237,42 @@ def test_the_command_starts_real_ranks_and_goes_on_after_it_is_killed_with_none_
     assert "Going on after 1 trial" in log
     assert [(trial["outcome"], trial["facts"]["ranks"]) for trial in trials_in(out)] == [("ran", 2)] * 2
     assert values_in(out / "fast.yaml")["output_dir"] == values_in(config)["output_dir"]
+
+
+@pytest.mark.parametrize("engine", ["deepspeed", pytest.param("GradScaler", marks=pytest.mark.slow)])
+@pytest.mark.slow("swift")
+def test_in_fp16_the_heaviest_batch_comes_after_a_real_step(lab, engine):
+    def note_the_optimizers_state(note):
+        import os
+
+        import transformers
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        if "DS_ACCELERATOR" in os.environ:  # it allows fp16 only on CPUs that are fast at it
+            from deepspeed.accelerator import get_accelerator
+
+            get_accelerator().is_fp16_supported = lambda: True
+        step, updates = transformers.Trainer.training_step, []
+        register_optimizer_step_post_hook(lambda *_: updates.append(1))
+
+        def training_step(trainer, *args, **kwargs):
+            note([trainer.state.global_step + 1, len(updates)])
+            return step(trainer, *args, **kwargs)
+
+        transformers.Trainer.training_step = training_step
+
+    if engine == "deepspeed":
+        engines.use_side_packages(lab, "deepspeed")
+        arguments = {**engines.zero(lab, 2, fp16={"enabled": "auto", "initial_scale_power": 24}), "ddp_backend": "gloo"}
+    else:
+        device.use_device(lab)
+        arguments = {}
+    lab.probe(note_the_optimizers_state)
+    lora = {"lf": {"finetuning_type": "lora"}, "swift": {"tuner_type": "lora"}}
+    config = write_config(lab, text_rows(16), **{**arguments, **lora, "fp16": True})
+    forks = Forks(lab, ranks=2 if engine == "deepspeed" else 1)
+    tune(config, out := lab.folder / "out", until(lambda trial: trial.number > 1, forks))
+
+    (start,) = trials_in(out)
+    (heaviest,) = (step["number"] for step in start["steps"] if step["role"] == "heaviest")
+    assert min(updates for step, updates in forks.runs[0].notes if step == heaviest) > 0

@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 from trainfeed.commands.job import require_known_extension
 from trainfeed.commands.tune import journal, launch
-from trainfeed.commands.tune.config_text import ConfigText
+from trainfeed.commands.tune.config_text import Change, ConfigText
 from trainfeed.commands.tune.dialect import Dialect
 from trainfeed.commands.tune.launcher import Launcher
 from trainfeed.commands.tune.records import Choice, Trial
 from trainfeed.commands.tune.results import HEADER_START, Results
-from trainfeed.commands.tune.runner import Launch, OutOfTimeError, Runner
+from trainfeed.commands.tune.runner import Launch, OutOfTimeError, Runner, failure_of
 from trainfeed.commands.tune.search import Search
 from trainfeed.commands.tune.space import Space
 from trainfeed.commands.tune.standings import Standings
@@ -63,19 +63,25 @@ class Ending(NamedTuple):
     status: int
 
 
-def tune(request: Request, kind: type[Dialect], started: float, launch: Launch = launch.run) -> Ending:
-    """`started` is when the command was given, on the monotonic clock."""
-    original = ConfigText.read(request.config).without_header(HEADER_START)
-    require_known_extension(request.config, kind.name)
-    given = [dataclasses.replace(change, why="from the command line") for change in kind.overrides(request.overrides)]
+def read_for_trials(path: Path, overrides: list[str], kind: type[Dialect]) -> tuple[ConfigText, Dialect, list[Change]]:
+    """Read a config, apply the overrides and switch trainfeed on. The last result lists those changes."""
+    original = ConfigText.read(path).without_header(HEADER_START)
+    require_known_extension(path, kind.name)
+    given = [dataclasses.replace(change, why="from the command line") for change in kind.overrides(overrides)]
     given += kind(original.changed(given).values).switch_on()
     config = original.changed(given)
     dialect = kind(config.values)
     dialect.refuse_what_cannot_be_tuned()
+    return config, dialect, given
+
+
+def tune(request: Request, kind: type[Dialect], started: float, launch: Launch = launch.run) -> Ending:
+    """`started` is when the command was given, on the monotonic clock."""
+    config, dialect, given = read_for_trials(request.config, request.overrides, kind)
     launcher, seconds = Launcher.of(request.launcher, dialect), 60 * request.minutes
     cap = round(request.memory_gib * 2**30) if request.memory_gib else None
 
-    with journal.claimed(request.out, request.config, dialect.config.get("output_dir")), _ending_on_signals():
+    with journal.claimed(request.out, request.config, dialect.config.get("output_dir")), ending_on_signals():
         book = journal.Journal(request.out.absolute(), _key(request, config))
         console.say(f"Tuning this run: {launcher.typed(request.config)}")
         if book.trials:
@@ -108,11 +114,7 @@ def _first_trial(runner: Runner) -> Trial:
     if start.outcome == "ran" or (start.outcome == "out of memory" and start.facts):
         return start
     runner.journal.save(is_finished=True)
-    if start.outcome == "refused":
-        raise TrainfeedError(start.detail)
-    log = runner.journal.folder_of(start) / launch.LOG_FILE
-    offline = "" if start.facts else " Trials run with HF_HUB_OFFLINE=1, unless you set it to 0."
-    raise TrainfeedError(f"Your own config does not run ({start.outcome}). {start.detail}\nSee {str(log)!r}.{offline}")
+    raise failure_of("Your own config does not run", start, runner.journal.folder_of(start))
 
 
 def _tell_progress(results: Results, book: journal.Journal) -> None:
@@ -147,8 +149,8 @@ def _key(request: Request, config: ConfigText) -> str:
 
 
 @contextmanager
-def _ending_on_signals() -> Iterator[None]:
-    """A scheduler's SIGTERM ends the search as Ctrl-C does."""
+def ending_on_signals() -> Iterator[None]:
+    """A scheduler's SIGTERM ends the command as Ctrl-C does."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield

@@ -70,6 +70,15 @@ def is_faster(trial: Trial, than: Trial) -> bool:
     return gain(trial, than) > 1 + noise(trial, than)
 
 
+def tolerances(is_half_precision: bool) -> tuple[float, float]:
+    """Return how far rounding alone can move the loss and the gradient's norm, as shares."""
+    return _HALF_PRECISION if is_half_precision else _SINGLE_PRECISION
+
+
+def is_close(got: float, wanted: float, tolerance: float) -> bool:
+    return math.isclose(got, wanted, rel_tol=tolerance, abs_tol=_LOGGED_TO)
+
+
 def difference(trial: Trial, reference: Trial) -> str | None:
     """How its training differs, as far as both got."""
     for step, expected in zip(trial.steps, reference.steps, strict=False):
@@ -78,11 +87,10 @@ def difference(trial: Trial, reference: Trial) -> str | None:
     if trial.loss is None or reference.loss is None:
         return "The first step logged no loss to compare."
     assert reference.facts
-    tolerances = _HALF_PRECISION if reference.facts.is_half_precision else _SINGLE_PRECISION
     pairs = ("loss", trial.loss, reference.loss), ("gradient norm", trial.gradient_norm, reference.gradient_norm)
-    for (name, got, wanted), tolerance in zip(pairs, tolerances, strict=True):
+    for (name, got, wanted), tolerance in zip(pairs, tolerances(reference.facts.is_half_precision), strict=True):
         if got is None or wanted is None or (name != "loss" and not math.isfinite(wanted)):  # fp16 overflows at first
             continue
-        if not math.isclose(got, wanted, rel_tol=tolerance, abs_tol=_LOGGED_TO):
+        if not is_close(got, wanted, tolerance):
             return f"The first step's {name} is {got:.5g}, not {wanted:.5g}."
     return None

@@ -40,6 +40,7 @@ def is_installed(module: str) -> bool:
 class Dialect(ABC):
     name: str
     length_limit: str  # the argument
+    has_a_trainer = True  # that of transformers
 
     def __init__(self, config: Config) -> None:
         """`config` includes the overrides of the command line."""
@@ -84,11 +85,11 @@ class Dialect(ABC):
     def refuse_what_cannot_be_tuned(self) -> None:
         if self.is_set("streaming"):
             raise TrainfeedError(
-                "A stream's heaviest batch cannot be known, and its rows depend on the loader. Tune a copy of the "
+                "A stream's heaviest batch cannot be known, and its rows depend on the loader. Try a copy of the "
                 "config with streaming: false, on a part of the data that has the longest rows."
             )
         if self.is_set("use_ray"):
-            raise TrainfeedError("tune cannot see or end the processes that Ray starts. Tune without use_ray.")
+            raise TrainfeedError("A trial cannot see or end the processes that Ray starts. Remove use_ray.")
         if self.is_set("auto_find_batch_size"):
             raise TrainfeedError("auto_find_batch_size would change the batch during a trial. Remove it.")
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import transformers
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
+from trainfeed.commands.tune.in_trial import SEVERAL_GPUS
 from trainfeed.commands.tune.probe import Loop, Probe
 from trainfeed.commands.tune.records import Weighting
 from trainfeed.feed import weighting
@@ -55,9 +56,11 @@ class _Driver(transformers.TrainerCallback):
     ) -> None:
         feed, trainer = given["train_dataloader"], self._trainer
         if not isinstance(feed, DealtFeed) or self._session.framework.loss_kind_of(trainer) == "groups":
-            self._probe.refuse("trainfeed cannot choose this loader's rows, so it cannot try the heaviest batch.")
+            self._probe.channel.refuse(
+                "trainfeed cannot choose this loader's rows, so it cannot try the heaviest batch."
+            )
         if args.n_gpu > 1:
-            self._probe.refuse("One process drives several GPUs here. Start a rank for each, as with NPROC_PER_NODE.")
+            self._probe.channel.refuse(SEVERAL_GPUS)
         layout = feed.dealer.layout
         geometry = layout.ranks, layout.batch_size, args.gradient_accumulation_steps, layout.samples - layout.dropped
         self._probe.begin(Loop(args.device, [trainer.model], *geometry, layout.drop_last, *self._weighting(feed)))

@@ -82,6 +82,8 @@ def enter(trial: Trial, event: Record) -> None:
         trial.memory = Gauge(**event["memory"])
     if "loss" in event:
         trial.loss, trial.gradient_norm = event["loss"], event["gradient_norm"]
+    if "doing" in event:
+        trial.doing = event["doing"]
     if "refused" in event:
         trial.outcome, trial.detail = "refused", event["refused"]
     if "starved" in event:
@@ -91,14 +93,16 @@ def enter(trial: Trial, event: Record) -> None:
 
 
 def _doing(trial: Trial) -> str:
-    return _whereabouts(trial) if trial.facts else "loading the model and the data"
+    return _whereabouts(trial) if trial.facts or trial.doing else "loading the model and the data"
 
 
 def _whereabouts(trial: Trial) -> str:
+    if trial.doing:
+        return trial.doing
     if trial.facts is None:
         return "before the first step"
     roles = [step.role for step in trial.steps]
-    if roles and trial.facts.heavy and "mixed" not in roles:
+    if roles and "mixed" not in roles:
         return "on the heaviest batches"
     return f"in step {len(roles) + 1}"
 

@@ -20,12 +20,12 @@ class Launcher:
     @classmethod
     def of(cls, named: str | None, dialect: Dialect) -> "Launcher":
         if "LOCAL_RANK" in os.environ:
-            raise TrainfeedError("Run tune once, by itself: it starts the ranks. Name your launcher with --launcher.")
+            raise TrainfeedError("Run this once, by itself: it starts the ranks. Name your launcher with --launcher.")
         if named is not None:
             words = _words_of(named)
             return cls(words, words, dialect.flags_to_switch_on())
         if dialect.variable("NNODES") not in (None, "1"):
-            raise TrainfeedError("NNODES is not 1. Unset it to tune on this node, or start all nodes with --launcher.")
+            raise TrainfeedError("NNODES is not 1. Unset it to use one node, or start all nodes with --launcher.")
         return cls([*dialect.command(), _PLACE], [*dialect.typed_command(), _PLACE], dialect.flags_to_switch_on())
 
     def command(self, config: Path) -> list[str]:

@@ -43,10 +43,11 @@ class Meter:
 
     def fullest(self) -> Gauge:
         """Of all the kinds, and of all the readings so far."""
-        self._fullest = max([self._fullest, *self._read()], key=lambda gauge: gauge.share)
+        self._fullest = max([self._fullest, *self.read()], key=lambda gauge: gauge.share)
         return self._fullest
 
-    def _read(self) -> list[Gauge]:
+    def read(self) -> list[Gauge]:
+        """Return the peak of each kind of memory."""
         own = _status(psutil.Process().pid)
         processes, workers_bytes = [own], 0
         for worker in psutil.Process().children():

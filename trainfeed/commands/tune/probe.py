@@ -5,41 +5,31 @@ It wraps the run's `Lifecycle`, so that an ordinary run has nothing of `tune` in
 
 import dataclasses
 import hashlib
-import os
-import re
 import time
-from collections.abc import Iterable
-from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from trainfeed.commands.tune import ORDERS_VARIABLE, yardstick
+from trainfeed.commands.tune import in_trial, yardstick
 from trainfeed.commands.tune.memory import Meter
 from trainfeed.commands.tune.records import (
-    EVENTS_FILE,
     MOST_STEPS,
     NO_MEMORY,
     Facts,
-    Orders,
     Step,
     Weighting,
 )
 from trainfeed.commands.tune.stress import Stress
-from trainfeed.errors import TrainfeedError
 from trainfeed.feed.builder import Builder
 from trainfeed.feed.lengths import Lengths
 from trainfeed.feed.window import Window
 from trainfeed.monitor.facts import About
 from trainfeed.report.reporter import Reporter
-from trainfeed.runtime import json_files, machine
+from trainfeed.runtime import machine
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.trainer.attachment import FrameworkSession
 from trainfeed.trainer.lifecycle import Lifecycle
-
-_RANDOM_RATES = re.compile(r"dropout(_p|_prob)?$|drop_prob$|jitter_noise$|^neftune_noise_alpha$")
-_HALF = (torch.float16, torch.bfloat16)
 
 
 class Loop(NamedTuple):
@@ -78,9 +68,8 @@ class Probe:
     _loop: Loop
 
     def __init__(self, session: FrameworkSession) -> None:
-        path = Path(os.environ[ORDERS_VARIABLE])
-        self._orders = Orders(**(json_files.read(path) or {})["orders"])
-        self._session, self._events = session, json_files.Log(path.with_name(EVENTS_FILE))
+        self._session, self.channel = session, in_trial.Channel()
+        self._orders = self.channel.orders
         self._without_dropout = Patches()
         self._steps, self._timed_steps, self._timed_s = 0, 0, 0.0
         self._step_began = 0.0
@@ -107,16 +96,8 @@ class Probe:
         self._window = original(*args, **kwargs)
         # A run skips a row that it has no memory to read, and goes on. That is not surviving it.
         if starved := next((note for note in self._window.notes if NO_MEMORY.search(note.detail)), None):
-            self._end(starved=starved.detail)
+            self.channel.end(self._session.world, starved=starved.detail)
         return self._window
-
-    def _tell(self, **event: object) -> None:
-        if self._session.world.is_first:
-            self._events.append([event])
-
-    def refuse(self, why: str) -> NoReturn:
-        self._tell(refused=why)
-        raise TrainfeedError(why)
 
     def begin(self, loop: Loop) -> None:
         """After the lifecycle has begun, and before the first batch is dealt."""
@@ -127,6 +108,7 @@ class Probe:
         self._last_yardstick_s = yardstick.read(loop.device)
         self._usual_yardstick_s = self._orders.yardstick_s or max(session.world.joined([self._last_yardstick_s]))
         video = session.settings.video
+        in_trial.switch_dropout_off(self._without_dropout, loop.models)  # for the first step
         facts = Facts(
             device=loop.device.type,
             ranks=loop.ranks,
@@ -144,8 +126,8 @@ class Probe:
             recomputation=about.model.recomputation,
             has_videos=samples.has_videos,
             can_sample_fast=video is not None and video.sampling == "exact",
-            has_dropout=self._switch_dropout_off(loop.models),
-            is_half_precision=_is_half_precision(about, loop.models),
+            has_dropout=bool(self._without_dropout.names),
+            is_half_precision=in_trial.reduced_precision(about.options, loop.models) is not None,
             heavy=heavy,
             heaviest_rows=self.builder.name(heavy[:1]),
             unmeasured=unmeasured,
@@ -154,7 +136,7 @@ class Probe:
             missing_kernels=about.model.missing_kernels,
             options=about.options,
         )
-        self._tell(facts=dataclasses.asdict(facts))
+        self.channel.tell(facts=dataclasses.asdict(facts))
         self._meter = Meter(loop.device, self._orders, session.world.local_size)
         self._step_began = time.perf_counter()
 
@@ -168,33 +150,24 @@ class Probe:
             lengths.measure(np.random.default_rng(0).permutation(everything), self._orders.measuring_s)
         usable = np.flatnonzero(lengths.tokens > 0)
         if not len(usable):
-            self.refuse("No sample's length could be found, so the heaviest batch is not known.")
+            self.channel.refuse("No sample's length could be found, so the heaviest batch is not known.")
         by_weight = usable[np.argsort(-lengths.tokens[usable], kind="stable")].tolist()
         return [*by_weight[: loop.batch * loop.accumulation], by_weight[-1]], len(lengths.untried(everything))
-
-    def _switch_dropout_off(self, models: Iterable[torch.nn.Module]) -> bool:
-        """For the first step, whose loss is compared: the masks depend on a batch's shape. True if there was any."""
-        for layer in (layer for model in models for layer in model.modules()):
-            is_dropout = isinstance(layer, torch.nn.modules.dropout._DropoutNd)
-            for name, value in list(vars(layer).items()):
-                is_rate = name == "p" if is_dropout else _RANDOM_RATES.search(name)
-                if is_rate and type(value) in (int, float) and value > 0:
-                    self._without_dropout.replace(layer, name, 0.0)
-        return bool(self._without_dropout.names)
 
     def logged(self, logs: dict[str, float]) -> None:
         """Any rank may write this, since in a pipeline only the last has the loss."""
         if self._steps == 1 and "loss" in logs:
             norm = logs.get("grad_norm")
-            self._events.append([{"loss": float(logs["loss"]), "gradient_norm": None if norm is None else float(norm)}])
+            self.channel.tell_from_any_rank(
+                loss=float(logs["loss"]), gradient_norm=None if norm is None else float(norm)
+            )
 
     def _end_step(self, original: Original, /, *args: object, **kwargs: object) -> None:
         original(*args, **kwargs)
-        if self._loop.device.type != "cpu":
-            torch.get_device_module(self._loop.device).synchronize()
+        in_trial.wait_for(self._loop.device)
         self._steps += 1
         step = self._step_record(time.perf_counter() - self._step_began)
-        self._tell(step=dataclasses.asdict(step))
+        self.channel.tell(step=dataclasses.asdict(step))
         self._without_dropout.undo()
         if step.role == "timed":
             self._timed_steps, self._timed_s = self._timed_steps + 1, self._timed_s + step.seconds
@@ -202,16 +175,10 @@ class Probe:
         is_done = has_enough or self._steps >= MOST_STEPS
         if is_done or step.role in ("heaviest", "mixed"):
             gauges = self._session.world.joined([self._meter.fullest()])
-            self._tell(memory=dataclasses.asdict(max(gauges, key=lambda gauge: gauge.share)))
+            self.channel.tell(memory=dataclasses.asdict(max(gauges, key=lambda gauge: gauge.share)))
         if is_done:
-            self._end(done=True)
+            self.channel.end(self._session.world, done=True)
         self._step_began = time.perf_counter()
-
-    def _end(self, **event: object) -> NoReturn:
-        """A collective."""
-        self._tell(**event)
-        self._session.world.numbers([0])  # a launcher may end all ranks when the first exits
-        os._exit(0)  # a run that ends in order saves its model
 
     def _step_record(self, seconds: float) -> Step:
         """The same on every rank."""
@@ -236,9 +203,3 @@ class Probe:
             slowness=slowness,
             filled_cache=any(share.filled_cache for share in shares),
         )
-
-
-def _is_half_precision(about: About, models: Iterable[torch.nn.Module]) -> bool:
-    if any(about.options.get(name) for name in ("bf16", "fp16", "tf32", "fp8")):
-        return True
-    return any(weight.dtype in _HALF for model in models for weight in model.parameters())

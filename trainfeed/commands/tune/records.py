@@ -1,9 +1,13 @@
 """What `tune` and its trials tell each other."""
 
+import os
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
+from trainfeed.commands.tune import ORDERS_VARIABLE
+from trainfeed.runtime import json_files
 from trainfeed.runtime.json_files import Record
 
 ORDERS_FILE, EVENTS_FILE = "orders.json", "events.jsonl"
@@ -21,6 +25,8 @@ Role = Literal["check", "heaviest", "mixed", "timed"]
 Outcome = Literal["ran", "out of memory", "hung", "crashed", "refused", "out of time"]
 # What weighs the same throughout a step: each token, each sample of a full batch, or only each batch.
 Weighting = Literal["tokens", "samples", "batches"]
+# Which run of `verify` a trial is. plain: the stock loop with our reader alone, for data that stock cannot read.
+Side = Literal["trainfeed", "stock", "plain"]
 
 
 @dataclass
@@ -34,6 +40,21 @@ class Orders:
     measuring_s: float = 0.0  # for finding the lengths of samples that are encoded only when they are fetched
     heavy: list[int] | None = None  # `Facts.heavy` of an earlier trial on the same data
     yardstick_s: float | None = None  # that of the first trial
+    side: Side | None = None  # None in `tune`
+
+    @staticmethod
+    def path() -> Path:
+        """Only in a trial's own processes."""
+        return Path(os.environ[ORDERS_VARIABLE])
+
+    @classmethod
+    def read(cls) -> "Orders":
+        return cls(**(json_files.read(cls.path()) or {})["orders"])
+
+
+def side_of_verify() -> Side | None:
+    """Return which run of `verify` this process belongs to, if any."""
+    return Orders.read().side if ORDERS_VARIABLE in os.environ else None
 
 
 @dataclass
@@ -107,6 +128,7 @@ class Trial:
     memory: Gauge | None = None  # the fullest kind, on the fullest rank
     loss: float | None = None  # of the first step, without dropout
     gradient_norm: float | None = None
+    doing: str = ""  # as it last said, such as "in step 2"
 
     @property
     def timed(self) -> list[Step]:

@@ -30,6 +30,34 @@ class OutOfTimeError(Exception):
     pass
 
 
+def run_config(
+    start: Launch,
+    trial: Trial,
+    config: ConfigText,
+    launcher: Launcher,
+    folder: Path,
+    orders: Orders,
+    limit_s: float,
+    patience_s: float,
+) -> None:
+    """Write a trial's config into its folder, run it, and delete what the framework saved."""
+    json_files.write_text(file := folder / "config.yaml", [config.text])
+    with tempfile.TemporaryDirectory(prefix="trainfeed-") as plain_folder:
+        if len(str(file).split()) > 1:  # LLaMA-Factory splits its torchrun command at each space
+            file = Path(shutil.copy(file, plain_folder))
+        start(trial, launcher.command(file), folder, orders, limit_s, patience_s)
+    shutil.rmtree(folder / "output", ignore_errors=True)
+
+
+def failure_of(headline: str, trial: Trial, folder: Path) -> TrainfeedError:
+    """Return the error for a trial that had to run, and did not."""
+    if trial.outcome == "refused":
+        return TrainfeedError(trial.detail)
+    log = folder / launch.LOG_FILE
+    offline = "" if trial.facts or trial.doing else " Trials run with HF_HUB_OFFLINE=1, unless you set it to 0."
+    return TrainfeedError(f"{headline} ({trial.outcome}). {trial.detail}\nSee {str(log)!r}.{offline}")
+
+
 @dataclass
 class Runner:
     dialect: Dialect
@@ -59,14 +87,10 @@ class Runner:
         folder = self.journal.folder_of(trial)
         shutil.rmtree(folder, ignore_errors=True)  # of a trial that was interrupted
         changes = [*changes, *self.dialect.for_a_trial(folder / "output", is_first=not earlier)]
-        json_files.write_text(file := folder / "config.yaml", [self.config.changed(changes).text])
         silences = [other.longest_silence_s for other in earlier if other.facts]
         patience_s = max(_PATIENCE * silences[0], _LEAST_PATIENCE_S) if silences else left_s
-        with tempfile.TemporaryDirectory(prefix="trainfeed-") as plain_folder:
-            if len(str(file).split()) > 1:  # LLaMA-Factory splits its torchrun command at each space
-                file = Path(shutil.copy(file, plain_folder))
-            self.launch(trial, self.launcher.command(file), folder, self._orders(choice), left_s, patience_s)
-        shutil.rmtree(folder / "output", ignore_errors=True)
+        config, orders = self.config.changed(changes), self._orders(choice)
+        run_config(self.launch, trial, config, self.launcher, folder, orders, left_s, patience_s)
         if trial.outcome == "out of time":
             raise OutOfTimeError(f"Trial {trial.number} was ended. {trial.detail}")
         self._require_same_data(trial)

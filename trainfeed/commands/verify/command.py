@@ -1,0 +1,115 @@
+"""`trainfeed verify`, from its arguments to its last lines."""
+
+import math
+import shutil
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainfeed.commands.tune import launch
+from trainfeed.commands.tune.command import INTERRUPTED, Ending, ending_on_signals, read_for_trials
+from trainfeed.commands.tune.config_text import Change, ConfigText
+from trainfeed.commands.tune.dialect import Dialect
+from trainfeed.commands.tune.launcher import Launcher
+from trainfeed.commands.tune.records import MOST_STEPS, Orders, Side, Trial
+from trainfeed.commands.tune.runner import Launch, failure_of, run_config
+from trainfeed.commands.verify.verdict import Comparison, Run
+from trainfeed.errors import TrainfeedError
+from trainfeed.runtime import console, machine
+
+DIFFERENT = 1
+_TITLES = {
+    "trainfeed": "with trainfeed",
+    "stock": "without trainfeed",
+    "plain": "with only trainfeed's reader, and every optimization off",
+}
+# A hang is a silence this many times as long as the first run's longest. Stock can be many times slower.
+_PATIENCE, _LEAST_PATIENCE_S = 20, 600.0
+
+
+@dataclass(frozen=True)
+class Request:
+    """The command line.
+
+    Attributes:
+        config: The user's config, which is only read.
+        steps: How many optimizer steps each run takes.
+        overrides: The rest of the command line, in the framework's own syntax.
+        launcher: A command that trains the config in its `{config}`, or at its end. None is the framework's own.
+        out: Where to make the folder for the runs' logs. None is the system's temporary folder.
+    """
+
+    config: Path
+    steps: int
+    overrides: list[str] = field(default_factory=list)
+    launcher: str | None = None
+    out: Path | None = None
+
+
+@dataclass
+class _Runs:
+    steps: int
+    config: ConfigText
+    dialect: Dialect
+    launcher: Launcher
+    folder: Path
+    launch: Launch
+
+    def run(self, side: Side, patience_s: float) -> Run:
+        console.say(f"Running {console.count(self.steps, 'step')} {_TITLES[side]}")
+        trial, folder = Trial({}), self.folder / side
+        changes = self.dialect.for_a_trial(folder / "output", is_first=True)
+        config = self.config.changed([*changes, Change("max_steps", self.steps + MOST_STEPS)])
+        orders = Orders(machine.free_memory(), None, self.steps, 0.0, side=side)
+        run_config(self.launch, trial, config, self.launcher, folder, orders, math.inf, patience_s)
+        return Run(trial, folder)
+
+    def compare(self) -> Ending:
+        ours = self.run("trainfeed", math.inf)
+        if ours.trial.outcome != "ran":
+            raise failure_of("The run with trainfeed failed", ours.trial, ours.folder)
+        patience_s = max(_PATIENCE * ours.trial.longest_silence_s, _LEAST_PATIENCE_S)
+        samples = (ours.samples[index] for index in ours.facts["order"])
+        forms = (f"{one['name']} has {form}" for one in samples if (form := one["form_that_stock_lacks"]))
+        if not (why_not_stock := next(forms, None)):
+            theirs = self.run("stock", patience_s)
+            comparison = Comparison(ours, theirs, self.dialect.name, is_stock=True)
+            failures = (f"{row.name}: {row.text}" for row in comparison.rows if row.is_failure and not row.causes)
+            why_not_stock = next(failures, None)
+        lines = []
+        if why_not_stock:
+            lines.append(f"Stock cannot read this data: {why_not_stock}.")
+            lines.append("So 'plain' takes its place: the stock loop, with our reader and every optimization off.")
+            theirs = self.run("plain", patience_s)
+            comparison = Comparison(ours, theirs, self.dialect.name, is_stock=False)
+        if theirs.trial.outcome != "ran" and not comparison.differences():
+            raise failure_of("The run without trainfeed failed", theirs.trial, theirs.folder)
+        return Ending(lines + comparison.describe(), DIFFERENT if comparison.differences() else 0)
+
+
+def verify(request: Request, kind: type[Dialect], launch: Launch = launch.run) -> Ending:
+    config, dialect, _ = read_for_trials(request.config, request.overrides, kind)
+    if not dialect.has_a_trainer:
+        raise TrainfeedError(f"verify needs a transformers Trainer, and {dialect.name} has a training loop of its own.")
+    launcher = Launcher.of(request.launcher, dialect)
+    try:
+        if request.out:
+            request.out.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="trainfeed-verify-", dir=request.out)).absolute()
+    except OSError as error:
+        raise TrainfeedError(f"Cannot write to {error.filename!r}: {error.strerror}.") from None
+    console.say(f"Verifying this run: {launcher.typed(request.config)}")
+    try:
+        with ending_on_signals():
+            ending = _Runs(request.steps, config, dialect, launcher, folder, launch).compare()
+    except KeyboardInterrupt:
+        ending = Ending(["Interrupted, so nothing was compared."], INTERRUPTED)
+    finally:
+        for bulky in [path for path in folder.glob("*/*") if path.is_dir()]:  # only the logs and configs stay
+            shutil.rmtree(bulky, ignore_errors=True)
+        for rows in folder.glob("*.pickle"):
+            rows.unlink()
+    if request.out or ending.status == DIFFERENT:
+        return Ending([*ending.lines, f"Logs: {str(folder)!r}"], ending.status)
+    shutil.rmtree(folder, ignore_errors=True)
+    return ending

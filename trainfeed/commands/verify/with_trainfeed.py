@@ -1,0 +1,132 @@
+"""Inside the first run of `verify`, which has trainfeed on: chooses the samples, and hands their rows to the second."""
+
+import dataclasses
+import itertools
+import pickle
+from collections.abc import Callable, Sized
+
+from torch.utils.data import DataLoader
+from transformers import Trainer
+
+from trainfeed.commands.tune.records import Orders
+from trainfeed.commands.verify import causes
+from trainfeed.commands.verify.recorder import ROWS_FILE, Built, Recorder
+from trainfeed.feed.builder import Builder
+from trainfeed.feed.dealer import Slot
+from trainfeed.feed.dealing import Dealing, Recipe
+from trainfeed.feed.fillers import Batch
+from trainfeed.feed.loader import DealtFeed
+from trainfeed.reading.reader import RunVideo
+from trainfeed.rows import frame_lists
+from trainfeed.rows.notes import LOSING
+from trainfeed.rows.row_map import Row
+from trainfeed.runtime import patching
+from trainfeed.runtime.patching import Original
+from trainfeed.settings import Settings
+from trainfeed.trainer.attachment import FrameworkSession
+
+_USUAL_STD = 0.5  # of the normalization of pixels
+
+
+def with_own_cache(settings: Settings) -> Settings:
+    """Keep the run out of the user's frame cache. A new one takes its place, so that the cache is still tested."""
+    if settings.video_cache_dir is None:
+        return settings
+    return dataclasses.replace(settings, video_cache_dir=str(Orders.path().with_name("frames")))
+
+
+class FirstRun:
+    """Trains the first usable samples of the run's own order, in full steps.
+
+    Stock has no fillers. So a bad row is passed over, and a short epoch starts again to fill the last step.
+    """
+
+    _dealing: Dealing
+
+    def __init__(
+        self,
+        session: FrameworkSession,
+        rows_of: Callable[[Builder, int], list[Row]],
+        processor_of: Callable[[Trainer], object],
+    ) -> None:
+        """`rows_of` returns a sample's rows as the framework has them just before it encodes them."""
+        self._session, self._rows_of, self._processor_of = session, rows_of, processor_of
+        self._recorder = Recorder(session.patches)
+        self._order: list[int] = []
+        self._step_samples = 0
+        self._earlier_actions: dict[int | None, list[str]] = {}  # what preprocessing did to each row
+
+    def install(self) -> None:
+        patches = self._session.patches
+        patches.wrap(self._session.framework, "dealing", self._deal_full_steps)
+        patches.wrap(DealtFeed, "__init__", self._choose_once)
+        self._recorder.install(before_training=lambda: None)
+
+    def _deal_full_steps(self, original: Original, loader: DataLoader, /) -> Dealing:
+        self._dealing = dealing = original(loader)
+        if dealing is None:
+            self._recorder.channel.refuse("trainfeed cannot choose this loader's rows, so it cannot compare two runs.")
+        layout, accumulation = dealing.layout, self._recorder.trainer.args.gradient_accumulation_steps
+        self._step_samples = layout.ranks * layout.batch_size * accumulation
+        layout = dataclasses.replace(layout, samples=self._recorder.steps * self._step_samples)
+        return dataclasses.replace(dealing, layout=layout, order=lambda _: self._order)
+
+    def _choose_once(self, original: Original, feed: DealtFeed, /, *args: object, **kwargs: object) -> None:
+        original(feed, *args, **kwargs)
+        if self._order:  # a callback's own loader
+            return
+        recorder, builder, wanted = self._recorder, feed.builder, feed.dealer.layout.samples
+        waiting = iter(dict.fromkeys(recorder.world.from_first(lambda: self._dealing.order(Recipe()))))
+        provenance, usable = self._session.framework.provenance, list[int]()
+        for note in provenance.notes:
+            self._earlier_actions.setdefault(note.row, []).append(note.action)
+        while candidates := list(itertools.islice(waiting, wanted - len(usable))):
+            samples = recorder.record_samples(lambda index: self._build(builder, index), candidates)
+            failed = {built.index for built in samples if built.error}
+            usable += [index for index in candidates if index not in failed]
+        if not usable:
+            recorder.channel.refuse("No row can be used. `trainfeed check` says why.")
+        self._order = list(itertools.islice(itertools.cycle(usable), wanted))
+        if recorder.world.is_first:
+            rows = {index: list(map(_as_stock_has_it, self._rows_of(builder, index))) for index in usable}
+            (recorder.channel.folder.parent / ROWS_FILE).write_bytes(pickle.dumps((self._order, rows)))
+            is_encoded = "input_ids" in rows[usable[0]][0]
+            chosen = {"order": self._order, "step_samples": self._step_samples, "shares_tokens": is_encoded}
+            dropped = [provenance.catalog.describe(note) for note in provenance.notes if note.bad]
+            recorder.channel.tell(chosen={**chosen, "dropped": dropped, "level": self._level()})
+
+    def _level(self) -> float:
+        """Return how far one level of 255 moves a normalized pixel."""
+        images = getattr(self._processor_of(self._recorder.trainer), "image_processor", None)
+        spread = getattr(images, "image_std", None)
+        return 1 / 255 / float(min(spread) if isinstance(spread, list | tuple) else _USUAL_STD)
+
+    def _build(self, builder: Builder, index: int) -> tuple[Built, Batch]:
+        built, videos = Built(index, name=builder.name([index])), set()
+
+        def watch(original: Original, video: RunVideo, frames: Sized, /, *args: object, **kwargs: object) -> object:
+            pixels = original(video, frames, *args, **kwargs)
+            if pixels is not None:
+                form = causes.form_that_stock_lacks(video)
+                built.form_that_stock_lacks = built.form_that_stock_lacks or form
+                built.causes += causes.of_settings(self._session.settings) + ([] if form else causes.of_video(video))
+                built.frames += len(frames)
+                videos.add(video.source.name)
+            return pixels
+
+        with patching.wrapped(RunVideo, "frames", watch):
+            batch, tag = builder([Slot(index)])
+        if lost := next((note for note in tag.notes if note.action in LOSING), None):
+            built.error = lost.why
+            return built, None
+        rows = builder.ids(index)
+        built.causes += [note.action for note in tag.notes if note.action in causes.CAUSES]
+        built.causes += [action for row in rows for action in self._earlier_actions.get(row, ())]
+        built.causes += ["several videos"] * (len(videos) > len(rows))
+        return built, batch
+
+
+def _as_stock_has_it(row: Row) -> Row:
+    """Undo our spelling of frame lists as text."""
+    videos = {name: value for name, value in row.items() if name in ("videos", "_videos") and value}
+    return {**row, **{name: list(map(frame_lists.restored, value)) for name, value in videos.items()}}
