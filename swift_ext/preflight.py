@@ -1,8 +1,6 @@
 """Loads a config's data as `swift sft` would, with no weights and no GPU."""
 
-import copy
 import dataclasses
-import functools
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,14 +15,12 @@ from swift_ext.megatron_tuning import arguments_of, is_megatron
 from swift_ext.register import PLUGIN
 from trainfeed.commands.balancing import under_engine
 from trainfeed.commands.job import STREAMED, Config, Described, Job, require_known_extension, trainer_plan
-from trainfeed.rows.row_map import Row
 from trainfeed.runtime import machine, packages, patching
 from trainfeed.settings import parse_boolean
 
 if TYPE_CHECKING:
     from datasets import Dataset
     from swift.pipelines.train.sft import SwiftSft
-    from swift.template import Template
 
 _NEEDS_A_GPU_OR_A_MODEL = (
     *("deepspeed", "fsdp", "fsdp_config", "tf32", "ddp_backend", "optim", "sequence_parallel_size", "use_liger_kernel"),
@@ -61,14 +57,10 @@ class Setup:
         return train, evaluation
 
 
-def _encode_prompt(template: "Template", row: Row, **options: object) -> Row:
-    """Encode a validation row as `predict_with_generate` does: for inference, and without its answer."""
-    row = copy.deepcopy(row)
-    if row["messages"] and row["messages"][-1]["role"] == "assistant":
-        row["messages"].pop()
-    with template.generate_context():
-        encoded: Row = template.encode(row, **options)
-    return encoded
+def _model_of(checkpoint: object) -> str | None:
+    """Return the model that a Megatron checkpoint was made from. Megatron-SWIFT uses it where `model` is not set."""
+    stored = Path(str(checkpoint), "args.json")
+    return json.loads(stored.read_bytes()).get("model") if checkpoint and stored.exists() else None
 
 
 def generates_answers(config: Config) -> bool:
@@ -86,6 +78,8 @@ def set_up(path: Path, overrides: list[str], only_checks: bool, folder: str) -> 
         known = {field.name for field in dataclasses.fields(kind.args_class)} | {"ENV"}
         config = {name: value for name, value in config.items() if name in known}
         config.setdefault("attn_impl", "flash_attn")
+        if "model" not in config and (model := _model_of(given.get("mcore_adapter") or given.get("mcore_model"))):
+            config["model"] = model
     plugins = config.get("external_plugins") or []
     config.update(use_cpu=True, bf16=False, fp16=False, output_dir=folder, report_to="none", streaming=False)
     config["external_plugins"] = [*([plugins] if isinstance(plugins, str) else plugins), str(PLUGIN)]
@@ -93,10 +87,7 @@ def set_up(path: Path, overrides: list[str], only_checks: bool, folder: str) -> 
         config.update(load_from_cache_file=False, dataset_num_proc=machine.cores(), strict=False)
 
     pipeline = kind.__new__(kind)
-    with patching.Patches() as patches:
-        # With no `model`, ms-swift takes the model and the template from this checkpoint's args.json.
-        patches.set(kind.args_class, "mcore_model", given.get("mcore_model"))
-        super(home("sft").SwiftSft, pipeline).__init__(_as_arguments(config, folder))
+    super(home("sft").SwiftSft, pipeline).__init__(_as_arguments(config, folder))
     args, pipeline.train_msg = pipeline.args, {}
     args.attn_impl = None  # packing demands flash_attn, with which no model can be built on a CPU
     needs_model = getattr(weighting.template_class(args.template), "use_model", False)
@@ -133,9 +124,6 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
         reuse = "load_from_cache_file: true"
     datasets = {"train": train}
     if evaluation is not None:
-        if getattr(args, "predict_with_generate", False):  # ms-swift leaves these rows as they are until it generates
-            encode = functools.partial(_encode_prompt, setup.pipeline.template)
-            evaluation = home("dataset_utils").LazyLLMDataset(evaluation, encode, strict=args.strict)
         datasets["eval"] = evaluation
     options = {**vars(args), "rlhf_type": given.get("rlhf_type")}
     if in_megatron:

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support import engines
 from support.data import text_rows, video_rows
 from support.tuning import START, Machine, tune, values_in
 
@@ -59,8 +60,7 @@ def test_an_override_can_make_a_config_megatrons(tmp_path):
 def test_check_tells_megatron_as_tune_does_and_reads_every_override(lab):
     config = lab.config(text_rows(40))
     (checkpoint := lab.folder / "mcore").mkdir()
-    stored = {name: config.pop(name) for name in ("model", "model_type", "template")}
-    (checkpoint / "args.json").write_text(json.dumps({**stored, "swift_version": "4.0.0"}))
+    (checkpoint / "args.json").write_text(json.dumps({"model": config.pop("model")}))
     path = lab.write({**config, "mcore_model": str(checkpoint), "train_iters": 7, "num_train_epochs": None})
 
     def plan(*overrides):
@@ -75,6 +75,7 @@ def test_check_tells_megatron_as_tune_does_and_reads_every_override(lab):
 
 @pytest.mark.swift
 def test_check_names_a_missing_validation_video_where_evaluation_generates(lab, clip):
+    engines.use_side_packages(lab, "jieba")
     held_out = lab.rows_file(video_rows(clip, lab.folder / "gone.mp4"), "held")
     run = lab.trainfeed("check", video_rows(clip), ok=False, val_dataset=str(held_out), predict_with_generate=True)
     assert run.code == 1

@@ -47,8 +47,11 @@ def rows_in_each_step(run):
 def test_ordinary_files_agree_despite_dropout_and_a_bad_row_and_nothing_of_the_users_is_touched(lab):
     rows = video_rows(*clips_of_lengths(lab, 1, 4, 2), lab.folder / "missing.mp4") + text_rows(5)[4:]
     cache, tokens = lab.folder / "frames", lab.folder / "tokens"
-    arguments = {"lf": {**LORA["lf"], "tokenized_path": str(tokens)}, "swift": LORA["swift"], "lora_dropout": 0.3}
+    arguments = {"lf": {**LORA["lf"], "tokenized_path": str(tokens)}, "swift": {**LORA["swift"]}, "lora_dropout": 0.3}
     arguments.update(gradient_accumulation_steps=2, save_strategy="steps", save_steps=1)
+    held_out = lab.rows_file(text_rows(9)[7:], "held")
+    arguments["lf"]["eval_dataset"], arguments["swift"]["val_dataset"] = "held", str(held_out)
+    arguments.update(eval_strategy="steps", eval_steps=1)
     status, text, (ours, stock) = verify(lab, rows, steps=3, plugin={"video_cache_dir": str(cache)}, **arguments)
 
     assert status == 0
@@ -65,6 +68,7 @@ def test_ordinary_files_agree_despite_dropout_and_a_bad_row_and_nothing_of_the_u
     assert [float(line[6]) for line in table] == pytest.approx(ours.logged("grad_norm"), rel=1e-4)
     assert sum(int(line[1]) for line in table) == sum(int(batch["attention_mask"].sum()) for batch in stock.batches())
     assert re.search(r"Peak host memory of a rank: stock [\d.]+ [MG]iB, trainfeed [\d.]+ [MG]iB", text)
+    assert not ours.batches("eval") + stock.batches("eval")
     assert not cache.exists()
     assert not tokens.exists()
 

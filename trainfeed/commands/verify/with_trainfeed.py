@@ -11,6 +11,7 @@ from transformers import Trainer
 from trainfeed.commands.tune.records import Orders
 from trainfeed.commands.verify import causes
 from trainfeed.commands.verify.recorder import ROWS_FILE, Built, Recorder
+from trainfeed.feed.adoption import Adopter
 from trainfeed.feed.builder import Builder
 from trainfeed.feed.dealer import Slot
 from trainfeed.feed.dealing import Dealing, Recipe
@@ -57,24 +58,30 @@ class FirstRun:
         self._earlier_actions: dict[int | None, list[str]] = {}  # what preprocessing did to each row
 
     def install(self) -> None:
-        patches = self._session.patches
-        patches.wrap(self._session.framework, "dealing", self._deal_full_steps)
-        patches.wrap(DealtFeed, "__init__", self._choose_once)
+        self._session.patches.wrap(Adopter, "adopt", self._adopt)
         self._recorder.install(before_training=lambda: None)
 
-    def _deal_full_steps(self, original: Original, loader: DataLoader, /) -> Dealing:
-        self._dealing = dealing = original(loader)
-        if dealing is None:
+    def _adopt(self, original: Original, adopter: Adopter, /, *args: object, **kwargs: object) -> object:
+        if not adopter.training or self._order:  # a loader for evaluation, or for a callback
+            return original(adopter, *args, **kwargs)
+        with patching.wrapped(adopter.framework, "dealing", self._deal_full_steps):
+            feed = original(adopter, *args, **kwargs)
+        if not isinstance(feed, DealtFeed):
             self._recorder.channel.refuse("trainfeed cannot choose this loader's rows, so it cannot compare two runs.")
+        self._choose(feed)
+        return feed
+
+    def _deal_full_steps(self, original: Original, loader: DataLoader, /) -> Dealing | None:
+        if (dealing := original(loader)) is None:
+            return None
+        self._dealing = dealing
         layout, accumulation = dealing.layout, self._recorder.trainer.args.gradient_accumulation_steps
         self._step_samples = layout.ranks * layout.batch_size * accumulation
         layout = dataclasses.replace(layout, samples=self._recorder.steps * self._step_samples)
-        return dataclasses.replace(dealing, layout=layout, order=lambda _: self._order)
+        return dataclasses.replace(self._dealing, layout=layout, order=lambda _: self._order)
 
-    def _choose_once(self, original: Original, feed: DealtFeed, /, *args: object, **kwargs: object) -> None:
-        original(feed, *args, **kwargs)
-        if self._order:  # a callback's own loader
-            return
+    def _choose(self, feed: DealtFeed) -> None:
+        """A collective."""
         recorder, builder, wanted = self._recorder, feed.builder, feed.dealer.layout.samples
         waiting = iter(dict.fromkeys(recorder.world.from_first(lambda: self._dealing.order(Recipe()))))
         provenance, usable = self._session.framework.provenance, list[int]()
