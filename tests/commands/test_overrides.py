@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from support import engines
 from support.data import text_rows, video_rows
 from support.tuning import START, Machine, tune, values_in
 
@@ -70,14 +69,15 @@ def test_check_tells_megatron_as_tune_does_and_reads_every_override(lab):
     assert plan("--global_batch_size", "8")["total_steps"] == 7
     streamed = plan("--streaming", "true", "--train_iters=3")
     assert streamed["total_steps"] == 3
-    assert any("stream" in line for line in streamed["text"])
+    assert streamed["samples"] is None
 
 
 @pytest.mark.swift
 def test_check_names_a_missing_validation_video_where_evaluation_generates(lab, clip):
-    engines.use_side_packages(lab, "jieba")
     held_out = lab.rows_file(video_rows(clip, lab.folder / "gone.mp4"), "held")
-    run = lab.trainfeed("check", video_rows(clip), ok=False, val_dataset=str(held_out), predict_with_generate=True)
+    run = lab.trainfeed(
+        "check", video_rows(clip), ok=False, val_dataset=str(held_out), predict_with_generate=True, eval_metric="acc"
+    )
     assert run.code == 1
     assert f"row 2 of {str(held_out)!r}: unreadable video" in run.log
     assert f"row 1 of {str(held_out)!r}" not in run.log
