@@ -117,8 +117,10 @@ def test_one_word_for_each_thing_and_the_totals_add_up(lab, short, clips):
     arguments.update(per_device_eval_batch_size=1, lf={"val_size": 0.3}, swift={"split_dataset_ratio": 0.3})
     run = lab.train(rows, {"max_bad_rows": 3, "max_lost_frames": 1}, **arguments)
 
-    assert "3 dropped: invalid" in run.log
-    assert f"{len(run.trained('eval'))} dropped: held out for evaluation" in run.log
+    held = run.lines("splits")[0]  # LLaMA-Factory holds rows out before it finds that they are invalid
+    assert held["used"] == len(run.trained("eval"))
+    assert f"{3 - held['dropped']} dropped: invalid" in run.log
+    assert f"{held['rows_in_files']} dropped: held out for evaluation" in run.log
     assert "Epoch 1: 6 rows trained, 0 skipped, 7 dropped, of 13 in the files" in run.log
     assert " removed: " not in run.log
     assert "Skipped" not in run.log

@@ -8,7 +8,7 @@ import pytest
 import transformers
 from support import engines, toy
 from support.clips import encode
-from support.data import text_rows, turns, video_row, video_rows
+from support.data import as_pairs, text_rows, turns, video_row, video_rows
 from support.run import json_lines
 
 
@@ -50,12 +50,16 @@ def test_an_evaluation_alone_names_its_bad_rows_has_a_limit_and_keeps_the_logs_o
     assert {name: run.lines(name) for name in logs} == logs
 
 
-@pytest.mark.llamafactory
-def test_a_loader_that_splits_batches_names_the_rows_that_preprocessing_dropped(lab, short):
-    arguments = {"accelerator_config": {"split_batches": True}, "per_device_train_batch_size": 2}
-    run = lab.train(video_rows(short, lab.folder / "gone.mp4", short), True, 2, **arguments)
+def test_a_loader_that_splits_batches_names_its_bad_rows_in_training_and_evaluation(lab, short):
+    rows = as_pairs(lab.framework, video_rows(short, lab.folder / "gone.mp4", short, short, short))
+    arguments = {"accelerator_config": {"split_batches": True}, "per_device_train_batch_size": 2, "action": "rlhf"}
+    arguments.update(validation_set(lab, rows), per_device_eval_batch_size=2, eval_strategy="epoch")
+    arguments["lf"].update(stage="dpo")
+    arguments["swift"].update(rlhf_type="simpo", accelerator_config=json.dumps({"split_batches": True}))
+    run = lab.train(rows, True, 2, **arguments)
     assert "cannot see into this loader" in run.log
-    assert run.ledger("row", "action") == [(2, "dropped")]
+    assert {(line["row"], line.get("split")) for line in run.lines("rows")} == {(2, None), (2, "eval")}
+    assert np.isfinite(run.logged("eval_loss")).all()
 
 
 def test_each_split_has_its_own_totals(lab):

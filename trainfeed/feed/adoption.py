@@ -11,7 +11,7 @@ from trainfeed.feed.loader import DealtFeed, Feed, base_loader
 from trainfeed.feed.sharing import Sharing, sharing_of
 from trainfeed.feed.stream_batches import StreamBatches
 from trainfeed.feed.streams import StreamFeed
-from trainfeed.feed.undealt import UndealtFeed
+from trainfeed.feed.undealt import IndexedFeed, UndealtFeed
 from trainfeed.rows.bad_rows import BadRows
 from trainfeed.rows.notes import Note
 from trainfeed.rows.streamed import Stream
@@ -38,20 +38,32 @@ class Adopter:
             return StreamFeed(loader, sharing, batches, world, self.bad_rows)
         dealing = framework.dealing(loader) if may_deal else None
         if dealing is None:
+            if may_deal and self._asks_by_index(loader, source):
+                return IndexedFeed(loader, self._builder(base, source, light=False), self.bad_rows)
             return UndealtFeed(loader, self.session, framework.provenance.outbox, self.can_mask and self.training)
         size = len(base.dataset)
         if self.keeps_order and dealing.layout.samples == size:
             dealing = replace(dealing, order=lambda _: list(range(size)))
         if source is None or not hasattr(source, "__len__") or len(source) != size:
             source = base.dataset
-        origins = framework.provenance.origins(framework.samples(source).base, self.training)
-        samples = framework.samples(base.dataset)
-        light = framework.knows_collator and self.session.settings.light_batches
-        can_mask = self.can_mask and samples.has_labels
-        builder = Builder(
-            self.session, samples, origins, base.collate_fn, can_mask, self.training, light, self.drops_repeats
-        )
+        builder = self._builder(base, source, framework.knows_collator and self.session.settings.light_batches)
         return DealtFeed(loader, Dealer(dealing, size, world, failures_of(builder, self.bad_rows)), builder)
+
+    def _asks_by_index(self, loader: DataLoader, source: Dataset | None) -> bool:
+        """Whether each rank builds its own batches from a framework's dataset. Outputs must not need their rows."""
+        from accelerate.data_loader import DataLoaderShard
+
+        if type(loader) is not DataLoaderShard or loader.use_stateful_dataloader or self.keeps_order:
+            return False
+        return hasattr(source, "__len__") and self.framework.provenance.knows(self.framework.samples(source).base)
+
+    def _builder(self, loader: DataLoader, source: Dataset, light: bool) -> Builder:
+        origins = self.framework.provenance.origins(self.framework.samples(source).base, self.training)
+        samples = self.framework.samples(loader.dataset)
+        can_mask = self.can_mask and samples.has_labels
+        return Builder(
+            self.session, samples, origins, loader.collate_fn, can_mask, self.training, light, self.drops_repeats
+        )
 
     def _stream_batches(self, sharing: Sharing, source: Dataset | None, collate: Collate) -> StreamBatches:
         provenance = self.framework.provenance

@@ -7,11 +7,13 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from trainfeed.errors import DataError
-from trainfeed.feed.builder import Collate
+from trainfeed.feed.builder import Builder, Collate, Slots
+from trainfeed.feed.dealer import Slot
 from trainfeed.feed.fillers import Batch, Sample, without_loss
 from trainfeed.feed.loader import Feed, base_loader
 from trainfeed.feed.tags import Tag
 from trainfeed.reading import recording
+from trainfeed.rows.bad_rows import BadRows
 from trainfeed.rows.notes import take_notes
 from trainfeed.rows.outbox import Outbox
 from trainfeed.rows.verdict import is_a_bad_row, judge
@@ -40,6 +42,26 @@ class UndealtFeed(Feed):
             while self._untagging and self._untagging.tags:
                 tag.add_news(self._untagging.tags.pop(0))
             yield batch, tag
+
+
+class IndexedFeed(Feed):
+    """A loader that shares out its rows by itself, but asks for them by index, so that our builder can fetch them."""
+
+    def __init__(self, loader: DataLoader, builder: Builder, bad_rows: BadRows) -> None:
+        super().__init__(loader, len(loader))
+        self.builder, self._bad_rows = builder, bad_rows
+        base = base_loader(loader)
+        vars(base).update(dataset=_SlotsByIndex(len(base.dataset)), collate_fn=builder)
+
+    def items(self, skipped: int) -> Iterator[tuple[Batch, Tag]]:
+        for batch, tag in itertools.islice(self.loader, skipped, None):
+            tag.recovered = [row for row in tag.rows if row in self._bad_rows]
+            yield batch, tag
+
+
+class _SlotsByIndex(Slots):
+    def __getitems__(self, indices: list[int]) -> list[Slot]:  # type: ignore[override]
+        return [Slot(int(index)) for index in indices]
 
 
 class _Untagging:

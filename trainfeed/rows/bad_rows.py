@@ -9,6 +9,7 @@ from trainfeed.rows.notes import LOSING, Note
 from trainfeed.rows.origins import Catalog
 from trainfeed.runtime.console import count, plain
 from trainfeed.runtime.json_files import Record
+from trainfeed.runtime.redaction import redact_text
 
 TRAINING = "train"  # the name of the training split
 _LISTED = 20
@@ -50,7 +51,7 @@ class BadRows:
             if note.action == "skipped" and note.row is not None:
                 self._failures[note.row] = note
             if note.bad and note.action in LOSING:
-                text = self._catalog.describe(note)
+                text = redact_text(self._catalog.describe(note))  # as a checkpoint stores it
                 self._counted[text if note.row is None else str(note.row)] = text
 
     def remove(self, rows: Iterable[int]) -> None:

@@ -18,7 +18,7 @@ from trainfeed.feed.undealt import UndealtFeed
 from trainfeed.monitor import facts
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.runtime.session import Session
-from trainfeed.trainer import balancing, deepspeed_engine, legacy, patch_embedding
+from trainfeed.trainer import balancing, checkpoints, deepspeed_engine, legacy, patch_embedding
 from trainfeed.trainer.course import Course
 from trainfeed.trainer.empty_steps import EmptySteps
 from trainfeed.trainer.evaluation import Evaluation
@@ -113,10 +113,12 @@ class Binding(transformers.TrainerCallback):
     def _save(
         self, original: Original, model: torch.nn.Module, trial: object, /, *args: object, **kwargs: object
     ) -> object:
-        trainer, state = self._trainer, self._trainer.state
+        trainer, state, world = self._trainer, self._trainer.state, self.lifecycle.world
+        checkpoint = Path(trainer._get_output_dir(trial=trial)) / f"checkpoint-{state.global_step}"
         with self.lifecycle.monitor.pause("save_s", "saving"):
             result = original(model, trial, *args, **kwargs)
-        checkpoint = Path(trainer._get_output_dir(trial=trial)) / f"checkpoint-{state.global_step}"
+            # `Saving` flushes again before the mark goes. Doing the bulk here counts it as time spent on the save.
+            world.together(lambda: checkpoints.flush(checkpoint) if world.local_rank == 0 else None)
         self.lifecycle.save(checkpoint, state.global_step, state.epoch)
         return result
 

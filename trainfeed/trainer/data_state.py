@@ -15,6 +15,7 @@ from trainfeed.rows import fingerprints, row_hashes
 from trainfeed.rows.origins import ROW_BITS, Ids
 from trainfeed.rows.row_hashes import RowHashes
 from trainfeed.runtime.json_files import Record
+from trainfeed.runtime.redaction import redact_text
 from trainfeed.runtime.world import World
 from trainfeed.schedule.position import Counts, has_had_its_turn, pack_counts, unpack_counts
 
@@ -124,7 +125,7 @@ class DataState:
         match.edited = [old["name"] for old in unmatched]
         pairs: list[tuple[int | None, Record]] = [(number, old) for number, old in same.items() if old]
         for number in (number for number, old in same.items() if old is None and match.edited):
-            name = self._catalog.sources[number].name
+            name = redact_text(self._catalog.sources[number].name)  # as it is stored
             old = _take(unmatched, "name", name) or _take(unmatched, "name", name, by_base_name=True)
             if old and not ("hashes" in old and self._hashes.covers(number)):
                 match.by_number.append(name)

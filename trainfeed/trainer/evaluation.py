@@ -35,6 +35,7 @@ class Evaluation:
         """`session` gives the one in force, with its ranks joined."""
         self._trainer, self._session, self._framework = trainer, session, framework
         self._lifecycle: Lifecycle | None = None  # while the trainer trains
+        self._finished: Lifecycle | None = None  # of the latest training, once it has ended
         self._ledger: Ledger | None = None
         self._splits: dict[tuple[str, int], tuple[Dataset, SplitLedger]] = {}  # by name and by the dataset's identity
         self._file = framework.prediction_file(trainer)
@@ -49,7 +50,7 @@ class Evaluation:
 
     def follow(self, lifecycle: Lifecycle, is_training: bool) -> None:
         """Evaluations write to the ledger of the latest training."""
-        self._lifecycle = lifecycle if is_training else None
+        self._lifecycle, self._finished = (lifecycle, None) if is_training else (None, lifecycle)
         if self._ledger is not lifecycle.ledger:
             self._ledger, self._splits = lifecycle.ledger, {}
 
@@ -123,6 +124,8 @@ class Evaluation:
             on_all_ranks = lifecycle.on_all_ranks if lifecycle else nullcontext
             one_pass = EvaluationPass(trainer, self._framework, loader, split, session.world, on_all_ranks)
             output = one_pass.run(original, *args, **kwargs)
+        if self._finished:
+            self._finished.write_report()
 
         has_file = self._file and (split.name == _PREDICT or self._file.written_by == "evaluation_loop")
         if has_file and split.account and isinstance(loader, DealtFeed) and (given := one_pass.rows_in_order()).size:

@@ -16,7 +16,7 @@ from trainfeed.feed.adoption import rows_left_out
 from trainfeed.feed.fillers import IGNORED, Batch
 from trainfeed.feed.framework import Framework
 from trainfeed.feed.loader import DealtFeed, Feed, Taken
-from trainfeed.feed.streams import StreamFeed
+from trainfeed.feed.undealt import IndexedFeed, UndealtFeed
 from trainfeed.feed.window import Window
 from trainfeed.rows.ledger import SplitLedger
 from trainfeed.rows.notes import Note
@@ -76,7 +76,7 @@ class EvaluationPass:
         out_of_memory = OutOfMemory(self._catalog, world)
         with Patches() as patches, feed.taking() as self._taken, out_of_memory.evaluating(lambda: self._taken.tags):
             loader: object = feed
-            if isinstance(feed, DealtFeed | StreamFeed):
+            if not isinstance(feed, UndealtFeed):
                 self._leave_fillers_out(patches)
             if isinstance(feed, DealtFeed):
                 patches.replace(feed.dealer, "world", world)
@@ -130,7 +130,7 @@ class EvaluationPass:
     def _predict(self, original: Original, /, *args: object, **kwargs: object) -> object:
         tag, world = self._taken.tags[-1], self._world
         with Patches() as patches:
-            may_be_short = isinstance(self._feed, DealtFeed) and self._feed.builder.drops_repeats
+            may_be_short = isinstance(self._feed, DealtFeed | IndexedFeed) and self._feed.builder.drops_repeats
             if may_be_short and world.size > 1 and any(world.numbers([tag.is_short])[0]):
                 gather = functools.partial(losses.gather_uneven, world)
                 patches.replace(self._trainer.accelerator, "gather_for_metrics", gather)

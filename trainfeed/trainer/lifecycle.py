@@ -158,6 +158,9 @@ class Lifecycle:
         """Once the framework has written its own files."""
         self._state.save(checkpoint, step, epoch)
         self.monitor.close_step()  # a run resumed from this save keeps the lines up to it
+        self.write_report()
+
+    def write_report(self) -> None:
         if self._reporter and self.monitor.run:
             self._reporter.write(self.monitor.run)
 
