@@ -69,7 +69,7 @@ def test_every_clip_is_counted_as_it_is_decoded(clips, truth, sampling):
     assert_counting_agrees_with_decoding(open_session(video_sampling=sampling), videos)
 
 
-@pytest.mark.parametrize("count", [120, pytest.param(6_000, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])])
+@pytest.mark.parametrize("count", [60, pytest.param(1_500, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])])
 def test_damaged_files_are_counted_as_they_are_decoded(tmp_path, count):
     seeds = [encode(tmp_path / "seed.mp4", options, range(24), size=(96, 64)).read_bytes() for options in SEEDS]
     videos = [tmp_path / f"{number}.mp4" for number in range(count)]

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from trainfeed.video.watched_file import WatchedFile
 
 _MAX_BOX_BYTES = 256 << 20
+_HEADER = struct.Struct(">I4s")
 
 
 class BadBox(Exception):
@@ -46,6 +47,7 @@ class Box:
     """A box's content, in memory."""
 
     data: memoryview
+    _found: dict[bytes, list["Box"]] = field(default_factory=dict)  # children, by name
 
     @classmethod
     def read(cls, file: WatchedFile, extent: Extent, size: int) -> "Box":
@@ -54,15 +56,19 @@ class Box:
         return cls(memoryview(file.read_at(extent.start, extent.end - extent.start)))
 
     def children(self, wanted: bytes) -> list["Box"]:
-        found, data = [], self.data
-        while len(data) >= 8:
-            length, name = struct.unpack_from(">I4s", data)
-            if not 8 <= length <= len(data):
+        if wanted not in self._found:
+            self._found[wanted] = list(self._search(wanted))
+        return self._found[wanted]
+
+    def _search(self, wanted: bytes) -> Iterator["Box"]:
+        data, position = self.data, 0
+        while position + 8 <= len(data):
+            length, name = _HEADER.unpack_from(data, position)
+            if not 8 <= length <= len(data) - position:
                 raise BadBox
             if name == wanted:
-                found.append(Box(data[8:length]))
-            data = data[length:]
-        return found
+                yield Box(data[position + 8 : position + length])
+            position += length
 
     def has(self, name: bytes) -> bool:
         return bool(self.children(name))

@@ -107,7 +107,7 @@ def _ints(values: list[int]) -> Ints:
 def in_display_order(pts: Ints, keys: Ints, key_dts: Ints, hidden: Ints) -> Packets | None:
     """None if the times are not those of a stream that can be sought in."""
     order = np.argsort(pts, kind="stable")
-    shown = order[~np.isin(order, hidden)]
+    shown = order[~np.isin(order, hidden)] if len(hidden) else order
     if not len(shown) or np.any(np.diff(pts[order]) == 0) or np.any(np.diff(pts[keys]) < 0):
         return None
     if pts[shown[0]] < pts[0]:  # these may predict from a GOP that was cut off

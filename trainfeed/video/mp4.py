@@ -122,9 +122,9 @@ def _check_media(
     if offsets[0] < media[0].start or ends[-1] > media[-1].end:
         raise _NotPlain
     # A chunk that does not end where another begins may have a wrong size or offset. The last may not have arrived.
-    borders = [_chunk_offsets(_tables(trak)) for trak in moov.children(b"trak")]
-    borders.append(np.array([box.end for box in media]))
-    loose = last_in_chunk[~np.isin(ends[last_in_chunk], np.concatenate(borders))].tolist()
+    starts = [_chunk_offsets(_tables(trak)) for trak in moov.children(b"trak")]
+    borders, chunk_ends = np.sort(np.concatenate([*starts, [box.end for box in media]])), ends[last_in_chunk]
+    loose = last_in_chunk[borders.take(borders.searchsorted(chunk_ends), mode="clip") != chunk_ends].tolist()
     suspects = {*loose[:_MAX_SPOT_CHECKS], len(sizes) - 1}
     if loose:  # a wrong size can move the last sample onto the start of another
         suspects.update(range(max(loose[0] - _MAX_SPOT_CHECKS, 0), loose[0]))

@@ -197,7 +197,10 @@ class Video:
         ):
             # Without decoding, FFmpeg may rank several streams otherwise, or guess another frame rate.
             if len(moving_streams(track.container)) == 1 and track.stream.average_rate:
-                return self._index_from_packets(track, 1, small_too=self._need == "times")
+                track.stream.codec_context.options["skip_loop_filter"] = "all"  # it changes only the pixels
+                index = self._index_from_packets(track, 1, small_too=self._need == "times")
+                self._first_frame = None
+                return index
         return None
 
     def _index_from_packets(self, track: Track, threads: int, small_too: bool = False) -> Index | None:
