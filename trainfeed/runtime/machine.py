@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 import shutil
 import sys
 from collections.abc import Iterator
@@ -9,11 +10,13 @@ from pathlib import Path
 
 import psutil
 
-from trainfeed.runtime.world import World
+from trainfeed.runtime.world import World, own_cores
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 _MAX_LOADER_WORKERS, MAX_DECODER_THREADS = 16, 8
+# How many ranks may run on this process's cores, itself included. The session sets it once the ranks have met.
+ranks_on_own_cores: int | None = None
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
@@ -38,12 +41,17 @@ def _words(*files: Path) -> list[str]:
 
 
 def cores() -> int:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(min(len(own_cores()), _quota_cores()), 1)
+
+
+def _quota_cores() -> int:
+    """Return the cores' worth of CPU time that the container allows."""
+    count = sys.maxsize
     for folder in _cgroup_folders("cpu"):
         quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
         if quota and quota[0].isdigit():
             count = min(count, math.ceil(int(quota[0]) / int(quota[1])))
-    return max(count, 1)
+    return count
 
 
 def free_memory() -> int:
@@ -66,12 +74,19 @@ def _page_cache(folder: Path) -> int:
 
 
 def free_shared_memory() -> int:
-    """Loader workers hand their batches over through it. Docker's default is 64 MB."""
+    """Return the free bytes of /dev/shm, where the locks of a loader's queues are kept."""
     return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else free_memory()
 
 
+def free_files() -> int:
+    """Return how many more files this process may open."""
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - int(psutil.Process().num_fds())
+
+
 def cores_per_rank(local_ranks: int) -> int:
-    return max(cores() // local_ranks, 1)
+    """Return this rank's share. Ranks may be bound to cores of their own, but all share a container's quota."""
+    sharing = min(ranks_on_own_cores or local_ranks, local_ranks)
+    return max(min(len(own_cores()) // sharing, _quota_cores() // local_ranks), 1)
 
 
 def most_loader_workers(rank_cores: int) -> int:

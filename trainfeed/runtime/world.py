@@ -4,6 +4,7 @@ import functools
 import operator
 import os
 import socket
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -17,6 +18,12 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 T = TypeVar("T")
+_CONNECT_S = 10.0
+
+
+def own_cores() -> set[int]:
+    """Return the numbers of the cores that this process may run on."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class World:
     # A gloo group of our own, so that bookkeeping never waits for the device. None until the ranks have joined.
     group: "torch.distributed.ProcessGroup | None" = field(default=None, compare=False, repr=False)
     no_gloo: str | None = None  # why the default group has to serve in its place
+    ranks_on_own_cores: int | None = None  # those that may run on any of this rank's cores. None until they have joined
 
     @classmethod
     def of_launcher(cls) -> "World":
@@ -47,16 +55,41 @@ class World:
 
         if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
             return cls(local_size=cls.of_launcher().local_size)
-        rank, size = dist.get_rank(), dist.get_world_size()
-        try:
-            world = cls(rank, size, group=dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s)))
-        except RuntimeError as error:  # gloo picks its interface by the host's name, which may not lead to the others
-            world = cls(rank, size, group=dist.group.WORLD, no_gloo=str(error))
+        default = cls(dist.get_rank(), dist.get_world_size(), group=dist.group.WORLD)
+        # The ranks may arrive minutes apart. Once they have met here, gloo needs only a short time to connect.
+        world = default._with_neighbors()
+        if problem := default._try_gloo(min(_CONNECT_S + default.size / 10, timeout_s / 10)):
+            return replace(world, no_gloo=problem)
+        return replace(world, group=dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s)))
+
+    def _with_neighbors(self) -> "World":
+        """Return this world, knowing which ranks share its machine and its cores."""
+        host, cores = (socket.gethostname(), os.environ.get("GROUP_RANK")), own_cores()
+        places = self.joined([(host, cores)])
+        local = [rank for rank, (other_host, _) in enumerate(places) if other_host == host]
+        world = replace(self, ranks_on_own_cores=sum(not cores.isdisjoint(places[rank][1]) for rank in local))
         if "LOCAL_WORLD_SIZE" in os.environ:
-            launcher = cls.of_launcher()
+            launcher = self.of_launcher()
             return replace(world, local_rank=launcher.local_rank, local_size=launcher.local_size)
-        hosts = world.joined([socket.gethostname()])  # some launchers, such as Ray, do not say who shares a machine
-        return replace(world, local_rank=hosts[:rank].count(hosts[rank]), local_size=hosts.count(hosts[rank]))
+        return replace(world, local_rank=local.index(self.rank), local_size=len(local))  # as under Ray or srun
+
+    def _try_gloo(self, timeout_s: float) -> str | None:
+        """Return why some rank cannot connect over gloo, or None. All ranks get the same answer.
+
+        gloo picks its interface by the host's name, which may not lead to the others. Only one side of such a pair gets
+        an error. The other waits for five times the timeout, which a group also keeps for all its later work.
+        """
+        import torch.distributed as dist
+
+        trial, problems, started = replace(self, group=None), [], time.monotonic()
+        try:
+            trial = replace(self, group=dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s)))
+            trial.numbers([0])  # it may connect only when it is first used
+        except RuntimeError as error:
+            problems = [(time.monotonic() - started, f"rank {self.rank}: {error}")]
+        problems = self.joined(problems)
+        trial.leave()
+        return min(problems)[1] if problems else None  # the first error is the cause, and the others are timeouts
 
     def leave(self) -> None:
         if self.group is not None and not self.no_gloo:
@@ -67,7 +100,7 @@ class World:
 
     def without_group(self) -> "World":
         """For a worker, which must not talk."""
-        return World(self.rank, self.size, self.local_rank, self.local_size)
+        return replace(self, group=None, no_gloo=None)
 
     @property
     def is_first(self) -> bool:
