@@ -5,9 +5,11 @@ from trainfeed.feed.loader_size import Budget, choose
 GIB = 2**30
 
 
-def test_the_loader_fits_the_cores_memory_and_shared_memory():
-    roomy = Budget(14, 200 * GIB, 100 * GIB)
+def test_the_loader_fits_the_cores_memory_and_open_files():
+    roomy = Budget(14, 200 * GIB, 100 * GIB, 900)
     assert choose(roomy, 50 << 20, 64, None, None) == (13, 5)
     assert choose(roomy, 50 << 20, 8, 2, None) == (2, 4)
-    assert choose(Budget(14, 8 * GIB, 100 * GIB), 200 << 20, 1, None, None)[0] < 4
-    assert choose(Budget(14, 200 * GIB, 64 << 20), 50 << 20, 1, None, None)[0] == 0
+    assert choose(Budget(14, 8 * GIB, 100 * GIB, 900), 200 << 20, 1, None, None)[0] < 4
+    assert choose(Budget(14, 200 * GIB, 8 << 20, 900), 50 << 20, 1, None, None)[0] == 13  # batches avoid /dev/shm
+    assert choose(Budget(14, 200 * GIB, 0, 900), 50 << 20, 1, None, None)[0] == 0  # but the queues' locks are there
+    assert choose(Budget(14, 200 * GIB, 100 * GIB, 40), 50 << 20, 1, None, None)[0] == 5

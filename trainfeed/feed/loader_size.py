@@ -1,9 +1,11 @@
 """Chooses the loader settings that the user left unset. None of them changes which rows a batch holds."""
 
+import math
 import multiprocessing
+import pickle
 import random
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,18 +13,24 @@ import torch
 from trainfeed.errors import TrainfeedError
 from trainfeed.feed.dealer import Slot
 from trainfeed.feed.fillers import Batch
+from trainfeed.feed.lengths import Lengths
 from trainfeed.feed.loader import DealtFeed, base_loader
 from trainfeed.reading.light_pixels import LightPixels
 from trainfeed.runtime import console, machine
+from trainfeed.runtime.batch_transfer import SPARE_FILES
 from trainfeed.runtime.console import count
+from trainfeed.runtime.session import Session
 from trainfeed.runtime.world import World
 from trainfeed.schedule.layout import ceil_div
 
 WORKERS, PREFETCH = "dataloader_num_workers", "dataloader_prefetch_factor"
 _WORKER_BYTES = 400 << 20  # a forked interpreter's own pages, and a decoder
 _BUILD_COPIES = 3  # of a batch, while it is built
-_MARGIN = 2  # batches vary, and only one is measured
-_SCANNED = 200
+_WORKER_FILES = 8  # the pipes to a worker for training, and to one for evaluation
+_WORKER_LOCK_BYTES = 64 << 10  # of their queues, in /dev/shm
+_MARGIN = 2  # pinned memory is rounded up to a power of two, and the heaviest sample may not be found
+_SCANNED, _SCAN_S = 200, 1.0
+_SMALL_QUEUE = 2  # batches. ms-swift's own loader holds as many
 
 
 @dataclass(frozen=True)
@@ -32,11 +40,12 @@ class Budget:
     cores: int
     memory: int
     shared_memory: int
+    files: int  # that may still be opened
 
     @classmethod
     def measure(cls, local_ranks: int) -> "Budget":
-        memory, shared_memory = machine.free_memory(), machine.free_shared_memory()
-        return cls(machine.cores_per_rank(local_ranks), memory // local_ranks, shared_memory // local_ranks)
+        memory, shared_memory = machine.free_memory() // local_ranks, machine.free_shared_memory() // local_ranks
+        return cls(machine.cores_per_rank(local_ranks), memory, shared_memory, machine.free_files() - SPARE_FILES)
 
 
 def choose(budget: Budget, batch_bytes: int, window: int, workers: int | None, prefetch: int | None) -> tuple[int, int]:
@@ -49,7 +58,8 @@ def choose(budget: Budget, batch_bytes: int, window: int, workers: int | None, p
     def fits(count: int, depth: int) -> bool:
         queued = (count * depth + 2) * batch_bytes
         building = count * (_WORKER_BYTES + _BUILD_COPIES * batch_bytes)
-        return queued <= budget.shared_memory and queued + building <= budget.memory * 0.8
+        can_start = count * _WORKER_FILES <= budget.files and count * _WORKER_LOCK_BYTES <= budget.shared_memory
+        return can_start and queued + building <= budget.memory * 0.8
 
     counts = range(machine.most_loader_workers(budget.cores), 0, -1) if workers is None else [workers]
     for number in counts:
@@ -71,7 +81,16 @@ def size_loader(feed: DealtFeed, world: World, unset: Collection[str], window: i
     if workers == 0 or (workers is not None and prefetch is not None):
         return
     budget = Budget.measure(world.local_size)
-    batch_bytes = _batch_bytes(feed) if has_media else 0
+    batch_bytes = 0
+    if has_media:
+        may_be_large = math.prod(choose(budget, 0, window, workers, prefetch)) > _SMALL_QUEUE
+        index, typical_share = _heaviest_sample(feed, world, any(world.joined([may_be_large])))
+        batch = None if index is None else _trial_batch(feed, index)
+        batch_bytes = _tensor_bytes(batch) * feed.dealer.layout.batch_size
+        # The trainer holds one window while the workers fill the queue with the next.
+        budget = replace(budget, memory=budget.memory - int(window * batch_bytes * typical_share))
+        if workers is None and not base.num_workers and not _can_be_sent(batch):
+            workers = 0
     # The same on every rank, so that one line describes the run.
     workers, prefetch = min(world.joined([choose(budget, batch_bytes, window, workers, prefetch)]))
     vars(base).update(num_workers=workers, prefetch_factor=prefetch if workers else None)
@@ -80,33 +99,60 @@ def size_loader(feed: DealtFeed, world: World, unset: Collection[str], window: i
 
     chosen = f"{count(workers, 'worker')}, prefetch {prefetch}" if workers else "0 workers"
     threads = count(machine.decoder_threads(world.local_size, workers), "decoder thread")
-    batch = f"; a batch takes about {batch_bytes / 2**20:.0f} MiB" if has_media else ""
+    size = f"; the heaviest batch takes about {batch_bytes / 2**20:.0f} MiB" if has_media else ""
     console.say(
-        f"Loader: {chosen}, {threads} each. A rank has {count(budget.cores, 'core')}, "
-        f"{budget.memory / 2**30:.1f} GiB of memory and {budget.shared_memory / 2**30:.1f} GiB of shared memory{batch}."
+        f"Loader: {chosen}, {threads} each. A rank has {count(budget.cores, 'core')} and "
+        f"{max(budget.memory, 0) / 2**30:.1f} GiB of memory to spare{size}."
     )
 
 
-def _batch_bytes(feed: DealtFeed) -> int:
-    """Build one sample that is still to be trained, of video if there is one, and disturb no random generator.
+def _heaviest_sample(feed: DealtFeed, world: World, may_measure: bool) -> tuple[int | None, float]:
+    """Return the longest sample that is still to be trained, of video if any is, and the mean length over its length.
+
+    A collective. Where samples are encoded only when they are fetched, it measures those that a short time allows.
+    """
+    samples, waiting = feed.builder.samples, feed.dealer.waiting()
+    if not len(waiting):
+        return None, 0.0
+    lengths = Lengths(Session.current(), world, samples, feed.builder.origins, None)
+    scanned = np.random.default_rng(0).choice(waiting, min(len(waiting), _SCANNED), replace=False)
+    if lengths.is_lazy and may_measure:
+        with_media = sorted(scanned.tolist(), key=lambda index: not samples.modality(index))
+        lengths.measure(np.array(with_media), _SCAN_S)
+    tokens = lengths.estimates(np.arange(len(lengths.tokens)))
+    longest = waiting[np.argsort(tokens[waiting])[-_SCANNED:]]
+
+    def weight(index: int) -> tuple[bool, bool, int]:
+        modality = samples.modality(index)
+        return "videos" in modality, bool(modality), int(tokens[index])
+
+    heaviest = max(np.union1d(scanned, longest).tolist(), key=weight)
+    return heaviest, min(float(tokens[waiting].mean() / tokens[heaviest]), 1.0)
+
+
+def _trial_batch(feed: DealtFeed, index: int) -> Batch:
+    """Build a batch of one sample, and disturb no random generator.
 
     A framework's own collator is given blank frames, which saves a decode before the first step.
     """
-    samples, waiting = feed.builder.samples, feed.dealer.waiting()
-    scanned = waiting[:: max(len(waiting) // _SCANNED, 1)].tolist()
-    if not scanned:
-        return 0
-    index = max(scanned, key=lambda n: ("videos" in samples.modality(n), len(samples.modality(n))))
     python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
-        batch, _ = feed.builder([Slot(index)], "count" if feed.builder.light else "train")
-        return _tensor_bytes(batch) * feed.dealer.layout.batch_size
+        return feed.builder([Slot(index)], "count" if feed.builder.light else "train")[0]
     except TrainfeedError:  # training meets it again, and reports it in its place
-        return 0
+        return None
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         torch.set_rng_state(torch_state)
+
+
+def _can_be_sent(batch: Batch) -> bool:
+    """Return whether a worker could pickle this batch. A loader without workers never has to."""
+    try:
+        pickle.dumps(batch)
+    except Exception:
+        return False
+    return True
 
 
 def _tensor_bytes(batch: Batch) -> int:

@@ -11,7 +11,9 @@ from typing import BinaryIO
 import numpy as np
 import torch
 
+from trainfeed.reading.frame_cache import gather_here
 from trainfeed.runtime import machine
+from trainfeed.runtime.batch_transfer import memory_file
 from trainfeed.video.convert import Pixels
 
 
@@ -22,7 +24,7 @@ def is_of_use() -> bool:
 
 def allocate(size: int) -> Pixels:
     try:
-        with _new_file() as file:
+        with memory_file() as file:
             file.truncate(size)
             return _mapped(file, size)
     except OSError:  # such as a limit on files or their size, which is no fault of this row
@@ -30,15 +32,14 @@ def allocate(size: int) -> Pixels:
 
 
 def gather(pieces: Iterable[memoryview], size: int) -> memoryview:
-    """Written, not assigned: the kernel then neither clears the pages nor takes a fault for each."""
-    with _new_file() as file:
-        file.writelines(pieces)
+    try:
+        file = memory_file()
+    except OSError:
+        return gather_here(pieces, size)
+    with file:
+        file.writelines(pieces)  # not assigned: the kernel then neither clears the pages nor takes a fault for each
         file.flush()
         return _mapped(file, size).data
-
-
-def _new_file() -> BinaryIO:
-    return open(os.memfd_create("trainfeed-frames"), "r+b")
 
 
 def _mapped(file: BinaryIO, size: int) -> Pixels:

@@ -11,7 +11,7 @@ from typing import ClassVar, TypeVar
 
 from trainfeed._version import __version__
 from trainfeed.errors import HookError
-from trainfeed.runtime import console, machine, signals
+from trainfeed.runtime import batch_transfer, console, machine, signals
 from trainfeed.runtime.heartbeat import Heartbeat
 from trainfeed.runtime.patching import Original, Patches, Wrapper
 from trainfeed.runtime.world import World
@@ -54,6 +54,8 @@ class Session:
     def _enter(self) -> None:
         Session._open.append(self)
         try:
+            batch_transfer.install(self.patches)
+            self._share_cores()
             self.install()
             if self.settings.save_on_signal and self._owner:  # from the start: packing workers precede the loop
                 signals.shield_workers(self.patches)
@@ -111,12 +113,17 @@ class Session:
         """A collective, the first time: from then on `world` can talk."""
         if not self._has_joined:
             self.world, self._has_joined = World.join(timeout_s), True
+            self._share_cores()
             if self.world.no_gloo:
                 console.say(
                     f"The ranks cannot reach each other over gloo ({self.world.no_gloo}), so bookkeeping waits for the "
                     "device. Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes."
                 )
         return self.world
+
+    def _share_cores(self) -> None:
+        if self.world.ranks_on_own_cores:
+            self.patches.set(machine, "ranks_on_own_cores", self.world.ranks_on_own_cores)
 
     def decoder_threads(self) -> int:
         """This process's share of the cores, among the machine's ranks and their workers."""
