@@ -59,6 +59,15 @@ def test_a_quarter_of_the_bytes_give_stock_floats(name, resize):
     assert is_light(batch[VIDEOS])
 
 
+@pytest.mark.parametrize("name", ["Qwen3VLVideoProcessor", "Qwen2VLVideoProcessor"])
+@pytest.mark.parametrize("count", [4, 5])
+def test_the_patches_that_a_device_cuts_are_the_processor_s(name, count):
+    processor, video = video_processor(name), frames(count, width=448)
+    stock, light = stock_and_light(lambda: pixels_of(processor, [video]))
+    (part,) = light._parts
+    assert_same(part.recipe.scale(part.recipe.cut_on_device(part.data)), stock)
+
+
 def _facts(tensor):
     return tensor.shape, tensor.dtype, len(tensor)
 

@@ -75,6 +75,7 @@ class StreamFeed(Feed):
         from accelerate.utils import send_to_device
 
         sharing, self.has_ended = self.sharing, False
+        non_blocking = getattr(self.loader, "_non_blocking", False)  # as accelerate's own loader would send
         if sharing.readers == "first" and sharing.ranks > 1:
             items = self._sent(skipped) if sharing.rank == 0 else self._received()
         else:
@@ -82,7 +83,7 @@ class StreamFeed(Feed):
         for batch, tag in items:
             self.has_ended = tag.ends_pass
             tag.recovered = [row for row in tag.rows if row is not None and row in self._bad_rows]
-            yield (batch if sharing.device is None else send_to_device(batch, sharing.device)), tag
+            yield (batch if sharing.device is None else send_to_device(batch, sharing.device, non_blocking)), tag
 
     def _sent(self, skipped: int) -> Iterator[Item]:
         sharing, rounds = self.sharing, self._rounds(skipped)

@@ -28,6 +28,9 @@ _FACTS = (
     torch.is_floating_point,
     torch.numel,
 )
+# One processor of each class. A processor copies its mean to the device the first time, and waits for that. Each batch
+# from a worker brings a new copy of the processor, which would wait again.
+_DEVICE_SCALERS: dict[type, Any] = {}
 B = TypeVar("B")
 
 
@@ -41,13 +44,26 @@ class Recipe:
     key: str  # of the pixels in its result
 
     def cut(self, frames: torch.Tensor) -> torch.Tensor:
+        if not frames.is_cpu:
+            return self.cut_on_device(frames)
         return torch.as_tensor(
             self.kind._preprocess(self.processor, [frames], **{**self.options, **UNSCALED})[self.key]
         )
 
+    def cut_on_device(self, frames: torch.Tensor) -> torch.Tensor:
+        """Cut the same patches in two steps. The processor's one step has 10 dimensions, and Ascend allows 8."""
+        depth, side, merge = (self.options[name] for name in ("temporal_patch_size", "patch_size", "merge_size"))
+        if missing := -len(frames) % depth:
+            frames = torch.cat([frames, *[frames[-1:]] * missing])
+        block = merge * side  # the side of the patches that are merged into one token
+        blocks = frames.unflatten(3, (-1, block)).unflatten(2, (-1, block)).unflatten(0, (-1, depth))
+        blocks = blocks.permute(0, 3, 5, 2, 1, 4, 6).reshape(-1, _CHANNELS * depth, merge, side, merge, side)
+        return blocks.permute(0, 2, 4, 1, 3, 5).reshape(-1, _CHANNELS * depth * side * side)
+
     def scale(self, patches: torch.Tensor) -> torch.Tensor:
         by_channel = patches.reshape(len(patches), _CHANNELS, 1, -1)
-        scaled = self.processor.rescale_and_normalize(by_channel, *(self.options[name] for name in SCALING))
+        processor = self.processor if patches.is_cpu else _DEVICE_SCALERS.setdefault(self.kind, self.processor)
+        scaled = processor.rescale_and_normalize(by_channel, *(self.options[name] for name in SCALING))
         return scaled.reshape(patches.shape)
 
 
@@ -121,8 +137,9 @@ class LightPixels(torch.Tensor):
             return self._settled().to(*args, **kwargs)
         if (target.device, target.dtype) == (self.device, self.dtype) and not kwargs.get("copy"):
             return self
-        non_blocking = kwargs.get("non_blocking", False)
-        return self._with_data(lambda data: data.to(target.device, non_blocking=non_blocking), target.dtype)
+        # Copies run in order, so waiting for the last part is enough: one wait, as for the floats.
+        waits = iter([False] * (len(self._parts) - 1) + [not kwargs.get("non_blocking")])
+        return self._with_data(lambda data: data.to(target.device, non_blocking=not next(waits)), target.dtype)
 
     def pin_memory(self, *args: object, **kwargs: object) -> torch.Tensor:
         if not self.is_light:

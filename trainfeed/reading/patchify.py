@@ -33,7 +33,7 @@ def install(patches: Patches) -> None:
 
 def _suits(media: list[torch.Tensor], options: dict[str, Any]) -> bool:
     is_rgb = all(torch.is_tensor(one) and one.dtype == torch.uint8 and one.shape[-3] == 3 for one in media)
-    if not media or not is_rgb or any(one.is_cuda for one in media):
+    if not media or not is_rgb or not all(one.is_cpu or one.is_meta for one in media):
         return False
     return all(name in options for name in SCALING) and bool(options["do_normalize"])
 

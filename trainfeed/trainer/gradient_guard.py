@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -24,9 +25,10 @@ class _LateNumber:
         self._value, self._copied = value, None
         if isinstance(value, torch.Tensor):
             self._value = value = _local(value).detach().sum()
-            if value.is_cuda:
+            module: Any = getattr(torch, value.device.type, None)  # torch.cuda or its like
+            if not value.is_cpu and hasattr(module, "current_stream"):
                 self._value = value.to("cpu", non_blocking=True)
-                self._copied = torch.cuda.current_stream(value.device).record_event()
+                self._copied = module.current_stream(value.device).record_event()
 
     def is_finite(self) -> bool:
         if self._copied is not None:
