@@ -3,7 +3,10 @@ import hashlib
 import json
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -15,8 +18,18 @@ os.environ.update(HF_HUB_OFFLINE="1", USE_HF="1", HF_HOME=_CACHE, MODELSCOPE_CAC
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 # The checkout comes first, so that a second work tree can share the first one's environments.
 os.environ["PYTHONPATH"] = os.pathsep.join(str(folder) for folder in Path(__file__).parents[:2])
+sys.path.insert(0, str(Path(__file__).parents[1]))  # trainfeed need not be installed
 for name in [name for name in os.environ if name.startswith("TRAINFEED_")]:
     del os.environ[name]
+
+from support import absent  # noqa: E402
+from support import device as stand_in  # noqa: E402
+
+if {"--gpu", "--stand-in"} <= set(sys.argv):  # before transformers looks for devices, which it does once
+    os.environ.update(stand_in.environment())
+    sys.path.insert(0, str(stand_in.FOLDER))
+    import torch_npu  # noqa: F401
+absent.import_trainfeed()
 
 from support import clips as clip_maker  # noqa: E402
 from support.lab import FRAMEWORKS, TRANSFORMERS, Lab  # noqa: E402
@@ -24,23 +37,65 @@ from support.lab import FRAMEWORKS, TRANSFORMERS, Lab  # noqa: E402
 from trainfeed.runtime.session import Session  # noqa: E402
 
 OTHER_STACKS = ("old", "oldest", "newest")
+_TESTS = Path(__file__).parent
+_VISIBLE_GPUS = {name: value for name, value in os.environ.items() if name == "CUDA_VISIBLE_DEVICES"}
 
 
 def pytest_addoption(parser):
+    if not find_spec("pytest_timeout"):
+        parser.addini("timeout", "has no effect without pytest-timeout")
     parser.addoption("--all", action="store_true", help="also run the slow tests, and more on the other stacks")
     parser.addoption("--gpu", action="store_true", help="run only the tests that need a GPU")
+    parser.addoption("--stand-in", action="store_true", help="run the tests that need a GPU on the stand-in device")
     parser.addoption("--record", action="store_true", help="record the stored runs again, from release 0.1.0")
     parser.addoption("--stack", choices=["llamafactory", "swift", *OTHER_STACKS], help="run only this stack's share")
 
 
 def pytest_configure(config):
-    if not config.getoption("--gpu"):
+    if not find_spec("pytest_timeout"):
+        config.addinivalue_line("markers", "timeout: has no effect without pytest-timeout")
+    if config.getoption("--stand-in") or not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        return
-    import torch
-
-    if not torch.cuda.is_available():
+    elif not _has_gpu():
         raise pytest.UsageError("--gpu needs a CUDA device, and torch sees none.")
+
+
+def pytest_report_header():
+    if not FRAMEWORKS:
+        return "Neither framework is installed, so only tests/gpu is collected, unless other tests are named."
+    return None
+
+
+def pytest_ignore_collect(collection_path):
+    """The other tests need the packages of a pinned stack, and FFmpeg."""
+    if not FRAMEWORKS and collection_path.parent == _TESTS and collection_path.name != "gpu":
+        return True
+    return None
+
+
+def _with_gpus():
+    return {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"} | _VISIBLE_GPUS
+
+
+@functools.cache
+def _has_gpu():
+    check = "import torch; print(torch.cuda.is_available())"
+    return subprocess.check_output([sys.executable, "-c", check], env=_with_gpus(), text=True).split()[-1] == "True"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Without --gpu, run a test that needs a GPU in a pytest of its own. This one must see none, since it forks."""
+    if not _has(pyfuncitem, "gpu") or pyfuncitem.config.getoption("--gpu"):
+        return None
+    command = [sys.executable, "-m", "pytest", "--gpu", "-q", "-rs", "-p", "no:cacheprovider", pyfuncitem.nodeid]
+    command += ["--stand-in"] * pyfuncitem.config.getoption("--stand-in")
+    done = subprocess.run(command, env=_with_gpus(), cwd=pyfuncitem.config.rootpath, capture_output=True, text=True)
+    if done.returncode:
+        pytest.fail(done.stdout + done.stderr, pytrace=False)
+    if skips := [line for line in done.stdout.splitlines() if line.startswith("SKIPPED")]:
+        pytest.skip(skips[0].partition(": ")[2])
+    return True
 
 
 def _has(item, marker):
@@ -80,7 +135,8 @@ def pytest_collection_modifyitems(config, items):
     stack, everything, gpu = (config.getoption(name) for name in ("--stack", "--all", "--gpu"))
     chosen, left_out = [], []
     for item in items:
-        is_chosen = _has(item, "gpu") == gpu and _runs_in(stack, item, everything)
+        is_plain = stack is None and not gpu
+        is_chosen = (is_plain or _has(item, "gpu") == gpu) and _runs_in(stack, item, everything)
         (chosen if is_chosen else left_out).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = sorted(chosen, key=lambda item: _has(item, "swift"))  # each change of framework restarts the fork server
@@ -91,6 +147,8 @@ def pytest_runtest_setup(item):
     is_slow = any(not marker.args or stack in marker.args for marker in item.iter_markers("slow"))
     if is_slow and not item.config.getoption("--all"):
         pytest.skip("slow; run with --all")
+    if _has(item, "gpu") and not item.config.getoption("--stand-in") and not _has_gpu():
+        pytest.skip("needs a GPU")
 
 
 def pytest_unconfigure():
@@ -101,7 +159,24 @@ def pytest_generate_tests(metafunc):
     if "framework" in metafunc.fixturenames:
         only = [name for name in ("llamafactory", "swift") if metafunc.definition.get_closest_marker(name)]
         names = [name for name in FRAMEWORKS if name in only or not only]
-        metafunc.parametrize("framework", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in names])
+        cases = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in names]
+        skipped = pytest.param(None, marks=pytest.mark.skip("its framework is not installed"))
+        metafunc.parametrize("framework", cases or [skipped])
+
+
+@pytest.fixture
+def device(request):
+    """The type of the device under test. A test that is not marked `gpu` gets the CPU."""
+    if not _has(request.node, "gpu"):
+        return "cpu"
+    return stand_in.TYPE if request.config.getoption("--stand-in") else "cuda"
+
+
+@pytest.fixture
+def cuda(device):
+    """For a test that the stand-in device cannot run."""
+    if device == stand_in.TYPE:
+        pytest.skip("needs CUDA itself")
 
 
 @pytest.fixture(autouse=True)

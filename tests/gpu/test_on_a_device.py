@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.device import counting_waits, on_each_device
 from support.lab import free_port
 from support.run import json_lines
 
@@ -26,14 +27,10 @@ from trainfeed.runtime.world import World
 from trainfeed.settings import Settings
 from trainfeed.trainer import patch_embedding
 
-on_each_device = pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
-)
-
 
 @on_each_device
 def test_ranks_train_each_row_once_an_epoch_and_keep_their_books_over_gloo(device, tmp_path):
-    ranks = 2 if device == "cpu" else min(torch.cuda.device_count(), 2)
+    ranks = 2 if device == "cpu" else min(getattr(torch, device).device_count(), 2)
     launch = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", f"--master_port={free_port()}"]
     program = Path(__file__).with_name("train_on_ranks.py")
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
@@ -44,7 +41,7 @@ def test_ranks_train_each_row_once_an_epoch_and_keep_their_books_over_gloo(devic
     seen = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(ranks)]
     assert sorted(row for rank in seen for row in rank["trained"]) == sorted([*range(13)] * 2)
     assert [epoch["trained"] for epoch in json_lines(tmp_path / "trainfeed" / "epochs.jsonl")] == [13, 13]
-    assert seen[0]["default"] == ("gloo" if device == "cpu" else "nccl")
+    assert seen[0]["default"] == {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}[device]
     assert seen[0]["books"] == ("gloo" if ranks > 1 else None)
     steps = json_lines(tmp_path / "trainfeed" / "steps.jsonl")
     assert [step["step"] for step in steps] == list(range(1, seen[0]["steps"] + 1))
@@ -70,7 +67,7 @@ def take_step(monitor, number, forward):
 
 
 @on_each_device
-def test_the_timers_agree_with_the_profiler(device, tmp_path):
+def test_the_timers_agree_with_the_profiler(device, cuda, tmp_path):
     matrix = torch.randn([1024 if device == "cpu" else 8192] * 2, device=device)
     torch.mm(matrix, matrix).sum().item()  # loads the kernels
     monitor = begun_monitor(device, tmp_path)
@@ -87,7 +84,7 @@ def test_the_timers_agree_with_the_profiler(device, tmp_path):
 
 
 @pytest.mark.gpu
-def test_no_step_waits_for_the_device(tmp_path):
+def test_no_step_waits_for_the_device(cuda, tmp_path):
     monitor, slept = begun_monitor("cuda", tmp_path), torch.cuda.Event()
 
     def sleep():
@@ -107,6 +104,9 @@ def test_no_step_waits_for_the_device(tmp_path):
 
 READ_MEMORY = """
 import torch
+from support import absent
+
+absent.import_trainfeed()
 from trainfeed.monitor import resources
 
 sampler = resources.Sampler(None, int, resources.gpu_sources(torch.device("cuda", 0), 1))
@@ -118,8 +118,9 @@ print(sampler.read()["gpu_memory_gib"] - before["gpu_memory_gib"])
 
 
 @pytest.mark.gpu
-def test_nvml_reads_the_gpu_that_is_visible():
+def test_nvml_reads_the_gpu_that_is_visible(cuda):
     """With two or more, the last one is not NVML's first."""
+    pytest.importorskip("pynvml")
     last = torch.cuda.get_device_properties(torch.cuda.device_count() - 1)
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": f"GPU-{last.uuid}"}
     grown_gib = subprocess.check_output([sys.executable, "-c", READ_MEMORY], env=environment, text=True)
@@ -146,12 +147,14 @@ def test_the_patch_embedding_in_half_precision_equals_the_convolution(device, dt
 @on_each_device
 @pytest.mark.parametrize("resize", [False, True])
 def test_light_pixels_become_the_stock_floats_on_the_device(device, resize):
-    """Never run on a GPU. It takes the loader's way: from a worker, pinned, moved, and only then turned into floats."""
+    """It takes the loader's way: from a worker, pinned, moved, and only then turned into floats."""
     from accelerate.utils import send_to_device
     from transformers import Qwen3VLVideoProcessor
 
     processor = Qwen3VLVideoProcessor(image_mean=[0.2, 0.5, 0.7], image_std=[0.3, 0.25, 0.9])
-    video = torch.randint(256, (20, 640, 1152, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
+    video = torch.randint(256, (20, 640, 1152, 3) if device == "cuda" else (4, 64, 96, 3), dtype=torch.uint8).permute(
+        0, 3, 1, 2
+    )
 
     def collate(_):
         with recording.record(light=True):
@@ -159,9 +162,15 @@ def test_light_pixels_become_the_stock_floats_on_the_device(device, resize):
 
     stock = collate(None)["pixel_values_videos"]
     with ReadingSession(Settings()):
-        (batch,) = torch.utils.data.DataLoader([0], collate_fn=collate, num_workers=1, pin_memory=device == "cuda")
-        batch = send_to_device(batch, device, non_blocking=True)
+        batch, second = torch.utils.data.DataLoader(
+            [0, 1], collate_fn=collate, num_workers=1, pin_memory=device != "cpu"
+        )
+        batch = send_to_device(batch, torch.device(device), non_blocking=True)
         assert 4 * batch["pixel_values_videos"].held_bytes == stock.nbytes
         pixels = with_floats(batch, torch.device(device))["pixel_values_videos"]
+        if device != "cpu":
+            with counting_waits(device) as waits:
+                with_floats(second, torch.device(device))
+                assert waits() == 0
     assert (type(pixels), pixels.device.type) == (torch.Tensor, device)
     assert torch.equal(pixels.cpu(), stock)

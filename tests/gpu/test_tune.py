@@ -4,13 +4,13 @@ import json
 
 import pytest
 from support.data import text_rows
-from support.tuning import stock_command, values_in
 
 
 @pytest.mark.gpu
 @pytest.mark.timeout(900)
-def test_under_a_cap_on_the_gpu_the_trials_agree_and_both_configs_train(lab):
+def test_under_a_cap_on_the_gpu_the_trials_agree_and_both_configs_train(lab, cuda):
     import torch
+    from support.tuning import stock_command, values_in
 
     rows = text_rows(256)
     rows[250]["messages"][0]["content"] = "q" * 7000

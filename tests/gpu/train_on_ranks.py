@@ -7,9 +7,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import transformers
+from support import absent
 
-import trainfeed
-from trainfeed.runtime.session import Session
+absent.import_trainfeed()
+
+import trainfeed  # noqa: E402
+from trainfeed.runtime.session import Session  # noqa: E402
 
 
 def causal_model(trained):
@@ -36,7 +39,8 @@ def main(device, folder):
     arguments = transformers.TrainingArguments(
         folder,
         use_cpu=device == "cpu",
-        ddp_backend="gloo" if device == "cpu" else "nccl",
+        ddp_backend="gloo" if device == "cpu" else None,
+        ddp_find_unused_parameters=False,
         per_device_train_batch_size=2,
         num_train_epochs=2,
         save_strategy="epoch",

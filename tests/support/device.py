@@ -1,11 +1,19 @@
 """Puts runs on the stand-in device, a strict accelerator that is written in Python over host memory."""
 
 import os
+import sys
+import warnings
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
+
+import pytest
 
 FOLDER = Path(__file__).with_name("stand_in_device")
 TYPE = "npu"
+on_each_device = pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
 
 
 def environment():
@@ -34,3 +42,22 @@ def counts_by_step(run, prefix, rank=0):
             chosen = {name: count for name, count in event["device_counts"].items() if name.startswith(prefix)}
             starts.setdefault(event["step"], Counter(chosen))
     return {step: starts[step + 1] - counts for step, counts in starts.items() if step + 1 in starts}
+
+
+@contextmanager
+def counting_waits(device):
+    """Give a function that returns how often this process has waited for a GPU, or the stand-in, in the block."""
+    import torch
+
+    if device == TYPE:
+        counts = sys.modules["torch_npu"].counts
+        before = Counter(counts)
+        yield lambda: sum(count for name, count in (counts - before).items() if name.startswith("wait"))
+        return
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield lambda: sum("called a synchronizing CUDA operation" in str(warning.message) for warning in seen)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")

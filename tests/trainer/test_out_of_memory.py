@@ -4,10 +4,9 @@ import json
 import re
 
 import pytest
-import torch
-import transformers
 from support.clips import encode
 from support.data import as_pairs, numbers_in, turns, video_row, video_rows
+from support.greedy import greedy_trainer
 
 import trainfeed
 
@@ -138,44 +137,6 @@ def test_of_a_stream_check_gives_the_worst_case(lab):
     assert heaviest["step"] is None
     assert "at most. Its step is not known, because a stream's order" in heaviest["text"][0]
     assert [sample["rows"][0]["row"] for sample in heaviest["samples"]] == [20, 9]
-
-
-class Greedy(torch.nn.Module):
-    """A batch of several samples asks its device for more than any has."""
-
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.zeros(1))
-
-    def forward(self, input_ids, labels):
-        torch.empty(2**50 if len(input_ids) > 1 else 1, device=self.weight.device)
-        return {"loss": self.weight.sum()}
-
-
-def greedy_trainer(device, folder, **arguments):
-    rows = [{"input_ids": [number] * 3, "labels": [number] * 3} for number in range(2)]
-    args = transformers.TrainingArguments(
-        folder,
-        per_device_train_batch_size=2,
-        use_cpu=device == "cpu",
-        report_to="none",
-        save_strategy="no",
-        **arguments,
-    )
-    trainer = transformers.Trainer(Greedy(), args, train_dataset=rows)
-    trainfeed.attach(trainer)
-    return trainer
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_error_keeps_its_type_so_that_a_smaller_batch_can_still_be_found(device, tmp_path):
-    """The case for CUDA has never been run."""
-    with pytest.raises(torch.OutOfMemoryError if device == "cuda" else RuntimeError) as raised:
-        greedy_trainer(device, tmp_path / "fixed").train()
-    assert re.search(
-        r"(?s)ran out of memory in step 1, on a batch of 6 tokens.*row 2 of .*: 3 tokens", str(raised.value)
-    )
-    assert greedy_trainer(device, tmp_path / "found", auto_find_batch_size=True).train().global_step == 6
 
 
 def test_attach_refuses_fit_videos(tmp_path):

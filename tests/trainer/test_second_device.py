@@ -2,11 +2,16 @@
 
 import itertools
 import math
+import os
+import re
+import subprocess
+import sys
 
 import pytest
 from support import device, engines
 from support.data import as_pairs
 from support.engines import IN_ORDER, merged
+from support.lab import TESTS
 
 IN_CI = [("sft", "bf16", 2), ("dpo", "fp16", 1)]
 CASES = [
@@ -75,3 +80,12 @@ def test_a_run_with_a_bad_row_evaluates_resumes_sends_bytes_and_adds_no_wait(lab
 
 def bytes_as(counts, kind):
     return sum(count for name, count in counts.items() if kind in name)
+
+
+def test_the_tests_for_a_gpu_pass_on_the_stand_in():
+    """So that they cannot rot between the rare times that a GPU runs them."""
+    command = [sys.executable, "-m", "pytest", "--gpu", "--stand-in", "-q", "-p", "no:cacheprovider", TESTS / "gpu"]
+    environment = {**os.environ, "LAB_HIDE_VIDEO_LIBRARIES": "1"}
+    done = subprocess.run([*command, "-k", "not fp16"], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-6000:]
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) >= 7
