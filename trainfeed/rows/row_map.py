@@ -12,7 +12,6 @@ from typing import Any
 
 import psutil
 
-from trainfeed.errors import VideoError
 from trainfeed.reading import on_disk, recording
 from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.reading.recording import Purpose, Read, Recording
@@ -116,27 +115,25 @@ class RowMap:
 
     def run(self, rows: list[Row], ids: RowIds) -> Outcome:
         outcome = Outcome()
-        failures: dict[str, VideoError] = {}  # rows that ask about one video often come together
-        for row, row_id in zip(rows, ids, strict=True):
-            self.beat(ids, row_id)
-            with self.recording_into(outcome, share=True) as record:
-                record.failures = failures
+        # One recording serves all the rows. So a video that fails is not tried again for the next row that names it.
+        with self.recording_into(outcome) as record:
+            for row, row_id in zip(rows, ids, strict=True):
+                self.beat(ids, row_id)
+                record.shared = {}
                 result = self._transformed(row, row_id)
-            if isinstance(result, Note):
-                notes = [result]
-            else:
                 notes = take_notes(row_id, record)
-                outcome.samples += [{**sample, ROW: row_id} for sample in result]
-            outcome.notes += notes
-            outcome.seconds.update(record.durations)
-            if self.purpose == "train":
-                outcome.reads += record.reads
+                if isinstance(result, Note):
+                    notes = [result]
+                else:
+                    outcome.samples += [{**sample, ROW: row_id} for sample in result]
+                outcome.notes += notes
+        outcome.seconds, outcome.reads = record.durations, record.reads if self.purpose == "train" else []
         return outcome
 
     @contextlib.contextmanager
-    def recording_into(self, outcome: Outcome, share: bool = False) -> Iterator[Recording]:
+    def recording_into(self, outcome: Outcome) -> Iterator[Recording]:
         """Start a recording that adds to `outcome` what the map's record must say of each video."""
-        with recording.record(self.purpose, share) as record:
+        with recording.record(self.purpose) as record:
             if not self.streams:
                 record.fingerprints, record.remote_sizes = outcome.fingerprints, outcome.remote_sizes
             yield record
