@@ -6,7 +6,7 @@ import shutil
 import zipfile
 
 import pytest
-from support import device
+from support import device, engines
 from support.clips import H264, encode
 from support.data import as_pairs, text_rows, video_row, video_rows
 from support.tuning import Forks, values_in
@@ -86,7 +86,7 @@ def test_two_ranks_of_the_stand_in_device_agree_while_rows_move_between_them(lab
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["two ranks", "fp16", "packing", "pairs", "resized"])
+@pytest.mark.parametrize("kind", ["two ranks", "fp16", "packing", "pairs", "resized", "deepspeed"])
 def test_other_kinds_of_run_agree(lab, kind):
     rows, arguments = video_rows(*clips_of_lengths(lab, 1, 4, 1, 4, 2, 3, 1)), {}
     if kind == "two ranks":
@@ -97,6 +97,9 @@ def test_other_kinds_of_run_agree(lab, kind):
     elif kind == "packing":
         lab.environment["SPY_PLANT"] = '{"no_flash_attention": true}' if lab.is_swift else "{}"
         arguments = {"packing": True, "lf": {"cutoff_len": 512, "neat_packing": True}, "swift": {"max_length": 512}}
+    elif kind == "deepspeed":
+        engines.use_side_packages(lab, "deepspeed")
+        arguments = {"ranks": 2, "gradient_accumulation_steps": 2, **engines.zero(lab, 3)}
     elif kind == "pairs":
         rows = as_pairs(lab.framework, rows)
         arguments = {"lf": {"stage": "dpo", **LORA["lf"]}, "swift": {"rlhf_type": "dpo", **LORA["swift"]}}
