@@ -16,8 +16,6 @@ from trainfeed.reading import shared_memory
 from trainfeed.runtime.session import Session
 from trainfeed.settings import Settings
 
-pytestmark = pytest.mark.contract
-
 
 def from_a_worker(make, count=1, **options):
     with Session(Settings()):
@@ -48,6 +46,7 @@ def forbid_large_files(_):
     resource.setrlimit(resource.RLIMIT_FSIZE, (4, 4))
 
 
+@pytest.mark.contract
 @pytest.mark.parametrize("limit", [None, leave_few_files, forbid_large_files])
 def test_tensors_arrive_equal_and_hold_no_file_open(limit):
     expected, open_before = awkward_tensors(), psutil.Process().num_fds()
@@ -73,6 +72,7 @@ def test_a_view_travels_without_the_rest_of_its_storage():
     assert (part.tolist(), part.untyped_storage().nbytes()) == ([10, 11, 12], 24)
 
 
+@pytest.mark.contract
 def test_a_batch_that_cannot_be_pickled_is_an_error_and_not_a_hang():
     with pytest.raises(TypeError, match=r"(?s)dataloader_num_workers: 0.*cannot pickle 'generator'"):
         from_a_worker(lambda _: {"rows": (row for row in ())})
