@@ -89,7 +89,17 @@ def test_a_resume_keeps_the_totals_and_tells_of_other_data(lab):
     rows[7] = {"messages": turns("edited", 7)}
     other = train(lab, rows, env=resume, **arguments)
     assert "Changed since the checkpoint: the dataset's rows or their order" in other.log
-    assert "Epoch 1, since the resume: 12 rows trained" in other.log
+    assert 7 in other.trained()  # so the edited row was not done, and the others are found by their content
+    assert "Epoch 1: 20 rows trained, 0 skipped, 0 dropped, of 20 in the files" in other.log
+
+
+def test_too_many_bad_rows_save_the_step_and_end_the_run(lab, clip):
+    arguments = {"micro_batch_size": 1, "global_batch_size": 2, "train_iters": 4, "save_strategy": "steps"}
+    rows = video_rows(clip, lab.folder / "gone.mp4")
+    run = train(lab, rows, ok=False, plugin={"max_bad_rows": 0}, **arguments)
+    assert run.log.count("DataError: 1 row cannot be used") == 2
+    assert run.checkpoints == [1]
+    assert len(run.lines("steps")) == 1
 
 
 def test_a_bad_row_in_evaluation_gets_a_filler_and_is_named(lab, clip):
