@@ -99,8 +99,10 @@ def leaves_videos_alone(preprocessor: "RowPreprocessor") -> bool:
 
 def with_plain_videos(sample: Row, streams: bool) -> Row:
     """ms-swift puts a lone path in a list, but not lone bytes."""
-    for name in video_columns():
-        videos = [sample[name]] if video_bytes.is_record(sample.get(name)) else sample.get(name)
+    for name in [name for name in sample if name.endswith("videos")]:
+        if name != "videos" and name not in video_columns():
+            continue
+        videos = [sample[name]] if video_bytes.is_record(sample[name]) else sample[name]
         if isinstance(videos, list):
             sample[name] = [video_bytes.as_text(video) for video in videos] if streams else videos
     return sample
@@ -112,8 +114,9 @@ def require_media(row: Row) -> None:
     asked = [turn.get("content") or "" for turn in row.get("messages") or () if turn.get("role") != "assistant"]
     if not all(isinstance(text, str) for text in asked):  # its media are inside the turns
         return
+    text = "\n".join(asked)
     counts = [
-        TagCount(kind, f"<{kind}>", sum(text.count(f"<{kind}>") for text in asked), len(row.get(f"{kind}s") or ()))
+        TagCount(kind, f"<{kind}>", text.count(f"<{kind}>"), len(row.get(f"{kind}s") or ()))
         for kind in ("image", "video", "audio")
     ]
     if any(each.tags > each.files for each in counts):

@@ -16,7 +16,7 @@ from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.reading.other_media import MediaError
 from trainfeed.rows.notes import INVALID, OVER_LENGTH, Action, Note
 from trainfeed.rows.outbox import Outbox
-from trainfeed.rows.row_map import Row, RowMap, columns_of, rows_of
+from trainfeed.rows.row_map import Outcome, Row, RowIds, RowMap, columns_of, rows_of
 from trainfeed.rows.verdict import CutsMediaError, MediaFolder, ends_the_run, judge
 from trainfeed.runtime import patching
 from trainfeed.runtime.patching import Original
@@ -55,14 +55,17 @@ class Preprocessing(RowMap):
     def excuse(self, row_id: int | None, error: Exception) -> Note | None:
         return None if self._strict or ends_the_run(error) else note_of(row_id, "dropped", error)
 
+    def run(self, rows: list[Row], ids: RowIds) -> Outcome:
+        # In strict mode it logs advice to turn that off.
+        with patching.replaced(home("preprocessor").logger, "warning", lambda *_, **__: None):
+            return super().run(rows, ids)
+
     def transform(self, row: Row, row_id: int | None) -> list[Row] | Note:
         preprocessor = self.preprocessor
         try:
-            # In strict mode it logs advice to turn that off.
-            with patching.replaced(home("preprocessor").logger, "warning", lambda *_, **__: None):
-                batch = type(preprocessor).batched_preprocess(
-                    preprocessor, columns_of([row]), strict=True, ignore_max_length_error=True
-                )
+            batch = type(preprocessor).batched_preprocess(
+                preprocessor, columns_of([row]), strict=True, ignore_max_length_error=True
+            )
         except AssertionError as error:
             if str(error) != "messages: []":
                 raise
