@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypedDict
 
-from llamafactory_ext import tokenized_path
 from trainfeed.errors import DataError
 from trainfeed.rows import frame_lists, video_bytes
 from trainfeed.rows.origins import ROW
@@ -41,7 +40,6 @@ def install(patches: Patches, unread: list[UnreadColumn]) -> None:
     loader = packages.module("llamafactory.data.loader")
     patches.wrap(loader, "align_dataset", functools.partial(_align, unread))
     patches.wrap(loader, "merge_dataset", _merge)
-    tokenized_path.install(patches)
 
 
 def _merge(original: Original, /, datasets: list["Dataset"], *args: object, **kwargs: object) -> "Dataset":

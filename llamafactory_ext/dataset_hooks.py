@@ -58,6 +58,7 @@ class DatasetHooks:
 
     def install(self) -> None:
         patches = self._session.patches
+        tokenized_path.install(patches)
         patches.wrap(self._loader, "_load_single_dataset", self._load_single)
         patches.wrap(self._loader, "load_dataset", self._load)
         patches.wrap(self._loader, "align_dataset", self._align)

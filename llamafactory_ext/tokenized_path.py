@@ -15,6 +15,7 @@ from trainfeed.rows.samples import Samples
 from trainfeed.runtime import console, json_files, packages
 from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.patching import Original, Patches
+from trainfeed.trainer import checkpoints
 
 if TYPE_CHECKING:
     from datasets import Dataset, DatasetDict
@@ -78,6 +79,7 @@ def stamp(
     if reader := ReadingSession.current().reader:
         arrays[_VIDEOS] = reader.tokenized.table
     np.savez(Path(path) / IDS, **arrays)
+    checkpoints.flush(Path(path))  # a later run trusts the folder once it has the next file
     json_files.write(Path(path) / FILE, {"basis": _basis(tokens_key, model_args), **provenance.state_dict()})
 
 

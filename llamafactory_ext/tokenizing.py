@@ -11,6 +11,7 @@ from llamafactory_ext.converting import REMARKS, Remarks
 from llamafactory_ext.fitting import ENCODE, Encoded, limited_length, without_limit
 from llamafactory_ext.media_hooks import PACK, with_frame_lists
 from trainfeed.errors import DataError
+from trainfeed.feed.fillers import IGNORED
 from trainfeed.reading import on_disk, recording
 from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.rows import frame_lists
@@ -18,7 +19,15 @@ from trainfeed.rows.notes import INVALID, OVER_LENGTH, Note, take_notes
 from trainfeed.rows.origins import ROW
 from trainfeed.rows.outbox import Outbox
 from trainfeed.rows.row_map import Columns, Outcome, Row, RowIds, RowMap, columns_of, rows_of
-from trainfeed.rows.verdict import CutsMediaError, MediaFolder, TagError, ends_the_run, is_a_bad_row, judge
+from trainfeed.rows.verdict import (
+    CutsMediaError,
+    MediaFolder,
+    NoLabelError,
+    TagError,
+    ends_the_run,
+    is_a_bad_row,
+    judge,
+)
 from trainfeed.runtime import patching
 from trainfeed.runtime.patching import Original
 
@@ -48,6 +57,8 @@ class Tokenizing(RowMap):
         self._streams = processor.data_args.streaming
         kind = type(processor).__name__
         self._packs, self._mixes_rows = kind.startswith("Packed"), kind.startswith("Feedback")
+        # Where an encoded row has labels that carry loss. Those of a prompt to generate from are only a reference.
+        self._labels_at = (1, 3) if kind.startswith("Pairwise") else () if kind.startswith("Unsupervised") else (1,)
         self._fits_videos = session.settings.fit_videos
 
     def excuse(self, row_id: int | None, error: Exception) -> Note | None:
@@ -133,6 +144,8 @@ class Tokenizing(RowMap):
         advice = fitting.advice(self.processor, fields)
         if self._media_tokens(whole[0]) != self._media_tokens(encoded[0]):
             raise CutsMediaError(f"{detail}. Raise it, or use fewer or smaller frames{advice}")
+        if any(all(label == IGNORED for label in encoded[at]) for at in self._labels_at):
+            raise NoLabelError(f"the length limit cuts off its whole answer ({detail}). Raise cutoff_len")
         recording.current().cuts.append(detail + advice)
 
     def _media_tokens(self, ids: list[int]) -> int:

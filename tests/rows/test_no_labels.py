@@ -18,12 +18,13 @@ def test_a_column_of_answers_that_is_not_read_is_named(lab):
         assert not run.batches()
 
 
-@pytest.mark.swift
 @pytest.mark.parametrize("lazy", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_an_answer_that_the_length_limit_cuts_off_names_the_limit(lab, lazy):
-    rows = [*text_rows(2), {"messages": turns("long " * 100, 2)}]
-    run = lab.train(rows, max_length=200, truncation_strategy="right", lazy_tokenize=lazy)
+    long = turns("long " * 5000, 2)
+    long[1]["content"] *= 40  # LLaMA-Factory shares the limit out by length, which leaves this answer no token
+    swift = {"max_length": 200, "truncation_strategy": "right", "lazy_tokenize": lazy}
+    run = lab.train([*text_rows(2), {"messages": long}], lf={"cutoff_len": 200}, swift=swift)
     [line] = run.lines("rows")
     assert (line["row"], line["reason"], line["bad"]) == (3, NO_LABEL, True)
-    assert "max_length is 200" in line["why"]
+    assert f"{'max_length' if lab.is_swift else 'cutoff_len'} is 200" in line["why"]
     assert "Epoch 1: 2 rows trained" in run.log
