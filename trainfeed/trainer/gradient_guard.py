@@ -114,8 +114,10 @@ class GradientGuard(TrainerCallback):
     def _judge(self, step: _Step, is_suspect: bool = False) -> None:
         finite = self._lifecycle.world.numbers([step.norm.is_finite(), step.loss.is_finite()])
         norm_is_finite, loss_is_finite = map(all, finite)
+        # Loss scaling never applies a gradient that is not finite, and a look at the weights waits for the device.
+        is_harmless = norm_is_finite or self._scales_loss
         # A NaN loss alone proves nothing: a batch with no label has one, and a gradient of zero.
-        if (is_suspect or not norm_is_finite or not loss_is_finite) and self._is_ruined():
+        if (is_suspect or not is_harmless or not loss_is_finite) and self._is_ruined():
             # The weights are those of the latest step, so a later one may be to blame.
             steps = [step, *self._unread]
             by_step = self._lifecycle.world.numbers([one.norm.is_finite() for one in steps])
