@@ -144,7 +144,7 @@ def framework_of(path: Path) -> Literal["llamafactory", "swift"]:
 @contextlib.contextmanager
 def framework_errors(config: Path) -> Iterator[None]:
     """Keeps standard output for the result, and turns the framework's tracebacks into a message."""
-    os.environ.update(CUDA_VISIBLE_DEVICES="", ASCEND_RT_VISIBLE_DEVICES="")
+    os.environ.update(CUDA_VISIBLE_DEVICES="")
     for name in ("LLAMAFACTORY_VERBOSITY", "LOG_LEVEL"):
         os.environ.setdefault(name, "ERROR")
     try:
