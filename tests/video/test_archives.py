@@ -23,7 +23,7 @@ from support.archives import KINDS, pack
 from support.clips import draw, read_barcode
 
 from trainfeed import SettingsError, VideoError, probe_video, read_video
-from trainfeed.video.archives import contents, gzips, index_files, indexing, members
+from trainfeed.video.archives import contents, gzips, index_files, indexing, members, zips
 from trainfeed.video.archives.collection import Archives
 from trainfeed.video.faults import fault_of
 
@@ -161,13 +161,12 @@ def test_rows_keep_the_paths_that_they_came_with(tmp_path):
 
 
 def test_a_name_that_fits_two_members_names_both(tmp_path, clip):
-    path = pack(tmp_path / "a.tar", {"x/a.mp4": clip, "y/a.mp4": clip, "b.mp4": clip, "./b.mp4": clip})
+    path = pack(tmp_path / "a.tar", {"x/a.mp4": clip, "y/a.mp4": clip})
     (tmp_path / "same.tar").symlink_to(path)
     assert probe_video("x/a.mp4", video_archives=tmp_path / "*.tar").num_frames == 250
-    for name, both in (("a.mp4", "'x/a.mp4' in .* and 'y/a.mp4' in"), ("b.mp4", "'b.mp4' in .* and 'b.mp4' in")):
-        with pytest.raises(VideoError, match=both) as raised:
-            read_video(name, video_archives=path)
-        assert raised.value.fault == "file"
+    with pytest.raises(VideoError, match=r"'x/a\.mp4' in .* and 'y/a\.mp4' in") as raised:
+        read_video("a.mp4", video_archives=path)
+    assert raised.value.fault == "file"
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -409,3 +408,45 @@ def test_what_is_no_archive_or_cannot_be_indexed_is_named(tmp_path, monkeypatch)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a.zip"))
     with pytest.raises(SettingsError, match="set XDG_CACHE_HOME"):
         Archives(tmp_path / "b.gz")
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind.endswith(".zip")])
+def test_a_flipped_bit_in_a_zip_member_never_gives_other_frames(tmp_path, clip, kind):
+    sound = pack(tmp_path / kind, {"a.mp4": clip, "b.mp4": clip})
+    expected, data, rng = (
+        read_video("a.mp4", num_frames=8, video_archives=sound).data,
+        sound.read_bytes(),
+        random.Random(0),
+    )
+    for number in range(6):
+        flipped = bytearray(data)
+        flipped[rng.randrange(200, len(data) // 2 - 300)] ^= 1 << rng.randrange(8)
+        (path := tmp_path / f"{number}.zip").write_bytes(flipped)
+        with pytest.raises(VideoError) as caught:
+            read_video("a.mp4", num_frames=8, video_archives=path)
+        assert caught.value.fault == "file"
+    np.testing.assert_array_equal(read_video("b.mp4", num_frames=8, video_archives=path).data, expected)
+
+
+def test_a_large_member_is_checked_once_and_not_to_count_its_frames(tmp_path, clip, monkeypatch):
+    checked, check = [], zips.check_member
+    monkeypatch.setattr(members, "_SMALL_BYTES", 100)
+    monkeypatch.setattr(zips, "_CHUNK_BYTES", 1000)
+    monkeypatch.setattr(zips, "check_member", lambda *args: checked.append(check(*args)))
+    archive = pack(tmp_path / "streamed.zip", {"a.mp4": clip})
+    probe_video("a.mp4", video_archives=archive)
+    assert not checked
+    for _ in range(2):
+        read_video("a.mp4", num_frames=2, video_archives=archive)
+    assert len(checked) == 1
+
+
+def test_the_later_of_two_members_of_one_name_wins_as_in_tar(tmp_path):
+    archive = pack(tmp_path / "a.tar", {"frames/1.jpg": b"old", "frames/2.jpg": b"kept"})
+    with tarfile.open(archive, "a") as tar:
+        member = tarfile.TarInfo("frames/1.jpg")
+        member.size = 5
+        tar.addfile(member, io.BytesIO(b"newer"))
+    archives = Archives(archive)
+    assert read(archives, "frames/1.jpg") == b"newer"
+    assert sorted(file.identity()[1] for file in archives.find("frames").files()) == [4, 5]

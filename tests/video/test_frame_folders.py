@@ -25,7 +25,7 @@ def folder(tmp_path):
         ["s01e02_9.jpg", "s01e02_10.jpg", "s01e10_1.jpg"],
         ["clip.1.png", "clip.2.png", "clip.10.png"],
         ["77.1.png", "77.2.png", "77.10.png"],
-        ["0.jpg", "0.25.jpg", "0.5.jpg", "1.125.jpg", "10.jpg"],
+        ["0.jpg", "0.25.jpg", "0.50.jpg", "1.125.jpg", "10.jpg"],
         ["img-2.webp", "img-10.webp"],
         ["a.bmp", "b.bmp"],
     ],
@@ -35,6 +35,18 @@ def test_frames_come_in_numeric_order_and_other_files_are_ignored(names):
     files += [] if names[0] == "a.bmp" else ["cover.jpg"]
     random.Random(0).shuffle(files)
     assert list(in_order(tuple(files))) == names
+
+
+@pytest.mark.parametrize(
+    ("names", "as_times"),
+    [
+        (("1.1.jpg", "1.2.jpg", "1.10.jpg", "2.1.jpg"), "'1.10.jpg' comes before '1.2.jpg'"),
+        (("0.25.jpg", "0.5.jpg", "1.0.jpg"), "'0.25.jpg' comes before '0.5.jpg'"),
+    ],
+)
+def test_names_that_give_two_orders_are_refused_with_both(names, as_times):
+    with pytest.raises(ValueError, match=f"as times in seconds, {as_times}, and as two counters it comes after"):
+        in_order(names)
 
 
 @pytest.mark.parametrize("names", [("flow_x_1.jpg", "img_2.jpg"), ("1.jpg", "1.png"), ("1.jpg", "1_mask.png")])

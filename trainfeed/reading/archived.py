@@ -63,6 +63,7 @@ class ArchivedMedia:
             size = file.seek(0, io.SEEK_END)
             if size > MAX_WHOLE_BYTES:
                 raise OSError(f"it has {size:,} bytes, over the limit of {MAX_WHOLE_BYTES >> 30} GiB in an archive")
+            found.verify()
             file.seek(0)
             return io.BytesIO(file.read(size))
 

@@ -16,7 +16,9 @@ Pixels = NDArray[np.uint8]
 Size = tuple[int, int]  # height, width
 
 _LIMITED, _FULL = 1, 2  # AVColorRange
-_FCC = 4  # AVColorSpace
+_FCC, _BT601, _BT2020 = 4, 5, 9  # AVColorSpace
+# swscale has no matrix for YCgCo, constant luminance and later spaces. PyAV 17 refuses them; earlier ones took these.
+_NEAREST_MATRIX = {8: _BT601, 10: _BT2020, **dict.fromkeys(range(11, 18), _BT601)}
 # From version 17, PyAV converts on every core unless told not to.
 _ONE_THREAD = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
 
@@ -33,7 +35,10 @@ class Picture:
 
     @classmethod
     def of(cls, frame: av.VideoFrame) -> "Picture":
-        matrix = frame.side_data.get("DISPLAYMATRIX")
+        try:
+            matrix = frame.side_data.get("DISPLAYMATRIX")
+        except ValueError:  # PyAV 16 and 17 cannot list side data of a kind that is newer than they are
+            return cls._turned(frame, round(frame.rotation / 90) % 4)
         if matrix is None:
             return cls(frame.height, frame.width)
         # A stored point (x, y) is shown at (a x + c y, b x + d y).
@@ -41,6 +46,12 @@ class Picture:
         if abs(b) > abs(a):
             return cls(frame.width, frame.height, transposed=True, flip_rows=b < 0, flip_columns=c < 0)
         return cls(frame.height, frame.width, flip_rows=d < 0, flip_columns=a < 0)
+
+    @classmethod
+    def _turned(cls, frame: av.VideoFrame, turns: int) -> "Picture":
+        """Return the picture of a frame that is shown so many quarter turns anticlockwise."""
+        height, width = (frame.width, frame.height) if turns % 2 else (frame.height, frame.width)
+        return cls(height, width, transposed=bool(turns % 2), flip_rows=turns in (1, 2), flip_columns=turns in (2, 3))
 
     @property
     def size(self) -> Size:
@@ -72,6 +83,7 @@ class Converter:
         return resize(self._picture.upright(self._rgb(frame)), self._size)
 
     def _rgb(self, frame: av.VideoFrame) -> Pixels:
+        frame.colorspace = _NEAREST_MATRIX.get(frame.colorspace, frame.colorspace)
         colour_range = frame.color_range or _implied_range(frame)
         colours = frame.colorspace, colour_range
         if colours not in self._reformatters:

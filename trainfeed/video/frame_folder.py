@@ -59,10 +59,18 @@ def in_order(names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(sorted(stems))
     _require_one_series(numbered)  # beside these, a picture with no number is a cover or the like
     decimals = {name: found for name, stem in numbered.items() if (found := _DECIMAL.fullmatch(stem))}
-    # 1.25 comes before 1.5 where they are seconds, but not where all are frames of video 1.
+    by_numbers = tuple(natsorted(numbered, key=numbered.__getitem__, alg=ns.IGNORECASE))
+    # Where all have the same whole part, it names the video, and what follows counts its frames.
     if len(decimals) == len(numbered) and len({found[2] for found in decimals.values()}) > 1:
-        return tuple(sorted(numbered, key=lambda name: (float(decimals[name][1]), name)))
-    return tuple(natsorted(numbered, key=numbered.__getitem__, alg=ns.IGNORECASE))
+        by_time = sorted(by_numbers, key=lambda name: float(decimals[name][1]))
+        differing = [pair for pair in zip(by_time, by_numbers, strict=True) if pair[0] != pair[1]]
+        if differing:
+            timed, counted = differing[0]
+            raise ValueError(
+                f"its names give two orders: as times in seconds, {timed!r} comes before {counted!r}, and as two "
+                "counters it comes after (pad the digits to one length, or list the frames in the row)"
+            )
+    return by_numbers
 
 
 def _require_one_series(stems: dict[str, str]) -> None:
@@ -135,6 +143,7 @@ class FrameFolder:
         source.check()
         picture = self._pictures[frame]
         try:
+            picture.verify()
             with picture.open() as file, Image.open(file, formats=_FORMATS) as image:  # type: ignore[arg-type]
                 if image.width * image.height > MAX_FRAME_PIXELS:
                     raise ValueError(f"{image.width} x {image.height} is over the limit of {MAX_FRAME_PIXELS:,} pixels")

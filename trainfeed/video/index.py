@@ -14,6 +14,7 @@ from trainfeed.video.track import Track
 Ints = NDArray[np.int64]
 _HDR_TRANSFERS = {16: "PQ", 18: "HLG"}  # by transfer characteristic, as in ITU-T H.273
 _FALLBACK_FPS = Fraction(25)  # FFmpeg's own, for streams that state no rate
+_JUMP_S = 10  # FFmpeg takes a gap this much longer than a frame for a change of clock (-dts_delta_threshold)
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,30 @@ def index_by_decoding(track: Track) -> Index:
     if None in pts or len(set(pts)) < len(pts):
         rate = stream.codec_context.framerate or stream.guessed_rate or _FALLBACK_FPS
         return _timed(stream, np.arange(len(pts)), 1 / rate, 1, picture, None)
-    return _timed(stream, np.sort(pts), stream.time_base, 0, picture, None)
+    if not _may_change_clock(stream):
+        return _timed(stream, np.sort(pts), stream.time_base, 0, picture, None)
+    pieces = np.split(_ints(pts), np.flatnonzero(np.diff(pts) * float(stream.time_base) < -1) + 1)
+    return _timed(stream, np.concatenate([np.sort(piece) for piece in pieces]), stream.time_base, 0, picture, None)
+
+
+def _may_change_clock(stream: av.VideoStream) -> bool:
+    """Whether files of this format can be joined end to end, as MPEG-TS can, so that each piece has its own clock."""
+    return bool(stream.container.format.flags & av.format.Flags.ts_discont.value)
+
+
+def clock_jumps(seconds: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Return, for each step from one frame's time to the next, whether it goes back or far ahead."""
+    steps = np.diff(seconds)
+    return (steps <= 0) | (steps > _JUMP_S + np.median(steps)) if len(steps) else np.zeros(0, np.bool_)
+
+
+def _without_jumps(ticks: Ints, unit: Fraction) -> Ints:
+    """Put each piece right after the one before it, as a player does."""
+    steps, jumps = np.diff(ticks), clock_jumps(ticks.astype(np.float64) * float(unit))
+    if not jumps.any() or jumps.all():
+        return ticks
+    steps[jumps] = np.median(steps[~jumps])
+    return np.concatenate([[0], np.cumsum(steps)])
 
 
 def _timed(
@@ -149,10 +173,10 @@ def _timed(
     packets: Packets | None,
 ) -> Index:
     """The index of frames shown at `pts`, in ticks of `unit` seconds."""
-    ticks = pts - pts[0]
+    ticks = _without_jumps(pts - pts[0], unit) if _may_change_clock(stream) else pts - pts[0]
     rate = stream.average_rate or stream.guessed_rate or _FALLBACK_FPS
-    if not last_length and len(ticks) > 1:
-        last_length = int(ticks[-1] - ticks[-2])
+    if last_length <= 0:
+        last_length = int(ticks[-1] - ticks[-2]) if len(ticks) > 1 else 0
     last_seconds = last_length * unit if last_length else 1 / rate
     duration = int(ticks[-1]) * unit + last_seconds
 
@@ -162,7 +186,7 @@ def _timed(
         duration = len(ticks) / rate
     else:
         rate = 1 / frame
-    if stream.duration and abs(stream.duration * stream.time_base - duration) <= frame:
+    if (stream.duration or 0) > 0 and abs(stream.duration * stream.time_base - duration) <= frame:
         duration = stream.duration * stream.time_base
 
     timestamps = ticks.astype(np.float64) * unit.numerator / unit.denominator

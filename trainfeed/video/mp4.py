@@ -4,6 +4,7 @@ A sample is a packet. The tables give each one's length in time (stts), the dela
 (stsz), which are key frames (stss), how many each chunk of the file holds (stsc) and where the chunks are (stco, co64).
 """
 
+import contextlib
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -19,6 +20,8 @@ from trainfeed.video.watched_file import WatchedFile
 # Below this, the whole file is cheap to read, which also finds damage.
 MIN_FILE_BYTES = 4 << 20
 _CODECS = ("h264", "hevc", "av1", "vp9")
+_PROTECTED = (b"encv", b"drmi")  # sample entries of Common Encryption, and of FairPlay
+_MAX_CORRECTION = 480_000  # ticks. FFmpeg takes a length that is less negative for a correction (max_stts_delta)
 _NORMAL_RATE = 1 << 16
 _MAX_SPOT_CHECKS = 8
 _MAX_SAMPLE_BYTES = 64 << 20
@@ -62,6 +65,30 @@ def read_tables(track: Track, small_too: bool = False) -> Scan | None:
     return scan
 
 
+def why_unreadable(track: Track) -> str | None:
+    """Return what an MP4's header shows to be wrong with its video, where FFmpeg would go on and give nonsense."""
+    if track.source.is_url or not track.container.format.name.startswith("mov,"):
+        return None
+    with track.source.file() as file, contextlib.suppress(BadBox):
+        size = file.size()
+        for moov in (Box.read(file, box, size) for box in top_level(file, size) if box.name == b"moov"):
+            for trak in _traks_of(moov, track.stream):
+                return _flaw(_tables(trak))
+    return None
+
+
+def _flaw(tables: Box) -> str | None:
+    if tables.child(b"stsd").data[12:16] in _PROTECTED:
+        return "its video track is encrypted, as in a DRM-protected download (use a copy that is not)"
+    if np.any(tables.child(b"stts").table(2, ">i4")[:, 1] < -_MAX_CORRECTION):
+        return "its frame times are damaged (copy or download it again)"
+    return None
+
+
+def _traks_of(moov: Box, stream: av.VideoStream) -> list[Box]:
+    return [trak for trak in moov.children(b"trak") if trak.child(b"tkhd").after_dates() == stream.id]
+
+
 def _as_demuxed(samples: _Samples, first: av.Packet | None) -> Scan | None:
     """FFmpeg shifts the times by the edit list. Its first packet says by how much."""
     if first is None or first.pts is None or first.dts is None or first.is_discard or not first.is_keyframe:
@@ -76,8 +103,8 @@ def _as_demuxed(samples: _Samples, first: av.Packet | None) -> Scan | None:
 
 def _video_samples(file: WatchedFile, size: int, stream: av.VideoStream) -> _Samples:
     moov, media = _layout(file, size)
-    traks = [trak for trak in moov.children(b"trak") if trak.child(b"tkhd").after_dates() == stream.id]
-    if len(traks) != 1:
+    traks = _traks_of(moov, stream)
+    if len(traks) != 1 or _flaw(_tables(traks[0])):
         raise _NotPlain
     tables = _tables(traks[0])
     if tables.child(b"stsd").number(4) != 1:  # the codec's parameters change on the way

@@ -25,6 +25,7 @@ from trainfeed.video.options import Backend, Sampling
 from trainfeed.video.segments import Part, cut
 from trainfeed.video.small_indexes import SmallIndexes
 from trainfeed.video.source import Identity, Source, SourceLike
+from trainfeed.video.stored import Stored
 from trainfeed.video.threads import Cores, decode_runs, split_threads
 from trainfeed.video.track import StreamChoice, Track, moving_streams
 
@@ -205,7 +206,10 @@ class Video:
 
     def _index_from_packets(self, track: Track, threads: int, small_too: bool = False) -> Index | None:
         """None if the packets may misstate the frames. `small_too` is as in `mp4.read_tables`."""
-        scan = mp4.read_tables(track, small_too) or scan_packets(track)
+        scan = mp4.read_tables(track, small_too)
+        if scan is None and (flaw := mp4.why_unreadable(track)):
+            raise self.source.error(flaw)
+        scan = scan or scan_packets(track)
         if scan is None:
             return None
         _, threads_each = split_threads(threads, len(scan.packets.keys))
@@ -267,6 +271,8 @@ class Video:
             if self.folder is not None:
                 self.folder.read(self.source, slots, size, pixels, self._threads)
                 return frame_folder.BACKEND
+            if isinstance(self.source.data, Stored):  # not while indexing, or tokenizing would read all the data
+                self.source.data.verify()
             if backend not in ("auto", "pyav") and self._read_with(backend, slots, size, pixels):
                 return backend
             self._read_with_pyav(slots, size, pixels)

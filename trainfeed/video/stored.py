@@ -26,6 +26,9 @@ class Stored(ABC):
     def identity(self) -> Identity | None:
         """Changes whenever the content does; None when that cannot be told. It is part of every cache key."""
 
+    def verify(self) -> None:  # noqa: B027
+        """Raise unless the content has the checksum that is stored with it, if any. It may read the whole file."""
+
     def is_folder(self) -> bool:
         return False
 

@@ -29,7 +29,7 @@ class Track:
         self.choice = choice
         self.threads = threads
         self.trusts_header = trust_header
-        self.errors = 0  # packets that could not be demuxed or decoded
+        self.errors = 0  # packets that could not be demuxed or decoded, and frames that came out damaged
         self._container: InputContainer | None = None
         self._stream: av.VideoStream | None = None
         self._file: WatchedFile | None = None
@@ -106,7 +106,14 @@ class Track:
             return []
 
     def frames(self) -> Iterator[av.VideoFrame]:
-        """Yield every frame that a player shows. The track must be newly opened."""
+        """Yield every frame that decodes without damage. The track must be newly opened."""
+        for frame in self._all_frames():
+            if frame.is_corrupt:  # the decoder has made up some of it, or all
+                self.errors += 1
+            else:
+                yield frame
+
+    def _all_frames(self) -> Iterator[av.VideoFrame]:
         started = False
         for packet in self.packets():
             started = started or packet.is_keyframe

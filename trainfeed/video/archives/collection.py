@@ -20,7 +20,7 @@ from trainfeed.video.archives.index_files import (
     stamp_of,
 )
 from trainfeed.video.archives.matching import Matcher
-from trainfeed.video.archives.members import Folder, Member, Missing, ambiguous, describe
+from trainfeed.video.archives.members import Folder, Member, Missing, ambiguous, describe, latest_versions
 
 Patterns = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -107,6 +107,7 @@ class Archives:
             return Missing(os.path.join(root, path), self._why_absent(path))
         for number in {row.archive for row in rows}:
             _check_current(catalog.archives[number])
+        rows = latest_versions(rows)
         first = rows[0]
         for other in rows[1:]:
             if not (first.packing == other.packing == "folder" and first.key == other.key):

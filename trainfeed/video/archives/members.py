@@ -1,5 +1,6 @@
 """A file or a folder in an archive, as the reader takes it."""
 
+import contextlib
 import errno
 import io
 import os
@@ -11,6 +12,7 @@ from trainfeed.video.archives.index_files import Archive, Catalog, Row, digest_o
 from trainfeed.video.stored import Identity, Stored
 
 MAX_MEMBER_BYTES = 32 << 30
+_SMALL_BYTES = 1 << 20  # such a member is checked about as fast as a mark is looked up
 
 
 def describe(catalog: Catalog, row: Row) -> str:
@@ -22,6 +24,13 @@ def ambiguous(catalog: Catalog, first: Row, second: Row) -> OSError:
         f"it fits both {describe(catalog, first)} and {describe(catalog, second)} (give more of its path, starting "
         "with its archive's folder or name, or narrow video_archives)"
     )
+
+
+def latest_versions(rows: Sequence[Row]) -> list[Row]:
+    """Keep only the last member of each name in an archive. `tar -r` adds a new version, which unpacking keeps."""
+    by_offset = sorted(rows, key=lambda row: row.offset)
+    latest = set({(row.archive, row.key, row.packing == "folder"): row for row in by_offset}.values())
+    return [row for row in rows if row in latest]
 
 
 def _name(archive: Archive, row: Row) -> str:
@@ -48,6 +57,20 @@ class Member(Stored):
             file.close()
             raise
         return MemberFile(file, self._contents)
+
+    def verify(self) -> None:
+        """Check a zip member against its CRC. A large one is checked once, and a mark beside the index remembers it."""
+        row = self._row
+        mark = self._archive.index.with_suffix(".verified") / str(row.offset)
+        if row.packing not in ("stored", "deflated") or (row.size > _SMALL_BYTES and mark.exists()):
+            return
+        with io.FileIO(self._archive.path) as file:
+            self._check(os.fstat(file.fileno()))
+            zips.check_member(file, row.offset, row.size)
+        if row.size > _SMALL_BYTES:
+            with contextlib.suppress(OSError):  # without the mark it is only checked again
+                mark.parent.mkdir(exist_ok=True)
+                mark.touch()
 
     def _check(self, status: os.stat_result) -> tuple[int, int, int]:
         if stamp_of(status) != self._archive.stamp:
@@ -91,7 +114,7 @@ class Folder(Stored):
         for folder in self._rows:
             if folder.flaw:
                 raise OSError(f"it is {describe(self._catalog, folder)}, but {folder.flaw}")
-            for row in self._catalog.files_in(folder):
+            for row in latest_versions(self._catalog.files_in(folder)):
                 if files.setdefault(row.key, row) is not row:
                     raise ambiguous(self._catalog, files[row.key], row)
         return [Member(self._catalog, row) for row in files.values()]

@@ -6,6 +6,7 @@ import os
 import stat
 import struct
 import zipfile
+import zlib
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
@@ -15,6 +16,7 @@ MARK = b"PK\x03\x04"
 _DESCRIPTOR_MARK = b"PK\x07\x08"
 _HEADER = struct.Struct("<4s2xHH4xIIIHH")
 _ENCRYPTED, _SIZES_FOLLOW, _UTF_8 = 1, 1 << 3, 1 << 11
+_CHUNK_BYTES = 1 << 20
 _ZIP64_FIELD, _SEE_ZIP64 = 1, 0xFFFFFFFF
 _PACKINGS: dict[int, Packing] = {zipfile.ZIP_STORED: "stored", zipfile.ZIP_DEFLATED: "deflated"}
 
@@ -32,13 +34,42 @@ class _Header(NamedTuple):
     extra_bytes: int
 
 
-def start_of_bytes(file: BinaryIO, offset: int) -> int:
-    """Of the member whose header is at `offset`."""
+def _header_at(file: BinaryIO, offset: int) -> tuple[_Header, int]:
+    """Return the header at `offset`, and where its member's bytes start."""
     data = os.pread(file.fileno(), _HEADER.size, offset)
     if len(data) < _HEADER.size or not data.startswith(MARK):
         raise damaged("its header is gone")
     header = _Header(*_HEADER.unpack(data))
-    return offset + _HEADER.size + header.name_bytes + header.extra_bytes
+    return header, offset + _HEADER.size + header.name_bytes + header.extra_bytes
+
+
+def start_of_bytes(file: BinaryIO, offset: int) -> int:
+    """Return where the bytes of the member start whose header is at `offset`."""
+    return _header_at(file, offset)[1]
+
+
+def check_member(file: BinaryIO, offset: int, size: int) -> None:
+    """Read a whole member, and raise OSError unless it has the CRC that is stored with it."""
+    header, position = _header_at(file, offset)
+    checksum = 0
+    if header.method == zipfile.ZIP_STORED:
+        for start in range(0, size, _CHUNK_BYTES):
+            checksum = zlib.crc32(os.pread(file.fileno(), min(_CHUNK_BYTES, size - start), position + start), checksum)
+        position += size
+    else:
+        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        while not inflater.eof and (packed := os.pread(file.fileno(), _CHUNK_BYTES, position)):
+            try:
+                checksum = zlib.crc32(inflater.decompress(packed, 4 * _CHUNK_BYTES), checksum)
+            except zlib.error as error:
+                raise damaged(error) from None
+            position += len(packed) - len(inflater.unused_data if inflater.eof else inflater.unconsumed_tail)
+    expected = header.checksum
+    if header.flags & _SIZES_FOLLOW:
+        descriptor = os.pread(file.fileno(), 8, position).removeprefix(_DESCRIPTOR_MARK)  # the mark is optional
+        expected = int.from_bytes(descriptor[:4], "little")
+    if checksum != expected:
+        raise damaged("it fails its checksum (download the archive again)")
 
 
 def list_zip(file: BinaryIO) -> Listing:
