@@ -10,7 +10,7 @@ from trainfeed.rows import frame_lists, video_bytes
 from trainfeed.rows.origins import ROW
 from trainfeed.rows.quoting import start_of
 from trainfeed.rows.row_map import Row
-from trainfeed.rows.unread_columns import UnreadColumn, kinds_in_dataset
+from trainfeed.rows.unread_columns import UnreadColumn, kinds_in_dataset, refuse_span_columns
 from trainfeed.runtime import packages, patching
 from trainfeed.runtime.console import count
 from trainfeed.runtime.patching import Original, Patches
@@ -59,6 +59,7 @@ def _align(
     *args: object,
     **kwargs: object,
 ) -> "Dataset":
+    refuse_span_columns(dataset, [attr.videos] if attr.videos else [], attr.dataset_name)
     own = [
         UnreadColumn(
             name,

@@ -16,12 +16,13 @@ from llamafactory_ext import (
     fitted_reading,
     fitting,
     fragment_hooks,
+    internvl,
+    kto,
     media_hooks,
     several_videos,
     weighting,
 )
 from llamafactory_ext.dataset_hooks import DatasetHooks
-from llamafactory_ext.kto import LostVideo
 from llamafactory_ext.packs import LlamaFactorySamples
 from trainfeed.feed import loader_size
 from trainfeed.feed.framework import Framework
@@ -80,6 +81,8 @@ class LlamaFactorySession(FrameworkSession):
         super().install()
         plugins, patches = packages.module("llamafactory.data.mm_plugin"), self.patches
         media_hooks.install(self)
+        kto.install(patches)
+        patches.wrap(packages.require(plugins, "InternVLPlugin"), "get_mm_inputs", internvl.in_token_order)
         if hasattr(plugins, "Qwen3VLPlugin"):
             patches.wrap(plugins.Qwen3VLPlugin, "process_messages", several_videos.expand_each)
         if self.reader:
@@ -118,8 +121,6 @@ def switch_on(
     session.datasets.install()
     if finetuning.stage != "pt":  # it reads neither turns nor media
         converting.install(session.patches, framework.unread_columns)
-    if finetuning.stage == "kto":
-        LostVideo().install(session.patches)
     data_loader = packages.module("llamafactory.data.loader")
     session.patches.wrap(data_loader, "_load_single_dataset", functools.partial(_load_by_name, data))
     loader = packages.module("llamafactory.model.loader")

@@ -1,47 +1,43 @@
-"""LLaMA-Factory's KTO trainer picks the model's inputs by name, and its list lacks those of video."""
+"""Gives LLaMA-Factory's KTO its videos. Its trainer picks the model's inputs by name, and lists only images."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Any
 
-from trainfeed.runtime import console, packages
+from trainfeed.runtime import packages, patching
 from trainfeed.runtime.patching import Original, Patches
 
-if TYPE_CHECKING:
-    import torch
-
-_VIDEO = "pixel_values_videos"
-
-
-class LostVideo:
-    """Watches the first batch with video, so that a version which passes it on gets no warning."""
-
-    def __init__(self) -> None:
-        self._has_looked = False
-
-    def install(self, patches: Patches) -> None:
-        patches.wrap(packages.module("llamafactory.train.kto.trainer").CustomKTOTrainer, "forward", self._forward)
-
-    def _forward(
-        self,
-        original: Original,
-        trainer: object,
-        /,
-        model: "torch.nn.Module",
-        batch: Mapping[str, object],
-        *args: object,
-        **kwargs: object,
-    ) -> object:
-        if self._has_looked or _VIDEO not in batch:
-            return original(trainer, model, batch, *args, **kwargs)
-        self._has_looked = True
-        with model.register_forward_pre_hook(_tell_if_lost, with_kwargs=True):
-            return original(trainer, model, batch, *args, **kwargs)
+_KL = "kl_"  # the prefix of the sequences that pair each prompt with another row's answer
+_OF_A_SEQUENCE = ("position_ids", "mm_token_type_ids", "rope_deltas")  # these differ between the two; the media do not
+_NOT_PASSED_ON = ("labels", "kto_tags")
 
 
-def _tell_if_lost(_model: object, _args: object, inputs: Mapping[str, object]) -> None:
-    if _VIDEO not in inputs:
-        console.say(
-            "LLaMA-Factory's KTO does not pass video to the model, so these rows train without seeing theirs. "
-            "Use DPO, or KTO in ms-swift.",
-            every_rank=True,
-        )
+def install(patches: Patches) -> None:
+    patches.wrap(packages.module("llamafactory.data.collator").KTODataCollatorWithPadding, "__call__", _collate)
+    patches.when_imported(
+        "llamafactory.train.kto.trainer", lambda module: patches.wrap(module.CustomKTOTrainer, "forward", _forward)
+    )
+
+
+def _collate(original: Original, collator: object, /, features: object) -> Any:
+    """Keep the positions of the KL sequences, which the collator computes and then discards."""
+    parts = []
+
+    def keep(collate: Original, /, *args: object) -> object:
+        parts.append(collate(*args))
+        return parts[-1]
+
+    with patching.wrapped(
+        packages.module("llamafactory.data.collator").MultiModalDataCollatorForSeq2Seq, "__call__", keep
+    ):
+        batch = original(collator, features)
+    batch.update({_KL + name: parts[-1][name] for name in _OF_A_SEQUENCE if name in parts[-1]})
+    return batch
+
+
+def _forward(
+    original: Original, trainer: object, /, model: Original, batch: Mapping[str, object], prefix: str = ""
+) -> object:
+    """Add the batch's inputs that the trainer leaves out. Those that it passes itself stay as they are."""
+    names = [name for name in batch if not name.startswith(_KL) and name not in _NOT_PASSED_ON]
+    inputs = {name: batch[prefix + name if name in _OF_A_SEQUENCE else name] for name in names}
+    return original(trainer, lambda **own: model(**{**inputs, **own}), batch, prefix)

@@ -8,7 +8,7 @@ from swift_ext.homes import home
 from trainfeed.rows import frame_lists, video_bytes
 from trainfeed.rows.origins import ROW, Catalog, Origins, has_ids, is_stream
 from trainfeed.rows.row_map import Row
-from trainfeed.rows.unread_columns import UnreadColumn, kinds_in, kinds_in_dataset
+from trainfeed.rows.unread_columns import UnreadColumn, kinds_in, kinds_in_dataset, refuse_span_columns
 from trainfeed.rows.verdict import TagCount, TagError
 from trainfeed.runtime import console
 from trainfeed.runtime.patching import Original, Patches
@@ -41,6 +41,8 @@ def _unread(kinds: Mapping[str, str], dataset: str | None = None) -> list[Unread
 
 
 def _note_unread(catalog: Catalog, unread: list[UnreadColumn], original: Original, /, dataset: "Dataset") -> "Dataset":
+    if "chat_template_kwargs" not in (dataset.features or ()):  # ms-swift's own place for a span
+        refuse_span_columns(dataset, video_columns(), _file_of(catalog, dataset))
     if has_ids(dataset) and (kinds := kinds_in_dataset(dataset, home("preprocessor").RowPreprocessor.standard_keys)):
         unread += _unread(kinds, _file_of(catalog, dataset))
     return original(dataset)

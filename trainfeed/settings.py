@@ -1,5 +1,6 @@
 """The settings, and how they are read from a mapping and the environment."""
 
+import codecs
 import contextlib
 import dataclasses
 import difflib
@@ -67,6 +68,7 @@ class Settings:
             dataset with media, wherever that leaves the gradient as it is.
         video_archives: Globs of zip, tar and tar.gz files, in which a media path that is not on disk is sought.
         fit_videos: Whether a row over the length limit gets fewer frames, then smaller ones, and keeps all its text.
+        video_archive_encoding: The encoding of the names in a zip that does not give them in UTF-8.
     """
 
     video_backend: Backend | Literal["stock"] = "auto"
@@ -91,6 +93,7 @@ class Settings:
     balance_steps: bool | None = None
     video_archives: tuple[str, ...] | None = None
     fit_videos: bool = False
+    video_archive_encoding: str = "utf-8"
 
     @classmethod
     def load(cls, values: Mapping[str, Any] | None = None, environ: Mapping[str, str] | None = None) -> "Settings":
@@ -222,6 +225,14 @@ def _folder(value: object) -> str:
     return path
 
 
+def _encoding(value: object) -> str:
+    try:
+        b"a".decode(name := str(value).strip(), "replace")
+    except LookupError:
+        raise ValueError("the name of a text encoding, such as gbk") from None
+    return codecs.lookup(name).name
+
+
 def _globs(value: object) -> tuple[str, ...] | None:
     if isinstance(value, str) and value.strip().startswith("[") and value.strip().endswith("]"):  # from a variable
         with contextlib.suppress(yaml.YAMLError):
@@ -255,6 +266,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "balance_steps": parse_boolean,
     "video_archives": _globs,
     "fit_videos": parse_boolean,
+    "video_archive_encoding": _encoding,
 }
 
 

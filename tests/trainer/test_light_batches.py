@@ -94,11 +94,10 @@ def test_an_engine_casts_the_same_floats(lab, engine):
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", ["dpo", "kto"])
 def test_a_reference_model_gets_the_floats_too(lab, stage):
-    rows = engines.mixed_rows(lab.folder, "vviv" if lab.is_swift or stage == "dpo" else "iiii")
+    rows = engines.mixed_rows(lab.folder, "vviv")
     rows = as_pairs(lab.framework, rows) if stage == "dpo" else [{**row, "label": n < 2} for n, row in enumerate(rows)]
     arguments = {"lf": {"stage": stage}, "swift": {"rlhf_type": stage}, "per_device_train_batch_size": 2}
-    kind = "qwen3vl" if lab.is_swift or stage == "dpo" else "qwen25vl"  # LLaMA-Factory's KTO cannot train Qwen3-VL
-    assert "does not pass video" not in compare(lab, rows, action="rlhf", kind=kind, **arguments).log
+    compare(lab, rows, action="rlhf", **arguments)
 
 
 @pytest.mark.slow

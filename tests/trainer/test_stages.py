@@ -27,13 +27,6 @@ def test_dpo_decodes_a_pair_s_video_once(lab, shorts):
         assert (chosen[0], chosen[-1]) == (100 * row, 100 * row + 49)
 
 
-@pytest.mark.llamafactory
-def test_kto_that_trains_without_its_video_says_so_once(lab, clip):
-    rows = [{**row, "label": number < 2} for number, row in enumerate(video_rows(*[clip] * 4))]
-    run = lab.train(rows, kind="qwen25vl", stage="kto", per_device_train_batch_size=2, video_maxlen=2)
-    assert run.log.count("LLaMA-Factory's KTO does not pass video to the model") == 1
-
-
 def test_kto_and_reward_models_train_every_row(lab):
     rows = [{**row, "label": bool(number % 2)} for number, row in enumerate(text_rows(6))]
     kto = lab.train(

@@ -10,9 +10,11 @@ import random
 import re
 import sqlite3
 import stat
+import struct
 import subprocess
 import tarfile
 import zipfile
+import zlib
 from contextlib import closing
 from pathlib import Path
 
@@ -22,7 +24,8 @@ from PIL import Image
 from support.archives import KINDS, pack
 from support.clips import draw, read_barcode
 
-from trainfeed import SettingsError, VideoError, probe_video, read_video
+from trainfeed import Settings, SettingsError, VideoError, probe_video, read_video
+from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.video.archives import contents, gzips, index_files, indexing, members, zips
 from trainfeed.video.archives.collection import Archives
 from trainfeed.video.faults import fault_of
@@ -288,10 +291,10 @@ def test_processes_share_the_indexing_and_later_ones_do_none(tmp_path, monkeypat
     paths = [pack(tmp_path / "set" / kind, {f"{kind}.mp4": kind.encode()}) for kind in KINDS]
     listing_of, log = indexing._listing_of, tmp_path / "log"
 
-    def logged(file, size):
+    def logged(file, *details):
         with open(log, "a") as lines:
             print(file.name, file=lines)
-        return listing_of(file, size)
+        return listing_of(file, *details)
 
     def start():
         archives = Archives(tmp_path / "set" / "*")
@@ -450,3 +453,22 @@ def test_the_later_of_two_members_of_one_name_wins_as_in_tar(tmp_path):
     archives = Archives(archive)
     assert read(archives, "frames/1.jpg") == b"newer"
     assert sorted(file.identity()[1] for file in archives.find("frames").files()) == [4, 5]
+
+
+@pytest.mark.parametrize("has_field", [True, False])
+def test_a_zip_from_chinese_windows_is_read_by_its_unicode_field_or_by_a_setting(tmp_path, has_field):
+    name = "视频/乗.mp4"  # in GBK, the last character ends in the byte of a backslash
+    stored = name.encode("gbk")
+    member = zipfile.ZipInfo("x" * len(stored))
+    if has_field:
+        field = struct.pack("<BI", 1, zlib.crc32(stored)) + name.encode()
+        member.extra = struct.pack("<HH", 0x7075, len(field)) + field
+    with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:
+        archive.writestr(member, b"video")
+    path.write_bytes(path.read_bytes().replace(member.filename.encode(), stored))
+    settings = {"video_archives": str(path)}
+    if not has_field:
+        with pytest.raises(FileNotFoundError, match="set video_archive_encoding"):
+            read(Archives(path), name)
+        settings["video_archive_encoding"] = "GBK"
+    assert ReadingSession(Settings.load(settings)).archived.file_or_itself(name).read() == b"video"

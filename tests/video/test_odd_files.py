@@ -40,7 +40,9 @@ def test_a_long_pause_in_an_mp4_is_kept(tmp_path):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_scrambled_packets_are_lost_frames(tmp_path, seed):
-    path = encode(tmp_path / "plain.mp4", f"-vf noise=alls=30:allf=t {H264} -x264-params cabac=1", range(50))
+    path = encode(
+        tmp_path / "plain.mp4", f"-vf noise=alls=30:allf=t {H264} -bsf:v filter_units=remove_types=6", range(50)
+    )
     data, rng = bytearray(path.read_bytes()), random.Random(seed)
     with av.open(str(path)) as container:
         for packet in (packet for packet in container.demux(video=0) if packet.size > 32):

@@ -26,9 +26,9 @@ MAX_WHOLE_BYTES = 1 << 30  # of an image or an audio file, which is read into me
 class ArchivedMedia:
     """One session's archives, if it has any. With none, everything is left as it is."""
 
-    def __init__(self, patterns: tuple[str, ...] | None) -> None:
+    def __init__(self, patterns: tuple[str, ...] | None, encoding: str) -> None:
         self.root = ""  # the framework's folder for relative paths
-        self._archives = Archives(patterns) if patterns else None
+        self._archives = Archives(patterns, encoding) if patterns else None
 
     @property
     def key(self) -> str:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from trainfeed.reading import hf_decoders, patchify, qwen_utils
+from trainfeed.reading import hf_decoders, patchify, qwen_utils, time_positions
 from trainfeed.reading.archived import ArchivedMedia
 from trainfeed.reading.known_folders import KnownFolders
 from trainfeed.reading.reader import READER_VERSION, Locate, Reader
@@ -23,7 +23,7 @@ class ReadingSession(Session):
         """`locate` is how the framework finds the video that a row names."""
         super().__init__(settings)
         self.retries = Retries(settings.video_timeout, KnownFolders(self._scratch_folder))
-        self.archived = ArchivedMedia(settings.video_archives)
+        self.archived = ArchivedMedia(settings.video_archives, settings.video_archive_encoding)
         locate = self.archived.after(locate)
         # None where the framework's own reader is to be left alone.
         self.reader = None if settings.video is None else Reader(self, settings.video, self.retries, locate)
@@ -59,6 +59,7 @@ class ReadingSession(Session):
         for package in ("qwen_vl_utils", "qwen_omni_utils"):
             patches.when_imported(package, functools.partial(qwen_utils.serve, patches, reader))
         patches.when_imported("transformers.video_utils", functools.partial(hf_decoders.serve, patches, reader))
+        patches.when_imported(time_positions.MODULE, functools.partial(time_positions.install, patches))
         patchify.install(patches)
 
 

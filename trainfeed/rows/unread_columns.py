@@ -1,11 +1,13 @@
 """Finds columns of media, as paths or bytes, that the framework does not read. Their rows would train as text."""
 
+import itertools
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from trainfeed.errors import DataError
 from trainfeed.rows.video_bytes import columns_with_bytes
 from trainfeed.video import references
 
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
 
 _SAMPLED_ROWS = 200
+_SPAN_COLUMNS = ("video_start", "video_end")  # qwen-vl-utils reads these, but only beside the video
 _SUFFIXES = {
     "video": (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".flv", ".mpg", ".mpeg", ".wmv"),
     "image": (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
@@ -33,6 +36,25 @@ class UnreadColumn:
     def __str__(self) -> str:
         where = f" of {self.dataset!r}" if self.dataset else ""
         return f"Nothing reads the column {self.name!r}{where}, which {self.why_it_matters}. {self.remedy}"
+
+
+def refuse_span_columns(dataset: "Dataset | IterableDataset", videos: Collection[str], name: str | None) -> None:
+    """Stop if columns that nothing reads say where a video starts or ends, since the whole video would train.
+
+    `videos` names the columns of videos. Rows whose videos have a span of their own may keep such columns.
+    """
+    columns = getattr(dataset, "column_names", None) or ()
+    spans = [column for column in columns if column.strip().lower() in _SPAN_COLUMNS]
+    if not spans or not (videos := [column for column in videos if column in columns]):
+        return
+    for row in itertools.islice(dataset.select_columns([*spans, *videos]), _SAMPLED_ROWS):
+        given = str([row[column] for column in videos if row[column]])
+        if given != "[]" and "#t=" not in given and any(row[column] is not None for column in spans):
+            raise DataError(
+                f"{'The dataset' if name is None else repr(name)} has the columns {', '.join(map(repr, spans))}, which "
+                "the framework does not read, so each whole video would train. Put the span in the video's name, as in "
+                "'clip.mp4#t=8,10'. If the whole video is meant, rename or remove those columns."
+            )
 
 
 def kinds_in(rows: Iterable[Mapping[str, object]], read: Collection[str]) -> dict[str, str]:

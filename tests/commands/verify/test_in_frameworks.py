@@ -132,6 +132,13 @@ def test_a_planted_wrong_frame_is_found_and_its_row_named(lab):
     assert "Different: 1 of 3 samples" in text
 
 
+@pytest.mark.slow
+def test_stock_s_time_positions_for_qwen2_5_vl_are_named(lab, clip):
+    status, text, _ = verify(lab, video_rows(clip), steps=1, kind="qwen25vl")
+    assert status == 1
+    assert "Known stock fault: this version of transformers gives Qwen2.5-VL's frames" in text
+
+
 @pytest.mark.slow("swift")
 def test_a_wrong_loss_on_the_right_rows_is_found(lab):
     def weigh_the_loss_wrongly(note):

@@ -37,6 +37,10 @@ CAUSES = {
     "rotation": Cause("the video is rotated, and stock ignores the rotation", only_in=_IN_LF),
     "variable rate": Cause("the video has a variable frame rate, and stock takes its times from the average rate"),
     "several videos": Cause("the row has several videos, and stock mixes up their frame counts", False, True, _IN_LF),
+    "time positions": Cause(
+        "this version of transformers gives Qwen2.5-VL's frames, or the text after them, wrong times"
+    ),
+    "kto": Cause("stock's KTO gives the model neither its video nor its positions", False, True, _IN_LF),
     "colors": Cause("the video is BT.709 or full range, and stock's decoder can convert it to the wrong colors"),
 }
 
@@ -45,6 +49,12 @@ def of_settings(settings: Settings) -> list[str]:
     """Return the keys of `CAUSES` that apply to every video."""
     is_jpeg = settings.video_cache_dir is not None and settings.video_cache_format == "jpeg"
     return [key for key, applies in (("fast", settings.video_sampling == "fast"), ("jpeg", is_jpeg)) if applies]
+
+
+def of_run(model_type: str | None, stage: object, has_video: bool) -> list[str]:
+    """Return the keys of `CAUSES` that this model or stage gives reason for."""
+    is_qwen2_5 = str(model_type).startswith("qwen2_5_vl")
+    return ["time positions"] * (is_qwen2_5 and has_video) + ["kto"] * (stage == "kto")
 
 
 def form_that_stock_lacks(video: RunVideo) -> str | None:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from trainfeed.feed.fillers import Batch
 
 Fingerprint = dict[str, NDArray[np.generic]]  # for each input of the model, its shape and some of its values
+_POSITIONS = ("position_ids", "rope_deltas")
 _SHAPE = " shape"
 _MOST_VALUES = 1 << 17  # of one tensor. All the pixels of one row can be half a gigabyte
 # In levels of 255, over two frames. Our resizing and stock's round differently, and stay well below both limits.
@@ -24,6 +25,7 @@ _MOST_LARGE_SHARE, _FEW_VALUES = 0.001, 3
 @dataclass(frozen=True)
 class Difference:
     text: str
+    is_of_positions: bool = False
     in_every_frame: bool = False  # the pixels differ throughout, and nothing else does
 
 
@@ -72,7 +74,7 @@ def compare(ours: Fingerprint, theirs: Fingerprint, frames: int, level: float) -
             if difference:
                 return difference, largest
         elif not (np.allclose(own, other, rtol=1e-2, atol=1e-4) if is_float else np.array_equal(own, other)):
-            return Difference(f"{name} has other values"), largest
+            return Difference(f"{name} has other values", is_of_positions=name.endswith(_POSITIONS)), largest
     return None, largest
 
 

@@ -80,6 +80,7 @@ class Comparison:
             and (self._is_stock or cause.is_setting)
             and cause.only_in in (None, self._framework)
             and (cause.can_stop_stock or not error)
+            and (key != "time positions" or difference.is_of_positions)
             and (key not in ("colors", "jpeg") or difference.in_every_frame)  # neither explains one wrong frame
         ]
         step = self._order.index(index) // self._step_samples + 1

@@ -11,6 +11,7 @@ from trainfeed.errors import SettingsError
 from trainfeed.runtime.console import count
 from trainfeed.video.archives import indexing
 from trainfeed.video.archives.index_files import (
+    UTF_8,
     About,
     Archive,
     Catalog,
@@ -35,8 +36,8 @@ class _Loaded:
     matcher: Matcher
 
     @classmethod
-    def of(cls, paths: Sequence[str]) -> "_Loaded":
-        catalog = Catalog([Archive.at(path) for path in paths])
+    def of(cls, paths: Sequence[str], encoding: str) -> "_Loaded":
+        catalog = Catalog([Archive.at(path, encoding) for path in paths])
         failed: set[Path] = set()
         while True:
             try:
@@ -53,15 +54,17 @@ class Archives:
 
     Args:
         patterns: A path or a glob, or a list of them. `**` stands for any folders.
+        encoding: That of the names in a zip that does not give them in UTF-8.
 
     Raises:
         SettingsError: A pattern matches no file, an archive cannot be read, or the indexes cannot be written.
     """
 
-    def __init__(self, patterns: Patterns) -> None:
+    def __init__(self, patterns: Patterns, encoding: str = UTF_8) -> None:
+        self._encoding = encoding
         self.paths = _files_matching([patterns] if isinstance(patterns, str | os.PathLike) else patterns)
         try:
-            self._loaded = _Loaded.of(self.paths)
+            self._loaded = _Loaded.of(self.paths, self._encoding)
         except OSError as error:
             advice = ""
             if error.filename not in self.paths:
@@ -97,7 +100,7 @@ class Archives:
         try:
             return self._find(path, root)
         except (IndexFileError, _Outdated):
-            self._loaded = _Loaded.of(self.paths)
+            self._loaded = _Loaded.of(self.paths, self._encoding)
             return self._find(path, root)
 
     def _find(self, path: str, root: str) -> Member | Folder | Missing:
@@ -119,6 +122,11 @@ class Archives:
         sentences = [f"there is no such file, on disk or in the {count(len(self.paths), 'archive')} of video_archives"]
         if row := loaded.matcher.namesake(path):
             sentences.append(f"The nearest is {describe(loaded.catalog, row)}, whose folders differ")
+        elif not path.isascii() and any(archive.lower().endswith(".zip") for archive in self.paths):
+            sentences.append(
+                f"Names in a zip are read as {self._encoding}: set video_archive_encoding to another, such as gbk for "
+                "a zip from Chinese Windows"
+            )
         if len(flaws) > _NAMED:
             flaws[_NAMED:] = [f"Others that are not whole: {len(flaws) - _NAMED:,}"]
         return ". ".join(sentences + flaws)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from trainfeed.video.archives.entries import Listing, Packing, Parts, Point, parts_of
 
 FORMAT_VERSION = 1
+UTF_8 = "utf-8"  # macOS and many Linux tools write a zip's names so, without saying it
 _TAIL_BYTES = 4096  # a gzip file ends in its checksum
 _PARENT = "substr(key, instr(key, '/') + 1)"
 _FILES_MAY_BE_LOST = "the archive is cut short, so files of this folder may be lost (download the archive again)"
@@ -42,11 +43,13 @@ class Archive:
     path: str
     stamp: tuple[int, int, int]
     index: Path
+    encoding: str  # of a zip's names, where it does not say
 
     @classmethod
-    def at(cls, path: str) -> "Archive":
+    def at(cls, path: str, encoding: str = UTF_8) -> "Archive":
         stamp = stamp_of(os.stat(path))
-        return cls(path, stamp, cache_folder() / f"{digest_of([os.path.realpath(path), stamp])}.index")
+        name = digest_of([os.path.realpath(path), stamp, *[encoding] * (encoding != UTF_8)])
+        return cls(path, stamp, cache_folder() / f"{name}.index", encoding)
 
     def points(self, offset: int, size: int) -> list[Point]:
         """Those that a member's bytes are inflated from."""

@@ -119,7 +119,7 @@ class _Indexing:
         with _WatchedArchive(archive.path, self._stop) as file:
             self._files[archive] = file
             try:
-                listing = _listing_of(file, archive.stamp[0])
+                listing = _listing_of(file, archive.stamp[0], archive.encoding)
             except OSError as error:
                 raise OSError(error.errno, error.strerror or str(error), archive.path) from error
         if stamp_of(os.stat(archive.path)) != archive.stamp:
@@ -133,12 +133,12 @@ class _Indexing:
         console.say(f"Indexed {len(done):,} of {len(self._archives):,} archives, {naturalsize(read)} of {self._total}.")
 
 
-def _listing_of(file: io.FileIO, size: int) -> Listing:
+def _listing_of(file: io.FileIO, size: int, encoding: str) -> Listing:
     """By its first bytes, not its name: some .tar.gz files are not compressed."""
     start = file.read(len(zips.MARK))
     file.seek(0)
     if start == zips.MARK:
-        return zips.list_zip(file)
+        return zips.list_zip(file, encoding)
     if start.startswith(_GZIP_MARK):
         return tars.list_gzipped(file, size)
     return tars.list_tar(file, size)

@@ -18,6 +18,7 @@ _HEADER = struct.Struct("<4s2xHH4xIIIHH")
 _ENCRYPTED, _SIZES_FOLLOW, _UTF_8 = 1, 1 << 3, 1 << 11
 _CHUNK_BYTES = 1 << 20
 _ZIP64_FIELD, _SEE_ZIP64 = 1, 0xFFFFFFFF
+_UNICODE_PATH_FIELD = 0x7075
 _PACKINGS: dict[int, Packing] = {zipfile.ZIP_STORED: "stored", zipfile.ZIP_DEFLATED: "deflated"}
 
 
@@ -72,7 +73,8 @@ def check_member(file: BinaryIO, offset: int, size: int) -> None:
         raise damaged("it fails its checksum (download the archive again)")
 
 
-def list_zip(file: BinaryIO) -> Listing:
+def list_zip(file: BinaryIO, encoding: str) -> Listing:
+    """`encoding` is that of the names which the zip does not give in UTF-8."""
     try:
         with zipfile.ZipFile(file) as archive:
             members = archive.infolist()
@@ -80,16 +82,29 @@ def list_zip(file: BinaryIO) -> Listing:
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            entries = list(_walk(data))
+            entries = list(_walk(data, encoding))
         return Listing(entries, flaw="is cut short or damaged, and its later files may be lost (download it again)")
-    return Listing([_entry(member) for member in members if not member.orig_filename.endswith(("/", "\\"))])
+    entries = [_entry(member, encoding) for member in members]
+    return Listing([entry for entry in entries if not entry.name.endswith(("/", "\\"))])
 
 
-def _entry(member: zipfile.ZipInfo, flaw: str = "") -> Entry:
-    name = member.filename
-    if not member.flag_bits & _UTF_8:  # macOS and many Linux tools write UTF-8 without saying so
-        with contextlib.suppress(UnicodeError):
-            name = name.encode("cp437").decode()
+def _name(member: zipfile.ZipInfo, encoding: str) -> str:
+    if member.flag_bits & _UTF_8:
+        return member.filename
+    stored, extra = member.orig_filename.encode("cp437"), member.extra
+    with contextlib.suppress(UnicodeError):
+        while len(extra) >= 4:
+            field, length = struct.unpack_from("<HH", extra)
+            # The field has the CRC of the name that it translates, since a tool may rename the member and keep it.
+            if field == _UNICODE_PATH_FIELD and extra[4:9] == struct.pack("<BI", 1, zlib.crc32(stored)):
+                return extra[9 : 4 + length].decode()
+            extra = extra[4 + length :]
+        return stored.decode(encoding)
+    return member.filename
+
+
+def _entry(member: zipfile.ZipInfo, encoding: str, flaw: str = "") -> Entry:
+    name = _name(member, encoding)
     if stat.S_ISLNK(member.external_attr >> 16):
         flaw = link_flaw()
     elif member.flag_bits & _ENCRYPTED:
@@ -100,7 +115,7 @@ def _entry(member: zipfile.ZipInfo, flaw: str = "") -> Entry:
     return Entry(name, packing, member.header_offset, member.file_size, flaw, member.CRC)
 
 
-def _walk(data: mmap.mmap) -> Iterator[Entry]:
+def _walk(data: mmap.mmap, encoding: str) -> Iterator[Entry]:
     """The directory at a zip's end is the first thing to be lost. Without it, each header leads to the next."""
     offset = 0
     while data[offset : offset + len(MARK)] == MARK and offset + _HEADER.size <= len(data):
@@ -119,7 +134,8 @@ def _walk(data: mmap.mmap) -> Iterator[Entry]:
             member = zipfile.ZipInfo(name)
             member.flag_bits, member.compress_type, member.CRC = header.flags, header.method, header.checksum
             member.header_offset, member.file_size = offset, size
-            yield _entry(member, CUT_SHORT if end > len(data) else "")
+            member.extra = data[name_end:start]
+            yield _entry(member, encoding, CUT_SHORT if end > len(data) else "")
         offset = end
 
 
