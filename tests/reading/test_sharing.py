@@ -147,7 +147,7 @@ def test_a_worker_takes_another_s_read_or_else_does_its_own(tmp_path, end, expec
 @pytest.fixture
 def decoders(session, monkeypatch):
     """As one of three workers on four cores. For each run decoded, its thread and that decoder's own threads."""
-    monkeypatch.setattr(machine, "cores", lambda: 4)
+    monkeypatch.setattr(machine, "own_cores", lambda: set(range(4)))
     monkeypatch.setattr(machine, "loader_workers", lambda: 3)
     seen, original = [], threads.decode_run
 
@@ -225,7 +225,10 @@ def test_a_killed_worker_s_cores_are_idle(tmp_path):
 
 
 def shared_files():
-    return sum("trainfeed-frames" in os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
+    """The memory files that this process has mapped. It keeps none of them open."""
+    return len(
+        {line.split()[4] for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:trainfeed" in line}
+    )
 
 
 @pytest.mark.contract

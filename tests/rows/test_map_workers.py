@@ -16,7 +16,7 @@ def test_a_worker_keeps_to_its_share_of_the_cores(monkeypatch):
         threads = Session.current().decoder_threads()
         return torch.get_num_threads(), pyarrow.cpu_count(), threads, os.environ["TOKENIZERS_PARALLELISM"]
 
-    monkeypatch.setattr(machine, "cores", lambda: 112)
+    monkeypatch.setattr(machine, "own_cores", lambda: set(range(112)))
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
     own = torch.get_num_threads(), pyarrow.cpu_count()
     torch.set_num_threads(8)
