@@ -107,13 +107,11 @@ def test_a_run_that_stops_for_bad_rows_resumes_once_their_lines_are_removed(lab)
     assert "Epoch 1: 12 rows trained, 0 skipped, 0 dropped, of 12 in the files" in rest.log
 
 
-@pytest.mark.slow
 @pytest.mark.llamafactory
 def test_rows_are_matched_through_a_tokenized_path_that_was_made_again(lab):
-    rows, saves = text_rows(20), {"save_strategy": "steps", "save_steps": 2, "per_device_train_batch_size": 4}
-    for name, lines in (("old", rows), ("new", rows[3:])):
-        lab.train(lines, tokenized_path=str(lab.folder / name), max_steps=1)
-    first = lab.train(rows, tokenized_path=str(lab.folder / "old"), **saves)
+    rows, saves = text_rows(20), {"save_strategy": "steps", "save_steps": 2, "per_device_train_batch_size": 2}
+    lab.train(rows[3:], tokenized_path=str(lab.folder / "new"), max_steps=1)
+    first = lab.train(rows, True, 2, tokenized_path=str(lab.folder / "old"), **saves)  # rank 0 alone hashes all rows
     resume = {"resume_from_checkpoint": str(first.output / "checkpoint-2"), "tokenized_path": str(lab.folder / "new")}
     assert lab.train(rows[3:], **resume, **saves).trained() == Counter(range(3, 20)) - trained_up_to(first, 2)
 

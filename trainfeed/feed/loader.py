@@ -1,5 +1,6 @@
 """The framework's own loader as the loop sees it: timed, counted, and with each batch's tag set aside."""
 
+import functools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -54,6 +55,10 @@ class Feed:
 
     def state_dict(self) -> Record:
         return {"position": [self.epoch, self.position]}
+
+    def bookmark(self) -> Callable[[], None]:
+        """Return a function that makes `state_dict` give the present position again."""
+        return functools.partial(vars(self).update, epoch=self.epoch, position=self.position)
 
     def __getattr__(self, name: str) -> Any:
         if name == "loader":  # while it is unpickled

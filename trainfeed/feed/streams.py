@@ -1,7 +1,7 @@
 """Feeds from a stream: each rank gets the batches that the stock loader would give it, and the end loses no row."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.utils.data import DataLoader
@@ -57,6 +57,16 @@ class StreamFeed(Feed):
         """A collective."""
         places = self._world.joined([dataclasses.asdict(self._place)])[: self._shape[0]]
         return {**super().state_dict(), "stream": {"ended": self.has_ended, "shape": self._shape, "places": places}}
+
+    def bookmark(self) -> Callable[[], None]:
+        go_back, has_ended = super().bookmark(), self.has_ended
+        place = Place(dict(self._place.marks), self._place.next_worker)
+
+        def restore() -> None:
+            go_back()
+            self._place, self.has_ended = place, has_ended
+
+        return restore
 
     def load_state_dict(self, state: Record, batch_size: int) -> bool:
         """Whether the checkpoint says where each worker was. If not, as many samples are skipped as it had trained."""

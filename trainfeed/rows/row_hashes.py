@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import json
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -66,22 +65,23 @@ class RowHashes:
 
     def of(self, source: int, rows: Ids, world: World) -> Hashes:
         """Return the hashes of some rows of a source. A collective: the ranks share the work."""
+        own = np.array_split(rows, world.size)[world.rank]
+        hashes = np.concatenate(world.joined([world.together(lambda: self._look_up(source, own))]))
+        self._hashes[source][rows] = hashes
+        return hashes
+
+    def _look_up(self, source: int, rows: Ids) -> Hashes:
         hashes = self._hashes[source]
         missing = np.unique(rows[hashes[rows] == _UNKNOWN])
-        if len(missing):
-            own = np.array_split(missing, world.size)[world.rank]
-            hashes[missing] = np.concatenate(world.joined([world.together(self._hashing(source, own))]))
+        for start in range(0, len(missing), _ROWS_AT_ONCE):
+            some = missing[start : start + _ROWS_AT_ONCE]
+            hashes[some] = [hash_row(row) for row in self._tables[source][some.tolist()].to_pylist()]
         return hashes[rows]
-
-    def _hashing(self, source: int, rows: Ids) -> Callable[[], Hashes]:
-        table = self._tables[source]
-        parts = (table[rows[start : start + _ROWS_AT_ONCE].tolist()] for start in range(0, len(rows), _ROWS_AT_ONCE))
-        return lambda: np.fromiter((hash_row(row) for part in parts for row in part.to_pylist()), np.int64)
 
     def state_dict(self) -> dict[str, str]:
         """Return all hashes, to store beside tokens that a later run loads without the data files."""
         return {
-            str(source): encode(self.of(source, np.arange(len(hashes)), World()))
+            str(source): encode(self._look_up(source, np.arange(len(hashes))))
             for source, hashes in self._hashes.items()
         }
 

@@ -1,6 +1,5 @@
 """Holds one loop of a `transformers.Trainer` to its plan."""
 
-import copy
 import dataclasses
 import json
 from collections.abc import Callable
@@ -46,7 +45,6 @@ class Course:
         self._stop_was_requested = False
         self._counted_epoch: int | None = None  # the one whose rows are being added up
         self._epoch_has_steps = False
-        self._after_last_step: dict[str, object] = {}
         self.loss_kind = framework.loss_kind_of(trainer)
         args, settings, source = trainer.args, session.settings, trainer.train_dataset
 
@@ -57,6 +55,8 @@ class Course:
         adopter.drops_repeats = self.loss_kind == "samples" and framework.averages_over_samples(trainer)
         may_deal = parts == 1 and (self.loss_kind != "groups" or hasattr(source, "__len__"))
         self.feed = feed = adopter.adopt(make_loader(), source, self._world, may_deal)
+        # Forgets the batches fetched since the last finished step, so that a checkpoint leaves them out.
+        self.rewind = feed.bookmark()
         feed.make_spare = lambda: adopter.adopt(make_loader(), source, World(), may_deal)
         ranks = self._world.size
         if isinstance(feed, StreamFeed):
@@ -171,15 +171,10 @@ class Course:
             lifecycle.note(rows_left_out(feed, reason), feed.epoch + 1, step)
         return window
 
-    def rewind(self) -> None:
-        """Forget the batches that were fetched after the last finished step, so that a checkpoint leaves them out."""
-        vars(self.feed).update(self._after_last_step)
-
     def end_step(self, state: TrainerState, control: TrainerControl) -> None:
         feed, plan = self.feed, self.plan
         self._epoch_has_steps = True
-        position = ("epoch", "position", "has_ended", "_place")
-        self._after_last_step = {name: copy.deepcopy(vars(feed)[name]) for name in position if name in vars(feed)}
+        self.rewind = feed.bookmark()
         if feed.hides_skipped and feed.batches:
             state.epoch = feed.epoch + feed.position / feed.batches
         elif feed.epoch_offset:
