@@ -10,7 +10,7 @@ from support.data import barcodes_in, numbers_in, text_rows, video_rows
 pytestmark = pytest.mark.llamafactory
 
 
-@pytest.mark.parametrize("neat", [False, pytest.param(True, marks=pytest.mark.stacks("old"))])
+@pytest.mark.parametrize("neat", [pytest.param(False, marks=pytest.mark.stacks("old")), True])
 def test_the_good_rows_of_a_pack_train_as_if_the_bad_one_were_not_there(lab, neat):
     videos = [encode(lab.folder / f"{n}.mp4", indices=range(100 * n, 100 * n + 20 * n + 25)) for n in range(4)]
     rows = video_rows(*videos)

@@ -50,4 +50,4 @@ def test_a_changed_batch_size_is_told(lab):
     whole = lab.train(text_rows(16), **ARGUMENTS)
     rest = resumed(lab, whole, 5, text_rows(18), gradient_accumulation_steps=1)
     assert "the number of samples from 16 to 18; gradient accumulation from 2 to 1" in rest.log
-    assert "rows can be matched only by their numbers" in rest.log
+    assert "rows are matched by their content" in rest.log
