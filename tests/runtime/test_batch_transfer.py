@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import trainfeed
 from trainfeed.reading import shared_memory
+from trainfeed.runtime.batch_transfer import SPARE_FILES
 from trainfeed.runtime.session import Session
 from trainfeed.settings import Settings
 
@@ -57,6 +58,23 @@ def test_tensors_arrive_equal_and_hold_no_file_open(limit):
         torch.testing.assert_close(batch, expected, rtol=0, atol=0)
     batches[0]["permuted"] += 1
     assert torch.equal(pickle.loads(ForkingPickler.dumps(batches[0]["permuted"])), expected["permuted"] + 1)
+
+
+def leave_a_hundred_files(_):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 100,) * 2)
+
+
+@pytest.mark.parametrize("kind", ["tensors that the main process has not taken yet", "frames in shared memory"])
+def test_a_worker_that_runs_far_ahead_can_still_open_videos(kind):
+    def run_ahead(_):
+        held = [
+            shared_memory.allocate(8) if "frames" in kind else ForkingPickler.dumps(torch.ones(2)) for _ in range(300)
+        ]
+        return len(held), resource.getrlimit(resource.RLIMIT_NOFILE)[0] - psutil.Process().num_fds()
+
+    [(held, free_files)] = from_a_worker(run_ahead, worker_init_fn=leave_a_hundred_files)
+    assert held == 300
+    assert free_files >= SPARE_FILES - 2
 
 
 def test_cached_frames_are_read_when_open_files_run_short():

@@ -30,15 +30,20 @@ def install(patches: Patches) -> None:
 
 def memory_file() -> BinaryIO:
     """Return an empty file in memory that ends with its last user. Raises OSError if open files are running short."""
-    if hasattr(os, "memfd_create"):
-        file: BinaryIO = open(os.memfd_create("trainfeed"), "r+b")  # noqa: SIM115
-    else:  # some builds of Python lack it
-        file = tempfile.TemporaryFile(dir="/dev/shm")  # noqa: SIM115
-    # A new file gets the lowest free number, so all the numbers below it are in use.
-    if file.fileno() + SPARE_FILES > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
-        file.close()
+    if _few_files_are_left():
         raise OSError("too few open files are left")
-    return file
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("trainfeed"), "r+b")
+    return tempfile.TemporaryFile(dir="/dev/shm")  # some builds of Python lack memfd_create
+
+
+def _few_files_are_left() -> bool:
+    """A new file gets the lowest free number, so all the numbers below it are in use.
+
+    It takes two files to tell: a memory file is closed at once and its number is free again, but a copy stays open.
+    """
+    with open(os.devnull, "rb"), open(os.devnull, "rb") as second:
+        return second.fileno() + SPARE_FILES > resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def _reduce(tensor: "torch.Tensor") -> tuple[Callable[..., object], tuple[object, ...]]:
