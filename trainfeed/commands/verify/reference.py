@@ -61,7 +61,8 @@ def _text_of(error: Exception) -> str:
 
 def without_optimizations(settings: Settings) -> Settings:
     """Keep only the settings that say where the videos are, and which of them can be used."""
-    kept = {name: getattr(settings, name) for name in ("video_archives", "video_timeout", "max_lost_frames")}
+    names = "video_archives", "video_archive_encoding", "video_timeout", "max_lost_frames"
+    kept = {name: getattr(settings, name) for name in names}
     return dataclasses.replace(Settings(), light_batches=False, **kept)
 
 
