@@ -5,6 +5,7 @@ from pathlib import Path
 
 from trainfeed.report import compare, page, standing, summary, trace, wording
 from trainfeed.report.records import Summary
+from trainfeed.runtime import json_files
 
 
 def report(runs: list[Path], with_trace: bool, steps: range | None) -> Iterator[str]:
@@ -16,7 +17,7 @@ def report(runs: list[Path], with_trace: bool, steps: range | None) -> Iterator[
         yield from (f"  {line}" for line in loaded.get("error", "").splitlines())
         yield from wording.describe(loaded)
         yield from wording.of_rows(loaded)
-        if summary.has_row_logs(evaluation := folder / summary.EVALUATION):
+        if summary.has_row_logs(evaluation := folder / json_files.EVALUATION_FOLDER):
             yield f"An evaluation or prediction ran apart from this training. To see it, report on {str(evaluation)!r}."
         try:
             page.write(folder, loaded)

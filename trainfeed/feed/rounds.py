@@ -111,8 +111,7 @@ class Rounds:
         numbers = [len(round_.turns), digest, has_batch, error is not None]
         turns, digests, round_.has_batch, failed = self.world.numbers(numbers)
         if any(failed):  # all ranks stop here, so that they can save together
-            first, *_ = self.world.joined([error] if error else [])
-            raise error or first
+            self.world.raise_on_all(error)
         if self.reads_all and len(set(zip(turns, digests, strict=True))) > 1:
             self._disagree()
         return round_, turns

@@ -72,8 +72,7 @@ class Window:
         own = tags if counts else []
         failed, waits, *columns = world.numbers([error is not None, waited_s, *Sums.of(own)])
         if any(failed):
-            first, *_ = world.joined([error] if error else [])
-            raise error or first
+            world.raise_on_all(error)
         totals = Sums(*map(sum, columns))
         window = cls(tags, waits, [Sums(*row) for row in zip(*columns, strict=True)], totals, [], [], [])
         if totals.news:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from trainfeed.report.memory_trend import MemoryTrend
 from trainfeed.report.records import SplitTotals, Video
 from trainfeed.report.tallies import Marks, RankTally, Series, Tally
+from trainfeed.rows.bad_rows import TRAINING
 from trainfeed.rows.notes import ASKED_FOR, CUTS_MEDIA, LOSING, OVER_LENGTH
 from trainfeed.rows.totals import EpochSummary
 from trainfeed.runtime.json_files import Log, Record
@@ -16,7 +17,6 @@ from trainfeed.runtime.json_files import Log, Record
 PARTS = ("data_wait_s", "compute_s", "other_s")
 _EPOCH_COUNTS = ("trained", "skipped", "dropped", "cut", "fitted", "damaged", "repeated", "fillers")
 _SPLIT_COUNTS = ("used", "skipped", "dropped", "cut", "fitted", "damaged")
-TRAIN = "train"
 _KEPT_VIDEOS = 200
 _SHOWN_ROWS, _SHOWN_ASKED_FOR = 50, 10
 _SHOWN_EPOCHS = 20
@@ -159,17 +159,17 @@ class Digest:
             self._videos = {video["video"]: video for video in self.slowest_videos(_KEPT_VIDEOS)}
 
     def _add_row(self, line: Record) -> None:
-        split = line.get("split", "eval") if line.get("evaluation") else TRAIN
-        group = RowGroup(split, line["action"], line["reason"], split == TRAIN and line["epoch"] is None)
-        if split != TRAIN:  # a resumed run logs these rows again
+        split = line.get("split", "eval") if line.get("evaluation") else TRAINING
+        group = RowGroup(split, line["action"], line["reason"], split == TRAINING and line["epoch"] is None)
+        if split != TRAINING:  # a resumed run logs these rows again
             key = str([group, *(line.get(name) for name in ("file", "row", "excerpt", "media"))])
             if key in self._evaluation_rows:
                 return
             self._evaluation_rows.add(key)
         self.rows[group] += line.get("rows", 1)
-        if split == TRAIN and is_a_loss(line["action"], line["reason"]):
+        if split == TRAINING and is_a_loss(line["action"], line["reason"]):
             self._lost[line["epoch"]][group] += 1
-        if split == TRAIN and line["reason"] in (OVER_LENGTH, CUTS_MEDIA):
+        if split == TRAINING and line["reason"] in (OVER_LENGTH, CUTS_MEDIA):
             self._too_long[line["epoch"]] += 1
         if line["reason"] in ASKED_FOR:  # a random split has thousands of lines, which must not crowd out the rest
             self._asked_for_lines += 1

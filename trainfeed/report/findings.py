@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import cast
 
 from trainfeed.report import batch_rules, data_rules, machine_rules, model_rules
-from trainfeed.report.digest import TRAIN
 from trainfeed.report.evidence import LEAST_SHARE, Evidence, Finding
 from trainfeed.report.machine_rules import MEMORY_GROWTH
 from trainfeed.report.records import StoredFinding, Verdict
+from trainfeed.rows.bad_rows import TRAINING
 from trainfeed.rows.notes import ASKED_FOR, LOSING
 from trainfeed.runtime.console import count, seconds
 
@@ -48,7 +48,7 @@ def _lost_rows(seen: Evidence) -> Iterator[Finding]:
         return
     evidence = [f"{rows:,} {group.action}: {group.reason}." for group, rows in lost.most_common()]
     for group, rows in seen.digest.rows.items():
-        if group.split == TRAIN and group.reason in ASKED_FOR:
+        if group.split == TRAINING and group.reason in ASKED_FOR:
             evidence.append(f"The ledger also counts as dropped {count(rows, 'row')} {group.reason}.")
     actions = {action: sum(rows for group, rows in lost.items() if group.action == action) for action in LOSING}
     title = f"{'Each epoch' if epoch is None else f'Epoch {epoch}'} misses {count(lost.total(), 'training row')}"

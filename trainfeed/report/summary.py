@@ -30,7 +30,6 @@ from trainfeed.runtime import json_files
 from trainfeed.runtime.redaction import redact
 
 STEP_PARTS = ("wall_s", *PARTS, "forward_s", "backward_s", "optimizer_s", "save_s", "eval_s")
-EVALUATION = "evaluation"  # the folder, inside ours, of an evaluation or prediction without training
 _SHOWN_VIDEOS = 10
 
 
@@ -45,7 +44,7 @@ def find_run(path: Path) -> Path:
         return max(versions, key=lambda file: file.stat().st_mtime).parent
     # Without training there are only logs of rows. A user's data can have the same name, so the folder must be ours.
     for folder in (*folders, *sorted(path.glob(f"v*/{json_files.FOLDER}"), key=os.path.getmtime, reverse=True)):
-        for place in (folder / EVALUATION, folder):
+        for place in (folder / json_files.EVALUATION_FOLDER, folder):
             if json_files.FOLDER in place.resolve().parts[-2:] and has_row_logs(place):
                 return place
     raise TrainfeedError(f"{str(path)!r} holds no trainfeed run. Give the output_dir of a run that had trainfeed on.")

@@ -39,7 +39,7 @@ class Ledger:
 
     def __init__(self, session: Session, catalog: Catalog, output_dir: str, trains: bool) -> None:
         """A run that does not train gets a subfolder, so that it leaves the logs of an earlier training whole."""
-        self.folder = Path(output_dir, json_files.FOLDER, "" if trains else "evaluation")
+        self.folder = Path(output_dir, json_files.FOLDER, "" if trains else json_files.EVALUATION_FOLDER)
         self.catalog, self.max_bad_rows = catalog, session.settings.max_bad_rows
         names = ("rows", "epochs", "splits") if session.world.is_first else ()
         self._logs = {name: Log(self.folder / f"{name}.jsonl") for name in names}

@@ -14,6 +14,7 @@ from trainfeed.runtime.redaction import redact, redact_text
 
 FORMAT_VERSION = 1
 FOLDER = "trainfeed"
+EVALUATION_FOLDER = "evaluation"  # inside FOLDER, for an evaluation or prediction without training
 Record = dict[str, Any]  # a JSON object
 _LOST_DATA = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from trainfeed.errors import TrainfeedError
 
@@ -175,6 +175,11 @@ class World:
         if errors:
             raise own_error or errors[0]
         return result  # type: ignore[return-value]
+
+    def raise_on_all(self, error: Exception | None) -> NoReturn:
+        """Raise this rank's error, or else the first of the others'. A collective, for when some rank has one."""
+        first, *_ = self.joined([error] if error else [])
+        raise error or first
 
     def _joined_group(self) -> "torch.distributed.ProcessGroup":
         assert self.group is not None, "the ranks have not joined"

@@ -34,8 +34,6 @@ def _lock(path: Path) -> BinaryIO | None:
 
     Unlike `flock`, this lock is not inherited by loader workers, which outlive a killed run for some seconds.
     """
-    if not hasattr(os, "lockf"):  # Windows
-        return None
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
