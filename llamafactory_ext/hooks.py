@@ -13,13 +13,11 @@ from torch.utils.data import Dataset
 from llamafactory_ext import (
     av_facade,
     converting,
+    families,
     fitted_reading,
     fitting,
     fragment_hooks,
-    internvl,
-    kto,
     media_hooks,
-    several_videos,
     weighting,
 )
 from llamafactory_ext.dataset_hooks import DatasetHooks
@@ -81,10 +79,7 @@ class LlamaFactorySession(FrameworkSession):
         super().install()
         plugins, patches = packages.module("llamafactory.data.mm_plugin"), self.patches
         media_hooks.install(self)
-        kto.install(patches)
-        patches.wrap(packages.require(plugins, "InternVLPlugin"), "get_mm_inputs", internvl.in_token_order)
-        if hasattr(plugins, "Qwen3VLPlugin"):
-            patches.wrap(plugins.Qwen3VLPlugin, "process_messages", several_videos.expand_each)
+        families.install(patches)
         if self.reader:
             patches.replace(plugins, "av", av_facade.facade(self.reader))
             mixin = packages.require(plugins, "MMPluginMixin")

@@ -211,8 +211,14 @@ def clip(tmp_path_factory):
 def model(tmp_path_factory):
     @functools.cache
     def make(kind, real_token_ids=False):
+        from support.families import FAMILIES, make_family
+
         from trainfeed.demo.models import make_model
 
+        if kind in FAMILIES and FAMILIES[kind].build:
+            if TRANSFORMERS < (5, 6):
+                pytest.skip("the tiny model needs transformers 5.6")
+            return make_family(kind, tmp_path_factory.mktemp(kind), real_token_ids)
         if kind == "qwen3vl" and TRANSFORMERS < (4, 57):
             pytest.skip("Qwen3-VL needs transformers 4.57")
         return make_model(kind, tmp_path_factory.mktemp(kind), real_token_ids)

@@ -5,7 +5,6 @@ import pytest
 from PIL import Image
 from support.clips import H264, encode, ffmpeg
 from support.data import barcodes_in, numbers_in, turns, video_rows
-from support.families import make_internvl
 
 
 def note_the_model_s_inputs(note):
@@ -43,8 +42,7 @@ def test_internvl_rows_get_their_own_pixels(lab):
         {"messages": turns(tags, number), "videos": list(map(str, videos)), "images": list(map(str, images))}
         for number, (tags, videos, images) in enumerate(media)
     ]
-    model = {"model_name_or_path": str(make_internvl(lab.folder / "model")), "template": "intern_vl"}
-    [batch] = lab.train(rows, per_device_train_batch_size=3, disable_shuffling=True, **model).batches()
+    [batch] = lab.train(rows, per_device_train_batch_size=3, disable_shuffling=True, kind="internvl").batches()
     colours = "".join("rgb"[tile.mean(axis=(1, 2)).argmax()] for tile in batch["pixel_values"])
     assert colours == "rr" + "b" + "rrbrr"
 

@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from support.families import FAMILIES
 from support.run import Run
 from trainfeed.demo.configs import tiny_config, write_rows
 
@@ -66,9 +67,9 @@ class Lab:
         if kind != "text" and not self.is_swift and TRANSFORMERS < (4, 52):
             pytest.skip("LLaMA-Factory's video needs transformers 4.52")
         self._runs += 1
-        config = tiny_config(
-            self.framework, kind, self.model(kind, self.is_swift), file, self.folder / f"run{self._runs}" / "out"
-        )
+        model, output = self.model(kind, self.is_swift), self.folder / f"run{self._runs}" / "out"
+        config = tiny_config(self.framework, kind if kind == "text" else "qwen3vl", model, file, output)
+        config.update({} if kind == "text" else FAMILIES[kind].arguments(self.framework))
         config.update({"system" if self.is_swift else "default_system": "s"} if kind == "text" else {})  # for speed
         config.update({**self.arguments, **common, **((swift if self.is_swift else lf) or {})})
         if self.is_swift and IS_SWIFT_3:
