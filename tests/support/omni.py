@@ -1,4 +1,4 @@
-"""Tiny random Qwen2.5-Omni and Qwen3-Omni, without their speech output. Each function returns a model and a processor."""
+"""Tiny random Qwen2.5-Omni and Qwen3-Omni, without their speech output."""
 
 import transformers as tf
 
