@@ -186,9 +186,18 @@ class Builder:
         tag.contents = contents_of(samples, rows, extras, batch)
         are_left_out = self._training and len(tag.contents) < len(samples)
         tag.count_tokens(batch, [one.sample for one in trained] if are_left_out else samples)
+        self._count_media(tag, trained)
         if extras and self._can_mask:
             remove_loss(batch, samples, extras)
         return batch, tag
+
+    def _count_media(self, tag: Tag, trained: list[Fetched]) -> None:
+        """An encoded sample no longer names its media, so the dataset's own columns are counted too."""
+        tag.count_media([one.sample for one in trained])
+        members = [(one, position) for one in trained for position in self.samples.members(one.index)]
+        used = [position for one, position in members if set(self.origins.of(position)) <= set(one.rows)]
+        tag.videos = max(tag.videos, self.samples.count("videos", used))
+        tag.images = max(tag.images, self.samples.count("images", used))
 
     def _tag(self, slots: list[Slot], fetched: list[Fetched]) -> Tag:
         tag, has_padding = Tag(), False

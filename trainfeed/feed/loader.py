@@ -46,6 +46,7 @@ class Feed:
         self.stays_light = False  # whether the loop itself turns each batch's pixels into floats, at its pass
         # Another loader of the same data, for anyone but the loop. This one's workers and position are the loop's.
         self.make_spare: Callable[[], Feed] | None = None
+        self.latest_tag = Tag()  # of the batch that the loop has fetched last
         self._dataset = getattr(loader, "dataset", None)
         self._taken: Taken | None = None
 
@@ -123,7 +124,7 @@ class Feed:
     def _counted(self, skipped: int) -> Iterator[Batch]:
         started = time.perf_counter()
         for batch, tag in self.items(skipped):
-            self.position += 1
+            self.position, self.latest_tag = self.position + 1, tag
             if self._taken:
                 self._taken.tags.append(tag)
                 self._taken.waited_s += time.perf_counter() - started

@@ -136,6 +136,7 @@ class StreamBatches(IterableDataset):
         # On one rank a short last batch is stock's too, and keeps stock's weight.
         tag.is_short = self.drops_repeats and size < (self.batch_size if self.session.world.size > 1 else len(own))
         tag.count_tokens(batch, [one.sample for one in usable])
+        tag.count_media([one.sample for one in usable])
         tag.contents = contents_of([one.sample for one in usable], [one.traces for one in usable], (), batch)
         return batch
 

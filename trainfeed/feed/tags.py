@@ -1,5 +1,6 @@
 """The tag: all that a worker tells the main process, sent along with each batch."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +10,8 @@ from trainfeed.feed.contents import Content
 from trainfeed.feed.fillers import IGNORED, Batch, Sample
 from trainfeed.reading.recording import Read
 from trainfeed.rows.notes import Note
+
+_VIDEOS = re.compile("^videos?$|pixel_values_videos$")
 
 
 @dataclass
@@ -23,6 +26,8 @@ class Tag:
     tokens: int = 0
     padded_tokens: int = 0
     video_grids: list[list[int]] = field(default_factory=list)  # the batch's `video_grid_thw`, in models that have it
+    videos: int = 0  # in the rows that carry loss, whatever the template and the collator made of them
+    images: int = 0  # the same
     build_s: float = 0.0
     weightless: bool = False  # nothing in it may carry loss
     notes: list[Note] = field(default_factory=list)
@@ -51,6 +56,15 @@ class Tag:
         if torch.is_tensor(grids) and grids.shape[-1:] == (3,):
             self.video_grids = grids.reshape(-1, 3).tolist()
 
+    def count_media(self, samples: Sequence[Sample]) -> None:
+        """Count the videos and images that samples name. Encoded pixels count as one video."""
+        for sample in samples:
+            if isinstance(sample, list):
+                self.count_media(sample)
+            elif isinstance(sample, Mapping):
+                self.videos += sum(_how_many(sample[name]) for name in sample if _VIDEOS.search(str(name)))
+                self.images += sum(_how_many(sample.get(name)) for name in ("image", "images"))
+
     @classmethod
     def of_foreign(cls, batch: Batch) -> "Tag":
         """For a batch that our builder did not make."""
@@ -59,9 +73,14 @@ class Tag:
         samples = len(batch) if isinstance(batch, list) else find_batch_size(batch) or 0
         tag = cls(samples=samples, rows=[None] * samples)
         tag.count_tokens(batch)
+        tag.count_media([batch])
         labels: torch.Tensor = batch.get("labels") if isinstance(batch, Mapping) else None
         tag.weightless = torch.is_tensor(labels) and labels.dim() == 2 and not labels.ne(IGNORED).any()
         return tag
+
+
+def _how_many(media: object) -> int:
+    return len(media) if isinstance(media, list) else int(bool(media) if isinstance(media, str) else media is not None)
 
 
 def _has_positions(sample: Sample) -> bool:

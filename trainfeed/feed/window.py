@@ -21,6 +21,7 @@ class Sums(NamedTuple):
     fillers: float
     tokens: float
     padded_tokens: float
+    videos: float
     build_s: float
     news: float  # notes and recovered rows
     reads: float
@@ -38,6 +39,7 @@ class Sums(NamedTuple):
             fillers=sum(tag.fillers for tag in tags),
             tokens=sum(tag.tokens for tag in tags),
             padded_tokens=sum(tag.padded_tokens for tag in tags),
+            videos=sum(tag.videos for tag in tags),
             build_s=sum(tag.build_s for tag in tags),
             news=sum(len(tag.notes) + len(tag.recovered) for tag in tags),
             reads=sum(len(tag.reads) for tag in tags),

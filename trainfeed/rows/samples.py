@@ -127,6 +127,12 @@ class Samples:
         table = self._media[list(self.members(index))]
         return tuple(name for name in table.column_names if any(table[name].to_pylist()))
 
+    def count(self, column: str, positions: list[int]) -> int:
+        """Return how many files these rows of `base` have in a column that holds lists of media."""
+        if not self.has_media or column not in self._media.column_names:
+            return 0
+        return sum(len(getattr(value, "values", None) or ()) for value in self._media[positions][column])
+
     def videos(self, position: int) -> list[object]:
         if not self.has_videos:
             return []

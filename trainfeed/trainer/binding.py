@@ -38,7 +38,7 @@ class Binding(transformers.TrainerCallback):
         self._evaluation = evaluation
         self._trainer, self._session, self._framework, self._checkpoint = trainer, session, framework, checkpoint
         self.lifecycle = Lifecycle(session, framework.provenance.catalog, trainer.args.output_dir, trainer.args.device)
-        self._passes = Passes(trainer, self.lifecycle, framework.loss_kind_of(trainer))
+        self.passes = Passes(trainer, self.lifecycle, framework.loss_kind_of(trainer))
         self._empty_steps = EmptySteps(trainer, framework.loss_kind_of(trainer))
         self._stack = ExitStack()
 
@@ -53,7 +53,7 @@ class Binding(transformers.TrainerCallback):
             patches.wrap(trainer, "_save_checkpoint", self._save)
             patches.wrap(transformers.trainer, "skip_first_batches", legacy.skip_first_batches)
             patches.wrap(transformers.trainer, "load_fsdp_optimizer", legacy.load_fsdp_optimizer)
-            self._passes.install(patches)
+            self.passes.install(patches)
             self._empty_steps.install(patches)
             callbacks.insert(0, self)  # first, so that the others' time counts as other
             stack.callback(callbacks.remove, self)
@@ -97,7 +97,7 @@ class Binding(transformers.TrainerCallback):
         samples, tokens = original(iter(fetched), wanted, *args, **kwargs)
         if not samples:
             return samples, tokens
-        self._passes.begin_step(window)
+        self.passes.begin_step(window)
         self._empty_steps.begin_step(window)
         self.lifecycle.monitor.end_fetch(window, None if trainer.args.torch_compile else trainer.model)
         # A window of fillers has no tokens to divide by.

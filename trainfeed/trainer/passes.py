@@ -38,6 +38,10 @@ class Passes:
         self._window, self._tags = window, iter(window.tags)
         self._guard.begin_step(window)
 
+    def current(self) -> tuple[Tag, Window] | None:
+        """Return the batch that is being trained, and its step."""
+        return (self._tag, self._window) if self._tag else None
+
     def _make_loader(self, original: Original, /, *args: object, **kwargs: object) -> object:
         """For training alone: an evaluation gathers its batches, which must be of one size on all ranks."""
         with replaced(self._trainer, "data_collator", RealSamplesOnly(self._trainer.data_collator)):
