@@ -22,6 +22,7 @@ from trainfeed.trainer import checkpoints, engine_checkpoints, legacy, output_lo
 from trainfeed.trainer.binding import Binding
 from trainfeed.trainer.evaluation import Evaluation
 from trainfeed.trainer.saving import Saving
+from trainfeed.trainer.video_guard import VideoGuard
 
 _KEY = "_trainfeed"
 
@@ -120,6 +121,7 @@ class Attachment:
     def __init__(self, trainer: Trainer, session: Session, framework: Framework) -> None:
         self._trainer, self._session, self._framework = trainer, session, framework
         self._evaluation = Evaluation(trainer, self._session_in_force, framework)
+        self._guard = VideoGuard(trainer, self._session_in_force, framework)
         self.patches = Patches()
         try:
             self._install(session.settings)
@@ -135,6 +137,7 @@ class Attachment:
         patches.set(trainer, _KEY, self)
         patches.wrap(trainer, "train", self._resume_from_whole)
         patches.wrap(trainer, "_inner_training_loop", self._train)
+        patches.wrap(trainer, "evaluation_loop", self._guard.evaluate)  # first, so that it gets the loop's own loader
         self._evaluation.install(patches)
         if settings.drop_last is not None and self._framework.loss_kind_of(trainer) != "groups":
             patches.replace(trainer.args, "dataloader_drop_last", settings.drop_last)
@@ -187,7 +190,7 @@ class Attachment:
     def _bound(self, binding: Binding) -> Iterator[None]:
         trainer, world, adapter = self._trainer, binding.lifecycle.world, FrameworkSession.find()
         listening = stopping.listening(world) if self._session.settings.save_on_signal else nullcontext()
-        with listening as listener, binding.bound(), Patches() as patches:
+        with listening as listener, self._guard.training(binding), binding.bound(), Patches() as patches:
             patches.wrap(trainer, "training_step", self._session.share_reads)
             saving = Saving(trainer, world)
             saving.install(patches, adapter.late_writers if adapter else ())

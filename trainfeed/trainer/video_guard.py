@@ -1,0 +1,184 @@
+"""Stops a run whose video does not reach the model. Training and evaluation each check their first batch with video."""
+
+import functools
+import inspect
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+
+import torch
+from transformers import PreTrainedModel, Trainer
+
+from trainfeed.errors import DataError
+from trainfeed.feed.fillers import Batch
+from trainfeed.feed.framework import Framework
+from trainfeed.feed.tags import Tag
+from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.session import Session
+from trainfeed.trainer.binding import Binding
+from trainfeed.trainer.watched_pixels import WatchedPixels, entries
+
+_NOT_PIXELS = re.compile("mask|position|rope|grid|second|time|label|loss_scale|logps|audio|input_features")
+_DROPPED = "the batch that the template and the collator made of it holds no video"
+_UNUSED = "the model never computed with the batch's {}"
+
+
+class _Check:
+    """Follows the video of one batch through its forward pass."""
+
+    def __init__(self, model: torch.nn.Module, tag: Tag, adds_blank_image: bool) -> None:
+        self._tag, self._model, self._adds_blank_image = tag, model, adds_blank_image
+        self._names: set[str] = set()  # of the tensors that are watched
+        self.must_have_video = bool(tag.videos)
+
+    def see(self, batch: Batch) -> None:
+        """Watch the tensors that hold the video, as far as their names tell."""
+        held = [(name, value) for name, value in entries(batch) if not _NOT_PIXELS.search(name)]
+        tensors = [(name, value) for name, value in held if torch.is_tensor(value) and value.dim() > 1]
+        pixels = [(name, value) for name, value in tensors if value.is_floating_point() or value.dtype == torch.uint8]
+        videos = [(name, value) for name, value in pixels if "video" in name and ("pixel" in name or self._tag.images)]
+        if not videos and not self._holds_only_images(batch):  # some families give frames as images
+            videos = [(name, value) for name, value in pixels if self.must_have_video or "pixel" in name]
+            videos += [(name, value) for name, value in tensors if "video" in name and value.shape[-1] > 3]  # tokens
+        for name, tensor in videos:
+            self._names.add(name)
+            WatchedPixels.watch(tensor)
+        others = [name for name, value in held if not isinstance(value, torch.Tensor | str | bytes)]
+        if any(
+            re.search("video|pixel|image|frame", name) for name in others
+        ):  # such as arrays, which cannot be watched
+            self.must_have_video = False
+
+    def _holds_only_images(self, batch: Batch) -> bool:
+        """Whether a model that has an input for video is given no more pictures than the rows' images explain."""
+        pictures = batch.get("image_grid_thw", batch.get("pixel_values")) if isinstance(batch, Mapping) else None
+        if pictures is None or len(pictures) > max(self._tag.images, self._adds_blank_image):
+            return False
+        parts = (part for part in self._model.modules() if isinstance(part, PreTrainedModel))
+        return any("pixel_values_videos" in inspect.signature(type(part).forward).parameters for part in parts)
+
+    def verdict(self) -> str | bool:
+        """Return what went wrong, or True if the video was used, or False if this batch does not tell."""
+        if self._names and WatchedPixels.was_used:
+            return True
+        if self._names:
+            return _UNUSED.format(", ".join(sorted(self._names)))
+        return self.must_have_video and _DROPPED
+
+
+class VideoGuard:
+    def __init__(self, trainer: Trainer, session: Callable[[], Session], framework: Framework) -> None:
+        """`session` gives the one in force, with its ranks joined."""
+        self._trainer, self._session, self._framework = trainer, session, framework
+        self._passed: set[str] = set()  # "training" and "evaluation", once their video has been seen to arrive
+        self._binding: Binding | None = None  # while the trainer trains
+        self._verdicts: list[tuple[str | bool, str]] = []  # that the other ranks have yet to learn, with their rows
+
+    @contextmanager
+    def training(self, binding: Binding) -> Iterator[None]:
+        """Around the training loop, and outside the binding, which turns light pixels into floats."""
+
+        def train_batch(
+            original: Original, /, model: torch.nn.Module, inputs: Batch, *args: object, **kwargs: object
+        ) -> object:
+            tag, window = ("training" not in self._passed and binding.passes.current()) or (None, None)
+            if not (tag and window and (window.totals.videos or window.totals.reads)):  # the same on all ranks
+                return original(model, inputs, *args, **kwargs)
+            with self._checking(model, tag, inputs, is_training=True):
+                return original(model, inputs, *args, **kwargs)
+
+        with Patches() as patches:
+            patches.wrap(self._trainer, "training_step", train_batch)
+            patches.set(self, "_binding", binding)
+            yield
+
+    def evaluate(self, original: Original, loader: object, /, *args: object, **kwargs: object) -> object:
+        """Wraps the trainer's evaluation loop."""
+        numbers = itertools.count(1)
+
+        def predict(
+            original: Original, /, model: torch.nn.Module, inputs: Batch, *args: object, **kwargs: object
+        ) -> object:
+            if "evaluation" in self._passed:
+                return original(model, inputs, *args, **kwargs)
+            tag = getattr(loader, "latest_tag", None) or Tag.of_foreign(inputs)
+            may_have_video = (tag.videos or tag.reads) and not self._verdicts
+            with self._checking(model, tag, inputs) if may_have_video else nullcontext():
+                output = original(model, inputs, *args, **kwargs)
+            # No rank knows whether the others have video, so they talk only after batches 1, 2, 4, 8 and so on.
+            if next(numbers).bit_count() == 1 or self._session().world.size == 1:
+                self._agree("evaluation")
+            return output
+
+        if "evaluation" in self._passed:
+            return original(loader, *args, **kwargs)
+        with Patches() as patches:
+            patches.wrap(self._trainer, "prediction_step", predict)
+            output = original(loader, *args, **kwargs)
+        self._agree("evaluation")
+        return output
+
+    @contextmanager
+    def _checking(self, model: torch.nn.Module, tag: Tag, batch: Batch, is_training: bool = False) -> Iterator[None]:
+        trainer, framework = self._trainer, self._framework
+        check = _Check(trainer.model, tag, adds_blank_image=framework.knows_collator)
+        check.must_have_video &= self._expects_pixels(batch)
+        is_watched = bool(tag.videos or tag.reads) and not tag.weightless
+
+        @functools.cache
+        def finish() -> None:
+            if is_watched and (verdict := check.verdict()):
+                rows = [framework.provenance.catalog.name(row) for row in tag.rows[:3] if row is not None]
+                self._verdicts.append((verdict, f"The batch with {', '.join(rows)}" if rows else "A batch"))
+            if is_training:
+                self._agree("training")
+
+        def compute_loss(
+            original: Original, /, model: torch.nn.Module, inputs: Batch, *args: object, **kwargs: object
+        ) -> object:
+            if is_watched and isinstance(batch, list):  # GRPO and GKD make their tensors inside the step
+                check.see(inputs)
+            loss = original(model, inputs, *args, **kwargs)
+            if is_training and framework.knows_collator:  # a rank that skipped the tower would hang the backward pass
+                finish()
+            return loss
+
+        def collate(original: Original, /, *args: object, **kwargs: object) -> object:
+            check.see(collated := original(*args, **kwargs))
+            return collated
+
+        with WatchedPixels.watching(model), Patches() as patches:
+            patches.wrap(trainer, "compute_loss", compute_loss)
+            if is_watched:
+                check.see(batch)
+                if not is_training and getattr(framework, "template", None):  # it collates again in order to generate
+                    patches.wrap(type(framework.template), "data_collator", collate)  # type: ignore[attr-defined]
+            yield
+            finish()
+
+    def _expects_pixels(self, batch: Batch) -> bool:
+        """Whether it is a fault if a batch whose rows have video gives the model no pixels."""
+        trainer, is_known = self._trainer, self._framework.knows_collator
+        if isinstance(batch, list):  # rows, of which GRPO trains only some in each pass, or draws others
+            has_videos = all(isinstance(row, Mapping) and row.get("videos") for row in batch)
+            return is_known and has_videos and not getattr(trainer, "dynamic_sample", False)
+        if is_known:
+            return True
+        # A script may have a column of videos that it does not mean to use, or a model that reads the files itself.
+        has_files = any("video" in name and not torch.is_tensor(value) for name, value in entries(batch))
+        return hasattr(getattr(trainer.model, "config", None), "vision_config") and not has_files
+
+    def _agree(self, stage: str) -> None:
+        """A collective. Raises on all ranks if any has seen a video get lost."""
+        verdicts, self._verdicts = self._session().world.joined(self._verdicts), []
+        with self._binding.lifecycle.on_all_ranks() if self._binding else nullcontext():
+            for verdict, batch in verdicts:
+                if verdict is not True:
+                    raise DataError(
+                        f"The video does not reach the model's vision tower in {stage}. {batch} has video, but "
+                        f"{verdict}. Check that the model, its template and this stage support video. To go on "
+                        "without video, remove it from the rows."
+                    )
+        if verdicts:
+            self._passed.add(stage)
