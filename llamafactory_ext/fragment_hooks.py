@@ -3,9 +3,11 @@
 import functools
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from llamafactory_ext import av_facade
-from trainfeed.reading import span_sound
+from llamafactory_ext.families import omni as qwen3_omni
+from trainfeed.reading import omni, span_sound
 from trainfeed.reading.reader import Reader
 from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Original, Patches
@@ -17,6 +19,9 @@ _COUNTS_TOKENS = "_get_qwen_video_stream_metadata"  # from version 0.9.5
 def install(patches: Patches, reader: Reader) -> None:
     plugins = packages.module("llamafactory.data.mm_plugin")
     patches.wrap(plugins.MMPluginMixin, "_regularize_audios", functools.partial(_cut_sounds, reader))
+    patches.wrap(plugins.MMPluginMixin, "_validate_messages", _pair_sounds)
+    omni.install(patches)
+    qwen3_omni.install(patches)
     for kind in [kind for kind in vars(plugins).values() if isinstance(kind, type)]:
         if "_regularize_videos" in vars(kind):
             patches.wrap(kind, "_regularize_videos", _read_at_its_rate)
@@ -35,6 +40,14 @@ def _cut_sounds(
     reader: Reader, original: Original, plugin: object, /, audios: Sequence[object], *args: object, **kwargs: object
 ) -> object:
     return original(plugin, [span_sound.or_itself(reader, audio) for audio in audios], *args, **kwargs)
+
+
+def _pair_sounds(original: Original, plugin: object, /, *row: Any) -> None:
+    """Every plugin calls this before it reads a row. The list is the row's own, so the collator gets the same names."""
+    original(plugin, *row)
+    _, _, videos, audios = row
+    if audios:
+        audios[:] = span_sound.paired(audios, videos)
 
 
 def _read_at_its_rate(original: Original, plugin: object, /, videos: object, **kwargs: float) -> object:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from trainfeed.reading import other_media
+from trainfeed.reading import other_media, recording
 from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.rows import frame_lists
 from trainfeed.rows.row_map import Row
@@ -56,7 +56,9 @@ def _collate(original: Original, collator: object, /, features: list[Row]) -> ob
     for feature in features:  # in place, as the collator itself works
         feature.pop(PACK, None)
         feature.update(with_frame_lists(feature))
-    return original(collator, features)
+    batch = original(collator, features)
+    recording.current().cuts.clear()  # each was reported when its row was tokenized
+    return batch
 
 
 def _read_images(

@@ -1,21 +1,50 @@
 """Keeps ms-swift's own loaders from taking a whole file where a row names a span of it."""
 
 import functools
+from contextvars import ContextVar
+from typing import Any
 
 from swift_ext.homes import home
 from trainfeed.errors import VideoError
-from trainfeed.reading import span_sound
+from trainfeed.reading import omni, span_sound
 from trainfeed.reading.reader import Reader, display_name
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.video import fragments
+
+# `video_start` and `video_end`, while an Omni template reads a video.
+_limits: ContextVar[tuple[float | None, ...]] = ContextVar("limits", default=())
 
 
 def install(patches: Patches, reader: Reader) -> None:
     patches.wrap_everywhere(home("vision"), "load_audio", functools.partial(_cut_sound, reader))
     patches.wrap_everywhere(home("vision"), "load_file", _refuse_a_span)
+    patches.wrap(home("template").Template, "_preprocess_inputs", _pair_sounds)
+    patches.wrap(home("qwen_templates").Qwen2_5OmniTemplate, "replace_tag", _limit_sound)
+    omni.install(patches)
+
+
+def _limits_of(template: object, inputs: Any) -> tuple[float | None, ...]:
+    is_omni = isinstance(template, home("qwen_templates").Qwen2_5OmniTemplate)  # others with sound have no such limits
+    options = getattr(inputs, "chat_template_kwargs", {}) if is_omni else {}  # from version 4
+    return options.get("video_start"), options.get("video_end")
+
+
+def _pair_sounds(original: Original, template: object, /, inputs: Any) -> object:
+    if inputs.audios and inputs.videos:
+        inputs.audios = span_sound.paired(inputs.audios, inputs.videos, *_limits_of(template, inputs))
+    return original(template, inputs)
+
+
+def _limit_sound(original: Original, template: object, /, media_type: str, index: int, inputs: Any) -> object:
+    token = _limits.set(_limits_of(template, inputs) if media_type == "video" else ())
+    try:
+        return original(template, media_type, index, inputs)
+    finally:
+        _limits.reset(token)
 
 
 def _cut_sound(reader: Reader, original: Original, /, audio: object, *args: object, **kwargs: object) -> object:
+    audio = span_sound.of_video(audio, *_limits.get()) if isinstance(audio, str) else audio
     return original(span_sound.or_itself(reader, audio), *args, **kwargs)
 
 

@@ -33,7 +33,7 @@ def omni25(real_token_ids):
     }
     config = tf.Qwen2_5OmniConfig(thinker_config=thinker, enable_audio_output=False)
     pictures = tf.Qwen2VLImageProcessor(size=dict(_SIZE)), tf.Qwen2VLVideoProcessor(size=dict(_SIZE))
-    sound = tf.WhisperFeatureExtractor(feature_size=128, chunk_length=300)
+    sound = tf.WhisperFeatureExtractor(feature_size=128)  # a window of 30 s, which is faster than the published 300 s
     return tf.Qwen2_5OmniForConditionalGeneration(config), tf.Qwen2_5OmniProcessor(*pictures, sound, tokenizer, CHAT)
 
 

@@ -4,6 +4,7 @@ import base64
 import io
 import os
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import TypeVar
 
 from trainfeed.errors import VideoError
@@ -35,8 +36,29 @@ def or_itself(reader: Reader, media: T) -> T | io.BytesIO:
     try:
         return reader.retries.run(name, one_try, place=lambda: source.data, deadline=source.deadline) or media
     except VideoError as error:
-        text = str(error).replace("Cannot read video", "Cannot read audio", 1)
-        raise MediaError(text, "audio", name, error.fault) from error
+        cause = str(error).removeprefix(str(source.error("")))
+        raise MediaError(f"Cannot read audio {name!r}: {cause}", "audio", name, error.fault) from error
+
+
+def of_video(video: str, start: float | None = None, end: float | None = None) -> str:
+    """Return a name for the sound between `start` and `end`, which count from the first frame of `video`."""
+    if start is None and end is None:
+        return video
+    file, text = fragments.split(video)
+    span = fragments.parse(text).span or fragments.Span(Fraction(0), None)
+    ends = [f"{time:.6f}" for time in sorted(float(time) for time in (span.end, end and span.start + end) if time)]
+    return f"{file}#t={float(span.start + max(start or 0, 0)):.6f},{ends[0] if ends else ''}"
+
+
+def paired(audios: Sequence[T], videos: Sequence[object], *limits: float | None) -> list[T | str]:
+    """Return `audios`, where each that names the file of a video is limited to what the model sees of that video."""
+    waiting, result = [video for video in videos if isinstance(video, str)], list[T | str](audios)
+    for at, audio in enumerate(audios):
+        file = fragments.split(audio)[0] if isinstance(audio, str) else None
+        if video := next((video for video in waiting if fragments.split(video)[0] == file), None):
+            waiting.remove(video)
+            result[at] = of_video(video, *limits) if audio in (file, video) else audio
+    return result
 
 
 def _cut(source: Source, name: str, reader: Reader) -> io.BytesIO | None:

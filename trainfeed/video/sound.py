@@ -92,6 +92,8 @@ def _as_wav(
     buffer = io.BytesIO()
     with wave.open(buffer, "wb") as file:
         file.setparams((channels, _SAMPLE_BYTES, rate, 0, "NONE", ""))
+        silence = max(min(position, position if stop is None else stop) - begin, 0)  # where the sound starts late
+        file.writeframesraw(bytes(silence * channels * _SAMPLE_BYTES))
         for frame in itertools.chain([first], frames):
             source.check()
             for converted in resampler.resample(frame):
