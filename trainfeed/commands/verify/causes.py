@@ -40,6 +40,7 @@ CAUSES = {
     "time positions": Cause(
         "this version of transformers gives Qwen2.5-VL's frames, or the text after them, wrong times"
     ),
+    "omni": Cause("stock can cut a Qwen Omni model's sound wrongly, or give its tokens wrong times", False, True),
     "kto": Cause("stock's KTO gives the model neither its video nor its positions", False, True, _IN_LF),
     "colors": Cause("the video is BT.709 or full range, and stock's decoder can convert it to the wrong colors"),
 }
@@ -54,7 +55,8 @@ def of_settings(settings: Settings) -> list[str]:
 def of_run(model_type: str | None, stage: object, has_video: bool) -> list[str]:
     """Return the keys of `CAUSES` that this model or stage gives reason for."""
     is_qwen2_5 = str(model_type).startswith("qwen2_5_vl")
-    return ["time positions"] * (is_qwen2_5 and has_video) + ["kto"] * (stage == "kto")
+    is_omni = "_omni" in str(model_type)
+    return ["time positions"] * (is_qwen2_5 and has_video) + ["kto"] * (stage == "kto") + ["omni"] * is_omni
 
 
 def form_that_stock_lacks(video: RunVideo) -> str | None:
