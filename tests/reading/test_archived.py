@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from PIL import Image
-from support.archives import pack
+from support.archives import flip_a_bit, pack, split
 from support.clips import draw, encode, read_barcode
 from support.data import barcodes_in, turns, video_rows
 from support.lab import FRAMEWORKS
@@ -129,6 +129,33 @@ def test_check_names_the_rows_that_archives_lose(lab, clip, cache):
     assert all("cut.tar" in why[row] and "cut short" in why[row] for row in (2, 3, 6))
     assert "fits both 'x/a.mp4'" in why[4]
     assert f"The archive {str(cut)!r} is cut short" in run.log
+
+
+def test_split_archives_train_their_frames_and_a_missing_volume_is_named(lab, cache):
+    videos = [encode(lab.folder / f"{n}.mp4", indices=range(100 * n, 100 * n + 50)) for n in range(4)]
+    size = min(video.stat().st_size for video in videos) // 2  # so every video crosses the end of a volume
+    split(pack(lab.folder / "set" / "a.tar", {"v/0.mp4": videos[0], "v/1.mp4": videos[1]}), size, ".part.")
+    split(pack(lab.folder / "set" / "b.tar.gz", {"v/2.mp4": videos[2]}), size // 2, ".", "-d")
+    (missing := split(pack(lab.folder / "set" / "c.tar", {"v/3.mp4": videos[3]}), size, ".part")[1]).unlink()
+    plugin = {"video_archives": str(lab.folder / "set" / "*"), "max_bad_rows": 1}
+    run = lab.train(video_rows(*(f"v/{n}.mp4" for n in range(4))), plugin, env=cache, lf={"video_maxlen": 8})
+    seen = {row: barcodes_in(batch)[0] for row, batch in run.by_row().items() if row in run.trained()}
+    assert seen == {n: [100 * n + frame for frame in (0, 16, 33 if lab.is_swift else 32, 49)] for n in range(3)}
+    ((row, why),) = run.ledger("row", "why")
+    assert row == 4 and f"lacks its volume {str(missing)!r}" in why
+
+
+@pytest.mark.slow("swift")
+@pytest.mark.parametrize("has_frame_cache", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_prepare_checks_the_members_of_a_zip_ahead(lab, clip, cache, tmp_path, monkeypatch, has_frame_cache):
+    large = clip.read_bytes() + b"\0\x10\0\x08free" + bytes(1 << 20)  # only a large member's result is kept
+    flip_a_bit(path := pack(lab.folder / "stored.zip", {"bad.mp4": large, "good.mp4": large}), 1 << 19)
+    plugin = {"video_archives": str(path), **({"video_cache_dir": str(tmp_path / "frames")} if has_frame_cache else {})}
+    run = lab.trainfeed("prepare", video_rows("good.mp4", "bad.mp4"), plugin=plugin, env=cache, lf={"video_maxlen": 8})
+    (line,) = (line for line in run.log.splitlines() if "fails its checksum" in line)
+    assert "bad.mp4" in line
+    monkeypatch.delattr("trainfeed.video.archives.zips.check_member")
+    assert read(switch_on(path), "good.mp4") == (3, False)
 
 
 @pytest.mark.slow

@@ -5,13 +5,14 @@ import shutil
 
 import numpy as np
 import pytest
-from support.clips import encode, read_barcode
+from support.clips import H264, encode, read_barcode
 
 from trainfeed import Settings
 from trainfeed.reading import frame_cache as cache_module
 from trainfeed.reading import recording
 from trainfeed.reading.frame_cache import FrameCache, key_of
 from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.video import opened
 
 
 def get(cache, name):
@@ -22,8 +23,8 @@ def get(cache, name):
 def read(tmp_path):
     def read(path, frames=(3, 70), size=(64, 96), **settings):
         reader = ReadingSession(Settings.load({"video_cache_dir": tmp_path / "cache", **settings}, {})).reader
-        with recording.record() as book, reader.open(str(path)) as opened:
-            pixels = opened.frames(np.array(frames), size)
+        with recording.record() as book, reader.open(str(path)) as video:
+            pixels = video.frames(np.array(frames), size)
         return [read_barcode(frame) for frame in pixels], book.reads[0].cache_hit, pixels
 
     return read
@@ -54,6 +55,14 @@ def test_a_corrupt_entry_is_replaced(read, clip, tmp_path, spoil):
     for entry in (tmp_path / "cache").rglob("*.entry"):
         entry.write_bytes(spoil(entry.read_bytes()))
     assert [read(clip)[:2] for _ in range(2)] == [([3, 70], False), ([3, 70], True)]
+
+
+def test_an_mp4_with_a_long_pause_is_indexed_once(read, tmp_path, monkeypatch):
+    path = encode(tmp_path / "pause.mp4", f"-vf setpts=PTS+floor(N/50)*60/TB -vsync vfr {H264}", range(75))
+    read(path)
+    opened.forget_indexes()
+    monkeypatch.delattr(opened.Video, "_build_index")
+    assert read(path)[:2] == ([3, 70], True)
 
 
 def test_a_full_disk_only_costs_the_hit(read, clip, tmp_path, monkeypatch):

@@ -1,8 +1,11 @@
 """Archives as the usual tools write them."""
 
 import io
+import struct
+import subprocess
 import tarfile
 import zipfile
+import zlib
 from pathlib import Path
 from unittest import mock
 
@@ -31,6 +34,32 @@ def pack(path, members):
             member = tarfile.TarInfo(name)
             member.size = len(data)
             tar.addfile(member, io.BytesIO(data))
+    return path
+
+
+def split(path, size, suffix=".", *options):
+    """Cut an archive into volumes with the `split` command, delete it, and return the volumes in order."""
+    subprocess.run(["split", *(["-b", str(size)] if size else []), *options, path, f"{path}{suffix}"], check=True)
+    path.unlink()
+    return sorted(path.parent.glob(f"{path.name}{suffix}*"))
+
+
+def flip_a_bit(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 1
+    path.write_bytes(data)
+
+
+def zip_in_gbk(path, name, data, has_field):
+    """As Chinese Windows writes it, with or without the Unicode Path field."""
+    stored = name.encode("gbk")
+    member = zipfile.ZipInfo("x" * len(stored))
+    if has_field:
+        field = struct.pack("<BI", 1, zlib.crc32(stored)) + name.encode()
+        member.extra = struct.pack("<HH", 0x7075, len(field)) + field
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr(member, data)
+    path.write_bytes(path.read_bytes().replace(member.filename.encode(), stored))
     return path
 
 

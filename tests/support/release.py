@@ -1,4 +1,4 @@
-"""Runs the code of release 0.1.0, taken from git history."""
+"""Runs the code of an earlier release, taken from git history."""
 
 import shutil
 import subprocess
@@ -7,14 +7,16 @@ import pytest
 
 from support.lab import PLUGIN, TESTS, Lab
 
-COMMIT = "f47d1e37f58b238247bce89581b91cf99182a24b"
-_SOURCE = ["trainfeed", "llamafactory_ext", "swift_ext", "trainfeed_hook.py"]
+COMMITS = {"0.1.0": "f47d1e37f58b238247bce89581b91cf99182a24b", "0.2.0": "579381819a9284bdf38dff234d93975b2b32465d"}
+_SOURCE = ["trainfeed", "llamafactory_ext", "swift_ext", "trainfeed_hook*"]
 
 
-def unpack(folder):
-    archive = subprocess.run(["git", "archive", COMMIT, *_SOURCE], cwd=TESTS.parent, capture_output=True)
+def unpack(folder, release="0.1.0"):
+    archive = subprocess.run(["git", "archive", COMMITS[release], *_SOURCE], cwd=TESTS.parent, capture_output=True)
     if archive.returncode:
-        pytest.fail(f"Release 0.1.0 is not in this checkout. Run `git fetch --unshallow`.\n{archive.stderr.decode()}")
+        pytest.fail(
+            f"Release {release} is not in this checkout. Run `git fetch --unshallow`.\n{archive.stderr.decode()}"
+        )
     folder.mkdir(parents=True)
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder

@@ -10,18 +10,16 @@ import random
 import re
 import sqlite3
 import stat
-import struct
 import subprocess
 import tarfile
 import zipfile
-import zlib
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
-from support.archives import KINDS, pack
+from support.archives import KINDS, pack, zip_in_gbk
 from support.clips import draw, read_barcode
 
 from trainfeed import Settings, SettingsError, VideoError, probe_video, read_video
@@ -458,14 +456,7 @@ def test_the_later_of_two_members_of_one_name_wins_as_in_tar(tmp_path):
 @pytest.mark.parametrize("has_field", [True, False])
 def test_a_zip_from_chinese_windows_is_read_by_its_unicode_field_or_by_a_setting(tmp_path, has_field):
     name = "视频/乗.mp4"  # in GBK, the last character ends in the byte of a backslash
-    stored = name.encode("gbk")
-    member = zipfile.ZipInfo("x" * len(stored))
-    if has_field:
-        field = struct.pack("<BI", 1, zlib.crc32(stored)) + name.encode()
-        member.extra = struct.pack("<HH", 0x7075, len(field)) + field
-    with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:
-        archive.writestr(member, b"video")
-    path.write_bytes(path.read_bytes().replace(member.filename.encode(), stored))
+    path = zip_in_gbk(tmp_path / "a.zip", name, b"video", has_field)
     settings = {"video_archives": str(path)}
     if not has_field:
         with pytest.raises(FileNotFoundError, match="set video_archive_encoding"):

@@ -12,6 +12,7 @@ from trainfeed.commands.job import Job
 from trainfeed.commands.survey import survey
 from trainfeed.errors import TrainfeedError
 from trainfeed.reading.frame_cache import FrameCache
+from trainfeed.reading.recording import Purpose
 from trainfeed.rows.notes import LOSING, Note
 from trainfeed.runtime import console
 from trainfeed.runtime.console import count
@@ -58,8 +59,16 @@ def prepare(job: Job, share: Share) -> None:
     video = job.session.settings.video
     if video is None or video.cache_dir is None:
         console.say("video_cache_dir is not set, so there is no frame cache to fill.")
+        if job.session.reader and job.session.archived.has_zips:
+            job.session.reader.verifies = True
+            _read_all(job, share, notes, "count", "Checking the zip members of")
     else:
-        notes += _fill(job, share, _cache_with_room(job, video, video.cache_dir))
+        cache = _cache_with_room(job, video, video.cache_dir)
+        hits = _read_all(job, share, notes, "fill", "Decoding")
+        console.say(
+            f"{count(hits[False], 'video')} decoded, {hits[True]:,} already cached. "
+            f"The cache holds {naturalsize(cache.used_bytes())}."
+        )
     if stop := outlook.why_training_stops(job, notes):
         console.say(stop)
 
@@ -87,16 +96,12 @@ def _cache_with_room(job: Job, video: VideoSettings, folder: str) -> FrameCache:
     return cache
 
 
-def _fill(job: Job, share: Share, cache: FrameCache) -> list[Note]:
-    totals: Counter[str] = Counter()
-    notes: list[Note] = []
+def _read_all(job: Job, share: Share, notes: list[Note], purpose: Purpose, title: str) -> Counter[bool]:
+    """Read this process's rows, and add what happened to `notes`. Returns how many reads hit the cache, and missed."""
+    hits: Counter[bool] = Counter()
     for name, dataset in job.datasets.items():
-        for seen in survey(job, name, range(share.rank, len(dataset), share.ranks), "fill", True, f"Decoding {name}"):
-            totals.update("cached" if read.cache_hit else "decoded" for read in seen.reads)
+        for seen in survey(job, name, range(share.rank, len(dataset), share.ranks), purpose, True, f"{title} {name}"):
+            hits.update(read.cache_hit for read in seen.reads)
             _tell_of_bad_rows(job, seen.notes)
             notes += seen.notes
-    console.say(
-        f"{count(totals['decoded'], 'video')} decoded, {totals['cached']:,} already cached. "
-        f"The cache holds {naturalsize(cache.used_bytes())}."
-    )
-    return notes
+    return hits

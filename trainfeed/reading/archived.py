@@ -29,6 +29,7 @@ class ArchivedMedia:
     def __init__(self, patterns: tuple[str, ...] | None, encoding: str) -> None:
         self.root = ""  # the framework's folder for relative paths
         self._archives = Archives(patterns, encoding) if patterns else None
+        self.has_zips = self._archives is not None and self._archives.has_zips
 
     @property
     def key(self) -> str:

@@ -17,7 +17,7 @@ from PIL import Image
 
 from trainfeed.settings import CacheFormat
 from trainfeed.video.convert import Picture, Pixels
-from trainfeed.video.index import Index, Packets, clock_jumps, in_display_order
+from trainfeed.video.index import Index, Packets, in_display_order
 from trainfeed.video.track import MAX_FRAME_PIXELS
 
 Entry = tuple[object, bytes | bytearray | memoryview]  # what goes into JSON, and the payload
@@ -142,7 +142,6 @@ def to_index(meta: object, payload: bytes | bytearray | memoryview) -> Index:
     first, *tables = np.split(np.frombuffer(bytes(payload), "<i8"), np.cumsum(about.lengths)[:-1])
     timestamps, duration, fps = first.view("<f8"), _fraction(about.duration), _fraction(about.fps)
     _require(len(timestamps) and timestamps[0] == 0 and np.all(timestamps[1:] > timestamps[:-1]))
-    _require(not clock_jumps(timestamps).any())  # earlier releases kept the jumps of joined MPEG-TS files
     # An index keeps the header's figures where they are within a frame or so of the frames' own.
     _require(abs(duration * fps - len(timestamps)) <= 2 and timestamps[-1] <= float(duration + 2 / fps))
     packets = Packets(*tables) if tables else None

@@ -24,7 +24,7 @@ Gather = Callable[[Iterable[memoryview], int], memoryview]  # joins pieces that 
 
 FORMAT_VERSION = 1
 _HEADER = struct.Struct("<4s32sIQI")  # magic, key, bytes of JSON, bytes of payload, CRC-32 of both
-_MAGIC = b"TFC1"
+_MAGIC, _UNCHECKED = b"TFC2", b"TFC1"  # releases up to 0.2.0 wrote the second, also on frames of damaged files
 _OWN_NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{32}\.part|\.entry)")
 _MAX_PEEK_BYTES = 1 << 20
 _PIECE_BYTES = 512 << 10  # it stays in the core's cache from being read to being checked and copied
@@ -40,13 +40,13 @@ def key_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def _header(file: io.BufferedReader, key: str) -> tuple[int, int, int]:
-    """The bytes of JSON, the bytes of payload and the checksum."""
+def _header(file: io.BufferedReader, key: str) -> tuple[int, int, int, bool]:
+    """Return the bytes of JSON, the bytes of payload, the checksum, and whether the entry has been checked."""
     magic, stored_key, meta_bytes, payload_bytes, checksum = _HEADER.unpack(file.read(_HEADER.size))
     is_whole = os.fstat(file.fileno()).st_size == _HEADER.size + meta_bytes + payload_bytes
-    if not is_whole or (magic, stored_key.hex()) != (_MAGIC, key):
+    if not is_whole or magic not in (_MAGIC, _UNCHECKED) or stored_key.hex() != key:
         raise ValueError("not this key's entry")
-    return meta_bytes, payload_bytes, checksum
+    return meta_bytes, payload_bytes, checksum, magic == _MAGIC
 
 
 def _checked_pieces(file: io.BufferedReader, meta: bytes, size: int, checksum: int) -> Iterator[memoryview]:
@@ -83,12 +83,20 @@ class FrameCache:
         return os.path.isfile(self._path(key))
 
     def load(
-        self, key: str, parse: Callable[[object, memoryview], T], most_bytes: int, gather: Gather = gather_here
+        self,
+        key: str,
+        parse: Callable[[object, memoryview], T],
+        most_bytes: int,
+        gather: Gather = gather_here,
+        is_right: Callable[[T], bool] = lambda _: False,
     ) -> T | None:
-        """What `parse` makes of an entry's JSON and payload. If it raises ValueError, the entry is deleted."""
+        """What `parse` makes of an entry's JSON and payload. If it raises ValueError, the entry is deleted.
+
+        An earlier release's entry is deleted too, unless it `is_right`. It is then marked, so that is asked once.
+        """
         try:
             with open(self._path(key), "rb") as file:
-                meta_bytes, payload_bytes, checksum = _header(file, key)
+                meta_bytes, payload_bytes, checksum, is_checked = _header(file, key)
                 if meta_bytes + payload_bytes > most_bytes:
                     raise ValueError("too large")
                 meta = file.read(meta_bytes)
@@ -99,19 +107,25 @@ class FrameCache:
         except _UNSOUND:
             self.discard(key)
             return None
+        if not is_checked:
+            if not is_right(found):
+                self.discard(key)
+                return None
+            with contextlib.suppress(OSError), open(self._path(key), "r+b") as entry:
+                entry.write(_MAGIC)  # the checksum does not cover it
         self._mark_in_use(key)
         return found
 
     def peek(self, key: str) -> object:
-        """An entry's JSON alone, or None. The checksum is not checked, since that takes the whole payload."""
+        """A checked entry's JSON alone, or None. Its checksum is ignored, since that takes the whole payload."""
         try:
             with open(self._path(key), "rb") as file:
-                meta_bytes, _, _ = _header(file, key)
+                meta_bytes, _, _, is_checked = _header(file, key)
                 meta = json.loads(file.read(min(meta_bytes, _MAX_PEEK_BYTES)))
         except (OSError, *_UNSOUND):
             return None
         self._mark_in_use(key)
-        return meta
+        return meta if is_checked else None
 
     def _mark_in_use(self, key: str) -> None:
         with contextlib.suppress(OSError):

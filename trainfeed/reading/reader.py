@@ -21,11 +21,11 @@ from trainfeed.reading.teamwork import Teamwork
 from trainfeed.reading.tokenized_videos import TokenizedVideos, fingerprint
 from trainfeed.runtime.session import Session
 from trainfeed.settings import VideoSettings
-from trainfeed.video import places
+from trainfeed.video import mp4, places
 from trainfeed.video.convert import Pixels, Size
 from trainfeed.video.frame_folder import DEFAULT_FPS
 from trainfeed.video.frame_plan import cheapest_nearby, decoding_cost
-from trainfeed.video.index import Index, Ints
+from trainfeed.video.index import Index, Ints, has_clock_jumps
 from trainfeed.video.naming import Locate
 from trainfeed.video.opened import DamagedVideoError, Need, Video, forget_indexes
 from trainfeed.video.remote import Remote
@@ -60,6 +60,7 @@ class Reader:
         self.recent: RecentReads[_Decoded] = RecentReads()
         self.teamwork = Teamwork(session)
         self.tokenized = TokenizedVideos()
+        self.verifies = False  # whether to check zip members even where frames are only counted
 
     def open(self, source: SourceLike, stream: StreamChoice = "best", default_fps: float = DEFAULT_FPS) -> "RunVideo":
         """`default_fps` is the rate that the framework assumes of frames that come without one."""
@@ -82,7 +83,7 @@ class _OtherVideo(Exception):
 class RunVideo(Video):
     def __init__(self, reader: Reader, source: SourceLike, stream: StreamChoice, default_fps: float) -> None:
         started = time.perf_counter()
-        self._settings, self._cache = reader.settings, reader.cache
+        self._settings, self._cache, self._verifies = reader.settings, reader.cache, reader.verifies
         self._retries, self._recent, self._teamwork = reader.retries, reader.recent, reader.teamwork
         self.gather: Gather = gather_here  # as `allocate`, for frames from the cache
         self._text = source if isinstance(source, str) else None
@@ -180,11 +181,17 @@ class RunVideo(Video):
         if self._cache is None or self.identity is None:
             return super()._build_index()
         key, (_, video_bytes, _, _) = self._index_key(), self.identity
-        index = self._cache.load(key, cache_entries.to_index, cache_entries.most_index_bytes(video_bytes))
+        most_bytes = cache_entries.most_index_bytes(video_bytes)
+        index = self._cache.load(key, cache_entries.to_index, most_bytes, is_right=self._is_right)
         if index is None:
             index = super()._build_index()
             self._cache.put(key, *cache_entries.from_index(index))
         return index
+
+    def _is_right(self, index: Index) -> bool:
+        """Whether an earlier release's index is the one that we would make. Without packets, only decoding tells."""
+        track = self._open()
+        return index.packets is not None and not has_clock_jumps(track.stream, index) and not mp4.why_unreadable(track)
 
     def sample(self, frames: Sequence[int] | Ints) -> Ints:
         """The frames to take, where the framework's rule asks for `frames`."""
@@ -221,6 +228,8 @@ class RunVideo(Video):
             read.decode_s = max(time.perf_counter() - started - self.resize_s, 0.0)
             if key and record.shared is not None:
                 record.shared[key] = pixels
+        elif self._verifies:
+            self._patiently(lambda: self.verify(frames))
         record.reads.append(read)
         return pixels if record.purpose == "train" else None
 
@@ -231,7 +240,7 @@ class RunVideo(Video):
             return decode().pixels
 
         def fetch() -> _Decoded:
-            cached = self._cached(key, (len(frames), *size, 3))
+            cached = self._cached(key, frames, (len(frames), *size, 3))
             read.cache_hit = cached is not None
             return cached or self._teamwork.once(key, decode, self.source.seconds_left)
 
@@ -269,7 +278,7 @@ class RunVideo(Video):
         except ValueError:
             return False
 
-    def _cached(self, key: str, shape: Shape) -> _Decoded | None:
+    def _cached(self, key: str, frames: Ints, shape: Shape) -> _Decoded | None:
         if self._cache is None:
             return None
 
@@ -277,7 +286,8 @@ class RunVideo(Video):
             about = self._about(meta, shape)
             return _Decoded(cache_entries.to_frames(about, payload), None, about.lost_frames)
 
-        return self._cache.load(key, parse, cache_entries.most_frame_bytes(shape), self.gather)
+        most_bytes = cache_entries.most_frame_bytes(shape)
+        return self._cache.load(key, parse, most_bytes, self.gather, lambda _: self.is_undamaged(frames))
 
     def _decode_and_store(self, key: str | None, content: object, frames: Ints, size: Size, read: Read) -> _Decoded:
         if (packets := self.index.packets) is not None:

@@ -92,7 +92,7 @@ class FrameFolder:
     """The pictures of one folder, in order. It holds nothing open."""
 
     def __init__(self, pictures: Sequence[Stored]) -> None:
-        self._pictures = pictures
+        self.pictures = pictures
 
     @classmethod
     def at(cls, source: Source) -> "FrameFolder | None":
@@ -112,7 +112,7 @@ class FrameFolder:
 
     def part(self, source: Source, fps: Fraction, span: Span | None) -> Part:
         """The index of a video that shows these pictures at `fps`. Raises ValueError as `cut` does."""
-        count = len(self._pictures)
+        count = len(self.pictures)
         times = np.arange(count, dtype=np.float64) * fps.denominator / fps.numerator
         times.flags.writeable = False
         unsized = cut(Index(times, count / fps, fps, Picture(0, 0), "", None), span)
@@ -124,7 +124,7 @@ class FrameFolder:
 
     def identities(self, frames: Ints) -> list[Identity | None] | None:
         """Of these pictures: a folder's own times do not change when a picture is written over."""
-        found = [self._pictures[frame].identity() for frame in frames.tolist()]
+        found = [self.pictures[frame].identity() for frame in frames.tolist()]
         return None if None in found else found
 
     def read(self, source: Source, slots: dict[int, list[int]], size: Size, pixels: Pixels, threads: int) -> None:
@@ -141,7 +141,7 @@ class FrameFolder:
     @contextmanager
     def _opened(self, source: Source, frame: int) -> Iterator[Image.Image]:
         source.check()
-        picture = self._pictures[frame]
+        picture = self.pictures[frame]
         try:
             picture.verify()
             with picture.open() as file, Image.open(file, formats=_FORMATS) as image:  # type: ignore[arg-type]

@@ -149,7 +149,11 @@ def _may_change_clock(stream: av.VideoStream) -> bool:
     return bool(stream.container.format.flags & av.format.Flags.ts_discont.value)
 
 
-def clock_jumps(seconds: NDArray[np.float64]) -> NDArray[np.bool_]:
+def has_clock_jumps(stream: av.VideoStream, index: Index) -> bool:
+    return _may_change_clock(stream) and bool(_clock_jumps(index.timestamps).any())
+
+
+def _clock_jumps(seconds: NDArray[np.float64]) -> NDArray[np.bool_]:
     """Return, for each step from one frame's time to the next, whether it goes back or far ahead."""
     steps = np.diff(seconds)
     return (steps <= 0) | (steps > _JUMP_S + np.median(steps)) if len(steps) else np.zeros(0, np.bool_)
@@ -157,7 +161,7 @@ def clock_jumps(seconds: NDArray[np.float64]) -> NDArray[np.bool_]:
 
 def _without_jumps(ticks: Ints, unit: Fraction) -> Ints:
     """Put each piece right after the one before it, as a player does."""
-    steps, jumps = np.diff(ticks), clock_jumps(ticks.astype(np.float64) * float(unit))
+    steps, jumps = np.diff(ticks), _clock_jumps(ticks.astype(np.float64) * float(unit))
     if not jumps.any() or jumps.all():
         return ticks
     steps[jumps] = np.median(steps[~jumps])

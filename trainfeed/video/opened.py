@@ -280,6 +280,24 @@ class Video:
 
         return pixels, self._guarded(work)
 
+    def verify(self, frames: Ints) -> None:
+        """Raise VideoError if a file that holds these frames fails its checksum, as a member of a zip can."""
+        files = [self.folder.pictures[n] for n in frames + self.part.first] if self.folder else [self.source.data]
+        for file in files:
+            if isinstance(file, Stored):
+                self._guarded(file.verify)
+
+    def is_undamaged(self, frames: Ints) -> bool:
+        """Whether `read` would find these frames, and no damage. It decodes them, but converts and resizes none."""
+        try:
+            self.verify(frames)
+            if self.folder is None:
+                self._guarded(lambda: self._decode(set((frames + self.part.first).tolist()), lambda: lambda *_: None))
+        except VideoError:
+            self.start_over()
+            return False
+        return not self.part.whole.lost_frames
+
     def _read_with(self, backend: str, slots: dict[int, list[int]], size: Size, pixels: Pixels) -> bool:
         track, whole, frames = self._open(), self.part.whole, sorted(slots)
         if not backends.suits(backend, track, whole):

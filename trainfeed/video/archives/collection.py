@@ -10,18 +10,10 @@ from pathlib import Path
 from trainfeed.errors import SettingsError
 from trainfeed.runtime.console import count
 from trainfeed.video.archives import indexing
-from trainfeed.video.archives.index_files import (
-    UTF_8,
-    About,
-    Archive,
-    Catalog,
-    IndexFileError,
-    cache_folder,
-    digest_of,
-    stamp_of,
-)
+from trainfeed.video.archives.index_files import UTF_8, About, Archive, Catalog, IndexFileError, cache_folder, digest_of
 from trainfeed.video.archives.matching import Matcher
 from trainfeed.video.archives.members import Folder, Member, Missing, ambiguous, describe, latest_versions
+from trainfeed.video.archives.volumes import archives_among
 
 Patterns = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -37,10 +29,10 @@ class _Loaded:
 
     @classmethod
     def of(cls, paths: Sequence[str], encoding: str) -> "_Loaded":
-        catalog = Catalog([Archive.at(path, encoding) for path in paths])
         failed: set[Path] = set()
         while True:
             try:
+                catalog = Catalog([Archive.at(volumes, encoding) for volumes in archives_among(paths)])
                 indexing.ensure(catalog)
                 return cls(catalog, catalog.about(), Matcher(catalog))
             except IndexFileError as error:
@@ -62,14 +54,20 @@ class Archives:
 
     def __init__(self, patterns: Patterns, encoding: str = UTF_8) -> None:
         self._encoding = encoding
-        self.paths = _files_matching([patterns] if isinstance(patterns, str | os.PathLike) else patterns)
+        self._files = _files_matching([patterns] if isinstance(patterns, str | os.PathLike) else patterns)
+        self.has_zips = any(".zip" in os.path.basename(path).lower() for path in self._files)
         try:
-            self._loaded = _Loaded.of(self.paths, self._encoding)
+            self._loaded = _Loaded.of(self._files, self._encoding)
         except OSError as error:
             advice = ""
-            if error.filename not in self.paths:
+            if os.path.dirname(str(error.filename)) not in map(os.path.dirname, self._files):
                 advice = f" The indexes go in {str(cache_folder())!r}; set XDG_CACHE_HOME to choose another place."
             raise SettingsError(f"Cannot index video_archives: {error}.{advice}") from error
+
+    @property
+    def paths(self) -> list[str]:
+        """Each archive's file, or its first volume."""
+        return [archive.path for archive in self._loaded.catalog.archives]
 
     @property
     def digest(self) -> str:
@@ -81,8 +79,8 @@ class Archives:
     @property
     def flaws(self) -> list[str]:
         """A sentence, without its full stop, for each archive that is not whole."""
-        pairs = zip(self.paths, self._loaded.about, strict=True)
-        return [f"{path!r} {about.flaw}" for path, about in pairs if about.flaw]
+        pairs = zip(self._loaded.catalog.archives, self._loaded.about, strict=True)
+        return [f"{archive.path!r} {archive.volumes.flaw or about.flaw}" for archive, about in pairs if about.flaw]
 
     def find(self, path: str, root: str = "") -> Member | Folder | Missing | None:
         """What a row's path means. None if it is on disk, or is no path at all.
@@ -100,7 +98,7 @@ class Archives:
         try:
             return self._find(path, root)
         except (IndexFileError, _Outdated):
-            self._loaded = _Loaded.of(self.paths, self._encoding)
+            self._loaded = _Loaded.of(self._files, self._encoding)
             return self._find(path, root)
 
     def _find(self, path: str, root: str) -> Member | Folder | Missing:
@@ -122,7 +120,7 @@ class Archives:
         sentences = [f"there is no such file, on disk or in the {count(len(self.paths), 'archive')} of video_archives"]
         if row := loaded.matcher.namesake(path):
             sentences.append(f"The nearest is {describe(loaded.catalog, row)}, whose folders differ")
-        elif not path.isascii() and any(archive.lower().endswith(".zip") for archive in self.paths):
+        elif not path.isascii() and self.has_zips:
             sentences.append(
                 f"Names in a zip are read as {self._encoding}: set video_archive_encoding to another, such as gbk for "
                 "a zip from Chinese Windows"
@@ -138,10 +136,10 @@ class _Outdated(OSError):
 
 def _check_current(archive: Archive) -> None:
     try:
-        stamp = stamp_of(os.stat(archive.path))
+        has_changed = archive.volumes.have_changed()
     except OSError:
         return  # reading it fails too, and that is where an outage is waited out
-    if stamp != archive.stamp or not archive.index.exists():
+    if has_changed or not archive.index.exists():
         raise _Outdated(errno.ESTALE, f"its archive {archive.path!r} keeps changing")
 
 

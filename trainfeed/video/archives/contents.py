@@ -1,16 +1,16 @@
 """A member's bytes as a seekable file, however they are packed."""
 
 import bisect
-import os
+import io
 import threading
 import zlib
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 from trainfeed.video.archives import gzips
-from trainfeed.video.archives.entries import Point, damaged
+from trainfeed.video.archives.entries import Point, damaged, read_at
 from trainfeed.video.stored import SizedFile
 
 if TYPE_CHECKING:
@@ -35,7 +35,8 @@ class Contents(ABC):
 
 class Plain(Contents):
     def read_into(self, view: memoryview, archive: BinaryIO, position: int) -> int:
-        return os.preadv(archive.fileno(), [view], self.offset + position)
+        archive.seek(self.offset + position)
+        return cast(io.RawIOBase, archive).readinto(view) or 0
 
 
 class _Blocks(Contents):
@@ -97,7 +98,7 @@ class Deflated(_Blocks):
         state, offset = self._states[block]
         inflater, missing, pieces = state.copy(), self._length(block), []
         while missing:
-            packed = os.pread(archive.fileno(), _INPUT_BYTES, offset)
+            packed = read_at(archive, offset, _INPUT_BYTES)
             try:
                 pieces.append(inflater.decompress(packed, missing))
             except zlib.error as error:

@@ -3,7 +3,7 @@
 import errno
 import unicodedata
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 
 Parts = tuple[str, ...]  # a path, split at each slash
 # plain and gzip: in a tar, where the offset is that of the bytes. stored and deflated: in a zip, that of their header.
@@ -44,6 +44,11 @@ def damaged(cause: object) -> OSError:
 
 def is_damage(error: OSError) -> bool:
     return error.errno == errno.EBADMSG
+
+
+def read_at(file: BinaryIO, offset: int, size: int) -> bytes:
+    file.seek(offset)
+    return file.read(size)
 
 
 def link_flaw(target: str = "") -> str:

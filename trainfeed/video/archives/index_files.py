@@ -2,7 +2,6 @@
 
 import errno
 import hashlib
-import io
 import json
 import os
 import sqlite3
@@ -11,14 +10,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple, cast
 
-from trainfeed.video.archives.entries import Listing, Packing, Parts, Point, parts_of
+from trainfeed.video.archives.entries import Listing, Packing, Parts, Point, parts_of, read_at
+from trainfeed.video.archives.volumes import JoinedFile, Stamp, Volumes
 
 FORMAT_VERSION = 1
 UTF_8 = "utf-8"  # macOS and many Linux tools write a zip's names so, without saying it
 _TAIL_BYTES = 4096  # a gzip file ends in its checksum
 _PARENT = "substr(key, instr(key, '/') + 1)"
+# Release 0.2.0 read no Unicode Path field, so it may have misread a zip's name that is not plain ASCII.
+_DOUBTFUL_NAME = """SELECT 1 FROM members WHERE (SELECT packing FROM members) IN ('stored', 'deflated')
+    AND (key GLOB '*[^ -~]*' OR instr(key, '?')) LIMIT 1"""
 _FILES_MAY_BE_LOST = "the archive is cut short, so files of this folder may be lost (download the archive again)"
 
 
@@ -28,28 +31,36 @@ def cache_folder() -> Path:
     return Path(home).expanduser().absolute() / "trainfeed" / f"archives-v{FORMAT_VERSION}"
 
 
-def stamp_of(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
 def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
+def joint_stamp(stamps: Sequence[Stamp]) -> Stamp:
+    """Return the total size, and two numbers that change when any of the files does."""
+    return stamps[0] if len(stamps) == 1 else (sum(size for size, _, _ in stamps), int(digest_of(stamps)[:15], 16), 0)
+
+
 @dataclass(frozen=True)
 class Archive:
-    """One version of one file."""
+    """One version of one archive."""
 
-    path: str
-    stamp: tuple[int, int, int]
+    path: str  # of its first volume
+    volumes: Volumes
+    stamp: Stamp
     index: Path
     encoding: str  # of a zip's names, where it does not say
 
     @classmethod
-    def at(cls, path: str, encoding: str = UTF_8) -> "Archive":
-        stamp = stamp_of(os.stat(path))
-        name = digest_of([os.path.realpath(path), stamp, *[encoding] * (encoding != UTF_8)])
-        return cls(path, stamp, cache_folder() / f"{name}.index", encoding)
+    def at(cls, volumes: Volumes, encoding: str) -> "Archive":
+        path, stamp = volumes.paths[0], joint_stamp(volumes.stamps)
+        key = [os.path.realpath(path), stamp]
+        index = cache_folder() / f"{digest_of(key)}.index"  # as release 0.2.0 named it
+        if not is_complete(index) or _query(index, _DOUBTFUL_NAME):
+            index = index.with_stem(digest_of([*key, encoding]))
+        return cls(path, volumes, stamp, index, encoding)
+
+    def open(self) -> BinaryIO:
+        return cast(BinaryIO, JoinedFile(self.volumes))
 
     def points(self, offset: int, size: int) -> list[Point]:
         """Those that a member's bytes are inflated from."""
@@ -82,8 +93,8 @@ def _key(parts: Parts) -> str:
 
 
 def write_index(archive: Archive, listing: Listing) -> None:
-    with io.FileIO(archive.path) as file:
-        tail = os.pread(file.fileno(), _TAIL_BYTES, max(archive.stamp[0] - _TAIL_BYTES, 0))
+    with archive.open() as file:
+        tail = read_at(file, max(archive.stamp[0] - _TAIL_BYTES, 0), _TAIL_BYTES)
     with _written(archive.index) as database:
         database.execute("CREATE TABLE about (flaw, digest)")
         database.execute("CREATE TABLE members (key, packing, offset, size, flaw)")

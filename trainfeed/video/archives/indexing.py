@@ -3,21 +3,21 @@
 import contextlib
 import errno
 import fcntl
-import io
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import BinaryIO, cast
 
 from humanize import naturalsize
 
 from trainfeed.runtime import console, machine
 from trainfeed.runtime.world import World
 from trainfeed.video.archives import tars, zips
-from trainfeed.video.archives.entries import Listing
-from trainfeed.video.archives.index_files import Archive, Catalog, cache_folder, is_complete, stamp_of, write_index
+from trainfeed.video.archives.entries import CUT_SHORT, Listing
+from trainfeed.video.archives.index_files import Archive, Catalog, cache_folder, is_complete, write_index
+from trainfeed.video.archives.volumes import JoinedFile, Volumes
 
 _GZIP_MARK = b"\x1f\x8b"
 _MAX_THREADS = 8
@@ -29,15 +29,15 @@ class _Interrupted(OSError):
     """Another archive failed, or the user pressed Ctrl-C."""
 
 
-class _WatchedArchive(io.FileIO):
+class _WatchedArchive(JoinedFile):
     """Tells how far it has been read, and lets another thread end the reading."""
 
-    def __init__(self, path: str, stop: threading.Event) -> None:
-        super().__init__(path)
+    def __init__(self, volumes: Volumes, stop: threading.Event) -> None:
+        super().__init__(volumes)
         self.reached = 0
         self._stop = stop
 
-    def read(self, size: int | None = -1, /) -> bytes:
+    def read(self, size: int = -1, /) -> bytes:
         if self._stop.is_set():
             raise _Interrupted
         data = super().read(size)
@@ -116,14 +116,17 @@ class _Indexing:
         return _write_unless_busy(path, lambda: is_complete(path), lambda: write_index(archive, self._list(archive)))
 
     def _list(self, archive: Archive) -> Listing:
-        with _WatchedArchive(archive.path, self._stop) as file:
+        with _WatchedArchive(archive.volumes, self._stop) as file:
             self._files[archive] = file
             try:
-                listing = _listing_of(file, archive.stamp[0], archive.encoding)
+                listing = _listing_of(cast(BinaryIO, file), archive.stamp[0], archive.encoding)
             except OSError as error:
                 raise OSError(error.errno, error.strerror or str(error), archive.path) from error
-        if stamp_of(os.stat(archive.path)) != archive.stamp:
+        if archive.volumes.have_changed():
             raise OSError(errno.ESTALE, "it changed meanwhile; wait until its download has ended", archive.path)
+        # The first of two volumes may be short, and the member at which the listing ends then has wrong bytes.
+        if listing.flaw and listing.entries and len(archive.volumes.paths) == 2:
+            listing.entries[-1] = listing.entries[-1]._replace(flaw=CUT_SHORT)
         return listing
 
     def _tell(self) -> None:
@@ -133,7 +136,7 @@ class _Indexing:
         console.say(f"Indexed {len(done):,} of {len(self._archives):,} archives, {naturalsize(read)} of {self._total}.")
 
 
-def _listing_of(file: io.FileIO, size: int, encoding: str) -> Listing:
+def _listing_of(file: BinaryIO, size: int, encoding: str) -> Listing:
     """By its first bytes, not its name: some .tar.gz files are not compressed."""
     start = file.read(len(zips.MARK))
     file.seek(0)

@@ -1,13 +1,16 @@
 """Which members a path means. A wrong match would train on another video, so a path's own folders always count."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainfeed.video.archives.entries import Parts, parts_of
 from trainfeed.video.archives.index_files import Catalog, Row
 
-_EXTENSIONS = (".tar.gz", ".tgz", ".tar", ".zip")
+_EXTENSION = re.compile(
+    r"\.(tar\.gz|tgz|tar|zip)([._-]?(part[._-]?)?(a+|\d+))?$", re.IGNORECASE
+)  # also of a first volume
 _MOST_FITS = 10_000  # more than one is an error already, except for the parts of a folder
 
 
@@ -73,5 +76,4 @@ def _ends_in(parts: Parts, end: Parts) -> bool:
 
 
 def _bare(path: str) -> Parts:
-    extension = next((each for each in _EXTENSIONS if path.lower().endswith(each)), "")
-    return parts_of(path[: len(path) - len(extension)])
+    return parts_of(_EXTENSION.sub("", path))

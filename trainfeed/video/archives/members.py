@@ -2,13 +2,14 @@
 
 import contextlib
 import errno
-import io
 import os
 from collections.abc import Sequence
+from typing import BinaryIO
 
 from trainfeed.video.archives import zips
 from trainfeed.video.archives.contents import Contents, Deflated, Gzipped, MemberFile, Plain
-from trainfeed.video.archives.index_files import Archive, Catalog, Row, digest_of, stamp_of
+from trainfeed.video.archives.entries import CUT_SHORT
+from trainfeed.video.archives.index_files import Archive, Catalog, Row, joint_stamp
 from trainfeed.video.stored import Identity, Stored
 
 MAX_MEMBER_BYTES = 32 << 30
@@ -45,13 +46,15 @@ class Member(Stored):
         self.name, self.holder = _name(self._archive, row), self._archive.path
 
     def identity(self) -> Identity:
-        _, written, changed = self._check(os.stat(self._archive.path))
+        self._archive.volumes.check(0, os.stat(self._archive.path))  # the others are checked as they are found or read
+        self._check()
+        _, written, changed = self._archive.stamp
         return self.name, self._row.size, written, changed
 
     def open(self) -> MemberFile:
-        file = io.FileIO(self._archive.path)
+        self._check()
+        file = self._archive.open()
         try:
-            self._check(os.fstat(file.fileno()))
             self._contents = self._contents or self._find_contents(file)
         except BaseException:
             file.close()
@@ -64,25 +67,24 @@ class Member(Stored):
         mark = self._archive.index.with_suffix(".verified") / str(row.offset)
         if row.packing not in ("stored", "deflated") or (row.size > _SMALL_BYTES and mark.exists()):
             return
-        with io.FileIO(self._archive.path) as file:
-            self._check(os.fstat(file.fileno()))
+        self._check()
+        with self._archive.open() as file:
             zips.check_member(file, row.offset, row.size)
         if row.size > _SMALL_BYTES:
             with contextlib.suppress(OSError):  # without the mark it is only checked again
                 mark.parent.mkdir(exist_ok=True)
                 mark.touch()
 
-    def _check(self, status: os.stat_result) -> tuple[int, int, int]:
-        if stamp_of(status) != self._archive.stamp:
-            raise OSError(errno.ESTALE, f"its archive {self._archive.path!r} changed while it was read")
+    def _check(self) -> None:
         flaw = self._row.flaw
+        if flaw == CUT_SHORT and self._archive.volumes.flaw:
+            flaw = f"the archive {self._archive.volumes.flaw}"
         if not flaw and self._row.size > MAX_MEMBER_BYTES:
             flaw = f"it has {self._row.size:,} bytes, over the limit of {MAX_MEMBER_BYTES >> 30} GiB (unpack this file)"
         if flaw:
             raise OSError(f"it is {describe(self._catalog, self._row)}, but {flaw}")
-        return self._archive.stamp
 
-    def _find_contents(self, file: io.FileIO) -> Contents:
+    def _find_contents(self, file: BinaryIO) -> Contents:
         packing, offset, size = self._row.packing, self._row.offset, self._row.size
         if packing == "gzip":
             return Gzipped(offset, size, self._archive.points(offset, size))
@@ -106,8 +108,7 @@ class Folder(Stored):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
 
     def identity(self) -> Identity:
-        stamps = [stamp_of(os.stat(archive.path)) for archive in self._archives]
-        return self.name, sum(size for size, _, _ in stamps), int(digest_of(stamps)[:15], 16), 0
+        return self.name, *joint_stamp([archive.stamp for archive in self._archives])
 
     def files(self) -> list[Member]:
         files: dict[str, Row] = {}

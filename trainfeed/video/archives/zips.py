@@ -2,7 +2,6 @@
 
 import contextlib
 import mmap
-import os
 import stat
 import struct
 import zipfile
@@ -10,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from trainfeed.video.archives.entries import CUT_SHORT, Entry, Listing, Packing, damaged, link_flaw
+from trainfeed.video.archives.entries import CUT_SHORT, Entry, Listing, Packing, damaged, link_flaw, read_at
 
 MARK = b"PK\x03\x04"
 _DESCRIPTOR_MARK = b"PK\x07\x08"
@@ -37,7 +36,7 @@ class _Header(NamedTuple):
 
 def _header_at(file: BinaryIO, offset: int) -> tuple[_Header, int]:
     """Return the header at `offset`, and where its member's bytes start."""
-    data = os.pread(file.fileno(), _HEADER.size, offset)
+    data = read_at(file, offset, _HEADER.size)
     if len(data) < _HEADER.size or not data.startswith(MARK):
         raise damaged("its header is gone")
     header = _Header(*_HEADER.unpack(data))
@@ -55,11 +54,11 @@ def check_member(file: BinaryIO, offset: int, size: int) -> None:
     checksum = 0
     if header.method == zipfile.ZIP_STORED:
         for start in range(0, size, _CHUNK_BYTES):
-            checksum = zlib.crc32(os.pread(file.fileno(), min(_CHUNK_BYTES, size - start), position + start), checksum)
+            checksum = zlib.crc32(read_at(file, position + start, min(_CHUNK_BYTES, size - start)), checksum)
         position += size
     else:
         inflater = zlib.decompressobj(-zlib.MAX_WBITS)
-        while not inflater.eof and (packed := os.pread(file.fileno(), _CHUNK_BYTES, position)):
+        while not inflater.eof and (packed := read_at(file, position, _CHUNK_BYTES)):
             try:
                 checksum = zlib.crc32(inflater.decompress(packed, 4 * _CHUNK_BYTES), checksum)
             except zlib.error as error:
@@ -67,7 +66,7 @@ def check_member(file: BinaryIO, offset: int, size: int) -> None:
             position += len(packed) - len(inflater.unused_data if inflater.eof else inflater.unconsumed_tail)
     expected = header.checksum
     if header.flags & _SIZES_FOLLOW:
-        descriptor = os.pread(file.fileno(), 8, position).removeprefix(_DESCRIPTOR_MARK)  # the mark is optional
+        descriptor = read_at(file, position, 8).removeprefix(_DESCRIPTOR_MARK)  # the mark is optional
         expected = int.from_bytes(descriptor[:4], "little")
     if checksum != expected:
         raise damaged("it fails its checksum (download the archive again)")
@@ -78,10 +77,15 @@ def list_zip(file: BinaryIO, encoding: str) -> Listing:
     try:
         with zipfile.ZipFile(file) as archive:
             members = archive.infolist()
+        if any(member.header_offset < 0 for member in members):
+            raise zipfile.BadZipFile("bytes are missing before its directory")
     except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        with (
+            open(file.name, "rb") as first_volume,
+            mmap.mmap(first_volume.fileno(), 0, access=mmap.ACCESS_READ) as data,
+        ):
             entries = list(_walk(data, encoding))
         return Listing(entries, flaw="is cut short or damaged, and its later files may be lost (download it again)")
     entries = [_entry(member, encoding) for member in members]
