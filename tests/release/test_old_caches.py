@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import av
 import numpy as np
 import pytest
-from PIL import Image
 from support.archives import flip_a_bit, pack, zip_in_gbk
 from support.clips import H264, encode, read_barcode
 from support.frames import save_frames
@@ -66,8 +65,7 @@ def make_archives(folder, scratch, sound):
     pack(folder / "a.zip", {"in_zip.mp4": sound, **{f"zipped_frames/{path.name}": path for path in pictures}})
     pack(folder / "a.tar.gz", {"in_tar.mp4": sound, "名字.txt": b""})
     zip_in_gbk(folder / "gbk.zip", "视频.mp4", sound.read_bytes(), has_field=True)
-    (later,) = (path for path in pictures if read_barcode(np.array(Image.open(path))) == FRAMES[1])
-    marked = {f"flipped_frames/{path.name}": path.read_bytes() + b"trailer" * (path == later) for path in pictures}
+    marked = {f"flipped_frames/{path.name}": path.read_bytes() + b"trailer" * (path.stem == "15") for path in pictures}
     flipped = pack(folder / "stored.zip", {"flipped.mp4": sound, **marked})
     flip_a_bit(flipped, flipped.read_bytes().index(b"x264 - core"))  # where no decoder notices
     flipped.write_bytes(flipped.read_bytes().replace(b"trailer", b"Trailer"))
