@@ -6,6 +6,7 @@ from trainfeed.runtime import packages
 
 _HOMES = {
     "template": ("swift.template.base", "swift.llm.template.base"),
+    "templates": ("swift.template", "swift.llm.template"),
     "qwen_templates": ("swift.template.templates.qwen", "swift.llm.template.template.qwen"),
     "vision": ("swift.template.vision_utils", "swift.llm.template.vision_utils"),
     "preprocessor": ("swift.dataset.preprocessor.core", "swift.llm.dataset.preprocessor.core"),

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from swift_ext import (
     columns,
     decode_helpers,
+    families,
     fitting,
     fragment_hooks,
     labels,
@@ -49,6 +50,7 @@ class SwiftSession(FrameworkSession):
         patches.wrap(home("template").Template, "_truncate", preprocessing.note_cut)
         patches.wrap(home("template").Template, "encode", labels.encode)
         media_hooks.install(self)
+        families.install(patches)
         if self.reader is None:
             return
         patches.wrap(home("template").Template, "_data_collator_mm_data", video_hooks.join_without_copy)

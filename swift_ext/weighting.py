@@ -9,7 +9,6 @@ from trainfeed.feed import weighting
 from trainfeed.feed.weighting import LossArguments
 from trainfeed.monitor.facts import video_variables
 from trainfeed.reading.library_hooks import ReadingSession
-from trainfeed.runtime import packages
 from trainfeed.schedule.balance import Rules
 
 IN_MEGATRON = Rules("nothing", "Megatron-SWIFT's own sampler shares out the rows")
@@ -58,8 +57,7 @@ def _of_rlhf(options: Mapping[str, object], args: LossArguments) -> Rules:
 
 
 def template_class(name: str) -> type:
-    templates = packages.module(home("template").__name__.rpartition(".")[0]).TEMPLATE_MAPPING
-    found: type = templates[name].template_cls
+    found: type = home("templates").TEMPLATE_MAPPING[name].template_cls
     return found
 
 

@@ -1,6 +1,8 @@
 """Fixes for what LLaMA-Factory gives to each model family. Each module fixes one fault of stock."""
 
-from llamafactory_ext.families import internvl, kto, several_videos
+import functools
+
+from llamafactory_ext.families import internvl, kto, pack_positions, reward_models, several_videos, video_processors
 from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Patches
 
@@ -8,6 +10,12 @@ from trainfeed.runtime.patching import Patches
 def install(patches: Patches) -> None:
     plugins = packages.module("llamafactory.data.mm_plugin")
     kto.install(patches)
+    pack_positions.install(patches)
+    reward_models.install(patches)
+    patches.when_imported("transformers.video_processing_utils", functools.partial(video_processors.install, patches))
     patches.wrap(packages.require(plugins, "InternVLPlugin"), "get_mm_inputs", internvl.in_token_order)
-    if hasattr(plugins, "Qwen3VLPlugin"):
-        patches.wrap(plugins.Qwen3VLPlugin, "process_messages", several_videos.expand_each)
+    if hasattr(plugins, "GLM4VPlugin"):
+        patches.wrap(plugins.GLM4VPlugin, "_get_mm_inputs", video_processors.glm4v_inputs)
+    for name in several_videos.PLUGINS:
+        if hasattr(plugins, name):
+            patches.wrap(getattr(plugins, name), "process_messages", several_videos.expand_each)

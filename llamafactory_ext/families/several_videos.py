@@ -1,4 +1,8 @@
-"""The Qwen3-VL plugin gives every video the first one's frame count, and picks timestamps by turn, not by video."""
+"""Gives each of a row's videos its own tokens.
+
+The plugins of Qwen3-VL, GLM-4V and LLaVA-NeXT-Video give every video the first one's frame count. That of Qwen3-VL also
+picks timestamps by turn, not by video.
+"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -7,14 +11,16 @@ from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Original
 
 if TYPE_CHECKING:
-    from llamafactory.data.mm_plugin import MMProcessor, Qwen3VLPlugin
+    from llamafactory.data.mm_plugin import BasePlugin, MMProcessor
 
 Messages = list[dict[str, str]]
+PLUGINS = ("Qwen3VLPlugin", "GLM4VPlugin", "LlavaNextVideoPlugin")
+_HIDDEN = "\0trainfeed video\0"  # stands for a video's tag while the plugin expands the other media
 
 
 def expand_each(
     original: Original,
-    plugin: "Qwen3VLPlugin",
+    plugin: "BasePlugin",
     /,
     messages: Messages,
     images: Sequence[object],
@@ -22,16 +28,17 @@ def expand_each(
     audios: Sequence[object],
     processor: "MMProcessor",
 ) -> Messages:
-    """Have it expand each video alone, in a first turn, where it is right."""
-    placeholder = packages.module("llamafactory.data.mm_plugin").VIDEO_PLACEHOLDER
-    if not videos or (len(videos) == 1 and placeholder in messages[0]["content"]):
+    """Have the plugin expand each video alone, in a first turn, where it is right."""
+    tag = packages.module("llamafactory.data.mm_plugin").VIDEO_PLACEHOLDER
+    if not videos or (len(videos) == 1 and tag in messages[0]["content"]):
         return original(plugin, messages, images, videos, audios, processor)
     plugin._validate_input(processor, images, videos, audios)
     plugin._validate_messages(messages, images, videos, audios)
-    alone = [{"role": "user", "content": placeholder}]
+    alone = [{"role": "user", "content": tag}]
     expansions = (original(plugin, alone, [], [video], [], processor)[0]["content"] for video in videos)
-    expanded = []
-    for message in messages:
-        first, *rest = message["content"].split(placeholder)
-        expanded.append({**message, "content": first + "".join(next(expansions) + text for text in rest)})
-    return original(plugin, expanded, images, [], audios, processor)
+    hidden = [{**message, "content": message["content"].replace(tag, _HIDDEN)} for message in messages]
+    expanded: Messages = original(plugin, hidden, images, [], audios, processor)
+    for message in expanded:
+        first, *rest = message["content"].split(_HIDDEN)
+        message["content"] = first + "".join(next(expansions) + text for text in rest)
+    return expanded

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from trainfeed.reading import hf_decoders, patchify, qwen_utils, time_positions
+from trainfeed.reading import glm4v_frames, hf_decoders, patchify, qwen_utils, time_positions
 from trainfeed.reading.archived import ArchivedMedia
 from trainfeed.reading.known_folders import KnownFolders
 from trainfeed.reading.reader import READER_VERSION, Locate, Reader
@@ -59,7 +59,9 @@ class ReadingSession(Session):
         for package in ("qwen_vl_utils", "qwen_omni_utils"):
             patches.when_imported(package, functools.partial(qwen_utils.serve, patches, reader))
         patches.when_imported("transformers.video_utils", functools.partial(hf_decoders.serve, patches, reader))
-        patches.when_imported(time_positions.MODULE, functools.partial(time_positions.install, patches))
+        for fix in (time_positions, glm4v_frames):
+            for module in fix.MODELS:
+                patches.when_imported(module, functools.partial(fix.install, patches))
         patchify.install(patches)
 
 
