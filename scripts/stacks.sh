@@ -4,7 +4,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 
 unset PYTHONDONTWRITEBYTECODE # without bytecode, each start of a framework takes four times as long
 STACKS=(llamafactory swift old oldest newest)
-SIDE_PACKAGES=(deepspeed accelerate-1.7 s3 smolvlm jieba rouge-chinese)
+SIDE_PACKAGES=(deepspeed accelerate-1.7 s3 smolvlm jieba rouge-chinese transformers-5.8)
 VENVS=$PWD/.venvs
 UV=$VENVS/torch/bin/uv
 PYTHON=${PYTHON:-$(command -v python3.11 || command -v python3)}

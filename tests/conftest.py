@@ -22,6 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # trainfeed need not be inst
 for name in [name for name in os.environ if name.startswith("TRAINFEED_")]:
     del os.environ[name]
 
+pytest.register_assert_rewrite("support.conformance")
 from support import absent  # noqa: E402
 from support import device as stand_in  # noqa: E402
 

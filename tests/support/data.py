@@ -23,11 +23,11 @@ def video_rows(*videos):
     return [video_row(number, video) for number, video in enumerate(videos)]
 
 
-def as_pairs(framework, rows):
+def as_pairs(framework, rows, rejected="no"):
     """For preference training."""
     if framework == "swift":
-        return [{**row, "rejected_response": "no"} for row in rows]
-    wrong = {"role": "assistant", "content": "no"}
+        return [{**row, "rejected_response": rejected} for row in rows]
+    wrong = {"role": "assistant", "content": rejected}
     return [{**row, "messages": row["messages"][:-1], "chosen": row["messages"][-1], "rejected": wrong} for row in rows]
 
 

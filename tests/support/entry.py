@@ -15,6 +15,8 @@ sys.path[:0] = _SIDE_PACKAGES
 if "deepspeed" in map(os.path.basename, _SIDE_PACKAGES):
     os.environ["DS_ACCELERATOR"] = "cpu"
     importlib.import_module("deepspeed.ops").__compatible_ops__ = {}  # so it compiles nothing, and uses plain gloo
+if "transformers-5.8" in map(os.path.basename, _SIDE_PACKAGES):
+    os.environ["DISABLE_VERSION_CHECK"] = "1"  # LLaMA-Factory 0.9.5 allows no more than 5.6
 
 import transformers  # noqa: E402
 

@@ -15,6 +15,7 @@ from trainfeed.demo.models import _QWEN_FIRST_SPECIAL, _SPECIAL
 
 _QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 32}
 _TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+_EIGHT_FRAMES = {"do_sample_frames": True, "num_frames": 8}  # ms-swift leaves some families' limit to their processor
 _SQUARE = {"height": 56, "width": 56}
 
 
@@ -86,7 +87,7 @@ def _internvl(real_token_ids):
         image_seq_length=4,
         image_token_id=tokenizer.convert_tokens_to_ids("<IMG_CONTEXT>"),
     )
-    images, videos = tf.GotOcr2ImageProcessor(size=_SQUARE), tf.InternVLVideoProcessor(size=_SQUARE)
+    images, videos = tf.GotOcr2ImageProcessor(size=_SQUARE), tf.InternVLVideoProcessor(size=_SQUARE, **_EIGHT_FRAMES)
     return tf.InternVLForConditionalGeneration(config), tf.InternVLProcessor(images, tokenizer, videos, 4, CHAT)
 
 
@@ -103,7 +104,7 @@ def _glm4v(real_token_ids):
     rope = {**ROPE, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
     text = {**TEXT, "vocab_size": len(tokenizer), "rope_parameters": rope}
     config = tf.Glm4vConfig(text_config=text, vision_config=_QWEN_TOWER, **ids)
-    processor = tf.Glm4vProcessor(tf.Glm4vImageProcessor(), tokenizer, tf.Glm4vVideoProcessor(), CHAT)
+    processor = tf.Glm4vProcessor(tf.Glm4vImageProcessor(), tokenizer, tf.Glm4vVideoProcessor(max_duration=4), CHAT)
     return tf.Glm4vForConditionalGeneration(config), processor
 
 
@@ -122,13 +123,13 @@ def _gemma4(real_token_ids):
         **{f"{role}_token_id": ids[role] for role in ("boi", "eoi", "image", "video", "boa", "audio")},
     )
     sound, images = tf.Gemma4AudioFeatureExtractor(), tf.Gemma4ImageProcessor(max_soft_tokens=70)
-    processor = tf.Gemma4Processor(sound, images, tokenizer, tf.Gemma4VideoProcessor(), CHAT)
+    processor = tf.Gemma4Processor(sound, images, tokenizer, tf.Gemma4VideoProcessor(**_EIGHT_FRAMES), CHAT)
     return tf.Gemma4ForConditionalGeneration(config), processor
 
 
-def _llava_config(kind, tower, language):
+def _llava_config(kind, tower, language, first=256):
     """Return a tokenizer, and a config of the class `kind`."""
-    tokenizer = make_tokenizer([*CHAT_TOKENS, "<image>", "<video>"])
+    tokenizer = make_tokenizer([*CHAT_TOKENS, "<image>", "<video>"], first)
     return tokenizer, kind(
         vision_config={**_TOWER, "model_type": tower, "image_size": 56, "patch_size": 14},
         text_config={**TEXT, "model_type": language, "vocab_size": len(tokenizer)},
@@ -142,7 +143,7 @@ def _llava_video(real_token_ids):
     tokenizer, config = _llava_config(tf.LlavaNextVideoConfig, "clip_vision_model", "llama")
     sizes = {"size": {"shortest_edge": 56}, "crop_size": _SQUARE}
     return tf.LlavaNextVideoForConditionalGeneration(config), tf.LlavaNextVideoProcessor(
-        tf.LlavaNextVideoVideoProcessor(**sizes),
+        tf.LlavaNextVideoVideoProcessor(size=_SQUARE, crop_size=_SQUARE),  # a crop would cut the barcode
         tf.LlavaNextImageProcessor(image_grid_pinpoints=[[56, 56]], **sizes),
         tokenizer,
         CHAT,
@@ -153,7 +154,8 @@ def _llava_video(real_token_ids):
 
 
 def _onevision(real_token_ids):
-    tokenizer, config = _llava_config(tf.LlavaOnevisionConfig, "siglip_vision_model", "qwen2")
+    first = _QWEN_FIRST_SPECIAL if real_token_ids else 256
+    tokenizer, config = _llava_config(tf.LlavaOnevisionConfig, "siglip_vision_model", "qwen2", first)
     return tf.LlavaOnevisionForConditionalGeneration(config), tf.LlavaOnevisionProcessor(
         tf.LlavaOnevisionImageProcessor(size=_SQUARE, image_grid_pinpoints=[[56, 56]]),
         tokenizer,
