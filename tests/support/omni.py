@@ -13,7 +13,7 @@ _ROLES = ("audio", "audio_bos", "audio_eos", "vision_bos", "vision_eos", "image"
 def _tokenizer(names):
     """Return the tokenizer, and the id of each role's token."""
     named = {f"{role}_token": f"<|{name}|>" for role, name in zip(_ROLES, names.split(), strict=True)}
-    tokenizer = make_tokenizer(CHAT_TOKENS, **named)
+    tokenizer = make_tokenizer(CHAT_TOKENS, 8000, **named)  # so many that GRPO does not generate a media token
     return tokenizer, {role: tokenizer.convert_tokens_to_ids(named[f"{role}_token"]) for role in _ROLES}
 
 
