@@ -175,7 +175,7 @@ class DatasetHooks:
         module = original(template, model_args, data_args, training_args, *args, **kwargs)
         if existed:
             tokenized_path.require_its_videos(path, module)
-            tokenized_path.restore(path, module, self.provenance)
+            tokenized_path.restore(path, module, self.provenance, kwargs.get("processor"))
         elif path is not None and training_args.should_save:
             tokenized_path.stamp(path, self._session.tokens_key, model_args, module, self.provenance)
         if self.keeps_books:  # before the model is loaded

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from llamafactory_ext import old_tokens
 from llamafactory_ext.media_hooks import PACK
 from trainfeed.errors import DataError
 from trainfeed.reading.library_hooks import ReadingSession
@@ -109,7 +110,7 @@ def require_its_videos(path: str, module: "DatasetModule") -> None:
             )
 
 
-def restore(path: str, module: "DatasetModule", provenance: Provenance) -> None:
+def restore(path: str, module: "DatasetModule", provenance: Provenance, processor: object) -> None:
     if (stored := json_files.read(Path(path) / FILE)) is None:
         return
     provenance.load_state_dict(stored)
@@ -118,7 +119,10 @@ def restore(path: str, module: "DatasetModule", provenance: Provenance) -> None:
         if reader := ReadingSession.current().reader:
             if _VIDEOS in arrays:
                 reader.tokenized.table = arrays[_VIDEOS]
-            elif any(Samples(dataset).has_videos for dataset in splits(module).values()):
+            elif with_video := [dataset for dataset in splits(module).values() if Samples(dataset).has_videos]:
+                for dataset in with_video:
+                    if why := old_tokens.why_wrong(dataset, processor, reader):
+                        raise DataError(f"tokenized_path {path!r} is stale: {why}. Delete it, or give another path.")
                 console.say(
                     f"tokenized_path {path!r} is from an older trainfeed, so a video that has changed since then "
                     "cannot be noticed. Delete it to have it made again."

@@ -2,7 +2,15 @@
 
 import functools
 
-from llamafactory_ext.families import internvl, kto, pack_positions, reward_models, several_videos, video_processors
+from llamafactory_ext.families import (
+    internvl,
+    kto,
+    linear_attention,
+    pack_positions,
+    reward_models,
+    several_videos,
+    video_processors,
+)
 from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Patches
 
@@ -12,6 +20,8 @@ def install(patches: Patches) -> None:
     kto.install(patches)
     pack_positions.install(patches)
     reward_models.install(patches)
+    for module in linear_attention.LAYERS:
+        patches.when_imported(module, functools.partial(linear_attention.install, patches))
     patches.when_imported("transformers.video_processing_utils", functools.partial(video_processors.install, patches))
     patches.wrap(packages.require(plugins, "InternVLPlugin"), "get_mm_inputs", internvl.in_token_order)
     if hasattr(plugins, "GLM4VPlugin"):

@@ -102,6 +102,31 @@ def test_in_swift(lab, media, kind, case):
     train_and_check(lab, media, kind, case)
 
 
+@pytest.mark.llamafactory
+@pytest.mark.parametrize("kind", ["qwen35", pytest.param("qwen3vl", marks=pytest.mark.slow)])
+def test_a_row_in_a_neat_pack_is_computed_as_if_it_were_alone(lab, media, kind):
+    lab.probe(note_the_loss_of_each_label)
+    rows, arguments = conformance.make_rows(media), {"kind": kind, "learning_rate": 0.0, **LIMITS}
+    alone = lab.train(rows, **arguments)
+    packed = lab.train(rows, per_device_train_batch_size=2, **{**arguments, **packing(kind, "neat packing")})
+    assert len(packed.batches()) < len(rows) / 2
+    losses, packed_losses = (sorted(loss for note in run.notes for loss in note) for run in (alone, packed))
+    assert len(losses) >= 4 * len(rows)
+    assert packed_losses == pytest.approx(losses, abs=2e-6)
+
+
+def note_the_loss_of_each_label(note):
+    import torch
+
+    def after(module, args, kwargs, output):
+        if type(module).__name__.endswith("ForConditionalGeneration"):
+            labels = kwargs["labels"][:, 1:]
+            losses = torch.nn.functional.cross_entropy(output.logits[:, :-1].mT, labels, reduction="none")
+            note(losses[labels >= 0].tolist())
+
+    torch.nn.modules.module.register_module_forward_hook(after, with_kwargs=True)
+
+
 @pytest.mark.parametrize("kind", ["omni25", "gemma4"])
 def test_packing_that_the_framework_lacks_is_refused_before_the_model_loads(lab, media, kind):
     if not (case := _REFUSED[lab.framework].get(kind)):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.clips import encode
+from support.clips import H264, encode
 from support.data import as_pairs, barcodes_in, times_in, video_rows
 from support.servers import Server
 
@@ -69,18 +69,27 @@ def test_a_video_that_changed_unseen_by_the_cached_map_trains_once_it_is_tokeniz
         assert_true_times(run.by_row()[0], 64)
 
 
-@pytest.mark.slow
-@pytest.mark.llamafactory
-def test_a_tokenized_path_without_fingerprints_still_trains(lab, clip):
-    """Release 0.2.0 stored the same files, less that one array."""
-    tokens = lab.folder / "tokens"
-    lab.trainfeed("prepare", video_rows(clip), tokenized_path=str(tokens))
+def tokenize_as_0_2_0(lab, rows, name, **arguments):
+    """Release 0.2.0 stored the same files, less the fingerprints."""
+    tokens = lab.folder / name
+    lab.trainfeed("prepare", rows, tokenized_path=str(tokens), **arguments)
     with np.load(tokens / "trainfeed_rows.npz") as stored:
         arrays = dict(stored)
     del arrays["video_fingerprints"]
     np.savez(tokens / "trainfeed_rows.npz", **arrays)
-    run = lab.train(video_rows(clip), tokenized_path=str(tokens))
-    assert run.trained() == {0: 1} and "is from an older trainfeed" in run.log
+    return str(tokens)
+
+
+@pytest.mark.llamafactory
+def test_an_old_tokenized_path_trains_unless_it_holds_the_times_of_a_joined_stream(lab, clip):
+    pieces = [encode(lab.folder / f"{s}.ts", f"{H264} -output_ts_offset {s}", range(50)) for s in (0, 3600)]
+    (joined := lab.folder / "joined.ts").write_bytes(b"".join(piece.read_bytes() for piece in pieces))
+    rows = video_rows(clip, pieces[1])
+    run = lab.train(rows, tokenized_path=tokenize_as_0_2_0(lab, rows, "sound"))
+    assert run.trained() == {0: 1, 1: 1} and "is from an older trainfeed" in run.log
+    rows = video_rows(clip, joined)
+    run = lab.train(rows, tokenized_path=tokenize_as_0_2_0(lab, rows, "wrong"), ok=False)
+    assert f"is stale: it has wrong times for '{joined}'" in run.log
 
 
 @pytest.mark.parametrize("sampling", ["exact", "fast"])

@@ -136,7 +136,7 @@ def test_a_planted_wrong_frame_is_found_and_its_row_named(lab):
 def test_stock_s_time_positions_for_qwen2_5_vl_are_named(lab, clip):
     status, text, _ = verify(lab, video_rows(clip), steps=1, kind="qwen25vl")
     assert status == 1
-    assert "Known stock fault: this version of transformers gives Qwen2.5-VL's frames" in text
+    assert "Known stock fault: this version of transformers gives Qwen2-VL's or Qwen2.5-VL's frames" in text
 
 
 @pytest.mark.slow("swift")

@@ -1,5 +1,6 @@
 """The known reasons why a row can differ between stock and trainfeed."""
 
+from collections.abc import Mapping
 from contextlib import closing
 from typing import NamedTuple
 
@@ -38,9 +39,11 @@ CAUSES = {
     "variable rate": Cause("the video has a variable frame rate, and stock takes its times from the average rate"),
     "several videos": Cause("the row has several videos, and stock mixes up their frame counts", False, True, _IN_LF),
     "time positions": Cause(
-        "this version of transformers gives Qwen2.5-VL's frames, or the text after them, wrong times"
+        "this version of transformers gives Qwen2-VL's or Qwen2.5-VL's frames, or the text after them, wrong times"
     ),
     "omni": Cause("stock can cut a Qwen Omni model's sound wrongly, or give its tokens wrong times", False, True),
+    "family": Cause("stock fails on some videos of this model family, or gives them to other rows", False, True),
+    "neat packing": Cause("stock's neat_packing lets the rows of a pack see each other in Qwen3.5", False, True),
     "kto": Cause("stock's KTO gives the model neither its video nor its positions", False, True, _IN_LF),
     "colors": Cause("the video is BT.709 or full range, and stock's decoder can convert it to the wrong colors"),
 }
@@ -52,11 +55,16 @@ def of_settings(settings: Settings) -> list[str]:
     return [key for key, applies in (("fast", settings.video_sampling == "fast"), ("jpeg", is_jpeg)) if applies]
 
 
-def of_run(model_type: str | None, stage: object, has_video: bool) -> list[str]:
-    """Return the keys of `CAUSES` that this model or stage gives reason for."""
-    is_qwen2_5 = str(model_type).startswith("qwen2_5_vl")
-    is_omni = "_omni" in str(model_type)
-    return ["time positions"] * (is_qwen2_5 and has_video) + ["kto"] * (stage == "kto") + ["omni"] * is_omni
+def of_run(model_type: str, options: Mapping[str, object], has_video: bool) -> list[str]:
+    """Return the keys of `CAUSES` that this model, or the framework's `options`, give reason for."""
+    applies = {
+        "time positions": has_video and model_type.startswith(("qwen2_vl", "qwen2_5_vl")),
+        "family": has_video and model_type.startswith(("internvl", "glm4", "gemma4", "llava")),
+        "neat packing": model_type.startswith("qwen3_5") and options.get("neat_packing"),
+        "kto": options.get("stage") == "kto",
+        "omni": "_omni" in model_type,
+    }
+    return [key for key, is_true in applies.items() if is_true]
 
 
 def form_that_stock_lacks(video: RunVideo) -> str | None:

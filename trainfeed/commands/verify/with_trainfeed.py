@@ -130,8 +130,8 @@ class FirstRun:
         built.causes += [note.action for note in tag.notes if note.action in causes.CAUSES]
         built.causes += [action for row in rows for action in self._earlier_actions.get(row, ())]
         built.causes += ["several videos"] * (len(videos) > len(rows))
-        model_type = getattr(self._recorder.trainer.model.config, "model_type", None)
-        built.causes += causes.of_run(model_type, self._session.framework.options.get("stage"), bool(videos))
+        model_type = getattr(self._recorder.trainer.model.config, "model_type", "")
+        built.causes += causes.of_run(model_type, self._session.framework.options, bool(videos))
         return built, batch
 
 
