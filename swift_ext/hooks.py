@@ -14,6 +14,7 @@ from swift_ext import (
     media_hooks,
     mixed_rows,
     preprocessing,
+    rollouts,
     video_hooks,
 )
 from swift_ext.dataset_hooks import DatasetHooks
@@ -90,6 +91,7 @@ def switch_on(settings: Settings, args: "SftArguments") -> None:
     elif not own_loop:
         session.attach_to_every_trainer()
         mixed_rows.install(patches)
+        rollouts.install(patches)
         patches.wrap(home("trainer_mixin").SwiftMixin, "prepare_logits_to_keep", preprocessing.keep_few_logits)
     session.announce(f"{session.framework.name} {packages.version_of('swift')}", own_loop)
 

@@ -1,33 +1,44 @@
 """ms-swift's datasets and samplers, as the core needs to see them."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 from transformers import Trainer
 
-from swift_ext import fitting, weighting
+from swift_ext import fitting, rollouts, weighting
 from swift_ext.homes import home
 from swift_ext.preprocessing import note_of
 from trainfeed.feed.dealing import Dealing, Recipe
-from trainfeed.feed.framework import Framework, LossKind
+from trainfeed.feed.framework import Framework, LossKind, Timed
+from trainfeed.feed.group_feed import GroupFeed
 from trainfeed.feed.weighting import LossArguments
 from trainfeed.rows.notes import Note
 from trainfeed.rows.predictions import PredictionFile
 from trainfeed.rows.row_map import Row
-from trainfeed.rows.samples import Samples
+from trainfeed.rows.samples import Prompt, Samples
 from trainfeed.rows.unread_columns import UnreadColumn
 from trainfeed.rows.verdict import ends_the_run
 from trainfeed.runtime import packages
+from trainfeed.runtime.patching import Patches
 from trainfeed.schedule.balance import Rules
 from trainfeed.schedule.layout import Layout
 
 if TYPE_CHECKING:
     from swift.template import Template
+
+
+def _is_version_3() -> bool:
+    return str(packages.version_of("swift")).startswith("3.")
+
+
+def has_rounds(rlhf_type: object) -> bool:
+    """Return whether the trainer generates for several batches at once."""
+    return rlhf_type == "grpo" or (rlhf_type == "gkd" and not _is_version_3())
 
 
 class SwiftSamples(Samples):
@@ -57,20 +68,31 @@ class SwiftSamples(Samples):
 
 
 class GenerationSamples(Samples):
-    """The rows of `predict_with_generate`, which ms-swift encodes inside its trainer, where a failure ends the run."""
+    """Rows that ms-swift encodes inside its trainer, where a failure ends the run: GRPO's, GKD's, and predictions'."""
 
     has_labels = False
 
-    def __init__(self, dataset: Dataset, template: "Template", is_strict: bool) -> None:
-        super().__init__(dataset)
-        self._template, self._is_strict = copy.copy(template), is_strict
-        self._template.set_mode("pt" if str(packages.version_of("swift")).startswith("3.") else "transformers")
+    def __init__(
+        self, dataset: Dataset, template: "Template", options: Mapping[str, Any], unread_columns: Sequence[UnreadColumn]
+    ) -> None:
+        super().__init__(dataset, unread_columns)
+        self._template, self._is_strict = copy.copy(template), bool(options.get("strict"))
+        # The trial has a length limit only where the trainer has one. `lmbda` is the share of rounds that generate.
+        is_gkd, deletes = options.get("rlhf_type") == "gkd", template.truncation_strategy == "raise"
+        share, is_old_gkd = options.get("lmbda", 1) if is_gkd else 1, is_gkd and _is_version_3()
+        self._keeps_answer = deletes and share < 1 and not is_old_gkd
+        limits_prompt = (share or options.get("seq_kd")) and (deletes or not (is_old_gkd or options.get("use_vllm")))
+        if not (limits_prompt or self._keeps_answer):
+            self._template.max_length = None
+        self._template.set_mode("train" if self._keeps_answer else "pt" if _is_version_3() else "transformers")
 
     def fetch(self, position: int) -> Row:
         """Return the row as it is, after a trial of the encoding that the trainer will do."""
-        row: Row = self.base[position]
+        row = Prompt(self.base[position])
         messages = row["messages"]
-        self._template.encode({**row, "messages": messages[:-1] if messages[-1]["role"] == "assistant" else messages})
+        if messages[-1]["role"] == "assistant" and not self._keeps_answer:
+            messages = messages[:-1]
+        row.tokens = len(self._template.encode({**row, "messages": messages})["input_ids"])
         return row
 
     def excuse(self, row: int | None, error: Exception) -> Note | None:
@@ -88,14 +110,16 @@ class SwiftFramework(Framework):
     def samples(self, dataset: Dataset) -> Samples:
         columns = getattr(dataset, "column_names", None) or ()
         is_raw = hasattr(dataset, "__len__") and "messages" in columns and "input_ids" not in columns
-        if is_raw and self.template and self.options.get("predict_with_generate") and not self.options.get("rlhf_type"):
-            return GenerationSamples(dataset, self.template, bool(self.options.get("strict")))
+        kind = self.options.get("rlhf_type")
+        generates = kind in ("grpo", "gkd") if kind else self.options.get("predict_with_generate")
+        if is_raw and self.template and generates:
+            return GenerationSamples(dataset, self.template, self.options, self.unread_columns)
         return SwiftSamples(dataset, self.unread_columns)
 
     def averages_over_samples(self, trainer: Trainer) -> bool:
         options = self.options
-        if options.get("rlhf_type"):
-            return options["rlhf_type"] in ("dpo", "orpo", "simpo", "cpo", "kto", "rm")
+        if kind := options.get("rlhf_type"):
+            return kind in ("dpo", "orpo", "simpo", "cpo", "kto", "rm") or (kind == "gkd" and not has_rounds(kind))
         return options.get("task_type") == "seq_cls" and not options.get("loss_type")
 
     def prediction_file(self, trainer: Trainer) -> PredictionFile | None:
@@ -113,10 +137,19 @@ class SwiftFramework(Framework):
         return fitting.why_not(self.options)
 
     def loss_kind_of(self, trainer: Trainer) -> LossKind:
-        if self.options.get("rlhf_type") == "grpo":
+        kind = self.options.get("rlhf_type")
+        if kind == "grpo" or (has_rounds(kind) and not self.options.get("streaming")):
             return "groups"
         is_sft = self.options.get("task_type") == "causal_lm" and not self.options.get("rlhf_type")
         return "tokens" if is_sft else "samples"
+
+    def rollout_methods(self, trainer: Trainer) -> dict[str, str]:
+        if has_rounds(kind := self.options.get("rlhf_type")):
+            return {"_generate_completions": "generation", "_compute_rewards_per_func": "rewards"}
+        return dict.fromkeys(("generate_on_policy_outputs", "_fast_infer") if kind == "gkd" else (), "generation")
+
+    def follow_feed(self, trainer: Trainer, feed: GroupFeed, timed: Timed, patches: Patches) -> None:
+        rollouts.follow_feed(trainer, feed, timed, patches)
 
     def dealing(self, loader: DataLoader) -> Dealing | None:
         shard = home("shard")

@@ -30,7 +30,7 @@ def of_trainer(args: "SftArguments", given: Config, dataset: Dataset) -> Orders 
     if kind in _WITH_THE_TRAINERS_SAMPLER:
         return trainer_orders(training, len(dataset), shuffles=True)
     if kind not in (None, "dpo"):
-        return f"rlhf_type {kind} generates its answers"
+        return f"rlhf_type {kind} generates its answers, whose tokens are not counted here"
     is_grouped = getattr(training, "group_by_length", False)
     grouping = {"group_by_length": True, "lengths": list(dataset["lengths"])} if is_grouped else {}
 

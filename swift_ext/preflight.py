@@ -10,12 +10,17 @@ import torch
 from swift_ext import fitting, orders, weighting
 from swift_ext.homes import home
 from swift_ext.hooks import NAME, SwiftSession
+from swift_ext.loaders import has_rounds
 from swift_ext.megatron.steps import MegatronPlan
 from swift_ext.megatron_tuning import arguments_of, is_megatron
 from swift_ext.register import PLUGIN
 from trainfeed.commands.balancing import under_engine
 from trainfeed.commands.job import STREAMED, Config, Described, Job, require_known_extension, trainer_plan
+from trainfeed.errors import ScheduleError
 from trainfeed.runtime import machine, packages, patching
+from trainfeed.schedule.groups import Groups
+from trainfeed.schedule.layout import ceil_div
+from trainfeed.schedule.plan import Plan
 from trainfeed.settings import parse_boolean
 
 if TYPE_CHECKING:
@@ -80,6 +85,9 @@ def set_up(path: Path, overrides: list[str], only_checks: bool, folder: str) -> 
         config.setdefault("attn_impl", "flash_attn")
         if "model" not in config and (model := _model_of(given.get("mcore_adapter") or given.get("mcore_model"))):
             config["model"] = model
+    if given.get("rlhf_type") == "grpo":
+        config.setdefault("truncation_strategy", "left")
+        config.setdefault("gradient_accumulation_steps", 1)
     plugins = config.get("external_plugins") or []
     config.update(use_cpu=True, bf16=False, fp16=False, output_dir=folder, report_to="none", streaming=False)
     config["external_plugins"] = [*([plugins] if isinstance(plugins, str) else plugins), str(PLUGIN)]
@@ -95,6 +103,9 @@ def set_up(path: Path, overrides: list[str], only_checks: bool, folder: str) -> 
         home("sft").SwiftSft._prepare_model_tokenizer(
             pipeline, **{"return_dummy_model": True} if needs_model else {"load_model": False}
         )
+    if given.get("rlhf_type") in ("grpo", "gkd"):  # so that rows stay as they are, and need no answer
+        args.rlhf_type, args.lmbda = given["rlhf_type"], float(given.get("lmbda", 0.5))
+        vars(args).update({name: parse_boolean(given.get(name) or False) for name in ("use_vllm", "seq_kd")})
     pipeline._prepare_template()
     session = SwiftSession.current()
     session.keeps_books = False
@@ -112,10 +123,11 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
         samples = None if streams else len(train)
         if in_megatron:
             return _megatron_plan(given, samples, ranks, session.settings.save_every_epochs)
-        ranks = max(ranks // int(given.get("sequence_parallel_size") or 1), 1)
-        return trainer_plan(
-            args.training_args, session.settings, samples, ranks, strided=given.get("rlhf_type") in (None, "dpo")
-        )
+        kind, copies = given.get("rlhf_type"), min(int(given.get("sequence_parallel_size") or 1), ranks)
+        found = trainer_plan(args.training_args, session.settings, samples, ranks // copies, kind in (None, "dpo"))
+        if args.gradient_accumulation_steps is None:  # ms-swift's default depends on the number of ranks
+            found = dataclasses.replace(found, accumulation=ceil_div(16, found.batch_size * ranks))
+        return _in_rounds(found, given, samples, ranks, copies) if samples and has_rounds(kind) else found
 
     reuse = None
     if streams:
@@ -145,6 +157,23 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
         balance_rules=rules,
         orders=drawn,
     )
+
+
+def _in_rounds(plan: Plan, given: Config, rows: int, processes: int, copies: int) -> Plan:
+    """Return the plan of GRPO or GKD. ms-swift works its rounds out only for the ranks that it is started on."""
+    is_grpo, batch = given["rlhf_type"] == "grpo", plan.batch_size * processes
+    generations = int(given.get("num_generations") or 8) if is_grpo else 1
+    passes = int(given.get("steps_per_generation") or 0)
+    size = int(given.get("generation_batch_size") or batch * (passes or plan.accumulation))
+    if size % batch or size % generations or (passes and size != batch * passes):
+        raise ScheduleError(
+            f"ms-swift would refuse a round of {size} generations. It must be steps_per_generation x ranks "
+            f"({processes}) x batch ({plan.batch_size}), and a multiple of num_generations ({generations}). "
+            "Change one of them, or give the run's true --ranks."
+        )
+    iterations, copies = (int(given.get("num_iterations") or 1), copies) if is_grpo else (1, 1)
+    groups = Groups(rows, size // generations, generations, size // batch * copies, iterations, copies)
+    return dataclasses.replace(plan, ranks=processes, accumulation=plan.accumulation * copies).in_groups(groups)
 
 
 def _megatron_plan(config: Config, samples: int | None, ranks: int, every: float | None) -> MegatronPlan:

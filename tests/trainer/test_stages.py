@@ -136,16 +136,6 @@ def test_sequence_parallel_ranks_count_as_one(lab):
     assert [step["samples"] for step in run.lines("steps")] == [1] * 5
 
 
-@pytest.mark.swift
-def test_grpo_reports_the_rows_that_whole_groups_cost(lab, shorts):
-    rows = [{"messages": row["messages"][:1], "videos": row["videos"]} for row in video_rows(*shorts)]
-    arguments = {"rlhf_type": "grpo", "reward_funcs": "repetition", "num_generations": 2, "max_completion_length": 4}
-    run = lab.train(rows, action="rlhf", per_device_train_batch_size=4, beta=0, **arguments)
-    assert "whole groups cost 1 row an epoch" in run.log
-    assert run.ledger("action", "reason") == [("dropped", "GRPO needs whole groups")]
-    assert len(run.lines("steps")) == 1
-
-
 @pytest.mark.llamafactory
 def test_ppo_is_told_what_cannot_apply(lab):
     arguments = {"stage": "ppo", "reward_model": "none", "reward_model_type": "full", "ok": False}

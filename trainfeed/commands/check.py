@@ -140,8 +140,8 @@ def check(job: Job, ranks: int, deep: bool) -> Checked:
 
 
 def _plan(job: Job, ranks: int, lengths: Lengths, usable: dict[int, int]) -> tuple[Record, list[str], Heaviest | None]:
-    plan = job.plan(ranks)
     try:
+        plan = job.plan(ranks)
         plan.check()
         balance = balance_of(job, plan, lengths)
     except TrainfeedError as error:

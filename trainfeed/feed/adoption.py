@@ -1,12 +1,15 @@
 """Turns the loader that a framework has built into a feed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from torch.utils.data import DataLoader, Dataset
 
 from trainfeed.feed.builder import Builder, Collate
 from trainfeed.feed.dealer import Dealer, Failures
+from trainfeed.feed.dealing import Dealing
 from trainfeed.feed.framework import Framework
+from trainfeed.feed.group_feed import GroupFeed
 from trainfeed.feed.loader import DealtFeed, Feed, base_loader
 from trainfeed.feed.sharing import Sharing, sharing_of
 from trainfeed.feed.stream_batches import StreamBatches
@@ -14,9 +17,11 @@ from trainfeed.feed.streams import StreamFeed
 from trainfeed.feed.undealt import IndexedFeed, UndealtFeed
 from trainfeed.rows.bad_rows import BadRows
 from trainfeed.rows.notes import Note
+from trainfeed.rows.samples import Samples
 from trainfeed.rows.streamed import Stream
 from trainfeed.runtime.session import Session
 from trainfeed.runtime.world import World
+from trainfeed.schedule.groups import Groups
 
 
 @dataclass
@@ -29,6 +34,7 @@ class Adopter:
     drop_last: bool = False  # for a stream, whose stock loader is not told
     drops_repeats: bool = False  # see `Builder`
     keeps_order: bool = False  # outputs are matched to rows by position, so no sampler may reorder them
+    groups_of: Callable[[Dealing], Groups | None] | None = None  # for a trainer that generates in rounds
 
     def adopt(self, loader: DataLoader, source: Dataset | None, world: World, may_deal: bool = True) -> Feed:
         """`source` is the dataset as the trainer was given it; the loader may hold a copy with fewer columns."""
@@ -39,15 +45,18 @@ class Adopter:
         dealing = framework.dealing(loader) if may_deal else None
         if dealing is None:
             if may_deal and self._asks_by_index(loader, source):
-                return IndexedFeed(loader, self._builder(base, source, light=False), self.bad_rows)
+                return IndexedFeed(loader, self._builder(base, source, False, not self.groups_of), self.bad_rows)
             return UndealtFeed(loader, self.session, framework.provenance.outbox, self.can_mask and self.training)
         size = len(base.dataset)
         if self.keeps_order and dealing.layout.samples == size:
             dealing = replace(dealing, order=lambda _: list(range(size)))
         if source is None or not hasattr(source, "__len__") or len(source) != size:
             source = base.dataset
-        builder = self._builder(base, source, framework.knows_collator and self.session.settings.light_batches)
-        return DealtFeed(loader, Dealer(dealing, size, world, failures_of(builder, self.bad_rows)), builder)
+        groups = self.groups_of and self.groups_of(dealing)
+        light = framework.knows_collator and self.session.settings.light_batches
+        builder = self._builder(base, source, light, bool(groups or not self.groups_of))
+        dealer = Dealer(dealing, size, world, failures_of(builder, self.bad_rows))
+        return GroupFeed(loader, dealer, builder, groups) if groups else DealtFeed(loader, dealer, builder)
 
     def _asks_by_index(self, loader: DataLoader, source: Dataset | None) -> bool:
         """Whether each rank builds its own batches from a framework's dataset. Outputs must not need their rows."""
@@ -57,9 +66,10 @@ class Adopter:
             return False
         return hasattr(source, "__len__") and self.framework.provenance.knows(self.framework.samples(source).base)
 
-    def _builder(self, loader: DataLoader, source: Dataset, light: bool) -> Builder:
+    def _builder(self, loader: DataLoader, source: Dataset, light: bool, may_skip: bool) -> Builder:
+        """`may_skip` is false for rounds of an unknown layout, where a filler would mix two rows in one group."""
         origins = self.framework.provenance.origins(self.framework.samples(source).base, self.training)
-        samples = self.framework.samples(loader.dataset)
+        samples = self.framework.samples(loader.dataset) if may_skip else Samples(loader.dataset)
         can_mask = self.can_mask and samples.has_labels
         return Builder(
             self.session, samples, origins, loader.collate_fn, can_mask, self.training, light, self.drops_repeats

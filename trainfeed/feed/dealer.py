@@ -50,6 +50,7 @@ class Dealer:
         self.resumed: Resumed | None = None
         self.order_geometry: Geometry | None = None  # of the run that is being continued
         self.balancer: Balancer | None = None
+        self.repeats_in_groups = False  # the sampler repeats each sample, and a `GroupFeed` counts it once
         # accelerate reads these two to trim the padding from evaluation results.
         self.batch_size, self.num_processes = self.layout.batch_size, self.layout.ranks
         self._dealing, self._dataset_size, self.world, self._failures = dealing, dataset_size, world, failures
@@ -164,8 +165,9 @@ class Dealer:
         return samples
 
     def deals_each_once(self) -> bool:
-        """Whether this epoch's order is a plain shuffle, and not drawn in groups or with replacement."""
-        return len(self.order) == self._dataset_size and bool(np.all(np.bincount(self.order) == 1))
+        """Whether this epoch's order is a shuffle, and not drawn with replacement or in unknown groups."""
+        is_shuffle = len(self.order) == self._dataset_size and bool(np.all(np.bincount(self.order) == 1))
+        return is_shuffle or self.repeats_in_groups
 
 
 def _state_of(generator: torch.Generator) -> str:

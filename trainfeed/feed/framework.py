@@ -1,19 +1,23 @@
 """What the core asks of a framework. The defaults suit a plain `transformers.Trainer`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from torch.utils.data import DataLoader, Dataset
 
 from trainfeed.feed.dealing import Dealing, accelerate_dealing
+from trainfeed.feed.group_feed import GroupFeed
 from trainfeed.feed.weighting import MODELS_OWN, LossArguments, by_batches
 from trainfeed.rows.account import Account
 from trainfeed.rows.origins import Origins
 from trainfeed.rows.predictions import PredictionFile
 from trainfeed.rows.provenance import Provenance
 from trainfeed.rows.samples import Samples
+from trainfeed.runtime.patching import Patches
 from trainfeed.schedule.balance import Rules
+from trainfeed.schedule.groups import Groups
 from trainfeed.settings import Settings
 
 if TYPE_CHECKING:
@@ -21,6 +25,7 @@ if TYPE_CHECKING:
 
 # tokens: a sample's loss can be switched off through its labels. samples: it cannot. groups: GRPO and its kin.
 LossKind = Literal["tokens", "samples", "groups"]
+Timed = Callable[[str], AbstractContextManager[None]]  # times a block, as the span of that name
 _TRL_MEANS = {"DPOTrainer", "KTOTrainer", "CPOTrainer", "ORPOTrainer", "RewardTrainer"}
 
 
@@ -65,6 +70,26 @@ class Framework:
     def dealing(self, loader: DataLoader) -> Dealing | None:
         """How the loader shares rows among ranks, or None if we cannot tell."""
         return accelerate_dealing(loader)
+
+    def groups_of(self, trainer: "Trainer", training: bool, dealing: Dealing) -> Groups | None:
+        """Return the rounds of a loader whose rows the trainer generates from, or None if they are not known."""
+        sampler, layout = dealing.sampler, dealing.layout
+        if not training:
+            return Groups(layout.samples, 1)  # each batch is a round of its own
+        if not hasattr(sampler, "mini_repeat_count"):  # TRL's RepeatSampler
+            return None
+        iterations = getattr(trainer, "num_iterations", 1)
+        passes = sampler.repeat_count // iterations
+        copies = passes // trainer.args.steps_per_generation
+        return Groups(sampler.num_samples, sampler.batch_size, sampler.mini_repeat_count, passes, iterations, copies)
+
+    def rollout_methods(self, trainer: "Trainer") -> dict[str, str]:
+        """Return the methods in which a trainer may generate or compute rewards, with the name of each one's span."""
+        names = {"_generate": "generation", "_calculate_rewards": "rewards"}
+        return names if self.loss_kind_of(trainer) == "groups" else {}
+
+    def follow_feed(self, trainer: "Trainer", feed: GroupFeed, timed: Timed, patches: Patches) -> None:
+        """Make a generating trainer take all its rows from this feed, for as long as `patches` last."""
 
     def balance_rules(self, args: LossArguments, counts_tokens: bool) -> Rules:
         """What may move within a step. With `counts_tokens`, the trainer hands the loss the step's count of tokens."""

@@ -10,7 +10,7 @@ import torch
 
 from trainfeed.feed.fillers import Sample
 from trainfeed.reading import recording
-from trainfeed.rows.samples import Samples
+from trainfeed.rows.samples import Prompt, Samples
 from trainfeed.runtime import machine
 from trainfeed.runtime.session import Session
 from trainfeed.schedule.balance import Numbers
@@ -25,6 +25,8 @@ def tokens_in(sample: Sample) -> int:
     """Of a pack, the sum. Of a pair, the longer half."""
     if not isinstance(sample, Mapping):
         return sum(map(tokens_in, sample))
+    if isinstance(sample, Prompt):
+        return sample.tokens
     return max((len(ids) for name, ids in sample.items() if name.endswith("input_ids")), default=0)
 
 

@@ -12,6 +12,7 @@ from trainfeed.reading.recording import Read
 from trainfeed.rows.notes import Note
 
 _VIDEOS = re.compile("^videos?$|pixel_values_videos$")
+_GRPO_MASKS = {"prompt_ids": "prompt_mask", "completion_ids": "completion_mask"}  # in TRL's batches
 
 
 @dataclass
@@ -45,8 +46,8 @@ class Tag:
         if not isinstance(batch, Mapping):
             return
         for name, ids in batch.items():
-            if str(name).endswith("input_ids") and torch.is_tensor(ids):
-                mask: torch.Tensor = batch.get(name.removesuffix("input_ids") + "attention_mask")
+            if (str(name).endswith("input_ids") or name in _GRPO_MASKS) and torch.is_tensor(ids):
+                mask: torch.Tensor = batch.get(_GRPO_MASKS.get(name, name.removesuffix("input_ids") + "attention_mask"))
                 has_mask = torch.is_tensor(mask) and mask.shape == ids.shape
                 self.tokens += int(torch.count_nonzero(mask)) if has_mask else ids.numel()
                 self.padded_tokens += ids.numel()

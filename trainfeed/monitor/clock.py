@@ -15,7 +15,7 @@ from statistics import fmean
 from trainfeed.feed.window import Sums
 from trainfeed.monitor import loads
 from trainfeed.monitor.marks import Mark, Span, Timer, seconds_by_name
-from trainfeed.monitor.step_line import StepLine, listed, slowest
+from trainfeed.monitor.step_line import ROLLOUT_PARTS, StepLine, listed, slowest
 from trainfeed.runtime.console import never_fatal
 from trainfeed.runtime.world import World
 
@@ -76,6 +76,7 @@ class _Unlogged:
     samples: int = 0
     tokens: int = 0
     wait_by_slowest_rank: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+    rollout: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     def add(self, line: StepLine, ranks: int) -> None:
         self.steps += 1
@@ -86,6 +87,8 @@ class _Unlogged:
         self.samples += line.samples
         self.tokens += line.tokens
         self.wait_by_slowest_rank[line.slowest_rank] += line.data_wait_s
+        for name in ROLLOUT_PARTS if line.update_s is not None else ():
+            self.rollout[name] += getattr(line, name)
 
 
 class StepClock:
@@ -111,6 +114,11 @@ class StepClock:
     def end_fetch(self, waits: Sequence[float], totals: Sums, is_interleaved: bool) -> None:
         """Call once every rank has its batches: at the end of the step, if it fetches them as it computes."""
         self._fetch = _Fetch(self._fetch_began, self._timer.mark(), waits, totals, is_interleaved)
+
+    def set_tokens(self, tokens: float, padded_tokens: float) -> None:
+        """Set the tokens of the step under way, where they were not known at its fetch."""
+        if self._fetch:
+            self._fetch.totals = self._fetch.totals._replace(tokens=tokens, padded_tokens=padded_tokens)
 
     def end_step(self, number: int, epoch: float | None, spans: list[Span], weights: list[float]) -> None:
         """A collective, in which each rank tells what its batches weighed, and what its device has done so far."""
@@ -177,6 +185,7 @@ class StepClock:
             "other_s": sums.other_s / sums.steps,
             "samples_per_s": sums.samples / wall,
             "tokens_per_s": sums.tokens / wall,
+            **{name: seconds / sums.steps for name, seconds in sums.rollout.items()},
         }
         if sums.ranks > 1:
             waits = sums.wait_by_slowest_rank
@@ -243,7 +252,7 @@ def _measure(step: _Step) -> StepLine:
 
     parts = seconds_by_name(step.spans)
     forward_s, engine_step_s = parts.get("forward", 0.0), parts.get("engine_step", 0.0)
-    return StepLine(
+    line = StepLine(
         step=step.number,
         epoch=step.epoch,
         compute_s=compute_s,
@@ -260,3 +269,6 @@ def _measure(step: _Step) -> StepLine:
         vision_forward_s=parts.get("vision"),
         rank_wait_s=listed(waits),
     )
+    if "rollout" in parts:
+        line.set_rollout(parts)
+    return line

@@ -9,6 +9,8 @@ from trainfeed.monitor.marks import Mark, Span, Timer
 from trainfeed.runtime.console import never_fatal
 
 _TOWER_NAMES = ("visual", "vision_tower", "vision_model", "vision_encoder", "vpm", "vit")
+# These count only inside another span. Generation and evaluation run the same code at other times.
+_INSIDE = {"vision": "forward", "generation": "rollout", "rewards": "rollout", "reading": "rollout"}
 
 
 class Spans:
@@ -16,6 +18,8 @@ class Spans:
 
     - "passes": one batch's forward and backward pass.
     - "forward", inside "passes", and "vision" inside that.
+    - "rollout", inside "passes": all that comes before the forward pass, in a trainer that generates. "generation",
+      "rewards" and "reading" are inside that.
     - "engine_step", inside "passes": the optimizer's step, where the engine takes it in the backward pass.
     - "optimizer": from the end of the last batch to the end of the step.
     """
@@ -29,6 +33,8 @@ class Spans:
         self._is_past_forward = False
 
     def start(self, name: str) -> None:
+        if name in _INSIDE and _INSIDE[name] not in self._open:
+            return
         if name == "passes":
             self.batch += 1
             self._is_past_forward = False
@@ -53,6 +59,10 @@ class Spans:
         """Where the host is, in a step of that many batches. Another thread may ask."""
         if "engine_step" in self._open:
             return "in the optimizer"
+        if "generation" in self._open:
+            return "in generation"
+        if "rewards" in self._open:
+            return "in the reward functions"
         if "forward" in self._open:
             return "in the forward pass"
         if "passes" in self._open and self._is_past_forward:

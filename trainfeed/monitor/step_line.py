@@ -1,12 +1,13 @@
 """One line of steps.jsonl. docs/diagnosis.md explains the fields."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from trainfeed.runtime.json_files import Record
 
 _LISTED_RANKS = 64
+ROLLOUT_PARTS = ("reading_s", "generation_s", "rewards_s", "prepare_s", "update_s")
 
 
 @dataclass
@@ -27,6 +28,12 @@ class StepLine:
     backward_s: float
     optimizer_s: float
     vision_forward_s: float | None = None
+    # With a trainer that generates. Together they are data_wait_s and compute_s.
+    reading_s: float | None = None
+    generation_s: float | None = None
+    rewards_s: float | None = None
+    prepare_s: float | None = None
+    update_s: float | None = None
     # With videos, as the model gets them.
     videos: int | None = None
     video_frames: int | None = None
@@ -60,6 +67,15 @@ class StepLine:
             self.forward_mean_s = fmean(by_rank)
             self.rank_forward_s = listed(by_rank)
             self.slowest_forward_rank = slowest(by_rank)
+
+    def set_rollout(self, spans: Mapping[str, float]) -> None:
+        """Take what came before the forward passes out of `backward_s`. `spans` has the seconds by name."""
+        rollout_s, reading_s = spans["rollout"], spans.get("reading", 0.0)
+        self.reading_s = self.data_wait_s + reading_s
+        self.generation_s, self.rewards_s = spans.get("generation", 0.0), spans.get("rewards", 0.0)
+        self.prepare_s = max(rollout_s - reading_s - self.generation_s - self.rewards_s, 0.0)
+        self.backward_s = max(self.backward_s - rollout_s, 0.0)
+        self.update_s = max(self.compute_s - rollout_s, 0.0)
 
     def set_wall(self, wall_s: float) -> None:
         self.wall_s = wall_s

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from trainfeed.feed.tags import Tag
 from trainfeed.feed.window import Window
 from trainfeed.monitor import facts, loads, process, resources
 from trainfeed.monitor.clock import StepClock
@@ -112,6 +113,13 @@ class Monitor:
             self._videos.append(_video_line(self._step, read) for read in window.reads)
         if model is not None and self._writes and self._taken % _VISION_EVERY in _VISION_STEPS:
             self.spans.watch_vision(model)
+
+    def recount(self, tags: list[Tag]) -> None:
+        """A collective, before `end_step`. A trainer that generates makes its tokens during the step."""
+        if self.is_timing:
+            own = [sum(tag.tokens for tag in tags), sum(tag.padded_tokens for tag in tags)]
+            self.clock.set_tokens(*map(sum, self._world.numbers(own)))
+            self._weights = self._scale.weigh(tags)
 
     def end_step(self, step: int, epoch: float | None) -> None:
         """A collective, which waits for no device."""

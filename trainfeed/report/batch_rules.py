@@ -30,7 +30,7 @@ def _uneven_steps(seen: Evidence) -> Finding | None:
     waiting_s = min(seen.uneven_s, seen.idle_in_passes_s)
     padded = seen.total("padded_tokens")
     padding = 1 - seen.total("tokens") / padded if padded else 0
-    padding_s = padding * (seen.total("compute_s") - seen.total("optimizer_s") - waiting_s)
+    padding_s = padding * ((seen.total("update_s") or seen.total("compute_s")) - seen.total("optimizer_s") - waiting_s)
     if not seen.matters(waiting_s + padding_s):
         return None
     evidence = []

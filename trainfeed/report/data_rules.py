@@ -123,7 +123,7 @@ def _remedies(seen: Evidence, workers: int) -> Iterator[tuple[float, str]]:
     build = seen.total("build_s") or wait * max(workers, 1)
     most = machine.most_loader_workers(int(seen.number("machine", "cores_per_rank")))
     wanted = min(max(math.ceil(1.5 * build / max(busy, 1e-9)), workers + 1), most)
-    if wanted > workers:
+    if wanted > workers and not seen.fact("plan", "groups"):  # GRPO reads in the main process
         depth = max(math.ceil(seen.number("plan", "accumulation") / wanted), 2)
         yield (
             wait - max(build / wanted - busy, 0),

@@ -121,7 +121,7 @@ class Digest:
         if line.get("forward_max_s"):
             shares["timed"] = 1 - line["forward_mean_s"] / line["forward_max_s"]
         if shares:
-            passes_s = line["compute_s"] - line.get("optimizer_s", 0)
+            passes_s = line.get("update_s", line["compute_s"]) - line.get("optimizer_s", 0)
             self.idle.add({name: share * passes_s for name, share in shares.items()})
 
     def _add_loss(self, line: Record) -> None:

@@ -13,6 +13,8 @@ from trainfeed.rows.notes import ASKED_FOR, LOSING
 from trainfeed.runtime.console import count, seconds
 
 _LONG_MAP_S = 60
+# The first wins in a run that has none of these times.
+_PACE_SETTERS = {"update_s": "The model sets", "generation_s": "Generation sets", "rewards_s": "The rewards set"}
 # The advice for these rests on times that other jobs stretch, so it would promise savings that do not come.
 _NEED_FREE_CORES = ("data_bound", "prefetch", "slow_files")
 _CORES_FIRST = (
@@ -89,9 +91,11 @@ def verdict(seen: Evidence, found: list[Finding]) -> Verdict:
     shares = {part: seen.share(seen.total(f"{part}_s")) for part in ("compute", "data_wait", "other")}
     if shares["compute"] < max(shares.values()):
         return Verdict(cause="unknown", text=f"No cause stands out in {seconds(seen.wall_s)} of steps.")
-    parts = [part for part in ("forward", "backward", "optimizer") if seen.total(f"{part}_s")]
+    names = ("generation", "rewards", "prepare", "forward", "backward", "optimizer")
+    parts = [part for part in names if seen.total(f"{part}_s")]
     split = ", ".join(f"{part} {seen.share(seen.total(f'{part}_s')):.0%}" for part in parts)
-    text = f"The model sets the pace: compute takes {shares['compute']:.0%} of the time"
+    slowest = _PACE_SETTERS[max(_PACE_SETTERS, key=seen.total)]
+    text = f"{slowest} the pace: compute takes {shares['compute']:.0%} of the time"
     if split:
         text += f" ({split})"
     return Verdict(cause="compute", text=f"{text}, and waiting for data {shares['data_wait']:.0%}.")

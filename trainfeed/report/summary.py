@@ -8,6 +8,7 @@ from typing import cast
 
 from trainfeed.errors import TrainfeedError
 from trainfeed.monitor.facts import RUN_FILE, RunFile
+from trainfeed.monitor.step_line import ROLLOUT_PARTS
 from trainfeed.report import findings, standing
 from trainfeed.report.digest import PARTS, Digest
 from trainfeed.report.evidence import Evidence
@@ -63,6 +64,7 @@ def summarize(run: RunFile, digest: Digest) -> Summary:
     seen = Evidence(run, digest)
     found = findings.find(seen)
     steady = digest.steady if digest.steady.lines else digest.all
+    parts = (*STEP_PARTS, *(ROLLOUT_PARTS if steady.sums["update_s"] else ()))
     return {
         "verdict": findings.verdict(seen, found),
         "findings": findings.as_records(found),
@@ -77,7 +79,7 @@ def summarize(run: RunFile, digest: Digest) -> Summary:
             "saves": _marked(digest.saves),
             "not_finite": _marked(digest.not_finite),
         },
-        "mean_step": {name: round(steady.sums[name] / max(steady.lines, 1), 5) for name in STEP_PARTS},
+        "mean_step": {name: round(steady.sums[name] / max(steady.lines, 1), 5) for name in parts},
         "ranks": [
             RankTimes(rank=rank, wait_s=round(wait_s, 3), forward_s=round(digest.forwards.seconds[rank], 3))
             for rank, wait_s in sorted(digest.waits.seconds.items())

@@ -1,7 +1,10 @@
 """A summary as lines for a terminal."""
 
+from trainfeed.monitor.step_line import ROLLOUT_PARTS
 from trainfeed.report.records import StoredFinding, Summary
 from trainfeed.runtime.console import count, seconds
+
+_ROLLOUT = dict(zip(ROLLOUT_PARTS, ("reading", "generating", "on rewards", "preparing", "updating"), strict=True))
 
 
 def describe(summary: Summary, most: int | None = None) -> list[str]:
@@ -9,6 +12,8 @@ def describe(summary: Summary, most: int | None = None) -> list[str]:
     lines, step, findings = [summary["verdict"]["text"]], summary["mean_step"], summary["findings"]
     if step["wall_s"]:
         parts = f"{seconds(step['data_wait_s'])} waiting for data, {seconds(step['compute_s'])} computing"
+        if "update_s" in step:
+            parts = ", ".join(f"{seconds(step[name])} {words}" for name, words in _ROLLOUT.items())
         lines.append(f"A step takes {seconds(step['wall_s'])}: {parts}, {seconds(step['other_s'])} other.")
     for number, finding in enumerate(findings[:most], 1):
         lines += of_finding(finding, f"{number}.")

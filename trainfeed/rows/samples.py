@@ -20,6 +20,12 @@ if TYPE_CHECKING:
 _MEDIA = {"images": "images", "videos": "video", "audios": "audio"}  # each column, and what the plan calls it
 
 
+class Prompt(dict[str, Any]):
+    """A row that the trainer will encode itself. `tokens` is its length in a trial of that encoding."""
+
+    tokens = 0
+
+
 class Samples:
     packed = False  # a sample is a list of rows of `base`
     has_labels = True  # false where the trainer makes the tokens itself, as it generates

@@ -12,6 +12,7 @@ from typing import Protocol
 from trainfeed.errors import ScheduleError, SettingsError
 from trainfeed.runtime.console import count
 from trainfeed.runtime.json_files import Record
+from trainfeed.schedule.groups import Groups
 from trainfeed.schedule.layout import Layout, ceil_div
 from trainfeed.schedule.position import Curve, Geometry
 
@@ -55,6 +56,7 @@ class Plan:
     resumed_step: int = 0
     step_offset: int = 0  # a step's number, less the one that it would have had with this batch from the start
     added_steps: int = 0  # to the run's end, so that it ends at the same epoch
+    groups: Groups | None = None  # with these, a sample is one generation
 
     @classmethod
     def of(
@@ -75,6 +77,12 @@ class Plan:
             args.save_total_limit,
         )
 
+    def in_groups(self, groups: Groups) -> "Plan":
+        """Return this plan of a generating trainer's loader, in the batches that the model trains on."""
+        layout = groups.layout(self.ranks)
+        sizes = {"batches": layout.batches, "ranks": layout.ranks, "batch_size": layout.batch_size}
+        return dataclasses.replace(self, layout=layout, groups=groups, **sizes)  # type: ignore[arg-type]
+
     def check(self) -> None:
         if self.batches == 0:
             raise ScheduleError(self._why_no_steps())
@@ -86,6 +94,11 @@ class Plan:
             raise SettingsError("save_every_epochs cannot apply beside save_strategy: best. Remove one of them.")
 
     def _why_no_steps(self) -> str:
+        if self.groups and self.groups.rows:
+            return (
+                f"An epoch would have no step: {count(self.groups.rows, 'row')} cannot fill a round of "
+                f"{self.groups.round_rows:,}. Add rows, or lower generation_batch_size or the batch size."
+            )
         if self.layout and not self.layout.samples:
             return "An epoch would have no step: no row is left to train on. See the rows removed in preprocessing."
         samples = count(self.layout.samples, "sample") if self.layout else "the samples"
@@ -174,21 +187,25 @@ class Plan:
             record[name] = getattr(self.layout, name, None)
         for name in ("steps_per_epoch", "step_samples", "last_step_samples", "total_steps"):
             record[name] = getattr(self, name)
+        record["groups"] = self.groups and {**dataclasses.asdict(self.groups), "dropped": self.groups.dropped}
         record["saves"] = list(itertools.islice(self.saves(), LISTED_SAVES))
         return record
 
     def describe(self, padding_repeats: bool = False) -> list[str]:
+        noun = "generation" if self.groups else "sample"
         lines = [
             f"{count(self.ranks, 'rank')} x batch {self.batch_size} x accumulation {self.accumulation} "
-            f"= {count(self.step_samples, 'sample')} a step"
+            f"= {count(self.step_samples, noun)} a step"
         ]
         if self.steps_per_epoch is None:
             lines.append("streaming: the rows, the steps in an epoch and where epochs end cannot be known in advance")
             return [*lines, f"{count(self.total_steps, 'step')} (max_steps)", *self._describe_saves()]
-        last = "" if self.last_step_samples is None else f"; the last has {count(self.last_step_samples, 'sample')}"
+        last = "" if self.last_step_samples is None else f"; the last has {count(self.last_step_samples, noun)}"
         lines.append(f"{count(self.steps_per_epoch, 'step')} an epoch{last}")
         if self.layout is None:
             lines.append("trainfeed cannot see into this loader, so it cannot vouch for each row")
+        elif self.groups:
+            lines += self.groups.describe()
         elif self.layout.padding:
             padding = count(self.layout.padding, "repeated sample" if padding_repeats else "no-loss filler")
             lines.append(f"{padding} an epoch to even out the ranks")

@@ -13,6 +13,7 @@ from transformers import Trainer, TrainerControl, TrainerState, TrainingArgument
 from trainfeed.errors import TrainfeedError
 from trainfeed.feed.fillers import Batch
 from trainfeed.feed.framework import Framework
+from trainfeed.feed.group_feed import GroupFeed
 from trainfeed.feed.loader import DealtFeed, base_loader
 from trainfeed.feed.undealt import UndealtFeed
 from trainfeed.monitor import facts
@@ -38,7 +39,8 @@ class Binding(transformers.TrainerCallback):
         self._evaluation = evaluation
         self._trainer, self._session, self._framework, self._checkpoint = trainer, session, framework, checkpoint
         self.lifecycle = Lifecycle(session, framework.provenance.catalog, trainer.args.output_dir, trainer.args.device)
-        self.passes = Passes(trainer, self.lifecycle, framework.loss_kind_of(trainer))
+        rollouts = framework.rollout_methods(trainer)
+        self.passes = Passes(trainer, self.lifecycle, framework.loss_kind_of(trainer), rollouts)
         self._empty_steps = EmptySteps(trainer, framework.loss_kind_of(trainer))
         self._stack = ExitStack()
 
@@ -72,6 +74,9 @@ class Binding(transformers.TrainerCallback):
             self._session.settings.refuse(
                 ["light_batches"], "this run has a stream, or a loader or collator of its own"
             )
+        if isinstance(course.feed, GroupFeed):
+            patches = self._stack.enter_context(Patches())
+            self._framework.follow_feed(self._trainer, course.feed, self.lifecycle.monitor.spans.of, patches)
         course.size_loader()
         course.balance_steps()
         self._step_numbers = self._stack.enter_context(StepNumbers(self._trainer, course.progress, course.feed))
@@ -85,7 +90,9 @@ class Binding(transformers.TrainerCallback):
         if course.feed.batches is not None:  # 4.51 sizes an epoch's last window from its rows, and can miss batches
             wanted = course.plan.accumulation
         fetched, error = [], None
-        with course.feed.taking() as taken:
+        # A step can have several rounds, whose frames must all last until the trainer generates from them.
+        holding = self._session.sharing_reads(hold_all=True) if isinstance(course.feed, GroupFeed) else nullcontext()
+        with course.feed.taking() as taken, holding:
             try:
                 fetched = list(itertools.islice(batches, wanted))
             except TrainfeedError as own:
@@ -124,11 +131,12 @@ class Binding(transformers.TrainerCallback):
 
     def _about(self) -> facts.About:
         args, model, loader = self._trainer.args, self._trainer.model, base_loader(self._course.feed.loader)
+        workers = 0 if isinstance(self._course.feed, GroupFeed) else getattr(loader, "num_workers", 0)
         in_lockstep = balancing.in_lockstep(self._trainer, self._framework)
         return facts.About(
             self._framework.name,
             self._course.as_dict(),
-            facts.LoaderFacts(getattr(loader, "num_workers", 0), getattr(loader, "prefetch_factor", None)),
+            facts.LoaderFacts(workers, getattr(loader, "prefetch_factor", None)),
             facts.of_model(model, args.device, patch_embedding.has_slow_convolution(model), in_lockstep),
             facts.options(self._framework.options, vars(args)),
         )
@@ -146,6 +154,7 @@ class Binding(transformers.TrainerCallback):
         self._empty_steps.end_step()
         self._step_numbers.end_step()
         self._course.end_step(state, control)
+        self.passes.end_step(self.lifecycle.world.rank % self._course.copies == 0)
         self.lifecycle.end_step(state.global_step, state.epoch)
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:

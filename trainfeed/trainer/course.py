@@ -1,6 +1,7 @@
 """Holds one loop of a `transformers.Trainer` to its plan."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,7 @@ from trainfeed.feed.adoption import Adopter, rows_left_out
 from trainfeed.feed.balancer import Balance
 from trainfeed.feed.dealing import Seeds
 from trainfeed.feed.framework import Framework
+from trainfeed.feed.group_feed import GroupFeed
 from trainfeed.feed.loader import DealtFeed, Taken, base_loader
 from trainfeed.feed.streams import StreamFeed
 from trainfeed.feed.window import Window
@@ -53,6 +55,8 @@ class Course:
         adopter = Adopter(session, framework, lifecycle.training.bad_rows, self.loss_kind == "tokens", training=True)
         adopter.drop_last = args.dataloader_drop_last
         adopter.drops_repeats = self.loss_kind == "samples" and framework.averages_over_samples(trainer)
+        if self.loss_kind == "groups":
+            adopter.groups_of = functools.partial(framework.groups_of, trainer, True)
         may_deal = parts == 1 and (self.loss_kind != "groups" or hasattr(source, "__len__"))
         self.feed = feed = adopter.adopt(make_loader(), source, self._world, may_deal)
         # Forgets the batches fetched since the last finished step, so that a checkpoint leaves them out.
@@ -73,7 +77,8 @@ class Course:
             settings.refuse(["drop_last"], "trainfeed cannot see how this loader shares rows among the ranks")
         if feed.batches == 0 and account:
             console.say(*account.describe(None))
-        plan.check()
+        self._groups = feed.groups if isinstance(feed, GroupFeed) else None
+        (plan.in_groups(self._groups) if self._groups else plan).check()
 
         self._data = None if dealt is None else DataState(dealt.builder, framework.provenance.hashes, self._world)
         seeds, totals = Seeds(args.seed, args.data_seed), lifecycle.training.totals
@@ -87,7 +92,8 @@ class Course:
 
     @property
     def plan(self) -> Plan:
-        return self.progress.plan
+        """The plan as the model trains it. `progress` has the loader's, whose batches differ in GRPO."""
+        return self.progress.plan.in_groups(self._groups) if self._groups else self.progress.plan
 
     @property
     def copies(self) -> int:
@@ -108,13 +114,15 @@ class Course:
                 "ignore_data_skip is set, so this epoch starts again from its first row."
             )
         feed.hides_skipped = legacy.restarts_its_count()
+        if self._groups:  # the trainer counts its batches to know when to generate, and would start from 0
+            self._trainer._step = feed.resume_at[1]
         epoch, base = feed.resume_at[0], base_loader(feed.loader)
         if epoch and getattr(base, "persistent_workers", False) and base.generator is None:
             # An unbroken run seeds such workers only once, so seeding them now must not move the global generator.
             base.generator = torch.Generator().manual_seed(args.seed + epoch)
 
     def size_loader(self) -> None:
-        if isinstance(self.feed, DealtFeed):
+        if isinstance(self.feed, DealtFeed) and not self._groups:  # its workers read nothing
             loader_size.size_loader(self.feed, self._world, self._unset, self.plan.accumulation)
 
     def balance_steps(self) -> None:
@@ -130,9 +138,6 @@ class Course:
         lines = account.describe(size) + self._media_lines + self.plan.describe(padding_repeats=repeats)
         if self.copies > 1:
             lines.append(f"{self.copies} processes share each rank's batches (sequence or tensor parallelism)")
-        if self.loss_kind == "groups":
-            lost = size % getattr(feed.dealer.sampler, "batch_size", 1)
-            lines.append(f"a sample is one generation; whole groups cost {console.count(lost, 'row')} an epoch")
         return lines + self._balance.describe()
 
     def as_dict(self) -> Record:
@@ -144,7 +149,7 @@ class Course:
 
     def begin(self, state: TrainerState, control: TrainerControl, counted_by_trainer: int | None) -> None:
         if state.global_step:  # a resumed run takes this from its checkpoint
-            self.progress.plan = dataclasses.replace(self.plan, save_steps=state.save_steps or 0)
+            self.progress.plan = dataclasses.replace(self.progress.plan, save_steps=state.save_steps or 0)
         expected = dataclasses.replace(self.plan, added_steps=0).scheduled_steps
         if counted_by_trainer != expected:
             raise ScheduleError(
@@ -167,7 +172,7 @@ class Course:
         self._counted_epoch = feed.epoch
         lifecycle.admit(window, feed.epoch + 1, step)
         if isinstance(feed, DealtFeed) and feed.position == feed.batches:
-            reason = "GRPO needs whole groups" if self.loss_kind == "groups" else None
+            reason = self._groups.why_dropped if self._groups else None
             lifecycle.note(rows_left_out(feed, reason), feed.epoch + 1, step)
         return window
 

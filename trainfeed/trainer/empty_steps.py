@@ -53,7 +53,7 @@ class EmptySteps:
     def _train_batch(self, original: Original, /, *args: object, **kwargs: object) -> torch.Tensor:
         if not self._is_empty:
             return original(*args, **kwargs)
-        if self._loss_kind == "groups":  # GRPO counts its batches, to know when to generate
+        if self._loss_kind == "groups":  # GRPO and GKD count their batches, to know when to generate
             with torch.no_grad(), replaced(self._trainer.accelerator, "backward", _do_nothing):
                 original(*args, **kwargs)
         return torch.zeros((), device=self._trainer.args.device)

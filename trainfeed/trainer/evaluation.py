@@ -93,7 +93,7 @@ class Evaluation:
         # A stream's outputs cannot be matched to its rows by position. Metrics by the batch need accelerate's own
         # loader to tell them which batch is the last.
         is_served = len(loader) if hasattr(dataset, "__len__") else not (keeps_order or trainer.args.batch_eval_metrics)
-        if kind == "groups" or not is_served:
+        if not is_served or (kind == "groups" and not (framework.knows_collator and hasattr(dataset, "__len__"))):
             return loader
         feed: Feed | None = vars(base).get(_FEED)  # the trainer reuses loaders with persistent workers
         if feed is None:
@@ -102,6 +102,8 @@ class Evaluation:
             # A script's own metrics may not have one output for each row, which a short batch needs.
             knows_outputs = framework.knows_collator or not (trainer.compute_metrics or keeps_order)
             adopter.drops_repeats = kind == "samples" and knows_outputs and framework.averages_over_samples(trainer)
+            if kind == "groups":
+                adopter.groups_of = functools.partial(framework.groups_of, trainer, False)
             feed = adopter.adopt(loader, dataset, session.world)
             if isinstance(feed, DealtFeed):
                 feed.dealer.world = World()  # a callback may iterate it on one rank alone

@@ -15,6 +15,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from trainfeed.feed.adoption import rows_left_out
 from trainfeed.feed.fillers import IGNORED, Batch
 from trainfeed.feed.framework import Framework
+from trainfeed.feed.group_feed import GroupFeed
 from trainfeed.feed.loader import DealtFeed, Feed, Taken
 from trainfeed.feed.undealt import IndexedFeed, UndealtFeed
 from trainfeed.feed.window import Window
@@ -145,7 +146,8 @@ class EvaluationPass:
 
     def _compute_loss(self, original: Original, /, *args: object, **kwargs: object) -> object:
         by_tokens = losses.divides_by_tokens(self._trainer, kwargs.get("num_items_in_batch"))
-        self._loss.is_global = by_tokens and self._trainer.args.average_tokens_across_devices
+        is_round = isinstance(self._feed, GroupFeed)  # its loss is scaled to the real generations of all ranks
+        self._loss.is_global = is_round or (by_tokens and self._trainer.args.average_tokens_across_devices)
         return original(*args, **kwargs)
 
     def _compute_metrics_by_position(self, original: Original, prediction: EvalPrediction, /) -> object:

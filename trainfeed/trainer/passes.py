@@ -21,8 +21,9 @@ from trainfeed.trainer.lifecycle import Lifecycle
 class Passes:
     _window: Window
 
-    def __init__(self, trainer: Trainer, lifecycle: Lifecycle, loss_kind: LossKind) -> None:
-        self._trainer, self._lifecycle, self._loss_kind = trainer, lifecycle, loss_kind
+    def __init__(self, trainer: Trainer, lifecycle: Lifecycle, loss_kind: LossKind, rollouts: dict[str, str]) -> None:
+        """`rollouts` is what `Framework.rollout_methods` gives. It is empty for a trainer that does not generate."""
+        self._trainer, self._lifecycle, self._loss_kind, self._rollouts = trainer, lifecycle, loss_kind, rollouts
         self._tags: Iterator[Tag] = iter(())
         self._tag: Tag | None = None  # of the batch being trained
         self._guard = GradientGuard(trainer, lifecycle)
@@ -32,6 +33,9 @@ class Passes:
         patches.wrap(self._trainer, "compute_loss", self._loss)
         if self._loss_kind == "tokens":
             patches.wrap(self._trainer, "get_train_dataloader", self._make_loader)
+        for method, span in self._rollouts.items():
+            if hasattr(self._trainer, method):
+                patches.wrap(self._trainer, method, functools.partial(self._timed, span))
         self._guard.install(patches)
 
     def begin_step(self, window: Window) -> None:
@@ -41,6 +45,15 @@ class Passes:
     def current(self) -> tuple[Tag, Window] | None:
         """Return the batch that is being trained, and its step."""
         return (self._tag, self._window) if self._tag else None
+
+    def end_step(self, counts: bool) -> None:
+        """A collective. Of the ranks that hold the same batches, only one `counts`."""
+        if self._rollouts:
+            self._lifecycle.monitor.recount(self._window.tags if counts else [])
+
+    def _timed(self, span: str, original: Original, /, *args: object, **kwargs: object) -> object:
+        with self._lifecycle.monitor.spans.of(span):
+            return original(*args, **kwargs)
 
     def _make_loader(self, original: Original, /, *args: object, **kwargs: object) -> object:
         """For training alone: an evaluation gathers its batches, which must be of one size on all ranks."""
@@ -55,6 +68,8 @@ class Passes:
         naming_its_rows = self._lifecycle.out_of_memory.training(self._trainer.state.global_step + 1, lambda: [tag])
         try:
             with naming_its_rows, spans.of("passes"), ExitStack() as stack:
+                if self._rollouts:
+                    spans.start("rollout")
                 if self._tag.weightless:
                     stack.enter_context(weightless.without_nan_gradients(self._trainer.model))
                 if self._window.totals.short_batches and self._lifecycle.world.size > 1:
@@ -76,7 +91,12 @@ class Passes:
     ) -> object:
         if self._tag is None:  # an evaluation
             return original(model, inputs, *args, **kwargs)
+        if self._rollouts:  # only now are there tokens
+            self._tag.count_tokens(inputs.get("model_inputs", inputs))
+            self._lifecycle.monitor.spans.stop("rollout")
         with self._lifecycle.monitor.spans.of("forward"):
+            if self._loss_kind == "groups":  # the adapter weighs these fillers, as it knows where they have gone
+                return original(model, inputs, *args, **kwargs)
             if self._tag.weightless:
                 compute_loss = functools.partial(original, model, inputs, *args, **kwargs)
                 return weightless.zero_loss(compute_loss, model, self._loss_kind == "tokens")

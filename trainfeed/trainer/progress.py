@@ -15,7 +15,7 @@ from trainfeed.rows.totals import EpochTotals
 from trainfeed.runtime.console import count
 from trainfeed.runtime.json_files import Record
 from trainfeed.schedule.plan import Plan
-from trainfeed.schedule.position import Curve, Geometry
+from trainfeed.schedule.position import Curve, Geometry, unpack_counts
 from trainfeed.trainer.data_state import DataState, Match
 
 _TOLD_CHANGES = {
@@ -60,6 +60,8 @@ class Progress:
         ends_epoch = feed.position == feed.batches
         record = {"ends_epoch": ends_epoch, "seed": list(self._seeds), "dataset": None, "order_state": None}
         record.update(feed.state_dict())
+        if self._in_groups:  # "plan" counts in generations
+            record["loader_plan"] = plan.as_dict()
         if isinstance(feed, DealtFeed) and self._data and self.curve:
             if ends_epoch:
                 record.update(self._data.record(np.zeros(len(self._data.origins), np.int64), {}, []))
@@ -72,6 +74,7 @@ class Progress:
         return record
 
     def load_state_dict(self, state: Record) -> None:
+        state = {**state, "plan": state.get("loader_plan", state["plan"])}
         feed, old, step = self._feed, state["plan"], state["step"]
         new = self.plan.as_dict()
         changes = [
@@ -169,7 +172,8 @@ class Progress:
         feed.dealer.resumed = start
         result.starts_epoch = not start.samples and not start.in_packs
         if start.which is not None and match.is_exact:
-            result.done_rows, result.skipped_rows = data.rows_in(start.which, start.in_packs), match.skipped
+            turns = np.minimum(start.which, 1) if feed.dealer.repeats_in_groups else start.which
+            result.done_rows, result.skipped_rows = data.rows_in(turns, start.in_packs), match.skipped
 
         keeps_steps = keeps_batch and old["steps_per_epoch"] == self.plan.steps_per_epoch
         steps_done = start.samples // self.plan.step_samples
@@ -197,6 +201,8 @@ class Progress:
             whole_steps = dealt * layout.samples // old["samples"] // self.plan.step_samples
             return Resumed(epoch, whole_steps * self.plan.step_samples, None)
 
+        if self._in_groups and match.done is not None:  # for the same reason, skipped rows wait for the next epoch
+            match.done, match.skipped = unpack_counts(state["done"], len(match.done)), None
         done = match.done
         if done is None:
             order = feed.dealer.earlier_order(epoch, Recipe(then, Seeds(*state["seed"])), state["order_state"])

@@ -1,0 +1,154 @@
+"""Keeps fillers out of the advantages and the loss of ms-swift's GRPO and GKD.
+
+A filler is generated for like any other row, because the ranks must hold equal numbers of generations.
+"""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from trainfeed.feed.framework import Timed
+from trainfeed.feed.group_feed import FILLER, GroupFeed
+from trainfeed.runtime.patching import Original, Patches, replaced
+from trainfeed.runtime.session import Session
+
+_Trainer = Any  # ms-swift's GRPOTrainer or GKDTrainer
+_Sample = Any  # a dict in version 3, and an OnPolicySample in version 4
+# With these, a generation can end up in another batch than its row came in.
+_REORDERING = ("dynamic_sample", "async_generate", "multi_turn_scheduler", "enable_server_multi_turn")
+
+
+class _ScaledBatch(dict[str, Any]):
+    """A batch of a round that has fillers. `scale` keeps them from diluting the loss."""
+
+    scale = 1.0
+
+
+def install(patches: Patches) -> None:
+    def for_grpo(module: ModuleType) -> None:
+        for_both(module.GRPOTrainer)
+        patches.wrap(module.GRPOTrainer, "_compute_advantages", functools.partial(_compute_advantages, module))
+        patches.wrap(module.GRPOTrainer, "compute_std", _compute_std)
+        patches.wrap(module.GRPOTrainer, "_prefetch", _prefetch)
+
+    def for_both(trainer_class: type) -> None:
+        patches.wrap(trainer_class, "_generate_and_score_completions", _generate_and_score)
+        patches.wrap(trainer_class, "compute_loss", _compute_loss)
+
+    patches.when_imported("swift.rlhf_trainers.grpo_trainer", for_grpo)
+    patches.when_imported("swift.trainers.rlhf_trainer.grpo_trainer", for_grpo)
+    # Version 3's GKD has no rounds, and takes short batches as DPO does.
+    patches.when_imported("swift.rlhf_trainers.gkd_trainer", lambda module: for_both(module.GKDTrainer))
+
+
+def follow_feed(trainer: _Trainer, feed: GroupFeed, timed: Timed, patches: Patches) -> None:
+    """For one training loop, make the trainer take no row that a feed has not read."""
+    feed.keeps_order = not any(getattr(trainer, name, None) for name in _REORDERING)
+    # The feed has encoded each row already. This would do it again for each generation, and swap rows unseen.
+    patches.replace(trainer, "resample_encode_failed_inputs", lambda rows, **_: rows)
+    if hasattr(trainer, "dynamic_resample_iterator"):
+        patches.replace(trainer, "dynamic_resample_iterator", _resampled_rows(trainer, feed, timed))
+
+
+def _resampled_rows(trainer: _Trainer, feed: GroupFeed, timed: Timed) -> Iterator[object]:
+    """Yield the rows of `dynamic_sample` in stock's order. A bad one is a filler here, and is named at its own turn."""
+    assert feed.make_spare
+    with replaced(trainer.args, "seed", trainer.args.seed + 1):
+        spare = feed.make_spare()
+    assert isinstance(spare, GroupFeed)
+    spare.dealer.world = feed.dealer.world
+    spare.groups = dataclasses.replace(spare.groups, passes=1, iterations=1)  # each draw is generated for
+    batches = itertools.chain.from_iterable(map(spare.items, itertools.repeat(0)))
+    while True:
+        with timed("reading"):
+            rows, tag = next(batches)
+        feed.other_reads += tag.reads
+        yield rows
+
+
+def _prefetch(original: Original, trainer: _Trainer, loader: Any, /) -> object:
+    """`async_generate` takes a batch ahead. Without a spare loader, that would count as the evaluation's first."""
+    is_counted = hasattr(loader, "make_spare") and loader.make_spare is None
+    return original(trainer, (rows for rows, _ in loader.items(0)) if is_counted else loader)
+
+
+def _is_real(sample: _Sample) -> bool:
+    return not (sample if isinstance(sample, dict) else sample.extra).get(FILLER)
+
+
+def _real_on_all_ranks(samples: list[_Sample]) -> list[bool]:
+    return Session.current().world.joined([_is_real(sample) for sample in samples])
+
+
+def _compute_std(original: Original, trainer: _Trainer, samples: list[_Sample], rewards: torch.Tensor, /) -> object:
+    """`dynamic_sample` replaces the groups whose rewards do not vary. So it replaces fillers too."""
+    return original(trainer, samples, rewards) * rewards.new_tensor(_real_on_all_ranks(samples))
+
+
+def _compute_advantages(
+    module: ModuleType, original: Original, trainer: _Trainer, samples: list[_Sample], rewards: torch.Tensor, *rest: Any
+) -> object:
+    """Compute the advantages and the reward metrics from real groups alone: some estimators read the whole round."""
+    is_real = _real_on_all_ranks(samples)
+    if all(is_real):
+        return original(trainer, samples, rewards, *rest)
+    chosen, advantages = rewards.new_tensor(is_real).bool(), rewards.new_zeros(len(is_real))
+    if any(is_real):
+        with Patches() as patches:
+            # It gathers each generation's KL and ids by itself.
+            patches.wrap(module, "gather", lambda gather, own: gather(own)[chosen])
+            patches.wrap(module, "gather_object", lambda gather, own: list(itertools.compress(gather(own), is_real)))
+            patches.register(trainer._logs, "rewards", collections.defaultdict(list))
+            advantages[chosen] = original(trainer, samples, rewards[chosen], *rest)
+    for name, column in zip(trainer.reward_func_names, rewards.T.tolist(), strict=False):
+        trainer._logs["rewards"][name].extend(column)  # the table of completions needs one for each line
+    return advantages
+
+
+def _generate_and_score(original: Original, trainer: _Trainer, rows: list[_Sample], /) -> object:
+    is_grpo, chunks = hasattr(trainer, "reward_funcs"), list[list[bool]]()
+
+    def split(split_by_mini_batches: Original, samples: list[_Sample]) -> list[list[_Sample]]:
+        batches: list[list[_Sample]] = split_by_mini_batches(samples)
+        chunks[:] = [list(map(_is_real, batch)) for batch in batches]
+        # GRPO gathers values by generation, so only GKD's batches may be short.
+        return batches if is_grpo else [list(filter(_is_real, batch)) or batch for batch in batches]
+
+    with Patches() as patches:
+        patches.wrap(trainer, "split_by_mini_batches", split)
+        batches = original(trainer, rows)
+    all_chunks = Session.current().world.joined(chunks)
+    if all(map(all, all_chunks)):
+        return batches
+    batches = [_ScaledBatch(batch) for batch in batches]
+    if not is_grpo or trainer.loss_type == "bnpo":  # a mean over each batch's tokens, and then over batches
+        counted = list(map(any, all_chunks))
+    elif trainer.loss_type in ("dapo", "cispo", "fipo"):  # these divide by `num_items_in_batch`
+        counted = [True]
+    else:
+        counted = [is_real for chunk in all_chunks for is_real in chunk]
+    for batch, chunk in zip(batches, chunks, strict=True):
+        batch.scale = len(counted) / sum(counted) if any(chunk) else 0.0
+    if is_grpo:
+        _mask_fillers([vars(batch["grpo_batch"]) if "grpo_batch" in batch else batch for batch in batches], chunks)
+    return batches
+
+
+def _mask_fillers(batches: list[dict[str, Any]], chunks: list[list[bool]]) -> None:
+    for batch, is_real in zip(batches, chunks, strict=True):
+        batch["completion_mask"] = batch["completion_mask"] & batch["completion_mask"].new_tensor(is_real)[:, None]
+    tokens = sum(Session.current().world.joined([int(batch["completion_mask"].sum()) for batch in batches]))
+    for batch in batches:
+        batch["num_items_in_batch"] = torch.full_like(batch["num_items_in_batch"], max(tokens, 1))
+
+
+def _compute_loss(original: Original, trainer: _Trainer, model: object, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    batch = inputs[0] if isinstance(inputs, list) else inputs  # GRPO's evaluation gives a list of one
+    loss = original(trainer, model, inputs, *args, **kwargs)
+    return loss * batch.scale if isinstance(batch, _ScaledBatch) else loss
