@@ -102,6 +102,7 @@ def test_a_run_that_only_evaluates_stops_too(lab, short, image_row):
     assert f"{STOPS} in evaluation" in run.log
 
 
+@pytest.mark.slow
 @pytest.mark.swift
 def test_a_template_that_drops_the_video_and_keeps_the_image_stops(lab, short, image_row):
     lab.probe(drop_the_video_in_the_template)
@@ -181,8 +182,7 @@ def unlisted_trainer(folder, look, collate=None, **arguments):
     return transformers.Trainer(Unlisted(look), args, collate or stack, rows, rows)
 
 
-@pytest.mark.contract
-@pytest.mark.parametrize("look", LOOKS)
+@pytest.mark.parametrize("look", [pytest.param("call", marks=pytest.mark.contract), *list(LOOKS)[1:]])
 def test_an_unlisted_family_trains_as_in_stock_and_only_its_first_batch_is_watched(tmp_path, look):
     stock, attached = (unlisted_trainer(tmp_path / name, LOOKS[look]) for name in ("stock", "attached"))
     trainfeed.attach(attached)
