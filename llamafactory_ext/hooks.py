@@ -25,15 +25,16 @@ from llamafactory_ext.packs import LlamaFactorySamples
 from trainfeed.feed import loader_size
 from trainfeed.feed.framework import Framework
 from trainfeed.feed.weighting import LossArguments
+from trainfeed.reading import own_readers
 from trainfeed.rows.data_files import named_if_unreadable
 from trainfeed.rows.predictions import PredictionFile
-from trainfeed.rows.provenance import Provenance
+from trainfeed.rows.row_map import Row
 from trainfeed.rows.samples import Samples
 from trainfeed.rows.unread_columns import UnreadColumn
-from trainfeed.runtime import console, packages
+from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Original
 from trainfeed.schedule.balance import Rules
-from trainfeed.settings import TRAINER_SETTINGS, Settings
+from trainfeed.settings import Settings
 from trainfeed.trainer import patch_embedding
 from trainfeed.trainer.attachment import FrameworkSession
 
@@ -43,7 +44,6 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 NAME = "LLaMA-Factory"
-_OWN_LOOPS = {"use_mca": "the Megatron backend", "use_hyper_parallel": "hyper-parallel training"}
 
 
 @dataclass
@@ -78,6 +78,8 @@ class LlamaFactorySession(FrameworkSession):
     def install(self) -> None:
         super().install()
         plugins, patches = packages.module("llamafactory.data.mm_plugin"), self.patches
+        collator = packages.module("llamafactory.data.collator").MultiModalDataCollatorForSeq2Seq
+        patches.wrap(collator, "__call__", functools.partial(_collate, self))  # first, so that it sees lists of frames
         media_hooks.install(self)
         families.install(patches)
         if self.reader:
@@ -99,9 +101,6 @@ def switch_on(
     *_: object,
 ) -> None:
     """In the main process. `given` is the config or command line, and the rest are its parsed groups."""
-    own_loop = _own_loop(finetuning)
-    if own_loop:
-        settings.refuse([*TRAINER_SETTINGS, "fit_videos"], f"{own_loop} has a training loop of its own")
     session = LlamaFactorySession(settings).open()
     session.archived.root = data.media_dir or ""
     session.framework = framework = LlamaFactory(
@@ -112,7 +111,7 @@ def switch_on(
     )
     if settings.fit_videos and (because := framework.why_no_fit()):
         settings.refuse(["fit_videos"], because)
-    session.datasets = DatasetHooks(session, framework, keeps_books=not own_loop)
+    session.datasets = DatasetHooks(session, framework, keeps_books=finetuning.stage != "ppo")
     session.datasets.install()
     if finetuning.stage != "pt":  # it reads neither turns nor media
         converting.install(session.patches, framework.unread_columns)
@@ -121,18 +120,17 @@ def switch_on(
     loader = packages.module("llamafactory.model.loader")
     session.patches.wrap(loader, "patch_model", functools.partial(_mend_patch_embedding, session))
     session.patches.wrap_everywhere(loader, "load_model", session.timing("model_load"))
-    if own_loop:
-        tell = functools.partial(_tell_of_bad_rows, framework.provenance)
-        session.patches.wrap_everywhere(data_loader, "get_dataset", tell)
+    session.announce(f"{NAME} {packages.version_of('llamafactory')}")
+    if finetuning.stage == "ppo":  # known to have its own loop, so the user need not wait for the model to load
+        session.tell_of_own_loop("PPO")
+        session.patches.wrap_everywhere(data_loader, "get_dataset", functools.partial(_tell_of_bad_rows, session))
     else:
         session.attach_to_every_trainer()
-    session.announce(f"{NAME} {packages.version_of('llamafactory')}", own_loop)
 
 
-def _own_loop(finetuning: "FinetuningArguments") -> str | None:
-    if finetuning.stage == "ppo":
-        return "PPO"
-    return next((text for flag, text in _OWN_LOOPS.items() if getattr(finetuning, flag, False)), None)
+def _collate(session: LlamaFactorySession, original: Original, collator: object, /, features: list[Row]) -> object:
+    with own_readers.noticing(session, [video for feature in features for video in feature.get("videos") or ()]):
+        return original(collator, features)
 
 
 def _load_by_name(
@@ -144,10 +142,9 @@ def _load_by_name(
         return original(attr, *args, **kwargs)
 
 
-def _tell_of_bad_rows(provenance: Provenance, original: Original, /, *args: object, **kwargs: object) -> object:
-    """For a loop that keeps no ledger."""
+def _tell_of_bad_rows(session: LlamaFactorySession, original: Original, /, *args: object, **kwargs: object) -> object:
     module = original(*args, **kwargs)
-    console.say(*(f"Dropped: {provenance.catalog.describe(note)}" for note in provenance.notes if note.bad))
+    session.tell_of_bad_rows()
     return module
 
 

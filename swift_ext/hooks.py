@@ -25,9 +25,9 @@ from trainfeed.feed import loader_size
 from trainfeed.feed.early_check import find_bad_rows
 from trainfeed.rows.bad_rows import TRAINING
 from trainfeed.rows.ledger import stop_if_too_many_are_bad
-from trainfeed.runtime import console, packages
+from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Original
-from trainfeed.settings import TRAINER_SETTINGS, VIDEO_SETTINGS, Settings
+from trainfeed.settings import Settings
 from trainfeed.trainer.attachment import FrameworkSession
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ class SwiftSession(FrameworkSession):
         patches = self.patches
         patches.wrap(home("template").Template, "_truncate", preprocessing.note_cut)
         patches.wrap(home("template").Template, "encode", labels.encode)
+        patches.wrap(home("template").Template, "_encode_truncated", functools.partial(video_hooks.encode, self))
         media_hooks.install(self)
         families.install(patches)
         if self.reader is None:
@@ -69,8 +70,6 @@ def switch_on(settings: Settings, args: "SftArguments") -> None:
     own_loop = "PPO" if getattr(args, "rlhf_type", None) == "ppo" else None
     if is_megatron and not hasattr(args, "callbacks"):
         own_loop = "Megatron-SWIFT before version 4"
-    if own_loop:
-        settings.refuse(TRAINER_SETTINGS, f"{own_loop} has a training loop of its own")
     if is_megatron:
         settings.refuse(["light_batches"], f"{MEGATRON} hands its batches to the model itself")
 
@@ -85,7 +84,7 @@ def switch_on(settings: Settings, args: "SftArguments") -> None:
     patches.wrap(pipeline, "_prepare_dataset", session.timing("dataset_map"))
     patches.wrap(pipeline, "_prepare_model_tokenizer", session.timing("model_load"))
     patches.wrap(pipeline, "_prepare_template", functools.partial(_keep_template, framework))
-    patches.wrap(pipeline, "_prepare_template", functools.partial(tell_if_unserved, settings))
+    patches.wrap(pipeline, "_prepare_template", functools.partial(_refuse_if_unserved, settings))
     if is_megatron and not own_loop:
         megatron.install(session)
     elif not own_loop:
@@ -93,7 +92,9 @@ def switch_on(settings: Settings, args: "SftArguments") -> None:
         mixed_rows.install(patches)
         rollouts.install(patches)
         patches.wrap(home("trainer_mixin").SwiftMixin, "prepare_logits_to_keep", preprocessing.keep_few_logits)
-    session.announce(f"{session.framework.name} {packages.version_of('swift')}", own_loop)
+    session.announce(f"{session.framework.name} {packages.version_of('swift')}")
+    if own_loop:
+        session.tell_of_own_loop(own_loop)
 
 
 def _prepare_dataset(session: SwiftSession, original: Original, pipeline: "SwiftSft", /) -> list["Dataset | None"]:
@@ -122,10 +123,6 @@ def _keep_template(framework: SwiftFramework, original: Original, pipeline: "Swi
         labels.require(pipeline.template, framework.label_hints)
 
 
-def tell_if_unserved(settings: Settings, original: Original, pipeline: "SwiftSft", /) -> None:
+def _refuse_if_unserved(settings: Settings, original: Original, pipeline: "SwiftSft", /) -> None:
     original(pipeline)
     fitting.refuse_if_unserved(settings, vars(pipeline.args))
-    if settings.video and (reader := video_hooks.own_reader(pipeline.args.template)):
-        because = f"the {pipeline.args.template} template reads video with {reader}"
-        settings.refuse(VIDEO_SETTINGS, because)
-        console.say(f"The stock video reader stays in use, because {because}.")

@@ -1,4 +1,4 @@
-"""How ms-swift names videos, and which of its templates we serve."""
+"""How ms-swift names videos, and what its templates do with them."""
 
 import os
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from swift_ext.homes import home
-from trainfeed.reading import qwen_utils
+from trainfeed.reading import own_readers, qwen_utils
+from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.reading.light_pixels import is_light
 from trainfeed.reading.patchify import PROCESSORS
 from trainfeed.runtime.patching import Original
@@ -15,11 +16,13 @@ from trainfeed.video.source import SourceLike
 
 _PIXELS = "pixel_values_videos"
 _LEAST_BASE64 = 256  # characters; no video is shorter
-_OWN_READERS = {"keye": "keye-vl-utils", "ovis2": "moviepy", "ixcomposer2": "the model's own code"}
 
 
-def own_reader(template: str) -> str | None:
-    return next((reader for prefix, reader in _OWN_READERS.items() if template.startswith(prefix)), None)
+def encode(session: ReadingSession, original: Original, template: Any, /, inputs: Any) -> object:
+    """A text model reads no video at all, and an inference engine reads it for itself."""
+    is_read_here = template.model_meta.is_multimodal and template.mode not in ("vllm", "lmdeploy", "sglang")
+    with own_readers.noticing(session, inputs.videos if is_read_here else ()):
+        return original(template, inputs)
 
 
 def locate(text: str) -> SourceLike:

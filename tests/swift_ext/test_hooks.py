@@ -5,14 +5,13 @@ import functools
 import http.server
 import inspect
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from swift_ext import decode_helpers, hooks, video_hooks
 from swift_ext.homes import home
-from trainfeed import Settings, SettingsError, VideoError, read_video
+from trainfeed import Settings, VideoError, read_video
 from trainfeed.reading import recording
 from trainfeed.runtime.session import Session
 
@@ -49,26 +48,6 @@ def test_templates_that_imported_a_helper_by_name_get_ours():
     stock = internvl.load_video_internvl
     switch_on()
     assert internvl.load_video_internvl is home("vision").load_video_internvl is not stock
-
-
-def test_the_unserved_families_are_real_templates():
-    from importlib import import_module
-
-    names = import_module(home("template").__package__).TEMPLATE_MAPPING
-    assert {video_hooks.own_reader(name) for name in names} == {
-        None,
-        "keye-vl-utils",
-        "moviepy",
-        "the model's own code",
-    }
-
-
-def test_an_unserved_family_gets_one_line_or_an_error_if_the_reader_was_asked_for(capsys):
-    pipeline = SimpleNamespace(args=SimpleNamespace(template="keye_vl"))
-    hooks.tell_if_unserved(Settings(), id, pipeline)
-    assert capsys.readouterr().err.count("The stock video reader stays in use") == 1
-    with pytest.raises(SettingsError, match="video_sampling cannot apply, because the keye_vl template"):
-        hooks.tell_if_unserved(Settings.load({"video_sampling": "fast"}), id, pipeline)
 
 
 def test_paths_urls_and_base64_all_work(clip, monkeypatch):

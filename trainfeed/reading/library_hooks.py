@@ -31,9 +31,12 @@ class ReadingSession(Session):
     def __reduce__(self) -> tuple[Callable[..., Session], tuple[object, ...]]:
         return _arrive, (*super().__reduce__(), self.archived.root, self.reader and self.reader.tokenized)
 
-    def announce(self, framework: str, own_loop: str | None = None) -> None:
-        super().announce(framework, own_loop)
+    def announce(self, framework: str) -> None:
+        super().announce(framework)
         self.archived.announce()
+
+    def _has_read(self) -> bool:
+        return bool(self.reader and self.reader.opened)
 
     def _scratch_folder(self) -> str | None:
         return self.heartbeat.folder

@@ -21,7 +21,7 @@ from trainfeed.reading.teamwork import Teamwork
 from trainfeed.reading.tokenized_videos import TokenizedVideos, fingerprint
 from trainfeed.runtime.session import Session
 from trainfeed.settings import VideoSettings
-from trainfeed.video import mp4, places
+from trainfeed.video import fragments, mp4, places
 from trainfeed.video.convert import Pixels, Size
 from trainfeed.video.frame_folder import DEFAULT_FPS
 from trainfeed.video.frame_plan import cheapest_nearby, decoding_cost
@@ -61,9 +61,12 @@ class Reader:
         self.teamwork = Teamwork(session)
         self.tokenized = TokenizedVideos()
         self.verifies = False  # whether to check zip members even where frames are only counted
+        self.opened = self.opened_segments = 0  # how many videos this process has asked for
 
     def open(self, source: SourceLike, stream: StreamChoice = "best", default_fps: float = DEFAULT_FPS) -> "RunVideo":
         """`default_fps` is the rate that the framework assumes of frames that come without one."""
+        self.opened += 1
+        self.opened_segments += isinstance(source, str) and bool(fragments.split(source)[1])
         if isinstance(source, str) and (failure := recording.current().failures.get(source)):
             raise failure
         return RunVideo(self, source, stream, default_fps)

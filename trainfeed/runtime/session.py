@@ -15,7 +15,7 @@ from trainfeed.runtime import batch_transfer, console, machine, signals
 from trainfeed.runtime.heartbeat import Heartbeat
 from trainfeed.runtime.patching import Original, Patches, Wrapper
 from trainfeed.runtime.world import World
-from trainfeed.settings import Settings
+from trainfeed.settings import VIDEO_SETTINGS, Settings
 
 S = TypeVar("S", bound="Session")
 
@@ -37,6 +37,7 @@ class Session:
         self.heartbeat = Heartbeat()
         self.phases: dict[str, float] = defaultdict(float)  # seconds spent before the first step
         self.map_workers = 0  # in a worker of a dataset map, how many there are
+        self.is_bypassed = False  # whether a template has been seen to read video without our reader
         self._has_joined = False
         self._owner: int | None = None  # the process that opened it
 
@@ -150,14 +151,17 @@ class Session:
 
         return timed
 
+    def _has_read(self) -> bool:
+        return False
+
     def _reader(self) -> str:
         video = self.settings.video
-        if video is None:
+        if video is None or self.is_bypassed:
             return "the framework's own reader"
         reader = f"{'pyav' if video.backend == 'auto' else video.backend}, {video.sampling} sampling"
         if video.cache_dir:
             reader += f", {video.cache_format} frame cache of {video.cache_gb:g} GB in {video.cache_dir!r}"
-        return reader
+        return reader if self._has_read() else f"{reader}, unless the model's template has a reader of its own"
 
     def describe(self) -> list[str]:
         """The settings, for the block that a run prints before its first step."""
@@ -167,14 +171,10 @@ class Session:
         ]
         return [f"Video: {self._reader()}", f"Other settings: {', '.join(others) or 'the defaults'}"]
 
-    def announce(self, framework: str, own_loop: str | None = None) -> None:
-        """At once, since loading the data and the model can take an hour."""
-        title = f"trainfeed {__version__} is on, in {framework}"
-        if own_loop:
-            limit = f"{own_loop} has a loop of its own: it gets the reader, but no plan, ledger or timing"
-            console.block(title, [*self.describe(), limit])
-        else:
-            console.say(f"{title} ({self._reader()})")
+    def announce(self, framework: str) -> None:
+        """At once, since loading the data and the model can take an hour. It is not yet known who will read video."""
+        is_asked_for = any(name in self.settings.given for name in VIDEO_SETTINGS)
+        console.say(f"trainfeed {__version__} is on, in {framework}" + f" ({self._reader()})" * is_asked_for)
 
 
 def _arrive(kind: type[Session], settings: Settings, session_id: str, world: World, folder: str | None) -> Session:

@@ -1,5 +1,7 @@
 """`attach`, and how the adapters reach the trainer that their framework builds."""
 
+import functools
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -7,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import Trainer, TrainingArguments
 
 from trainfeed.errors import HookError
@@ -17,7 +20,7 @@ from trainfeed.runtime import console
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.runtime.session import Session
 from trainfeed.runtime.world import World
-from trainfeed.settings import Settings
+from trainfeed.settings import TRAINER_SETTINGS, Settings
 from trainfeed.trainer import checkpoints, engine_checkpoints, legacy, output_lock, patch_embedding, stopping
 from trainfeed.trainer.binding import Binding
 from trainfeed.trainer.evaluation import Evaluation
@@ -47,7 +50,7 @@ def attach(trainer: Trainer, **settings: object) -> None:
     """
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"attach needs a transformers.Trainer; got {type(trainer).__name__}.")
-    if "PPO" in type(trainer).__name__:
+    if "PPO" in type(trainer).__name__ or _has_own_loop(trainer):
         raise HookError(f"trainfeed cannot attach to {type(trainer).__name__}, which has a training loop of its own.")
     loaded = Settings.load(settings)
     # Here the default of 0 workers cannot be told from a choice, and a user's collator may not survive a fork.
@@ -83,6 +86,7 @@ class FrameworkSession(ReadingSession):
 
     framework: Framework
     late_writers: tuple[type, ...] = ()  # the framework's callbacks that add files to a checkpoint in `on_save`
+    _knows_loop = False  # whether it has told of a loop that we do not serve
 
     def ranks_so_far(self, args: TrainingArguments) -> World:
         """A collective. This process alone, if the framework has yet to start its process group."""
@@ -98,13 +102,47 @@ class FrameworkSession(ReadingSession):
         engine_checkpoints.check_resume(args, world)
 
     def attach_to_every_trainer(self) -> None:
-        def on_first_use(original: Original, trainer: Trainer, /, *args: object, **kwargs: object) -> object:
-            if _KEY not in vars(trainer):
-                self.patches.on_undo(Attachment(trainer, self, self.framework).patches.undo)
+        """Serve each trainer when it is first used. If an optimizer steps before that, the loop is another one."""
+
+        def on_step(*_: object) -> None:
+            if not self._knows_loop:
+                self.tell_of_own_loop("this backend")
+
+        def on_first_use(trains: bool, original: Original, trainer: Trainer, /, *args: Any, **kwargs: Any) -> object:
+            if not _has_own_loop(trainer):
+                if trains or not trainer.args.do_train:
+                    hook.remove()
+                if _KEY not in vars(trainer):
+                    self.patches.on_undo(Attachment(trainer, self, self.framework).patches.undo)
+            elif not self._knows_loop:
+                self.tell_of_own_loop(type(trainer).__name__)
             return original(trainer, *args, **kwargs)
 
+        hook = register_optimizer_step_pre_hook(on_step)
+        self.patches.on_undo(hook.remove)
         for name in ("train", "evaluate", "predict"):
-            self.patches.wrap(transformers.Trainer, name, on_first_use)
+            self.patches.wrap(transformers.Trainer, name, functools.partial(on_first_use, name == "train"))
+
+    def tell_of_own_loop(self, name: str) -> None:
+        """Say that the run has a training loop that we do not serve, or end it if a setting needs ours."""
+        self._knows_loop = True
+        self.settings.refuse([*TRAINER_SETTINGS, "fit_videos"], f"{name} has a training loop of its own")
+        console.say(f"No plan, ledger, timing or check of the video will come, because {name} has a loop of its own.")
+        self.tell_of_bad_rows()
+
+    def tell_of_bad_rows(self) -> None:
+        """For a loop that keeps no ledger."""
+        provenance = self.framework.provenance
+        console.say(*(f"Dropped: {provenance.catalog.describe(note)}" for note in provenance.notes if note.bad))
+
+
+def _has_own_loop(trainer: Trainer) -> bool:
+    """Whether a subclass has a loop that neither calls the Trainer's nor fetches its batches in the same way."""
+    loop = inspect.unwrap(type(trainer)._inner_training_loop)
+    is_stock = loop is inspect.unwrap(Trainer._inner_training_loop)
+    return not is_stock and {"_inner_training_loop", "_run_epoch", "get_batch_samples"}.isdisjoint(
+        loop.__code__.co_names
+    )
 
 
 def _framework_of(trainer: Trainer) -> Framework | None:

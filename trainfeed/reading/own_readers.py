@@ -1,0 +1,41 @@
+"""Finds out that a template reads video without our reader, from what happens while it encodes a row or a batch."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from trainfeed.errors import TrainfeedError, VideoError
+from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.reading.reader import display_name
+from trainfeed.runtime import console
+from trainfeed.settings import VIDEO_SETTINGS
+from trainfeed.video import fragments
+
+_BECAUSE = "this model's template does not read video through trainfeed"
+
+
+@contextmanager
+def noticing(session: ReadingSession, videos: Iterable[object]) -> Iterator[None]:
+    """Around the code that reads `videos`. It refuses a segment that another reader would take whole."""
+    reader, names = session.reader, [video for video in videos if isinstance(video, str)]
+    segment = next((name for name in names if fragments.split(name)[1] and not os.path.exists(name)), None)
+    before = reader and reader.opened_segments
+
+    def refuse_an_unread_segment() -> None:
+        if segment and before == (reader and reader.opened_segments):
+            name, because = display_name(segment), _BECAUSE if reader else "video_backend is stock"
+            cause = f"only trainfeed's reader knows the part after '#', and {because} (cut the video first)"
+            raise VideoError(f"Cannot read video {name!r}: {cause}", name)
+
+    try:
+        yield
+    except Exception as error:
+        if segment and not isinstance(error, TrainfeedError) and fragments.split(segment)[1] in str(error):
+            refuse_an_unread_segment()  # that reader took the fragment for a part of the file's name
+        raise
+    refuse_an_unread_segment()
+    if names and reader and not reader.opened:
+        is_news, session.is_bypassed = not session.is_bypassed, True
+        session.settings.refuse(VIDEO_SETTINGS, _BECAUSE)
+        if is_news:
+            console.say(f"The stock video reader stays in use, because {_BECAUSE}.")
