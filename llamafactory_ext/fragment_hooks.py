@@ -20,6 +20,7 @@ def install(patches: Patches, reader: Reader) -> None:
     plugins = packages.module("llamafactory.data.mm_plugin")
     patches.wrap(plugins.MMPluginMixin, "_regularize_audios", functools.partial(_cut_sounds, reader))
     patches.wrap(plugins.MMPluginMixin, "_validate_messages", _pair_sounds)
+    patches.wrap(plugins.Qwen2OmniPlugin, "process_messages", functools.partial(_pair_tracks, reader))
     omni.install(patches)
     qwen3_omni.install(patches)
     for kind in [kind for kind in vars(plugins).values() if isinstance(kind, type)]:
@@ -48,6 +49,16 @@ def _pair_sounds(original: Original, plugin: object, /, *row: Any) -> None:
     _, _, videos, audios = row
     if audios:
         audios[:] = span_sound.paired(audios, videos)
+
+
+def _pair_tracks(reader: Reader, original: Original, plugin: object, /, *row: Any) -> object:
+    """With `use_audio_in_video`, each audio file is the sound of the video at its place, whatever its name."""
+    _, _, videos, audios, processor = row
+    if getattr(processor, "use_audio_in_video", False) and len(videos) == len(audios):
+        for at, (video, audio) in enumerate(zip(videos, audios, strict=True)):
+            if isinstance(video, str) and isinstance(audio, str):
+                audios[at] = span_sound.of_track(reader, audio, video, processor.video_fps)
+    return original(plugin, *row)
 
 
 def _read_at_its_rate(original: Original, plugin: object, /, videos: object, **kwargs: float) -> object:

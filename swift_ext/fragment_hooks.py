@@ -44,7 +44,8 @@ def _limit_sound(original: Original, template: object, /, media_type: str, index
 
 
 def _cut_sound(reader: Reader, original: Original, /, audio: object, *args: object, **kwargs: object) -> object:
-    audio = span_sound.of_video(audio, *_limits.get()) if isinstance(audio, str) else audio
+    if isinstance(audio, str) and _limits.get():
+        audio = span_sound.whole_track(reader, span_sound.of_video(audio, *_limits.get()))
     return original(span_sound.or_itself(reader, audio), *args, **kwargs)
 
 

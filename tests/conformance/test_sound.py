@@ -1,6 +1,7 @@
 """What the Qwen Omni models hear, and at what times, compared with what the files really hold."""
 
 import json
+import zipfile
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +50,8 @@ def media(tmp_path_factory):
     write_clip(folder / "late.mkv", LATE, 6, sound_from=LATE_S, codec="flac")
     write_clip(folder / "silent.mp4", SILENT, 15, sound_from=None)
     write_clip(folder / "long.mp4", LONG, 45)
+    with zipfile.ZipFile(folder / "videos.zip", "w") as archive:
+        archive.write(folder / "b.mp4", "only_in_archive.mp4")
     write_sound(folder / "b_cut.wav", B, 7, 10)
     Image.fromarray(draw(0, (56, 56))).save(folder / "image.png")
     return folder
@@ -174,22 +177,25 @@ def test_each_video_is_heard_over_the_span_that_is_seen_and_at_its_true_times(la
     rows.add_with_sound(Truth(B, 2.5, 5.5), videos=["b.mp4#t=2.5,5.5"])
     # 8 s in 12 frames puts a pair of frames at the very time of an audio token, to within rounding.
     rows.add_with_sound(Truth(A, 9, 12), Truth(A, 1, 9), videos=["a.mp4#t=9,", "a.mp4#t=1,9"])
-    rows.add_with_sound(Truth(LATE, 1, 4), videos=["late.mkv#t=1,4"])
+    rows.add_with_sound(Truth(LATE, 0, 6), Truth(LATE, 1, 4), videos=["late.mkv", "late.mkv#t=1,4"])
     long = rows.add_with_sound(Truth(LONG, 0, 45), videos=["long.mp4"])
     no_sound = rows.add_with_sound(videos=["silent.mp4"])
+    rows.add_with_sound(Truth(B, 0, 12), videos=["only_in_archive.mp4"])
     rows.add_other_kinds()
     if lab.is_swift:
         rows.add_with_sound(Truth(A, 8, 10), videos=["a.mp4"], video_start=8, video_end=10)
         rows.add_with_sound(Truth(B, 5, 9), videos=["b.mp4#t=3,9"], video_start=2)
         rows.add(heard(A, 3, 4), Truth(B, 0, 2), tags="<audio><video>", audios=["a.wav#t=3,4"], videos=["b.mp4#t=,2"])
     else:
+        rows.add_with_sound(Truth(A, 8, 10), videos=["a.mp4#t=8,10"], audios=["a.wav"])
         rows.add_with_sound(Truth(B, 7, 10), videos=["b.mp4#t=7,10"], audios=["b_cut.wav"])
         rows.add(seen(SILENT, 0, 15), tags="<video>", videos=["silent.mp4"])
-    run = rows.train(kind, True, loader=loader, per_device_train_batch_size=6, plugin={"max_bad_rows": 1})
+    settings = {"max_bad_rows": 1, "video_archives": str(media / "videos.zip")}
+    run = rows.train(kind, True, loader=loader, per_device_train_batch_size=6, plugin=settings)
     rows.check(run, kind)
     assert set(run.trained()) == set(range(len(rows.rows))) - {no_sound}
     notes = {line["row"] - 1: line for line in run.lines("rows")}
-    assert f"Cannot read audio '{media}/silent.mp4'" in notes.pop(no_sound)["why"]
+    assert f"Cannot read audio '{media}/silent.mp4': it has no sound" in notes.pop(no_sound)["why"]
     if kind == "omni25":
         cut = notes.pop(long)
         assert cut["action"] == "cut" and "takes only the first 30 s" in cut["why"]

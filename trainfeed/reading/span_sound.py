@@ -3,7 +3,7 @@
 import base64
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import TypeVar
 
@@ -13,28 +13,55 @@ from trainfeed.reading.reader import Reader, display_name
 from trainfeed.runtime.patching import Original
 from trainfeed.video import fragments
 from trainfeed.video.naming import point_at_file
-from trainfeed.video.sound import cut_sound
+from trainfeed.video.sound import cut_sound, measure_sound
 from trainfeed.video.source import Source
 
 T = TypeVar("T")
 Element = dict[str, object]  # of a message's content, as qwen-omni-utils takes it
 Message = dict[str, object]
+_IN_SYNC_S = 0.1  # an encoder's own delay is less than this
 
 
 def or_itself(reader: Reader, media: T) -> T | io.BytesIO:
     """A WAV file of the span that `media` names, or else `media`, which is then the framework's to read."""
     if not isinstance(media, str) or not fragments.split(media)[1]:
         return media
+    return _read(reader, media, lambda source, span: span and cut_sound(source, span)) or media
+
+
+def whole_track(reader: Reader, video: str) -> str:
+    """Return a name for a video's sound that has a span wherever the framework's loader would get it wrong."""
+
+    def suits_loaders(source: Source, span: fragments.Span | None) -> bool:
+        # They take only files, and assume that the sound begins with the first frame.
+        return bool(span) or (isinstance(source.data, str) and abs(measure_sound(source)[1]) <= _IN_SYNC_S)
+
+    return video if _read(reader, video, suits_loaders) else f"{video}#t=0,"
+
+
+def of_track(reader: Reader, audio: str, video: str, default_fps: float) -> str:
+    """Return a name for the part of `audio` that goes with `video`, given that it is the sound of that video."""
+    if fragments.split(audio)[1] or not fragments.split(video)[1]:
+        return whole_track(reader, video) if audio == video else audio
+    with reader.open(video, "first", default_fps) as opened:
+        span, part = opened.fragment.span, opened.part
+    seconds = _read(reader, audio, lambda source, _: measure_sound(source)[0])
+    is_uncut = abs(seconds - part.whole.duration) < abs(seconds - part.index.duration)
+    return of_video(audio, float(span.start), float(span.end or 0) or None) if span and is_uncut else audio
+
+
+def _read(reader: Reader, media: str, work: Callable[[Source, fragments.Span | None], T]) -> T:
+    """Call `work` with the file and the span that `media` names, within the timeout and with retries."""
     name = display_name(media)
     source = Source(b"", reader.settings.timeout, name)
 
-    def one_try() -> io.BytesIO | None:
+    def one_try() -> T:
         nonlocal source
         own = source = source.renewed()
-        return own.within_deadline(lambda: _cut(own, media, reader), lambda: None, lambda: None)
+        return own.within_deadline(lambda: work(own, _find(own, media, reader)), lambda: None, lambda: None)
 
     try:
-        return reader.retries.run(name, one_try, place=lambda: source.data, deadline=source.deadline) or media
+        return reader.retries.run(name, one_try, place=lambda: source.data, deadline=source.deadline)
     except VideoError as error:
         cause = str(error).removeprefix(str(source.error("")))
         raise MediaError(f"Cannot read audio {name!r}: {cause}", "audio", name, error.fault) from error
@@ -61,17 +88,16 @@ def paired(audios: Sequence[T], videos: Sequence[object], *limits: float | None)
     return result
 
 
-def _cut(source: Source, name: str, reader: Reader) -> io.BytesIO | None:
-    text = point_at_file(source, name, reader.locate)
-    if not text:
-        return None
+def _find(source: Source, name: str, reader: Reader) -> fragments.Span | None:
+    """Point `source` at the file that `name` stands for, and return the span in that name."""
+    text = point_at_file(source, name, reader.locate or str)
     try:
         fragment = fragments.parse(text)
     except ValueError as error:
         raise source.error(str(error)) from None
-    if fragment.span is None or fragment.fps or (isinstance(source.data, str) and os.path.isdir(source.data)):
+    if fragment.fps or (isinstance(source.data, str) and os.path.isdir(source.data)):
         raise source.error("a folder of frames has no sound")
-    return cut_sound(source, fragment.span)
+    return fragment.span
 
 
 def process_audio_info(

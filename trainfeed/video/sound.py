@@ -19,12 +19,17 @@ _LEAD_S = 1  # decoded before the span: lossy codecs build each packet on the on
 _SAMPLE_BYTES = 4
 
 
+def measure_sound(source: Source) -> tuple[float, float]:
+    """Return a file's seconds, and those from its first frame to its sound. Raises VideoError if it has no sound."""
+    with _opened(source) as container:
+        zero = _zero_time(source, container)
+        return (container.duration or 0) / av.time_base, float(_start_time(container) - zero)
+
+
 def cut_sound(source: Source, span: Span) -> io.BytesIO:
     """The first audio stream, at its own rate and with its own channels. Raises VideoError if the span has none."""
     with _opened(source) as container:
-        if not container.streams.audio:
-            raise source.error("it has no sound")
-        zero = _first_frame_time(source) if moving_streams(container) else _start_time(container)
+        zero = _zero_time(source, container)
         start = zero + span.start
         end = None if span.end is None else zero + span.end
         if span.start > _LEAD_S and (sound := _after_seeking(source, container, start, end)):
@@ -46,6 +51,13 @@ def _opened(source: Source) -> Iterator[InputContainer]:
         container.close()
         if file is not None:
             file.close()
+
+
+def _zero_time(source: Source, container: InputContainer) -> Fraction:
+    """Return the time that spans count from."""
+    if not container.streams.audio:
+        raise source.error("it has no sound")
+    return _first_frame_time(source) if moving_streams(container) else _start_time(container)
 
 
 def _start_time(container: InputContainer) -> Fraction:
