@@ -4,6 +4,7 @@ import functools
 from contextvars import ContextVar
 from typing import Any
 
+from swift_ext import old_omni
 from swift_ext.homes import home
 from trainfeed.errors import VideoError
 from trainfeed.reading import omni, span_sound
@@ -11,8 +12,8 @@ from trainfeed.reading.reader import Reader, display_name
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.video import fragments
 
-# `video_start` and `video_end`, while an Omni template reads a video.
-_limits: ContextVar[tuple[float | None, ...]] = ContextVar("limits", default=())
+# While an Omni template reads a video: its name, `video_start` and `video_end`.
+_video: ContextVar[tuple[Any, ...]] = ContextVar("video", default=())
 
 
 def install(patches: Patches, reader: Reader) -> None:
@@ -21,6 +22,7 @@ def install(patches: Patches, reader: Reader) -> None:
     patches.wrap(home("template").Template, "_preprocess_inputs", _pair_sounds)
     patches.wrap(home("qwen_templates").Qwen2_5OmniTemplate, "replace_tag", _limit_sound)
     omni.install(patches)
+    old_omni.install(patches, functools.partial(_cut_video_sound, reader))
 
 
 def _limits_of(template: object, inputs: Any) -> tuple[float | None, ...]:
@@ -36,17 +38,22 @@ def _pair_sounds(original: Original, template: object, /, inputs: Any) -> object
 
 
 def _limit_sound(original: Original, template: object, /, media_type: str, index: int, inputs: Any) -> object:
-    token = _limits.set(_limits_of(template, inputs) if media_type == "video" else ())
+    is_file = media_type == "video" and isinstance(inputs.videos[index], str)
+    token = _video.set((inputs.videos[index], *_limits_of(template, inputs)) if is_file else ())
     try:
         return original(template, media_type, index, inputs)
     finally:
-        _limits.reset(token)
+        _video.reset(token)
 
 
 def _cut_sound(reader: Reader, original: Original, /, audio: object, *args: object, **kwargs: object) -> object:
-    if isinstance(audio, str) and _limits.get():
-        audio = span_sound.whole_track(reader, span_sound.of_video(audio, *_limits.get()))
+    if video := _video.get():
+        audio = span_sound.whole_track(reader, span_sound.of_video(*video))
     return original(span_sound.or_itself(reader, audio), *args, **kwargs)
+
+
+def _cut_video_sound(reader: Reader, original: Original, /, *args: object, **kwargs: object) -> object:
+    return _cut_sound(reader, original, *args, **kwargs) if _video.get() else original(*args, **kwargs)
 
 
 def _refuse_a_span(original: Original, /, path: object) -> object:

@@ -42,6 +42,7 @@ def _video_by_video(original: Original, model: Any, /, *args: object, **kwargs: 
     if any(given.get(name) is None for name in ("input_ids", "video_grid_thw", "attention_mask", "second_per_grids")):
         return original(model, *args, **kwargs)
     config, rows, deltas = model.config, [], []
+    given["second_per_grids"] = torch.as_tensor(given["second_per_grids"]).float().cpu()
     for ids, real in zip(given["input_ids"], given["attention_mask"] == 1, strict=True):
         part_numbers, offset = (real & (ids == config.vision_start_token_id)).cumsum(0).clamp(min=1), 0
         for number in part_numbers.unique().tolist():
@@ -53,7 +54,7 @@ def _video_by_video(original: Original, model: Any, /, *args: object, **kwargs: 
             rows += [positions] if number == 1 else []
             own = positions[:, inside]
             if has_sound:
-                _follow_tokens(model, own, tokens, given["video_grid_thw"], given["second_per_grids"][0].cpu().float())
+                _follow_tokens(model, own, tokens, given["video_grid_thw"], given["second_per_grids"][0])
             rows[-1][:, inside], offset = own + offset, offset + own[0, -1] + 1
             videos = has_sound or config.video_token_id in after_start
             used = {"video_grid_thw": videos, "second_per_grids": videos}

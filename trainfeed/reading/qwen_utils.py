@@ -25,6 +25,7 @@ from trainfeed.runtime.patching import Original, Patches
 from trainfeed.video.index import Index, Ints
 
 BACKEND = "trainfeed"
+SAMPLE_FPS = "trainfeed_sample_fps"  # an attribute of the frames, for a caller that does not ask for their rate
 # Set where the caller turns the frames back into uint8: the device for frames whose pixels are not needed.
 _blank_device: ContextVar[str | None] = ContextVar("blank_device", default=None)
 
@@ -39,8 +40,8 @@ def as_uint8(shapes_suffice: bool) -> Iterator[None]:
 
 
 class _Promise:
-    def __init__(self, video: RunVideo, frames: Ints) -> None:
-        self._video, self._frames = video, frames
+    def __init__(self, video: RunVideo, frames: Ints, sample_fps: float) -> None:
+        self._video, self._frames, self._sample_fps = video, frames, sample_fps
         self.size = video.index.picture.size
         self.shape = (len(frames), 3, *self.size)
 
@@ -56,7 +57,9 @@ class _Promise:
             frames = torch.zeros(len(self._frames), 3, *self.size, dtype=torch.uint8, device=device)
         else:
             frames = shared_memory.as_tensor(pixels).permute(0, 3, 1, 2)
-        return frames if device else frames.to(torch.float32, memory_format=torch.contiguous_format)
+        frames = frames if device else frames.to(torch.float32, memory_format=torch.contiguous_format)
+        setattr(frames, SAMPLE_FPS, self._sample_fps)
+        return frames
 
 
 class _Failure:
@@ -122,7 +125,8 @@ def _read(
         "total_num_frames": total,
         "video_backend": BACKEND,
     }
-    return _Promise(video, frames), metadata, count / total * fps
+    sample_fps = count / total * fps
+    return _Promise(video, frames, sample_fps), metadata, sample_fps
 
 
 def _span(module: ModuleType, element: dict[str, Any], index: Index) -> tuple[int, int]:
