@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import transformers
+from packaging.version import Version
 
 from swift_ext.homes import home
 from trainfeed.errors import SettingsError
 from trainfeed.rows.verdict import is_a_bad_row
+from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Original, Patches
 
 Encoded = dict[str, Any]
@@ -63,10 +66,15 @@ def install(patches: Patches) -> None:
 def _refuse_packing(original: Original, pipeline: Any, /, **kwargs: object) -> object:
     """Say before the model loads what ms-swift would say after."""
     args = pipeline.args
-    meta = home("templates").TEMPLATE_MAPPING.get(args.template)
-    can_pack = meta is None or getattr(meta.template_cls, "support_padding_free", True)
-    if (args.packing or args.padding_free) and args.model_meta.is_multimodal and not can_pack:
-        raise SettingsError(f"ms-swift cannot pack with the {args.template} template. Remove packing and padding_free.")
+    if (args.packing or args.padding_free) and args.model_meta.is_multimodal:
+        template = getattr(home("templates").TEMPLATE_MAPPING.get(args.template), "template_cls", None)
+        cannot = f"ms-swift cannot use packing or padding_free with the {args.template} template"
+        if not getattr(template, "support_padding_free", True):
+            raise SettingsError(f"{cannot}. Remove those settings.")
+        is_qwen3_5 = any(parent.__name__ == "Qwen3_5Template" for parent in getattr(template, "__mro__", ()))
+        is_old = Version(transformers.__version__) < Version("5.9") and packages.version_of("swift") == "4.6.0"
+        if is_qwen3_5 and is_old and args.sequence_parallel_size <= 1 and not hasattr(args, "micro_batch_size"):
+            raise SettingsError(f"{cannot} before transformers 5.9. Upgrade transformers, or remove those settings.")
     return original(pipeline, **kwargs)
 
 

@@ -13,7 +13,7 @@ from support.lab import TESTS
 QWEN = [kind for kind in FAMILIES if kind.startswith(("qwen", "omni"))]
 _REFUSED = {  # by the framework itself
     "llamafactory": {"omni25": "neat packing", "omni3": "neat packing"},
-    "swift": {"gemma4": "packing", "llavavideo": "packing", "onevision": "packing"},
+    "swift": dict.fromkeys(["qwen35", "gemma4", "llavavideo", "onevision"], "packing"),
 }
 # Besides each family's mixed batch, CI runs one of each other case. They are those that need a fix of ours.
 _IN_CI = {
@@ -127,14 +127,14 @@ def note_the_loss_of_each_label(note):
     torch.nn.modules.module.register_module_forward_hook(after, with_kwargs=True)
 
 
-@pytest.mark.parametrize("kind", ["omni25", "gemma4"])
+@pytest.mark.parametrize("kind", ["omni25", "gemma4", pytest.param("qwen35", marks=pytest.mark.slow)])
 def test_packing_that_the_framework_lacks_is_refused_before_the_model_loads(lab, media, kind):
     if not (case := _REFUSED[lab.framework].get(kind)):
         pytest.skip("it can be packed here")
     rows, arguments = conformance.make_rows(media), {**packing(kind, case), "kind": kind, "ok": False}
     arguments["swift"]["attn_impl"] = "flash_attn"  # with which no model can be loaded here
     for run in (lab.trainfeed("check", rows, **arguments), lab.train(rows, **arguments)):
-        assert re.search("cannot use neat_packing with Qwen Omni|cannot pack with the gemma4 template", run.log)
+        assert re.search("cannot use (neat_packing with Qwen Omni|packing or padding_free with the)", run.log)
         assert "loading weights" not in run.log.lower()
 
 
