@@ -1,14 +1,17 @@
 """What the Qwen Omni models hear, and at what times, compared with what the files really hold."""
 
 import json
+import re
 import zipfile
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 from PIL import Image
+from support import engines
 from support.clips import draw
 from support.data import turns
+from support.release import ReleaseLab
 from support.sounds import (
     FEATURES_PER_S,
     FPS,
@@ -85,13 +88,6 @@ class Rows:
         self.add(heard(B, 7, 10), tags="<audio>", audios=["b_cut.wav"])
         self.add()
 
-    def file(self):
-        file = self.lab.rows_file(self.rows)
-        listing = json.loads(file.with_name("dataset_info.json").read_text())
-        listing[file.stem]["columns"]["audios"] = "audios"
-        file.with_name("dataset_info.json").write_text(json.dumps(listing))
-        return file
-
     def train(self, kind, in_video, lf=(), loader="soundfile_pyav", **arguments):
         """`loader` is ms-swift's. Its default, librosa, compiles code for 20 s on its first use."""
         self.lab.probe(watch_omni)
@@ -101,7 +97,7 @@ class Rows:
             "SWIFT_AUDIO_LOAD_BACKEND": loader,
         }
         lf = {"use_audio_in_video": in_video, "video_maxlen": MAX_FRAMES, **dict(lf)}
-        return self.lab.train(self.file(), kind=kind, env=env, lf=lf, dataloader_num_workers=0, **arguments)
+        return self.lab.train(self.rows, kind=kind, env=env, lf=lf, dataloader_num_workers=0, **arguments)
 
     def check(self, run, kind):
         model = self.lab.model(kind, self.lab.is_swift)
@@ -234,3 +230,24 @@ def test_tokens_that_were_stored_for_only_the_start_of_a_sound_stop_the_run(lab,
     rows.train("omni3", False, lf, plugin=None)
     run = rows.train("omni3", False, lf, ok=False)
     assert "sound needs 403 tokens, and has 390. Make the tokenized_path again" in run.log
+
+
+@pytest.mark.llamafactory
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["omni25", "omni3"])
+def test_with_the_transformers_of_an_install_from_git(lab, media, kind):
+    engines.use_side_packages(lab, "transformers-5.8")
+    test_each_video_is_heard_over_the_span_that_is_seen_and_at_its_true_times(lab, media, kind, "soundfile_pyav")
+    test_packed_rows_keep_their_own_videos_and_separate_sounds(lab, media, kind, "float32")
+
+
+@pytest.mark.llamafactory
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "cause"), [("omni25", "does not cover the same span"), ("omni3", "the wrong order")])
+def test_a_tokenized_path_of_release_0_2_0_with_wrong_sound_is_refused(lab, media, kind, cause):
+    old = ReleaseLab(lab, "0.2.0")
+    lf = {"tokenized_path": str(lab.folder / "tokens"), "use_audio_in_video": True, "kind": kind}
+    rows = Rows(lab, media)
+    rows.add(tags="<video><audio>", videos=["b.mp4#t=7,10"], audios=["b.mp4"])
+    old.trainfeed("prepare", rows.rows, **lf)
+    assert re.search(f"is stale: .*{cause}", lab.train(rows.rows, ok=False, **lf).log)

@@ -25,9 +25,9 @@ def unpack(folder, release="0.1.0"):
 class ReleaseLab(Lab):
     """Starts each command in a new interpreter, since the fork server has today's code in it."""
 
-    def __init__(self, lab):
+    def __init__(self, lab, release="0.1.0"):
         super().__init__(lab.framework, lab.folder / "release", lab.model)
-        self.code = unpack(self.folder / "code")
+        self.code = unpack(self.folder / "code", release)
         self.plugin_file = shutil.copy(self.code / PLUGIN.relative_to(TESTS.parent), self.folder / "my_plugin.py")
 
     def run(self, command, output=None, ranks=1, env=None, plant=None, ok=True, real=True, name=None):
@@ -37,7 +37,7 @@ class ReleaseLab(Lab):
         paths = f"{TESTS / 'support' / 'site'}:{self.code}:{TESTS}"
         env = {**(env or {}), "PYTHONPATH": paths, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": ""}
         run = super().run(command, output, ranks, env, plant, ok, True, name)
-        assert list(bytecode.glob("activation.*.pyc")), "Release 0.1.0's code did not run."
+        assert list(bytecode.glob("settings.*.pyc")), "The release's code did not run."
         return run
 
 

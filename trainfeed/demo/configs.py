@@ -15,6 +15,7 @@ _COLUMNS = {
     "messages": "messages",
     "videos": "videos",
     "images": "images",
+    "audios": "audios",
     "chosen": "chosen",
     "rejected": "rejected",
     "kto_tag": "label",
