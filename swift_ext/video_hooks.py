@@ -10,6 +10,7 @@ from trainfeed.reading import own_readers, qwen_utils
 from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.reading.light_pixels import is_light
 from trainfeed.reading.patchify import PROCESSORS
+from trainfeed.rows import frame_lists
 from trainfeed.runtime.patching import Original
 from trainfeed.video import places
 from trainfeed.video.source import SourceLike
@@ -21,7 +22,7 @@ _LEAST_BASE64 = 256  # characters; no video is shorter
 def encode(session: ReadingSession, original: Original, template: Any, /, inputs: Any) -> object:
     """A text model reads no video at all, and an inference engine reads it for itself."""
     is_read_here = template.model_meta.is_multimodal and template.mode not in ("vllm", "lmdeploy", "sglang")
-    with own_readers.noticing(session, inputs.videos if is_read_here else ()):
+    with own_readers.noticing(session, map(frame_lists.restored, inputs.videos) if is_read_here else ()):
         return original(template, inputs)
 
 

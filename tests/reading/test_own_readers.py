@@ -1,8 +1,10 @@
 """Templates that decode video without our reader, as LLaMA-Factory's MOSS-VL plugin and ms-swift's Keye do."""
 
 import pytest
-from support.clips import encode
+from PIL import Image
+from support.clips import draw, encode
 from support.data import video_rows
+from support.engines import IN_ORDER
 
 BYPASSED = "The stock video reader stays in use, because this model's template does not read video through trainfeed"
 
@@ -86,3 +88,17 @@ def test_the_stock_reader_is_not_given_a_segment_of_a_url(lab, short, web):
     web.files["/a.mp4"] = short.read_bytes()
     run = lab.train(video_rows(short, f"{web.url}/a.mp4#t=1,2"), {"video_backend": "stock"})
     assert run.trained() == {0: 1}
+
+
+@pytest.mark.slow
+@pytest.mark.swift
+def test_a_list_of_frames_is_no_sign_of_another_reader(lab, short):
+    for number in range(2):
+        Image.fromarray(draw(number)).save(lab.folder / f"{number}.png")
+    rows = video_rows(short, short)
+    rows[0]["videos"] = [[str(lab.folder / f"{number}.png") for number in range(2)]]
+    files = [lab.rows_file([row], name) for row, name in zip(rows, ("lists", "files"), strict=True)]
+    joined = {**IN_ORDER["swift"], "dataset": list(map(str, files))}  # joining the two turns the list into a text
+    run = lab.train(files[0], {"video_sampling": "fast"}, swift=joined)
+    assert run.trained() == {0: 1, 1: 1}
+    assert "the framework's own reader" not in run.log
