@@ -102,6 +102,13 @@ def test_in_swift(lab, media, kind, case):
     train_and_check(lab, media, kind, case)
 
 
+@pytest.mark.swift
+@pytest.mark.slow("swift")
+@pytest.mark.stacks("newest")
+def test_a_processor_that_is_given_paths_needs_no_torchcodec(lab, media):
+    train_and_check(lab, media, "glm4v", "mixed batch")
+
+
 @pytest.mark.llamafactory
 @pytest.mark.parametrize("kind", ["qwen35", pytest.param("qwen3vl", marks=pytest.mark.slow)])
 def test_a_row_in_a_neat_pack_is_computed_as_if_it_were_alone(lab, media, kind):

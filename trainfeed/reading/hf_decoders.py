@@ -47,6 +47,20 @@ def serve(patches: Patches, reader: Reader, module: ModuleType) -> None:
     patches.wrap_everywhere(module, "load_video", forward)
 
 
+def serve_processors(patches: Patches, module: ModuleType) -> None:
+    """Newer processors refuse a path unless torchcodec is installed, though our reader would take its place."""
+
+    def fetch(original: Original, processor: object, /, videos: object, sample_indices_fn: object = None) -> object:
+        if module.is_torchcodec_available():
+            return original(processor, videos, sample_indices_fn)
+        if isinstance(videos, list):
+            return list(zip(*(fetch(original, processor, each, sample_indices_fn) for each in videos), strict=True))
+        return module.load_video(videos, backend="pyav", sample_indices_fn=sample_indices_fn)
+
+    if hasattr(module, "is_torchvision_video_decoding_available"):
+        patches.wrap(module.BaseVideoProcessor, "fetch_videos", fetch)
+
+
 def _decode(
     reader: Reader,
     module: ModuleType,

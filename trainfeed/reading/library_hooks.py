@@ -62,6 +62,9 @@ class ReadingSession(Session):
         for package in ("qwen_vl_utils", "qwen_omni_utils"):
             patches.when_imported(package, functools.partial(qwen_utils.serve, patches, reader))
         patches.when_imported("transformers.video_utils", functools.partial(hf_decoders.serve, patches, reader))
+        patches.when_imported(
+            "transformers.video_processing_utils", functools.partial(hf_decoders.serve_processors, patches)
+        )
         for fix in (time_positions, glm4v_frames):
             for module in fix.MODELS:
                 patches.when_imported(module, functools.partial(fix.install, patches))
