@@ -1,5 +1,7 @@
 """LLaMA-Factory's three decode loops against their stock output, and its parser."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -32,6 +34,20 @@ def test_each_loop_gives_stock_frames_and_times(clip, name, pixels):
     assert ours == stock
     assert frames.shape == theirs.shape
     assert np.abs(frames - theirs).mean() <= (0 if pixels == 65536 else 0.5)
+
+
+def test_glm4v_expands_a_video_with_its_true_times_or_names_the_versions_that_can(clip, model):
+    transformers = pytest.importorskip("transformers", minversion="4.57")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model("text"))
+    parts = transformers.Glm4vImageProcessor(), tokenizer, transformers.Glm4vVideoProcessor()
+    row = [{"role": "user", "content": "<video>"}], [], [str(clip)], [], transformers.Glm4vProcessor(*parts)
+    row[-1].video_maxlen, plugin = 6, plugins.GLM4VPlugin("<|image|>", "<|video|>", None)
+    switch_on()
+    if transformers.__version__.startswith("4."):
+        with pytest.raises(SettingsError, match=r"Upgrade to LLaMA-Factory 0\.9\.5"):
+            plugin.process_messages(*row)
+    else:
+        assert re.findall(r"\|>(\d+)", plugin.process_messages(*row)[0]["content"]) == ["0", "3", "7"]
 
 
 def test_switching_off_undoes_every_patch():

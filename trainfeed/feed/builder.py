@@ -267,13 +267,8 @@ class Builder:
             take_notes(None, recording.current())
             if is_a_bad_row(error):
                 raise _CollatorMetBadRow(indices, error) from error
-            hint = (
-                " If a video has changed since it was tokenized, rebuild the dataset's cache."
-                if self._has_media
-                else ""
-            )
             cause = places.scrubbed(repr(error))
-            raise DataError(f"The collator failed on {self.name(indices)}: {cause}.{hint}") from error
+            raise DataError(f"The collator failed on {self.name(indices)}: {cause}.") from error
 
     def _notes_from_collation(self, fetched: list[Fetched]) -> list[Note]:
         """The reader knows only the video. Each note goes to the rows that name it."""

@@ -181,7 +181,7 @@ class Attachment:
             patches.replace(trainer.args, "dataloader_drop_last", settings.drop_last)
         elif settings.drop_last is False:
             console.say(
-                "drop_last: false does not reach GRPO, which needs whole groups. The plan says what that costs."
+                "drop_last: false does not reach GRPO or GKD, which need whole rounds. The plan says what that costs."
             )
         for model in (trainer.model, getattr(trainer, "ref_model", None)):
             if model is not None:
