@@ -60,10 +60,9 @@ def install(patches: Patches) -> None:
         if template.__name__ in _FORMATS:
             patches.wrap(template, "_encode", _encode)
             patches.wrap(template, "replace_tag", _replace_tag)
-    patches.wrap(home("sft").SwiftSft, "_prepare_model_tokenizer", _refuse_packing)
 
 
-def _refuse_packing(original: Original, pipeline: Any, /, **kwargs: object) -> object:
+def refuse_packing(original: Original, pipeline: Any, /, **kwargs: object) -> object:
     """Say before the model loads what ms-swift would say after."""
     args = pipeline.args
     if (args.packing or args.padding_free) and args.model_meta.is_multimodal:

@@ -82,6 +82,7 @@ def switch_on(settings: Settings, args: "SftArguments") -> None:
     columns.install(patches, framework.provenance.catalog, framework.unread_columns, framework.label_hints)
     patches.wrap(pipeline, "_prepare_dataset", functools.partial(_prepare_dataset, session))
     patches.wrap(pipeline, "_prepare_dataset", session.timing("dataset_map"))
+    patches.wrap(pipeline, "_prepare_model_tokenizer", families.refuse_packing)
     patches.wrap(pipeline, "_prepare_model_tokenizer", session.timing("model_load"))
     patches.wrap(pipeline, "_prepare_template", functools.partial(_keep_template, framework))
     patches.wrap(pipeline, "_prepare_template", functools.partial(_refuse_if_unserved, settings))
