@@ -75,7 +75,9 @@ def _qwen35(real_token_ids):
     )
     vision = {**_QWEN_TOWER, "num_position_embeddings": 64}
     config = tf.Qwen3_5Config(text_config=text, vision_config=vision, tie_word_embeddings=True, **ids)
-    return tf.Qwen3_5ForConditionalGeneration(config), _qwen3_processor(tokenizer)
+    model = tf.Qwen3_5ForConditionalGeneration(config)
+    model.model.language_model.layers[0].linear_attn.A_log.data.fill_(-8)  # or it forgets within a few tokens
+    return model, _qwen3_processor(tokenizer)
 
 
 def _internvl(real_token_ids):
