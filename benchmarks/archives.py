@@ -22,8 +22,8 @@ from rich.table import Table
 from samples import FOLDER, OPTIONS, sample
 
 from trainfeed import Settings
-from trainfeed.reading.library_hooks import ReadingSession
-from trainfeed.video import opened
+from trainfeed.reading.session import ReadingSession
+from trainfeed.video import open_video
 from trainfeed.video.frame_plan import spread
 
 CASES = [("2s", 4, "exact"), ("30s", 16, "exact"), ("5min", 16, "exact"), ("5min", 16, "fast")]
@@ -83,7 +83,7 @@ def open_session(archives):
 
 
 def read(session, name, count, sampling="exact"):
-    opened.forget_indexes()
+    open_video.forget_indexes()
     with session.reader.open(name) as video:
         return video.frames(video.choose(spread(len(video.index), count), sampling))
 

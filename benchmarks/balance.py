@@ -22,15 +22,15 @@ import numpy as np
 import transformers
 
 import trainfeed
-from trainfeed.feed.balancer import Balancer
-from trainfeed.feed.dealer import Dealer
-from trainfeed.feed.dealing import Dealing
-from trainfeed.feed.lengths import Lengths
-from trainfeed.rows.provenance import Provenance
+from trainfeed.balance.arrange import BalanceRules
+from trainfeed.balance.balancer import Balancer
+from trainfeed.balance.lengths import Lengths
+from trainfeed.loader.sampler import ExactBatchSampler
+from trainfeed.loader.sharding import ShardingSpec
+from trainfeed.rows.preprocessing.provenance import Provenance
 from trainfeed.rows.samples import Samples
+from trainfeed.runtime.distributed import World
 from trainfeed.runtime.session import Session
-from trainfeed.runtime.world import World
-from trainfeed.schedule.balance import Rules
 from trainfeed.schedule.layout import Layout
 from trainfeed.schedule.plan import Plan
 
@@ -41,12 +41,12 @@ VIDEO_FPS, TOKEN_SIDE, TEXT_TOKENS = 30, 32, 50
 ROWS = 51_200
 ACCUMULATION = 8  # on two real ranks
 CASES = [
-    ((8, 8, 1), Rules("samples", "", lockstep=True)),
-    ((8, 4, 2), Rules("samples", "", lockstep=True)),
-    ((8, 4, 2), Rules("batches", "", lockstep=True)),
-    ((8, 8, 1), Rules("samples", "")),
-    ((8, 4, 2), Rules("samples", "")),
-    ((8, 4, 2), Rules("batches", "")),
+    ((8, 8, 1), BalanceRules("samples", "", lockstep=True)),
+    ((8, 4, 2), BalanceRules("samples", "", lockstep=True)),
+    ((8, 4, 2), BalanceRules("batches", "", lockstep=True)),
+    ((8, 8, 1), BalanceRules("samples", "")),
+    ((8, 4, 2), BalanceRules("samples", "")),
+    ((8, 4, 2), BalanceRules("batches", "")),
 ]
 
 
@@ -71,18 +71,20 @@ def dealers(tokens, shape, rules, strided, modalities=None):
         Session(trainfeed.Settings()), World(), Samples(dataset), Provenance().origins(dataset, True), None
     )
     for rank in range(ranks):
-        dealer = Dealer(Dealing(layout, rank, order, lambda _: order), len(tokens), World(), lambda _: ())
+        exact_sampler = ExactBatchSampler(
+            ShardingSpec(layout, rank, order, lambda _: order), len(tokens), World(), lambda _: ()
+        )
         if rules:
             plan = Plan(layout, layout.batches, ranks, batch_size, accumulation, 1)
-            dealer.balancer = Balancer(rules, plan, lengths, modalities, World())
-        yield dealer
+            exact_sampler.balancer = Balancer(rules, plan, lengths, modalities, World())
+        yield exact_sampler
 
 
 def waited_for(tokens, shape, rules, lockstep, strided):
     """Padded tokens, counted from the slots that the ranks are dealt."""
     padded = [
-        [len(batch) * max(tokens[slot.index] for slot in batch) for batch in dealer]
-        for dealer in dealers(tokens, shape, rules, strided)
+        [len(batch) * max(tokens[slot.index] for slot in batch) for batch in exact_sampler]
+        for exact_sampler in dealers(tokens, shape, rules, strided)
     ]
     by_step = np.reshape(padded, (shape[0], -1, shape[1]))
     return by_step.max(axis=0).sum() if lockstep else by_step.sum(axis=2).max(axis=0).sum()
@@ -108,12 +110,12 @@ def time_arranging():
     for shape, kind in itertools.product(shapes, kinds):
         tokens, modalities = kinds[kind]
         for lockstep, pads in itertools.product((True, False), repeat=2):
-            rules = Rules("samples", "", lockstep=lockstep, pads=pads)
-            dealer = next(dealers(tokens, shape, rules, True, modalities))
-            order, seconds = dealer.preview()[1], []
-            for first_batch in range(0, dealer.layout.batches, shape[1]):
+            rules = BalanceRules("samples", "", lockstep=lockstep, pads=pads)
+            exact_sampler = next(dealers(tokens, shape, rules, True, modalities))
+            order, seconds = exact_sampler.preview()[1], []
+            for first_batch in range(0, exact_sampler.layout.batches, shape[1]):
                 started = time.perf_counter()
-                dealer.balancer.arranged(dealer.layout.positions(first_batch, shape[1]), order, 0)
+                exact_sampler.balancer.arranged(exact_sampler.layout.positions(first_batch, shape[1]), order, 0)
                 seconds.append(time.perf_counter() - started)
             slowest[shape, kind] = max(slowest.get((shape, kind), 0), statistics.median(seconds))
     for (shape, kind), seconds in slowest.items():
@@ -163,7 +165,7 @@ def as_one_rank(steps, repeats):
         for lockstep in (True, False):
             turns = [[step_seconds(dataset, lockstep, on, folder) for on in (False, True)] for _ in range(repeats)]
             off, on = np.min(turns, axis=0).mean(axis=1)
-            if World.of_launcher().is_first:
+            if World.of_launcher().is_rank0:
                 saved = json.loads(Path(folder, "trainfeed", "summary.json").read_text())["plan"]["balance"]["saved"]
                 meeting = "in every pass" if lockstep else "once a step"
                 print(f"Two ranks that meet {meeting}: a step takes {off:.3f} s off, {on:.3f} s on: {off / on:.2f}x")

@@ -11,7 +11,7 @@ import pytest
 from samples import OPTIONS, sample
 
 from trainfeed import read_video
-from trainfeed.video.opened import forget_indexes
+from trainfeed.video.open_video import forget_indexes
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import s3

@@ -10,11 +10,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from llamafactory_ext.hooks import LlamaFactorySession
-from swift_ext.hooks import SwiftSession
+from llamafactory_ext.patches import LlamaFactorySession
+from swift_ext.patches import SwiftSession
 from trainfeed import Settings
 from trainfeed.demo.models import make_model
-from trainfeed.video.opened import forget_indexes
+from trainfeed.video.open_video import forget_indexes
 
 TURNS = [{"role": "user", "content": "<video>What happens?"}, {"role": "assistant", "content": "This."}]
 

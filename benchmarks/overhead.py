@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import trainfeed
-from trainfeed.monitor.resources import Sampler
+from trainfeed.monitor.resources import ResourceSampler
 
 STEPS, REPEATS = 1000, 7
 MODES = {"stock": None, "timing off": {"timing": False}, "timing on": {}}
@@ -54,7 +54,7 @@ def main():
     runs = [{mode: step_seconds(settings) for mode, settings in MODES.items()} for _ in range(REPEATS)]
     for mode in MODES:
         print(f"A step, {mode}: {statistics.median(run[mode] for run in runs) * 1000:.2f} ms")
-    sampler, started = Sampler(None, int, []), time.perf_counter()
+    sampler, started = ResourceSampler(None, int, []), time.perf_counter()
     for _ in range(100):
         sampler.read()
     print(f"A resource sample: {(time.perf_counter() - started) * 10:.2f} ms")

@@ -19,12 +19,12 @@ from rich.text import Text
 from samples import OPTIONS, sample
 
 import trainfeed
-from trainfeed.video import backends, opened
+from trainfeed.video import backends, open_video
 from trainfeed.video.frame_plan import spread
 
 
 def read_trainfeed(path, frames, threads, sampling):
-    opened.forget_indexes()  # the peers index the file on every read, so we do too
+    open_video.forget_indexes()  # the peers index the file on every read, so we do too
     return trainfeed.read_video(path, frames, sampling=sampling, threads=threads).data
 
 

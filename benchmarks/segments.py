@@ -14,7 +14,7 @@ from rich.table import Table
 from samples import OPTIONS, sample
 
 import trainfeed
-from trainfeed.video.opened import forget_indexes
+from trainfeed.video.open_video import forget_indexes
 
 SECONDS, FRAMES = 10, 20  # both frameworks take 2 frames a second
 STARTS = {"on a key frame": 1500, "between key frames": 2852}

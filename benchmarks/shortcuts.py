@@ -17,7 +17,7 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor, logging
 
 from trainfeed.reading import recording
-from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.reading.session import ReadingSession
 from trainfeed.settings import Settings
 
 QUESTIONS = ("Describe this video in detail.", "What moves in this video, and how?", "What happens at the end?")

@@ -18,7 +18,7 @@ from samples import OPTIONS, sample
 from torch.utils.data import DataLoader
 
 from trainfeed import Settings
-from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.reading.session import ReadingSession
 from trainfeed.runtime.heartbeat import Heartbeat
 from trainfeed.video.frame_plan import spread
 

@@ -77,24 +77,24 @@ def _parse(
 
 
 def _switch_on(settings: Settings, given: Given, *groups: typing.Any) -> None:
-    from llamafactory_ext import resuming
-    from llamafactory_ext.hooks import LlamaFactorySession, switch_on
+    from llamafactory_ext import resume
+    from llamafactory_ext.patches import LlamaFactorySession, switch_on
 
     if side := side_of_verify():
-        from llamafactory_ext import verifying
+        from llamafactory_ext import verify_run
         from trainfeed.commands.verify.with_trainfeed import with_own_cache
 
         if side != "trainfeed":
-            verifying.start_reference(side, settings, groups[1])
+            verify_run.start_reference(side, settings, groups[1])
             return
         settings = with_own_cache(settings)
     switch_on(settings, given, *groups)
     session = LlamaFactorySession.current()
-    resuming.install(session, groups[2])
+    resume.install(session, groups[2])
     if side:
-        verifying.start_first_run(session)
+        verify_run.start_first_run(session)
     elif ORDERS_VARIABLE in os.environ:
-        from trainfeed.commands.tune import in_trainer
+        from trainfeed.commands.tune.trial import in_trainer
 
         in_trainer.install(session)
 

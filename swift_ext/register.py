@@ -57,25 +57,25 @@ def _start(original: Original, args: Any, /) -> None:
 
 
 def _switch_on(settings: Settings, args: Any) -> None:
-    from swift_ext import restarts
-    from swift_ext.hooks import MEGATRON, SwiftSession, switch_on
+    from swift_ext import resume
+    from swift_ext.patches import MEGATRON, SwiftSession, switch_on
 
     if side := side_of_verify():
-        from swift_ext import verifying
+        from swift_ext import verify_run
         from trainfeed.commands.verify.with_trainfeed import with_own_cache
 
         if side != "trainfeed":
-            verifying.start_reference(side, settings)
+            verify_run.start_reference(side, settings)
             return
         settings = with_own_cache(settings)
     switch_on(settings, args)
     session = SwiftSession.current()
     if session.framework.name != MEGATRON:
-        restarts.install(session)
+        resume.install(session)
     if side:
-        verifying.start_first_run(session)
+        verify_run.start_first_run(session)
     elif ORDERS_VARIABLE in os.environ:
         from swift_ext.megatron import trial
-        from trainfeed.commands.tune import in_trainer
+        from trainfeed.commands.tune.trial import in_trainer
 
         (trial if session.framework.name == MEGATRON else in_trainer).install(session)

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from trainfeed.feed.framework import Timed
-from trainfeed.feed.group_feed import FILLER, GroupFeed
+from trainfeed.loader.framework import Timed
+from trainfeed.loader.generation import FILLER, GenerationLoader
 from trainfeed.runtime.patching import Original, Patches, replaced
 from trainfeed.runtime.session import Session
 
@@ -47,7 +47,7 @@ def install(patches: Patches) -> None:
     patches.when_imported("swift.rlhf_trainers.gkd_trainer", lambda module: for_both(module.GKDTrainer))
 
 
-def follow_feed(trainer: _Trainer, feed: GroupFeed, timed: Timed, patches: Patches) -> None:
+def follow_feed(trainer: _Trainer, feed: GenerationLoader, timed: Timed, patches: Patches) -> None:
     """For one training loop, make the trainer take no row that a feed has not read."""
     feed.keeps_order = not any(getattr(trainer, name, None) for name in _REORDERING)
     # The feed has encoded each row already. This would do it again for each generation, and swap rows unseen.
@@ -56,13 +56,13 @@ def follow_feed(trainer: _Trainer, feed: GroupFeed, timed: Timed, patches: Patch
         patches.replace(trainer, "dynamic_resample_iterator", _resampled_rows(trainer, feed, timed))
 
 
-def _resampled_rows(trainer: _Trainer, feed: GroupFeed, timed: Timed) -> Iterator[object]:
+def _resampled_rows(trainer: _Trainer, feed: GenerationLoader, timed: Timed) -> Iterator[object]:
     """Yield the rows of `dynamic_sample` in stock's order. A bad one is a filler here, and is named at its own turn."""
     assert feed.make_spare
     with replaced(trainer.args, "seed", trainer.args.seed + 1):
         spare = feed.make_spare()
-    assert isinstance(spare, GroupFeed)
-    spare.dealer.world = feed.dealer.world
+    assert isinstance(spare, GenerationLoader)
+    spare.exact_sampler.world = feed.exact_sampler.world
     spare.groups = dataclasses.replace(spare.groups, passes=1, iterations=1)  # each draw is generated for
     batches = itertools.chain.from_iterable(map(spare.items, itertools.repeat(0)))
     while True:
@@ -83,7 +83,7 @@ def _is_real(sample: _Sample) -> bool:
 
 
 def _real_on_all_ranks(samples: list[_Sample]) -> list[bool]:
-    return Session.current().world.joined([_is_real(sample) for sample in samples])
+    return Session.current().world.all_gather_list([_is_real(sample) for sample in samples])
 
 
 def _compute_std(original: Original, trainer: _Trainer, samples: list[_Sample], rewards: torch.Tensor, /) -> object:
@@ -123,7 +123,7 @@ def _generate_and_score(original: Original, trainer: _Trainer, rows: list[_Sampl
     with Patches() as patches:
         patches.wrap(trainer, "split_by_mini_batches", split)
         batches = original(trainer, rows)
-    all_chunks = Session.current().world.joined(chunks)
+    all_chunks = Session.current().world.all_gather_list(chunks)
     if all(map(all, all_chunks)):
         return batches
     batches = [_ScaledBatch(batch) for batch in batches]
@@ -143,7 +143,7 @@ def _generate_and_score(original: Original, trainer: _Trainer, rows: list[_Sampl
 def _mask_fillers(batches: list[dict[str, Any]], chunks: list[list[bool]]) -> None:
     for batch, is_real in zip(batches, chunks, strict=True):
         batch["completion_mask"] = batch["completion_mask"] & batch["completion_mask"].new_tensor(is_real)[:, None]
-    tokens = sum(Session.current().world.joined([int(batch["completion_mask"].sum()) for batch in batches]))
+    tokens = sum(Session.current().world.all_gather_list([int(batch["completion_mask"].sum()) for batch in batches]))
     for batch in batches:
         batch["num_items_in_batch"] = torch.full_like(batch["num_items_in_batch"], max(tokens, 1))
 

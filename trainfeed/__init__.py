@@ -7,7 +7,7 @@ from trainfeed._version import __version__ as __version__
 from trainfeed.errors import DataError, HookError, ScheduleError, SettingsError, TrainfeedError, VideoError
 
 if TYPE_CHECKING:
-    from trainfeed.rows.video_bytes import refer_to_videos
+    from trainfeed.rows.columns.video_bytes import refer_to_videos
     from trainfeed.settings import Settings
     from trainfeed.trainer.attachment import attach, detach
     from trainfeed.video.api import Clip, VideoInfo, probe_video, read_video
@@ -32,7 +32,7 @@ __all__ = [
 # Loaded on first use, so that `import trainfeed` pulls in neither PyAV nor torch.
 _HOMES = {
     "Settings": "settings",
-    "refer_to_videos": "rows.video_bytes",
+    "refer_to_videos": "rows.columns.video_bytes",
     "attach": "trainer.attachment",
     "detach": "trainer.attachment",
     **dict.fromkeys(("Clip", "VideoInfo", "probe_video", "read_video"), "video.api"),

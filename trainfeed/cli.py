@@ -19,7 +19,7 @@ from trainfeed.runtime.console import plain
 
 if TYPE_CHECKING:
     from trainfeed.commands.job import Job
-    from trainfeed.commands.tune.dialect import Dialect
+    from trainfeed.commands.tune.adapter import TuneAdapter
 
 FOUND_PROBLEMS, FAILED = 1, 2
 
@@ -67,9 +67,9 @@ def _job(args: argparse.Namespace, only_checks: bool) -> Iterator["Job"]:
             framework = _installed_framework(args.config)
             with job.framework_errors(args.config), job.one_at_a_time(args.config, needed=not only_checks):
                 if framework == "llamafactory":
-                    from llamafactory_ext.preflight import load
+                    from llamafactory_ext.commands.preflight import load
                 else:
-                    from swift_ext.preflight import load
+                    from swift_ext.commands.preflight import load
                 loaded = load(args.config, args.overrides, only_checks, folder)
         yield loaded
 
@@ -104,9 +104,9 @@ def _show(args: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="trainfeed-") as folder:
         with _loading(args.config), job.framework_errors(args.config):
             if framework == "llamafactory":
-                from llamafactory_ext.showing import load
+                from llamafactory_ext.commands.show import load
             else:
-                from swift_ext.showing import load
+                from swift_ext.commands.show import load
             encoder = load(args.config, args.overrides, folder)
         with doing("Choosing and encoding the rows"):
             lines = command.show(encoder, args.config, wanted, args.out)
@@ -114,37 +114,37 @@ def _show(args: argparse.Namespace) -> int:
     return 0
 
 
-def dialect_of(config: Path, overrides: Iterable[str] = ()) -> "type[Dialect]":
-    from llamafactory_ext.tuning import LlamaFactoryDialect
-    from swift_ext.megatron_tuning import MegatronDialect, arguments_of, is_megatron
-    from swift_ext.tuning import SwiftDialect
+def adapter_of(config: Path, overrides: Iterable[str] = ()) -> "type[TuneAdapter]":
+    from llamafactory_ext.commands.tune import LlamaFactoryTuneAdapter
+    from swift_ext.commands.tune import SwiftTuneAdapter
+    from swift_ext.commands.tune_megatron import MegatronTuneAdapter, arguments_of, is_megatron
     from trainfeed.commands import job
 
     if job.framework_of(config) == "llamafactory":
-        return LlamaFactoryDialect
-    return MegatronDialect if is_megatron(arguments_of(config, list(overrides))) else SwiftDialect
+        return LlamaFactoryTuneAdapter
+    return MegatronTuneAdapter if is_megatron(arguments_of(config, list(overrides))) else SwiftTuneAdapter
 
 
 def _tune(args: argparse.Namespace) -> int:
     started = time.monotonic()
     with doing("Starting"):
-        from trainfeed.commands.tune.command import Request, tune
+        from trainfeed.commands.tune.command import TuneRequest, tune
 
     _installed_framework(args.config)
-    dialect = dialect_of(args.config, args.overrides)
+    adapter = adapter_of(args.config, args.overrides)
     options = args.overrides, args.launcher, args.memory, args.margin, args.any_batch
-    ending = tune(Request(args.config, args.out, args.minutes, *options), dialect, started)
+    ending = tune(TuneRequest(args.config, args.out, args.minutes, *options), adapter, started)
     _print(ending.lines)
     return ending.status
 
 
 def _verify(args: argparse.Namespace) -> int:
     with doing("Starting"):
-        from trainfeed.commands.verify.command import Request, verify
+        from trainfeed.commands.verify.command import VerifyRequest, verify
 
     _installed_framework(args.config)
-    request = Request(args.config, args.steps, args.overrides, args.launcher, args.out)
-    ending = verify(request, dialect_of(args.config, args.overrides))
+    request = VerifyRequest(args.config, args.steps, args.overrides, args.launcher, args.out)
+    ending = verify(request, adapter_of(args.config, args.overrides))
     _print(ending.lines)
     return ending.status
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from trainfeed.rows.verdict import TagError
+from trainfeed.rows.row_errors import TagError
 from trainfeed.runtime.patching import Original
 
 if TYPE_CHECKING:

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 
 from torch.utils.data import DataLoader, Sampler
 
-from trainfeed.feed.adoption import failures_of
-from trainfeed.feed.builder import Builder, Slots
-from trainfeed.feed.dealer import Failures, Slot
-from trainfeed.feed.fillers import Batch
-from trainfeed.feed.loader import Taken
-from trainfeed.feed.streams import StreamFeed
-from trainfeed.feed.tags import Tag
-from trainfeed.rows.bad_rows import BadRows
+from trainfeed.loader.collator import FaultTolerantCollator, SlotDataset
+from trainfeed.loader.fillers import Batch
+from trainfeed.loader.loaders import FetchedBatch
+from trainfeed.loader.metadata import BatchMetadata
+from trainfeed.loader.sampler import BatchSlot, Failures
+from trainfeed.rows.accounting.bad_rows import BadRows
+from trainfeed.streaming.stream_loader import StreamLoader
+from trainfeed.trainer.loader_setup import failures_of
 
 
 class _Sampler:
@@ -27,40 +27,44 @@ class _Sampler:
     def __len__(self) -> int:
         return len(self._stock)
 
-    def __iter__(self) -> Iterator[list[int] | list[Slot]]:
+    def __iter__(self) -> Iterator[list[int] | list[BatchSlot]]:
         for batch in self._stock:
             if self._failures:
-                yield [Slot(index, "turn", self._failures(index)) for index in batch]
+                yield [BatchSlot(index, "turn", self._failures(index)) for index in batch]
             else:
                 self.dealt.append(list(batch))
                 yield batch
 
 
-class MegatronFeed:
+class MegatronLoader:
     def __init__(
-        self, loader: DataLoader | StreamFeed, builder: Builder | None, bad_rows: BadRows, builds: bool
+        self,
+        loader: DataLoader | StreamLoader,
+        batch_collator: FaultTolerantCollator | None,
+        bad_rows: BadRows,
+        builds: bool,
     ) -> None:
         """With a builder that does not build, the rows are only counted. A stream has none."""
-        self._loader, self._builder, self._builds = loader, builder, builds
-        self._taken = Taken()
-        if builder is None:
+        self._loader, self._batch_collator, self._builds = loader, batch_collator, builds
+        self._taken = FetchedBatch()
+        if batch_collator is None:
             return
-        self._sampler = _Sampler(loader.batch_sampler, failures_of(builder, bad_rows) if builds else None)
+        self._sampler = _Sampler(loader.batch_sampler, failures_of(batch_collator, bad_rows) if builds else None)
         # DataLoader refuses plain assignment once it is built.
         vars(loader).update(batch_sampler=self._sampler)
         if builds:
-            vars(loader).update(dataset=Slots(len(loader.dataset)), collate_fn=builder)
+            vars(loader).update(dataset=SlotDataset(len(loader.dataset)), collate_fn=batch_collator)
 
     def set_epoch(self, epoch: int) -> None:
         if hasattr(self._loader, "set_epoch"):
             self._loader.set_epoch(epoch)
 
-    def tags(self) -> list[Tag]:
+    def tags(self) -> list[BatchMetadata]:
         """Of the batches that have been handed out since the last `take`."""
         return self._taken.tags
 
-    def take(self) -> Taken:
-        taken, self._taken = self._taken, Taken()
+    def take(self) -> FetchedBatch:
+        taken, self._taken = self._taken, FetchedBatch()
         return taken
 
     def __iter__(self) -> Iterator[Batch]:
@@ -72,15 +76,15 @@ class MegatronFeed:
             started = time.perf_counter()
         self._taken.waited_s += time.perf_counter() - started
 
-    def _items(self) -> Iterable[tuple[Batch, Tag]]:
-        if isinstance(self._loader, StreamFeed):
+    def _items(self) -> Iterable[tuple[Batch, BatchMetadata]]:
+        if isinstance(self._loader, StreamLoader):
             return self._loader.items(0)
         return (item if self._builds else (item, self._tag_of(item)) for item in self._loader)
 
-    def _tag_of(self, batch: Batch) -> Tag:
-        tag = Tag.of_foreign(batch)
-        if self._builder:
+    def _tag_of(self, batch: Batch) -> BatchMetadata:
+        tag = BatchMetadata.of_foreign(batch)
+        if self._batch_collator:
             tag.indices = self._sampler.dealt.popleft()
             tag.samples = len(tag.indices)
-            tag.rows = [row for index in tag.indices for row in self._builder.ids(index)]
+            tag.rows = [row for index in tag.indices for row in self._batch_collator.ids(index)]
         return tag

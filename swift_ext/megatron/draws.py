@@ -3,15 +3,15 @@
 import numpy as np
 
 from swift_ext.megatron.steps import MegatronPlan
-from trainfeed.feed.builder import Builder
-from trainfeed.feed.tags import Tag
-from trainfeed.rows.notes import Note
-from trainfeed.rows.origins import Ids
+from trainfeed.checkpoint.data_state import DataState
+from trainfeed.checkpoint.resume import Resumption
+from trainfeed.loader.collator import FaultTolerantCollator
+from trainfeed.loader.metadata import BatchMetadata
+from trainfeed.rows.events import RowEvent
 from trainfeed.rows.row_hashes import RowHashes
+from trainfeed.rows.row_ids import Ids
+from trainfeed.runtime.distributed import World
 from trainfeed.runtime.json_files import Record
-from trainfeed.runtime.world import World
-from trainfeed.trainer.data_state import DataState
-from trainfeed.trainer.progress import Resumption
 
 SAMPLER = "Megatron's sampler"
 _TOLD_CHANGES = {
@@ -23,10 +23,12 @@ _TOLD_CHANGES = {
 
 
 class Draws:
-    def __init__(self, plan: MegatronPlan, builder: Builder, hashes: RowHashes, world: World, consumed: int) -> None:
+    def __init__(
+        self, plan: MegatronPlan, batch_collator: FaultTolerantCollator, hashes: RowHashes, world: World, consumed: int
+    ) -> None:
         """A collective. `consumed` is the samples of all epochs so far."""
-        self._plan, self._builder, self._world = plan, builder, world
-        self._data = DataState(builder, hashes, world)
+        self._plan, self._batch_collator, self._world = plan, batch_collator, world
+        self._data = DataState(batch_collator, hashes, world)
         self._times = np.zeros(len(self._data.origins), np.int32)  # in this epoch, on this rank
         self._starts_epoch = consumed % plan.epoch_samples == 0
         self._epoch = consumed / plan.epoch_samples
@@ -36,26 +38,26 @@ class Draws:
             starts_epoch=self._starts_epoch,
         )
 
-    def add(self, tags: list[Tag]) -> None:
+    def add(self, tags: list[BatchMetadata]) -> None:
         for tag in tags:
             np.add.at(self._times, tag.indices, 1)
 
-    def close_epoch(self, reason: str) -> tuple[list[Note], Ids | None]:
+    def close_epoch(self, reason: str) -> tuple[list[RowEvent], Ids | None]:
         """A collective. The rows that the ranks did not draw exactly once, and those that must add up, if known."""
-        times = self._world.summed(self._times)
+        times = self._world.all_reduce_sum(self._times)
         has_seen_all, self._has_seen_all = self._has_seen_all, True
         self._times[:] = 0
         if not has_seen_all:
             return [], None
         notes = []
         for index in np.flatnonzero(times != 1).tolist():
-            for row in self._builder.ids(index):
-                notes.append(Note(row, "repeated", SAMPLER) if times[index] else Note(row, "dropped", reason))
+            for row in self._batch_collator.ids(index):
+                notes.append(RowEvent(row, "repeated", SAMPLER) if times[index] else RowEvent(row, "dropped", reason))
         return notes, self._data.origins.ids if times.max() <= 1 else None
 
     def state_dict(self) -> Record:
         """A collective."""
-        done = self._world.summed(self._times).astype(np.int64)
+        done = self._world.all_reduce_sum(self._times).astype(np.int64)
         return {
             "megatron_plan": self._plan.as_dict(),
             "lists_all": self._has_seen_all,
@@ -75,7 +77,7 @@ class Draws:
         if match.done is not None and match.is_exact and state["lists_all"] and is_in_place:
             self._has_seen_all = True
             self.resumption.done_rows = self._data.rows_in(match.done, {})
-            if self._world.is_first:  # the ranks' counts are added up
+            if self._world.is_rank0:  # the ranks' counts are added up
                 self._times[:] = match.done
         if changes:
             self.resumption.lines.append(f"Changed since the checkpoint: {'; '.join(changes)}.")

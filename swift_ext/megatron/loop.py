@@ -10,25 +10,25 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from swift_ext.megatron.batches import MegatronFeed
+from swift_ext.loss_rules import IN_MEGATRON
+from swift_ext.megatron.batches import MegatronLoader
 from swift_ext.megatron.draws import SAMPLER, Draws
 from swift_ext.megatron.steps import MegatronPlan
-from swift_ext.weighting import IN_MEGATRON
+from trainfeed.balance.balancer import Balance
+from trainfeed.checkpoint.resume import Resumption
 from trainfeed.errors import DataError
-from trainfeed.feed.adoption import Adopter
-from trainfeed.feed.balancer import Balance
-from trainfeed.feed.builder import Builder
-from trainfeed.feed.sharing import sharing_of
-from trainfeed.feed.streams import StreamFeed
-from trainfeed.feed.tags import Tag
-from trainfeed.feed.window import Window
+from trainfeed.loader.collator import FaultTolerantCollator
+from trainfeed.loader.metadata import BatchMetadata
+from trainfeed.loader.step_batches import StepBatches
 from trainfeed.monitor import facts
-from trainfeed.rows.ledger import SplitLedger
+from trainfeed.rows.accounting.ledger import SplitLedger
 from trainfeed.runtime import console, packages
 from trainfeed.runtime.patching import Original, Patches
+from trainfeed.streaming.sharding import sharing_of
+from trainfeed.streaming.stream_loader import StreamLoader
 from trainfeed.trainer.attachment import FrameworkSession
 from trainfeed.trainer.lifecycle import Lifecycle
-from trainfeed.trainer.progress import Resumption
+from trainfeed.trainer.loader_setup import LoaderWrapper
 
 MegatronTrainer = Any  # its module cannot be imported without CUDA
 RUN_END = "the run ends within this epoch's last global batch"
@@ -81,23 +81,23 @@ class MegatronRun:
         provenance = session.framework.provenance
         self._lifecycle = Lifecycle(session, provenance.catalog, args.output_dir, self._device)
         self._consumed = trainer.state.consumed_train_samples
-        self._builder = self._new_builder(dataset, training=True) if is_sized else None
+        self._batch_collator = self._new_builder(dataset, training=True) if is_sized else None
         self._draws: Draws | None = None
-        if self._builder:
-            self._draws = Draws(self.plan, self._builder, provenance.hashes, self._world, self._consumed)
-            self._lifecycle.track(self._draws, self._builder, provenance.account(self._builder.origins))
+        if self._batch_collator:
+            self._draws = Draws(self.plan, self._batch_collator, provenance.hashes, self._world, self._consumed)
+            self._lifecycle.track(self._draws, self._batch_collator, provenance.account(self._batch_collator.origins))
         account = session.framework.account(validation, training=False)
         self._validation = SplitLedger(self._lifecycle.ledger, "eval", account)
         self._error: DataError | None = None  # raised once the run has saved
         self._pass = 1  # through a stream
-        self._feeds: list[MegatronFeed] = []  # one for each virtual pipeline stage
-        self._evaluation_feeds: list[MegatronFeed] = []
+        self._feeds: list[MegatronLoader] = []  # one for each virtual pipeline stage
+        self._evaluation_feeds: list[MegatronLoader] = []
 
-    def _new_builder(self, dataset: Dataset, training: bool) -> Builder:
+    def _new_builder(self, dataset: Dataset, training: bool) -> FaultTolerantCollator:
         framework = self._session.framework
         samples = framework.samples(dataset)
         origins = framework.provenance.origins(samples.base, training)
-        return Builder(self._session, samples, origins, self._trainer.data_collator, True, training)
+        return FaultTolerantCollator(self._session, samples, origins, self._trainer.data_collator, True, training)
 
     def watch(self, train: Callable[[], object]) -> object:
         def paused(part: str, doing: str, original: Original, /, *args: object, **kwargs: object) -> object:
@@ -117,29 +117,31 @@ class MegatronRun:
 
     def _adopt(
         self, original: Original, /, *args: object, **kwargs: object
-    ) -> tuple[MegatronFeed, DataLoader | MegatronFeed | None]:
+    ) -> tuple[MegatronLoader, DataLoader | MegatronLoader | None]:
         loader, evaluation = original(*args, **kwargs)
         bad_rows = self._validation.bad_rows
         loader, evaluation = self._streamed(loader, training=True), self._streamed(evaluation, training=False)
-        self._feeds.append(MegatronFeed(loader, self._builder, self._lifecycle.training.bad_rows, self._masks))
-        if isinstance(evaluation, StreamFeed):
-            evaluation = MegatronFeed(evaluation, None, bad_rows, False)
+        self._feeds.append(MegatronLoader(loader, self._batch_collator, self._lifecycle.training.bad_rows, self._masks))
+        if isinstance(evaluation, StreamLoader):
+            evaluation = MegatronLoader(evaluation, None, bad_rows, False)
             self._evaluation_feeds.append(evaluation)
         elif evaluation is not None and self._masks:
-            evaluation = MegatronFeed(evaluation, self._new_builder(evaluation.dataset, training=False), bad_rows, True)
+            evaluation = MegatronLoader(
+                evaluation, self._new_builder(evaluation.dataset, training=False), bad_rows, True
+            )
             self._evaluation_feeds.append(evaluation)
         return self._feeds[-1], evaluation
 
-    def _streamed(self, loader: DataLoader | None, training: bool) -> DataLoader | StreamFeed | None:
+    def _streamed(self, loader: DataLoader | None, training: bool) -> DataLoader | StreamLoader | None:
         args, session = self._trainer.args, self._session
         if loader is None or args.rlhf_type in ("grpo", "gkd") or not sharing_of(loader, self._world):
             return loader
         masks = args.task_type == "causal_lm" and not args.rlhf_type
         split = self._lifecycle.training if training else self._validation
-        adopter = Adopter(session, session.framework, split.bad_rows, masks, training)
+        adopter = LoaderWrapper(session, session.framework, split.bad_rows, masks, training)
         adopter.drop_last = training and bool(session.settings.drop_last)
         feed = adopter.adopt(loader, None, self._world)
-        assert isinstance(feed, StreamFeed)
+        assert isinstance(feed, StreamLoader)
         feed.can_fill = masks
         return feed
 
@@ -153,12 +155,12 @@ class MegatronRun:
             handle(**kwargs)
         original(event, **kwargs)
 
-    def _about(self) -> facts.About:
+    def _about(self) -> facts.RunInfo:
         args, account = self._trainer.args, self._lifecycle.training.account
         lines = account.describe(self.plan.samples) if account else []
-        if self._builder:
-            lines += self._builder.samples.describe_media(self._builder.origins)
-        balance = Balance(IN_MEGATRON, is_told=bool(self._builder and self._builder.samples.has_media))
+        if self._batch_collator:
+            lines += self._batch_collator.samples.describe_media(self._batch_collator.origins)
+        balance = Balance(IN_MEGATRON, is_told=bool(self._batch_collator and self._batch_collator.samples.has_media))
         lines += self.plan.describe() + balance.describe()
         if not self._masks and not args.streaming:
             lines.append("in this stage ms-swift still swaps a row that fails for another")
@@ -172,7 +174,7 @@ class MegatronRun:
         loader = facts.LoaderFacts(args.dataloader_num_workers, args.dataloader_prefetch_factor)
         plan = {**self.plan.as_dict(), "balance": balance.as_dict(), "text": lines}
         plan["can_fit_videos"] = self._session.framework.can_fit_videos(self._session.settings)
-        return facts.About(self._session.framework.name, plan, loader, model, facts.options(vars(args)))
+        return facts.RunInfo(self._session.framework.name, plan, loader, model, facts.options(vars(args)))
 
     def _on_train_begin(self) -> None:
         args, step = self._trainer.args, self._trainer.state.iteration
@@ -207,7 +209,7 @@ class MegatronRun:
         if plan.saves_each_epoch and plan.crosses(self._consumed, 1) and self._trainer.args.eval_iters > 0:
             state.should_eval = True
 
-    def _admit_by_pass(self, window: Window) -> None:
+    def _admit_by_pass(self, window: StepBatches) -> None:
         """A step can span the end of a stream."""
         lifecycle, step = self._lifecycle, self._trainer.state.iteration
         ends = [number for number, tag in enumerate(window.tags, 1) if tag.ends_pass]
@@ -219,14 +221,14 @@ class MegatronRun:
                 lifecycle.begin_epoch()
                 self._pass += 1
 
-    def _admit_by_epoch(self, draws: Draws, window: Window, consumed: int) -> None:
+    def _admit_by_epoch(self, draws: Draws, window: StepBatches, consumed: int) -> None:
         """A step can span the end of an epoch."""
         plan, tags = self.plan, window.tags
         while consumed < self._consumed:
             epoch, done = divmod(consumed, plan.epoch_samples)
             samples = min(plan.epoch_samples - done, self._consumed - consumed)
             batches = samples // (plan.ranks * plan.batch_size)
-            own: list[Tag] = tags[:batches]
+            own: list[BatchMetadata] = tags[:batches]
             part = window if samples == plan.step_samples else self._lifecycle.exchange(own, 0.0, self._counts)
             self._lifecycle.admit(part, epoch + 1, self._trainer.state.iteration, checks_limit=False)
             draws.add(own if self._counts else [])

@@ -8,9 +8,9 @@ import torch
 from torch.utils.data import DataLoader, Sampler
 
 from swift_ext.megatron.loop import MegatronTrainer
-from trainfeed.commands.tune.probe import Loop, Probe
+from trainfeed.balance.loss_rules import MEAN_OF_BATCHES
 from trainfeed.commands.tune.records import Weighting
-from trainfeed.feed.weighting import MEAN_OF_BATCHES
+from trainfeed.commands.tune.trial.probe import Loop, Probe
 from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Original
 from trainfeed.trainer.attachment import FrameworkSession

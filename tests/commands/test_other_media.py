@@ -10,7 +10,7 @@ from support.lab import FRAMEWORKS
 
 from trainfeed import Settings
 from trainfeed.reading.other_media import MediaError
-from trainfeed.rows.verdict import is_a_bad_row, judge
+from trainfeed.rows.row_errors import is_a_bad_row, judge
 
 pytestmark = pytest.mark.contract
 
@@ -24,14 +24,17 @@ def name(request):
 def read(name):
     """Functions from a path to what the framework makes of it, by kind."""
     if name == "swift":
-        from swift_ext.homes import home
-        from swift_ext.hooks import SwiftSession
+        from swift_ext.modules import swift_module
+        from swift_ext.patches import SwiftSession
 
         SwiftSession(Settings.load()).open()
-        return {"image": home("vision").load_image, "audio": lambda path: home("vision").load_audio(path, 16000)}
+        return {
+            "image": swift_module("vision").load_image,
+            "audio": lambda path: swift_module("vision").load_audio(path, 16000),
+        }
     from llamafactory.data.mm_plugin import BasePlugin
 
-    from llamafactory_ext.hooks import LlamaFactorySession
+    from llamafactory_ext.patches import LlamaFactorySession
 
     LlamaFactorySession(Settings.load()).open()
     plugin, limits = BasePlugin("<i>", None, "<a>"), {"image_max_pixels": 9999, "image_min_pixels": 1}

@@ -51,8 +51,8 @@ def test_tune_keeps_the_block_in_its_trials_and_its_configs(tmp_path, override, 
 
 def test_an_override_can_make_a_config_megatrons(tmp_path):
     (config := tmp_path / "x.yaml").write_text("model: tiny\n")
-    assert cli.dialect_of(config, ["--max_length", "9"]).name == "ms-swift"
-    assert cli.dialect_of(config, ["--micro-batch-size", "2"]).name == "Megatron-SWIFT"
+    assert cli.adapter_of(config, ["--max_length", "9"]).name == "ms-swift"
+    assert cli.adapter_of(config, ["--micro-batch-size", "2"]).name == "Megatron-SWIFT"
 
 
 @pytest.mark.swift

@@ -14,16 +14,16 @@ from support.device import counting_waits, on_each_device
 from support.lab import free_port
 from support.run import json_lines
 
-from trainfeed.feed.tags import Tag
-from trainfeed.feed.window import Window
+from trainfeed.loader.metadata import BatchMetadata
+from trainfeed.loader.step_batches import StepBatches
 from trainfeed.monitor import facts
-from trainfeed.monitor.watch import Monitor
+from trainfeed.monitor.run_monitor import Monitor
 from trainfeed.reading import recording
-from trainfeed.reading.library_hooks import ReadingSession
-from trainfeed.reading.light_pixels import with_floats
+from trainfeed.reading.session import ReadingSession
+from trainfeed.reading.uint8.tensor import with_floats
+from trainfeed.runtime.distributed import World
 from trainfeed.runtime.heartbeat import Heartbeat
 from trainfeed.runtime.patching import Patches
-from trainfeed.runtime.world import World
 from trainfeed.settings import Settings
 from trainfeed.trainer import patch_embedding
 
@@ -53,13 +53,13 @@ def begun_monitor(device, folder):
     session = SimpleNamespace(settings=Settings(), world=World(), heartbeat=Heartbeat(), phases={})
     monitor = Monitor(session, folder, torch.device(device))
     model = facts.ModelFacts(None, device, None, None, [])
-    monitor.begin(0, None, facts.About("test", {}, facts.LoaderFacts(0, None), model, {}))
+    monitor.begin(0, None, facts.RunInfo("test", {}, facts.LoaderFacts(0, None), model, {}))
     return monitor
 
 
 def take_step(monitor, number, forward):
     monitor.begin_fetch()
-    monitor.end_fetch(Window.exchange(World(), [Tag(samples=1)], 0.0, True, False))
+    monitor.end_fetch(StepBatches.exchange(World(), [BatchMetadata(samples=1)], 0.0, True, False))
     with monitor.spans.of("passes"), monitor.spans.of("forward"):
         forward()
     monitor.end_step(number, None)

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from llamafactory_ext.hooks import LlamaFactorySession
+from llamafactory_ext.patches import LlamaFactorySession
 from trainfeed import HookError, Settings, SettingsError
 from trainfeed.reading import recording
 from trainfeed.runtime.session import Session

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamafactory_ext.pretraining import Packer
-from trainfeed.rows.origins import ROW
+from llamafactory_ext.data.pretraining import Packer
+from trainfeed.rows.row_ids import ROW
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 

@@ -32,7 +32,7 @@ def test_the_good_rows_of_a_pack_train_as_if_the_bad_one_were_not_there(lab, nea
 
 def spoil_when_it_is_decoded(note):
     from trainfeed import VideoError
-    from trainfeed.video.opened import Video
+    from trainfeed.video.open_video import Video
 
     original = Video.read
 

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import pytest
 from support.run import json_lines
 
-from trainfeed.feed.tags import Tag
-from trainfeed.feed.window import Sums, Window
-from trainfeed.monitor import facts, marks, watch
+from trainfeed.loader.metadata import BatchMetadata
+from trainfeed.loader.step_batches import StepBatches, StepTotals
+from trainfeed.monitor import device_timer, facts, run_monitor
+from trainfeed.runtime.distributed import World
 from trainfeed.runtime.heartbeat import Heartbeat
-from trainfeed.runtime.world import World
 from trainfeed.settings import Settings
 
-ABOUT = facts.About("test", {}, facts.LoaderFacts(0, None), facts.ModelFacts(None, "cuda", None, None, []), {})
+ABOUT = facts.RunInfo("test", {}, facts.LoaderFacts(0, None), facts.ModelFacts(None, "cuda", None, None, []), {})
 _own = threading.local()
 
 
@@ -62,8 +62,8 @@ class Event:
 
 @pytest.fixture(autouse=True)
 def _stand_ins(monkeypatch):
-    monkeypatch.setattr(marks, "time", SimpleNamespace(perf_counter=lambda: _own.device.now))
-    monkeypatch.setattr(watch, "device_module", lambda device: device)
+    monkeypatch.setattr(device_timer, "time", SimpleNamespace(perf_counter=lambda: _own.device.now))
+    monkeypatch.setattr(run_monitor, "device_module", lambda device: device)
 
 
 class Rank:
@@ -72,7 +72,7 @@ class Rank:
         self.folder, self.steps, world = folder, 0, world or World()
         self.ranks = world.size
         session = SimpleNamespace(settings=Settings(), world=world, heartbeat=Heartbeat(), phases={})
-        self.monitor = watch.Monitor(session, folder, self.device)
+        self.monitor = run_monitor.Monitor(session, folder, self.device)
         self.monitor.begin(0, None, ABOUT)
 
     def step(self, fetch=0.0, forward=1.0, copies=False, engine=False):
@@ -83,9 +83,9 @@ class Rank:
         device.now += fetch
         if copies:
             device.drain()
-        tags = [Tag(samples=1)]
-        sums = Sums.of(tags)
-        monitor.end_fetch(Window(tags, [device.now - began] * self.ranks, [sums] * self.ranks, sums, [], [], []))
+        tags = [BatchMetadata(samples=1)]
+        sums = StepTotals.of(tags)
+        monitor.end_fetch(StepBatches(tags, [device.now - began] * self.ranks, [sums] * self.ranks, sums, [], [], []))
         with spans.of("passes"):
             with spans.of("forward"):
                 device.launch(forward)
@@ -174,7 +174,7 @@ def test_ranks_stay_in_step_however_far_their_devices_lag(tmp_path):
     barrier, sent = threading.Barrier(2, timeout=60), {}
 
     class Threads(World):
-        def numbers(self, own):
+        def all_gather_floats(self, own):
             sent[self.rank] = own
             barrier.wait()
             columns = [list(column) for column in zip(sent[0], sent[1], strict=True)]

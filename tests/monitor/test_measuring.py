@@ -17,7 +17,7 @@ def test_a_source_that_fails_leaves_only_a_gap():
         nvmlDeviceGetPowerUsage=unsupported,
     )
     gpus = resources.Gpus(nvml, ["1", "2"])
-    reading = resources.Sampler(None, int, [gpus.use, gpus.power, gpus.memory]).read()
+    reading = resources.ResourceSampler(None, int, [gpus.use, gpus.power, gpus.memory]).read()
     assert {name: value for name, value in reading.items() if "gpu" in name} == {
         "gpu_use": 30,
         "gpu_memory_gib": 34,

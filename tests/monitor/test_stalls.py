@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
-from trainfeed.feed.tags import Tag
-from trainfeed.monitor.marks import Timer
+from trainfeed.loader.metadata import BatchMetadata
+from trainfeed.monitor.device_timer import Timer
 from trainfeed.monitor.spans import Spans
 from trainfeed.monitor.stalls import Computing, Watchdog
 from trainfeed.runtime.heartbeat import Heartbeat
@@ -11,8 +11,8 @@ from trainfeed.runtime.heartbeat import Heartbeat
 
 def test_the_place_follows_the_spans(capsys):
     spans, watchdog = Spans(Timer(None)), Watchdog(3, Heartbeat())
-    watchdog.builder = SimpleNamespace(describe=lambda indices: f"samples {indices}")
-    watchdog.doing = Computing(7, [Tag(indices=[4, 5]), Tag(weightless=True)], spans)
+    watchdog.batch_collator = SimpleNamespace(describe=lambda indices: f"samples {indices}")
+    watchdog.doing = Computing(7, [BatchMetadata(indices=[4, 5]), BatchMetadata(zero_loss=True)], spans)
 
     def told():
         watchdog._tell(60)

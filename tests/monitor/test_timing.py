@@ -102,7 +102,7 @@ def test_one_long_video_is_the_cause(lab):
         "env": {"FPS_MAX_FRAMES": "16", "VIDEO_MAX_TOKEN_NUM": "8"},
         "lf": {"video_maxlen": 16, "video_max_pixels": 8192},
         # This run is long enough for the rest of the test suite to be a true cause as well.
-        "plant": {"constants": {"trainfeed.report.evidence._OTHER_JOBS_S": 1000}},
+        "plant": {"constants": {"trainfeed.report.rules.evidence._OTHER_JOBS_S": 1000}},
     }
     copies = [shutil.copy(short, lab.folder / f"short{number}.mp4") for number in range(9)]  # or reads are shared
     run = lab.train(video_rows(long, *copies), num_train_epochs=3, **arguments, **NO_WORKERS)

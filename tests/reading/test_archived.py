@@ -16,9 +16,9 @@ from support.data import barcodes_in, turns, video_rows
 from support.lab import FRAMEWORKS
 
 from trainfeed import Settings
-from trainfeed.reading import archived, recording, retries
-from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.reading import archive_media, recording, retries
 from trainfeed.reading.other_media import MediaError
+from trainfeed.reading.session import ReadingSession
 
 
 @pytest.fixture(autouse=True)
@@ -85,7 +85,7 @@ def test_the_libraries_of_a_plain_script_see_archives(tmp_path, clip, monkeypatc
     assert seen("v/a.mp4", "p/5.png") == seen(str(clip), str(image))
     with pytest.raises(MediaError, match=r"image 'q/5.png': there is no such file.*nearest is 'p/5.png'"):
         image_utils.load_image("q/5.png")
-    monkeypatch.setattr(archived, "MAX_WHOLE_BYTES", 9)
+    monkeypatch.setattr(archive_media, "MAX_WHOLE_BYTES", 9)
     with pytest.raises(MediaError, match="over the limit"):
         image_utils.load_image("p/5.png")
 
@@ -100,15 +100,15 @@ def test_audio_in_an_archive(tmp_path, name):
         sound.writeframes(b"\0\x40" * 800)
     path = pack(tmp_path / "a.tar.gz", {"a.wav": file.getvalue()})
     if name == "swift":
-        from swift_ext.homes import home
-        from swift_ext.hooks import SwiftSession
+        from swift_ext.modules import swift_module
+        from swift_ext.patches import SwiftSession
 
         switch_on(path, SwiftSession)
-        samples = home("vision").load_audio("a.wav", 16000)
+        samples = swift_module("vision").load_audio("a.wav", 16000)
     else:
         from llamafactory.data.mm_plugin import BasePlugin
 
-        from llamafactory_ext.hooks import LlamaFactorySession
+        from llamafactory_ext.patches import LlamaFactorySession
 
         switch_on(path, LlamaFactorySession)
         (samples,) = BasePlugin("<i>", None, "<a>")._regularize_audios(["a.wav"], sampling_rate=16000)["audios"]
@@ -154,7 +154,7 @@ def test_prepare_checks_the_members_of_a_zip_ahead(lab, clip, cache, tmp_path, m
     run = lab.trainfeed("prepare", video_rows("good.mp4", "bad.mp4"), plugin=plugin, env=cache, lf={"video_maxlen": 8})
     (line,) = (line for line in run.log.splitlines() if "fails its checksum" in line)
     assert "bad.mp4" in line
-    monkeypatch.delattr("trainfeed.video.archives.zips.check_member")
+    monkeypatch.delattr("trainfeed.video.sources.archives.zip_format.check_member")
     assert read(switch_on(path), "good.mp4") == (3, False)
 
 

@@ -13,10 +13,11 @@ from PIL import Image
 from support.clips import H264, encode
 
 from trainfeed import Settings, VideoError
-from trainfeed.reading import cache_entries, recording
-from trainfeed.reading.frame_cache import _HEADER
-from trainfeed.reading.library_hooks import ReadingSession
-from trainfeed.video.opened import Video, forget_indexes
+from trainfeed.reading import recording
+from trainfeed.reading.cache import entries
+from trainfeed.reading.cache.frame_cache import _HEADER
+from trainfeed.reading.session import ReadingSession
+from trainfeed.video.open_video import Video, forget_indexes
 
 FRAMES = np.array([0, 7, 19])
 WILD = [None, True, -1, 0, 2**31, 2**62, 10**30, 1.5, float("nan"), "", "1e999999999", [], [[]], {}, [2**40] * 4]
@@ -185,7 +186,7 @@ def test_an_index_that_only_the_file_contradicts_is_replaced_and_the_file_is_not
 def test_the_index_of_every_readable_clip_is_accepted_whole(clips, truth):
     for name in (name for name, about in truth.items() if about["status"] != "unreadable"):
         with Video(clips / name, None, 1, "best") as opened:
-            meta, payload = cache_entries.from_index(opened.index)
-        back = cache_entries.to_index(json.loads(json.dumps(meta)), payload)
-        assert cache_entries.from_index(back) == (meta, payload), name
-        assert len(payload) < cache_entries.most_index_bytes((clips / name).stat().st_size)
+            meta, payload = entries.from_index(opened.index)
+        back = entries.to_index(json.loads(json.dumps(meta)), payload)
+        assert entries.from_index(back) == (meta, payload), name
+        assert len(payload) < entries.most_index_bytes((clips / name).stat().st_size)

@@ -8,11 +8,11 @@ import pytest
 from support.clips import H264, encode, read_barcode
 
 from trainfeed import Settings
-from trainfeed.reading import frame_cache as cache_module
 from trainfeed.reading import recording
-from trainfeed.reading.frame_cache import FrameCache, key_of
-from trainfeed.reading.library_hooks import ReadingSession
-from trainfeed.video import opened
+from trainfeed.reading.cache import frame_cache as cache_module
+from trainfeed.reading.cache.frame_cache import FrameCache, key_of
+from trainfeed.reading.session import ReadingSession
+from trainfeed.video import open_video
 
 
 def get(cache, name):
@@ -60,8 +60,8 @@ def test_a_corrupt_entry_is_replaced(read, clip, tmp_path, spoil):
 def test_an_mp4_with_a_long_pause_is_indexed_once(read, tmp_path, monkeypatch):
     path = encode(tmp_path / "pause.mp4", f"-vf setpts=PTS+floor(N/50)*60/TB -vsync vfr {H264}", range(75))
     read(path)
-    opened.forget_indexes()
-    monkeypatch.delattr(opened.Video, "_build_index")
+    open_video.forget_indexes()
+    monkeypatch.delattr(open_video.Video, "_build_index")
     assert read(path)[:2] == ([3, 70], True)
 
 

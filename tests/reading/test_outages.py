@@ -142,7 +142,7 @@ def test_the_vision_tower_trains_on_a_lone_video_without_workers(lab):
 @pytest.mark.contract
 def test_ms_swift_finds_the_file_that_open_would_and_waits_under_its_root(tmp_path, monkeypatch):
     pytest.importorskip("swift")
-    from swift_ext.hooks import SwiftSession
+    from swift_ext.patches import SwiftSession
     from trainfeed import Settings, VideoError
 
     root = tmp_path / "root"

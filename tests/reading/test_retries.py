@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from trainfeed.reading import retries
-from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.reading.session import ReadingSession
 from trainfeed.settings import Settings
-from trainfeed.video.faults import fault_of
+from trainfeed.video.sources.read_errors import fault_of
 
 
 class Clock:

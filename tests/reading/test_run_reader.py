@@ -13,10 +13,10 @@ from support.servers import Server
 
 from trainfeed import Settings, VideoError
 from trainfeed.reading import recording, retries
-from trainfeed.reading.library_hooks import ReadingSession
-from trainfeed.reading.stamps import BadFileError
-from trainfeed.video import remote, source
-from trainfeed.video.opened import Video, forget_indexes
+from trainfeed.reading.retries import BadFileError
+from trainfeed.reading.session import ReadingSession
+from trainfeed.video.open_video import Video, forget_indexes
+from trainfeed.video.sources import remote, source
 
 FRAMES = np.array([3, 120, 240])
 

@@ -12,8 +12,8 @@ def note_each_decode(note):
     import os
     import time
 
-    from trainfeed.reading import recent_reads
-    from trainfeed.video.opened import Video
+    from trainfeed.reading.cache import recent_reads
+    from trainfeed.video.open_video import Video
 
     original = Video.read
     if "AS_IF_LARGE" in os.environ:

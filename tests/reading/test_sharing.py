@@ -20,10 +20,12 @@ from support.clips import encode, read_barcode
 from torch.utils.data import DataLoader
 
 from trainfeed import Settings, read_video
-from trainfeed.reading import handover, qwen_utils, recent_reads, recording
-from trainfeed.reading.library_hooks import ReadingSession
-from trainfeed.reading.recent_reads import RecentReads
-from trainfeed.reading.spare_cores import SpareCores
+from trainfeed.reading import recording
+from trainfeed.reading.cache import coordination, recent_reads
+from trainfeed.reading.cache.coordination import SpareCores
+from trainfeed.reading.cache.recent_reads import RecentReads
+from trainfeed.reading.hooks import qwen_utils
+from trainfeed.reading.session import ReadingSession
 from trainfeed.runtime import machine
 from trainfeed.video import threads
 from trainfeed.video.decode import UnexpectedFrames
@@ -130,18 +132,18 @@ def test_a_worker_takes_another_s_read_or_else_does_its_own(tmp_path, end, expec
 
     if not (child := os.fork()):
         try:
-            handover.once(path, theirs, 0)
+            coordination.once(path, theirs, 0)
         finally:
             os._exit(0)
     os.read(begun, 1)
     try:
-        assert handover.once(path, lambda: "own", 0.05 if end == "hangs" else 60) == expected
+        assert coordination.once(path, lambda: "own", 0.05 if end == "hangs" else 60) == expected
     finally:
         os.kill(child, 9)
         os.waitpid(child, 0)
-    assert handover.once(path, lambda: "next", 0) == "next"
+    assert coordination.once(path, lambda: "next", 0) == "next"
     assert not path.exists()
-    assert handover.once(tmp_path / "no" / "folder" / "key", lambda: "alone", 0) == "alone"
+    assert coordination.once(tmp_path / "no" / "folder" / "key", lambda: "alone", 0) == "alone"
 
 
 @pytest.fixture
@@ -164,7 +166,7 @@ FRAMES = range(49, 250, 50)
 
 
 def test_a_long_read_takes_the_idle_cores_and_no_others(session, decoders, clip):
-    cores = session.reader.teamwork.cores()
+    cores = session.reader.coordinator.cores()
     for busy, expected in [(2, 1), (1, 2), (0, 3)]:
         decoders.clear()
         with cores.using(busy), session.reader.open(str(clip)) as video:
@@ -211,7 +213,7 @@ def test_a_borrowed_thread_that_fails_leaves_no_thread_and_no_loan(session, deco
     finally:
         gc.enable()
     assert len({thread for thread, _ in decoders}) == 3
-    assert session.reader.teamwork.cores().balance() == 3
+    assert session.reader.coordinator.cores().balance() == 3
 
 
 def test_a_killed_worker_s_cores_are_idle(tmp_path):

@@ -14,9 +14,9 @@ from support.frames import lossless_cut, save_frames
 
 from trainfeed import Settings, VideoError
 from trainfeed.reading import on_disk, recording
-from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.reading.other_media import MediaError
-from trainfeed.video.opened import Video, forget_indexes
+from trainfeed.reading.session import ReadingSession
+from trainfeed.video.open_video import Video, forget_indexes
 
 
 def open_reader(**settings):
@@ -98,7 +98,7 @@ def pairs(clip, tmp_path):
 @pytest.mark.contract
 def test_llamafactory_takes_each_form_as_its_plain_file(pairs):
     plugins = pytest.importorskip("llamafactory.data.mm_plugin")
-    from llamafactory_ext.hooks import LlamaFactorySession
+    from llamafactory_ext.patches import LlamaFactorySession
 
     plugin = plugins.Qwen2VLPlugin("<i>", "<v>", None)
     limits = {"image_min_pixels": 256, "image_max_pixels": 65536, "video_fps": 1.0, "video_maxlen": 64}
@@ -138,24 +138,24 @@ def test_a_model_hears_the_span_that_it_sees(tmp_path, web, monkeypatch):
     video = encode(tmp_path / "a.mkv", f"{ramp} {H264} -c:a flac", size=(48, 32))
     folder, expected = save_frames(tmp_path / "frames", range(3)), np.arange(64000, 96000) / 16000 / 16
     if find_spec("swift") and find_spec("librosa"):
-        from swift_ext.homes import home
-        from swift_ext.hooks import SwiftSession
+        from swift_ext.modules import swift_module
+        from swift_ext.patches import SwiftSession
 
         SwiftSession(Settings.load()).open()
         monkeypatch.setenv("ROOT_IMAGE_DIR", str(tmp_path))
         video = video.name
 
         def load(name):
-            return home("vision").load_audio(name, 16000)
+            return swift_module("vision").load_audio(name, 16000)
 
         with pytest.raises(VideoError, match="a loader of its own"):
-            home("vision").load_file(f"{web.url}/a.mp4#t=4,6")
+            swift_module("vision").load_file(f"{web.url}/a.mp4#t=4,6")
         content = [{"type": "video", "video": f"{video}#t=4,6"}]
         (heard,) = importlib.import_module("qwen_omni_utils").process_audio_info([{"content": content}], True)
         np.testing.assert_allclose(heard, expected, atol=1e-5)
     else:
         plugins, _ = pytest.importorskip("llamafactory.data.mm_plugin"), pytest.importorskip("torchcodec.decoders")
-        from llamafactory_ext.hooks import LlamaFactorySession
+        from llamafactory_ext.patches import LlamaFactorySession
 
         LlamaFactorySession(Settings.load()).open()
 

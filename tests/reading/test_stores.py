@@ -23,11 +23,14 @@ from support.servers import Server
 
 from trainfeed import SettingsError, VideoError, probe_video, read_video
 from trainfeed.reading import on_disk, recording
-from trainfeed.reading.library_hooks import ReadingSession
-from trainfeed.rows.origins import ROW
-from trainfeed.rows.row_map import RECORD, MapRecord, RowMap
+from trainfeed.reading.session import ReadingSession
+from trainfeed.rows.preprocessing.row_map import RECORD, MapRecord, RowMap
+from trainfeed.rows.row_ids import ROW
 from trainfeed.settings import Settings
-from trainfeed.video import addresses, mp4, opened, remote, stores
+from trainfeed.video import open_video
+from trainfeed.video.formats import mp4
+from trainfeed.video.sources import object_stores, remote
+from trainfeed.video.sources import urls as addresses
 
 pytestmark = pytest.mark.usefixtures("fence")
 
@@ -50,7 +53,7 @@ def _as_if_large(monkeypatch):
     monkeypatch.setattr(remote, "WHOLE_BYTES", 0)
     monkeypatch.setattr(remote, "MIN_FETCH_BYTES", 16_000)
     monkeypatch.setattr(mp4, "MIN_FILE_BYTES", 0)
-    opened.forget_indexes()
+    open_video.forget_indexes()
 
 
 def open_reader(**settings):
@@ -131,8 +134,8 @@ def test_what_waiting_cannot_mend_is_told_at_once(s3):
 @pytest.mark.parametrize("server_checks", [True, False], ids=["as s3fs", "as other clients"])
 def test_an_object_that_changes_at_any_moment_is_never_mixed(s3, twins, tmp_path, server_checks, monkeypatch):
     if not server_checks:
-        stock = stores.StoreObject._opened
-        monkeypatch.setattr(stores.StoreObject, "_opened", lambda self: (f := stock(self), f.req_kw.clear())[0])
+        stock = object_stores.StoreObject._opened
+        monkeypatch.setattr(object_stores.StoreObject, "_opened", lambda self: (f := stock(self), f.req_kw.clear())[0])
     url = s3.put("changing.mp4", twins[0])
     read(open_reader(), url)
     total, seen = s3.requests, set()
@@ -143,7 +146,7 @@ def test_an_object_that_changes_at_any_moment_is_never_mixed(s3, twins, tmp_path
                 s3.put("changing.mp4", twins[1])
 
         s3.put("changing.mp4", twins[0])
-        opened.forget_indexes()
+        open_video.forget_indexes()
         s3.requests, s3.fault = 0, change
         reader = open_reader(video_cache_dir=tmp_path / str(moment))
         seen.add(tuple(read(reader, url)[0]))
@@ -157,7 +160,7 @@ def test_the_frame_cache_serves_s3_until_the_object_changes(s3, twins, tmp_path)
     reader, url = open_reader(video_cache_dir=tmp_path), s3.put("cached.mp4", twins[0])
     assert read(reader, url) == ([3, 120, 240], False)
     s3.reset()
-    opened.forget_indexes()
+    open_video.forget_indexes()
     assert read(reader, url) == ([3, 120, 240], True)
     assert (s3.requests, s3.gets) == (1, 0)
     s3.put("cached.mp4", twins[1])
@@ -184,7 +187,7 @@ def test_a_fork_reads_beside_its_parent(s3, twins):
 
 
 def test_a_missing_package_is_named(monkeypatch):
-    stores._filesystem.cache_clear()
+    object_stores._filesystem.cache_clear()
     for scheme, package in (("s3", "s3fs"), ("gs", "gcsfs"), ("oss", "ossfs"), ("hf", "huggingface_hub")):
         monkeypatch.setitem(sys.modules, package, None)
         with pytest.raises(SettingsError, match=rf'needs {package}.*pip install "trainfeed\[{scheme}\]"'):
@@ -264,7 +267,7 @@ def hub(web, monkeypatch):
     from huggingface_hub import constants, hf_hub_url, utils
 
     def forget_clients():
-        stores._filesystem.cache_clear()
+        object_stores._filesystem.cache_clear()
         if hasattr(utils, "reset_sessions"):  # before 1.0, a session stays as online or offline as it was made
             utils.reset_sessions()
 
@@ -272,7 +275,7 @@ def hub(web, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": web.url, "token": "dummy"})
     forget_clients()
     try:
-        client = stores._filesystem("hf", os.getpid())
+        client = object_stores._filesystem("hf", os.getpid())
         assert client.endpoint == client._api.endpoint == web.url
         assert hf_hub_url("org/set", "a.mp4", endpoint=web.url).startswith(f"{web.url}/")
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)

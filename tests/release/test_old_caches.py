@@ -20,8 +20,8 @@ from support.release import unpack
 
 from trainfeed import Settings, VideoError
 from trainfeed.reading import recording
-from trainfeed.reading.library_hooks import ReadingSession
-from trainfeed.video.opened import Video, forget_indexes
+from trainfeed.reading.session import ReadingSession
+from trainfeed.video.open_video import Video, forget_indexes
 
 FRAMES = [0, 15, 25]  # as in fill_caches.py
 ARCHIVED = ["in_zip.mp4", "in_tar.mp4", "zipped_frames", "flipped.mp4", "flipped_frames", "视频.mp4"]

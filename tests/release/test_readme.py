@@ -11,7 +11,7 @@ from support.data import video_rows
 from support.run import Run
 
 ROOT = Path(__file__).parents[2]
-FEW_STEPS = {"constants": {"trainfeed.commands.tune.probe.MOST_STEPS": 6}}  # or each trial is timed for 100
+FEW_STEPS = {"constants": {"trainfeed.commands.tune.trial.probe.MOST_STEPS": 6}}  # or each trial is timed for 100
 
 
 def commands_in(readme):

@@ -7,10 +7,10 @@ from support import logs
 from support.logs import by_cause, read
 
 from trainfeed import TrainfeedError
-from trainfeed.report import page, summary, wording
+from trainfeed.report import console_text, page, summary
 from trainfeed.report.digest import Digest
-from trainfeed.rows.notes import HELD_OUT, OVER_LENGTH
-from trainfeed.rows.totals import EpochSummary
+from trainfeed.rows.accounting.totals import EpochSummary
+from trainfeed.rows.events import HELD_OUT, OVER_LENGTH
 from trainfeed.runtime import json_files
 
 HEALTHY_GPU = {
@@ -217,7 +217,7 @@ def test_rows_held_out_or_flagged_are_not_lost_and_hide_no_other_line(judge):
 def test_every_epoch_is_in_the_totals_and_the_last_are_listed(judge, tmp_path):
     assert judge()["epochs"] == {"count": 0, "totals": {}, "last": []}
     epochs = [EpochSummary(epoch, epoch < 500, 29, 26, 2, 1, 0, 0, 0, 3) for epoch in range(1, 501)]
-    json_files.Log(tmp_path / "epochs.jsonl").append({"step": 1, **vars(epoch)} for epoch in epochs)
+    json_files.JsonLinesLog(tmp_path / "epochs.jsonl").append({"step": 1, **vars(epoch)} for epoch in epochs)
     result = judge()
     totals = {"trained": 13_000, "skipped": 1000, "dropped": 500, "cut": 0, "damaged": 0, "repeated": 0}
     assert result["epochs"] == {
@@ -232,17 +232,17 @@ def test_every_epoch_is_in_the_totals_and_the_last_are_listed(judge, tmp_path):
 
 def test_an_epoch_that_a_resume_finishes_counts_once(judge, tmp_path):
     epochs = [EpochSummary(1, False, None, 10, 1, 0, 0, 0, 0, 0), EpochSummary(1, True, 29, 28, 1, 0, 0, 0, 0, 0)]
-    json_files.Log(tmp_path / "epochs.jsonl").append({"step": 1, **vars(epoch)} for epoch in epochs)
-    (line,) = wording.of_rows(judge())
+    json_files.JsonLinesLog(tmp_path / "epochs.jsonl").append({"step": 1, **vars(epoch)} for epoch in epochs)
+    (line,) = console_text.of_rows(judge())
     assert line == "Rows in 1 epoch: 28 trained, 1 skipped, 0 dropped, 0 cut, 0 damaged, 0 repeated."
 
 
 def test_memory_does_not_grow_with_the_steps(tmp_path):
-    digest, log, sizes = Digest(tmp_path), json_files.Log(tmp_path / "steps.jsonl"), []
+    digest, log, sizes = Digest(tmp_path), json_files.JsonLinesLog(tmp_path / "steps.jsonl"), []
     tracemalloc.start()
     for start in (0, 10_000):
         log.append({"step": start + n, "data_wait_s": 1, "compute_s": 2, "other_s": 0} for n in range(10_000))
-        json_files.Log(tmp_path / "videos.jsonl").append(read(f"{start + n}.mp4") for n in range(2000))
+        json_files.JsonLinesLog(tmp_path / "videos.jsonl").append(read(f"{start + n}.mp4") for n in range(2000))
         digest.update()
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()

@@ -12,7 +12,8 @@ from support.logs import by_cause, read
 
 from trainfeed import cli
 from trainfeed.monitor import other_jobs
-from trainfeed.report import evidence, summary
+from trainfeed.report import summary
+from trainfeed.report.rules import evidence
 from trainfeed.runtime import machine
 
 BUSY = {"core_wait": 76, "cpu_other_jobs": 88, "worker_core_wait": 70}

@@ -9,8 +9,8 @@ from support import logs
 
 from trainfeed import cli
 from trainfeed.monitor import process
-from trainfeed.report import page, standing, trace
-from trainfeed.rows.totals import EpochSummary
+from trainfeed.report import page, status, trace
+from trainfeed.rows.accounting.totals import EpochSummary
 
 
 @pytest.mark.parametrize("steps", [5000, pytest.param(100_000, marks=pytest.mark.slow)])
@@ -44,7 +44,7 @@ def test_the_time_left_follows_the_latest_start(tmp_path):
     before = [logs.step(n, 0, 9.0) for n in range(1, 21)]
     after = [logs.step(21, 50, 2.0, first=True), *(logs.step(n, 0, 3.0) for n in range(22, 41))]
     result = logs.write(tmp_path, {"steps": before + after}, "running", process=process.own())
-    assert standing.describe(result) == "running, at step 40 of 100, with about 3 min left"
+    assert status.describe(result) == "running, at step 40 of 100, with about 3 min left"
     assert 'http-equiv="refresh"' in page.render(result)
 
 

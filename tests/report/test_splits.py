@@ -9,10 +9,10 @@ from support import logs, toy
 from support.data import text_rows
 
 from trainfeed import cli
-from trainfeed.report import page, summary, wording
-from trainfeed.rows.notes import HELD_OUT, OVER_LENGTH, UNREADABLE
-from trainfeed.rows.totals import EpochSummary
-from trainfeed.runtime.json_files import Log
+from trainfeed.report import console_text, page, summary
+from trainfeed.rows.accounting.totals import EpochSummary
+from trainfeed.rows.events import HELD_OUT, OVER_LENGTH, UNREADABLE
+from trainfeed.runtime.json_files import JsonLinesLog
 
 
 def rows(action, reason, numbers, epoch=None, **more):
@@ -69,7 +69,7 @@ def test_all_figures_on_a_page_agree_and_no_split_counts_anothers_rows(tmp_path)
         "eval_b: 1 skipped",
     ]
     assert [text for text in wanted if text not in text_of(result)] == []
-    assert wording.of_rows(result)[1:] == [
+    assert console_text.of_rows(result)[1:] == [
         "Rows in eval_a at step 10: 7 used, 0 skipped, 3 dropped, 0 cut, 0 damaged.",
         "Rows in eval_b at step 5: 3 used, 1 skipped, 0 dropped, 0 cut, 0 damaged.",
     ]
@@ -86,8 +86,8 @@ def test_an_evaluation_line_that_names_no_split_is_of_eval(tmp_path):
 def test_an_evaluation_without_training_has_a_report_of_its_own(tmp_path, capsys, given):
     folder = tmp_path / "v0-1" / "trainfeed" / "evaluation"
     folder.mkdir(parents=True)
-    Log(folder / "splits.jsonl").append([one_pass("predict", 0, 5, skipped=1)])
-    Log(folder / "rows.jsonl").append(rows("skipped", UNREADABLE, [2], evaluation=True, split="predict"))
+    JsonLinesLog(folder / "splits.jsonl").append([one_pass("predict", 0, 5, skipped=1)])
+    JsonLinesLog(folder / "rows.jsonl").append(rows("skipped", UNREADABLE, [2], evaluation=True, split="predict"))
     assert cli.main(["report", str(tmp_path / given), "--trace"]) == 0
     said = capsys.readouterr().out
     assert "No training step ran here" in said and "Rows in predict: 5 used, 1 skipped" in said

@@ -15,7 +15,7 @@ from support.servers import Server
 
 from trainfeed import VideoError
 from trainfeed.reading import recording
-from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.reading.session import ReadingSession
 from trainfeed.settings import Settings
 
 CHANGED = "has changed since its row was tokenized"

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from trainfeed.rows import fitted_names, frame_lists
-from trainfeed.rows.fitting import ENOUGH_FRAMES, Cell, Limit, VideoShape, fits_for
-from trainfeed.rows.verdict import CannotFitError
+from trainfeed.rows.columns import fitted_names, frame_lists
+from trainfeed.rows.fit_videos import ENOUGH_FRAMES, Cell, Limit, VideoShape, fits_for
+from trainfeed.rows.row_errors import CannotFitError
 
 CELL = Cell(2, 32)
 

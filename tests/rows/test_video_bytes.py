@@ -19,13 +19,13 @@ from support.tables import table_file
 import trainfeed
 from trainfeed import DataError, VideoError, probe_video, read_video
 from trainfeed.reading import recording
-from trainfeed.reading.library_hooks import ReadingSession
-from trainfeed.rows import video_bytes
+from trainfeed.reading.session import ReadingSession
+from trainfeed.rows.columns import video_bytes
+from trainfeed.rows.columns.unread import kinds_in_dataset
 from trainfeed.rows.data_files import DataSource
-from trainfeed.rows.quoting import start_of
-from trainfeed.rows.unread_columns import kinds_in_dataset
+from trainfeed.rows.excerpts import start_of
 from trainfeed.settings import Settings
-from trainfeed.video import places
+from trainfeed.video.sources import places
 
 NOT_A_VIDEO = b"PRIVATE-BYTES" * 50
 

@@ -12,7 +12,7 @@ from support import toy
 from torch.utils.data import DataLoader
 
 import trainfeed
-from trainfeed.reading import shared_memory
+from trainfeed.reading.uint8 import shared_memory
 from trainfeed.runtime.batch_transfer import SPARE_FILES
 from trainfeed.runtime.session import Session
 from trainfeed.settings import Settings

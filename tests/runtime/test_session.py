@@ -90,7 +90,7 @@ def test_closing_a_framework_s_session_undoes_every_patch(framework, tmp_path):
         else:
             from types import SimpleNamespace
 
-            from swift_ext.hooks import switch_on
+            from swift_ext.patches import switch_on
 
             switch_on(trainfeed.Settings(), SimpleNamespace(ddp_timeout=60))
 
@@ -134,7 +134,7 @@ def test_two_attached_trainers_share_nothing(new_trainer, clip, tmp_path):
 
 
 def test_an_open_session_keeps_no_trainer_in_memory(new_trainer):
-    from trainfeed.feed.framework import Framework
+    from trainfeed.loader.framework import Framework
     from trainfeed.trainer.attachment import FrameworkSession
 
     with FrameworkSession(trainfeed.Settings()) as session:
@@ -156,7 +156,7 @@ def test_two_runs_of_a_framework_in_one_process_share_nothing(lab, clip):
     runs = [lab.switch_on(config, plugin) for config, plugin in zip(configs, plugins, strict=True)]
     (script := lab.folder / "script.py").write_text(
         "import os, shutil\n"
-        "from swift_ext.homes import home\n"
+        "from swift_ext.modules import home\n"
         f"for config, variables in {runs!r}:\n"
         "    os.environ.update(variables)\n"
         f"    if {lab.is_swift}:\n"

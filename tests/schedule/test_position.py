@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainfeed.rows.totals import checksum
+from trainfeed.rows.accounting.totals import checksum
 from trainfeed.schedule.layout import Layout
 from trainfeed.schedule.plan import Plan
 from trainfeed.schedule.position import Curve, done_first, pack_counts, unpack_counts

@@ -22,7 +22,7 @@ def read(name, decode_s=1.0, **more):
 def write(folder, logs, status="finished", framework="ms-swift", **facts):
     """`logs` has the lines of each file by its stem, and `facts` adds to the groups of run.json."""
     for name, lines in logs.items():
-        json_files.Log(folder / f"{name}.jsonl").append(lines)
+        json_files.JsonLinesLog(folder / f"{name}.jsonl").append(lines)
     run = {
         "model": {"device": "cuda", "attention": "flash_attention_2", "recomputation": "full"},
         "loader": {"workers": 4, "prefetch": 2},

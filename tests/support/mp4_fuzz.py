@@ -20,8 +20,8 @@ from pathlib import Path
 import psutil
 
 from trainfeed import VideoError, probe_video, read_video
-from trainfeed.video import mp4
-from trainfeed.video.source import Source
+from trainfeed.video.formats import mp4
+from trainfeed.video.sources.source import Source
 from trainfeed.video.track import Track
 
 TABLES = re.compile(b"stts|ctts|stss|stsz|stsc|stco|co64|elst|mdhd|mvhd|tkhd")

@@ -64,16 +64,16 @@ def install(trainer_class):
         setattr(__import__(module, fromlist=[constant]), constant, value)
 
     if plant.get("no_flash_attention"):  # ms-swift's packing insists on it, and it needs a GPU
-        from swift_ext.homes import home
+        from swift_ext.modules import swift_module
 
-        home("sft").SwiftSft.args_class._check_padding_free = lambda args: setattr(args, "padding_free", True)
+        swift_module("sft").SwiftSft.args_class._check_padding_free = lambda args: setattr(args, "padding_free", True)
 
     if "start_method" in plant:
         for library in ("multiprocessing", "multiprocess"):  # the loader's, and the dataset map's
             __import__(library).set_start_method(plant["start_method"], force=True)
 
     if plant.get("no_decoding_in_maps"):
-        from trainfeed.video.opened import Video
+        from trainfeed.video.open_video import Video
 
         @_around(Video, "read")
         def read(original, *args):
@@ -81,7 +81,7 @@ def install(trainer_class):
             return original(*args)
 
     if "killed_by" in plant:
-        from trainfeed.video.source import Source
+        from trainfeed.video.sources.source import Source
 
         @_around(Source, "identity")
         def run_out_of_memory(original, source):

@@ -13,8 +13,9 @@ import yaml
 
 from support.lab import IS_SWIFT_3, TESTS
 from trainfeed import cli
-from trainfeed.commands.tune import command, keeper, launch
+from trainfeed.commands.tune import command, launch
 from trainfeed.commands.tune.records import EVENTS_FILE, Facts, Gauge, Step
+from trainfeed.commands.tune.trial import supervisor
 from trainfeed.runtime import json_files
 
 START = """\
@@ -29,8 +30,8 @@ trainfeed: true
 
 
 def tune(config, out, launch, minutes=60, **options):
-    request = command.Request(config, out, minutes, **options)
-    return command.tune(request, cli.dialect_of(config, request.overrides), time.monotonic(), launch)
+    request = command.TuneRequest(config, out, minutes, **options)
+    return command.tune(request, cli.adapter_of(config, request.overrides), time.monotonic(), launch)
 
 
 def values_in(path):
@@ -125,7 +126,7 @@ class Forks:
         run = self.lab.run(words, None, self.ranks, launch.environment_for(folder, orders), ok=None, name="trial")
         self.runs.append(run)
         (folder / launch.LOG_FILE).write_text(run.log)
-        for event in json_files.Log(folder / EVENTS_FILE).new_lines():
+        for event in json_files.JsonLinesLog(folder / EVENTS_FILE).new_lines():
             launch.enter(trial, event)
         if trial.outcome == "crashed":
             launch.explain_end(trial, run.code % 256, folder / launch.LOG_FILE)
@@ -153,4 +154,4 @@ def fork_trials(interrupts):
                 os.killpg(process.pid, 9)
             process.join()
 
-    keeper.kept = kept
+    supervisor.kept = kept

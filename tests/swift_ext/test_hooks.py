@@ -9,8 +9,9 @@ import threading
 import numpy as np
 import pytest
 
-from swift_ext import decode_helpers, hooks, video_hooks
-from swift_ext.homes import home
+from swift_ext import patches
+from swift_ext.modules import swift_module
+from swift_ext.video import decode_helpers, video_hooks
 from trainfeed import Settings, VideoError, read_video
 from trainfeed.reading import recording
 from trainfeed.runtime.session import Session
@@ -21,7 +22,7 @@ pytest.importorskip("swift")
 
 def switch_on(**settings):
     Session.close_all()
-    return hooks.SwiftSession(Settings.load(settings)).open()
+    return patches.SwiftSession(Settings.load(settings)).open()
 
 
 @pytest.mark.parametrize("name", decode_helpers.SERVED)
@@ -29,7 +30,7 @@ def test_each_helper_gives_stock_frames(clip, name):
     decord = pytest.importorskip("decord")
 
     def load():
-        helper = getattr(home("vision"), name)
+        helper = getattr(swift_module("vision"), name)
         return helper(str(clip), *[6] * ("max_num_frames" in inspect.signature(helper).parameters))
 
     with decord.bridge._BridgeScope("native"):
@@ -43,11 +44,11 @@ def test_each_helper_gives_stock_frames(clip, name):
 
 
 def test_templates_that_imported_a_helper_by_name_get_ours():
-    templates = home("qwen_templates").__name__.rpartition(".")[0]
+    templates = swift_module("qwen_templates").__name__.rpartition(".")[0]
     internvl = pytest.importorskip(f"{templates}.internvl")
     stock = internvl.load_video_internvl
     switch_on()
-    assert internvl.load_video_internvl is home("vision").load_video_internvl is not stock
+    assert internvl.load_video_internvl is swift_module("vision").load_video_internvl is not stock
 
 
 def test_paths_urls_and_base64_all_work(clip, monkeypatch):
@@ -56,7 +57,7 @@ def test_paths_urls_and_base64_all_work(clip, monkeypatch):
     threading.Thread(target=server.serve_forever, daemon=True).start()
     monkeypatch.setenv("ROOT_IMAGE_DIR", str(clip.parent))
     text, url = base64.b64encode(clip.read_bytes()).decode(), f"http://127.0.0.1:{server.server_port}"
-    reader = hooks.SwiftSession(Settings()).reader
+    reader = patches.SwiftSession(Settings()).reader
     assert video_hooks.locate(clip.name) == str(clip)  # a path, so the file is not read whole
     for name in (str(clip), clip.name, f"{url}/{clip.name}", text, f"data:video/mp4;base64,{text}"):
         with reader.open(name) as opened:

@@ -66,6 +66,6 @@ def test_ms_swift_may_skip_a_step_but_not_go_on_skipping(lab):
 
 @pytest.mark.llamafactory
 def test_loss_scaling_may_overflow_but_not_for_ever(lab):
-    plant = {"constants": {"trainfeed.trainer.gradient_guard.MAX_SKIPPED_WITH_SCALING": 6}}
+    plant = {"constants": {"trainfeed.trainer.step.gradient_guard.MAX_SKIPPED_WITH_SCALING": 6}}
     run = train(lab, 14, "1 2 3 4 5 7 8 9 10 11 12", scaled="1", plant=plant, ok=False)
     assert "The gradient of step 7 is not finite, and it has stayed so for 6 steps" in last_error(run)

@@ -12,7 +12,7 @@ from support.clips import encode
 from support.data import video_rows
 
 import trainfeed
-from trainfeed.feed import builder
+from trainfeed.loader import collator
 
 EVERYWHERE = pytest.mark.stacks("old", "oldest", "newest")
 
@@ -92,7 +92,7 @@ class StorageGoesAway(toy.Rows):
 
 
 def test_a_run_that_gives_up_on_its_storage_saves_first(tmp_path, monkeypatch):
-    monkeypatch.setattr(builder, "OUTAGE_S", 0.2, raising=False)
+    monkeypatch.setattr(collator, "OUTAGE_S", 0.2, raising=False)
     settings = {"max_bad_rows": 100, "video_timeout": 0.05}
     first = toy.train(tmp_path, StorageGoesAway(10), settings=settings, num_train_epochs=1, ok=False)
     assert "No row can be read" in first.log

@@ -23,10 +23,10 @@ from support.archives import KINDS, pack, zip_in_gbk
 from support.clips import draw, read_barcode
 
 from trainfeed import Settings, SettingsError, VideoError, probe_video, read_video
-from trainfeed.reading.library_hooks import ReadingSession
-from trainfeed.video.archives import contents, gzips, index_files, indexing, members, zips
-from trainfeed.video.archives.collection import Archives
-from trainfeed.video.faults import fault_of
+from trainfeed.reading.session import ReadingSession
+from trainfeed.video.sources.archives import contents, gzip_seek, index_files, indexing, members, zip_format
+from trainfeed.video.sources.archives.lookup import Archives
+from trainfeed.video.sources.read_errors import fault_of
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +40,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """So that small files have many seek points, and not all their blocks are kept."""
-    monkeypatch.setattr(gzips, "_SPACING", 40_000)
+    monkeypatch.setattr(gzip_seek, "_SPACING", 40_000)
     monkeypatch.setattr(contents, "_BLOCK_BYTES", 10_000)
     monkeypatch.setattr(contents, "_KEPT_BYTES", 30_000)
 
@@ -101,8 +101,8 @@ def test_a_gzip_is_read_only_near_the_member_and_its_index_is_small(tmp_path, ca
     rng = random.Random(0)
     files = {f"{number}.bin": rng.randbytes(500_000) for number in range(12)}
     archives = Archives(pack(tmp_path / "a.tar.gz", files))
-    counts, inflate = [], gzips.inflate
-    monkeypatch.setattr(gzips, "inflate", lambda *args: counts.append(args[2]) or inflate(*args))
+    counts, inflate = [], gzip_seek.inflate
+    monkeypatch.setattr(gzip_seek, "inflate", lambda *args: counts.append(args[2]) or inflate(*args))
     assert read(archives, "11.bin") == files["11.bin"]
     assert sum(counts) < 1_700_000
     assert sum(path.stat().st_size for path in cache.glob("*.index")) < 32_768
@@ -430,10 +430,10 @@ def test_a_flipped_bit_in_a_zip_member_never_gives_other_frames(tmp_path, clip, 
 
 
 def test_a_large_member_is_checked_once_and_not_to_count_its_frames(tmp_path, clip, monkeypatch):
-    checked, check = [], zips.check_member
+    checked, check = [], zip_format.check_member
     monkeypatch.setattr(members, "_SMALL_BYTES", 100)
-    monkeypatch.setattr(zips, "_CHUNK_BYTES", 1000)
-    monkeypatch.setattr(zips, "check_member", lambda *args: checked.append(check(*args)))
+    monkeypatch.setattr(zip_format, "_CHUNK_BYTES", 1000)
+    monkeypatch.setattr(zip_format, "check_member", lambda *args: checked.append(check(*args)))
     archive = pack(tmp_path / "streamed.zip", {"a.mp4": clip})
     probe_video("a.mp4", video_archives=archive)
     assert not checked

@@ -10,10 +10,10 @@ from support.clips import AAC, H264, HEVC, VP9, encode, read_barcode
 
 from trainfeed import VideoError
 from trainfeed.reading import recording
-from trainfeed.reading.library_hooks import ReadingSession
-from trainfeed.rows.row_map import RowMap
+from trainfeed.reading.session import ReadingSession
+from trainfeed.rows.preprocessing.row_map import RowMap
 from trainfeed.settings import Settings
-from trainfeed.video import opened
+from trainfeed.video import open_video
 from trainfeed.video.track import Track
 
 pytestmark = [pytest.mark.contract, pytest.mark.pyav]
@@ -45,7 +45,7 @@ class Mapping(RowMap):
 
 
 def open_session(**settings):
-    opened.forget_indexes()
+    open_video.forget_indexes()
     return ReadingSession(Settings.load({"max_lost_frames": 1, **settings}, {})).open()
 
 
@@ -57,7 +57,7 @@ def assert_counting_agrees_with_decoding(session, videos):
     first, remembered = mapped(session, videos), mapped(session, videos)
     for video, *answers in zip(videos, first, remembered, strict=True):
         for purpose in ("count", "train"):
-            opened.forget_indexes()
+            open_video.forget_indexes()
             with recording.record(purpose):
                 answers.append(facts(session.reader, video))
         assert answers == [answers[-1]] * 4, video
@@ -130,7 +130,7 @@ def test_a_map_opens_each_video_once_and_decodes_one_frame_of_it(clip, tmp_path,
 
 
 def test_the_oldest_videos_are_forgotten_when_the_memory_for_them_is_full(clip, tmp_path, work, monkeypatch):
-    monkeypatch.setattr("trainfeed.video.small_indexes.MAX_BYTES", 10_000)
+    monkeypatch.setattr("trainfeed.video.index_cache.MAX_BYTES", 10_000)
     videos = [tmp_path / f"{number}.mp4" for number in range(30)]
     for video in videos:
         video.symlink_to(clip)

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainfeed.video.convert import Picture
-from trainfeed.video.fragments import Fragment, Span, parse, split
 from trainfeed.video.frame_plan import cheapest_nearby, plan_runs
 from trainfeed.video.index import Index, in_display_order
 from trainfeed.video.segments import cut
+from trainfeed.video.sources.fragments import Fragment, Span, parse, split
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 

@@ -9,7 +9,7 @@ from support.clips import draw, encode, read_barcode
 from support.frames import save_frames
 
 from trainfeed import VideoError, probe_video, read_video
-from trainfeed.video.frame_folder import in_order
+from trainfeed.video.formats.frame_folder import in_order
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import av
 import pytest
 from support.clips import H264, HEVC, VP9, boxes, encode, ffmpeg
 
-from trainfeed.video.opened import Video
+from trainfeed.video.open_video import Video
 
 pytestmark = [pytest.mark.contract, pytest.mark.pyav]
 

@@ -13,9 +13,9 @@ from support import mp4_fuzz
 from support.clips import AAC, H264, HEVC, VP9, encode
 
 from trainfeed import VideoError, probe_video
-from trainfeed.video import mp4
+from trainfeed.video.formats import mp4
 from trainfeed.video.index import scan_packets
-from trainfeed.video.source import Source
+from trainfeed.video.sources.source import Source
 from trainfeed.video.track import Track
 
 pytestmark = [pytest.mark.contract, pytest.mark.pyav]

@@ -9,8 +9,8 @@ import pytest
 from support.clips import H264, encode, ffmpeg, read_barcode
 
 from trainfeed import VideoError, probe_video, read_video
-from trainfeed.video import mp4
-from trainfeed.video.opened import Video
+from trainfeed.video.formats import mp4
+from trainfeed.video.open_video import Video
 
 pytestmark = [pytest.mark.contract, pytest.mark.pyav]
 

@@ -13,7 +13,7 @@ from support.clips import H264, HEVC, PATCHES, VP9, encode, ffmpeg, read_barcode
 
 from trainfeed import VideoError, probe_video, read_video
 from trainfeed.runtime.packages import version_of
-from trainfeed.video import opened
+from trainfeed.video import open_video
 
 pytestmark = [pytest.mark.contract, pytest.mark.pyav]
 
@@ -136,7 +136,7 @@ def test_memory_and_open_files_stay_flat_over_3000_reads(clips):
 
     def read(times):
         for number in range(times):
-            opened.forget_indexes()
+            open_video.forget_indexes()
             try:
                 read_video(clips / names[number % 3], num_frames=2, threads=2)
             except VideoError:

@@ -10,10 +10,10 @@ from support.frames import lossless_cut
 from support.servers import Server
 
 from trainfeed import VideoError, probe_video, read_video
-from trainfeed.video import opened
-from trainfeed.video.fragments import parse
-from trainfeed.video.sound import cut_sound
-from trainfeed.video.source import Source
+from trainfeed.video import open_video
+from trainfeed.video.audio import cut_sound
+from trainfeed.video.sources.fragments import parse
+from trainfeed.video.sources.source import Source
 from trainfeed.video.track import Track
 
 pytestmark = [pytest.mark.contract, pytest.mark.pyav]
@@ -55,10 +55,10 @@ def test_a_segment_equals_its_lossless_cut(clips, tmp_path, name, start, end):
 
 
 def test_segments_share_one_index_and_decode_only_their_own_gops(clip, monkeypatch):
-    opened.forget_indexes()
+    open_video.forget_indexes()
     probe_video(f"{clip}#t=,1")
     decoded, decode = [], Track.decode
-    monkeypatch.setattr(opened.Video, "_build_index", None)
+    monkeypatch.setattr(open_video.Video, "_build_index", None)
     monkeypatch.setattr(Track, "decode", lambda track, packet: decoded.append(packet) or decode(track, packet))
     assert codes(read_video(f"{clip}#t=0:06.4,0:07", [0, 14], threads=1)) == [160, 174]
     times = [packet.pts * packet.time_base for packet in decoded if packet is not None]

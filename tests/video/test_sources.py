@@ -22,9 +22,11 @@ from support.clips import H264, encode, ffmpeg
 from support.servers import Server
 
 from trainfeed import VideoError, probe_video, read_video
-from trainfeed.video import faults, mp4, opened, remote, source, web
-from trainfeed.video.faults import fault_of
-from trainfeed.video.source import Source
+from trainfeed.video import open_video
+from trainfeed.video.formats import mp4
+from trainfeed.video.sources import http, read_errors, remote, source
+from trainfeed.video.sources.read_errors import fault_of
+from trainfeed.video.sources.source import Source
 
 pytestmark = [pytest.mark.contract, pytest.mark.pyav]
 
@@ -149,17 +151,17 @@ def test_an_io_error_at_any_moment_is_a_passing_fault_and_leaves_no_trace(noisy,
 
     monkeypatch.setattr(source, "io", types.SimpleNamespace(FileIO=Flaky))
     moment, calls = -1, itertools.count()
-    opened.forget_indexes()
+    open_video.forget_indexes()
     read_video(path, num_frames=3, threads=1)
     total = next(calls)
     assert total > 20
     for moment in range(0, total, 1 + total // 40):
-        opened.forget_indexes()
+        open_video.forget_indexes()
         calls = itertools.count()
         with pytest.raises(VideoError, match="planted") as caught:
             read_video(path, num_frames=3, threads=1)
         assert caught.value.fault == "passing", moment
-        assert [(len(index), index.lost_frames) for index in opened._indexes.values()] in ([], [(50, 0)]), moment
+        assert [(len(index), index.lost_frames) for index in open_video._indexes.values()] in ([], [(50, 0)]), moment
     np.testing.assert_array_equal(read_video(path, num_frames=3).data, expected)
     assert capfd.readouterr().err == ""
 
@@ -168,7 +170,7 @@ def test_a_lack_of_memory_is_the_files_fault_only_if_there_is_plenty(clip, monke
     data = bytearray(clip.read_bytes())
     data[data.rindex(b"stts") + 8] = 0xFF
     assert refusal(bytes(data)).fault == "file"
-    monkeypatch.setattr(faults, "_AMPLE_BYTES", 1 << 60)
+    monkeypatch.setattr(read_errors, "_AMPLE_BYTES", 1 << 60)
     assert refusal(bytes(data)).fault == "passing"
 
 
@@ -186,7 +188,7 @@ def test_a_file_object_that_fails_is_named():
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts"])
 def test_a_cut_connection_is_a_passing_fault_or_does_no_harm(noisy, server, name, monkeypatch):
     monkeypatch.setattr(remote, "WHOLE_BYTES", 0)
-    monkeypatch.setattr(web.WebFile, "pauses_s", (0, 0))
+    monkeypatch.setattr(http.WebFile, "pauses_s", (0, 0))
     data = server.files["/a"] = (noisy / name).read_bytes()
     expected = read_video(noisy / name, num_frames=4).data
     np.testing.assert_array_equal(read_video(f"{server.url}/a", num_frames=4, threads=2).data, expected)
@@ -202,7 +204,7 @@ def test_a_file_that_changes_on_the_server_is_not_mixed(noisy, server, monkeypat
     monkeypatch.setattr(remote, "WHOLE_BYTES", 0)
     monkeypatch.setattr(remote, "_KEPT_BYTES", 0)
     server.files["/a"] = (noisy / "a.mp4").read_bytes()
-    with opened.Video(f"{server.url}/a", 60, 2, "best") as video:
+    with open_video.Video(f"{server.url}/a", 60, 2, "best") as video:
         server.files["/a"] += b"more"
         with pytest.raises(VideoError, match="changed") as caught:
             video.read(np.array([3, 45]), None, "auto")
@@ -223,7 +225,7 @@ def test_a_server_without_range_is_asked_once_up_to_a_limit(noisy, server, monke
     np.testing.assert_array_equal(clip.data, read_video(noisy / "a.mp4", num_frames=4).data)
     assert server.requests == 1
 
-    monkeypatch.setattr(web, "MAX_DOWNLOAD_BYTES", 100_000)
+    monkeypatch.setattr(http, "MAX_DOWNLOAD_BYTES", 100_000)
     error = refusal(f"{server.url}/a.mp4")
     assert "does not answer Range requests, and it is over the limit" in str(error)
     assert error.fault == "file"
@@ -265,7 +267,7 @@ def test_timeouts_leave_no_thread_and_no_open_file(noisy, server, monkeypatch):
     try:
         before = in_use()
         errors = [refusal(path, timeout=0.03, threads=4) for _ in range(15)]  # in decoding: the index is remembered
-        opened.forget_indexes()
+        open_video.forget_indexes()
         errors += [refusal(video, timeout=0.02) for video in [path, f"{server.url}/stall"] * 15]
         assert all(error.fault == "passing" and "not read within" in str(error) for error in errors)
         assert in_use()[0] > before[0]

@@ -7,7 +7,7 @@ import re
 import pytest
 from support.archives import pack, split
 
-from trainfeed.video.archives.collection import Archives
+from trainfeed.video.sources.archives.lookup import Archives
 
 SIZE = 10_240
 FILES = {f"v/{number}.mp4": random.Random(number).randbytes(7_000 + 1_111 * number) for number in range(7)}

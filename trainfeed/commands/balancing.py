@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
+from trainfeed.balance.arrange import BalanceRules
+from trainfeed.balance.balancer import Balance, Balancer
+from trainfeed.balance.lengths import Lengths
+from trainfeed.balance.loss_rules import LossArguments, meets_in_every_pass
 from trainfeed.commands.job import Config, Described, Job, read_config
 from trainfeed.errors import TrainfeedError
-from trainfeed.feed.balancer import Balance, Balancer
-from trainfeed.feed.lengths import Lengths
-from trainfeed.feed.weighting import LossArguments, meets_in_every_pass
-from trainfeed.runtime.world import World
-from trainfeed.schedule.balance import Rules
+from trainfeed.runtime.distributed import World
 from trainfeed.schedule.plan import Plan
 
 
-def under_engine(rules: Rules, args: LossArguments, config: Config) -> Rules:
+def under_engine(rules: BalanceRules, args: LossArguments, config: Config) -> BalanceRules:
     """A command loads a config without its engine, so that is read from what the user wrote."""
     in_every_pass = bool(config.get("fsdp")) or meets_in_every_pass(args, _zero_stage(config.get("deepspeed") or {}))
     return dataclasses.replace(rules, lockstep=rules.lockstep or in_every_pass)

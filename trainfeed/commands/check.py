@@ -6,24 +6,24 @@ from dataclasses import asdict, astuple, dataclass, fields
 import numpy as np
 from numpy.typing import ArrayLike
 
+from trainfeed.balance.lengths import Lengths
+from trainfeed.balance.token_counts import FAILED
 from trainfeed.commands import outlook
 from trainfeed.commands.balancing import balance_of, balancer_of
 from trainfeed.commands.heaviest import Heaviest, heaviest_batch
 from trainfeed.commands.job import Job
 from trainfeed.commands.survey import survey
 from trainfeed.errors import TrainfeedError
-from trainfeed.feed.lengths import Lengths
-from trainfeed.feed.probe import FAILED
 from trainfeed.reading.recording import Purpose
-from trainfeed.rows.ledger import line_of
-from trainfeed.rows.notes import LOSING, NO_RATE, Note
-from trainfeed.rows.origins import Catalog
+from trainfeed.rows.accounting.ledger import line_of
+from trainfeed.rows.events import LOSING, NO_RATE, RowEvent
+from trainfeed.rows.row_ids import RowCatalog
 from trainfeed.runtime.console import count, seconds
 from trainfeed.runtime.json_files import FORMAT_VERSION, Record
 
 
 @dataclass(frozen=True)
-class Spread:
+class LengthSpread:
     min: float
     median: float
     p90: float
@@ -31,7 +31,7 @@ class Spread:
     max: float
 
     @classmethod
-    def of(cls, parts: Sequence[ArrayLike]) -> "Spread | None":
+    def of(cls, parts: Sequence[ArrayLike]) -> "LengthSpread | None":
         values = np.concatenate([np.empty(0), *parts])
         if not len(values):
             return None
@@ -44,14 +44,14 @@ class Spread:
 
 @dataclass(frozen=True)
 class Checked:
-    catalog: Catalog
+    catalog: RowCatalog
     rows_in_files: int
-    notes: list[Note]  # in the order of the files
+    notes: list[RowEvent]  # in the order of the files
     plan: Record  # as a run records it, or else why it is refused
     plan_text: list[str]
     stop: str | None  # why these rows would end the run
-    video_seconds: Spread | None
-    tokens: Spread | None
+    video_seconds: LengthSpread | None
+    tokens: LengthSpread | None
     heaviest: Heaviest | None
 
     @property
@@ -133,8 +133,8 @@ def check(job: Job, ranks: int, deep: bool) -> Checked:
         plan,
         account.describe(len(train.dataset)) + media + steps,
         stop or outlook.why_training_stops(job, found),
-        Spread.of(durations) or Spread.of(provenance.video_seconds),
-        Spread.of(tokens),
+        LengthSpread.of(durations) or LengthSpread.of(provenance.video_seconds),
+        LengthSpread.of(tokens),
         heaviest,
     )
 

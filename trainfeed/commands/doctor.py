@@ -51,7 +51,7 @@ _HOOK = "import sys; sys.exit(not any(getattr(f, 'name', '') == 'llamafactory.hp
 _PROBE_S = 120
 
 
-class Line(NamedTuple):
+class DoctorLine(NamedTuple):
     level: Level
     text: str
 
@@ -63,23 +63,25 @@ def _release(version: str) -> Version:
         return Version("0")
 
 
-def check_versions(installed: Mapping[str, str]) -> Iterator[Line]:
+def check_versions(installed: Mapping[str, str]) -> Iterator[DoctorLine]:
     for name, (oldest, newest) in SUPPORTED.items():
         if version := installed.get(name):
             if _release(version) < Version(oldest):
-                yield Line("problem", f"{name} {version} is older than {oldest}, the oldest supported. Upgrade it")
+                yield DoctorLine(
+                    "problem", f"{name} {version} is older than {oldest}, the oldest supported. Upgrade it"
+                )
             elif _release(version) > Version(newest):
-                yield Line(
+                yield DoctorLine(
                     "note",
                     f"{name} {version} is newer than {newest}, the newest tested. A missing hook point is an error",
                 )
             else:
-                yield Line("ok", f"{name} {version} (supported: {oldest} to {newest})")
+                yield DoctorLine("ok", f"{name} {version} (supported: {oldest} to {newest})")
     if not {"llamafactory", "ms-swift"} & set(installed):
-        yield Line("note", "neither LLaMA-Factory nor ms-swift is installed")
+        yield DoctorLine("note", "neither LLaMA-Factory nor ms-swift is installed")
     for level, parts, text in _KNOWN_BAD:
         if all(name in installed and _release(installed[name]) in SpecifierSet(span) for name, span in parts.items()):
-            yield Line(level, f"{' with '.join(f'{name} {installed[name]}' for name in parts)}: {text}")
+            yield DoctorLine(level, f"{' with '.join(f'{name} {installed[name]}' for name in parts)}: {text}")
 
 
 def _failure(code: str) -> str | None:
@@ -94,7 +96,7 @@ def _failure(code: str) -> str | None:
     return (errors[-1][:200] if errors else f"exit status {done.returncode}") if done.returncode else None
 
 
-def check_environment(installed: Mapping[str, str]) -> Iterator[Line]:
+def check_environment(installed: Mapping[str, str]) -> Iterator[DoctorLine]:
     if _failure(_HOOK):
         why = (
             "TRAINFEED_NO_HOOK is set"
@@ -102,26 +104,26 @@ def check_environment(installed: Mapping[str, str]) -> Iterator[Line]:
             else "this kind of install skips .pth files"
         )
         level: Level = "problem" if "llamafactory" in installed else "note"
-        yield Line(
+        yield DoctorLine(
             level, f"the start-up hook does not run, because {why}. Use: python -m llamafactory_ext train x.yaml"
         )
     else:
-        yield Line("ok", "the start-up hook runs")
+        yield DoctorLine("ok", "the start-up hook runs")
     for name, code in {"torch": "import torch", **_BACKENDS}.items():
         is_needed = name in ("torch", "av")
         if name not in installed:
             if is_needed:
-                yield Line("problem", f"{name} is not installed")
+                yield DoctorLine("problem", f"{name} is not installed")
             else:
-                yield Line("ok", f"{name} is not installed (optional)")
+                yield DoctorLine("ok", f"{name} is not installed (optional)")
         elif reason := _failure(code):
-            yield Line("problem" if is_needed else "note", f"{name} {installed[name]} does not load: {reason}")
+            yield DoctorLine("problem" if is_needed else "note", f"{name} {installed[name]} does not load: {reason}")
         else:
-            yield Line("ok", f"{name} {installed[name]} loads")
+            yield DoctorLine("ok", f"{name} {installed[name]} loads")
 
 
-def examine() -> list[Line]:
+def examine() -> list[DoctorLine]:
     names = {*SUPPORTED, *_BACKENDS, *(name for _, parts, _ in _KNOWN_BAD for name in parts)}
     installed = {name: version for name in names if (version := packages.version_of(name))}
-    own = Line("ok", f"trainfeed {__version__} on Python {sys.version.split()[0]}")
+    own = DoctorLine("ok", f"trainfeed {__version__} on Python {sys.version.split()[0]}")
     return [own, *check_versions(installed), *check_environment(installed)]

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trainfeed.balance.arrange import BalanceRules, Numbers, batch_tokens
+from trainfeed.balance.balancer import Balancer
 from trainfeed.commands.job import Described, Job, Orders
-from trainfeed.feed import contents
-from trainfeed.feed.balancer import Balancer
-from trainfeed.feed.builder import Builder
-from trainfeed.feed.dealer import Slot
-from trainfeed.feed.fillers import Batch, Sample
-from trainfeed.rows.verdict import is_a_bad_row
+from trainfeed.loader import metadata
+from trainfeed.loader.collator import FaultTolerantCollator
+from trainfeed.loader.fillers import Batch, Sample
+from trainfeed.loader.sampler import BatchSlot
+from trainfeed.rows.row_errors import is_a_bad_row
 from trainfeed.runtime.console import count
 from trainfeed.runtime.json_files import Record
-from trainfeed.schedule.balance import Numbers, Rules, batch_tokens
 from trainfeed.schedule.layout import EMPTY, Grid, Layout, ceil_div
 from trainfeed.schedule.plan import Plan
 from trainfeed.schedule.position import Order
@@ -24,7 +24,7 @@ MOST_EPOCHS = 100
 
 
 @dataclass(frozen=True)
-class Place:
+class BatchLocation:
     step: int
     epoch: int  # from 1
     rank: int
@@ -36,7 +36,7 @@ class Heaviest:
 
     tokens: int
     samples: list[int]
-    place: Place | None  # None: the order is not known, and these are the longest samples
+    place: BatchLocation | None  # None: the order is not known, and these are the longest samples
     remark: str = ""
     lines: list[str] = dataclasses.field(default_factory=list)  # of its samples
     rows: list[Record] = dataclasses.field(default_factory=list)
@@ -74,7 +74,7 @@ def _passes(plan: Described) -> int:
     return plan.step_samples // (plan.ranks * plan.batch_size)
 
 
-def _epochs(plan: Described, orders: Orders, tokens: Numbers, rules: Rules) -> Iterator["_Epoch"]:
+def _epochs(plan: Described, orders: Orders, tokens: Numbers, rules: BalanceRules) -> Iterator["_Epoch"]:
     passes = _passes(plan)
     if isinstance(plan, Plan) and plan.layout:
         layout, an_epoch = plan.layout, ceil_div(plan.layout.batches, passes) * passes
@@ -94,7 +94,7 @@ class _Epoch:
     batches: int  # as many as the run reaches
     order: Order
     tokens: Numbers  # by sample
-    rules: Rules
+    rules: BalanceRules
 
     def heavier_than(self, found: Heaviest, passes: int, balancer: Balancer | None) -> Heaviest:
         """Of equals, the first to come."""
@@ -107,7 +107,7 @@ class _Epoch:
             return found
         own = positions[batch, rank]
         samples = self.order[own[(own != EMPTY) & (own < len(self.order))]].tolist()
-        place = Place((self.first_batch + batch) // passes + 1, self.number + 1, rank)
+        place = BatchLocation((self.first_batch + batch) // passes + 1, self.number + 1, rank)
         return Heaviest(int(weights[batch, rank]), samples, place)
 
     def _lengths(self, positions: Grid) -> Grid:
@@ -142,8 +142,10 @@ def _with_contents(job: Job, found: Heaviest, tokens: Numbers) -> Heaviest:
                 raise
             return {}  # in a video that only --deep would have opened
 
-    builder = Builder(job.session, samples, provenance.origins(samples.base, True), collate, True, True, light=True)
-    tags = [builder([Slot(index)], "count")[1] for index in found.samples if tokens[index]]
+    batch_collator = FaultTolerantCollator(
+        job.session, samples, provenance.origins(samples.base, True), collate, True, True, light=True
+    )
+    tags = [batch_collator([BatchSlot(index)], "count")[1] for index in found.samples if tokens[index]]
     held = [content for tag in tags for content in tag.contents]
     rows = [
         {
@@ -153,5 +155,5 @@ def _with_contents(job: Job, found: Heaviest, tokens: Numbers) -> Heaviest:
         }
         for content in held
     ]
-    lines = contents.describe(held, [read for tag in tags for read in tag.reads], provenance.catalog)
+    lines = metadata.describe(held, [read for tag in tags for read in tag.reads], provenance.catalog)
     return dataclasses.replace(found, lines=lines, rows=rows)

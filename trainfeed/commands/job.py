@@ -15,14 +15,14 @@ import numpy as np
 import yaml
 from filelock import FileLock
 
+from trainfeed.balance.arrange import BalanceRules
+from trainfeed.balance.lengths import Lengths
 from trainfeed.errors import TrainfeedError
-from trainfeed.feed.fillers import Batch, Sample
-from trainfeed.feed.framework import Framework
-from trainfeed.feed.lengths import Lengths
-from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.loader.fillers import Batch, Sample
+from trainfeed.loader.framework import Framework
+from trainfeed.reading.session import ReadingSession
+from trainfeed.runtime.distributed import World
 from trainfeed.runtime.json_files import Record
-from trainfeed.runtime.world import World
-from trainfeed.schedule.balance import Rules
 from trainfeed.schedule.layout import Layout
 from trainfeed.schedule.plan import Plan, TrainingArguments
 from trainfeed.schedule.position import Order
@@ -66,7 +66,7 @@ class Job:
     from_disk: bool = False  # the tokens were loaded, so no video has been opened yet
     streams: bool = False  # training would, though these datasets are whole
     is_strict: bool = False  # training would end at the first row that fails
-    balance_rules: Rules = field(kw_only=True)
+    balance_rules: BalanceRules = field(kw_only=True)
     orders: Orders | str = field(kw_only=True)  # or why they cannot be known
 
     def lengths(self) -> Lengths:

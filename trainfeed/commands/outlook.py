@@ -5,17 +5,17 @@ import itertools
 import numpy as np
 
 from trainfeed.commands.job import Job
-from trainfeed.rows.account import Account
-from trainfeed.rows.bad_rows import TRAINING, BadRows
-from trainfeed.rows.notes import HELD_OUT, LOSING, OVER_LENGTH, Note
+from trainfeed.rows.accounting.bad_rows import TRAINING, BadRows
+from trainfeed.rows.accounting.preprocessing_summary import PreprocessingSummary
+from trainfeed.rows.events import HELD_OUT, LOSING, OVER_LENGTH, RowEvent
 
 
-def account_of(job: Job) -> Account:
+def account_of(job: Job) -> PreprocessingSummary:
     provenance = job.framework.provenance
     return provenance.account(provenance.origins(job.framework.samples(job.datasets["train"]).base, True))
 
 
-def why_training_stops(job: Job, notes: list[Note]) -> str | None:
+def why_training_stops(job: Job, notes: list[RowEvent]) -> str | None:
     if job.is_strict and any(note.action in LOSING and (note.bad or note.reason == OVER_LENGTH) for note in notes):
         return "Training will stop at the first row that fails, because strict is true."
     provenance = job.framework.provenance

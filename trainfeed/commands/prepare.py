@@ -11,9 +11,9 @@ from trainfeed.commands import outlook
 from trainfeed.commands.job import Job
 from trainfeed.commands.survey import survey
 from trainfeed.errors import TrainfeedError
-from trainfeed.reading.frame_cache import FrameCache
+from trainfeed.reading.cache.frame_cache import FrameCache
 from trainfeed.reading.recording import Purpose
-from trainfeed.rows.notes import LOSING, Note
+from trainfeed.rows.events import LOSING, RowEvent
 from trainfeed.runtime import console
 from trainfeed.runtime.console import count
 from trainfeed.settings import VideoSettings
@@ -73,7 +73,7 @@ def prepare(job: Job, share: Share) -> None:
         console.say(stop)
 
 
-def _tell_of_bad_rows(job: Job, notes: list[Note]) -> None:
+def _tell_of_bad_rows(job: Job, notes: list[RowEvent]) -> None:
     catalog = job.framework.provenance.catalog
     console.say(*(f"{note.action}: {catalog.describe(note)}" for note in notes if note.bad and note.action in LOSING))
 
@@ -96,7 +96,7 @@ def _cache_with_room(job: Job, video: VideoSettings, folder: str) -> FrameCache:
     return cache
 
 
-def _read_all(job: Job, share: Share, notes: list[Note], purpose: Purpose, title: str) -> Counter[bool]:
+def _read_all(job: Job, share: Share, notes: list[RowEvent], purpose: Purpose, title: str) -> Counter[bool]:
     """Read this process's rows, and add what happened to `notes`. Returns how many reads hit the cache, and missed."""
     hits: Counter[bool] = Counter()
     for name, dataset in job.datasets.items():

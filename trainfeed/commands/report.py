@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainfeed.report import compare, page, standing, summary, trace, wording
+from trainfeed.report import compare, console_text, page, status, summary, trace
 from trainfeed.report.records import Summary
 from trainfeed.runtime import json_files
 
@@ -13,10 +13,10 @@ def report(runs: list[Path], with_trace: bool, steps: range | None) -> Iterator[
     summaries = []
     for path, folder in [(path, summary.find_run(path)) for path in runs]:
         summaries.append(loaded := summary.load(folder))
-        yield f"{str(path)!r}: {standing.describe(loaded)}"
+        yield f"{str(path)!r}: {status.describe(loaded)}"
         yield from (f"  {line}" for line in loaded.get("error", "").splitlines())
-        yield from wording.describe(loaded)
-        yield from wording.of_rows(loaded)
+        yield from console_text.describe(loaded)
+        yield from console_text.of_rows(loaded)
         if summary.has_row_logs(evaluation := folder / json_files.EVALUATION_FOLDER):
             yield f"An evaluation or prediction ran apart from this training. To see it, report on {str(evaluation)!r}."
         try:

@@ -8,14 +8,14 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
+from trainfeed.balance.token_counts import fitting_workers, tokens_in
 from trainfeed.commands.job import Job
 from trainfeed.errors import DataError
-from trainfeed.feed.builder import Builder
-from trainfeed.feed.fillers import Sample
-from trainfeed.feed.probe import fitting_workers, tokens_in
+from trainfeed.loader.collator import FaultTolerantCollator
+from trainfeed.loader.fillers import Sample
 from trainfeed.reading import recording
-from trainfeed.rows.notes import Note
-from trainfeed.rows.verdict import judge
+from trainfeed.rows.events import RowEvent
+from trainfeed.rows.row_errors import judge
 from trainfeed.runtime.session import Session
 from trainfeed.schedule.layout import ceil_div
 
@@ -33,7 +33,7 @@ class Work(Protocol[T_co]):
 
 @dataclass
 class Seen:
-    notes: list[Note] = field(default_factory=list)
+    notes: list[RowEvent] = field(default_factory=list)
     fatal: list[str] = field(default_factory=list)  # errors that would end the run
     usable: list[int] = field(default_factory=list)  # samples
     tokens: list[int] = field(default_factory=list)  # of each of those
@@ -45,7 +45,7 @@ class _Chunks:
     def __init__(self, job: Job, name: str, samples: Sequence[int], purpose: recording.Purpose, reads: bool) -> None:
         dataset, training = job.framework.samples(job.datasets[name]), name == "train"
         origins = job.framework.provenance.origins(dataset.base, training)
-        self._builder = Builder(job.session, dataset, origins, self._collate, True, training)
+        self._batch_collator = FaultTolerantCollator(job.session, dataset, origins, self._collate, True, training)
         self._samples, self._purpose = samples, purpose
         self._read_media, self._reads_videos = job.read_media, reads
         self._size = chunk_size(len(samples))
@@ -64,14 +64,16 @@ class _Chunks:
         for index in self._samples[chunk * self._size : (chunk + 1) * self._size]:
             with recording.record(self._purpose, share=True) as book:
                 try:
-                    tried = self._builder.try_alone(index)
+                    tried = self._batch_collator.try_alone(index)
                     seen.notes += tried.notes
                     if tried.sample is not None:
                         seen.usable.append(index)
                         seen.tokens.append(self._tokens)
                 except DataError as error:  # it would end the run, so it is worth listing
                     seen.fatal.append(str(error))
-                    seen.notes += [judge(row, "skipped", error.__cause__ or error) for row in self._builder.ids(index)]
+                    seen.notes += [
+                        judge(row, "skipped", error.__cause__ or error) for row in self._batch_collator.ids(index)
+                    ]
             seen.seconds += book.durations.values()
             seen.reads += book.reads
         return seen

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from itertools import islice
 from statistics import fmean
 
-from trainfeed.feed.window import Sums
+from trainfeed.loader.step_batches import StepTotals
 from trainfeed.monitor import loads
-from trainfeed.monitor.marks import Mark, Span, Timer, seconds_by_name
+from trainfeed.monitor.device_timer import TimePoint, Timer, TimeSpan, seconds_by_name
 from trainfeed.monitor.step_line import ROLLOUT_PARTS, StepLine, listed, slowest
 from trainfeed.runtime.console import never_fatal
-from trainfeed.runtime.world import World
+from trainfeed.runtime.distributed import World
 
 _NOT_YET = -1.0  # sent in place of a forward time that the device has not got to
 _SHARED_AT_ONCE = 8  # more than one, so that the ranks catch up after a device has lagged
@@ -25,10 +25,10 @@ _SHARED_AT_ONCE = 8  # more than one, so that the ranks catch up after a device 
 
 @dataclass
 class _Fetch:
-    began: Mark
-    ended: Mark
+    began: TimePoint
+    ended: TimePoint
     waits: Sequence[float]  # by rank, on the hosts' clocks
-    totals: Sums
+    totals: StepTotals
     is_interleaved: bool
 
 
@@ -39,8 +39,8 @@ class _Step:
     number: int
     epoch: float | None
     fetch: _Fetch
-    spans: list[Span]
-    ended: Mark
+    spans: list[TimeSpan]
+    ended: TimePoint
     weights: list[list[float]] = field(default_factory=list)  # of its batches, for `loads.enter`
     is_measured: bool = False
     line: StepLine | None = None  # once it is measured, unless that failed
@@ -56,9 +56,9 @@ class _ClosedStep:
     """A step whose logging, evaluation and saving are over too."""
 
     step: _Step
-    opened: Mark
-    closed: Mark
-    pauses: list[Span]
+    opened: TimePoint
+    closed: TimePoint
+    pauses: list[TimeSpan]
     time: float
     is_first: bool
 
@@ -99,7 +99,7 @@ class StepClock:
         self._timer, self._world = timer, world
         self._opened = self._fetch_began = timer.mark()
         self._fetch: _Fetch | None = None
-        self._pauses: list[Span] = []
+        self._pauses: list[TimeSpan] = []
         self._unclosed: _Step | None = None
         self._is_first = True
         self._unmeasured: deque[_Step] = deque()
@@ -111,7 +111,7 @@ class StepClock:
     def begin_fetch(self) -> None:
         self._fetch_began = self._timer.mark()
 
-    def end_fetch(self, waits: Sequence[float], totals: Sums, is_interleaved: bool) -> None:
+    def end_fetch(self, waits: Sequence[float], totals: StepTotals, is_interleaved: bool) -> None:
         """Call once every rank has its batches: at the end of the step, if it fetches them as it computes."""
         self._fetch = _Fetch(self._fetch_began, self._timer.mark(), waits, totals, is_interleaved)
 
@@ -120,9 +120,9 @@ class StepClock:
         if self._fetch:
             self._fetch.totals = self._fetch.totals._replace(tokens=tokens, padded_tokens=padded_tokens)
 
-    def end_step(self, number: int, epoch: float | None, spans: list[Span], weights: list[float]) -> None:
+    def end_step(self, number: int, epoch: float | None, spans: list[TimeSpan], weights: list[float]) -> None:
         """A collective, in which each rank tells what its batches weighed, and what its device has done so far."""
-        fetch = self._fetch or _Fetch(self._fetch_began, self._fetch_began, [0.0], Sums.of([]), False)
+        fetch = self._fetch or _Fetch(self._fetch_began, self._fetch_began, [0.0], StepTotals.of([]), False)
         step = _Step(number, epoch, fetch, spans, self._timer.mark())
         self._fetch, self._unclosed = None, step
         self._unmeasured.append(step)
@@ -130,11 +130,11 @@ class StepClock:
         self._measure_reached()
         oldest = islice(self._unshared, _SHARED_AT_ONCE)
         forwards = [each.forward_s if each.is_measured else _NOT_YET for each in oldest]
-        told = self._world.numbers([*weights, *forwards])
+        told = self._world.all_gather_floats([*weights, *forwards])
         step.weights = told[: len(weights)]
         self._settle(told[len(weights) :])
 
-    def add_pause(self, pause: Span) -> None:
+    def add_pause(self, pause: TimeSpan) -> None:
         """A span named "eval_s" or "save_s", which is part of the step's other time."""
         self._pauses.append(pause)
 
@@ -153,7 +153,7 @@ class StepClock:
         self._wait_for_device()
         self._measure_reached()
         if self._unshared:
-            self._settle(self._world.numbers([step.forward_s for step in self._unshared]))
+            self._settle(self._world.all_gather_floats([step.forward_s for step in self._unshared]))
 
     def give_up_on_other_ranks(self) -> None:
         """After an error they may never answer, nor the device finish. What it has finished still gets its lines."""

@@ -59,7 +59,7 @@ class ModelFacts:
 
 
 @dataclass
-class About:
+class RunInfo:
     """What a loop says of its run."""
 
     framework: str

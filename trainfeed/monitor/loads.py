@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from trainfeed.feed.tags import Tag
+from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.monitor.facts import VideoPatch
 from trainfeed.monitor.step_line import StepLine
 
@@ -27,11 +27,11 @@ class Scale:
         """`passes` is the most batches that a rank has in a step, or 0 where there are no ranks to compare."""
         self._passes, self._patch = passes, patch
 
-    def weigh(self, tags: list[Tag]) -> list[float]:
+    def weigh(self, tags: list[BatchMetadata]) -> list[float]:
         tokens = [tag.padded_tokens for tag in tags[: self._passes]]
         return [*self._videos(tags), *tokens, *[0] * (self._passes - len(tokens))]
 
-    def _videos(self, tags: list[Tag]) -> _Videos:
+    def _videos(self, tags: list[BatchMetadata]) -> _Videos:
         grids = [grid for tag in tags for grid in tag.video_grids]
         if not grids or self._patch is None:
             return _Videos()

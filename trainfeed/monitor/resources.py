@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from trainfeed.runtime import machine
-from trainfeed.runtime.json_files import Log
+from trainfeed.runtime.json_files import JsonLinesLog
 
 Reading = dict[str, float]
 _GIB = 2**30
@@ -101,8 +101,8 @@ def gpu_sources(device: torch.device, local_ranks: int) -> list[Callable[[], Rea
     return []
 
 
-class Sampler:
-    def __init__(self, log: Log, step: Callable[[], int], more: list[Callable[[], Reading]]) -> None:
+class ResourceSampler:
+    def __init__(self, log: JsonLinesLog, step: Callable[[], int], more: list[Callable[[], Reading]]) -> None:
         self._log = log
         self._step = step
         self._swap_rate, self._disk_rate, self._queue_rate = _Rate(), _Rate(), _Rate()

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from trainfeed.monitor.marks import Mark, Span, Timer
+from trainfeed.monitor.device_timer import TimePoint, Timer, TimeSpan
 from trainfeed.runtime.console import never_fatal
 
 _TOWER_NAMES = ("visual", "vision_tower", "vision_model", "vision_encoder", "vpm", "vit")
@@ -27,8 +27,8 @@ class Spans:
     def __init__(self, timer: Timer) -> None:
         self.batch = 0  # of this step, from 1: the last that has begun
         self._timer = timer
-        self._open: dict[str, Mark] = {}
-        self._closed: list[Span] = []
+        self._open: dict[str, TimePoint] = {}
+        self._closed: list[TimeSpan] = []
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._is_past_forward = False
 
@@ -45,7 +45,7 @@ class Spans:
             self._is_past_forward = True
         start = self._open.pop(name, None)
         if start is not None:
-            self._closed.append(Span(name, start, self._timer.mark()))
+            self._closed.append(TimeSpan(name, start, self._timer.mark()))
 
     @contextmanager
     def of(self, name: str) -> Iterator[None]:
@@ -82,7 +82,7 @@ class Spans:
                 self._hooks.append(part.register_forward_hook(lambda *_: self.stop("vision")))
                 return
 
-    def take(self) -> list[Span]:
+    def take(self) -> list[TimeSpan]:
         """The step's spans, which the device may not have reached yet."""
         while self._hooks:
             self._hooks.pop().remove()

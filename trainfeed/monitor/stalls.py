@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from trainfeed.feed.builder import Builder
-from trainfeed.feed.tags import Tag
+from trainfeed.loader.collator import FaultTolerantCollator
+from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.monitor.spans import Spans
 from trainfeed.runtime import console
 from trainfeed.runtime.heartbeat import Activity, Heartbeat
@@ -26,7 +26,7 @@ class Computing:
     """A step whose batches this rank has. Its spans tell how far the rank has got."""
 
     step: int
-    tags: list[Tag]
+    tags: list[BatchMetadata]
     spans: Spans
 
 
@@ -35,7 +35,7 @@ class Watchdog:
 
     def __init__(self, rank: int, heartbeat: Heartbeat) -> None:
         self.doing: str | Computing = "starting"
-        self.builder: Builder | None = None  # it can name the rows of a training sample
+        self.batch_collator: FaultTolerantCollator | None = None  # it can name the rows of a training sample
         self._heartbeat = heartbeat
         self._rank = rank
         self._recent: deque[float] = deque(maxlen=25)
@@ -82,9 +82,9 @@ class Watchdog:
         if batch > batches:
             return place
         tag = doing.tags[batch - 1]
-        if tag.indices and self.builder:
-            return f"{place}: {self.builder.describe(tag.indices)}"
-        if tag.weightless:
+        if tag.indices and self.batch_collator:
+            return f"{place}: {self.batch_collator.describe(tag.indices)}"
+        if tag.zero_loss:
             return f"{place}: fillers alone"
         return place
 
@@ -92,7 +92,7 @@ class Watchdog:
         if not activity.samples:
             return f"reading video {activity.video!r}" if activity.video else "idle"
         rows = "a batch for evaluation"
-        if self.builder and not activity.evaluating:
-            rows = self.builder.describe(activity.samples)
+        if self.batch_collator and not activity.evaluating:
+            rows = self.batch_collator.describe(activity.samples)
         video = f", video {activity.video!r}" if activity.video else ""
         return f"{rows}{video}, for {console.seconds(time.time() - activity.since)}"

@@ -3,9 +3,9 @@
 import os
 import time
 
-from trainfeed.video import fragments, places
-from trainfeed.video.frame_folder import is_picture
-from trainfeed.video.stores import remote_at
+from trainfeed.video.formats.frame_folder import is_picture
+from trainfeed.video.sources import fragments, places
+from trainfeed.video.sources.object_stores import remote_at
 
 _ASKING_S = 30
 

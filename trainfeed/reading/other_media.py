@@ -6,8 +6,8 @@ from typing import Literal, TypeVar
 from trainfeed.errors import Fault, TrainfeedError
 from trainfeed.reading.reader import display_name
 from trainfeed.reading.retries import Retries
-from trainfeed.video import places
-from trainfeed.video.faults import fault_of
+from trainfeed.video.sources import places
+from trainfeed.video.sources.read_errors import fault_of
 
 T = TypeVar("T")
 Kind = Literal["image", "frame", "audio"]

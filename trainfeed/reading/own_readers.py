@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from trainfeed.errors import TrainfeedError, VideoError
-from trainfeed.reading.library_hooks import ReadingSession
 from trainfeed.reading.reader import display_name
+from trainfeed.reading.session import ReadingSession
 from trainfeed.runtime import console
 from trainfeed.settings import VIDEO_SETTINGS
-from trainfeed.video import fragments
+from trainfeed.video.sources import fragments
 
 _BECAUSE = "this model's template does not read video through trainfeed"
 

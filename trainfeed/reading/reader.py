@@ -10,26 +10,27 @@ from typing import TypeVar
 import numpy as np
 
 from trainfeed.errors import VideoError
-from trainfeed.reading import cache_entries, recording
-from trainfeed.reading.cache_entries import RawFrames, Shape
-from trainfeed.reading.frame_cache import FrameCache, Gather, gather_here, key_of
-from trainfeed.reading.recent_reads import RecentReads
+from trainfeed.reading import recording
+from trainfeed.reading.cache import entries
+from trainfeed.reading.cache.coordination import WorkerCoordinator
+from trainfeed.reading.cache.entries import RawFrames, Shape
+from trainfeed.reading.cache.frame_cache import FrameCache, Gather, gather_here, key_of
+from trainfeed.reading.cache.recent_reads import RecentReads
 from trainfeed.reading.recording import Read, Recording
-from trainfeed.reading.retries import Retries
-from trainfeed.reading.stamps import BadFileError
-from trainfeed.reading.teamwork import Teamwork
+from trainfeed.reading.retries import BadFileError, Retries
 from trainfeed.reading.tokenized_videos import TokenizedVideos, fingerprint
 from trainfeed.runtime.session import Session
 from trainfeed.settings import VideoSettings
-from trainfeed.video import fragments, mp4, places
 from trainfeed.video.convert import Pixels, Size
-from trainfeed.video.frame_folder import DEFAULT_FPS
+from trainfeed.video.formats import mp4
+from trainfeed.video.formats.frame_folder import DEFAULT_FPS
 from trainfeed.video.frame_plan import cheapest_nearby, decoding_cost
 from trainfeed.video.index import Index, Ints, has_clock_jumps
-from trainfeed.video.naming import Locate
-from trainfeed.video.opened import DamagedVideoError, Need, Video, forget_indexes
-from trainfeed.video.remote import Remote
-from trainfeed.video.source import SourceLike
+from trainfeed.video.open_video import DamagedVideoError, Need, Video, forget_indexes
+from trainfeed.video.sources import fragments, places
+from trainfeed.video.sources.names import Locate
+from trainfeed.video.sources.remote import Remote
+from trainfeed.video.sources.source import SourceLike
 from trainfeed.video.track import StreamChoice
 
 T = TypeVar("T")
@@ -58,7 +59,7 @@ class Reader:
         self.locate = locate
         self.cache = FrameCache(settings.cache_dir, settings.cache_gb * 1e9) if settings.cache_dir else None
         self.recent: RecentReads[_Decoded] = RecentReads()
-        self.teamwork = Teamwork(session)
+        self.coordinator = WorkerCoordinator(session)
         self.tokenized = TokenizedVideos()
         self.verifies = False  # whether to check zip members even where frames are only counted
         self.opened = self.opened_segments = 0  # how many videos this process has asked for
@@ -87,7 +88,7 @@ class RunVideo(Video):
     def __init__(self, reader: Reader, source: SourceLike, stream: StreamChoice, default_fps: float) -> None:
         started = time.perf_counter()
         self._settings, self._cache, self._verifies = reader.settings, reader.cache, reader.verifies
-        self._retries, self._recent, self._teamwork = reader.retries, reader.recent, reader.teamwork
+        self._retries, self._recent, self._coordinator = reader.retries, reader.recent, reader.coordinator
         self.gather: Gather = gather_here  # as `allocate`, for frames from the cache
         self._text = source if isinstance(source, str) else None
         name = None if self._text is None else display_name(self._text)
@@ -127,10 +128,10 @@ class RunVideo(Video):
             )
 
     def _load_index(self) -> None:
-        self._patiently(super()._load_index)
+        self._with_retries(super()._load_index)
         self._judge_losses(self.index.lost_frames)
 
-    def _patiently(self, work: Callable[[], T], before_retry: Callable[[], None] = lambda: None) -> T:
+    def _with_retries(self, work: Callable[[], T], before_retry: Callable[[], None] = lambda: None) -> T:
         """Do `work`, again after each fault that passes, until the deadline that all this video's reads share."""
         tries = 0
 
@@ -178,17 +179,17 @@ class RunVideo(Video):
             recording.current().damaged[self.source.name] = lost
 
     def _index_key(self) -> str:
-        return key_of("index", READER_VERSION, cache_entries.INDEX_VERSION, self.identity, self._choice)
+        return key_of("index", READER_VERSION, entries.INDEX_VERSION, self.identity, self._choice)
 
     def _build_index(self) -> Index:
         if self._cache is None or self.identity is None:
             return super()._build_index()
         key, (_, video_bytes, _, _) = self._index_key(), self.identity
-        most_bytes = cache_entries.most_index_bytes(video_bytes)
-        index = self._cache.load(key, cache_entries.to_index, most_bytes, is_right=self._is_right)
+        most_bytes = entries.most_index_bytes(video_bytes)
+        index = self._cache.load(key, entries.to_index, most_bytes, is_right=self._is_right)
         if index is None:
             index = super()._build_index()
-            self._cache.put(key, *cache_entries.from_index(index))
+            self._cache.put(key, *entries.from_index(index))
         return index
 
     def _is_right(self, index: Index) -> bool:
@@ -232,7 +233,7 @@ class RunVideo(Video):
             if key and record.shared is not None:
                 record.shared[key] = pixels
         elif self._verifies:
-            self._patiently(lambda: self.verify(frames))
+            self._with_retries(lambda: self.verify(frames))
         record.reads.append(read)
         return pixels if record.purpose == "train" else None
 
@@ -245,7 +246,7 @@ class RunVideo(Video):
         def fetch() -> _Decoded:
             cached = self._cached(key, frames, (len(frames), *size, 3))
             read.cache_hit = cached is not None
-            return cached or self._teamwork.once(key, decode, self.source.seconds_left)
+            return cached or self._coordinator.once(key, decode, self.source.seconds_left)
 
         found = self._recent.share(key, read.frame_bytes, fetch)
         self._judge_losses(found.lost_frames)
@@ -257,7 +258,7 @@ class RunVideo(Video):
         """What tells the files behind these frames from all others, or None."""
         if self.folder is None:
             return self.identity
-        return self._patiently(lambda: self._guarded(lambda: self._content_now(frames)))
+        return self._with_retries(lambda: self._guarded(lambda: self._content_now(frames)))
 
     def _content_now(self, frames: Ints) -> object:
         return self.source.identity() if self.folder is None else self.folder.identities(frames + self.part.first)
@@ -270,7 +271,7 @@ class RunVideo(Video):
         return key_of("frames", READER_VERSION, content, self._choice, *shape, *span)
 
     def _about(self, meta: object, shape: Shape) -> RawFrames:
-        return cache_entries.about_frames(meta, self._settings.cache_format, shape, self._whole)
+        return entries.about_frames(meta, self._settings.cache_format, shape, self._whole)
 
     def _is_cached_whole(self, key: str, shape: Shape) -> bool:
         """Whether there is an entry, and it tells of no lost frame. Its pixels are not read."""
@@ -287,18 +288,18 @@ class RunVideo(Video):
 
         def parse(meta: object, payload: memoryview) -> _Decoded:
             about = self._about(meta, shape)
-            return _Decoded(cache_entries.to_frames(about, payload), None, about.lost_frames)
+            return _Decoded(entries.to_frames(about, payload), None, about.lost_frames)
 
-        most_bytes = cache_entries.most_frame_bytes(shape)
+        most_bytes = entries.most_frame_bytes(shape)
         return self._cache.load(key, parse, most_bytes, self.gather, lambda _: self.is_undamaged(frames))
 
     def _decode_and_store(self, key: str | None, content: object, frames: Ints, size: Size, read: Read) -> _Decoded:
         if (packets := self.index.packets) is not None:
             read.fast_share = decoding_cost(packets, cheapest_nearby(packets, frames)) / decoding_cost(packets, frames)
-        self._cores = self._teamwork.cores()
+        self._cores = self._coordinator.cores()
         try:
             with self._cores.using(self._threads) if self._cores else contextlib.nullcontext():
-                decoded = self._patiently(lambda: self._decoded(frames, size), before_retry=self._index_afresh)
+                decoded = self._with_retries(lambda: self._decoded(frames, size), before_retry=self._index_afresh)
         except _OtherVideo:
             raise self._failure(self.source.error("it changed while it was read", "passing")) from None
         self._judge_losses(decoded.lost_frames)
@@ -306,14 +307,14 @@ class RunVideo(Video):
         if self._cache is None or key is None:
             return decoded
         form = self._settings.cache_format
-        meta, payload = cache_entries.from_frames(decoded.pixels, form, decoded.lost_frames)
+        meta, payload = entries.from_frames(decoded.pixels, form, decoded.lost_frames)
         with contextlib.suppress(OSError):
             if self._content_now(frames) == content:
                 self._cache.put(key, meta, payload)
         if form == "raw":
             return decoded
         # A miss must give the pixels that a hit would.
-        return replace(decoded, pixels=cache_entries.to_frames(self._about(meta, (len(frames), *size, 3)), payload))
+        return replace(decoded, pixels=entries.to_frames(self._about(meta, (len(frames), *size, 3)), payload))
 
     def _index_afresh(self) -> None:
         """The file may have been replaced meanwhile. All frames then come from the new one, if its index fits."""

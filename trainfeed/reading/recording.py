@@ -10,7 +10,7 @@ from typing import Literal
 
 from trainfeed.errors import VideoError
 from trainfeed.reading.tokenized_videos import Fingerprint
-from trainfeed.runtime.world import World
+from trainfeed.runtime.distributed import World
 from trainfeed.video.convert import Pixels
 
 # count: only shapes are needed, so nothing is decoded. fill: the same, but the frame cache is filled.

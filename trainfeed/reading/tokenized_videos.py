@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from trainfeed.video import addresses
 from trainfeed.video.index import Index
 from trainfeed.video.options import Sampling
+from trainfeed.video.sources import urls
 
 Fingerprint = tuple[int, int]  # hashes of a video's name, and of all that its tokens depend on
 
@@ -21,7 +21,7 @@ def fingerprint(text: str, stream: str, index: Index, sampling: Sampling) -> Fin
     data = repr((index.picture.size, str(index.duration), str(index.fps))).encode() + index.timestamps.tobytes()
     if sampling == "fast" and index.packets is not None:  # it chooses frames by their distance from a key frame
         data += index.packets.keys.tobytes() + index.packets.shown.tobytes()
-    return _hash(f"{stream} {addresses.shown(text)}".encode(errors="backslashreplace")), _hash(data)
+    return _hash(f"{stream} {urls.shown(text)}".encode(errors="backslashreplace")), _hash(data)
 
 
 class TokenizedVideos:

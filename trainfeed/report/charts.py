@@ -21,7 +21,7 @@ _RESOURCES = {
 
 
 @dataclass(frozen=True)
-class Box:
+class ChartBox:
     """The values at a chart's edges."""
 
     left: float
@@ -58,7 +58,7 @@ class EvaluationCurve:
 
 @dataclass
 class LossChart:
-    box: Box
+    box: ChartBox
     path: str
     spread: str  # a polygon, from the lowest to the highest loss behind each point
     evaluations: list[EvaluationCurve]
@@ -66,7 +66,7 @@ class LossChart:
 
 @dataclass
 class RateChart:
-    box: Box
+    box: ChartBox
     path: str
 
 
@@ -92,7 +92,7 @@ def token_rate(summary: Summary) -> RateChart | None:
     rates = [(step["step"], step["tokens"] / _wall_s(step)) for step in summary["series"]["steps"] if _wall_s(step) > 0]
     if not any(rate for _, rate in rates):
         return None
-    box = Box(rates[0][0], rates[-1][0], 0, axis_top(max(rate for _, rate in rates)))
+    box = ChartBox(rates[0][0], rates[-1][0], 0, axis_top(max(rate for _, rate in rates)))
     return RateChart(box, box.path(rates))
 
 
@@ -106,7 +106,7 @@ def loss(summary: Summary) -> LossChart | None:
     last = max(last, *summary["marks"]["epoch_ends"]["steps"], 1)
     low, peak = min(point["low"] for point in points), max(point["peak"] for point in points)
     margin = (peak - low) / 20 or abs(peak) / 20 or 1
-    box = Box(0, last, max(low - margin, 0) if low >= 0 else low - margin, peak + margin)
+    box = ChartBox(0, last, max(low - margin, 0) if low >= 0 else low - margin, peak + margin)
     outline = [(point["step"], point["peak"]) for point in training]
     outline += [(point["step"], point["low"]) for point in reversed(training)]
     return LossChart(
@@ -128,5 +128,5 @@ def resources(summary: Summary) -> list[ResourceChart]:
         if name in summary["resources"]:
             top = 100 if unit == "%" else axis_top(summary["resources"][name]["peak"])
             readings = [(at, point[name]) for at, point in enumerate(points) if name in point]
-            charts.append(ResourceChart(name, title, unit, top, Box(0, len(points) - 1, 0, top).path(readings)))
+            charts.append(ResourceChart(name, title, unit, top, ChartBox(0, len(points) - 1, 0, top).path(readings)))
     return charts

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from trainfeed.report.evidence import group_of
 from trainfeed.report.records import Summary
+from trainfeed.report.rules.evidence import group_of
 from trainfeed.report.summary import STEP_PARTS
 from trainfeed.runtime.console import seconds
 
@@ -12,7 +12,7 @@ _ALWAYS_DIFFERENT = ("output_dir", "logging_dir", "run_name", "tensorboard_dir")
 _CORES = {"core_wait": "the loop waits for a core", "cpu_other_jobs": "held by other jobs"}
 
 
-class Difference(NamedTuple):
+class SettingDifference(NamedTuple):
     name: str
     before: str
     after: str
@@ -25,7 +25,7 @@ class PartChange(NamedTuple):
     change: str
 
 
-def differences(first: Summary, second: Summary) -> list[Difference]:
+def differences(first: Summary, second: Summary) -> list[SettingDifference]:
     found = []
     for group in _GROUPS:
         before, after = group_of(first, group), group_of(second, group)
@@ -33,7 +33,7 @@ def differences(first: Summary, second: Summary) -> list[Difference]:
             if before.get(name) == after.get(name) or name in _ALWAYS_DIFFERENT:
                 continue
             label = name if group in ("settings", "options") else f"{name} ({group})"
-            found.append(Difference(label, str(before.get(name)), str(after.get(name))))
+            found.append(SettingDifference(label, str(before.get(name)), str(after.get(name))))
     return found
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainfeed.report.memory_trend import MemoryTrend
-from trainfeed.report.records import SplitTotals, Video
+from trainfeed.report.records import SplitTotals, VideoSummary
 from trainfeed.report.tallies import Marks, RankTally, Series, Tally
-from trainfeed.rows.bad_rows import TRAINING
-from trainfeed.rows.notes import ASKED_FOR, CUTS_MEDIA, LOSING, OVER_LENGTH
-from trainfeed.rows.totals import EpochSummary
-from trainfeed.runtime.json_files import Log, Record
+from trainfeed.rows.accounting.bad_rows import TRAINING
+from trainfeed.rows.accounting.totals import EpochSummary
+from trainfeed.rows.events import ASKED_FOR, CUTS_MEDIA, LOSING, OVER_LENGTH
+from trainfeed.runtime.json_files import JsonLinesLog, Record
 
 PARTS = ("data_wait_s", "compute_s", "other_s")
 _EPOCH_COUNTS = ("trained", "skipped", "dropped", "cut", "fitted", "damaged", "repeated", "fillers")
@@ -42,13 +42,13 @@ class RowGroup(NamedTuple):
 class Digest:
     def __init__(self, folder: Path) -> None:
         self._logs = [
-            (Log(folder / "steps.jsonl"), self._add_step),
-            (Log(folder / "videos.jsonl"), self._add_read),
-            (Log(folder / "resources.jsonl"), self._add_resources),
-            (Log(folder / "rows.jsonl"), self._add_row),
-            (Log(folder / "epochs.jsonl"), self._add_epoch),
-            (Log(folder / "losses.jsonl"), self._add_loss),
-            (Log(folder / "splits.jsonl"), self._add_split),
+            (JsonLinesLog(folder / "steps.jsonl"), self._add_step),
+            (JsonLinesLog(folder / "videos.jsonl"), self._add_read),
+            (JsonLinesLog(folder / "resources.jsonl"), self._add_resources),
+            (JsonLinesLog(folder / "rows.jsonl"), self._add_row),
+            (JsonLinesLog(folder / "epochs.jsonl"), self._add_epoch),
+            (JsonLinesLog(folder / "losses.jsonl"), self._add_loss),
+            (JsonLinesLog(folder / "splits.jsonl"), self._add_split),
         ]
         self.last: Record = {}
         self.all = Tally()
@@ -68,7 +68,7 @@ class Digest:
         self.last_resources: Record = {}
         self.memory = MemoryTrend()
         self.reads = Tally()
-        self._videos: dict[str, Video] = {}
+        self._videos: dict[str, VideoSummary] = {}
         self._read_times: Counter[int] = Counter()  # by quarter octave
         self.rows: Counter[RowGroup] = Counter()
         self._evaluation_rows: set[str] = set()
@@ -198,7 +198,7 @@ class Digest:
         if epoch.is_whole:
             self.epoch_ends.add(line["step"])
 
-    def slowest_videos(self, number: int) -> list[Video]:
+    def slowest_videos(self, number: int) -> list[VideoSummary]:
         return sorted(self._videos.values(), key=lambda video: -video["slowest_s"])[:number]
 
     def usual_read_s(self) -> float:
@@ -236,8 +236,8 @@ def is_a_loss(action: str, reason: str) -> bool:
     return action in LOSING and reason not in ASKED_FOR
 
 
-def _unread_video(line: Record) -> Video:
-    return Video(
+def _unread_video(line: Record) -> VideoSummary:
+    return VideoSummary(
         video=line["video"],
         codec=line["codec"],
         duration_s=line["duration_s"],

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from trainfeed.report import charts, standing, templates
+from trainfeed.report import charts, status, templates
 from trainfeed.report.records import Summary
 from trainfeed.runtime import json_files
 
@@ -14,7 +14,7 @@ def render(summary: Summary) -> str:
     return templates.render(
         "report/report.html.j2",
         run=summary,
-        standing=standing.describe(summary),
+        standing=status.describe(summary),
         written=time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(summary["standing"]["written"])),
         top=charts.step_top(summary),
         loss=charts.loss(summary),

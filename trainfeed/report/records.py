@@ -61,7 +61,7 @@ class Resource(TypedDict):
     peak: float
 
 
-class Spread(TypedDict):
+class Distribution(TypedDict):
     least: float
     mean: float
     most: float
@@ -70,8 +70,8 @@ class Spread(TypedDict):
 class PerVideo(TypedDict):
     """As the model gets them."""
 
-    frames: Spread | None
-    tokens: Spread | None
+    frames: Distribution | None
+    tokens: Distribution | None
 
 
 class LeastFree(TypedDict):
@@ -81,7 +81,7 @@ class LeastFree(TypedDict):
     gpu_memory: float | None
 
 
-class Standing(TypedDict):
+class RunStatus(TypedDict):
     state: str  # the status, but with a running run told from a killed one
     written: float  # the time of this summary
     left_s: float | None
@@ -95,7 +95,7 @@ class Marked(TypedDict):
     steps: list[int]
 
 
-class Video(TypedDict):
+class VideoSummary(TypedDict):
     video: str
     codec: str
     duration_s: float
@@ -151,7 +151,7 @@ class Charts(TypedDict):
 class Summary(RunFile):
     verdict: Verdict
     findings: list[StoredFinding]
-    standing: Standing
+    standing: RunStatus
     totals: Totals
     per_video: PerVideo
     least_free: LeastFree
@@ -159,7 +159,7 @@ class Summary(RunFile):
     mean_step: dict[str, float]  # by the names in STEP_PARTS
     ranks: list[RankTimes]
     resources: dict[str, Resource]
-    slowest_videos: list[Video]
+    slowest_videos: list[VideoSummary]
     rows: Rows
     epochs: Epochs
     splits: dict[str, SplitTotals]  # the latest of each

@@ -4,10 +4,10 @@ import time
 from pathlib import Path
 
 from trainfeed.monitor.facts import RunFile
-from trainfeed.report import page, standing, summary, wording
+from trainfeed.report import console_text, page, status, summary
 from trainfeed.report.digest import Digest
-from trainfeed.report.machine_rules import MEMORY_GROWTH
 from trainfeed.report.records import Summary
+from trainfeed.report.rules.machine import MEMORY_GROWTH
 from trainfeed.runtime import console
 
 EVERY_S = 30.0
@@ -39,7 +39,7 @@ class Reporter:
         leak = next((finding for finding in written["findings"] if finding["cause"] == MEMORY_GROWTH), None)
         if leak and time.monotonic() >= self._may_warn:
             self._may_warn = time.monotonic() + _WARNS_EVERY_S
-            console.say(*wording.of_finding(leak, "Warning:"))
+            console.say(*console_text.of_finding(leak, "Warning:"))
 
     @console.never_fatal
     def tell_early(self, run: RunFile, steps: int) -> None:
@@ -56,10 +56,10 @@ class Reporter:
         written = self._update(run)
         lines = []
         if self._is_timing:
-            verdict, *details = wording.describe(written, _SHOWN_FINDINGS)
+            verdict, *details = console_text.describe(written, _SHOWN_FINDINGS)
             lines = [f"Verdict: {verdict}", *details]
-        title = standing.describe(written).capitalize()
-        console.block(title, [*lines, *wording.of_rows(written), *open_epoch, self.place])
+        title = status.describe(written).capitalize()
+        console.block(title, [*lines, *console_text.of_rows(written), *open_epoch, self.place])
 
     def _update(self, run: RunFile) -> Summary:
         self._due = time.monotonic() + EVERY_S  # also if this fails

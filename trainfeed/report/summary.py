@@ -9,11 +9,11 @@ from typing import cast
 from trainfeed.errors import TrainfeedError
 from trainfeed.monitor.facts import RUN_FILE, RunFile
 from trainfeed.monitor.step_line import ROLLOUT_PARTS
-from trainfeed.report import findings, standing
+from trainfeed.report import status
 from trainfeed.report.digest import PARTS, Digest
-from trainfeed.report.evidence import Evidence
 from trainfeed.report.records import (
     Charts,
+    Distribution,
     Epochs,
     LeastFree,
     Marked,
@@ -22,10 +22,11 @@ from trainfeed.report.records import (
     Resource,
     RowCount,
     Rows,
-    Spread,
     Summary,
     Totals,
 )
+from trainfeed.report.rules import findings
+from trainfeed.report.rules.evidence import Evidence
 from trainfeed.report.tallies import Marks, Tally
 from trainfeed.runtime import json_files
 from trainfeed.runtime.redaction import redact
@@ -70,7 +71,7 @@ def summarize(run: RunFile, digest: Digest) -> Summary:
         "findings": findings.as_records(found),
         **run,
         "phases": _phases(run, digest),
-        "standing": standing.of(seen),
+        "standing": status.of(seen),
         "totals": _totals(seen),
         "per_video": _per_video(digest),
         "least_free": _least_free(digest.resources),
@@ -168,9 +169,9 @@ def _rank_wait_share(seen: Evidence) -> float | None:
 def _per_video(digest: Digest) -> PerVideo:
     steps, reads = digest.all, digest.reads
 
-    def in_batches(name: str) -> Spread:
+    def in_batches(name: str) -> Distribution:
         mean = round(steps.sums[name] / steps.sums["videos"], 1)
-        return Spread(least=steps.lows[f"least_{name}"], mean=mean, most=steps.peaks[f"most_{name}"])
+        return Distribution(least=steps.lows[f"least_{name}"], mean=mean, most=steps.peaks[f"most_{name}"])
 
     if steps.sums["videos"]:
         return PerVideo(frames=in_batches("video_frames"), tokens=in_batches("video_tokens"))
@@ -178,7 +179,7 @@ def _per_video(digest: Digest) -> PerVideo:
     if frames is None:
         return PerVideo(frames=None, tokens=None)
     return PerVideo(
-        frames=Spread(least=reads.lows["frames"], mean=round(frames, 1), most=reads.peaks["frames"]), tokens=None
+        frames=Distribution(least=reads.lows["frames"], mean=round(frames, 1), most=reads.peaks["frames"]), tokens=None
     )
 
 

@@ -6,7 +6,7 @@ _POINTS = 120
 _MARKS = 60
 
 
-class Sums(dict[str, float]):
+class RunningSums(dict[str, float]):
     """What was never added is 0."""
 
     def __missing__(self, name: str) -> float:
@@ -18,7 +18,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.lines = 0
-        self.sums = Sums()
+        self.sums = RunningSums()
         self.counts: dict[str, int] = defaultdict(int)
         self.lows: dict[str, float] = {}
         self.peaks: dict[str, float] = {}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trainfeed.report.records import Summary
 from trainfeed.runtime import json_files
-from trainfeed.runtime.json_files import Log, Record
+from trainfeed.runtime.json_files import JsonLinesLog, Record
 from trainfeed.runtime.redaction import redact
 
 FILE = "trace.json"
@@ -92,7 +92,7 @@ def _length(parts: dict[str, float]) -> int:
 
 
 def _lines(path: Path, steps: range) -> Iterator[Record]:
-    return (line for line in Log(path).new_lines() if line.get("step") in steps and "time" in line)
+    return (line for line in JsonLinesLog(path).new_lines() if line.get("step") in steps and "time" in line)
 
 
 def _steps(folder: Path, steps: range, tracks: _Tracks) -> Iterator[Record]:

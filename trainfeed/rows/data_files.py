@@ -90,7 +90,7 @@ def _flaw_in_document(text: str, first_line: int) -> str | None:
 
 
 @dataclass(frozen=True)
-class Place:
+class RowLocation:
     """Where a row is in the user's files. Rows and lines count from 1, as editors do. A header is not a row."""
 
     file: str | None
@@ -109,9 +109,9 @@ class DataSource:
     name: str  # a file, a folder or a hub name
     rows: int
     files: list[str] = field(default_factory=list)  # a folder's, in the order loaded
-    builder: str = "json"
+    batch_collator: str = "json"
 
-    def place(self, row: int) -> Place:
+    def place(self, row: int) -> RowLocation:
         file, rows = self.name, self.rows
         if self._starts:
             which = bisect.bisect_right(self._starts, row) - 1
@@ -120,7 +120,7 @@ class DataSource:
         if file not in self._lines:
             self._lines[file] = _line_numbers(file, rows)
         lines = self._lines[file]
-        return Place(file, row + 1, None if lines is None else int(lines[row]))
+        return RowLocation(file, row + 1, None if lines is None else int(lines[row]))
 
     def parts(self) -> list[tuple[str, int, int]]:
         """Each file that `place` names, with its first row and the number of its rows."""
@@ -149,9 +149,9 @@ class DataSource:
         import pyarrow.parquet
         from datasets import load_dataset
 
-        if self.builder == "parquet":
+        if self.batch_collator == "parquet":
             return int(pyarrow.parquet.read_metadata(file).num_rows)
-        stream = load_dataset(self.builder, data_files=file, split="train", streaming=True)
+        stream = load_dataset(self.batch_collator, data_files=file, split="train", streaming=True)
         return sum(map(len, stream.with_format("arrow").iter(_COUNTED_ROWS)))
 
 

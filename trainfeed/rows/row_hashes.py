@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trainfeed.rows.origins import ROW, Ids
-from trainfeed.runtime.world import World
-from trainfeed.video import references
+from trainfeed.rows.row_ids import ROW, Ids
+from trainfeed.runtime.distributed import World
+from trainfeed.video.sources import arrow_refs
 
 if TYPE_CHECKING:
     import datasets
@@ -31,8 +31,8 @@ def _normalized(value: object) -> object:
         return {name: _normalized(each) for name, each in value.items() if each is not None and name != ROW}
     if isinstance(value, list):
         return [each if type(each) is int else _normalized(each) for each in value]
-    if isinstance(value, str) and references.is_reference(value):  # its text says where the bytes are
-        with references.resolved(value).open() as file:
+    if isinstance(value, str) and arrow_refs.is_reference(value):  # its text says where the bytes are
+        with arrow_refs.resolved(value).open() as file:
             value = file.read(_MEDIA_BYTES)
     if isinstance(value, bytes):
         return hashlib.blake2b(value[:_MEDIA_BYTES]).hexdigest()
@@ -66,7 +66,7 @@ class RowHashes:
     def of(self, source: int, rows: Ids, world: World) -> Hashes:
         """Return the hashes of some rows of a source. A collective: the ranks share the work."""
         own = np.array_split(rows, world.size)[world.rank]
-        hashes = np.concatenate(world.joined([world.together(lambda: self._look_up(source, own))]))
+        hashes = np.concatenate(world.all_gather_list([world.run_and_share_errors(lambda: self._look_up(source, own))]))
         self._hashes[source][rows] = hashes
         return hashes
 

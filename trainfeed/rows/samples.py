@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainfeed.rows.notes import Note
-from trainfeed.rows.origins import Origins
-from trainfeed.rows.unread_columns import UnreadColumn
-from trainfeed.rows.verdict import is_a_bad_row, judge
+from trainfeed.rows.columns.unread import UnreadColumn
+from trainfeed.rows.events import RowEvent
+from trainfeed.rows.row_errors import is_a_bad_row, judge
+from trainfeed.rows.row_ids import SampleRowIds
 from trainfeed.runtime.console import count
 
 if TYPE_CHECKING:
@@ -43,15 +43,15 @@ class Samples:
         """The positions in `base` that make up a sample."""
         return (index,)
 
-    def origins(self, of_base: Origins) -> Origins:
+    def origins(self, of_base: SampleRowIds) -> SampleRowIds:
         """The rows in each sample, from those in each row of `base`."""
         if not self.packed:
             return of_base
         packs = [self.rows(index, of_base) for index in range(len(self.dataset))]
         ids = np.array([row for pack in packs for row in pack], np.int64)
-        return Origins(of_base.catalog, ids, np.cumsum([0, *map(len, packs)]))
+        return SampleRowIds(of_base.catalog, ids, np.cumsum([0, *map(len, packs)]))
 
-    def rows(self, index: int, of_base: Origins) -> list[int]:
+    def rows(self, index: int, of_base: SampleRowIds) -> list[int]:
         return [row for position in self.members(index) for row in of_base.of(position)]
 
     def fetch(self, position: int) -> Any:
@@ -67,7 +67,7 @@ class Samples:
         """Return a pack that was made in preprocessing with only the rows at these places, or None if it cannot."""
         return None
 
-    def excuse(self, row: int | None, error: Exception) -> Note | None:
+    def event_if_skippable(self, row: int | None, error: Exception) -> RowEvent | None:
         """A note if the row may be skipped for this error; None if the error must end the run."""
         return judge(row, "skipped", error) if is_a_bad_row(error) else None
 
@@ -94,7 +94,7 @@ class Samples:
     def has_videos(self) -> bool:
         return self.has_media and "videos" in self._media.column_names
 
-    def describe_media(self, of_base: Origins) -> list[str]:
+    def describe_media(self, of_base: SampleRowIds) -> list[str]:
         """For the plan: how many rows have each kind of media, and which columns nothing reads."""
         noun = "row" if of_base.starts is None else "sample"  # once packed, a row's media are its pack's
         names = self._media.column_names if self.has_media else ()

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
+from trainfeed.runtime.distributed import World
 from trainfeed.runtime.redaction import redact_text
-from trainfeed.runtime.world import World
 
 P = ParamSpec("P")
 S = TypeVar("S")
@@ -22,7 +22,7 @@ def plain(text: str) -> str:
 
 
 def say(*lines: str, every_rank: bool = False) -> None:
-    if lines and (every_rank or World.of_launcher().is_first):
+    if lines and (every_rank or World.of_launcher().is_rank0):
         with contextlib.suppress(OSError, UnicodeError):
             text = "".join(f"[trainfeed] {plain(line)}\n" for line in lines)
             print(_fresh_line() + text, end="", file=sys.stderr, flush=True)
@@ -40,7 +40,7 @@ def _fresh_line() -> str:
     """
     bars = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
     # A worker cannot see its parent's bars, nor another rank those of the first.
-    is_blind = multiprocessing.parent_process() is not None or not World.of_launcher().is_first
+    is_blind = multiprocessing.parent_process() is not None or not World.of_launcher().is_rank0
     if not is_blind and not getattr(bars, "_instances", None):
         return ""
     return _ERASE if sys.stderr.isatty() else "\n"

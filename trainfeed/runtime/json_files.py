@@ -79,7 +79,7 @@ def read(path: Path) -> Record | None:
         raise TrainfeedError(f"{str(path)!r} is damaged ({error}). Restore it or delete it.") from None
 
 
-class Log:
+class JsonLinesLog:
     """A file of JSON lines."""
 
     def __init__(self, path: Path) -> None:
@@ -90,7 +90,7 @@ class Log:
     def restart(self, keep_to_step: int, earlier: Path | None = None) -> None:
         """Keep the lines of steps 1 to `keep_to_step`, taking them from the folder of an earlier run if given."""
         source = earlier / self.path.name if earlier and (earlier / self.path.name).exists() else self.path
-        kept = Log(source).new_lines() if keep_to_step else ()
+        kept = JsonLinesLog(source).new_lines() if keep_to_step else ()
         write_text(self.path, (_encoded(line) for line in kept if 0 < (line.get("step") or 0) <= keep_to_step))
 
     @never_fatal

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from trainfeed.runtime.world import World, own_cores
+from trainfeed.runtime.distributed import World, own_cores
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")

@@ -12,9 +12,9 @@ from typing import ClassVar, TypeVar
 from trainfeed._version import __version__
 from trainfeed.errors import HookError
 from trainfeed.runtime import batch_transfer, console, machine, signals
+from trainfeed.runtime.distributed import World
 from trainfeed.runtime.heartbeat import Heartbeat
 from trainfeed.runtime.patching import Original, Patches, Wrapper
-from trainfeed.runtime.world import World
 from trainfeed.settings import VIDEO_SETTINGS, Settings
 
 S = TypeVar("S", bound="Session")

@@ -29,14 +29,14 @@ def _held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-class Listener:
+class SignalListener:
     """As a context manager, it takes over the handlers of this process."""
 
     def __init__(self) -> None:
         self.received = 0  # the first signal's number
         self._patches = Patches()
 
-    def __enter__(self) -> "Listener":
+    def __enter__(self) -> "SignalListener":
         if threading.current_thread() is not threading.main_thread():
             raise SettingsError(
                 "save_on_signal cannot apply, because training runs outside the main thread, as it does under Ray. "

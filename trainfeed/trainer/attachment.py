@@ -12,19 +12,20 @@ import transformers
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import Trainer, TrainingArguments
 
+from trainfeed.checkpoint import atomic, engines, output_lock
+from trainfeed.checkpoint.saving import AtomicSaver
 from trainfeed.errors import HookError
-from trainfeed.feed import loader_size
-from trainfeed.feed.framework import Framework
-from trainfeed.reading.library_hooks import ReadingSession
+from trainfeed.loader import autosize
+from trainfeed.loader.framework import Framework
+from trainfeed.reading.session import ReadingSession
 from trainfeed.runtime import console
+from trainfeed.runtime.distributed import World
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.runtime.session import Session
-from trainfeed.runtime.world import World
 from trainfeed.settings import TRAINER_SETTINGS, Settings
-from trainfeed.trainer import checkpoints, engine_checkpoints, legacy, output_lock, patch_embedding, stopping
-from trainfeed.trainer.binding import Binding
+from trainfeed.trainer import old_versions, patch_embedding, stopping
+from trainfeed.trainer.callback import TrainfeedCallback
 from trainfeed.trainer.evaluation import Evaluation
-from trainfeed.trainer.saving import Saving
 from trainfeed.trainer.video_guard import VideoGuard
 
 _KEY = "_trainfeed"
@@ -55,7 +56,7 @@ def attach(trainer: Trainer, **settings: object) -> None:
     loaded = Settings.load(settings)
     # Here the default of 0 workers cannot be told from a choice, and a user's collator may not survive a fork.
     asked = "tune_loader" in loaded.given and not trainer.args.dataloader_num_workers
-    framework = Framework(unset=(loader_size.WORKERS, loader_size.PREFETCH) if asked else ())
+    framework = Framework(unset=(autosize.WORKERS, autosize.PREFETCH) if asked else ())
     adapter = FrameworkSession.find()
     if not (adapter and adapter.settings.fit_videos):
         loaded.refuse(["fit_videos"], "attach does not reach the code that makes the tokens")
@@ -98,8 +99,8 @@ class FrameworkSession(ReadingSession):
             stopping.refuse_conflicts(args)
         world = self.ranks_so_far(args)
         output_lock.hold(self.patches, args.output_dir, world)
-        args.resume_from_checkpoint = checkpoints.resolve(args.resume_from_checkpoint, args.output_dir, world)
-        engine_checkpoints.check_resume(args, world)
+        args.resume_from_checkpoint = atomic.resolve(args.resume_from_checkpoint, args.output_dir, world)
+        engines.check_resume(args, world)
 
     def attach_to_every_trainer(self) -> None:
         """Serve each trainer when it is first used. If an optimizer steps before that, the loop is another one."""
@@ -171,7 +172,7 @@ class Attachment:
         trainer, patches = self._trainer, self.patches
         if settings.save_on_signal:
             stopping.refuse_conflicts(trainer.args)
-        legacy.mend(patches, trainer)
+        old_versions.mend(patches, trainer)
         patches.set(trainer, _KEY, self)
         patches.wrap(trainer, "train", self._resume_from_whole)
         patches.wrap(trainer, "_inner_training_loop", self._train)
@@ -202,7 +203,7 @@ class Attachment:
 
     def _resume_from_whole(self, original: Original, /, *args: Any, **kwargs: Any) -> object:
         def resolve(asked: str | bool) -> str | bool | None:
-            return checkpoints.resolve(asked, self._trainer.args.output_dir, self._session_in_force().world)
+            return atomic.resolve(asked, self._trainer.args.output_dir, self._session_in_force().world)
 
         if args and args[0]:
             args = (resolve(args[0]), *args[1:])
@@ -216,23 +217,30 @@ class Attachment:
             # Before version 5, the trainer keeps the checkpoint's batch size, whatever its arguments say.
             batch_size = trainer._train_batch_size = trainer.args.train_batch_size
         checkpoint = Path(str(resumed)) if resumed else None
-        binding = Binding(trainer, self._session_in_force(), self._framework, checkpoint, self._evaluation)
-        self._evaluation.follow(binding.lifecycle, is_training=True)
+        trainer_callback = TrainfeedCallback(
+            trainer, self._session_in_force(), self._framework, checkpoint, self._evaluation
+        )
+        self._evaluation.follow(trainer_callback.lifecycle, is_training=True)
         try:
-            with self._bound(binding):
+            with self._bound(trainer_callback):
                 return original(batch_size, **kwargs)
         finally:
-            self._evaluation.follow(binding.lifecycle, is_training=False)
+            self._evaluation.follow(trainer_callback.lifecycle, is_training=False)
 
     @contextmanager
-    def _bound(self, binding: Binding) -> Iterator[None]:
-        trainer, world, adapter = self._trainer, binding.lifecycle.world, FrameworkSession.find()
+    def _bound(self, trainer_callback: TrainfeedCallback) -> Iterator[None]:
+        trainer, world, adapter = self._trainer, trainer_callback.lifecycle.world, FrameworkSession.find()
         listening = stopping.listening(world) if self._session.settings.save_on_signal else nullcontext()
-        with listening as listener, self._guard.training(binding), binding.bound(), Patches() as patches:
+        with (
+            listening as listener,
+            self._guard.training(trainer_callback),
+            trainer_callback.bound(),
+            Patches() as patches,
+        ):
             patches.wrap(trainer, "training_step", self._session.share_reads)
-            saving = Saving(trainer, world)
+            saving = AtomicSaver(trainer, world)
             saving.install(patches, adapter.late_writers if adapter else ())
-            stop = stopping.Stopping(trainer, binding.lifecycle, listener, saving)
+            stop = stopping.SaveBeforeStop(trainer, trainer_callback.lifecycle, listener, saving)
             stop.install(patches)
-            with stop.saving_before_an_error(binding.rewind):
+            with stop.saving_before_an_error(trainer_callback.rewind):
                 yield

@@ -8,16 +8,16 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
-from trainfeed.feed.adoption import Adopter
-from trainfeed.feed.framework import Framework
-from trainfeed.feed.loader import DealtFeed, Feed, base_loader
-from trainfeed.rows.ledger import Ledger, SplitLedger
-from trainfeed.rows.predictions import PredictedRows, PredictionFile, expected_order
+from trainfeed.loader.framework import Framework
+from trainfeed.loader.loaders import MapStyleLoader, TrackedLoader, base_loader
+from trainfeed.rows.accounting.ledger import Ledger, SplitLedger
+from trainfeed.rows.accounting.predictions import PredictedRows, PredictionFile, expected_order
+from trainfeed.runtime.distributed import World
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.runtime.session import Session
-from trainfeed.runtime.world import World
 from trainfeed.trainer.evaluation_pass import EvaluationPass
 from trainfeed.trainer.lifecycle import Lifecycle
+from trainfeed.trainer.loader_setup import LoaderWrapper
 
 _FEED, _SPLIT = "trainfeed_feed", "trainfeed_split"
 _EVAL, _PREDICT = "eval", "predict"
@@ -86,7 +86,7 @@ class Evaluation:
     def _make_prediction_loader(self, original: Original, /, test_dataset: Dataset) -> object:
         return self._adopt(original(test_dataset), _PREDICT, test_dataset)
 
-    def _adopt(self, loader: DataLoader, name: str, dataset: Dataset) -> DataLoader | Feed:
+    def _adopt(self, loader: DataLoader, name: str, dataset: Dataset) -> DataLoader | TrackedLoader:
         trainer, framework, base = self._trainer, self._framework, base_loader(loader)
         kind, split = framework.loss_kind_of(trainer), self._split(name, dataset)
         keeps_order = name == _PREDICT or getattr(trainer.args, "predict_with_generate", False)
@@ -95,24 +95,28 @@ class Evaluation:
         is_served = len(loader) if hasattr(dataset, "__len__") else not (keeps_order or trainer.args.batch_eval_metrics)
         if not is_served or (kind == "groups" and not (framework.knows_collator and hasattr(dataset, "__len__"))):
             return loader
-        feed: Feed | None = vars(base).get(_FEED)  # the trainer reuses loaders with persistent workers
+        feed: TrackedLoader | None = vars(base).get(_FEED)  # the trainer reuses loaders with persistent workers
         if feed is None:
             session = self._session()
-            adopter = Adopter(session, framework, split.bad_rows, kind == "tokens", False, keeps_order=keeps_order)
+            adopter = LoaderWrapper(
+                session, framework, split.bad_rows, kind == "tokens", False, keeps_order=keeps_order
+            )
             # A script's own metrics may not have one output for each row, which a short batch needs.
             knows_outputs = framework.knows_collator or not (trainer.compute_metrics or keeps_order)
             adopter.drops_repeats = kind == "samples" and knows_outputs and framework.averages_over_samples(trainer)
             if kind == "groups":
                 adopter.groups_of = functools.partial(framework.groups_of, trainer, False)
             feed = adopter.adopt(loader, dataset, session.world)
-            if isinstance(feed, DealtFeed):
-                feed.dealer.world = World()  # a callback may iterate it on one rank alone
+            if isinstance(feed, MapStyleLoader):
+                feed.exact_sampler.world = World()  # a callback may iterate it on one rank alone
             if getattr(base, "persistent_workers", False):
                 vars(base)[_FEED] = feed
         vars(feed)[_SPLIT] = split
         return feed
 
-    def _run(self, original: Original, loader: DataLoader | Feed, /, *args: object, **kwargs: object) -> EvalLoopOutput:
+    def _run(
+        self, original: Original, loader: DataLoader | TrackedLoader, /, *args: object, **kwargs: object
+    ) -> EvalLoopOutput:
         trainer, session, lifecycle = self._trainer, self._session(), self._lifecycle
         with ExitStack() as stack:
             patches = stack.enter_context(Patches())
@@ -120,7 +124,7 @@ class Evaluation:
             if lifecycle:
                 stack.enter_context(lifecycle.monitor.pause("eval_s", "evaluating"))
                 patches.wrap(trainer, "prediction_step", functools.partial(_show_progress, lifecycle))
-            if not isinstance(loader, Feed):
+            if not isinstance(loader, TrackedLoader):
                 return original(loader, *args, **kwargs)
             split: SplitLedger = vars(loader)[_SPLIT]
             on_all_ranks = lifecycle.on_all_ranks if lifecycle else nullcontext
@@ -130,8 +134,13 @@ class Evaluation:
             self._finished.write_report()
 
         has_file = self._file and (split.name == _PREDICT or self._file.written_by == "evaluation_loop")
-        if has_file and split.account and isinstance(loader, DealtFeed) and (given := one_pass.rows_in_order()).size:
-            origins = loader.builder.origins
+        if (
+            has_file
+            and split.account
+            and isinstance(loader, MapStyleLoader)
+            and (given := one_pass.rows_in_order()).size
+        ):
+            origins = loader.batch_collator.origins
             expected = expected_order(origins, split.account, self._framework.provenance.evaluation_rows)
             notes = split.account.notes + one_pass.notes
             self._unwritten = PredictedRows(origins.catalog, expected, given, notes), split
@@ -145,9 +154,9 @@ class Evaluation:
         result = original(*args, **kwargs)
         if self._unwritten:
             (rows, split), self._unwritten = self._unwritten, None
-            if self._session().world.is_first and file.path.exists():
+            if self._session().world.is_rank0 and file.path.exists():
                 rows.complete(file.path, start)
-            self._session().world.numbers([0])  # once one rank has failed, torchrun ends the others
+            self._session().world.all_gather_floats([0])  # once one rank has failed, torchrun ends the others
             self._check_limit(split)
         return result
 

@@ -12,20 +12,20 @@ from numpy.typing import NDArray
 from transformers import EvalPrediction, Trainer
 from transformers.trainer_utils import EvalLoopOutput
 
-from trainfeed.feed.adoption import rows_left_out
-from trainfeed.feed.fillers import IGNORED, Batch
-from trainfeed.feed.framework import Framework
-from trainfeed.feed.group_feed import GroupFeed
-from trainfeed.feed.loader import DealtFeed, Feed, Taken
-from trainfeed.feed.undealt import IndexedFeed, UndealtFeed
-from trainfeed.feed.window import Window
-from trainfeed.rows.ledger import SplitLedger
-from trainfeed.rows.notes import Note
-from trainfeed.rows.origins import Ids
+from trainfeed.loader.fillers import IGNORED, Batch
+from trainfeed.loader.framework import Framework
+from trainfeed.loader.generation import GenerationLoader
+from trainfeed.loader.loaders import FetchedBatch, MapStyleLoader, TrackedLoader
+from trainfeed.loader.passthrough import IndexedLoader, PassthroughLoader
+from trainfeed.loader.step_batches import StepBatches
+from trainfeed.rows.accounting.ledger import SplitLedger
+from trainfeed.rows.events import RowEvent
+from trainfeed.rows.row_ids import Ids
+from trainfeed.runtime.distributed import World
 from trainfeed.runtime.patching import Original, Patches
-from trainfeed.runtime.world import World
-from trainfeed.trainer import losses
+from trainfeed.trainer.loader_setup import rows_left_out
 from trainfeed.trainer.out_of_memory import OutOfMemory
+from trainfeed.trainer.step import losses
 
 Guard = Callable[[], AbstractContextManager[None]]
 
@@ -33,7 +33,7 @@ Guard = Callable[[], AbstractContextManager[None]]
 class _LoaderInStep:
     """A feed as the trainer's loop iterates it: if one rank cannot fetch a batch, every rank raises the error."""
 
-    def __init__(self, feed: DealtFeed, world: World, on_all_ranks: Guard) -> None:
+    def __init__(self, feed: MapStyleLoader, world: World, on_all_ranks: Guard) -> None:
         self._feed, self._world, self._on_all_ranks = feed, world, on_all_ranks
         self._has_begun = False
 
@@ -52,7 +52,7 @@ class _LoaderInStep:
     def _in_step(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         while True:
             with self._on_all_ranks():
-                fetched = self._world.together(lambda: [next(batches, None)])
+                fetched = self._world.run_and_share_errors(lambda: [next(batches, None)])
             if fetched[0] is None:
                 return
             yield fetched.pop()
@@ -60,16 +60,22 @@ class _LoaderInStep:
 
 class EvaluationPass:
     def __init__(
-        self, trainer: Trainer, framework: Framework, feed: Feed, split: SplitLedger, world: World, on_all_ranks: Guard
+        self,
+        trainer: Trainer,
+        framework: Framework,
+        feed: TrackedLoader,
+        split: SplitLedger,
+        world: World,
+        on_all_ranks: Guard,
     ) -> None:
         """`on_all_ranks` goes around code that raises on every rank or on none."""
-        self.notes: list[Note] = []  # of all ranks, once the pass has ended
+        self.notes: list[RowEvent] = []  # of all ranks, once the pass has ended
         self._trainer, self._feed, self._split, self._world = trainer, feed, split, world
         self._on_all_ranks, self._catalog = on_all_ranks, framework.provenance.catalog
-        has_labels = not isinstance(feed, DealtFeed) or feed.builder.samples.has_labels
+        has_labels = not isinstance(feed, MapStyleLoader) or feed.batch_collator.samples.has_labels
         self._can_mask = framework.loss_kind_of(trainer) == "tokens" and has_labels
         self._loss = losses.EvaluationLoss()
-        self._taken = Taken()
+        self._taken = FetchedBatch()
 
     def run(self, evaluation_loop: Original, *args: object, **kwargs: object) -> EvalLoopOutput:
         """Run the trainer's loop on the feed, and account for its rows. A collective."""
@@ -77,10 +83,10 @@ class EvaluationPass:
         out_of_memory = OutOfMemory(self._catalog, world)
         with Patches() as patches, feed.taking() as self._taken, out_of_memory.evaluating(lambda: self._taken.tags):
             loader: object = feed
-            if not isinstance(feed, UndealtFeed):
+            if not isinstance(feed, PassthroughLoader):
                 self._leave_fillers_out(patches)
-            if isinstance(feed, DealtFeed):
-                patches.replace(feed.dealer, "world", world)
+            if isinstance(feed, MapStyleLoader):
+                patches.replace(feed.exact_sampler, "world", world)
                 loader = _LoaderInStep(feed, world, self._on_all_ranks)
             output = evaluation_loop(loader, *args, **kwargs)
 
@@ -98,24 +104,24 @@ class EvaluationPass:
     def rows_in_order(self) -> Ids:
         """Return the row of each gathered output, or nothing where outputs cannot be matched to rows."""
         feed = self._feed
-        if not isinstance(feed, DealtFeed) or not self._is_in_order(feed):
+        if not isinstance(feed, MapStyleLoader) or not self._is_in_order(feed):
             return np.empty(0, np.int64)
-        origins = feed.builder.samples.origins(feed.builder.origins)
-        return origins.ids[:0] if origins.starts is not None else origins.ids[feed.dealer.order]
+        origins = feed.batch_collator.samples.origins(feed.batch_collator.origins)
+        return origins.ids[:0] if origins.starts is not None else origins.ids[feed.exact_sampler.order]
 
-    def _is_in_order(self, feed: DealtFeed) -> bool:
+    def _is_in_order(self, feed: MapStyleLoader) -> bool:
         """Whether gathering the ranks' outputs puts them in the order of the sampler."""
-        layout = feed.dealer.layout
+        layout = feed.exact_sampler.layout
         return layout.ranks == self._world.size and (layout.ranks == 1 or not layout.strided)
 
     def _real_outputs(self) -> NDArray[np.bool_] | None:
         """Return whether each gathered output is of its own row, or None if all are. A collective."""
         feed = self._feed
-        if not isinstance(feed, DealtFeed) or not self._is_in_order(feed):
+        if not isinstance(feed, MapStyleLoader) or not self._is_in_order(feed):
             return None
-        by_rank = self._world.joined([[tag.real_slots for tag in self._taken.tags]])
+        by_rank = self._world.all_gather_list([[tag.real_slots for tag in self._taken.tags]])
         slots = [is_real for batches in zip(*by_rank, strict=True) for batch in batches for is_real in batch]
-        is_real = np.array(slots[: feed.dealer.layout.samples], np.bool_)
+        is_real = np.array(slots[: feed.exact_sampler.layout.samples], np.bool_)
         return None if is_real.all() else is_real
 
     def _leave_fillers_out(self, patches: Patches) -> None:
@@ -131,8 +137,10 @@ class EvaluationPass:
     def _predict(self, original: Original, /, *args: object, **kwargs: object) -> object:
         tag, world = self._taken.tags[-1], self._world
         with Patches() as patches:
-            may_be_short = isinstance(self._feed, DealtFeed | IndexedFeed) and self._feed.builder.drops_repeats
-            if may_be_short and world.size > 1 and any(world.numbers([tag.is_short])[0]):
+            may_be_short = (
+                isinstance(self._feed, MapStyleLoader | IndexedLoader) and self._feed.batch_collator.drops_repeats
+            )
+            if may_be_short and world.size > 1 and any(world.all_gather_floats([tag.is_short])[0]):
                 gather = functools.partial(losses.gather_uneven, world)
                 patches.replace(self._trainer.accelerator, "gather_for_metrics", gather)
             loss, *outputs = original(*args, **kwargs)
@@ -146,7 +154,7 @@ class EvaluationPass:
 
     def _compute_loss(self, original: Original, /, *args: object, **kwargs: object) -> object:
         by_tokens = losses.divides_by_tokens(self._trainer, kwargs.get("num_items_in_batch"))
-        is_round = isinstance(self._feed, GroupFeed)  # its loss is scaled to the real generations of all ranks
+        is_round = isinstance(self._feed, GenerationLoader)  # its loss is scaled to the real generations of all ranks
         self._loss.is_global = is_round or (by_tokens and self._trainer.args.average_tokens_across_devices)
         return original(*args, **kwargs)
 
@@ -158,15 +166,17 @@ class EvaluationPass:
 
     def _record(self) -> None:
         feed, split, world, step = self._feed, self._split, self._world, self._trainer.state.global_step
-        dealt = feed if isinstance(feed, DealtFeed) else None
-        copies = max(world.size // dealt.dealer.layout.ranks, 1) if dealt else 1  # ranks that hold the same batches
-        rows = Window.exchange(world, self._taken.tags, 0.0, world.rank % copies == 0, with_reads=False).row_counts
+        dealt = feed if isinstance(feed, MapStyleLoader) else None
+        copies = (
+            max(world.size // dealt.exact_sampler.layout.ranks, 1) if dealt else 1
+        )  # ranks that hold the same batches
+        rows = StepBatches.exchange(world, self._taken.tags, 0.0, world.rank % copies == 0, with_reads=False).row_counts
         rows.notes = [note for note in rows.notes if note.action != "repeated"]  # their outputs are left out
         is_whole, expected = feed.batches in (None, feed.position), None
         if dealt and is_whole:
             rows.notes += rows_left_out(dealt)
-            if dealt.dealer.deals_each_once():
-                expected = dealt.builder.samples.origins(dealt.builder.origins).ids
+            if dealt.exact_sampler.deals_each_once():
+                expected = dealt.batch_collator.samples.origins(dealt.batch_collator.origins).ids
         self.notes = rows.notes
         split.totals.reset()
         split.record(rows, None, step, checks_limit=False)

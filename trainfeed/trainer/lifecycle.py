@@ -7,27 +7,27 @@ from pathlib import Path
 
 import torch
 
+from trainfeed.checkpoint import output_lock
+from trainfeed.checkpoint.resume import Resumption
+from trainfeed.checkpoint.run_state import RunState, Stateful
 from trainfeed.errors import TrainfeedError
-from trainfeed.feed.builder import Builder
-from trainfeed.feed.tags import Tag
-from trainfeed.feed.window import Window
-from trainfeed.monitor.facts import About
-from trainfeed.monitor.watch import Monitor
+from trainfeed.loader.collator import FaultTolerantCollator
+from trainfeed.loader.metadata import BatchMetadata
+from trainfeed.loader.step_batches import StepBatches
+from trainfeed.monitor.facts import RunInfo
+from trainfeed.monitor.run_monitor import Monitor
 from trainfeed.report.reporter import Reporter
-from trainfeed.rows.account import Account
-from trainfeed.rows.bad_rows import TRAINING
-from trainfeed.rows.ledger import Ledger, SplitLedger
-from trainfeed.rows.notes import Note
-from trainfeed.rows.origins import Catalog, Ids
-from trainfeed.rows.totals import RowCounts
+from trainfeed.rows.accounting.bad_rows import TRAINING
+from trainfeed.rows.accounting.ledger import Ledger, SplitLedger
+from trainfeed.rows.accounting.preprocessing_summary import PreprocessingSummary
+from trainfeed.rows.accounting.totals import RowCounts
+from trainfeed.rows.events import RowEvent
+from trainfeed.rows.row_ids import Ids, RowCatalog
 from trainfeed.runtime import console, json_files
 from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.patching import Patches
 from trainfeed.runtime.session import Session
-from trainfeed.trainer import output_lock
 from trainfeed.trainer.out_of_memory import OutOfMemory
-from trainfeed.trainer.progress import Resumption
-from trainfeed.trainer.run_state import Part, RunState
 
 EARLY_STEPS, EARLY_S = 10, 30.0  # the early verdict waits for both
 
@@ -35,7 +35,7 @@ EARLY_STEPS, EARLY_S = 10, 30.0  # the early verdict waits for both
 class Lifecycle:
     """In order: `resume` if need be, `begin`, then for each step `begin_step`, `admit` and `end_step`."""
 
-    def __init__(self, session: Session, catalog: Catalog, output_dir: str, device: torch.device) -> None:
+    def __init__(self, session: Session, catalog: RowCatalog, output_dir: str, device: torch.device) -> None:
         """The session's ranks must have joined."""
         self.world = world = session.world
         self._session, self._output_dir = session, output_dir
@@ -47,7 +47,7 @@ class Lifecycle:
         self.out_of_memory = OutOfMemory(catalog, world)
         self._totals = self.training.totals
         self._knows_rows = False  # whether the loader says which rows are in each batch
-        self._reporter = Reporter(folder, session.settings.timing) if world.is_first else None
+        self._reporter = Reporter(folder, session.settings.timing) if world.is_rank0 else None
         self._state = RunState(world, [self])
         self._plan: Record = {}
         self._stored_books: Record | None = None
@@ -55,11 +55,13 @@ class Lifecycle:
         self._steps = 0
         self._open_epoch: int | None = None  # one that has had steps, and has no line in the ledger yet
 
-    def track(self, position: Part, builder: Builder | None, account: Account | None) -> None:
+    def track(
+        self, position: Stateful, batch_collator: FaultTolerantCollator | None, account: PreprocessingSummary | None
+    ) -> None:
         """Say what the run trains on, and which part of a checkpoint holds the loop's position."""
         self._state.parts.append(position)
-        self.training.account, self._knows_rows = account, builder is not None
-        self.monitor.watchdog.builder = builder
+        self.training.account, self._knows_rows = account, batch_collator is not None
+        self.monitor.watchdog.batch_collator = batch_collator
 
     def state_dict(self) -> Record:
         bad_rows = self.training.bad_rows.state_dict()
@@ -83,7 +85,7 @@ class Lifecycle:
         step: int,
         checkpoint: Path | None,
         resumption: Resumption | None,
-        about: About,
+        about: RunInfo,
         set_up: Sequence[str] = (),
     ) -> None:
         """After `step`, which is 0 unless the run resumes. `set_up` has more lines for the console."""
@@ -119,15 +121,17 @@ class Lifecycle:
             self._reporter.tell_early(self.monitor.run, self._steps)
         self._reporter.keep_current(self.monitor.run)
 
-    def exchange(self, tags: list[Tag], waited_s: float, counts: bool, error: TrainfeedError | None = None) -> Window:
-        return Window.exchange(self.world, tags, waited_s, counts, self._session.settings.timing, error)
+    def exchange(
+        self, tags: list[BatchMetadata], waited_s: float, counts: bool, error: TrainfeedError | None = None
+    ) -> StepBatches:
+        return StepBatches.exchange(self.world, tags, waited_s, counts, self._session.settings.timing, error)
 
-    def admit(self, window: Window, epoch: int, step: int, checks_limit: bool = True) -> None:
+    def admit(self, window: StepBatches, epoch: int, step: int, checks_limit: bool = True) -> None:
         """Account for a window's rows. `epoch` counts from 1. Raises DataError if too many are bad."""
         self.training.record(window.row_counts, epoch, step, checks_limit)
         self._open_epoch = epoch
 
-    def note(self, notes: list[Note], epoch: int, step: int) -> None:
+    def note(self, notes: list[RowEvent], epoch: int, step: int) -> None:
         """Account for rows that are in no batch. Every rank must be given the same notes."""
         self.training.record(RowCounts(notes), epoch, step, checks_limit=False)
 

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from trainfeed.checkpoint.saving import AtomicSaver
 from trainfeed.errors import SettingsError, Stopped, TrainfeedError
 from trainfeed.runtime import console
+from trainfeed.runtime.distributed import World
 from trainfeed.runtime.patching import Original, Patches
-from trainfeed.runtime.signals import Listener
-from trainfeed.runtime.world import World
+from trainfeed.runtime.signals import SignalListener
 from trainfeed.trainer.lifecycle import Lifecycle
-from trainfeed.trainer.saving import Saving
 
 _CONFLICTS = {
     "save_only_model": "a checkpoint without the optimizer cannot continue the run",
@@ -29,20 +29,22 @@ def refuse_conflicts(args: TrainingArguments) -> None:
 
 
 @contextmanager
-def listening(world: World) -> Iterator[Listener]:
+def listening(world: World) -> Iterator[SignalListener]:
     """Around all that a stopped run still has to write."""
-    with Listener() as listener:
+    with SignalListener() as listener:
         try:
             yield listener
         except Stopped:
-            world.numbers([0])  # once one rank has exited, torchrun ends the others
+            world.all_gather_floats([0])  # once one rank has exited, torchrun ends the others
             raise
 
 
-class Stopping(TrainerCallback):
+class SaveBeforeStop(TrainerCallback):
     """Looks for a signal once a step, after the step's own evaluation and save, so that a resume misses neither."""
 
-    def __init__(self, trainer: Trainer, lifecycle: Lifecycle, listener: Listener | None, saving: Saving) -> None:
+    def __init__(
+        self, trainer: Trainer, lifecycle: Lifecycle, listener: SignalListener | None, saving: AtomicSaver
+    ) -> None:
         self._trainer, self._lifecycle, self._listener, self._saving = trainer, lifecycle, listener, saving
         self._has_to_ask = self._has_trained = False
         self._waits_for_epoch_end = False
@@ -92,7 +94,7 @@ class Stopping(TrainerCallback):
             return
         self._has_to_ask = False
         trainer, step = self._trainer, self._trainer.state.global_step
-        [received] = self._lifecycle.world.numbers([self._listener.received])
+        [received] = self._lifecycle.world.all_gather_floats([self._listener.received])
         ends_early = trainer.control.should_training_stop and step < trainer.state.max_steps  # a resume would go on
         if ends_early or not any(received):
             return

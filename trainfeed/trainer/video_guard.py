@@ -1,23 +1,101 @@
-"""Stops a run whose video does not reach the model. Training and evaluation each check their first batch with video."""
+"""Stops a run whose video does not reach the model. Training and evaluation each check their first batch with video.
+
+Finds out whether anything computes with a tensor. That needs no knowledge of the model.
+"""
 
 import functools
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import Any, ClassVar
 
 import torch
 from transformers import PreTrainedModel, Trainer
 
 from trainfeed.errors import DataError
-from trainfeed.feed.fillers import Batch
-from trainfeed.feed.framework import Framework
-from trainfeed.feed.tags import Tag
+from trainfeed.loader.fillers import Batch
+from trainfeed.loader.framework import Framework
+from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.runtime.session import Session
-from trainfeed.trainer.binding import Binding
-from trainfeed.trainer.watched_pixels import WatchedPixels, entries
+from trainfeed.trainer.callback import TrainfeedCallback
+
+# These only describe, copy, move or rearrange a tensor. Their results are watched too.
+_NO_USE = re.compile(
+    "__get__|__len__|size|dim|numel|is_floating_point|is_contiguous|to|type|float|half|bfloat16|cpu|cuda|pin_memory|"
+    "clone|detach|contiguous|view|reshape|flatten|__getitem__|split|cat|concat"
+)
+
+
+class WatchedPixels(torch.Tensor):
+    """A plain tensor has this class until the first use of any watched tensor. Its data stays where it is."""
+
+    was_used: ClassVar[bool] = False
+    _watched: ClassVar[list["weakref.ref[torch.Tensor]"]] = []
+
+    @classmethod
+    @contextmanager
+    def watching(cls, model: torch.nn.Module) -> Iterator[None]:
+        """Around one batch. torch.compile cannot trace this class, so a tensor that may go there counts as used."""
+
+        def before_forward(_: object, args: object, kwargs: object) -> None:
+            if any(type(value) is cls for _, value in entries([args, kwargs])):
+                cls._end()
+
+        cls.was_used, compiler = False, torch._dynamo.callback_handler
+        with Patches() as patches:
+            patches.on_undo(cls._end)
+            if isinstance(model, torch._dynamo.OptimizedModule):
+                patches.on_undo(model.register_forward_pre_hook(before_forward, with_kwargs=True).remove)
+            else:
+                patches.replace(compiler, "start_callbacks", [*compiler.start_callbacks, cls._end])
+            yield
+
+    @classmethod
+    def watch(cls, tensor: torch.Tensor) -> None:
+        if type(tensor) is torch.Tensor and not cls.was_used:
+            tensor.__class__ = cls
+            cls._watched.append(weakref.ref(tensor))
+        elif type(tensor) is not cls:  # another subclass cannot be followed, and must not cause a false alarm
+            cls._end()
+
+    @classmethod
+    def _end(cls, *_: object) -> None:
+        cls.was_used = True
+        while cls._watched:
+            if (tensor := cls._watched.pop()()) is not None:
+                tensor.__class__ = torch.Tensor
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        is_logged = name == "numpy" and args[0].is_floating_point()  # nothing else needs finished pixels in NumPy
+        if not _NO_USE.fullmatch(name) and not is_logged:
+            cls._end()
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **(kwargs or {}))
+        for part in result if type(result) is tuple else (result,):
+            if torch.is_tensor(part):
+                cls.watch(part)
+        return result
+
+
+def entries(value: object, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield what a nested batch holds, apart from plain numbers, each with the key that it is under."""
+    if isinstance(value, Mapping):
+        for key, part in value.items():
+            yield from entries(part, str(key))
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from entries(part, name)
+    elif value is not None and not isinstance(value, int | float):
+        yield name, value
+
 
 _NOT_PIXELS = re.compile("mask|position|rope|grid|second|time|label|loss_scale|logps|audio|input_features")
 _DROPPED = "the batch that the template and the collator made of it holds no video"
@@ -27,7 +105,7 @@ _UNUSED = "the model never computed with the batch's {}"
 class _Check:
     """Follows the video of one batch through its forward pass."""
 
-    def __init__(self, model: torch.nn.Module, tag: Tag, adds_blank_image: bool) -> None:
+    def __init__(self, model: torch.nn.Module, tag: BatchMetadata, adds_blank_image: bool) -> None:
         self._tag, self._model, self._adds_blank_image = tag, model, adds_blank_image
         self._names: set[str] = set()  # of the tensors that are watched
         self.must_have_video = bool(tag.videos)
@@ -72,17 +150,17 @@ class VideoGuard:
         """`session` gives the one in force, with its ranks joined."""
         self._trainer, self._session, self._framework = trainer, session, framework
         self._passed: set[str] = set()  # "training" and "evaluation", once their video has been seen to arrive
-        self._binding: Binding | None = None  # while the trainer trains
+        self._trainer_callback: TrainfeedCallback | None = None  # while the trainer trains
         self._verdicts: list[tuple[str | bool, str]] = []  # that the other ranks have yet to learn, with their rows
 
     @contextmanager
-    def training(self, binding: Binding) -> Iterator[None]:
+    def training(self, trainer_callback: TrainfeedCallback) -> Iterator[None]:
         """Around the training loop, and outside the binding, which turns light pixels into floats."""
 
         def train_batch(
             original: Original, /, model: torch.nn.Module, inputs: Batch, *args: object, **kwargs: object
         ) -> object:
-            tag, window = ("training" not in self._passed and binding.passes.current()) or (None, None)
+            tag, window = ("training" not in self._passed and trainer_callback.passes.current()) or (None, None)
             if not (tag and window and (window.totals.videos or window.totals.reads)):  # the same on all ranks
                 return original(model, inputs, *args, **kwargs)
             with self._checking(model, tag, inputs, is_training=True):
@@ -90,7 +168,7 @@ class VideoGuard:
 
         with Patches() as patches:
             patches.wrap(self._trainer, "training_step", train_batch)
-            patches.set(self, "_binding", binding)
+            patches.set(self, "_trainer_callback", trainer_callback)
             yield
 
     def evaluate(self, original: Original, loader: object, /, *args: object, **kwargs: object) -> object:
@@ -102,7 +180,7 @@ class VideoGuard:
         ) -> object:
             if "evaluation" in self._passed:
                 return original(model, inputs, *args, **kwargs)
-            tag = getattr(loader, "latest_tag", None) or Tag.of_foreign(inputs)
+            tag = getattr(loader, "latest_tag", None) or BatchMetadata.of_foreign(inputs)
             may_have_video = (tag.videos or tag.reads) and not self._verdicts
             with self._checking(model, tag, inputs) if may_have_video else nullcontext():
                 output = original(model, inputs, *args, **kwargs)
@@ -120,11 +198,13 @@ class VideoGuard:
         return output
 
     @contextmanager
-    def _checking(self, model: torch.nn.Module, tag: Tag, batch: Batch, is_training: bool = False) -> Iterator[None]:
+    def _checking(
+        self, model: torch.nn.Module, tag: BatchMetadata, batch: Batch, is_training: bool = False
+    ) -> Iterator[None]:
         trainer, framework = self._trainer, self._framework
         check = _Check(trainer.model, tag, adds_blank_image=framework.knows_collator)
         check.must_have_video &= self._expects_pixels(batch)
-        is_watched = bool(tag.videos or tag.reads) and not tag.weightless
+        is_watched = bool(tag.videos or tag.reads) and not tag.zero_loss
 
         @functools.cache
         def finish() -> None:
@@ -171,8 +251,8 @@ class VideoGuard:
 
     def _agree(self, stage: str) -> None:
         """A collective. Raises on all ranks if any has seen a video get lost."""
-        verdicts, self._verdicts = self._session().world.joined(self._verdicts), []
-        with self._binding.lifecycle.on_all_ranks() if self._binding else nullcontext():
+        verdicts, self._verdicts = self._session().world.all_gather_list(self._verdicts), []
+        with self._trainer_callback.lifecycle.on_all_ranks() if self._trainer_callback else nullcontext():
             for verdict, batch in verdicts:
                 if verdict is not True:
                     raise DataError(

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainfeed.video import backends
-from trainfeed.video.archives.collection import Archives, Patterns
 from trainfeed.video.convert import Pixels
 from trainfeed.video.frame_plan import spread
 from trainfeed.video.index import Ints
-from trainfeed.video.naming import Locate
-from trainfeed.video.opened import DamagedVideoError, Video, logger
+from trainfeed.video.open_video import DamagedVideoError, Video, logger
 from trainfeed.video.options import Backend, Sampling
-from trainfeed.video.source import SourceLike
+from trainfeed.video.sources.archives.lookup import Archives, Patterns
+from trainfeed.video.sources.names import Locate
+from trainfeed.video.sources.source import SourceLike
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,8 @@ import numpy as np
 from trainfeed.errors import SettingsError
 from trainfeed.video.convert import Pixels
 from trainfeed.video.index import Index
-from trainfeed.video.source import Source
-from trainfeed.video.stored import Stored
+from trainfeed.video.sources.source import Source
+from trainfeed.video.sources.stored import Stored
 from trainfeed.video.track import Track
 
 _MODULES = {"torchcodec": "torchcodec.decoders", "decord": "decord.video_reader"}

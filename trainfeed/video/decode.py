@@ -7,7 +7,7 @@ import av
 import numpy as np
 
 from trainfeed.video.codecs import can_skip_unreferenced
-from trainfeed.video.frame_plan import Run, plan_runs
+from trainfeed.video.frame_plan import PacketRange, plan_runs
 from trainfeed.video.index import Packets
 from trainfeed.video.track import Track
 
@@ -18,7 +18,7 @@ class UnexpectedFrames(Exception):
     """The decoder's output is not what the index promised, so nothing decoded from a seek can be trusted."""
 
 
-def decode_run(track: Track, packets: Packets, run: Run, sink: Sink) -> None:
+def decode_run(track: Track, packets: Packets, run: PacketRange, sink: Sink) -> None:
     """Give the run's wanted frames to `sink`, checking each packet and frame against the index."""
     expected = packets.pts[run.start : run.stop].tolist()
     missing = dict(run.wanted)
@@ -56,7 +56,7 @@ def decode_first_frame(track: Track, packets: Packets) -> av.VideoFrame:
     return decoded[0]
 
 
-def _packets_from(track: Track, packets: Packets, run: Run) -> Iterator[av.Packet]:
+def _packets_from(track: Track, packets: Packets, run: PacketRange) -> Iterator[av.Packet]:
     """Return the packets from the run's key frame on. Seeks overshoot in many formats, so check and aim earlier."""
     key_pts = int(packets.pts[run.start])
     earlier = [int(packets.key_dts[key]) for key in (run.key, run.key - 1, run.key - 3) if key >= 0]

@@ -8,7 +8,7 @@ from trainfeed.video.index import Ints, Packets
 
 
 @dataclass(frozen=True)
-class Run:
+class PacketRange:
     """Packets to decode in one go, from a key frame to the last that is needed."""
 
     key: int  # which key frame
@@ -32,7 +32,7 @@ def _keys_of(packets: Packets, frames: Ints) -> Ints:
     return np.searchsorted(packets.pts[packets.keys], packets.pts[packets.shown[frames]], side="right") - 1
 
 
-def plan_runs(packets: Packets, frames: Ints) -> list[Run]:
+def plan_runs(packets: Packets, frames: Ints) -> list[PacketRange]:
     """One run for each GOP that holds any of `frames`."""
     frames = np.unique(frames)
     keys = _keys_of(packets, frames)
@@ -41,7 +41,7 @@ def plan_runs(packets: Packets, frames: Ints) -> list[Run]:
         members = frames[keys == key]
         stored = packets.shown[members]
         wanted = dict(zip(packets.pts[stored].tolist(), members.tolist(), strict=True))
-        runs.append(Run(int(key), int(packets.keys[key]), int(stored.max()) + 1, wanted))
+        runs.append(PacketRange(int(key), int(packets.keys[key]), int(stored.max()) + 1, wanted))
     return runs
 
 

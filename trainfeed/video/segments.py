@@ -6,15 +6,15 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from trainfeed.video.fragments import Span
 from trainfeed.video.index import Index
+from trainfeed.video.sources.fragments import Span
 
 _SLACK = Fraction(1, 10**6)  # seconds. A frame's time that was printed and read back still names that frame
 _COARSEST_TICK = Fraction(1, 1000)  # seconds, as in Matroska and FLV
 
 
 @dataclass(frozen=True)
-class Part:
+class Segment:
     """The frames that a name stands for: all of a video, or a span of it."""
 
     whole: Index
@@ -30,13 +30,13 @@ class Part:
         return self.whole.timestamps[self.first : self.first + len(self.index)]
 
 
-def cut(whole: Index, span: Span | None) -> Part:
+def cut(whole: Index, span: Span | None) -> Segment:
     """The frames that begin within the span or, if none does, the one that is on show throughout it.
 
     Raises ValueError, which gives the video's length, if the span starts at or after its end.
     """
     if span is None:
-        return Part(whole, whole)
+        return Segment(whole, whole)
     if span.start >= whole.duration:
         lost = f", and {whole.lost_frames:,} of its frames are lost" if whole.lost_frames else ""
         raise ValueError(
@@ -48,7 +48,7 @@ def cut(whole: Index, span: Span | None) -> Part:
         first, stop = max(first - 1, 0), max(stop, 1)
     lost_frames = _lost_within(whole, span, stop - first)
     if (first, stop, lost_frames) == (0, len(whole), whole.lost_frames):
-        return Part(whole, whole)
+        return Segment(whole, whole)
 
     duration = _duration(whole, span, first, stop)
     packets = whole.packets and replace(whole.packets, shown=whole.packets.shown[first:stop])
@@ -60,7 +60,7 @@ def cut(whole: Index, span: Span | None) -> Part:
         packets=packets,
         lost_frames=lost_frames,
     )
-    return Part(whole, index, first)
+    return Segment(whole, index, first)
 
 
 def _seconds(value: Fraction) -> str:

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from trainfeed.runtime.machine import MAX_DECODER_THREADS
 from trainfeed.video.decode import Sink, decode_run
-from trainfeed.video.frame_plan import Run
+from trainfeed.video.frame_plan import PacketRange
 from trainfeed.video.index import Packets
 from trainfeed.video.track import Track
 
@@ -36,7 +36,7 @@ def split_threads(threads: int, runs: int) -> tuple[int, int]:
 def decode_runs(
     track: Track,
     packets: Packets,
-    runs: list[Run],
+    runs: list[PacketRange],
     threads: int,
     new_sink: Callable[[], Sink],
     cores: Cores | None = None,
@@ -53,7 +53,7 @@ def decode_runs(
 
 class _Decoders:
     def __init__(
-        self, track: Track, packets: Packets, runs: list[Run], new_sink: Callable[[], Sink], cores: Cores | None
+        self, track: Track, packets: Packets, runs: list[PacketRange], new_sink: Callable[[], Sink], cores: Cores | None
     ) -> None:
         self._track, self._packets, self._new_sink, self._cores = track, packets, new_sink, cores
         self._waiting = deque(runs)
@@ -89,7 +89,7 @@ class _Decoders:
             self._waiting.clear()  # which stops the others
             raise
 
-    def _next(self) -> Run | None:
+    def _next(self) -> PacketRange | None:
         with contextlib.suppress(IndexError):
             return self._waiting.popleft()
         return None

@@ -7,9 +7,9 @@ from typing import Literal
 import av
 from av.container import InputContainer
 
-from trainfeed.video.faults import memory_is_ample
-from trainfeed.video.source import Source
-from trainfeed.video.watched_file import WatchedFile
+from trainfeed.video.sources.read_errors import memory_is_ample
+from trainfeed.video.sources.source import Source
+from trainfeed.video.sources.watched_file import WatchedFile
 
 StreamChoice = Literal["best", "first"]
 MAX_FRAME_PIXELS = 150_000_000  # 16K 360-degree video has 134 million

@@ -19,11 +19,11 @@ from trainfeed.commands.show.embedding import embed
 from trainfeed.errors import TrainfeedError
 from trainfeed.report import templates
 from trainfeed.rows.data_files import DataSource
-from trainfeed.rows.origins import Catalog
+from trainfeed.rows.row_ids import RowCatalog
 
 
 def names(rows, *sources):
-    catalog = Catalog(list(sources))
+    catalog = RowCatalog(list(sources))
     return [catalog.name(row) for row in request.ids_of(request.parse(rows), catalog)]
 
 

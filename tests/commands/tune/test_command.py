@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support.tuning import START, Machine, tune, values_in
 
-from swift_ext.tuning import SwiftDialect
+from swift_ext.commands.tune import SwiftTuneAdapter
 from trainfeed import cli
 from trainfeed.commands.tune.launcher import Launcher
 from trainfeed.errors import TrainfeedError
@@ -128,10 +128,10 @@ def test_a_fast_config_is_timed_for_a_share_of_the_time_and_on_all_the_first_one
 
 
 def test_several_nodes_need_a_launcher_also_where_the_config_asks_for_them():
-    dialect = SwiftDialect({"ENV": {"NNODES": 2}})
+    adapter = SwiftTuneAdapter({"ENV": {"NNODES": 2}})
     with pytest.raises(TrainfeedError, match="NNODES is not 1"):
-        Launcher.of(None, dialect)
-    typed = Launcher.of("swift pt", dialect).typed(Path("a b.yaml"))
+        Launcher.of(None, adapter)
+    typed = Launcher.of("swift pt", adapter).typed(Path("a b.yaml"))
     assert typed == """swift pt 'a b.yaml' --custom_register_path "$(trainfeed swift-plugin)\""""
 
 

@@ -3,8 +3,8 @@ import json
 import pytest
 import yaml
 
-from llamafactory_ext.tuning import LlamaFactoryDialect
-from swift_ext.tuning import SwiftDialect
+from llamafactory_ext.commands.tune import LlamaFactoryTuneAdapter
+from swift_ext.commands.tune import SwiftTuneAdapter
 from trainfeed.commands.tune.config_text import Change, ConfigText
 from trainfeed.errors import TrainfeedError
 
@@ -80,12 +80,16 @@ def test_json_and_a_byte_order_mark_become_plain_yaml(tmp_path):
 
 
 def test_overrides_are_read_in_each_frameworks_syntax():
-    def read(dialect, *words):
-        return ConfigText("a: 1").changed(dialect.overrides(list(words))).values
+    def read(adapter, *words):
+        return ConfigText("a: 1").changed(adapter.overrides(list(words))).values
 
-    assert read(LlamaFactoryDialect, "a=2", "t.x=b=c", "f=false") == {"a": 2, "t": {"x": "b=c"}, "f": False}
+    assert read(LlamaFactoryTuneAdapter, "a=2", "t.x=b=c", "f=false") == {"a": 2, "t": {"x": "b=c"}, "f": False}
     words = "--a=007", "--data-set", "x#5", "y", "--flag", "--n", "4", "--off", "false"
-    assert read(SwiftDialect, *words) == {"a": "007", "data_set": ["x#5", "y"], "flag": True, "n": 4, "off": False}
-    for dialect, word in ((LlamaFactoryDialect, "--minute"), (LlamaFactoryDialect, "a=[1"), (SwiftDialect, "a=2")):
+    assert read(SwiftTuneAdapter, *words) == {"a": "007", "data_set": ["x#5", "y"], "flag": True, "n": 4, "off": False}
+    for adapter, word in (
+        (LlamaFactoryTuneAdapter, "--minute"),
+        (LlamaFactoryTuneAdapter, "a=[1"),
+        (SwiftTuneAdapter, "a=2"),
+    ):
         with pytest.raises(TrainfeedError, match="neither an option nor an override"):
-            read(dialect, word)
+            read(adapter, word)

@@ -8,15 +8,15 @@ import pytest
 import yaml
 from support.tuning import START, Machine
 
-from llamafactory_ext.tuning import LlamaFactoryDialect
-from swift_ext.megatron_tuning import MegatronDialect
+from llamafactory_ext.commands.tune import LlamaFactoryTuneAdapter
+from swift_ext.commands.tune_megatron import MegatronTuneAdapter
 from trainfeed.commands.tune import compare
 from trainfeed.commands.tune.config_text import with_changes
 from trainfeed.commands.tune.records import Trial
 from trainfeed.commands.tune.search import Search
 from trainfeed.commands.tune.space import Space
 from trainfeed.commands.tune.standings import Standings
-from trainfeed.commands.tune.stress import Stress
+from trainfeed.commands.tune.trial.stress import Stress
 
 GRID = list(itertools.product((1, 2, 4, 8, 16, 32), (True, False), (False, True)))
 CONFIG = yaml.safe_load(START)
@@ -26,7 +26,7 @@ def search(machine, any_batch=False, **start):
     """Returns the search, and the fast and the safe config."""
     config = {**CONFIG, **start}
     first = machine.trial(Trial({}, number=1), config)
-    space = Space(LlamaFactoryDialect(config), first.facts)
+    space = Space(LlamaFactoryTuneAdapter(config), first.facts)
 
     def config_of(choice):
         return with_changes(config, space.changes(choice))
@@ -144,17 +144,17 @@ def test_where_the_loss_is_a_mean_of_batches_a_larger_batch_is_only_offered():
 
 
 @pytest.mark.parametrize(
-    ("dialect", "facts", "sizes"),
+    ("adapter", "facts", "sizes"),
     [
-        (LlamaFactoryDialect, {"samples": 100}, [1, 2, 4, 8, 16, 32]),
-        (LlamaFactoryDialect, {"samples": 100, "drops_last": True}, [1, 2, 4]),
-        (LlamaFactoryDialect, {"samples": 100, "weighting": "samples", "ranks": 2}, [1, 2]),
-        (LlamaFactoryDialect, {"accumulation": 96}, [1, 2, 3, 6, 12, 24, 48, 96]),
-        (MegatronDialect, {"samples": 65, "drops_last": True, "ranks": 2}, [1]),
+        (LlamaFactoryTuneAdapter, {"samples": 100}, [1, 2, 4, 8, 16, 32]),
+        (LlamaFactoryTuneAdapter, {"samples": 100, "drops_last": True}, [1, 2, 4]),
+        (LlamaFactoryTuneAdapter, {"samples": 100, "weighting": "samples", "ranks": 2}, [1, 2]),
+        (LlamaFactoryTuneAdapter, {"accumulation": 96}, [1, 2, 3, 6, 12, 24, 48, 96]),
+        (MegatronTuneAdapter, {"samples": 65, "drops_last": True, "ranks": 2}, [1]),
     ],
 )
-def test_only_batch_sizes_that_keep_each_step_are_searched(dialect, facts, sizes):
-    space = Space(dialect({}), Machine(facts=facts).trial(Trial({}), CONFIG).facts)
+def test_only_batch_sizes_that_keep_each_step_are_searched(adapter, facts, sizes):
+    space = Space(adapter({}), Machine(facts=facts).trial(Trial({}), CONFIG).facts)
     assert space.batches(any_result=False) == sizes
 
 
@@ -212,7 +212,7 @@ def test_a_queue_that_was_full_does_not_hide_a_slow_loader():
 def test_megatron_searches_expert_parallel_sizes_that_divide_the_experts_and_the_ranks():
     options = {"pipeline_model_parallel_size": 2, "expert_model_parallel_size": 4}
     facts = {"experts": 12, "processes": 16, "options": options, "recomputation": "selective"}
-    knobs = MegatronDialect({}).knobs(Machine(facts=facts).trial(Trial({}), CONFIG).facts)
+    knobs = MegatronTuneAdapter({}).knobs(Machine(facts=facts).trial(Trial({}), CONFIG).facts)
     assert list(knobs["expert parallelism"].values) == ["4", "2", "1"]
     assert list(knobs["recomputation"].values) == ["full", "selective", "none"]
 

@@ -28,7 +28,9 @@ def verify(lab, rows, steps=2, ranks=1, **arguments):
     """Return the exit status, the text, and the runs: first the one with trainfeed."""
     backend = {"ddp_backend": lab.ddp_backend} if ranks > 1 else {}
     config, forks = write_config(lab, rows, **backend, **arguments), Forks(lab, ranks)
-    ending = command.verify(command.Request(config, steps, out=lab.folder / "logs"), cli.dialect_of(config), forks)
+    ending = command.verify(
+        command.VerifyRequest(config, steps, out=lab.folder / "logs"), cli.adapter_of(config), forks
+    )
     assert not os.path.exists(values_in(config)["output_dir"])
     print("\n".join(ending.lines))
     return ending.status, "\n".join(ending.lines), forks.runs
@@ -113,7 +115,7 @@ def test_other_kinds_of_run_agree(lab, kind):
 
 def test_a_planted_wrong_frame_is_found_and_its_row_named(lab):
     def give_the_next_frame_once(note):
-        from trainfeed.video.opened import Video
+        from trainfeed.video.open_video import Video
 
         read = Video.read
 
@@ -142,7 +144,7 @@ def test_stock_s_time_positions_for_qwen2_5_vl_are_named(lab, clip):
 @pytest.mark.slow("swift")
 def test_a_wrong_loss_on_the_right_rows_is_found(lab):
     def weigh_the_loss_wrongly(note):
-        from trainfeed.trainer import losses
+        from trainfeed.trainer.step import losses
 
         losses.training_scale = lambda *_: 1.1
 
@@ -192,9 +194,9 @@ def test_a_setting_that_changes_a_row_is_named(lab, setting):
 @pytest.mark.parametrize("planted", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_data_that_stock_cannot_read_is_compared_with_the_plain_reader(lab, clip, planted):
     def spoil_frames_that_were_found_by_seeking(note):
-        from trainfeed.video import opened
+        from trainfeed.video import open_video
 
-        decode = opened.decode_runs
+        decode = open_video.decode_runs
 
         def decode_wrongly(track, packets, runs, threads, new_sink, *rest):
             sink, frames = new_sink(), []
@@ -205,7 +207,7 @@ def test_data_that_stock_cannot_read_is_compared_with_the_plain_reader(lab, clip
 
             decode(track, packets, runs, threads, lambda: stuck, *rest)
 
-        opened.decode_runs = decode_wrongly
+        open_video.decode_runs = decode_wrongly
 
     with zipfile.ZipFile(archive := lab.folder / "videos.zip", "w") as file:
         file.write(clip, "packed.mp4")

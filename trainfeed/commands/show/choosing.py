@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from trainfeed.balance.token_counts import tokens_in
 from trainfeed.commands.show.encoder import Encoder, Split
 from trainfeed.commands.survey import chunk_size, in_parallel
 from trainfeed.errors import Fault
-from trainfeed.feed.probe import tokens_in
 from trainfeed.reading import recording
-from trainfeed.rows.notes import Action, Note
+from trainfeed.rows.events import Action, RowEvent
 from trainfeed.schedule.layout import ceil_div
 
 Chosen = dict[int, list[str]]  # why, by row id
@@ -18,10 +18,10 @@ Chosen = dict[int, list[str]]  # why, by row id
 @dataclass
 class _Measured:
     lengths: list[tuple[int, int]] = field(default_factory=list)  # the tokens and the id of each usable row
-    notes: list[Note] = field(default_factory=list)
+    notes: list[RowEvent] = field(default_factory=list)
 
 
-class _Chunks:
+class _RowChunks:
     def __init__(self, encoder: Encoder, split: Split) -> None:
         self._encoder, self._split = encoder, split
         self._size = chunk_size(len(split.rows))
@@ -46,7 +46,7 @@ def choose(encoder: Encoder) -> Chosen:
     notes, lengths = list(encoder.session.framework.provenance.notes), [np.empty((0, 2), np.int64)]
     for split in encoder.splits:
         title = "Measuring every row (--rows is quicker)"
-        for measured in in_parallel(_Chunks(encoder, split), encoder.session, title):
+        for measured in in_parallel(_RowChunks(encoder, split), encoder.session, title):
             notes += measured.notes
             if split.is_trained:
                 lengths.append(np.array(measured.lengths, np.int64).reshape(-1, 2))
@@ -61,7 +61,7 @@ def choose(encoder: Encoder) -> Chosen:
     return chosen
 
 
-def _first_faults(notes: list[Note]) -> list[tuple[int, str]]:
+def _first_faults(notes: list[RowEvent]) -> list[tuple[int, str]]:
     kinds: dict[tuple[Action, str, Fault | None], set[int]] = {}
     for note in notes:
         if note.row is not None:

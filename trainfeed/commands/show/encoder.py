@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from trainfeed.commands.show.readings import Reading
-from trainfeed.feed.fillers import Batch, Sample
-from trainfeed.rows.notes import Note
-from trainfeed.rows.origins import Origins
-from trainfeed.rows.row_map import Row
+from trainfeed.loader.fillers import Batch, Sample
+from trainfeed.rows.events import RowEvent
+from trainfeed.rows.preprocessing.row_map import Row
+from trainfeed.rows.row_ids import SampleRowIds
 from trainfeed.trainer.attachment import FrameworkSession
 from trainfeed.video.convert import Size
 
@@ -25,12 +25,12 @@ class Split:
     """Sampled, mixed and split as for training."""
 
     rows: "Dataset"
-    origins: Origins
+    origins: SampleRowIds
     is_trained: bool
 
 
 @dataclass(frozen=True)
-class Contents:
+class BatchContents:
     """A row as the framework understands it."""
 
     turns: Sequence[object]
@@ -40,7 +40,7 @@ class Contents:
 @dataclass
 class Encoded:
     samples: list[Sample] = field(default_factory=list)  # none if the row is lost, and several if it is split
-    notes: list[Note] = field(default_factory=list)
+    notes: list[RowEvent] = field(default_factory=list)
 
 
 class Encoder(Protocol):
@@ -53,7 +53,7 @@ class Encoder(Protocol):
     has_token_loss: bool  # whether a batch's labels say which tokens carry loss
     remarks: list[str]  # how training differs from a row alone
 
-    def contents(self, row: Row) -> Contents: ...
+    def contents(self, row: Row) -> BatchContents: ...
 
     def encode(self, row: Row, row_id: int) -> Encoded:
         """With the verdict that `check` gives. The current recording says whether pixels are needed."""

@@ -10,12 +10,12 @@ import torch
 
 from trainfeed.commands.show import layouts, wording
 from trainfeed.commands.show.embedding import Embedded, embed
-from trainfeed.commands.show.encoder import Contents, Encoder, Kind
+from trainfeed.commands.show.encoder import BatchContents, Encoder, Kind
 from trainfeed.commands.show.layouts import Pictures
 from trainfeed.commands.show.readings import Reading
 from trainfeed.reading.other_media import path_of
 from trainfeed.reading.reader import display_name
-from trainfeed.rows import fitted_names, frame_lists
+from trainfeed.rows.columns import fitted_names, frame_lists
 from trainfeed.runtime.console import count
 from trainfeed.video.convert import Size
 
@@ -53,7 +53,7 @@ class Frame:
 
 
 @dataclass(frozen=True)
-class Extent:
+class VideoExtent:
     size: str
     frames: int
     fps: float | None = None
@@ -66,8 +66,8 @@ class Medium:
     kind: Kind
     number: int
     name: str
-    source: Extent | None = None
-    model: Extent | None = None
+    source: VideoExtent | None = None
+    model: VideoExtent | None = None
     is_from_batch: bool = True
     limits: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
@@ -85,7 +85,7 @@ def name_of(given: object) -> str:
 def find(
     batch: Mapping[str, torch.Tensor],
     encoder: Encoder,
-    contents: Contents,
+    contents: BatchContents,
     readings: list[Reading],
     stamps: list[float | None],
 ) -> list[Found]:
@@ -99,12 +99,12 @@ def find(
     return videos + images + _named("audio", contents)
 
 
-def _named(kind: Kind, contents: Contents) -> list[Found]:
+def _named(kind: Kind, contents: BatchContents) -> list[Found]:
     return [Found(kind, number, given) for number, given in enumerate(contents.media[kind], 1)]
 
 
 def _in_batch(
-    batch: Mapping[str, torch.Tensor], kind: Literal["video", "image"], encoder: Encoder, contents: Contents
+    batch: Mapping[str, torch.Tensor], kind: Literal["video", "image"], encoder: Encoder, contents: BatchContents
 ) -> tuple[list[Found], int]:
     """And how often the batch has each: both halves of a pair have their own copy."""
     named, pictures = _named(kind, contents), layouts.pictures_in(batch, kind, encoder.processor)
@@ -162,11 +162,11 @@ def _medium(found: Found, shown: int, bytes_each: int, limits: Limits) -> Medium
         return medium
 
     medium.is_from_batch = found.is_from_batch
-    medium.model = Extent(wording.size_of(pictures.size), pictures.count, tokens=pictures.tokens)
+    medium.model = VideoExtent(wording.size_of(pictures.size), pictures.count, tokens=pictures.tokens)
     if reading:
         index = reading.part.index
         seconds = float(index.duration)
-        medium.source = Extent(wording.size_of(index.picture.size), len(index), float(index.fps), seconds)
+        medium.source = VideoExtent(wording.size_of(index.picture.size), len(index), float(index.fps), seconds)
         medium.model = dataclasses.replace(medium.model, fps=pictures.count / seconds, seconds=seconds)
         medium.limits = limits(reading, pictures.size)
     places = np.linspace(0, pictures.count - 1, shown).round().astype(int).tolist()

@@ -9,13 +9,13 @@ from trainfeed.runtime import patching
 from trainfeed.runtime.patching import Original
 from trainfeed.video.convert import Pixels
 from trainfeed.video.index import Ints
-from trainfeed.video.segments import Part
+from trainfeed.video.segments import Segment
 
 
 @dataclass(frozen=True)
 class Reading:
     name: str
-    part: Part
+    part: Segment
     is_folder: bool
     frames: Ints  # counted within the part
     pixels: Pixels

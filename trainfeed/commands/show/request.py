@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from trainfeed.errors import TrainfeedError
-from trainfeed.rows.origins import ROW_BITS, Catalog
+from trainfeed.rows.row_ids import ROW_BITS, RowCatalog
 from trainfeed.runtime.console import count
-from trainfeed.video import places
+from trainfeed.video.sources import places
 
 MAX_ROWS = 20
 _LISTED_FILES = 8
@@ -45,7 +45,7 @@ def parse(text: str) -> list[Wanted]:
     return wanted
 
 
-def ids_of(wanted: list[Wanted], catalog: Catalog) -> list[int]:
+def ids_of(wanted: list[Wanted], catalog: RowCatalog) -> list[int]:
     files = [
         _File(name, (number << ROW_BITS) + first, rows)
         for number, source in enumerate(catalog.sources)

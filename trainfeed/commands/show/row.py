@@ -9,16 +9,16 @@ import numpy as np
 import torch
 
 from trainfeed.commands.show import media, readings, text, wording
-from trainfeed.commands.show.encoder import KINDS, Contents, Encoder, Split
+from trainfeed.commands.show.encoder import KINDS, BatchContents, Encoder, Split
 from trainfeed.errors import DataError
-from trainfeed.feed.fillers import Batch
+from trainfeed.loader.fillers import Batch
 from trainfeed.reading import recording
-from trainfeed.report.spelling import spell
-from trainfeed.rows.notes import HELD_OUT, LEFT_OUT, LOSING, OVERSAMPLED, Note, take_notes
-from trainfeed.rows.row_map import Row
-from trainfeed.rows.verdict import is_a_bad_row, judge
+from trainfeed.report.framework_terms import spell
+from trainfeed.rows.events import HELD_OUT, LEFT_OUT, LOSING, OVERSAMPLED, RowEvent, take_events
+from trainfeed.rows.preprocessing.row_map import Row
+from trainfeed.rows.row_errors import is_a_bad_row, judge
 from trainfeed.runtime.console import count
-from trainfeed.video import places
+from trainfeed.video.sources import places
 
 _MAX_SEQUENCES = 3
 _MAX_LISTED = 8  # of a row's notes, and of a lost row's turns and media
@@ -47,7 +47,7 @@ def show_row(encoder: Encoder, row_id: int, why: list[str], picture_bytes: int) 
             if not split.is_trained:
                 shown.verdict = HELD_OUT
             elif len(positions) > 1 and row_id not in provenance.spread:
-                notes.append(Note(row_id, "repeated", OVERSAMPLED, f"{len(positions):,} times an epoch"))
+                notes.append(RowEvent(row_id, "repeated", OVERSAMPLED, f"{len(positions):,} times an epoch"))
             break
     else:
         shown.verdict = LEFT_OUT
@@ -63,7 +63,7 @@ def show_row(encoder: Encoder, row_id: int, why: list[str], picture_bytes: int) 
     return shown
 
 
-def _known_notes(encoder: Encoder, row_id: int) -> list[Note]:
+def _known_notes(encoder: Encoder, row_id: int) -> list[RowEvent]:
     """From loading the data, or stored with its tokens."""
     return [note for note in encoder.session.framework.provenance.notes if note.row == row_id]
 
@@ -73,7 +73,9 @@ def _some(lines: list[str]) -> list[str]:
     return lines if more <= 0 else [*lines[:_MAX_LISTED], f"and {more:,} more"]
 
 
-def _fill(shown: ShownRow, encoder: Encoder, split: Split, position: int, row_id: int, most_bytes: int) -> list[Note]:
+def _fill(
+    shown: ShownRow, encoder: Encoder, split: Split, position: int, row_id: int, most_bytes: int
+) -> list[RowEvent]:
     row = split.rows[position]
     contents = encoder.contents(row)
     if others := [other for other in split.origins.of(position) if other != row_id]:
@@ -87,7 +89,7 @@ def _fill(shown: ShownRow, encoder: Encoder, split: Split, position: int, row_id
                 raise DataError(f"The collator failed on {shown.place}: {places.scrubbed(repr(error))}") from error
             batches = []
             encoded.notes.append(judge(row_id, "skipped", error))
-        notes = _known_notes(encoder, row_id) + encoded.notes + take_notes(row_id, record)
+        notes = _known_notes(encoder, row_id) + encoded.notes + take_events(row_id, record)
     if not batches:
         shown.as_given = _as_given(contents)
         return notes
@@ -105,7 +107,7 @@ def _fill(shown: ShownRow, encoder: Encoder, split: Split, position: int, row_id
     return notes
 
 
-def _limits(encoder: Encoder, row: Row, notes: list[Note]) -> media.Limits:
+def _limits(encoder: Encoder, row: Row, notes: list[RowEvent]) -> media.Limits:
     if not any(note.action == "fitted" for note in notes):
         return functools.partial(encoder.limits, row)
     setting, limit = (spell(encoder.session.framework.name, option) for option in ("fit_videos", "length"))
@@ -120,7 +122,7 @@ def _plain(batch: Batch) -> dict[str, torch.Tensor]:
     return renamed
 
 
-def _as_given(contents: Contents) -> list[tuple[str, str]]:
+def _as_given(contents: BatchContents) -> list[tuple[str, str]]:
     turns = [
         (wording.quoted(str(turn.get("role"))), wording.quoted(str(turn.get("content"))))
         for turn in contents.turns

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 
 from trainfeed.commands.show import wording
-from trainfeed.commands.show.encoder import KINDS, Contents, Encoder
-from trainfeed.feed.fillers import IGNORED
+from trainfeed.commands.show.encoder import KINDS, BatchContents, Encoder
+from trainfeed.loader.fillers import IGNORED
 
 _MAX_CHARACTERS = 8000  # of one sequence
 _MAX_PIECES = 120
@@ -42,7 +42,7 @@ class Sequence:
         return sum(self.tokens.values())
 
 
-def sequences_in(batch: Mapping[str, torch.Tensor], encoder: Encoder, contents: Contents) -> Iterator[Sequence]:
+def sequences_in(batch: Mapping[str, torch.Tensor], encoder: Encoder, contents: BatchContents) -> Iterator[Sequence]:
     """Without what the collator adds and masks, such as padding."""
     ids = batch["input_ids"]
 
@@ -68,7 +68,7 @@ def _title(batch: Mapping[str, torch.Tensor], at: int, encoder: Encoder) -> str:
     return f"Sequence {at + 1}" if len(batch["input_ids"]) > 1 else ""
 
 
-def _kinds_of_tokens(placeholders: Mapping[int, str], contents: Contents, ids: torch.Tensor) -> dict[int, str]:
+def _kinds_of_tokens(placeholders: Mapping[int, str], contents: BatchContents, ids: torch.Tensor) -> dict[int, str]:
     """Some models give frames the token of images, and some mark media with negative ids."""
     names = {**dict.fromkeys(ids[ids < 0].tolist(), ""), **placeholders}
     present = [kind for kind in KINDS if contents.media[kind]]

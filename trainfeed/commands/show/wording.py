@@ -3,8 +3,8 @@
 import re
 
 from trainfeed.runtime.console import plain
-from trainfeed.video import places
 from trainfeed.video.convert import Size
+from trainfeed.video.sources import places
 
 _URL = re.compile(r"://\S+")
 _MAX_QUOTED = 700

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from trainfeed.commands.job import require_known_extension
 from trainfeed.commands.tune import journal, launch
+from trainfeed.commands.tune.adapter import TuneAdapter
 from trainfeed.commands.tune.config_text import Change, ConfigText
-from trainfeed.commands.tune.dialect import Dialect
 from trainfeed.commands.tune.launcher import Launcher
 from trainfeed.commands.tune.records import Choice, Trial
 from trainfeed.commands.tune.results import HEADER_START, Results
@@ -34,7 +34,7 @@ _AGAIN = "Run the same command again to go on from there."
 
 
 @dataclass(frozen=True)
-class Request:
+class TuneRequest:
     """The command line.
 
     Attributes:
@@ -63,43 +63,45 @@ class Ending(NamedTuple):
     status: int
 
 
-def read_for_trials(path: Path, overrides: list[str], kind: type[Dialect]) -> tuple[ConfigText, Dialect, list[Change]]:
+def read_for_trials(
+    path: Path, overrides: list[str], kind: type[TuneAdapter]
+) -> tuple[ConfigText, TuneAdapter, list[Change]]:
     """Read a config, apply the overrides and switch trainfeed on. The last result lists those changes."""
     original = ConfigText.read(path).without_header(HEADER_START)
     require_known_extension(path, kind.name)
     given = [dataclasses.replace(change, why="from the command line") for change in kind.overrides(overrides)]
     given += kind(original.changed(given).values).switch_on()
     config = original.changed(given)
-    dialect = kind(config.values)
-    dialect.refuse_what_cannot_be_tuned()
-    return config, dialect, given
+    adapter = kind(config.values)
+    adapter.refuse_what_cannot_be_tuned()
+    return config, adapter, given
 
 
-def tune(request: Request, kind: type[Dialect], started: float, launch: Launch = launch.run) -> Ending:
+def tune(request: TuneRequest, kind: type[TuneAdapter], started: float, launch: Launch = launch.run) -> Ending:
     """`started` is when the command was given, on the monotonic clock."""
-    config, dialect, given = read_for_trials(request.config, request.overrides, kind)
-    launcher, seconds = Launcher.of(request.launcher, dialect), 60 * request.minutes
+    config, adapter, given = read_for_trials(request.config, request.overrides, kind)
+    launcher, seconds = Launcher.of(request.launcher, adapter), 60 * request.minutes
     cap = round(request.memory_gib * 2**30) if request.memory_gib else None
 
-    with journal.claimed(request.out, request.config, dialect.config.get("output_dir")), ending_on_signals():
+    with journal.claimed(request.out, request.config, adapter.config.get("output_dir")), ending_on_signals():
         book = journal.Journal(request.out.absolute(), _key(request, config))
         console.say(f"Tuning this run: {launcher.typed(request.config)}")
         if book.trials:
             console.say(f"Going on after {console.count(len(book.trials), 'trial')}.")
-        runner = Runner(dialect, config, book, launcher, seconds, started + seconds, cap, launch)
+        runner = Runner(adapter, config, book, launcher, seconds, started + seconds, cap, launch)
         try:
             start = _first_trial(runner)
         except KeyboardInterrupt:
             return Ending(["Interrupted during the first trial, so nothing was measured."], INTERRUPTED)
         assert start.facts
-        standings = Standings(Space(dialect, start.facts), request.margin, request.any_batch, [start])
+        standings = Standings(Space(adapter, start.facts), request.margin, request.any_batch, [start])
 
         def measure(choice: Choice) -> Trial:
             _tell_progress(results, book)
             results.write("The search was still going on. If it has been ended, run the same command again to go on.")
             return runner.measure(choice, standings.space.changes(choice))
 
-        results = Results(Search(standings, measure), dialect, launcher, request.config, config, given, request.out)
+        results = Results(Search(standings, measure), adapter, launcher, request.config, config, given, request.out)
         return _search(results, book)
 
 
@@ -140,7 +142,7 @@ def _search(results: Results, book: journal.Journal) -> Ending:
     return Ending(lines, status or (NOTHING_RUNS if search.best is None else 0))
 
 
-def _key(request: Request, config: ConfigText) -> str:
+def _key(request: TuneRequest, config: ConfigText) -> str:
     variables = {name: value for name, value in os.environ.items() if _SHAPING_VARIABLES.fullmatch(name)}
     limits = [resource.getrlimit(kind) for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]
     parts = [config.text, request.launcher, request.memory_gib, os.getcwd(), machine.cores(), limits]

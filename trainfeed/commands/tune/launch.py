@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainfeed.commands import progress
-from trainfeed.commands.tune import ORDERS_VARIABLE, keeper
+from trainfeed.commands.tune import ORDERS_VARIABLE
 from trainfeed.commands.tune.records import (
     EVENTS_FILE,
     NO_MEMORY,
@@ -21,6 +21,7 @@ from trainfeed.commands.tune.records import (
     Step,
     Trial,
 )
+from trainfeed.commands.tune.trial import supervisor
 from trainfeed.runtime import console, json_files
 from trainfeed.runtime.json_files import Record
 
@@ -47,9 +48,12 @@ def environment_for(folder: Path, orders: Orders) -> dict[str, str]:
 
 def run(trial: Trial, command: Sequence[str], folder: Path, orders: Orders, limit_s: float, patience_s: float) -> None:
     """Fill in `trial`. It is ended after `limit_s`, or when it has told nothing for `patience_s`."""
-    environment, events = {**os.environ, **environment_for(folder, orders)}, json_files.Log(folder / EVENTS_FILE)
+    environment, events = (
+        {**os.environ, **environment_for(folder, orders)},
+        json_files.JsonLinesLog(folder / EVENTS_FILE),
+    )
     started = heard = time.monotonic()
-    with keeper.kept(command, environment, folder / LOG_FILE) as process, progress.repeating(lambda: _doing(trial)):
+    with supervisor.kept(command, environment, folder / LOG_FILE) as process, progress.repeating(lambda: _doing(trial)):
         while True:
             status, now = process.poll(), time.monotonic()
             for event in events.new_lines():

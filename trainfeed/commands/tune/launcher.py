@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainfeed.commands.tune.dialect import Dialect
+from trainfeed.commands.tune.adapter import TuneAdapter
 from trainfeed.errors import TrainfeedError
 
 _PLACE = "{config}"
@@ -18,15 +18,15 @@ class Launcher:
     flags: str  # that switch trainfeed on, as a shell reads them. A trial has that in its config
 
     @classmethod
-    def of(cls, named: str | None, dialect: Dialect) -> "Launcher":
+    def of(cls, named: str | None, adapter: TuneAdapter) -> "Launcher":
         if "LOCAL_RANK" in os.environ:
             raise TrainfeedError("Run this once, by itself: it starts the ranks. Name your launcher with --launcher.")
         if named is not None:
             words = _words_of(named)
-            return cls(words, words, dialect.flags_to_switch_on())
-        if dialect.variable("NNODES") not in (None, "1"):
+            return cls(words, words, adapter.flags_to_switch_on())
+        if adapter.variable("NNODES") not in (None, "1"):
             raise TrainfeedError("NNODES is not 1. Unset it to use one node, or start all nodes with --launcher.")
-        return cls([*dialect.command(), _PLACE], [*dialect.typed_command(), _PLACE], dialect.flags_to_switch_on())
+        return cls([*adapter.command(), _PLACE], [*adapter.typed_command(), _PLACE], adapter.flags_to_switch_on())
 
     def command(self, config: Path) -> list[str]:
         return _filled(self.words, config)

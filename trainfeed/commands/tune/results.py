@@ -8,8 +8,8 @@ from humanize import naturalsize
 
 from trainfeed.commands.job import Config
 from trainfeed.commands.tune import compare
+from trainfeed.commands.tune.adapter import TuneAdapter
 from trainfeed.commands.tune.config_text import MARK, Change, ConfigText, spell, with_changes
-from trainfeed.commands.tune.dialect import Dialect
 from trainfeed.commands.tune.journal import FAST, PAGE, SAFE
 from trainfeed.commands.tune.launcher import Launcher
 from trainfeed.commands.tune.records import Trial
@@ -40,7 +40,7 @@ class Offered:
 
 
 @dataclass
-class Line:
+class ResultLine:
     """Of the table of trials."""
 
     trial: Trial
@@ -70,7 +70,7 @@ def _lines_that_differ(before: Config, changes: list[Change]) -> list[str]:
 @dataclass
 class Results:
     search: Search
-    dialect: Dialect
+    adapter: TuneAdapter
     launcher: Launcher
     source: Path
     config: ConfigText  # with `given` in it
@@ -85,7 +85,7 @@ class Results:
         fault = "" if line.is_usable else f" {line.verdict}"
         return f"  {console.seconds(line.step_s)} a step{gain}; {_memory(trial)}.{fault}"
 
-    def _line(self, trial: Trial) -> Line:
+    def _line(self, trial: Trial) -> ResultLine:
         standings, best = self.search.standings, self.search.best
         fault = standings.fault(trial)
         labels = []
@@ -93,7 +93,7 @@ class Results:
             labels.append("Only offered")
         elif best:
             labels += [name for name, chosen in ((FAST, best), (SAFE, standings.safest(best))) if chosen is trial]
-        line = Line(trial, describe(trial.choice), None, None, None, fault or ", ".join(labels), not fault)
+        line = ResultLine(trial, describe(trial.choice), None, None, None, fault or ", ".join(labels), not fault)
         if trial.outcome == "ran":
             line.step_s, line.waiting = compare.step_s(trial), compare.waiting(trial)
             line.gain = compare.gain(trial, standings.start) if standings.start.outcome == "ran" else None
@@ -152,7 +152,7 @@ class Results:
         if trial := search.offers.get(BATCH):
             size = space.batch_of(trial.choice)
             consequence = f"The result differs, because {space.why_batch_matters(size)}. --any-batch accepts that."
-            offers.append(self._offered(f"batch {size}", trial, consequence, self.dialect.batch(size, space.facts)))
+            offers.append(self._offered(f"batch {size}", trial, consequence, self.adapter.batch(size, space.facts)))
         for name, offer in space.offers.items():
             offers.append(self._offered(name, search.offers.get(name), offer.consequence, offer.changes))
         return offers

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainfeed.commands.tune import launch
+from trainfeed.commands.tune.adapter import TuneAdapter
 from trainfeed.commands.tune.config_text import Change, ConfigText
-from trainfeed.commands.tune.dialect import Dialect
 from trainfeed.commands.tune.journal import Journal
 from trainfeed.commands.tune.launcher import Launcher
 from trainfeed.commands.tune.records import Choice, Orders, Trial
@@ -60,7 +60,7 @@ def failure_of(headline: str, trial: Trial, folder: Path) -> TrainfeedError:
 
 @dataclass
 class Runner:
-    dialect: Dialect
+    adapter: TuneAdapter
     config: ConfigText
     journal: Journal
     launcher: Launcher
@@ -86,7 +86,7 @@ class Runner:
         console.say(f"Trial {trial.number}, with {console.seconds(max(left_s, 0))} left: {describe(choice)}")
         folder = self.journal.folder_of(trial)
         shutil.rmtree(folder, ignore_errors=True)  # of a trial that was interrupted
-        changes = [*changes, *self.dialect.for_a_trial(folder / "output", is_first=not earlier)]
+        changes = [*changes, *self.adapter.for_a_trial(folder / "output", is_first=not earlier)]
         silences = [other.longest_silence_s for other in earlier if other.facts]
         patience_s = max(_PATIENCE * silences[0], _LEAST_PATIENCE_S) if silences else left_s
         config, orders = self.config.changed(changes), self._orders(choice)

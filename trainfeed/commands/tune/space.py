@@ -1,7 +1,7 @@
 """The configs that can be tried, and the lines by which each differs from the starting one."""
 
+from trainfeed.commands.tune.adapter import Offer, TuneAdapter
 from trainfeed.commands.tune.config_text import Change
-from trainfeed.commands.tune.dialect import Dialect, Offer
 from trainfeed.commands.tune.records import Choice, Facts
 from trainfeed.schedule.layout import ceil_div
 
@@ -10,10 +10,10 @@ _LEAST_RUNG = 1.5  # times the batch size below
 
 
 class Space:
-    def __init__(self, dialect: Dialect, facts: Facts) -> None:
+    def __init__(self, adapter: TuneAdapter, facts: Facts) -> None:
         """`facts` are those of the starting config."""
-        self.facts, self._dialect = facts, dialect
-        self.knobs = dialect.knobs(facts)
+        self.facts, self._adapter = facts, adapter
+        self.knobs = adapter.knobs(facts)
         self.offers: dict[str, Offer] = {}
         self._start: Choice = {BATCH: facts.batch, **{name: knob.current for name, knob in self.knobs.items()}}
 
@@ -28,10 +28,10 @@ class Space:
         return sizes
 
     def why_batch_matters(self, size: int) -> str | None:
-        return None if size == self.facts.batch else self._dialect.why_batch_matters(size, self.facts)
+        return None if size == self.facts.batch else self._adapter.why_batch_matters(size, self.facts)
 
     def find_offers(self, step_tokens: float) -> None:
-        self.offers = {offer.name: offer for offer in self._dialect.offers(self.facts, step_tokens)}
+        self.offers = {offer.name: offer for offer in self._adapter.offers(self.facts, step_tokens)}
 
     def batch_of(self, choice: Choice) -> int:
         return int(choice.get(BATCH, self.facts.batch))
@@ -50,14 +50,14 @@ class Space:
     def changes(self, choice: Choice) -> list[Change]:
         facts, changes = self.facts, []
         if BATCH in choice:
-            changes += self._dialect.batch(self.batch_of(choice), facts)
+            changes += self._adapter.batch(self.batch_of(choice), facts)
         for name, knob in self.knobs.items():
             if name in choice:
                 changes += knob.values[str(choice[name])]
         if WORKERS in choice:
             workers, batches = int(choice[WORKERS]), facts.batch * facts.accumulation // self.batch_of(choice)
             prefetch = max(ceil_div(batches, max(workers, 1)), 2) * int(choice.get(QUEUE, 1))
-            changes += self._dialect.loader(workers, prefetch, facts)
+            changes += self._adapter.loader(workers, prefetch, facts)
         if OFFER in choice:
             changes += self.offers[str(choice[OFFER])].changes
         return changes

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainfeed.reading.reader import RunVideo
 from trainfeed.settings import Settings
-from trainfeed.video.stored import Stored
+from trainfeed.video.sources.stored import Stored
 from trainfeed.video.track import Track
 
 _BT_709, _FULL_RANGE = 1, 2  # FFmpeg's AVColorSpace and AVColorRange

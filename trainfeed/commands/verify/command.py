@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainfeed.commands.tune import launch
+from trainfeed.commands.tune.adapter import TuneAdapter
 from trainfeed.commands.tune.command import INTERRUPTED, Ending, ending_on_signals, read_for_trials
 from trainfeed.commands.tune.config_text import Change, ConfigText
-from trainfeed.commands.tune.dialect import Dialect
 from trainfeed.commands.tune.launcher import Launcher
 from trainfeed.commands.tune.records import MOST_STEPS, Orders, Side, Trial
 from trainfeed.commands.tune.runner import Launch, failure_of, run_config
-from trainfeed.commands.verify.verdict import Comparison, Run
+from trainfeed.commands.verify.verdict import Comparison, RunRecord
 from trainfeed.errors import TrainfeedError
 from trainfeed.runtime import console, machine
 
@@ -28,7 +28,7 @@ _PATIENCE, _LEAST_PATIENCE_S = 20, 600.0
 
 
 @dataclass(frozen=True)
-class Request:
+class VerifyRequest:
     """The command line.
 
     Attributes:
@@ -50,19 +50,19 @@ class Request:
 class _Runs:
     steps: int
     config: ConfigText
-    dialect: Dialect
+    adapter: TuneAdapter
     launcher: Launcher
     folder: Path
     launch: Launch
 
-    def run(self, side: Side, patience_s: float) -> Run:
+    def run(self, side: Side, patience_s: float) -> RunRecord:
         console.say(f"Running {console.count(self.steps, 'step')} {_TITLES[side]}")
         trial, folder = Trial({}), self.folder / side
-        changes = self.dialect.for_a_trial(folder / "output", is_first=True)
+        changes = self.adapter.for_a_trial(folder / "output", is_first=True)
         config = self.config.changed([*changes, Change("max_steps", self.steps + MOST_STEPS)])
         orders = Orders(machine.free_memory(), None, self.steps, 0.0, side=side)
         run_config(self.launch, trial, config, self.launcher, folder, orders, math.inf, patience_s)
-        return Run(trial, folder)
+        return RunRecord(trial, folder)
 
     def compare(self) -> Ending:
         ours = self.run("trainfeed", math.inf)
@@ -73,7 +73,7 @@ class _Runs:
         forms = (f"{one['name']} has {form}" for one in samples if (form := one["form_that_stock_lacks"]))
         if not (why_not_stock := next(forms, None)):
             theirs = self.run("stock", patience_s)
-            comparison = Comparison(ours, theirs, self.dialect.name, is_stock=True)
+            comparison = Comparison(ours, theirs, self.adapter.name, is_stock=True)
             failures = (f"{row.name}: {row.text}" for row in comparison.rows if row.is_failure and not row.causes)
             why_not_stock = next(failures, None)
         lines = []
@@ -81,17 +81,17 @@ class _Runs:
             lines.append(f"Stock cannot read this data: {why_not_stock}.")
             lines.append("So 'plain' takes its place: the stock loop, with our reader and every optimization off.")
             theirs = self.run("plain", patience_s)
-            comparison = Comparison(ours, theirs, self.dialect.name, is_stock=False)
+            comparison = Comparison(ours, theirs, self.adapter.name, is_stock=False)
         if theirs.trial.outcome != "ran" and not comparison.differences():
             raise failure_of("The run without trainfeed failed", theirs.trial, theirs.folder)
         return Ending(lines + comparison.describe(), DIFFERENT if comparison.differences() else 0)
 
 
-def verify(request: Request, kind: type[Dialect], launch: Launch = launch.run) -> Ending:
-    config, dialect, _ = read_for_trials(request.config, request.overrides, kind)
-    if not dialect.has_a_trainer:
-        raise TrainfeedError(f"verify needs a transformers Trainer, and {dialect.name} has a training loop of its own.")
-    launcher = Launcher.of(request.launcher, dialect)
+def verify(request: VerifyRequest, kind: type[TuneAdapter], launch: Launch = launch.run) -> Ending:
+    config, adapter, _ = read_for_trials(request.config, request.overrides, kind)
+    if not adapter.has_a_trainer:
+        raise TrainfeedError(f"verify needs a transformers Trainer, and {adapter.name} has a training loop of its own.")
+    launcher = Launcher.of(request.launcher, adapter)
     try:
         if request.out:
             request.out.mkdir(parents=True, exist_ok=True)
@@ -101,7 +101,7 @@ def verify(request: Request, kind: type[Dialect], launch: Launch = launch.run) -
     console.say(f"Verifying this run: {launcher.typed(request.config)}")
     try:
         with ending_on_signals():
-            ending = _Runs(request.steps, config, dialect, launcher, folder, launch).compare()
+            ending = _Runs(request.steps, config, adapter, launcher, folder, launch).compare()
     except KeyboardInterrupt:
         ending = Ending(["Interrupted, so nothing was compared."], INTERRUPTED)
     finally:

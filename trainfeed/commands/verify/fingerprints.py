@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils._pytree import tree_leaves
 
-from trainfeed.feed.fillers import Batch
+from trainfeed.loader.fillers import Batch
 
 Fingerprint = dict[str, NDArray[np.generic]]  # for each input of the model, its shape and some of its values
 _POSITIONS = ("position_ids", "rope_deltas")
@@ -23,7 +23,7 @@ _MOST_LARGE_SHARE, _FEW_VALUES = 0.001, 3
 
 
 @dataclass(frozen=True)
-class Difference:
+class InputDifference:
     text: str
     is_of_positions: bool = False
     in_every_frame: bool = False  # the pixels differ throughout, and nothing else does
@@ -52,18 +52,18 @@ def load(path: Path) -> Fingerprint:
         return dict(file)
 
 
-def compare(ours: Fingerprint, theirs: Fingerprint, frames: int, level: float) -> tuple[Difference | None, float]:
+def compare(ours: Fingerprint, theirs: Fingerprint, frames: int, level: float) -> tuple[InputDifference | None, float]:
     """Return the first difference that rounding cannot explain, and the largest mean gap between pixels, in levels.
 
     `frames` is how many the sample's videos have. `level` is one 255th of the pixels' range, after normalization.
     """
     if lacking := sorted(name for name in ours.keys() ^ theirs.keys() if not name.endswith(_SHAPE)):
-        return Difference(f"only one of the runs gives the model {', '.join(lacking)}"), 0.0
+        return InputDifference(f"only one of the runs gives the model {', '.join(lacking)}"), 0.0
     names = sorted((name for name in ours if not name.endswith(_SHAPE)), key=lambda name: "input_ids" not in name)
     for name in names:
         own, other = ours[name + _SHAPE].tolist(), theirs[name + _SHAPE].tolist()
         if own != other:
-            return Difference(f"{name} has the shape {own} with trainfeed, and {other} without"), 0.0
+            return InputDifference(f"{name} has the shape {own} with trainfeed, and {other} without"), 0.0
     largest = 0.0
     for name in sorted(names, key=lambda name: "pixel" in name):
         own, other = ours[name].astype(np.float64), theirs[name].astype(np.float64)
@@ -74,11 +74,11 @@ def compare(ours: Fingerprint, theirs: Fingerprint, frames: int, level: float) -
             if difference:
                 return difference, largest
         elif not (np.allclose(own, other, rtol=1e-2, atol=1e-4) if is_float else np.array_equal(own, other)):
-            return Difference(f"{name} has other values", is_of_positions=name.endswith(_POSITIONS)), largest
+            return InputDifference(f"{name} has other values", is_of_positions=name.endswith(_POSITIONS)), largest
     return None, largest
 
 
-def _compare_pixels(name: str, gaps: NDArray[np.float64], frames: int) -> tuple[Difference | None, float]:
+def _compare_pixels(name: str, gaps: NDArray[np.float64], frames: int) -> tuple[InputDifference | None, float]:
     """Every model lays its frames out in order, so equal parts of the tensor are equal parts of the time.
 
     They are judged one by one, since a mean over a long video would hide a single wrong frame.
@@ -94,4 +94,4 @@ def _compare_pixels(name: str, gaps: NDArray[np.float64], frames: int) -> tuple[
     first = are_right.index(False)
     where = f", first near frame {2 * first + 1} of {frames}" if len(parts) > 1 else ""
     text = f"{name} differs{where}, by {means[first]:.1f} levels of 255 on average"
-    return Difference(text, in_every_frame=statistics.median_low(means) > max(means) / 4), max(means)
+    return InputDifference(text, in_every_frame=statistics.median_low(means) > max(means) / 4), max(means)

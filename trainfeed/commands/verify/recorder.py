@@ -11,16 +11,16 @@ import torch
 import transformers
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
-from trainfeed.commands.tune import in_trial
-from trainfeed.commands.tune.in_trainer import start_loss_scale_at
-from trainfeed.commands.tune.memory import Meter
+from trainfeed.balance.token_counts import fitting_workers
+from trainfeed.commands.tune.trial import channel
+from trainfeed.commands.tune.trial.in_trainer import start_loss_scale_at
+from trainfeed.commands.tune.trial.memory import Meter
 from trainfeed.commands.verify import fingerprints
-from trainfeed.feed.fillers import Batch
-from trainfeed.feed.probe import fitting_workers
-from trainfeed.feed.tags import Tag
-from trainfeed.reading.light_pixels import with_floats
+from trainfeed.loader.fillers import Batch
+from trainfeed.loader.metadata import BatchMetadata
+from trainfeed.reading.uint8.tensor import with_floats
+from trainfeed.runtime.distributed import World
 from trainfeed.runtime.patching import Original, Patches
-from trainfeed.runtime.world import World
 
 T = TypeVar("T")
 ROWS_FILE = "rows.pickle"  # from the first run to the second
@@ -67,14 +67,14 @@ class Recorder(transformers.TrainerCallback):
     _meter: Meter
 
     def __init__(self, patches: Patches) -> None:
-        self.channel = in_trial.Channel()
+        self.channel = channel.Channel()
         self.steps = self.channel.orders.least_steps
         self._patches, self._began, self._seconds = patches, 0.0, 0.0
 
     def install(self, before_training: Callable[[], None]) -> None:
         def train(original: Original, trainer: Trainer, /, *args: object, **kwargs: object) -> object:
             if trainer.args.n_gpu > 1:
-                self.channel.refuse(in_trial.SEVERAL_GPUS)
+                self.channel.refuse(channel.SEVERAL_GPUS)
             self.trainer, self.world = trainer, World.join(trainer.args.ddp_timeout)
             start_loss_scale_at(trainer, _LOSS_SCALE_POWER)
             trainer.add_callback(self)
@@ -93,14 +93,14 @@ class Recorder(transformers.TrainerCallback):
         self.channel.tell(doing="reading the samples")
         for built, batch in in_workers(build, indices, self.world):
             if batch is not None:
-                (tag := Tag()).count_tokens(batch)
+                (tag := BatchMetadata()).count_tokens(batch)
                 built.tokens = tag.tokens
                 floats = with_floats(batch, self.trainer.args.device)  # made on the device, as in a step
                 fingerprints.save(floats, fingerprints.path_of(self.channel.folder, built.index))
             own.append(built)
             doing = f"reading sample {min(len(own) * self.world.size, len(indices))} of {len(indices)}"
             self.channel.tell(doing=doing)
-        samples = self.world.joined(own)
+        samples = self.world.all_gather_list(own)
         self.channel.tell(samples=[dataclasses.asdict(built) for built in samples])
         return samples
 
@@ -108,16 +108,16 @@ class Recorder(transformers.TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         models = [model for model in (self.trainer.model, getattr(self.trainer, "ref_model", None)) if model]
-        in_trial.switch_dropout_off(without_dropout := Patches(), models)
+        channel.switch_dropout_off(without_dropout := Patches(), models)
         is_fp16 = args.fp16 and args.device.type != "cpu"  # on a CPU, accelerate ignores it
-        precision = in_trial.reduced_precision({**vars(args), "fp16": is_fp16}, models)
+        precision = channel.reduced_precision({**vars(args), "fp16": is_fp16}, models)
         run = {"device": args.device.type, "ranks": self.world.size, "has_dropout": bool(without_dropout.names)}
         self.channel.tell(run={**run, "precision": precision}, doing="in step 1")
         self._meter = Meter(args.device, self.channel.orders, self.world.local_size)
         self._began = time.perf_counter()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        in_trial.wait_for(args.device)
+        channel.wait_for(args.device)
         self._seconds = time.perf_counter() - self._began
         control.should_save = control.should_evaluate = False
         control.should_log = True
@@ -126,11 +126,11 @@ class Recorder(transformers.TrainerCallback):
         logs, step = given["logs"], state.global_step
         if not isinstance(logs, dict) or "loss" not in logs:
             return
-        gauges = sorted(self.world.joined(self._meter.read()), key=lambda gauge: gauge.used)
+        gauges = sorted(self.world.all_gather_list(self._meter.read()), key=lambda gauge: gauge.used)
         measured = {
             "loss": float(logs["loss"]),
             "gradient_norm": None if logs.get("grad_norm") is None else float(logs["grad_norm"]),
-            "seconds": max(self.world.joined([self._seconds])),
+            "seconds": max(self.world.all_gather_list([self._seconds])),
             "memory": {gauge.name: gauge.used for gauge in gauges},  # of each kind, the fullest rank's
         }
         self.channel.tell(measured=measured, doing=f"in step {step + 1}")

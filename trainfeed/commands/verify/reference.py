@@ -11,15 +11,16 @@ from torch.utils.data import Dataset, SequentialSampler
 from trainfeed.commands.tune.records import Orders
 from trainfeed.commands.verify.recorder import ROWS_FILE, Built, Recorder, in_workers
 from trainfeed.errors import DataError
-from trainfeed.feed.fillers import Batch, Sample
-from trainfeed.feed.loader import base_loader
-from trainfeed.rows.row_map import Row
+from trainfeed.loader.fillers import Batch, Sample
+from trainfeed.loader.loaders import base_loader
+from trainfeed.rows.preprocessing.row_map import Row
+from trainfeed.runtime.distributed import World
 from trainfeed.runtime.patching import Patches
 from trainfeed.runtime.session import Session
-from trainfeed.runtime.world import World
 from trainfeed.settings import Settings
-from trainfeed.video import opened, places
+from trainfeed.video import open_video
 from trainfeed.video.decode import UnexpectedFrames
+from trainfeed.video.sources import places
 
 
 class Replay(Dataset):
@@ -52,7 +53,7 @@ class Replay(Dataset):
             except Exception as error:
                 return index, _text_of(error)
 
-        self._encoded = dict(world.joined(list(in_workers(encode, list(self._rows), world))))
+        self._encoded = dict(world.all_gather_list(list(in_workers(encode, list(self._rows), world))))
 
 
 def _text_of(error: Exception) -> str:
@@ -72,7 +73,7 @@ def read_plainly(session: Session) -> None:
     def refuse_to_seek(*_: object) -> NoReturn:
         raise UnexpectedFrames
 
-    session.patches.replace(opened, "decode_runs", refuse_to_seek)
+    session.patches.replace(open_video, "decode_runs", refuse_to_seek)
 
 
 def install(patches: Patches) -> None:

@@ -12,7 +12,7 @@ from trainfeed.commands.tune import compare
 from trainfeed.commands.tune.records import EVENTS_FILE, Trial
 from trainfeed.commands.verify import fingerprints
 from trainfeed.commands.verify.causes import CAUSES, Cause
-from trainfeed.commands.verify.fingerprints import Difference
+from trainfeed.commands.verify.fingerprints import InputDifference
 from trainfeed.runtime import console, json_files
 from trainfeed.runtime.json_files import Record
 
@@ -23,13 +23,13 @@ _NAMED_BAD_ROWS = 5
 _NO_CAUSE = "No known fault of stock's and no setting explains this. Please report it, with the logs."
 
 
-class Run:
+class RunRecord:
     """What one run recorded."""
 
     def __init__(self, trial: Trial, folder: Path) -> None:
         self.trial, self.folder = trial, folder
         events = defaultdict(list)
-        for event in json_files.Log(folder / EVENTS_FILE).new_lines():
+        for event in json_files.JsonLinesLog(folder / EVENTS_FILE).new_lines():
             for name, value in event.items():
                 events[name].append(value)
         self.samples: dict[int, Record] = {one["index"]: one for some in events["samples"] for one in some}  # `Built`
@@ -55,7 +55,7 @@ class RowDifference:
 
 
 class Comparison:
-    def __init__(self, ours: Run, theirs: Run, framework: str, is_stock: bool) -> None:
+    def __init__(self, ours: RunRecord, theirs: RunRecord, framework: str, is_stock: bool) -> None:
         """`theirs` is stock's run, or else that of our reader with every optimization off."""
         self._ours, self._theirs, self._framework, self._is_stock = ours, theirs, framework, is_stock
         self._name = "stock" if is_stock else "plain"
@@ -66,7 +66,7 @@ class Comparison:
 
     def _compare_sample(self, index: int) -> RowDifference | None:
         ours, error = self._ours.samples[index], self._theirs.samples[index]["error"]
-        difference: Difference | None = Difference(f"the {self._name} run cannot use it ({error})")
+        difference: InputDifference | None = InputDifference(f"the {self._name} run cannot use it ({error})")
         if not error:
             both = self._ours.fingerprint(index), self._theirs.fingerprint(index)
             difference, gap = fingerprints.compare(*both, ours["frames"], self._ours.facts["level"])
@@ -124,7 +124,7 @@ class Comparison:
         return [*lines, f"Different: {len(self.rows):,} of {total}. With no known cause: {len(unexplained):,}."]
 
     def _table(self) -> list[str]:
-        def figures(run: Run, step: int) -> list[str]:
+        def figures(run: RunRecord, step: int) -> list[str]:
             samples = [run.samples.get(index, {"error": True}) for index in self._samples_in(step)]
             tokens = "-" if any(one["error"] for one in samples) else f"{sum(one['tokens'] for one in samples):,}"
             if step > len(run.steps):

@@ -11,20 +11,20 @@ from transformers import Trainer
 from trainfeed.commands.tune.records import Orders
 from trainfeed.commands.verify import causes
 from trainfeed.commands.verify.recorder import ROWS_FILE, Built, Recorder
-from trainfeed.feed.adoption import Adopter
-from trainfeed.feed.builder import Builder
-from trainfeed.feed.dealer import Slot
-from trainfeed.feed.dealing import Dealing, Recipe
-from trainfeed.feed.fillers import Batch
-from trainfeed.feed.loader import DealtFeed
+from trainfeed.loader.collator import FaultTolerantCollator
+from trainfeed.loader.fillers import Batch
+from trainfeed.loader.loaders import MapStyleLoader
+from trainfeed.loader.sampler import BatchSlot
+from trainfeed.loader.sharding import OrderSpec, ShardingSpec
 from trainfeed.reading.reader import RunVideo
-from trainfeed.rows import frame_lists
-from trainfeed.rows.notes import LOSING
-from trainfeed.rows.row_map import Row
+from trainfeed.rows.columns import frame_lists
+from trainfeed.rows.events import LOSING
+from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.runtime import patching
 from trainfeed.runtime.patching import Original
 from trainfeed.settings import Settings
 from trainfeed.trainer.attachment import FrameworkSession
+from trainfeed.trainer.loader_setup import LoaderWrapper
 
 _USUAL_STD = 0.5  # of the normalization of pixels
 
@@ -42,12 +42,12 @@ class FirstRun:
     Stock has no fillers. So a bad row is passed over, and a short epoch starts again to fill the last step.
     """
 
-    _dealing: Dealing
+    _sharding_spec: ShardingSpec
 
     def __init__(
         self,
         session: FrameworkSession,
-        rows_of: Callable[[Builder, int], list[Row]],
+        rows_of: Callable[[FaultTolerantCollator, int], list[Row]],
         processor_of: Callable[[Trainer], object],
     ) -> None:
         """`rows_of` returns a sample's rows as the framework has them just before it encodes them."""
@@ -58,44 +58,46 @@ class FirstRun:
         self._earlier_actions: dict[int | None, list[str]] = {}  # what preprocessing did to each row
 
     def install(self) -> None:
-        self._session.patches.wrap(Adopter, "adopt", self._adopt)
+        self._session.patches.wrap(LoaderWrapper, "adopt", self._adopt)
         self._recorder.install(before_training=lambda: None)
 
-    def _adopt(self, original: Original, adopter: Adopter, /, *args: object, **kwargs: object) -> object:
+    def _adopt(self, original: Original, adopter: LoaderWrapper, /, *args: object, **kwargs: object) -> object:
         if not adopter.training or self._order:  # a loader for evaluation, or for a callback
             return original(adopter, *args, **kwargs)
-        with patching.wrapped(adopter.framework, "dealing", self._deal_full_steps):
+        with patching.wrapped(adopter.framework, "sharding_spec", self._deal_full_steps):
             feed = original(adopter, *args, **kwargs)
-        if not isinstance(feed, DealtFeed):
+        if not isinstance(feed, MapStyleLoader):
             self._recorder.channel.refuse("trainfeed cannot choose this loader's rows, so it cannot compare two runs.")
         self._choose(feed)
         return feed
 
-    def _deal_full_steps(self, original: Original, loader: DataLoader, /) -> Dealing | None:
-        if (dealing := original(loader)) is None:
+    def _deal_full_steps(self, original: Original, loader: DataLoader, /) -> ShardingSpec | None:
+        if (sharding_spec := original(loader)) is None:
             return None
-        self._dealing = dealing
-        layout, accumulation = dealing.layout, self._recorder.trainer.args.gradient_accumulation_steps
+        self._sharding_spec = sharding_spec
+        layout, accumulation = sharding_spec.layout, self._recorder.trainer.args.gradient_accumulation_steps
         self._step_samples = layout.ranks * layout.batch_size * accumulation
         layout = dataclasses.replace(layout, samples=self._recorder.steps * self._step_samples)
-        return dataclasses.replace(self._dealing, layout=layout, order=lambda _: self._order)
+        return dataclasses.replace(self._sharding_spec, layout=layout, order=lambda _: self._order)
 
-    def _choose(self, feed: DealtFeed) -> None:
+    def _choose(self, feed: MapStyleLoader) -> None:
         """A collective."""
-        recorder, builder, wanted = self._recorder, feed.builder, feed.dealer.layout.samples
-        waiting = iter(dict.fromkeys(recorder.world.from_first(lambda: self._dealing.order(Recipe()))))
+        recorder, batch_collator, wanted = self._recorder, feed.batch_collator, feed.exact_sampler.layout.samples
+        waiting = iter(
+            dict.fromkeys(recorder.world.broadcast_from_rank0(lambda: self._sharding_spec.order(OrderSpec())))
+        )
         provenance, usable = self._session.framework.provenance, list[int]()
         for note in provenance.notes:
             self._earlier_actions.setdefault(note.row, []).append(note.action)
         while candidates := list(itertools.islice(waiting, wanted - len(usable))):
-            samples = recorder.record_samples(lambda index: self._build(builder, index), candidates)
+            samples = recorder.record_samples(lambda index: self._build(batch_collator, index), candidates)
             failed = {built.index for built in samples if built.error}
             usable += [index for index in candidates if index not in failed]
         if not usable:
             recorder.channel.refuse("No row can be used. `trainfeed check` says why.")
         self._order = list(itertools.islice(itertools.cycle(usable), wanted))
-        if recorder.world.is_first:
-            rows = {index: list(map(_as_stock_has_it, self._rows_of(builder, index))) for index in usable}
+        if recorder.world.is_rank0:
+            rows = {index: list(map(_as_stock_has_it, self._rows_of(batch_collator, index))) for index in usable}
             (recorder.channel.folder.parent / ROWS_FILE).write_bytes(pickle.dumps((self._order, rows)))
             is_encoded = "input_ids" in rows[usable[0]][0]
             chosen = {"order": self._order, "step_samples": self._step_samples, "shares_tokens": is_encoded}
@@ -108,8 +110,8 @@ class FirstRun:
         spread = getattr(images, "image_std", None)
         return 1 / 255 / float(min(spread) if isinstance(spread, list | tuple) else _USUAL_STD)
 
-    def _build(self, builder: Builder, index: int) -> tuple[Built, Batch]:
-        built, videos = Built(index, name=builder.name([index])), set()
+    def _build(self, batch_collator: FaultTolerantCollator, index: int) -> tuple[Built, Batch]:
+        built, videos = Built(index, name=batch_collator.name([index])), set()
 
         def watch(original: Original, video: RunVideo, frames: Sized, /, *args: object, **kwargs: object) -> object:
             pixels = original(video, frames, *args, **kwargs)
@@ -122,11 +124,11 @@ class FirstRun:
             return pixels
 
         with patching.wrapped(RunVideo, "frames", watch):
-            batch, tag = builder([Slot(index)])
+            batch, tag = batch_collator([BatchSlot(index)])
         if lost := next((note for note in tag.notes if note.action in LOSING), None):
             built.error = lost.why
             return built, None
-        rows = builder.ids(index)
+        rows = batch_collator.ids(index)
         built.causes += [note.action for note in tag.notes if note.action in causes.CAUSES]
         built.causes += [action for row in rows for action in self._earlier_actions.get(row, ())]
         built.causes += ["several videos"] * (len(videos) > len(rows))

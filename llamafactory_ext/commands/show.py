@@ -1,0 +1,157 @@
+"""LLaMA-Factory's encoding and collator, a row at a time, for `trainfeed show`."""
+
+import math
+from pathlib import Path
+
+from transformers import DataCollatorForLanguageModeling
+
+from llamafactory_ext.commands import preflight
+from llamafactory_ext.data.converting import REMARKS
+from llamafactory_ext.data.fit_videos import without_limit
+from llamafactory_ext.data.pretraining import Pretraining
+from llamafactory_ext.data.tokenizing import Tokenizing
+from trainfeed.commands.show.encoder import KINDS, BatchContents, Encoded, Encoder, Split
+from trainfeed.commands.show.readings import Reading
+from trainfeed.commands.show.wording import size_of
+from trainfeed.errors import DataError
+from trainfeed.loader.collator import Collate
+from trainfeed.loader.fillers import Batch
+from trainfeed.reading import recording
+from trainfeed.rows.events import take_events
+from trainfeed.rows.preprocessing.row_map import Row, RowFailure, RowMap
+from trainfeed.rows.row_errors import is_a_bad_row, judge
+from trainfeed.rows.row_ids import ROW
+from trainfeed.runtime import packages, patching
+from trainfeed.runtime.console import count
+from trainfeed.video.convert import Size
+from trainfeed.video.sources import places
+
+_COLLATORS = {"rm": "PairwiseDataCollatorWithPadding", "kto": "KTODataCollatorWithPadding"}
+_ROUNDING = 32  # pixels: the largest side of a token
+
+
+def load(path: Path, overrides: list[str], folder: str) -> Encoder:
+    return _LlamaFactoryEncoder(preflight.LlamaFactorySetup(path, overrides, True, folder))
+
+
+class _LlamaFactoryEncoder(Encoder):
+    def __init__(self, setup: preflight.LlamaFactorySetup) -> None:
+        self._setup = setup
+        self.session, self.tokenizer, self.processor = setup.session, setup.tools["tokenizer"], setup.tools["processor"]
+        loader, provenance = packages.module("llamafactory.data.loader"), self.session.framework.provenance
+        with patching.replaced(loader, "_get_preprocessed_dataset", lambda rows, *_, **__: rows):
+            datasets = setup.datasets()
+        self.splits = []
+        for name, dataset in datasets.items():
+            rows = provenance.untag(dataset, name == "train")
+            self.splits.append(Split(rows, provenance.origins(rows, name == "train"), name == "train"))
+
+        self._row_map = self._new_row_map()
+        self._collator = self._new_collator()
+        plugin = setup.template.mm_plugin
+        tokens = {kind: token for kind in KINDS if (token := getattr(plugin, f"{kind}_token"))}
+        self.placeholders = {self.tokenizer.convert_tokens_to_ids(token): str(kind) for kind, token in tokens.items()}
+        self.has_pairs = setup.stage == "rm"
+        self.has_token_loss = setup.finetuning_args.stage not in ("rm", "ppo")
+        self.remarks = []
+        if setup.from_disk:
+            self.remarks.append("The tokens are those that tokenized_path holds, as in training.")
+        elif setup.data_args.packing and setup.stage in ("pt", "sft"):
+            self.remarks.append("Training packs rows together. Here each is shown alone.")
+        if setup.streams:
+            self.remarks.append("Training streams this data, and so may hold out or leave out other rows than here.")
+
+    def _new_row_map(self) -> RowMap:
+        setup, event_queue = self._setup, self.session.framework.provenance.event_queue
+        stock = packages.module("llamafactory.data.loader")._get_dataset_processor(
+            setup.data_args, setup.stage, setup.template, self.tokenizer, self.processor
+        )
+        if setup.stage != "pt":
+            return Tokenizing(self.session, event_queue, stock)
+        whole = without_limit(stock, packing=False) if setup.data_args.packing else stock
+        return Pretraining(self.session, event_queue, whole)
+
+    def _new_collator(self) -> Collate:
+        """SFT's own collator only adds the masks of packs, and the model only adds position ids."""
+        if self._setup.stage == "pt":
+            return DataCollatorForLanguageModeling(self.tokenizer, mlm=False)
+        name = _COLLATORS.get(self._setup.stage, "MultiModalDataCollatorForSeq2Seq")
+        kind = packages.require(packages.module("llamafactory.data.collator"), name)
+        return kind(template=self._setup.template, **self._setup.tools)
+
+    def contents(self, row: Row) -> BatchContents:
+        prefix = "" if self._setup.from_disk else "_"
+        turns = [*(row.get("_prompt") or ()), *(row.get("_response") or ())]
+        if row.get(REMARKS, {}).get("flaw"):  # the conversion has put the start of the row in place of its turns
+            turns = [{**turns[0], "role": "row"}]
+        return BatchContents(turns, {kind: row.get(f"{prefix}{kind}s") or () for kind in KINDS})
+
+    def encode(self, row: Row, row_id: int) -> Encoded:
+        encoded = Encoded([row]) if self._setup.from_disk else self._tokenized(row, row_id)
+        if recording.current().purpose == "count":  # no collator will follow, and only that opens some media
+            try:
+                for sample in encoded.samples:
+                    self._setup.read_media(sample, self._setup.from_disk)
+            except Exception as error:
+                if not is_a_bad_row(error):
+                    raise self._failure(row_id, places.scrubbed(repr(error))) from error
+                return Encoded(notes=[judge(row_id, "skipped", error)])
+            encoded.notes += take_events(row_id, recording.current())
+        return encoded
+
+    def _tokenized(self, row: Row, row_id: int) -> Encoded:
+        try:
+            outcome = self._row_map.run([row], [row_id])
+        except RowFailure as failure:
+            raise self._failure(row_id, failure.args[1]) from failure
+        for sample in outcome.samples:
+            del sample[ROW]
+        return Encoded(list(map(_unpadded, outcome.samples)), outcome.notes)
+
+    def _failure(self, row_id: int, cause: str) -> DataError:
+        return DataError(f"Cannot preprocess {self.session.framework.provenance.catalog.name(row_id)}: {cause}")
+
+    def collate(self, sample: Row) -> Batch:
+        batch = dict(self._collator([dict(sample)]))
+        if not sample.get("images"):
+            batch.pop("pixel_values", None)  # a blank image that keeps the ranks in step, and is masked
+        return batch
+
+    def limits(self, row: Row, reading: Reading, size: Size) -> list[str]:
+        return [self._limit_of_frames(reading), self._limit_of_size(reading.part.index.picture.size, size)]
+
+    def _limit_of_frames(self, reading: Reading) -> str:
+        index, taken, args = reading.part.index, len(reading.frames), self._setup.model_args
+        rate, by_rate = f"video_fps: {args.video_fps:g}", max(math.floor(float(index.duration) * args.video_fps), 1)
+        if taken == by_rate:
+            return f"Frames: set by {rate}."
+        if taken == len(index) < by_rate:
+            return f"Frames: all that it has. {rate} would take {by_rate:,}."
+        if taken == args.video_maxlen < by_rate:
+            return f"Frames: limited by video_maxlen: {taken}. {rate} would take {by_rate:,}."
+        return f"Frames: the template's own rule takes {count(taken, 'frame')}."
+
+    def _limit_of_size(self, source: Size, size: Size) -> str:
+        args, area = self._setup.model_args, source[0] * source[1]
+        if area > args.video_max_pixels:
+            area, cause = args.video_max_pixels, f"limited by video_max_pixels: {args.video_max_pixels}"
+        elif area < args.video_min_pixels:
+            area, cause = args.video_min_pixels, f"raised by video_min_pixels: {args.video_min_pixels}"
+        else:
+            cause = f"within video_max_pixels: {args.video_max_pixels}"
+        scale = math.sqrt(area / (source[0] * source[1]))
+        asked = int(source[0] * scale), int(source[1] * scale)
+        if asked == size:
+            return f"Size: {cause}."
+        if all(abs(one - other) <= _ROUNDING // 2 for one, other in zip(asked, size, strict=True)):
+            return f"Size: {cause}, then rounded by the model's processor."
+        return f"Size: {cause}, at {size_of(asked)}. The model's processor decides the final size."
+
+
+def _unpadded(sample: Row) -> Row:
+    """A pack of one row is filled up to cutoff_len, at position 0."""
+    if "position_ids" not in sample:
+        return sample
+    length = max(sample["position_ids"]) + 1
+    cut = {name: sample[name][:length] for name in ("input_ids", "attention_mask", "labels")}
+    return {**cut, **{name: sample[name] for name in ("images", "videos", "audios")}}

@@ -1,0 +1,156 @@
+"""LLaMA-Factory's conversion to its own format keeps no trace of why it empties a row. This hands that on."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypedDict
+
+from trainfeed.errors import DataError
+from trainfeed.rows.columns import frame_lists, video_bytes
+from trainfeed.rows.columns.unread import UnreadColumn, kinds_in_dataset, refuse_span_columns
+from trainfeed.rows.excerpts import start_of
+from trainfeed.rows.preprocessing.row_map import Row
+from trainfeed.rows.row_ids import ROW
+from trainfeed.runtime import packages, patching
+from trainfeed.runtime.console import count
+from trainfeed.runtime.patching import Original, Patches
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from llamafactory.data.converter import DatasetConverter
+    from llamafactory.data.parser import DatasetAttr
+
+REMARKS = "trainfeed_remarks"  # a column between conversion and tokenizing
+_COLUMNS = (
+    *("prompt", "query", "response", "history", "messages", "system", "tools"),
+    *("images", "videos", "audios", "chosen", "rejected", "kto_tag"),
+)
+
+
+class Remarks(TypedDict):
+    """Each is empty where it does not apply."""
+
+    flaw: str  # why the row cannot be used
+    crashes: bool  # whether the conversion failed on it, where it would otherwise empty it
+    unread: str  # of its dataset's columns
+
+
+def install(patches: Patches, unread: list[UnreadColumn]) -> None:
+    """Each dataset's unread columns of media are added to `unread`."""
+    loader = packages.module("llamafactory.data.loader")
+    patches.wrap(loader, "align_dataset", functools.partial(_align, unread))
+    patches.wrap(loader, "merge_dataset", _merge)
+
+
+def _merge(original: Original, /, datasets: list["Dataset"], *args: object, **kwargs: object) -> "Dataset":
+    return original(frame_lists.made_joinable(datasets, "_videos"), *args, **kwargs)
+
+
+def _mapped_columns(attr: "DatasetAttr") -> list[str]:
+    return [name for role in _COLUMNS if (name := getattr(attr, role, None))]
+
+
+def _align(
+    unread: list[UnreadColumn],
+    original: Original,
+    /,
+    dataset: "Dataset",
+    attr: "DatasetAttr",
+    *args: object,
+    **kwargs: object,
+) -> "Dataset":
+    refuse_span_columns(dataset, [attr.videos] if attr.videos else [], attr.dataset_name)
+    own = [
+        UnreadColumn(
+            name,
+            f"holds {kind} paths",
+            f'Add "{kind}s": "{name}" to its columns in dataset_info.json.',
+            attr.dataset_name,
+        )
+        for name, kind in kinds_in_dataset(dataset, _mapped_columns(attr)).items()
+    ]
+    unread += own
+
+    def remarking(get_converter: Original, /, *args: object, **kwargs: object) -> Converting:
+        return Converting(get_converter(*args, **kwargs), " ".join(map(str, own)))
+
+    with patching.wrapped(packages.module("llamafactory.data.converter"), "get_dataset_converter", remarking):
+        return original(dataset, attr, *args, **kwargs)
+
+
+@dataclass
+class Converting:
+    """Its pickle is part of the `datasets` cache key, so stock's cached conversion is never taken for it."""
+
+    converter: "DatasetConverter"
+    unread: str
+
+    def __call__(self, example: Row) -> Row:
+        attr = self.converter.dataset_attr
+        try:
+            converted = self.converter(example)
+        except Exception as error:
+            self._refuse_a_missing_column(example, error)
+            return self._flawed(example, _flaw_of_turns(attr, example) or f"{type(error).__name__}: {error}", True)
+        if not converted["_prompt"] and (flaw := _flaw_of_turns(attr, example)):
+            return self._flawed(example, flaw, False)
+        if converted["_videos"]:
+            converted["_videos"] = [video_bytes.as_text(video) for video in converted["_videos"]]
+        return {**converted, REMARKS: Remarks(flaw="", crashes=False, unread=self.unread)}
+
+    def _refuse_a_missing_column(self, example: Row, error: Exception) -> None:
+        """That would cost every row of the dataset."""
+        attr = self.converter.dataset_attr
+        name = error.args[0] if isinstance(error, KeyError) and error.args else None
+        if name in _mapped_columns(attr) and name not in example:
+            columns = ", ".join(repr(column) for column in example if column != ROW)
+            raise DataError(
+                f"The dataset {attr.dataset_name!r} has no column {name!r}; it has {columns}. "
+                "Mend the file, or its columns in dataset_info.json."
+            ) from error
+
+    def _flawed(self, example: Row, flaw: str, crashes: bool) -> Row:
+        """With the types of a sound row, which Arrow could not infer from empty lists."""
+        turns = [{"role": "user", "content": start_of(example)}]
+        return {
+            "_prompt": turns,
+            "_response": turns,
+            "_system": "",
+            "_tools": "",
+            "_images": None,
+            "_videos": None,
+            "_audios": None,
+            REMARKS: Remarks(flaw=flaw, crashes=crashes, unread=self.unread),
+        }
+
+
+def _flaw_of_turns(attr: "DatasetAttr", example: Row) -> str | None:
+    messages = example.get(attr.messages)
+    if attr.formatting not in ("sharegpt", "openai") or attr.messages not in example:
+        return None
+    if not messages:
+        return f"its {attr.messages!r} is empty"
+    if not isinstance(messages, list) or not all(isinstance(message, Mapping) for message in messages):
+        return f"its {attr.messages!r} is not a list of turns"
+    for key in (attr.role_tag, attr.content_tag):
+        if key not in messages[0]:
+            return f"its turns have no {key!r}. Set role_tag and content_tag under tags in dataset_info.json"
+    return _flaw_of_roles(attr, [message.get(attr.role_tag) for message in messages])
+
+
+def _flaw_of_roles(attr: "DatasetAttr", roles: Sequence[object]) -> str | None:
+    sides = (attr.user_tag, attr.observation_tag), (attr.assistant_tag, attr.function_tag)
+    first = 1 if attr.system_tag and roles[0] == attr.system_tag else 0
+    turns = 0
+    for at in range(first, len(roles)):
+        if attr.formatting == "openai" and at and roles[at] == roles[at - 1] == attr.observation_tag:
+            continue  # it joins several tools' answers into one turn
+        if roles[at] not in sides[turns % 2]:
+            flaw = f"turn {at + 1} has the role {roles[at]!r}, where {sides[turns % 2][0]!r} is expected"
+            is_known = roles[at] in (*sides[0], *sides[1], attr.system_tag)
+            return flaw if is_known else f"{flaw}. Mend it, or the tags in dataset_info.json"
+        turns += 1
+    if turns % 2 != (1 if attr.ranking else 0):
+        expected = attr.user_tag if attr.ranking else attr.assistant_tag
+        return f"it has {count(turns, 'turn')}, and the last must have the role {expected!r}"
+    return None

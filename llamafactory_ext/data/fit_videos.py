@@ -1,0 +1,115 @@
+"""`fit_videos` while LLaMA-Factory tokenizes. `fitted_reading` sees to it that the collator reads the same."""
+
+import copy
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from llamafactory_ext.video.fitted_reading import COUNTS_TOKENS
+from llamafactory_ext.video.media_hooks import with_frame_lists
+from trainfeed.reading import recording
+from trainfeed.report.framework_terms import advise_fitting
+from trainfeed.rows import fit_videos
+from trainfeed.rows.columns import fitted_names, frame_lists
+from trainfeed.rows.fit_videos import Cell, Fits, Limit, VideoShape
+from trainfeed.rows.preprocessing.row_map import Row
+from trainfeed.rows.row_errors import CannotFitError
+from trainfeed.runtime import packages
+
+if TYPE_CHECKING:
+    from llamafactory.data.processor import DatasetProcessor
+
+ENCODE = "_encode_data_example"
+Encoded = tuple[list[int], ...]  # token ids, then labels and whatever else the stage needs
+
+
+def why_not(template: str | None) -> str | None:
+    """Why `fit_videos` cannot apply to the template of this name."""
+    plugins = packages.module("llamafactory.data.mm_plugin")
+    plugin = getattr(packages.module("llamafactory.data.template").TEMPLATES.get(template), "mm_plugin", None)
+    if type(plugin) is getattr(plugins, "Qwen3VLPlugin", None):
+        if not hasattr(plugin, COUNTS_TOKENS):
+            return "LLaMA-Factory before 0.9.5 would give fewer frames of Qwen3-VL the timestamps of a shorter video"
+    elif type(plugin) is not plugins.Qwen2VLPlugin:
+        return f"it serves the Qwen-VL templates, and this run's template is {template}"
+    return None
+
+
+def advice(processor: "DatasetProcessor", fields: Row) -> str:
+    """To follow a message about a row that is too long."""
+    can_help = fields["videos"] and not why_not(processor.data_args.template)
+    return f". {advise_fitting('LLaMA-Factory')}" if can_help else ""
+
+
+def without_limit(processor: "DatasetProcessor", **changes: object) -> "DatasetProcessor":
+    twin = copy.copy(processor)
+    twin.data_args = copy.copy(processor.data_args)
+    vars(twin.data_args).update(cutoff_len=sys.maxsize, **changes)
+    vars(twin).pop(ENCODE, None)
+    return twin
+
+
+def limited_length(processor: "DatasetProcessor", encoded: Encoded) -> int:
+    """What `cutoff_len` is held against."""
+    lengths = [len(part) for part in encoded if isinstance(part, list)]
+    return sum(lengths) if type(processor).__name__.startswith("Unsupervised") else max(lengths)
+
+
+def encode(processor: "DatasetProcessor", fields: Row) -> Encoded:
+    """The row's tokens, uncut. Those of `fields["videos"]` that had to give way are marked, in place."""
+    limit, videos = Limit("cutoff_len", processor.data_args.cutoff_len), fields["videos"]
+    unlimited = without_limit(processor)
+    tried: dict[Fits, Encoded] = {}
+
+    def marked(fits: Fits) -> list[object]:
+        return [fitted_names.marked(video, fit) for video, fit in zip(videos, fits, strict=True)]
+
+    def tokens_with(fits: Fits) -> int:
+        tried[fits] = _encoded(unlimited, {**fields, "videos": marked(fits)})
+        return limited_length(processor, tried[fits])
+
+    as_given = (None,) * len(videos)
+    tokens = tokens_with(as_given)
+    if tokens <= limit.tokens:
+        return tried[as_given]
+    before = _shapes(processor, videos)
+    fits = fit_videos.fits_for(before, tokens, _cell(processor), limit, tokens_with)
+    videos[:] = marked(fits)
+    changes = zip(before, _shapes(processor, videos), strict=True)
+    recording.current().fits.append(fit_videos.describe(limit, tokens, limited_length(processor, tried[fits]), changes))
+    return tried[fits]
+
+
+def encode_for_kto(processor: "DatasetProcessor", fields: Row) -> Encoded:
+    """The prompt is also joined to a neighbour's answer. Only that is cut, and only if no fit leaves it room."""
+    try:
+        return encode(processor, fields)
+    except CannotFitError:
+        encode(processor, {**fields, "kl_response": fields["response"]})
+    limit = Limit("cutoff_len", processor.data_args.cutoff_len)
+    ids, labels, kl_ids, kl_labels, *rest = _encoded(without_limit(processor), fields)
+    recording.current().cuts.append(
+        f"with the answer that KTO borrows from a neighbour, {limit.passed_by(len(kl_ids))}"
+    )
+    return ids, labels, kl_ids[: limit.tokens], kl_labels[: limit.tokens], *rest
+
+
+def _encoded(processor: "DatasetProcessor", fields: Row) -> Encoded:
+    encoded: Encoded = getattr(processor, ENCODE)(**with_frame_lists(fields))
+    return encoded
+
+
+def _cell(processor: "DatasetProcessor") -> Cell:
+    patches = processor.processor.video_processor
+    return Cell(patches.temporal_patch_size, patches.patch_size * patches.merge_size)
+
+
+def _shapes(processor: "DatasetProcessor", videos: Sequence[object]) -> list[VideoShape]:
+    plugin, tools = processor.template.mm_plugin, processor.processor
+    frames, side = tools.video_processor.temporal_patch_size, tools.video_processor.patch_size
+    shapes = []
+    for video in map(frame_lists.restored, videos):
+        counted = getattr(plugin, COUNTS_TOKENS)([video], tools) if hasattr(plugin, COUNTS_TOKENS) else None
+        [(steps, rows, columns)] = (counted or plugin._get_mm_inputs([], [video], [], tools))["video_grid_thw"].tolist()
+        shapes.append(VideoShape(steps * frames, rows * side, columns * side))
+    return shapes

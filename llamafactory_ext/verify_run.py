@@ -1,0 +1,97 @@
+"""LLaMA-Factory's part in the two runs of `trainfeed verify`."""
+
+import functools
+import os
+from typing import TYPE_CHECKING, Any
+
+from llamafactory_ext.patches import LlamaFactorySession
+from trainfeed.commands.tune.records import Side
+from trainfeed.commands.verify import reference
+from trainfeed.commands.verify.with_trainfeed import FirstRun
+from trainfeed.loader.collator import FaultTolerantCollator
+from trainfeed.reading import on_disk
+from trainfeed.rows.preprocessing.row_map import Row, columns_of, rows_of
+from trainfeed.rows.row_ids import ROW, column
+from trainfeed.runtime import packages
+from trainfeed.runtime.distributed import World
+from trainfeed.runtime.patching import Original, Patches
+from trainfeed.settings import Settings
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from llamafactory.data import Template
+    from llamafactory.data.processor import DatasetProcessor
+    from llamafactory.hparams import DataArguments, TrainingArguments
+
+# Their tokens depend on the neighbouring rows, so a sample cannot be tokenized again by itself.
+_STAGES_THAT_MIX_ROWS = ("pt", "kto")
+
+
+def start_first_run(session: LlamaFactorySession) -> None:
+    converted: list[Dataset] = []  # the training rows before tokenizing. A `tokenized_path` has none
+
+    def keep(original: Original, dataset: "Dataset", /, *args: object, **kwargs: object) -> "Dataset":
+        if not kwargs.get("is_eval") and session.framework.options["stage"] not in _STAGES_THAT_MIX_ROWS:
+            converted.append(dataset)
+        return original(dataset, *args, **kwargs)
+
+    @functools.cache
+    def positions() -> dict[int, int]:
+        return {row: at for at, row in enumerate(column(converted[0], ROW).to_pylist())}
+
+    def rows_in(batch_collator: FaultTolerantCollator, index: int) -> list[Row]:
+        if not converted:
+            return [batch_collator.samples.fetch(index)]
+        return [
+            _with_media_dir(converted[0][positions()[row]], session.archived.root) for row in batch_collator.ids(index)
+        ]
+
+    session.patches.wrap(packages.module("llamafactory.data.loader"), "_get_preprocessed_dataset", keep)
+    FirstRun(session, rows_in, lambda trainer: getattr(trainer.data_collator, "processor", None)).install()
+
+
+def _with_media_dir(row: Row, root: str) -> Row:
+    """The conversion gives `media_dir` only to plain files. Segments and folders of frames need it too."""
+
+    def found(video: object) -> object:
+        is_under = isinstance(video, str) and not os.path.isfile(video) and on_disk.is_under(root, video)
+        return os.path.join(root, str(video)) if is_under else video
+
+    return {**row, "_videos": row["_videos"] and list(map(found, row["_videos"]))}
+
+
+def start_reference(side: Side, settings: Settings, data: "DataArguments") -> None:
+    """In place of switching trainfeed on."""
+    patches = Patches()
+    if side == "plain":
+        session = LlamaFactorySession(reference.without_optimizations(settings)).open()
+        session.archived.root = data.media_dir or ""
+        reference.read_plainly(session)
+    patches.wrap_everywhere(packages.module("llamafactory.data.loader"), "get_dataset", _replay)
+    reference.install(patches)
+
+
+def _replay(
+    _: Original,
+    template: "Template",
+    model: object,
+    data: "DataArguments",
+    training: "TrainingArguments",
+    /,
+    stage: str,
+    **tools: Any,
+) -> dict[str, reference.Replay]:
+    """Stock would stop at any bad row in the whole data set, so it gets only the rows that are compared."""
+    stock = packages.module("llamafactory.data.loader")._get_dataset_processor(data, stage, template, **tools)
+    replay = reference.Replay(functools.partial(_encode, stock))
+    replay.encode_ahead(World.join(training.ddp_timeout))
+    return {"train_dataset": replay, "eval_dataset": replay}  # an eval_strategy demands one, though it never runs
+
+
+def _encode(stock: "DatasetProcessor", rows: list[Row]) -> Row:
+    if "input_ids" in rows[0]:
+        return rows[0]
+    samples = rows_of(stock.preprocess_dataset(columns_of(rows[::-1])))  # of equal lengths, it packs the last first
+    if not samples:
+        raise ValueError("its tokenizer drops it")
+    return samples[0]

@@ -1,0 +1,84 @@
+"""Has the Qwen-VL plugins read a fitted video in the shape that its name gives, for tokens and for pixels alike."""
+
+import sys
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
+
+import torch
+
+from llamafactory_ext.video import av_facade
+from llamafactory_ext.video.media_hooks import Regularized
+from trainfeed.rows.columns import fitted_names
+from trainfeed.rows.fit_videos import VideoShape
+from trainfeed.rows.preprocessing.row_map import Row
+from trainfeed.runtime import packages
+from trainfeed.runtime.patching import Original, Patches
+from trainfeed.video.frame_plan import spread
+
+if TYPE_CHECKING:
+    from llamafactory.data.mm_plugin import MMProcessor, Qwen2VLPlugin
+
+COUNTS_TOKENS = "_get_qwen_video_grid_metadata"  # from version 0.9.5
+
+
+def install(patches: Patches) -> None:
+    """After the other wraps, which must get the names without their marks."""
+    plugin = packages.require(packages.module("llamafactory.data.mm_plugin"), "Qwen2VLPlugin")
+    patches.wrap(plugin, "_regularize_videos", _read)
+    if hasattr(plugin, COUNTS_TOKENS):
+        patches.wrap(plugin, COUNTS_TOKENS, _count)
+
+
+def _read(original: Original, plugin: "Qwen2VLPlugin", /, videos: Sequence[object], **options: float) -> Regularized:
+    joined: Regularized = original(plugin, [], **options)
+    for video, fit in map(fitted_names.split, videos):
+        if fit is None:
+            read = original(plugin, [video], **options)
+        elif isinstance(video, list):
+            read = _read_list(original, plugin, video, fit, options)
+        else:
+            frames = min(fit.frames, options["video_maxlen"])
+            own = {"video_maxlen": frames, "image_min_pixels": 0, "image_max_pixels": sys.maxsize}
+            with av_facade.resizing((fit.height, fit.width)):
+                read = original(plugin, [video], **{**options, **own})
+        for name, values in read.items():
+            joined[name] += values
+    return joined
+
+
+def _read_list(
+    original: Original, plugin: "Qwen2VLPlugin", frames: list[object], fit: VideoShape, options: dict[str, float]
+) -> Row:
+    """The frames that stay keep their times."""
+    chosen, fps = spread(len(frames), min(fit.frames, len(frames))).tolist(), options["video_fps"]
+    read: Row = original(plugin, [[frames[at] for at in chosen]], **options)
+    own = {
+        "videos": [frame.resize((fit.width, fit.height)) for frame in read["videos"][0]],
+        "fps_per_video": fps * len(chosen) / len(frames),
+        "durations": len(frames) / fps,
+        "frames_indices": chosen,
+    }
+    return {name: [own[name]] if name in own else values for name, values in read.items()}
+
+
+def _count(
+    original: Original, plugin: "Qwen2VLPlugin", /, videos: Sequence[object], processor: "MMProcessor"
+) -> Row | None:
+    """None has the plugin count from the frames themselves."""
+    counts = []
+    for video, fit in map(fitted_names.split, videos):
+        if fit is None:
+            counts.append(original(plugin, [video], processor))
+            continue
+        frames = min(fit.frames, processor.video_maxlen)
+        own = {"video_maxlen": frames, "video_min_pixels": 0, "video_max_pixels": sys.maxsize}
+        with av_facade.resizing((fit.height, fit.width)):
+            counts.append(original(plugin, [video], SimpleNamespace(**{**vars(processor), **own})))
+    if not counts or None in counts:
+        return None
+    return {
+        **counts[0],
+        "video_grid_thw": torch.cat([count["video_grid_thw"] for count in counts]),
+        "frames_indices": [indices for count in counts for indices in count["frames_indices"]],
+    }

@@ -1,0 +1,193 @@
+"""Loads a config's data as `swift sft` would, with no weights and no GPU."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from swift_ext import loss_rules
+from swift_ext.commands import orders
+from swift_ext.commands.tune_megatron import arguments_of, is_megatron
+from swift_ext.framework import has_rounds
+from swift_ext.megatron.steps import MegatronPlan
+from swift_ext.modules import swift_module
+from swift_ext.patches import NAME, SwiftSession
+from swift_ext.register import PLUGIN
+from swift_ext.video import fit_videos
+from trainfeed.commands.balancing import under_engine
+from trainfeed.commands.job import STREAMED, Config, Described, Job, require_known_extension, trainer_plan
+from trainfeed.errors import ScheduleError
+from trainfeed.runtime import machine, packages, patching
+from trainfeed.schedule.groups import Groups
+from trainfeed.schedule.layout import ceil_div
+from trainfeed.schedule.plan import Plan
+from trainfeed.settings import parse_boolean
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from swift.pipelines.train.sft import SwiftSft
+
+_NEEDS_A_GPU_OR_A_MODEL = (
+    *("deepspeed", "fsdp", "fsdp_config", "tf32", "ddp_backend", "optim", "sequence_parallel_size", "use_liger_kernel"),
+    *("resume_from_checkpoint", "push_to_hub", "use_ray", "logging_dir", "callbacks"),
+)
+_PAIRED = ("dpo", "orpo", "simpo", "cpo", "kto", "rm")
+
+
+def _as_arguments(config: Config, folder: str) -> list[str]:
+    """Through ms-swift's own reader, which also applies the ENV block."""
+    file, main = Path(folder) / "config.json", packages.module("swift.cli.main")
+    file.write_text(json.dumps(config, default=str))
+    arguments = [str(file)] if hasattr(main, "parse_yaml_args") else ["--config", str(file)]
+    (getattr(main, "parse_yaml_args", None) or main.prepare_config_args)(arguments)
+    return arguments
+
+
+@dataclasses.dataclass(frozen=True)
+class SwiftSetup:
+    """A config's pipeline, with its template, in an open session."""
+
+    session: SwiftSession
+    pipeline: "SwiftSft"
+    given: Config
+
+    def is_on(self, name: str) -> bool:
+        """In what the user wrote. As ms-swift does, it takes "false" in quotes for false."""
+        return parse_boolean(self.given.get(name) or False)
+
+    def datasets(self) -> "tuple[Dataset, Dataset | None]":
+        """For training, and for evaluation."""
+        with patching.replaced(self.pipeline, "_show_dataset", lambda *_: None):
+            train, evaluation = self.pipeline._prepare_dataset()
+        return train, evaluation
+
+
+def _model_of(checkpoint: object) -> str | None:
+    """Return the model that a Megatron checkpoint was made from. Megatron-SWIFT uses it where `model` is not set."""
+    stored = Path(str(checkpoint), "args.json")
+    return json.loads(stored.read_bytes()).get("model") if checkpoint and stored.exists() else None
+
+
+def generates_answers(config: Config) -> bool:
+    return config.get("rlhf_type") not in (None, *_PAIRED)
+
+
+def set_up(path: Path, overrides: list[str], only_checks: bool, folder: str) -> SwiftSetup:
+    """Whatever it writes goes to `folder`."""
+    if hasattr(packages.module("swift.cli.main"), "parse_yaml_args"):  # version 3's --config takes any name
+        require_known_extension(path, NAME)
+    given = arguments_of(path, overrides)
+    kind = swift_module("rlhf").SwiftRLHF if given.get("rlhf_type") in _PAIRED else swift_module("sft").SwiftSft
+    config = {name: value for name, value in given.items() if name not in _NEEDS_A_GPU_OR_A_MODEL and value is not None}
+    if is_megatron(given) or generates_answers(given):  # their rows are read as for `swift sft`
+        known = {field.name for field in dataclasses.fields(kind.args_class)} | {"ENV"}
+        config = {name: value for name, value in config.items() if name in known}
+        config.setdefault("attn_impl", "flash_attn")
+        if "model" not in config and (model := _model_of(given.get("mcore_adapter") or given.get("mcore_model"))):
+            config["model"] = model
+    if given.get("rlhf_type") == "grpo":
+        config.setdefault("truncation_strategy", "left")
+        config.setdefault("gradient_accumulation_steps", 1)
+    plugins = config.get("external_plugins") or []
+    config.update(use_cpu=True, bf16=False, fp16=False, output_dir=folder, report_to="none", streaming=False)
+    config["external_plugins"] = [*([plugins] if isinstance(plugins, str) else plugins), str(PLUGIN)]
+    if only_checks:
+        config.update(load_from_cache_file=False, dataset_num_proc=machine.cores(), strict=False)
+
+    pipeline = kind.__new__(kind)
+    super(swift_module("sft").SwiftSft, pipeline).__init__(_as_arguments(config, folder))
+    args, pipeline.train_msg = pipeline.args, {}
+    args.attn_impl = None  # packing demands flash_attn, with which no model can be built on a CPU
+    needs_model = getattr(loss_rules.template_class(args.template), "use_model", False)
+    with torch.device("meta"):
+        swift_module("sft").SwiftSft._prepare_model_tokenizer(
+            pipeline, **{"return_dummy_model": True} if needs_model else {"load_model": False}
+        )
+    if given.get("rlhf_type") in ("grpo", "gkd"):  # so that rows stay as they are, and need no answer
+        args.rlhf_type, args.lmbda = given["rlhf_type"], float(given.get("lmbda", 0.5))
+        vars(args).update({name: parse_boolean(given.get(name) or False) for name in ("use_vllm", "seq_kd")})
+    pipeline._prepare_template()
+    session = SwiftSession.current()
+    session.has_ledger = False
+    fit_videos.refuse_if_unserved(session.settings, {**vars(args), "rlhf_type": given.get("rlhf_type")})
+    return SwiftSetup(session, pipeline, given)
+
+
+def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Job:
+    setup = set_up(path, overrides, only_checks, folder)
+    session, args, given = setup.session, setup.pipeline.args, setup.given
+    streams, is_strict, in_megatron = setup.is_on("streaming"), setup.is_on("strict"), is_megatron(given)
+    train, evaluation = setup.datasets()
+
+    def plan(ranks: int) -> Described:
+        samples = None if streams else len(train)
+        if in_megatron:
+            return _megatron_plan(given, samples, ranks, session.settings.save_every_epochs)
+        kind, copies = given.get("rlhf_type"), min(int(given.get("sequence_parallel_size") or 1), ranks)
+        found = trainer_plan(args.training_args, session.settings, samples, ranks // copies, kind in (None, "dpo"))
+        if args.gradient_accumulation_steps is None:  # ms-swift's default depends on the number of ranks
+            found = dataclasses.replace(found, accumulation=ceil_div(16, found.batch_size * ranks))
+        return _in_rounds(found, given, samples, ranks, copies) if samples and has_rounds(kind) else found
+
+    reuse = None
+    if streams:
+        reuse = "streaming: false"
+    elif not args.load_from_cache_file:
+        reuse = "load_from_cache_file: true"
+    datasets = {"train": train}
+    if evaluation is not None:
+        datasets["eval"] = evaluation
+    options = {**vars(args), "rlhf_type": given.get("rlhf_type")}
+    if in_megatron:
+        rules = dataclasses.replace(loss_rules.IN_MEGATRON, pads=not parse_boolean(given.get("padding_free", True)))
+    else:
+        rules = loss_rules.rules_of(options, args.training_args, True)
+    rules = under_engine(rules, args.training_args, given)
+    drawn = STREAMED if streams else (orders.of_megatron if in_megatron else orders.of_trainer)(args, given, train)
+    return Job(
+        session,
+        session.framework,
+        datasets,
+        None,
+        plan,
+        reuse,
+        False,
+        streams,
+        is_strict,
+        balance_rules=rules,
+        orders=drawn,
+    )
+
+
+def _in_rounds(plan: Plan, given: Config, rows: int, processes: int, copies: int) -> Plan:
+    """Return the plan of GRPO or GKD. ms-swift works its rounds out only for the ranks that it is started on."""
+    is_grpo, batch = given["rlhf_type"] == "grpo", plan.batch_size * processes
+    generations = int(given.get("num_generations") or 8) if is_grpo else 1
+    passes = int(given.get("steps_per_generation") or 0)
+    size = int(given.get("generation_batch_size") or batch * (passes or plan.accumulation))
+    if size % batch or size % generations or (passes and size != batch * passes):
+        raise ScheduleError(
+            f"ms-swift would refuse a round of {size} generations. It must be steps_per_generation x ranks "
+            f"({processes}) x batch ({plan.batch_size}), and a multiple of num_generations ({generations}). "
+            "Change one of them, or give the run's true --ranks."
+        )
+    iterations, copies = (int(given.get("num_iterations") or 1), copies) if is_grpo else (1, 1)
+    groups = Groups(rows, size // generations, generations, size // batch * copies, iterations, copies)
+    return dataclasses.replace(plan, ranks=processes, accumulation=plan.accumulation * copies).in_groups(groups)
+
+
+def _megatron_plan(config: Config, samples: int | None, ranks: int, every: float | None) -> MegatronPlan:
+    def number(name: str, default: int) -> int:
+        return int(config.get(name) or default)  # ms-swift takes a number in quotes too
+
+    for name in ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"):
+        ranks = max(ranks // number(name, 1), 1)
+    each_epoch = config.get("save_strategy") == "epoch"
+    batches = number("micro_batch_size", 1), number("global_batch_size", 16)
+    save_steps = None if each_epoch else number("save_steps", 500)
+    plan = MegatronPlan(samples, ranks, *batches, number("train_iters", 0), save_steps, each_epoch, every)
+    if samples and (epochs := number("num_train_epochs", 0)):
+        return dataclasses.replace(plan, total_steps=plan.epoch_samples * epochs // plan.step_samples)
+    return plan

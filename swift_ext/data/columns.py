@@ -1,0 +1,130 @@
+"""The columns of ms-swift's datasets: those that it would discard, tags with no media, and joining."""
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from swift_ext.modules import swift_module
+from trainfeed.rows.columns import frame_lists, video_bytes
+from trainfeed.rows.columns.unread import UnreadColumn, kinds_in, kinds_in_dataset, refuse_span_columns
+from trainfeed.rows.preprocessing.row_map import Row
+from trainfeed.rows.row_errors import TagCount, TagError
+from trainfeed.rows.row_ids import ROW, RowCatalog, SampleRowIds, has_ids, is_stream
+from trainfeed.runtime import console
+from trainfeed.runtime.patching import Original, Patches
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from swift.dataset import RowPreprocessor
+
+
+def install(patches: Patches, catalog: RowCatalog, unread: list[UnreadColumn], label_hints: list[str]) -> None:
+    """Each dataset's unread columns are added to `unread`, and the lack of a column of answers to `label_hints`."""
+    preprocessor, loader = swift_module("preprocessor").RowPreprocessor, swift_module("dataset_loader").DatasetLoader
+    patches.wrap(preprocessor, "remove_useless_columns", functools.partial(_note_unread, catalog, unread))
+    patches.wrap(preprocessor, "prepare_dataset", functools.partial(_note_rivals, catalog, unread, label_hints))
+    for name in ("concat_datasets", "interleave_datasets"):
+        patches.wrap(loader, name if hasattr(loader, name) else f"_{name}", _join)  # private in version 3
+
+
+def _join(original: Original, /, datasets: list["Dataset"], *args: object, **kwargs: object) -> "Dataset | None":
+    return original(frame_lists.made_joinable(datasets, "videos"), *args, **kwargs)
+
+
+def _unread(kinds: Mapping[str, str], dataset: str | None = None) -> list[UnreadColumn]:
+    return [
+        UnreadColumn(
+            name, f"holds {kind} paths", f'Rename it to {kind}s, or set columns: {{"{name}": "{kind}s"}}.', dataset
+        )
+        for name, kind in kinds.items()
+    ]
+
+
+def _note_unread(
+    catalog: RowCatalog, unread: list[UnreadColumn], original: Original, /, dataset: "Dataset"
+) -> "Dataset":
+    if "chat_template_kwargs" not in (dataset.features or ()):  # ms-swift's own place for a span
+        refuse_span_columns(dataset, video_columns(), _file_of(catalog, dataset))
+    if has_ids(dataset) and (
+        kinds := kinds_in_dataset(dataset, swift_module("preprocessor").RowPreprocessor.standard_keys)
+    ):
+        unread += _unread(kinds, _file_of(catalog, dataset))
+    return original(dataset)
+
+
+def _file_of(catalog: RowCatalog, dataset: "Dataset") -> str | None:
+    if not has_ids(dataset) or not len(dataset):
+        return None
+    return catalog.place(SampleRowIds.read(catalog, dataset).of(0)[0]).file
+
+
+def _note_rivals(
+    catalog: RowCatalog,
+    unread: list[UnreadColumn],
+    label_hints: list[str],
+    original: Original,
+    preprocessor: "RowPreprocessor",
+    /,
+    dataset: "Dataset",
+) -> "Dataset":
+    """Where two columns could be the query, or the response, ms-swift takes neither and trains without it."""
+    if type(preprocessor).preprocess is not swift_module("preprocessor").ResponsePreprocessor.preprocess:
+        return original(preprocessor, dataset)  # other preprocessors know which of them to read
+    for part in ("query", "response", "system"):
+        rivals = [name for name in dataset.features if preprocessor.columns.get(name.lower()) == part]
+        if part == "response" and len(rivals) != 1 and part not in rivals:
+            names = ", ".join(repr(name) for name in dataset.features if not name.endswith(ROW))
+            label_hints.append(
+                f"ms-swift cannot tell which column of {_file_of(catalog, dataset) or 'the dataset'!r} is the answer: "
+                f"it has {names}. Rename that column to 'response', with no spaces"
+            )
+        if len(rivals) < 2 or part in rivals:
+            continue
+        first, others = rivals[0], " or ".join(map(repr, rivals[1:]))
+        remedy = f'ms-swift takes none of them. Choose one, as with columns: {{"{first}": "{part}"}}.'
+        column = UnreadColumn(first, f"could be the {part}, as could {others}", remedy, _file_of(catalog, dataset))
+        if is_stream(dataset):  # its plan does not tell of columns
+            console.say(str(column))
+        else:
+            unread.append(column)
+    return original(preprocessor, dataset)
+
+
+def video_columns(preprocessor: "RowPreprocessor | None" = None) -> list[str]:
+    """In lower case, as it matches them. With a preprocessor, also those that it renames to one of them."""
+    names = [name for name in swift_module("preprocessor").RowPreprocessor.standard_keys if name.endswith("videos")]
+    renames = {} if preprocessor is None else preprocessor.columns
+    return names + [old.lower() for old, new in renames.items() if new in names]
+
+
+def leaves_videos_alone(preprocessor: "RowPreprocessor") -> bool:
+    """A user's own, or one of a registered dataset, may work on the bytes."""
+    steps = (preprocessor.prepare_dataset, preprocessor.preprocess, preprocessor.batched_preprocess)
+    return all(step.__module__ == swift_module("preprocessor").__name__ for step in steps)
+
+
+def with_plain_videos(sample: Row, streams: bool) -> Row:
+    """ms-swift puts a lone path in a list, but not lone bytes."""
+    for name in [name for name in sample if name.endswith("videos")]:
+        if name != "videos" and name not in video_columns():
+            continue
+        videos = [sample[name]] if video_bytes.is_record(sample[name]) else sample[name]
+        if isinstance(videos, list):
+            sample[name] = [video_bytes.as_text(video) for video in videos] if streams else videos
+    return sample
+
+
+def require_media(row: Row) -> None:
+    """ms-swift adds the tags that media lack, but trains a tag that lacks its media as text."""
+    # An answer may speak of a tag, as in HTML.
+    asked = [turn.get("content") or "" for turn in row.get("messages") or () if turn.get("role") != "assistant"]
+    if not all(isinstance(text, str) for text in asked):  # its media are inside the turns
+        return
+    text = "\n".join(asked)
+    counts = [
+        TagCount(kind, f"<{kind}>", text.count(f"<{kind}>"), len(row.get(f"{kind}s") or ()))
+        for kind in ("image", "video", "audio")
+    ]
+    if any(each.tags > each.files for each in counts):
+        unread = _unread(kinds_in([row], swift_module("preprocessor").RowPreprocessor.standard_keys))
+        raise TagError(". ".join(map(str, [TagError.of(counts), *unread])))

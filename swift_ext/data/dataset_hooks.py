@@ -1,0 +1,188 @@
+"""Follows each row from its file to the dataset that the trainer gets."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from swift_ext.data.columns import leaves_videos_alone, video_columns
+from swift_ext.data.preprocessing import Preprocessing
+from swift_ext.data.streamed_packs import PackedStream, TracingTemplate
+from swift_ext.modules import swift_module
+from trainfeed.reading import recording
+from trainfeed.reading.session import ReadingSession
+from trainfeed.rows.columns import video_bytes
+from trainfeed.rows.data_files import DataSource, named_if_unreadable
+from trainfeed.rows.events import OVER_LENGTH, RowEvent
+from trainfeed.rows.preprocessing.provenance import Provenance
+from trainfeed.rows.preprocessing.row_map import Row, RowFailure
+from trainfeed.rows.preprocessing.streamed import Stream, StreamPosition, last_map
+from trainfeed.rows.preprocessing.traced_map import Mapper, TracedMap
+from trainfeed.rows.row_ids import ROW, column, has_ids, is_stream
+from trainfeed.runtime import patching
+from trainfeed.runtime.patching import Original
+
+if TYPE_CHECKING:
+    from datasets import Dataset, IterableDataset
+    from swift.dataset import IterablePackingDataset, RowPreprocessor
+    from swift.pipelines.train.sft import SwiftSft
+    from swift.template import Template
+
+    Rows: TypeAlias = Dataset | IterableDataset
+
+
+def _first_sample(stream: Stream) -> Iterator[Row | list[Row]]:
+    """Undecoded, since a resumed run has trained it already."""
+    try:
+        first = next(stream.samples(StreamPosition(), counts_only=True), None)
+    except RowFailure:
+        first = None
+    yield first.sample if first else {"input_ids": []}
+
+
+def _without_decoding(original: Original, /, *args: object) -> None:
+    """Only the row's tokens are printed."""
+    with recording.record("count"):
+        original(*args)
+
+
+class SwiftDatasetHooks:
+    def __init__(self, session: ReadingSession, provenance: Provenance, timeout_s: float) -> None:
+        """`timeout_s` is how long a rank waits for the others."""
+        self._session, self._timeout_s = session, timeout_s
+        self._provenance = provenance
+        self._loading: str | None = None
+        self._has_numbered = False
+
+    def install(self) -> None:
+        patches, preprocessor = self._session.patches, swift_module("preprocessor").RowPreprocessor
+        pipeline, cached = swift_module("sft").SwiftSft, swift_module("cached_datasets")
+        patches.replace(preprocessor, "standard_keys", [*preprocessor.standard_keys, ROW])
+        patches.wrap(preprocessor, "__call__", self._map)
+        for name in ("_load_dataset_path", "_load_repo_dataset"):
+            patches.wrap(swift_module("dataset_loader").DatasetLoader, name, self._load)
+        patches.wrap(cached, "load_from_disk", self._load)
+        patches.wrap(cached, "_select_dataset", self._select)
+        patches.wrap(pipeline, "_save_val_dataset", self._save_without_ids)
+        patches.wrap(pipeline, "_encode_dataset", self._encode)
+        patches.wrap(pipeline, "_post_process_datasets", self._post_process)
+        patches.wrap(swift_module("sft"), "IterablePackingDataset", self._pack_stream)
+        patches.wrap(pipeline, "_prepare_dataset", lambda original, sft: self._bare(original(sft)))
+        patches.wrap(pipeline, "_show_dataset", self._show)
+        patches.wrap(pipeline, "_show_dataset", _without_decoding)
+
+    def _tagged(self, dataset: "Rows") -> "Rows":
+        if self._loading and is_stream(dataset) and not self._has_numbered:
+            self._has_numbered = True  # only before the first map, which may drop rows
+            return self._provenance.tag_stream(dataset, self._loading)
+        if self._loading is None or has_ids(dataset) or not hasattr(dataset, "__len__"):
+            return dataset
+        return self._provenance.tag(dataset, DataSource(self._loading, len(dataset)))
+
+    def _without_bytes(self, dataset: "Rows", names: list[str]) -> "Rows":
+        if self._loading is None:
+            return dataset
+        columns = [column for column in dataset.features or () if column.lower() in names]
+        return video_bytes.without_bytes(self._session, dataset, columns, self._loading)
+
+    def _load(self, original: Original, /, *args: object, **kwargs: object) -> "Rows":
+        self._loading = next(value for value in args if isinstance(value, str))
+        self._has_numbered = False
+        try:
+            with named_if_unreadable(self._loading):
+                return self._without_bytes(self._tagged(original(*args, **kwargs)), video_columns())
+        finally:
+            self._loading = None
+
+    def _map(self, original: Original, preprocessor: "RowPreprocessor", /, dataset: "Rows", **kwargs: Any) -> "Rows":
+        if leaves_videos_alone(preprocessor):  # or else `_load` sees to what it makes of them
+            dataset = self._without_bytes(dataset, video_columns(preprocessor))
+        dataset = self._tagged(dataset)
+        row_map = Preprocessing(self._session, self._provenance.event_queue, preprocessor, kwargs.get("strict", False))
+        if hasattr(dataset, "__len__") and not has_ids(dataset):  # not the run's data
+            return original(preprocessor, dataset, **kwargs)
+        if type(preprocessor).batched_preprocess is not swift_module("preprocessor").RowPreprocessor.batched_preprocess:
+            if is_stream(dataset):  # it would not pass the ids on
+                return original(preprocessor, dataset.remove_columns(ROW), **kwargs)
+            return self._after_whole_batches(original(preprocessor, dataset, **kwargs), dataset)
+
+        def mapped(afresh: bool) -> "Rows":
+            options = {**kwargs, "load_from_cache_file": False} if afresh else kwargs
+            with patching.replaced(preprocessor, "batched_preprocess", row_map):
+                return original(preprocessor, dataset, **options)
+
+        if is_stream(dataset):
+            return self._map_stream(row_map, mapped)
+
+        def any_rank(is_stale: bool) -> bool:
+            return any(self._session.join(self._timeout_s).all_gather_list([is_stale]))
+
+        count = kwargs.get("num_proc")
+        return TracedMap(
+            self._session, row_map, self._provenance, count, "dataset_num_proc", row_map.only_measures, any_rank
+        ).run(dataset, mapped)
+
+    def _map_stream(self, row_map: Preprocessing, mapped: Mapper) -> "IterableDataset":
+        if not isinstance(row_map.preprocessor, swift_module("dataset_utils").EncodePreprocessor):
+            row_map.streams = True
+            return mapped(False)
+        # A row at a time, so that no video is decoded before its batch is due.
+        with last_map(row_map, self._provenance.event_queue, chunk=1) as found:
+            result = mapped(False)
+        self._provenance.remember_stream(result, found[0])
+        return result
+
+    def _pack_stream(
+        self, original: Original, /, template: "Template", dataset: "IterableDataset", **kwargs: object
+    ) -> "IterablePackingDataset":
+        tracing = TracingTemplate(self._session, template, bool(kwargs.get("strict")))
+        packer = original(tracing, dataset.remove_columns(ROW), **kwargs)
+        self._provenance.remember_stream(packer, PackedStream(dataset, self._provenance.event_queue, packer))
+        return packer
+
+    def _encode(
+        self, original: Original, pipeline: "SwiftSft", /, train: "Rows", validation: "Rows", **kwargs: object
+    ) -> object:
+        self._provenance.assign(train, training=True)
+        self._provenance.assign(validation, training=False)
+        return original(pipeline, train, validation, **kwargs)
+
+    def _post_process(self, original: Original, pipeline: "SwiftSft", /, datasets: "list[Rows | None]") -> object:
+        """A stream keeps its ids until it is encoded."""
+        return original(pipeline, datasets if pipeline.args.streaming else self._bare(datasets))
+
+    def _after_whole_batches(self, result: "Rows", dataset: "Rows") -> "Rows":
+        """A preprocessor that works across rows, as KTO's does, cannot be given one at a time."""
+        if not has_ids(dataset) or has_ids(result):
+            return result
+        if len(result) == len(dataset):
+            return result.add_column(ROW, column(dataset, ROW).to_numpy())
+        return self._provenance.tag(result, DataSource("a custom preprocessor's output", len(result)))
+
+    def _select(self, original: Original, /, *args: object) -> "Rows":
+        kept, whole = original(*args), next(value for value in args if has_ids(value))
+        dropped = np.setdiff1d(column(whole, ROW).to_numpy(), column(kept, ROW).to_numpy())
+        self._provenance.notes += [RowEvent(row, "dropped", OVER_LENGTH) for row in dropped.tolist()]
+        return kept
+
+    def _save_without_ids(self, original: Original, pipeline: "SwiftSft", /, dataset: "Rows") -> "Rows":
+        return original(pipeline, dataset.remove_columns(ROW) if has_ids(dataset) else dataset)
+
+    def _bare(self, datasets: "list[Rows | None]") -> "list[Rows | None]":
+        return [self._provenance.untag(dataset, training=at == 0) for at, dataset in enumerate(datasets)]
+
+    def _show(self, original: Original, pipeline: "SwiftSft", /, train: "Rows", *rest: object) -> None:
+        """It prints one row. If that is bad, training names it, where this would print a traceback or a wrong cause."""
+        if stream := self._provenance.stream_of(train):
+            original(pipeline, _first_sample(stream), *rest)
+            return
+        lazy = next((d for d in (train, getattr(train, "dataset", None)) if hasattr(d, "traceback_limit")), None)
+        if lazy is None:
+            original(pipeline, train, *rest)
+            return
+        try:
+            with patching.replaced(lazy, "traceback_limit", 0):
+                original(pipeline, train, *rest)
+        except ValueError as error:
+            if not str(error).startswith("Failed to retrieve"):
+                raise

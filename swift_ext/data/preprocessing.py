@@ -1,0 +1,110 @@
+"""What ms-swift's templates and preprocessors do to a row, made visible."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+
+from swift_ext.data.columns import require_media, with_plain_videos
+from swift_ext.modules import swift_module
+from swift_ext.video import fit_videos
+from trainfeed.loader.fillers import IGNORED
+from trainfeed.monitor.facts import video_variables
+from trainfeed.reading import recording
+from trainfeed.reading.other_media import MediaError
+from trainfeed.reading.session import ReadingSession
+from trainfeed.rows.events import INVALID, OVER_LENGTH, Action, RowEvent
+from trainfeed.rows.preprocessing.outbox import EventQueue
+from trainfeed.rows.preprocessing.row_map import Outcome, Row, RowIds, RowMap, columns_of, rows_of
+from trainfeed.rows.row_errors import CutsMediaError, MediaFolder, ends_the_run, judge
+from trainfeed.runtime import patching
+from trainfeed.runtime.patching import Original
+
+if TYPE_CHECKING:
+    from swift.dataset import RowPreprocessor
+    from swift.template import Template
+    from transformers import Trainer
+
+_MEDIA_ROOT = "ROOT_IMAGE_DIR"
+
+
+def note_of(row: int | None, action: Action, error: Exception) -> RowEvent:
+    if isinstance(error, swift_module("template").MaxLengthError):  # raised only under `truncation_strategy: delete`
+        return RowEvent(row, action, OVER_LENGTH, str(error))
+    if isinstance(error, MediaError) and error.kind == "frame":  # ms-swift seeks those in the working folder alone
+        return judge(row, action, error)
+    return judge(row, action, error, MediaFolder(_MEDIA_ROOT, os.environ.get(_MEDIA_ROOT, "")))
+
+
+class Preprocessing(RowMap):
+    """One of ms-swift's row preprocessors, a row at a time, so that the errors which it would swallow are seen."""
+
+    def __init__(
+        self, session: ReadingSession, event_queue: EventQueue, preprocessor: "RowPreprocessor", strict: bool
+    ) -> None:
+        super().__init__(session, event_queue)
+        self.preprocessor = preprocessor
+        self.media_root = os.environ.get(_MEDIA_ROOT, "")
+        self.only_measures = isinstance(preprocessor, swift_module("dataset_utils").AddLengthPreprocessor)
+        self.purpose = "count" if self.only_measures else "train"
+        self._strict = strict
+        # To a text model a tag is text. Those that have a template come later, when the tags have been checked.
+        self._checks_tags = getattr(session, "takes_media", False) and not hasattr(preprocessor, "template")
+        # qwen-vl-utils' limits shape the tokens, yet are in no cache key of ms-swift's.
+        self._limits = sorted(video_variables().items()) if hasattr(preprocessor, "template") else []
+
+    def event_if_skippable(self, row_id: int | None, error: Exception) -> RowEvent | None:
+        return None if self._strict or ends_the_run(error) else note_of(row_id, "dropped", error)
+
+    def run(self, rows: list[Row], ids: RowIds) -> Outcome:
+        # In strict mode it logs advice to turn that off.
+        with patching.replaced(swift_module("preprocessor").logger, "warning", lambda *_, **__: None):
+            return super().run(rows, ids)
+
+    def transform(self, row: Row, row_id: int | None) -> list[Row] | RowEvent:
+        preprocessor = self.preprocessor
+        try:
+            batch = type(preprocessor).batched_preprocess(
+                preprocessor, columns_of([row]), strict=True, ignore_max_length_error=True
+            )
+        except AssertionError as error:
+            if str(error) != "messages: []":
+                raise
+            raise ValueError(f"ms-swift finds no turn in its columns, {', '.join(map(repr, row))}") from error
+        samples = [with_plain_videos(sample, self.streams) for sample in rows_of(batch)]
+        if self._checks_tags:
+            for sample in samples:
+                require_media(sample)
+        return samples or RowEvent(row_id, "dropped", INVALID, f"{type(preprocessor).__name__} filters it out")
+
+
+def note_cut(
+    original: Original, template: "Template", /, input_ids: list[int], *args: object, **kwargs: object
+) -> object:
+    """Truncation spares media tokens, but not the markers and timestamps among them, which they need."""
+    result = original(template, input_ids, *args, **kwargs)
+    kept, detail = result[0], f"{len(input_ids):,} tokens, and max_length is {template.max_length:,}"
+    placeholders = set(template.placeholder_tokens)
+    media = [at for at, token in enumerate(input_ids) if token in placeholders]
+    if media and any("video" in name for part in args if isinstance(part, Mapping) for name in part):
+        head, tail = input_ids[: media[-1] + 2], input_ids[max(media[0] - 1, 0) :]
+        is_whole = kept[: len(head)] == head if template.truncation_strategy == "right" else kept[-len(tail) :] == tail
+        if not is_whole:
+            raise CutsMediaError(f"{detail}. Raise it, or use fewer or smaller frames{fit_videos.advice(template)}")
+        detail += fit_videos.advice(template)
+    recording.current().cuts.append(detail)
+    return result
+
+
+def keep_few_logits(original: Original, trainer: "Trainer", /, inputs: dict[str, torch.Tensor]) -> object:
+    """To ms-swift a filler, which has no label, starts at position 0. It would then compute every logit."""
+    labels = inputs["labels"]
+    if len(labels) == 1 or labels.dim() != 2:
+        return original(trainer, inputs)
+    fillers = (labels == IGNORED).all(dim=1)
+    inputs["labels"] = labels = labels.clone()
+    labels[:, -1].masked_fill_(fillers, 0)
+    result = original(trainer, inputs)
+    inputs["labels"][:, -1].masked_fill_(fillers, IGNORED)
+    return result

@@ -1,0 +1,192 @@
+"""ms-swift's datasets and samplers, as the core needs to see them."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
+from transformers import Trainer
+
+from swift_ext import loss_rules, rollouts
+from swift_ext.data.preprocessing import note_of
+from swift_ext.modules import swift_module
+from swift_ext.video import fit_videos
+from trainfeed.balance.arrange import BalanceRules
+from trainfeed.balance.loss_rules import LossArguments
+from trainfeed.loader.framework import Framework, LossKind, Timed
+from trainfeed.loader.generation import GenerationLoader
+from trainfeed.loader.sharding import OrderSpec, ShardingSpec
+from trainfeed.rows.accounting.predictions import PredictionFile
+from trainfeed.rows.columns.unread import UnreadColumn
+from trainfeed.rows.events import RowEvent
+from trainfeed.rows.preprocessing.row_map import Row
+from trainfeed.rows.row_errors import ends_the_run
+from trainfeed.rows.samples import Prompt, Samples
+from trainfeed.runtime import packages
+from trainfeed.runtime.patching import Patches
+from trainfeed.schedule.layout import Layout
+
+if TYPE_CHECKING:
+    from swift.template import Template
+
+
+def _is_version_3() -> bool:
+    return str(packages.version_of("swift")).startswith("3.")
+
+
+def has_rounds(rlhf_type: object) -> bool:
+    """Return whether the trainer generates for several batches at once."""
+    return rlhf_type == "grpo" or (rlhf_type == "gkd" and not _is_version_3())
+
+
+class SwiftSamples(Samples):
+    """Encodes each row itself: the lazy dataset would hand over another row in place of one that fails."""
+
+    def __init__(self, dataset: Dataset, unread_columns: Sequence[UnreadColumn] = ()) -> None:
+        super().__init__(dataset, unread_columns)
+        self.packed = hasattr(dataset, "packed_idx")
+        self._rows = dataset.dataset if self.packed else dataset
+        self._is_lazy = isinstance(self._rows, swift_module("dataset_utils").LazyLLMDataset)
+
+    @property
+    def base(self) -> Dataset:
+        return self._rows.dataset if self._is_lazy else self._rows
+
+    def members(self, index: int) -> Sequence[int]:
+        return self.dataset.packed_idx[index] if self.packed else (index,)
+
+    def fetch(self, position: int) -> Row:
+        row = self.base[position]
+        return self._rows.encode_func(row, return_length=True) if self._is_lazy else row
+
+    def event_if_skippable(self, row: int | None, error: Exception) -> RowEvent | None:
+        if not self._is_lazy or self._rows.strict or ends_the_run(error):
+            return None
+        return note_of(row, "skipped", error)
+
+
+class GenerationSamples(Samples):
+    """Rows that ms-swift encodes inside its trainer, where a failure ends the run: GRPO's, GKD's, and predictions'."""
+
+    has_labels = False
+
+    def __init__(
+        self, dataset: Dataset, template: "Template", options: Mapping[str, Any], unread_columns: Sequence[UnreadColumn]
+    ) -> None:
+        super().__init__(dataset, unread_columns)
+        self._template, self._is_strict = copy.copy(template), bool(options.get("strict"))
+        # The trial has a length limit only where the trainer has one. `lmbda` is the share of rounds that generate.
+        is_gkd, deletes = options.get("rlhf_type") == "gkd", template.truncation_strategy == "raise"
+        share, is_old_gkd = options.get("lmbda", 1) if is_gkd else 1, is_gkd and _is_version_3()
+        self._keeps_answer = deletes and share < 1 and not is_old_gkd
+        limits_prompt = (share or options.get("seq_kd")) and (deletes or not (is_old_gkd or options.get("use_vllm")))
+        if not (limits_prompt or self._keeps_answer):
+            self._template.max_length = None
+        self._template.set_mode("train" if self._keeps_answer else "pt" if _is_version_3() else "transformers")
+
+    def fetch(self, position: int) -> Row:
+        """Return the row as it is, after a trial of the encoding that the trainer will do."""
+        row = Prompt(self.base[position])
+        messages = row["messages"]
+        if messages[-1]["role"] == "assistant" and not self._keeps_answer:
+            messages = messages[:-1]
+        row.tokens = len(self._template.encode({**row, "messages": messages})["input_ids"])
+        return row
+
+    def event_if_skippable(self, row: int | None, error: Exception) -> RowEvent | None:
+        return None if self._is_strict or ends_the_run(error) else note_of(row, "skipped", error)
+
+
+@dataclass
+class SwiftFramework(Framework):
+    knows_collator = True
+    packages = ("transformers", "trl", "swift")
+    unread_columns: list[UnreadColumn] = field(default_factory=list)
+    label_hints: list[str] = field(default_factory=list)
+    template: "Template | None" = None  # once the pipeline has made it
+
+    def samples(self, dataset: Dataset) -> Samples:
+        columns = getattr(dataset, "column_names", None) or ()
+        is_raw = hasattr(dataset, "__len__") and "messages" in columns and "input_ids" not in columns
+        kind = self.options.get("rlhf_type")
+        generates = kind in ("grpo", "gkd") if kind else self.options.get("predict_with_generate")
+        if is_raw and self.template and generates:
+            return GenerationSamples(dataset, self.template, self.options, self.unread_columns)
+        return SwiftSamples(dataset, self.unread_columns)
+
+    def averages_over_samples(self, trainer: Trainer) -> bool:
+        options = self.options
+        if kind := options.get("rlhf_type"):
+            return kind in ("dpo", "orpo", "simpo", "cpo", "kto", "rm") or (kind == "gkd" and not has_rounds(kind))
+        return options.get("task_type") == "seq_cls" and not options.get("loss_type")
+
+    def prediction_file(self, trainer: Trainer) -> PredictionFile | None:
+        if not self.options.get("predict_with_generate"):
+            return None
+        return PredictionFile(Path(trainer.args.output_dir, "predict.jsonl"), "evaluation_loop", appends=True)
+
+    def balance_rules(self, args: LossArguments, counts_tokens: bool) -> BalanceRules:
+        return loss_rules.rules_of(self.options, args, counts_tokens)
+
+    def lengths_key(self) -> str:
+        return loss_rules.lengths_key(self.options)
+
+    def why_no_fit(self) -> str | None:
+        return fit_videos.why_not(self.options)
+
+    def loss_kind_of(self, trainer: Trainer) -> LossKind:
+        kind = self.options.get("rlhf_type")
+        if kind == "grpo" or (has_rounds(kind) and not self.options.get("streaming")):
+            return "groups"
+        is_sft = self.options.get("task_type") == "causal_lm" and not self.options.get("rlhf_type")
+        return "tokens" if is_sft else "samples"
+
+    def rollout_methods(self, trainer: Trainer) -> dict[str, str]:
+        if has_rounds(kind := self.options.get("rlhf_type")):
+            return {"_generate_completions": "generation", "_compute_rewards_per_func": "rewards"}
+        return dict.fromkeys(("generate_on_policy_outputs", "_fast_infer") if kind == "gkd" else (), "generation")
+
+    def follow_feed(self, trainer: Trainer, feed: GenerationLoader, timed: Timed, patches: Patches) -> None:
+        rollouts.follow_feed(trainer, feed, timed, patches)
+
+    def sharding_spec(self, loader: DataLoader) -> ShardingSpec | None:
+        shard = swift_module("shard")
+        if not isinstance(loader, shard.DataLoaderShard):
+            return super().sharding_spec(loader)
+        if type(loader.batch_sampler) is shard.BatchSamplerShard:
+            return shard_dealing(loader.batch_sampler, len(loader.dataset))
+        if type(loader.sampler).__name__ == "SequenceParallelSampler":
+            return _sequence_parallel_dealing(loader.sampler, loader.batch_size, loader.drop_last)
+        return None
+
+
+def shard_dealing(sampler: Sampler, size: int) -> ShardingSpec:
+    def order(recipe: OrderSpec) -> list[int]:
+        shape = recipe.geometry
+        ranks, batch_size = (shape.ranks, shape.batch_size) if shape else (sampler.world_size, sampler.batch_size)
+        whole = copy.copy(sampler)
+        whole.tp_size = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1  # so one rank
+        whole.total_samples, whole.batch_size, whole.drop_last = size // ranks * ranks, batch_size * ranks, False
+        if recipe.seeds:
+            whole.curr_seed += (recipe.seeds.data_seed or 0) - whole.base_seed
+        indices = [index for batch in whole for index in batch]
+        # It leaves out the last rows before it shuffles. With them at the end, the others keep stock's order.
+        return indices + list(range(len(indices), size))
+
+    return ShardingSpec(
+        Layout(size, sampler.world_size, sampler.batch_size, sampler.drop_last, True), sampler.rank, sampler, order
+    )
+
+
+def _sequence_parallel_dealing(sampler: Sampler, batch_size: int, drop_last: bool) -> ShardingSpec:
+    size = len(sampler.dataset)
+
+    def order(recipe: OrderSpec) -> list[int]:
+        whole = copy.copy(sampler)
+        whole.rank, whole.world_size, whole.total_size = 0, 1, size
+        return list(whole)
+
+    return ShardingSpec(Layout(size, sampler.world_size, batch_size, drop_last, True), sampler.rank, sampler, order)

@@ -1,0 +1,24 @@
+"""Where ms-swift keeps what we hook: in version 4, then in version 3."""
+
+from types import ModuleType
+
+from trainfeed.runtime import packages
+
+_MODULE_PATHS = {
+    "template": ("swift.template.base", "swift.llm.template.base"),
+    "templates": ("swift.template", "swift.llm.template"),
+    "qwen_templates": ("swift.template.templates.qwen", "swift.llm.template.template.qwen"),
+    "vision": ("swift.template.vision_utils", "swift.llm.template.vision_utils"),
+    "preprocessor": ("swift.dataset.preprocessor.core", "swift.llm.dataset.preprocessor.core"),
+    "dataset_loader": ("swift.dataset.loader", "swift.llm.dataset.loader"),
+    "dataset_utils": ("swift.dataset.utils", "swift.llm.dataset.utils"),
+    "cached_datasets": ("swift.pipelines.utils", "swift.llm.infer.utils"),
+    "sft": ("swift.pipelines.train.sft", "swift.llm.train.sft"),
+    "rlhf": ("swift.pipelines.train.rlhf", "swift.llm.train.rlhf"),
+    "shard": ("swift.dataloader.shard", "swift.llm.data_loader"),
+    "trainer_mixin": ("swift.trainers.mixin",),
+}
+
+
+def swift_module(name: str) -> ModuleType:
+    return packages.module(*_MODULE_PATHS[name])

@@ -1,0 +1,47 @@
+"""ms-swift's part in the two runs of `trainfeed verify`."""
+
+import functools
+from typing import TYPE_CHECKING
+
+from swift_ext.modules import swift_module
+from swift_ext.patches import SwiftSession
+from trainfeed.commands.tune.records import Side
+from trainfeed.commands.verify import reference
+from trainfeed.commands.verify.with_trainfeed import FirstRun
+from trainfeed.loader.collator import FaultTolerantCollator
+from trainfeed.rows.preprocessing.row_map import Row
+from trainfeed.runtime.patching import Original, Patches
+from trainfeed.settings import Settings
+
+if TYPE_CHECKING:
+    from swift.pipelines.train.sft import SwiftSft
+    from swift.template import Template
+
+
+def start_first_run(session: SwiftSession) -> None:
+    def rows_in(batch_collator: FaultTolerantCollator, index: int) -> list[Row]:
+        return [batch_collator.samples.base[position] for position in batch_collator.samples.members(index)]
+
+    FirstRun(session, rows_in, lambda trainer: trainer.template.processor).install()
+
+
+def start_reference(side: Side, settings: Settings) -> None:
+    """In place of switching trainfeed on."""
+    patches = Patches()
+    if side == "plain":
+        reference.read_plainly(SwiftSession(reference.without_optimizations(settings)).open())
+    patches.wrap(swift_module("sft").SwiftSft, "_prepare_dataset", _replay)
+    reference.install(patches)
+
+
+def _replay(_: Original, pipeline: "SwiftSft", /) -> list[reference.Replay]:
+    template, packs = pipeline.template, bool(pipeline.args.packing)
+    if packs:
+        template.packing = template.padding_free = True  # as its PackingDataset does
+    replay = reference.Replay(functools.partial(_encode, template, packs))
+    return [replay, replay]  # an eval_strategy demands a second, though it never runs
+
+
+def _encode(template: "Template", packs: bool, rows: list[Row]) -> Row | list[Row]:
+    samples = [row if "input_ids" in row else template.encode(row, return_length=True) for row in rows]
+    return samples if packs else samples[0]

@@ -1,0 +1,191 @@
+"""`balance_steps`: whether it is on, what it saves, and each step's arrangement."""
+
+import dataclasses
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainfeed.balance.arrange import BalanceRules, Numbers, arrange, cost
+from trainfeed.balance.lengths import Lengths
+from trainfeed.runtime import console
+from trainfeed.runtime.console import count
+from trainfeed.runtime.distributed import World
+from trainfeed.runtime.json_files import Record
+from trainfeed.schedule.layout import EMPTY, Grid
+from trainfeed.schedule.plan import Plan
+from trainfeed.schedule.position import Order
+from trainfeed.settings import Settings
+
+# Lazy samples are measured in stretches, ahead of training. The first comes before step 1.
+LONGEST_STRETCH_S = 20.0
+SHORTEST_STRETCH_S = 5.0
+MOST_TIME_SHARE = 0.05  # of the run's time, for all the later stretches
+_FORECAST_STEPS = 200
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """In padded tokens, over the first steps."""
+
+    steps: int
+    before: int
+    after: int
+
+    @property
+    def saved(self) -> float:
+        return 1 - self.after / self.before
+
+
+@dataclass(frozen=True)
+class Balance:
+    """What the plan says of `balance_steps`."""
+
+    rules: BalanceRules
+    is_told: bool  # a run on text that never names the setting hears nothing of it
+    forecast: Forecast | None = None
+    would_help: bool = False  # it is off, though the loss allows it and an arrangement could be faster
+
+    @classmethod
+    def decide(cls, settings: Settings, rules: BalanceRules, plan: Plan, has_media: bool) -> "Balance":
+        """Raises SettingsError if the user asks for it where it would change the gradient, or cannot work."""
+        asked = settings.balance_steps
+        if plan.batches is None:
+            return cls.barred(settings, "a stream's samples are not known in advance", False)
+        if plan.layout is None:
+            return cls.barred(settings, "trainfeed cannot see how this loader shares rows among the ranks", has_media)
+        if rules.moves == "nothing":
+            return cls.barred(settings, rules.why, has_media)
+        is_told, why_no_gain = has_media or asked is not None, _why_no_gain(rules, plan)
+        if asked is False or not (asked or has_media):
+            why = "it is set to false" if asked is False else "no row has media"
+            return cls(BalanceRules("nothing", why), is_told, would_help=why_no_gain is None)
+        return cls(BalanceRules("nothing", why_no_gain) if why_no_gain else rules, is_told)
+
+    @classmethod
+    def barred(cls, settings: Settings, why: str, has_media: bool) -> "Balance":
+        """Raises SettingsError if the user asks for it."""
+        settings.refuse(["balance_steps"], why)
+        return cls(BalanceRules("nothing", why), has_media)
+
+    @property
+    def is_on(self) -> bool:
+        return self.rules.moves != "nothing"
+
+    def describe(self) -> list[str]:
+        rules, forecast = self.rules, self.forecast
+        if not self.is_on:
+            return [f"balance_steps is off, because {rules.why}"] if self.is_told else []
+        moved = "samples" if rules.moves == "samples" else "whole batches"
+        within = "a step" if rules.crosses_ranks else "each rank's share of a step"
+        lines = [f"balance_steps is on: {moved} move within {within}, because {rules.why}"]
+        if forecast is None:
+            return [*lines, "what it saves is not known, since too few samples have been measured"]
+        meeting = "in every pass" if rules.lockstep else "once a step"
+        return [
+            *lines,
+            f"it saves {forecast.saved:.0%} of the padded tokens that a step waits for, "
+            f"over {count(forecast.steps, 'step')}, with ranks that meet {meeting}",
+        ]
+
+    def as_dict(self) -> Record:
+        saved = round(self.forecast.saved, 4) if self.forecast else None
+        return {"on": self.is_on, **dataclasses.asdict(self.rules), "saved": saved, "would_help": self.would_help}
+
+
+def _why_no_gain(rules: BalanceRules, plan: Plan) -> str | None:
+    ranks = plan.ranks if rules.crosses_ranks else 1
+    if rules.moves == "samples" and plan.batch_size > 1 and ranks * plan.accumulation > 1:
+        return None
+    if plan.ranks > 1 and plan.accumulation > 1 and (rules.lockstep or rules.crosses_ranks):
+        return None
+    if rules.crosses_ranks and (plan.batch_size == 1 or rules.moves == "samples"):
+        return "every arrangement of such a step takes the same time"
+    return f"{rules.why}, and no arrangement that this allows is faster"
+
+
+class Balancer:
+    """Each rank works out the same arrangement of a step, from the same lengths, and takes its own part."""
+
+    def __init__(
+        self, rules: BalanceRules, plan: Plan, lengths: Lengths, modalities: Numbers | None, world: World
+    ) -> None:
+        assert plan.layout is not None
+        self._modalities = modalities
+        self.passes = plan.accumulation
+        self._rules, self._plan, self._layout, self._lengths, self._world = rules, plan, plan.layout, lengths, world
+        self._time_share = 0.0  # that measuring may take
+        self._began = time.monotonic()
+        self._spent_s = 0.0
+
+    def begin(self, order: Order, epoch: int, done: int, measures_later: bool) -> Forecast | None:
+        """A collective. The first stretch, from where the run starts."""
+        if self._lengths.is_lazy:
+            self._measure(self._ahead(order, epoch, done), LONGEST_STRETCH_S)
+        forecast = self._world.broadcast_from_rank0(lambda: self.forecast(order, done))
+        if measures_later:  # measuring must not cost what the arrangement saves
+            self._time_share = min(MOST_TIME_SHARE, forecast.saved / 2) if forecast else MOST_TIME_SHARE
+        self._began, self._spent_s = time.monotonic(), 0.0
+        return forecast
+
+    def forecast(self, order: Order, done: int = 0) -> Forecast | None:
+        """Over the steps that follow the first `done` samples, as far as they have been measured."""
+        steps = before = after = 0
+        first_batch = done // self._plan.step_samples * self.passes
+        for batch in range(first_batch, self._layout.batches, self.passes)[:_FORECAST_STEPS]:
+            positions = self._layout.positions(batch, self.passes, done)
+            if self._first_untried(positions, order) is not None:
+                break
+            lengths = self._lengths_at(positions, order)
+            places = arrange(lengths, self._rules, self._media_at(positions, order))
+            steps += 1
+            before += cost(lengths, self._rules)[0]
+            after += cost(lengths.ravel()[places], self._rules)[0]
+        return Forecast(steps, before, after) if steps else None
+
+    def arranged(self, positions: Grid, order: Order, epoch: int) -> Grid:
+        """A collective, where the step has samples that are yet to be measured."""
+        if self._time_share and (first := self._first_untried(positions, order)) is not None:
+            seconds = self._world.broadcast_from_rank0(self._seconds_earned)
+            if seconds >= SHORTEST_STRETCH_S:
+                self._measure(self._ahead(order, epoch, first), min(seconds, LONGEST_STRETCH_S))
+        places = arrange(self._lengths_at(positions, order), self._rules, self._media_at(positions, order))
+        return positions.ravel()[places]
+
+    def _media_at(self, positions: Grid, order: Order) -> Grid | None:
+        if self._modalities is None:
+            return None
+        is_filled = positions != EMPTY
+        media = np.where(is_filled, self._modalities[order[positions % len(order)]], 0)
+        # The dealer gives a batch that a resume has left empty the step's first sample, as a filler.
+        media[~is_filled.any(axis=-1)] = self._modalities[order[positions[is_filled].min()]]
+        return media
+
+    def _lengths_at(self, positions: Grid, order: Order) -> Grid:
+        lengths, is_filled = np.zeros(positions.shape, np.int64), positions != EMPTY
+        lengths[is_filled] = self._lengths.estimates(order[positions[is_filled] % len(order)])
+        return lengths
+
+    def _first_untried(self, positions: Grid, order: Order) -> int | None:
+        """The step's first position, if one of its own samples has not been tried."""
+        own = positions[(positions != EMPTY) & (positions < len(order))]
+        return int(own.min()) if len(self._lengths.untried(order[own])) else None
+
+    def _ahead(self, order: Order, epoch: int, first: int) -> Order:
+        """Up to the end of the epoch, or of the run."""
+        plan = self._plan
+        steps = plan.total_steps - plan.step_offset - epoch * (plan.steps_per_epoch or 0)
+        return order[first : max(steps, 0) * plan.step_samples]
+
+    def _seconds_earned(self) -> float:
+        return self._time_share * (time.monotonic() - self._began) - self._spent_s
+
+    def _measure(self, indices: Order, seconds: float) -> None:
+        started = time.monotonic()
+        measured = self._lengths.measure(indices, seconds)
+        spent_s = time.monotonic() - started
+        self._spent_s += spent_s
+        if measured:
+            left = len(self._lengths.untried(indices))
+            later = f"; {left:,} more wait until training nears them" if left else ""
+            console.say(f"balance_steps measured {count(measured, 'sample')} in {console.seconds(spent_s)}{later}.")

@@ -1,0 +1,156 @@
+"""How many tokens each sample has. These are estimates: a wrong one may cost time, and nothing else."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trainfeed.balance.arrange import Numbers
+from trainfeed.balance.token_counts import UNTRIED, probe
+from trainfeed.errors import TrainfeedError
+from trainfeed.rows.data_files import DataSource
+from trainfeed.rows.row_ids import ROW_BITS, SampleRowIds
+from trainfeed.rows.samples import Samples
+from trainfeed.runtime import console, json_files
+from trainfeed.runtime.distributed import World
+from trainfeed.runtime.session import Session
+from trainfeed.schedule.position import pack_counts, unpack_counts
+
+if TYPE_CHECKING:
+    import pyarrow
+
+_FOLDER = "trainfeed_lengths"  # in the cache of `datasets`
+_COUNT_COLUMNS = ("lengths", "length")  # ms-swift 4's; ms-swift 3's and transformers'
+
+
+class Lengths:
+    """A tokenized dataset has them all. Those of a lazy one are measured when they are asked for, and kept on disk.
+
+    Every rank of `world` holds the same ones, so the constructor and `measure` are collectives.
+    """
+
+    def __init__(
+        self, session: Session, world: World, samples: Samples, origins: SampleRowIds, key: str | None
+    ) -> None:
+        """`origins` are those of `samples.base`. `key` covers whatever shapes tokens; with None, nothing is kept."""
+        self._session, self._world, self._samples, self._origins = session, world, samples, origins
+        self._key = None if samples.packed or origins.starts is not None else key
+        stored = world.broadcast_from_rank0(lambda: _in_dataset(samples))
+        self.is_lazy = stored is None
+        # By sample. What is not above 0 is not known.
+        self.tokens: Numbers = world.broadcast_from_rank0(self._kept) if stored is None else stored
+
+    def estimates(self, indices: Numbers) -> Numbers:
+        """One that is not known is taken for the median of the others."""
+        tokens = self.tokens[indices]
+        is_known = tokens > 0
+        if not is_known.all():
+            tokens[~is_known] = np.median(tokens[is_known]) if is_known.any() else 1
+        return tokens
+
+    def untried(self, indices: Numbers) -> Numbers:
+        untried: Numbers = indices[self.tokens[indices] == UNTRIED]
+        return untried
+
+    def measure(self, indices: Numbers, seconds: float) -> int:
+        """Those not yet tried, from the first on, shared among the ranks. Returns how many the time allowed."""
+        own = self.untried(indices)[self._world.rank :: self._world.size]
+        tokens = probe(self._session, self._samples, own, seconds) if len(own) else own
+        is_tried = tokens != UNTRIED
+        found = dict(
+            self._world.all_gather_list(list(zip(own[is_tried].tolist(), tokens[is_tried].tolist(), strict=True)))
+        )
+        self.learn(found)
+        return len(found)
+
+    def learn(self, tokens: Mapping[int, int]) -> None:
+        """By sample. Every rank must be given the same."""
+        if not tokens or not self.is_lazy:
+            return
+        self.tokens[list(tokens)] = list(tokens.values())
+        if self._world.is_rank0:
+            try:
+                self._keep()
+            except OSError as error:
+                console.say(f"The samples' lengths cannot be kept, so the next run will measure them again: {error}")
+
+    def _by_source(self) -> Iterator[tuple[Path, DataSource, Numbers, Numbers]]:
+        """Each source's file of lengths, the source, its samples, and their rows in it."""
+        if self._key is None:
+            return
+        numbers = self._origins.ids >> ROW_BITS
+        for number in np.unique(numbers).tolist():
+            source, samples = self._origins.catalog.sources[number], np.flatnonzero(numbers == number)
+            yield _file_of(source, self._key), source, samples, self._origins.ids[samples] - (number << ROW_BITS)
+
+    def _kept(self) -> Numbers:
+        tokens = np.full(len(self._samples.dataset), UNTRIED, np.int64)
+        for file, source, samples, rows in self._by_source():
+            tokens[samples] = _read(file, source.rows)[rows]
+        return tokens
+
+    def _keep(self) -> None:
+        """Beside those of the rows that only other runs use. A failure is not kept, since it may pass."""
+        for file, source, samples, rows in self._by_source():
+            kept, is_known = _read(file, source.rows), self.tokens[samples] > 0
+            kept[rows[is_known]] = self.tokens[samples[is_known]]
+            json_files.write(file, {"source": source.name, "tokens": pack_counts(kept)})
+
+
+def _file_of(source: DataSource, key: str) -> Path:
+    import datasets
+
+    parts: list[object] = [key, source.rows]
+    for name in source.files or [source.name]:
+        try:
+            status = os.stat(name)
+            parts += [os.path.abspath(name), status.st_size, status.st_mtime_ns]
+        except OSError:  # a hub's name
+            parts.append(name)
+    digest = hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+    return Path(datasets.config.HF_DATASETS_CACHE) / _FOLDER / f"{digest}.json"
+
+
+def _read(file: Path, rows: int) -> Numbers:
+    """A file that is missing or damaged holds none."""
+    with contextlib.suppress(OSError, TrainfeedError, ValueError):
+        return unpack_counts(str((json_files.read(file) or {}).get("tokens")), rows)
+    return np.full(rows, UNTRIED, np.int64)
+
+
+def _in_dataset(samples: Samples) -> Numbers | None:
+    """From the columns of a dataset that has been tokenized or measured."""
+    base = samples.base
+    if not hasattr(base, "select_columns"):
+        return None
+    columns = (_in_column(name, base.data.column(name)) for name in base.column_names)
+    found = [tokens for tokens in columns if tokens is not None]
+    if not found:
+        return None
+    tokens: Numbers = np.max(found, axis=0).astype(np.int64).clip(min=1)
+    if (order := getattr(base, "_indices", None)) is not None:
+        tokens = tokens[order.column(0).to_numpy()]
+    if samples.packed:
+        return np.array([tokens[samples.members(index)].sum() for index in range(len(samples.dataset))], np.int64)
+    return tokens
+
+
+def _in_column(name: str, values: "pyarrow.ChunkedArray") -> Numbers | None:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    is_list = pa.types.is_list(values.type) or pa.types.is_large_list(values.type)
+    if name.endswith("input_ids") and is_list:
+        return np.asarray(pc.list_value_length(values).fill_null(0))
+    if name not in _COUNT_COLUMNS or not pa.types.is_integer(values.type.value_type if is_list else values.type):
+        return None
+    if not is_list:
+        return np.asarray(values.fill_null(0))
+    longest = np.zeros(len(values), np.int64)
+    np.maximum.at(longest, np.asarray(pc.list_parent_indices(values)), np.asarray(pc.list_flatten(values).fill_null(0)))
+    return longest

@@ -1,0 +1,166 @@
+"""What `tune` asks of a framework: how it is started, and what it calls things. The defaults suit a Trainer."""
+
+import contextlib
+import importlib.util
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainfeed.commands.job import Config
+from trainfeed.commands.tune.config_text import Change
+from trainfeed.commands.tune.records import MOST_STEPS, Facts
+from trainfeed.errors import TrainfeedError
+from trainfeed.settings import parse_boolean
+
+RECOMPUTED, KEPT = "activations are computed again, to save memory", "no second forward pass"
+
+
+@dataclass(frozen=True)
+class Knob:
+    """A setting that leaves the result alone. For recomputation, the values go from the least memory to the most."""
+
+    current: str
+    values: dict[str, list[Change]]
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What may be faster, but changes the data or the result."""
+
+    name: str
+    consequence: str
+    changes: list[Change]
+
+
+def is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+class TuneAdapter(ABC):
+    name: str
+    length_limit: str  # the argument
+    has_a_trainer = True  # that of transformers
+
+    def __init__(self, config: Config) -> None:
+        """`config` includes the overrides of the command line."""
+        self.config = config
+
+    @staticmethod
+    @abstractmethod
+    def overrides(words: list[str]) -> list[Change]:
+        """What the rest of a command line says, in the framework's own syntax."""
+
+    @abstractmethod
+    def command(self) -> list[str]:
+        """The stock command line up to the config's path, in this Python."""
+
+    @abstractmethod
+    def typed_command(self) -> list[str]:
+        """The same, as the user would type it."""
+
+    @abstractmethod
+    def knobs(self, facts: Facts) -> dict[str, Knob]:
+        """By name. The batch and the loader are not among them."""
+
+    @abstractmethod
+    def fast_sampling(self) -> list[Change]: ...
+
+    @abstractmethod
+    def fewer_frames(self, facts: Facts) -> list[Change]: ...
+
+    @abstractmethod
+    def packing(self, facts: Facts) -> list[Change]:
+        """Empty where it cannot be switched on."""
+
+    def variable(self, name: str) -> str | None:
+        """As the framework's launcher will see it."""
+        return os.environ.get(name)
+
+    def is_set(self, name: str) -> bool:
+        with contextlib.suppress(ValueError):
+            return parse_boolean(self.config.get(name))
+        return False
+
+    def refuse_what_cannot_be_tuned(self) -> None:
+        if self.is_set("streaming"):
+            raise TrainfeedError(
+                "A stream's heaviest batch cannot be known, and its rows depend on the loader. Try a copy of the "
+                "config with streaming: false, on a part of the data that has the longest rows."
+            )
+        if self.is_set("use_ray"):
+            raise TrainfeedError("A trial cannot see or end the processes that Ray starts. Remove use_ray.")
+        if self.is_set("auto_find_batch_size"):
+            raise TrainfeedError("auto_find_batch_size would change the batch during a trial. Remove it.")
+
+    def switch_on(self) -> list[Change]:
+        """What the written configs need in order to run as the trials did."""
+        return []
+
+    def flags_to_switch_on(self) -> str:
+        """What their command needs for that, as a shell reads it."""
+        return ""
+
+    def for_a_trial(self, output: Path, is_first: bool) -> list[Change]:
+        """Keeps a trial away from all that is the user's. After the first, trials reuse the tokenized data."""
+        removed = ("resume_from_checkpoint", "logging_dir", "push_to_hub", "eval_on_start")
+        return [
+            Change("output_dir", str(output)),
+            Change("report_to", "none"),
+            Change("max_steps", 2 * MOST_STEPS),
+            Change("logging_first_step", True),
+            *(Change(name, None) for name in removed),
+        ]
+
+    def batch(self, size: int, facts: Facts) -> list[Change]:
+        accumulation = facts.batch * facts.accumulation // size
+        return [
+            Change("per_device_train_batch_size", size, "fuller kernels" if size > facts.batch else "less memory"),
+            Change(
+                "gradient_accumulation_steps", accumulation, f"a step still has {size * accumulation} samples a rank"
+            ),
+        ]
+
+    def why_batch_matters(self, size: int, facts: Facts) -> str | None:
+        """None if each step has the same rows, and to rounding the same gradient, at this batch size."""
+        left_over = {facts.samples % (facts.ranks * batch) for batch in (size, facts.batch)}
+        if facts.weighting == "batches":
+            return facts.weighting_why
+        if facts.drops_last and len(left_over) > 1:
+            return "another number of rows is dropped at the end of each epoch"
+        if facts.weighting == "samples" and left_over != {0}:
+            return "the rows of an epoch's last, short batch weigh more than the others"
+        return None
+
+    def loader(self, workers: int, prefetch: int, facts: Facts) -> list[Change]:
+        if not workers:
+            why = "batches are quicker to build than to hand over"
+            return [
+                Change("dataloader_num_workers", 0, why),
+                Change("dataloader_prefetch_factor", None, "it needs workers"),
+                Change("dataloader_persistent_workers", None, "it needs workers"),
+            ]
+        why = "the training loop keeps a core" if workers < facts.workers else "less waiting for data"
+        return [
+            Change("dataloader_num_workers", workers, why),
+            Change("dataloader_prefetch_factor", prefetch, "the queue holds a whole step"),
+        ]
+
+    def offers(self, facts: Facts, step_tokens: float) -> list[Offer]:
+        """`step_tokens` is the mean over a step's ranks together."""
+        offers = []
+        if facts.has_videos and facts.can_sample_fast:
+            moves = "Each frame moves to the cheapest one in its own interval."
+            offers.append(Offer("fast sampling", moves, self.fast_sampling()))
+        if facts.has_videos:
+            offers.append(Offer("half the frames", "The model sees half the frames.", self.fewer_frames(facts)))
+        limit, step_samples = facts.options.get(self.length_limit), facts.ranks * facts.batch * facts.accumulation
+        is_roomy = isinstance(limit, int) and 2 * step_tokens / step_samples <= limit
+        if is_roomy and limit and not facts.options.get("packing") and (packing := self.packing(facts)):
+            packs = max(round(step_tokens / facts.ranks / limit), 1)  # about as many rows in a step as before
+            others = "Rows are joined up to the length limit, so each step has other rows."
+            offers.append(Offer("packing", others, packing + self.step_of_packs(packs, facts)))
+        return offers
+
+    def step_of_packs(self, packs: int, facts: Facts) -> list[Change]:
+        return [Change("per_device_train_batch_size", 1), Change("gradient_accumulation_steps", packs)]

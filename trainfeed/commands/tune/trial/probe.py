@@ -1,0 +1,216 @@
+"""Inside a trial: times each step, reads the memory, and ends the run when there is enough. Any loop can drive it.
+
+It wraps the run's `Lifecycle`, so that an ordinary run has nothing of `tune` in it.
+"""
+
+import dataclasses
+import hashlib
+import time
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from trainfeed.balance.lengths import Lengths
+from trainfeed.commands.tune import yardstick
+from trainfeed.commands.tune.records import (
+    MOST_STEPS,
+    NO_MEMORY,
+    Facts,
+    Step,
+    Weighting,
+)
+from trainfeed.commands.tune.trial import channel
+from trainfeed.commands.tune.trial.memory import Meter
+from trainfeed.commands.tune.trial.stress import Stress
+from trainfeed.loader.collator import FaultTolerantCollator
+from trainfeed.loader.step_batches import StepBatches
+from trainfeed.monitor.facts import RunInfo
+from trainfeed.report.reporter import Reporter
+from trainfeed.runtime import machine
+from trainfeed.runtime.patching import Original, Patches
+from trainfeed.trainer.attachment import FrameworkSession
+from trainfeed.trainer.lifecycle import Lifecycle
+
+
+class Loop(NamedTuple):
+    """What only the loop knows."""
+
+    device: torch.device
+    models: list[torch.nn.Module]
+    ranks: int
+    batch: int
+    accumulation: int
+    epoch_samples: int | None  # see `Stress`
+    drops_last: bool
+    weighting: Weighting
+    weighting_why: str
+    experts: int = 0
+
+
+class _Share(NamedTuple):
+    """One rank's part of a step's record."""
+
+    seconds: float
+    yardstick_s: float
+    rows: list[int | None]
+    filled_cache: bool
+
+
+class Probe:
+    """Every rank has one. `begin` and the end of each step are collectives."""
+
+    # These exist once the loop has begun.
+    stress: Stress
+    batch_collator: FaultTolerantCollator | None
+    _about: RunInfo
+    _window: StepBatches
+    _meter: Meter
+    _loop: Loop
+
+    def __init__(self, session: FrameworkSession) -> None:
+        self._session, self.channel = session, channel.Channel()
+        self._orders = self.channel.orders
+        self._without_dropout = Patches()
+        self._steps, self._timed_steps, self._timed_s = 0, 0, 0.0
+        self._step_began = 0.0
+        self._usual_yardstick_s = self._last_yardstick_s = 1.0
+        patches = session.patches
+        patches.wrap(Lifecycle, "track", self._track)
+        patches.wrap(Lifecycle, "begin", self._keep_about)
+        patches.wrap(Lifecycle, "exchange", self._keep_window)
+        patches.wrap(Lifecycle, "end_step", self._end_step)
+        patches.wrap(Lifecycle, "end_epoch", lambda *_: None)  # the heavy steps spoil its count of the rows
+        patches.wrap(Reporter, "keep_current", lambda *_: None)  # in so few steps, drawing its page would show
+
+    def _track(
+        self,
+        original: Original,
+        lifecycle: Lifecycle,
+        position: object,
+        batch_collator: FaultTolerantCollator | None,
+        /,
+        *args: object,
+    ) -> None:
+        self.batch_collator = batch_collator
+        original(lifecycle, position, batch_collator, *args)
+
+    def _keep_about(self, original: Original, /, *args: object, **kwargs: object) -> None:
+        (self._about,) = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, RunInfo))
+        original(*args, **kwargs)
+
+    def _keep_window(self, original: Original, /, *args: object, **kwargs: object) -> StepBatches:
+        self._window = original(*args, **kwargs)
+        # A run skips a row that it has no memory to read, and goes on. That is not surviving it.
+        if starved := next((note for note in self._window.notes if NO_MEMORY.search(note.detail)), None):
+            self.channel.end(self._session.world, starved=starved.detail)
+        return self._window
+
+    def begin(self, loop: Loop) -> None:
+        """After the lifecycle has begun, and before the first batch is dealt."""
+        assert self.batch_collator
+        session, about, samples = self._session, self._about, self.batch_collator.samples
+        heavy, unmeasured = (self._orders.heavy, 0) if self._orders.heavy else self._heaviest(loop)
+        self._loop, self.stress = loop, Stress(heavy, loop.batch, loop.accumulation, loop.ranks, loop.epoch_samples)
+        self._last_yardstick_s = yardstick.read(loop.device)
+        self._usual_yardstick_s = self._orders.yardstick_s or max(
+            session.world.all_gather_list([self._last_yardstick_s])
+        )
+        video = session.settings.video
+        channel.switch_dropout_off(self._without_dropout, loop.models)  # for the first step
+        facts = Facts(
+            device=loop.device.type,
+            ranks=loop.ranks,
+            processes=session.world.size,
+            batch=loop.batch,
+            accumulation=loop.accumulation,
+            samples=len(samples.dataset),
+            drops_last=loop.drops_last,
+            weighting=loop.weighting,
+            weighting_why=loop.weighting_why,
+            workers=about.loader.workers,
+            prefetch=about.loader.prefetch,
+            most_workers=machine.most_loader_workers(machine.cores_per_rank(session.world.local_size)),
+            attention=about.model.attention,
+            recomputation=about.model.recomputation,
+            has_videos=samples.has_videos,
+            can_sample_fast=video is not None and video.sampling == "exact",
+            has_dropout=bool(self._without_dropout.names),
+            is_half_precision=channel.reduced_precision(about.options, loop.models) is not None,
+            heavy=heavy,
+            heaviest_rows=self.batch_collator.name(heavy[:1]),
+            unmeasured=unmeasured,
+            yardstick_s=self._usual_yardstick_s,
+            experts=loop.experts,
+            missing_kernels=about.model.missing_kernels,
+            options=about.options,
+        )
+        self.channel.tell(facts=dataclasses.asdict(facts))
+        self._meter = Meter(loop.device, self._orders, session.world.local_size)
+        self._step_began = time.perf_counter()
+
+    def _heaviest(self, loop: Loop) -> tuple[list[int], int]:
+        """`Facts.heavy`, and `Facts.unmeasured`."""
+        assert self.batch_collator
+        session, batch_collator = self._session, self.batch_collator
+        lengths = Lengths(
+            session, session.world, batch_collator.samples, batch_collator.origins, session.framework.lengths_key()
+        )
+        everything = np.arange(len(lengths.tokens))
+        if lengths.is_lazy:  # in any order, so that a part of the data stands for all of it
+            lengths.measure(np.random.default_rng(0).permutation(everything), self._orders.measuring_s)
+        usable = np.flatnonzero(lengths.tokens > 0)
+        if not len(usable):
+            self.channel.refuse("No sample's length could be found, so the heaviest batch is not known.")
+        by_weight = usable[np.argsort(-lengths.tokens[usable], kind="stable")].tolist()
+        return [*by_weight[: loop.batch * loop.accumulation], by_weight[-1]], len(lengths.untried(everything))
+
+    def logged(self, logs: dict[str, float]) -> None:
+        """Any rank may write this, since in a pipeline only the last has the loss."""
+        if self._steps == 1 and "loss" in logs:
+            norm = logs.get("grad_norm")
+            self.channel.tell_from_any_rank(
+                loss=float(logs["loss"]), gradient_norm=None if norm is None else float(norm)
+            )
+
+    def _end_step(self, original: Original, /, *args: object, **kwargs: object) -> None:
+        original(*args, **kwargs)
+        channel.wait_for(self._loop.device)
+        self._steps += 1
+        step = self._step_record(time.perf_counter() - self._step_began)
+        self.channel.tell(step=dataclasses.asdict(step))
+        self._without_dropout.undo()
+        if step.role == "timed":
+            self._timed_steps, self._timed_s = self._timed_steps + 1, self._timed_s + step.seconds
+        has_enough = self._timed_steps >= self._orders.least_steps and self._timed_s >= self._orders.least_s
+        is_done = has_enough or self._steps >= MOST_STEPS
+        if is_done or step.role in ("heaviest", "mixed"):
+            gauges = self._session.world.all_gather_list([self._meter.fullest()])
+            self.channel.tell(memory=dataclasses.asdict(max(gauges, key=lambda gauge: gauge.share)))
+        if is_done:
+            self.channel.end(self._session.world, done=True)
+        self._step_began = time.perf_counter()
+
+    def _step_record(self, seconds: float) -> Step:
+        """The same on every rank."""
+        window, video = self._window, self._session.settings.video
+        has_cache = video is not None and video.cache_dir is not None
+        missed = any(not read.cache_hit for tag in window.tags for read in tag.reads)
+        before_s, self._last_yardstick_s = self._last_yardstick_s, yardstick.read(self._loop.device)
+        yardstick_s = (before_s + self._last_yardstick_s) / 2
+        own = _Share(seconds, yardstick_s, [row for tag in window.tags for row in tag.rows], has_cache and missed)
+        shares = self._session.world.all_gather_list([own])
+        rows = sorted({row for share in shares for row in share.rows if row is not None})
+        slowness = max(share.yardstick_s for share in shares) / self._usual_yardstick_s
+        return Step(
+            number=self._steps,
+            role=self.stress.role(self._steps),
+            seconds=max(share.seconds for share in shares) / slowness,
+            wait_s=max(window.waits) / slowness,
+            build_s=window.totals.build_s / self._loop.ranks / slowness,
+            rows=len(rows),
+            rows_digest=hashlib.sha256(str(rows).encode()).hexdigest()[:16],
+            tokens=round(window.totals.tokens),
+            slowness=slowness,
+            filled_cache=any(share.filled_cache for share in shares),
+        )

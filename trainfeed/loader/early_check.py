@@ -1,0 +1,30 @@
+"""Finds the bad rows of a lazily encoded evaluation set before training, which may reach it only hours later."""
+
+import numpy as np
+
+from trainfeed.balance.token_counts import FAILED, probe
+from trainfeed.loader.collator import FaultTolerantCollator
+from trainfeed.reading import recording
+from trainfeed.rows.events import RowEvent
+from trainfeed.rows.row_ids import SampleRowIds
+from trainfeed.rows.samples import Samples
+from trainfeed.runtime import console
+from trainfeed.runtime.distributed import World
+from trainfeed.runtime.session import Session
+
+# Rows that this leaves untried are judged at the first evaluation, which saves before it stops the run.
+_SECONDS = 60.0
+
+
+def find_bad_rows(session: Session, world: World, samples: Samples, origins: SampleRowIds) -> list[RowEvent]:
+    """Open each row's media, with no decoding, and return a note for each bad row. A collective."""
+    console.say(f"Checking the media of {console.count(len(samples.dataset), 'evaluation row')}.")
+    own = np.arange(len(samples.dataset))[world.rank :: world.size]
+    suspects = own[probe(session, samples, own, _SECONDS) == FAILED] if len(own) else own
+    batch_collator = FaultTolerantCollator(session, samples, origins, lambda _: None, can_mask=True, training=False)
+
+    def judge() -> list[RowEvent]:
+        with recording.record("count"):
+            return [note for index in suspects.tolist() for note in batch_collator.try_alone(index).notes if note.bad]
+
+    return world.all_gather_list(world.run_and_share_errors(judge))

@@ -1,0 +1,118 @@
+"""What the core asks of a framework. The defaults suit a plain `transformers.Trainer`."""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from torch.utils.data import DataLoader, Dataset
+
+from trainfeed.balance.arrange import BalanceRules
+from trainfeed.balance.loss_rules import MODELS_OWN, LossArguments, by_batches
+from trainfeed.loader.generation import GenerationLoader
+from trainfeed.loader.sharding import ShardingSpec, accelerate_dealing
+from trainfeed.rows.accounting.predictions import PredictionFile
+from trainfeed.rows.accounting.preprocessing_summary import PreprocessingSummary
+from trainfeed.rows.preprocessing.provenance import Provenance
+from trainfeed.rows.row_ids import SampleRowIds
+from trainfeed.rows.samples import Samples
+from trainfeed.runtime.patching import Patches
+from trainfeed.schedule.groups import Groups
+from trainfeed.settings import Settings
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+# tokens: a sample's loss can be switched off through its labels. samples: it cannot. groups: GRPO and its kin.
+LossKind = Literal["tokens", "samples", "groups"]
+Timed = Callable[[str], AbstractContextManager[None]]  # times a block, as the span of that name
+_TRL_MEANS = {"DPOTrainer", "KTOTrainer", "CPOTrainer", "ORPOTrainer", "RewardTrainer"}
+
+
+@dataclass
+class Framework:
+    name: str = "transformers"
+    loss_kind: LossKind | None = None
+    unset: Collection[str] = ()  # the loader arguments that the user left to the framework
+    options: Mapping[str, object] = field(default_factory=dict)  # its own arguments, beside the trainer's
+    provenance: Provenance = field(default_factory=Provenance)
+    knows_collator: ClassVar[bool] = False  # a script's own may do anything with pixels
+    packages: ClassVar[tuple[str, ...]] = ("transformers",)  # those whose losses `balance_rules` speaks for
+    samples_class: ClassVar[type[Samples]] = Samples
+
+    def samples(self, dataset: Dataset) -> Samples:
+        return self.samples_class(dataset)
+
+    def account(self, dataset: Dataset | None, training: bool) -> PreprocessingSummary | None:
+        """Return what preprocessing did to a dataset's rows. None for a stream, or if the framework did not make it."""
+        if not hasattr(dataset, "__len__") or not self.provenance.knows(rows := self.samples(dataset).base):
+            return None
+        return self.provenance.account(self.provenance.origins(rows, training))
+
+    def prediction_file(self, trainer: "Trainer") -> PredictionFile | None:
+        """Return the file in which this trainer writes its predictions, if it has one."""
+        return None
+
+    def averages_over_samples(self, trainer: "Trainer") -> bool:
+        """Whether a batch's loss is a mean over its rows or pairs, so that the ranks' batches may differ in size."""
+        from transformers import Trainer
+
+        names = {kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}
+        has_own_loss = type(trainer).compute_loss is not Trainer.compute_loss or trainer.compute_loss_func
+        is_classifier = type(trainer.model).__name__.endswith("ForSequenceClassification")
+        return bool(names & _TRL_MEANS) or (is_classifier and not has_own_loss)
+
+    def describe_media(self, origins: SampleRowIds, dataset: Dataset) -> list[str]:
+        """For the plan. A script's own collator may read any column, so nothing can be said of those."""
+        samples = self.samples(dataset)
+        return samples.describe_media(origins) if samples.has_media or self.options else []
+
+    def sharding_spec(self, loader: DataLoader) -> ShardingSpec | None:
+        """How the loader shares rows among ranks, or None if we cannot tell."""
+        return accelerate_dealing(loader)
+
+    def groups_of(self, trainer: "Trainer", training: bool, sharding_spec: ShardingSpec) -> Groups | None:
+        """Return the rounds of a loader whose rows the trainer generates from, or None if they are not known."""
+        sampler, layout = sharding_spec.sampler, sharding_spec.layout
+        if not training:
+            return Groups(layout.samples, 1)  # each batch is a round of its own
+        if not hasattr(sampler, "mini_repeat_count"):  # TRL's RepeatSampler
+            return None
+        iterations = getattr(trainer, "num_iterations", 1)
+        passes = sampler.repeat_count // iterations
+        copies = passes // trainer.args.steps_per_generation
+        return Groups(sampler.num_samples, sampler.batch_size, sampler.mini_repeat_count, passes, iterations, copies)
+
+    def rollout_methods(self, trainer: "Trainer") -> dict[str, str]:
+        """Return the methods in which a trainer may generate or compute rewards, with the name of each one's span."""
+        names = {"_generate": "generation", "_calculate_rewards": "rewards"}
+        return names if self.loss_kind_of(trainer) == "groups" else {}
+
+    def follow_feed(self, trainer: "Trainer", feed: GenerationLoader, timed: Timed, patches: Patches) -> None:
+        """Make a generating trainer take all its rows from this feed, for as long as `patches` last."""
+
+    def balance_rules(self, args: LossArguments, counts_tokens: bool) -> BalanceRules:
+        """What may move within a step. With `counts_tokens`, the trainer hands the loss the step's count of tokens."""
+        return by_batches(args, counts_tokens, MODELS_OWN)
+
+    def lengths_key(self) -> str | None:
+        """Whatever shapes the tokens of a sample that is encoded lazily. None if that is not known."""
+        return None
+
+    def why_no_fit(self) -> str | None:
+        """Why `fit_videos` cannot apply to this run, if it cannot."""
+        return "this script makes its tokens itself"
+
+    def can_fit_videos(self, settings: Settings) -> bool:
+        """Whether `fit_videos` may be advised."""
+        return settings.video is not None and not self.why_no_fit()
+
+    def loss_kind_of(self, trainer: "Trainer") -> LossKind:
+        if self.loss_kind:
+            return self.loss_kind
+        if hasattr(trainer, "num_generations"):
+            return "groups"
+        from_trl = {kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}
+        only_sft = not from_trl or ("SFTTrainer" in from_trl and "GKDTrainer" not in from_trl)
+        can_generate = hasattr(trainer.model, "can_generate") and trainer.model.can_generate()
+        return "tokens" if only_sft and can_generate else "samples"

@@ -1,0 +1,196 @@
+"""The tag: all that a worker tells the main process, sent along with each batch.
+
+What each sample of a batch weighs: its tokens, and its videos as the model gets them.
+"""
+
+import itertools
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from trainfeed.balance.token_counts import tokens_in
+from trainfeed.loader.fillers import IGNORED, Batch, Sample
+from trainfeed.reading.recording import Read
+from trainfeed.rows.events import RowEvent
+from trainfeed.rows.excerpts import RowExcerpt
+from trainfeed.rows.fit_videos import VideoShape
+from trainfeed.rows.row_ids import RowCatalog
+from trainfeed.runtime.console import count
+
+_GRIDS, _PIXELS = "video_grid_thw", "pixel_values_videos"
+_PATCH_FRAMES, _COLOURS = 2, 3  # in every family that has such grids
+_SHOWN_SAMPLES, _SHOWN_PARTS = 16, 8
+
+
+@dataclass(frozen=True)
+class SampleStats:
+    rows: list[RowExcerpt]
+    tokens: int  # 0 where only the collator makes them
+    videos: list[VideoShape]  # in the families that lay a video out as a grid
+    images: int
+    is_filler: bool
+
+    def describe(self, catalog: RowCatalog) -> str:
+        names = [
+            f"a row starting {trace.excerpt!r}" if trace.row is None and trace.excerpt else catalog.name(trace.row)
+            for trace in self.rows
+        ]
+        parts = [count(self.tokens, "token")] if self.tokens else []
+        if self.videos:
+            parts.append(_some(list(map(str, self.videos))))
+        if self.images:
+            parts.append(count(self.images, "image"))
+        name = f"{_some(names)}, as a filler" if self.is_filler else _some(names)
+        return f"{name}: {'; '.join(parts)}" if parts else name
+
+
+def contents_of(
+    samples: Sequence[Sample], rows: Sequence[list[RowExcerpt]], fillers: Collection[int], batch: Batch
+) -> list[SampleStats]:
+    """`fillers` are places in `samples`. This only serves messages, so a sample of an unknown form is just named."""
+    try:
+        return _measured(samples, rows, fillers, batch)
+    except Exception:
+        return [SampleStats(traces, 0, [], 0, at in fillers) for at, traces in enumerate(rows)]
+
+
+def _measured(
+    samples: Sequence[Sample], rows: Sequence[list[RowExcerpt]], fillers: Collection[int], batch: Batch
+) -> list[SampleStats]:
+    is_left_out = 0 < len(fillers) < len(samples) and len(batch.get("input_ids", samples)) < len(samples)
+    collated = iter(_videos_in(batch))
+    contents = []
+    for at, (sample, traces) in enumerate(zip(samples, rows, strict=True)):
+        if is_left_out and at in fillers:
+            continue
+        members = sample if isinstance(sample, list) else [sample]
+        videos = [shape for member in members for shape in _videos_of(member, collated)]
+        contents.append(SampleStats(traces, tokens_in(members), videos, sum(map(_images_of, members)), at in fillers))
+    return contents
+
+
+def _videos_of(sample: Sample, collated: Iterator[VideoShape]) -> list[VideoShape]:
+    """ms-swift's samples hold their pixels. LLaMA-Factory's hold names, which its collator reads in order."""
+    return _videos_in(sample) or list(itertools.islice(collated, len(sample.get("videos") or ())))
+
+
+def _videos_in(encoded: Mapping[str, Batch]) -> list[VideoShape]:
+    """Of a pair, the first half's."""
+    name = next((name for name in encoded if name.endswith(_GRIDS)), None)
+    if name is None:
+        return []
+    patch_values = encoded[name.removesuffix(_GRIDS) + _PIXELS].shape[-1]
+    side = math.isqrt(patch_values // (_PATCH_FRAMES * _COLOURS))
+    grids = encoded[name].tolist()
+    return [VideoShape(steps * _PATCH_FRAMES, rows * side, columns * side) for steps, rows, columns in grids]
+
+
+def _images_of(sample: Sample) -> int:
+    lists = (value for name, value in sample.items() if name == "images" or name.endswith("image_grid_thw"))
+    return max((len(value) for value in lists if value is not None), default=0)
+
+
+def _some(texts: list[str]) -> str:
+    more = f" and {len(texts) - _SHOWN_PARTS:,} more" if len(texts) > _SHOWN_PARTS else ""
+    return ", ".join(texts[:_SHOWN_PARTS]) + more
+
+
+def describe(contents: Sequence[SampleStats], reads: Sequence[Read], catalog: RowCatalog) -> list[str]:
+    """A line a sample, the longest first. In a family without grids, the reader says what it gave."""
+    falling = sorted(contents, key=lambda content: -content.tokens)
+    lines = [content.describe(catalog) for content in falling[:_SHOWN_SAMPLES]]
+    if len(falling) > _SHOWN_SAMPLES:
+        lines.append(f"and {count(len(falling) - _SHOWN_SAMPLES, 'more sample')}, none of them longer")
+    if not any(content.videos for content in contents):
+        videos = (
+            f"video {read.video!r}: {count(read.frames, 'frame')}, from a picture of {read.width}x{read.height}"
+            for read in reads
+        )
+        lines += list(dict.fromkeys(videos))[:_SHOWN_SAMPLES]
+    return lines
+
+
+_VIDEOS = re.compile("^videos?$|pixel_values_videos$")
+_GRPO_MASKS = {"prompt_ids": "prompt_mask", "completion_ids": "completion_mask"}  # in TRL's batches
+
+
+@dataclass
+class BatchMetadata:
+    samples: int = 0  # trained for the first time this epoch
+    rows: list[int | None] = field(default_factory=list)  # the ids in those samples; None for a row that has none
+    indices: list[int] = field(default_factory=list)  # the samples whose turn it was, usable or not
+    repeats: int = 0
+    is_short: bool = False  # it lacks samples that the other ranks' batches have, since no repeat took their place
+    real_slots: list[bool] = field(default_factory=list)  # for each slot, whether it holds its own usable sample
+    fillers: int = 0
+    tokens: int = 0
+    padded_tokens: int = 0
+    video_grids: list[list[int]] = field(default_factory=list)  # the batch's `video_grid_thw`, in models that have it
+    videos: int = 0  # in the rows that carry loss, whatever the template and the collator made of them
+    images: int = 0  # the same
+    build_s: float = 0.0
+    zero_loss: bool = False  # nothing in it may carry loss
+    notes: list[RowEvent] = field(default_factory=list)
+    recovered: list[int] = field(default_factory=list)  # rows that had failed before
+    reads: list[Read] = field(default_factory=list)
+    ends_pass: bool = False  # of a stream
+    contents: list[SampleStats] = field(default_factory=list)  # for the message, should the batch not fit in memory
+
+    def add_news(self, other: "BatchMetadata") -> None:
+        self.notes += other.notes
+        self.reads += other.reads
+
+    def count_tokens(self, batch: Batch, samples: Sequence[Sample] = ()) -> None:
+        """Count a batch's tokens. Its `samples` show the padding inside packs, which the attention mask may not."""
+        if not isinstance(batch, Mapping):
+            return
+        for name, ids in batch.items():
+            if (str(name).endswith("input_ids") or name in _GRPO_MASKS) and torch.is_tensor(ids):
+                mask: torch.Tensor = batch.get(_GRPO_MASKS.get(name, name.removesuffix("input_ids") + "attention_mask"))
+                has_mask = torch.is_tensor(mask) and mask.shape == ids.shape
+                self.tokens += int(torch.count_nonzero(mask)) if has_mask else ids.numel()
+                self.padded_tokens += ids.numel()
+        if unpadded := [_unpadded_length(sample) for sample in samples if _has_positions(sample)]:
+            self.tokens = min(self.tokens, sum(unpadded))
+        grids: torch.Tensor = batch.get("video_grid_thw")
+        if torch.is_tensor(grids) and grids.shape[-1:] == (3,):
+            self.video_grids = grids.reshape(-1, 3).tolist()
+
+    def count_media(self, samples: Sequence[Sample]) -> None:
+        """Count the videos and images that samples name. Encoded pixels count as one video."""
+        for sample in samples:
+            if isinstance(sample, list):
+                self.count_media(sample)
+            elif isinstance(sample, Mapping):
+                self.videos += sum(_how_many(sample[name]) for name in sample if _VIDEOS.search(str(name)))
+                self.images += sum(_how_many(sample.get(name)) for name in ("image", "images"))
+
+    @classmethod
+    def of_foreign(cls, batch: Batch) -> "BatchMetadata":
+        """For a batch that our builder did not make."""
+        from transformers.trainer_pt_utils import find_batch_size
+
+        samples = len(batch) if isinstance(batch, list) else find_batch_size(batch) or 0
+        tag = cls(samples=samples, rows=[None] * samples)
+        tag.count_tokens(batch)
+        tag.count_media([batch])
+        labels: torch.Tensor = batch.get("labels") if isinstance(batch, Mapping) else None
+        tag.zero_loss = torch.is_tensor(labels) and labels.dim() == 2 and not labels.ne(IGNORED).any()
+        return tag
+
+
+def _how_many(media: object) -> int:
+    return len(media) if isinstance(media, list) else int(bool(media) if isinstance(media, str) else media is not None)
+
+
+def _has_positions(sample: Sample) -> bool:
+    return isinstance(sample, Mapping) and isinstance(sample.get("position_ids"), list) and "input_ids" in sample
+
+
+def _unpadded_length(pack: Sample) -> int:
+    """A pack's padding comes last, and has position 0."""
+    padding = next((at for at, position in enumerate(reversed(pack["position_ids"])) if position != 0), 0)
+    return len(pack["input_ids"]) - padding

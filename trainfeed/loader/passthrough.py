@@ -1,0 +1,135 @@
+"""Feeds from loaders whose way of sharing rows among the ranks we do not know."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from trainfeed.errors import DataError
+from trainfeed.loader.collator import Collate, FaultTolerantCollator, SlotDataset
+from trainfeed.loader.fillers import Batch, Sample, without_loss
+from trainfeed.loader.loaders import TrackedLoader, base_loader
+from trainfeed.loader.metadata import BatchMetadata
+from trainfeed.loader.sampler import BatchSlot
+from trainfeed.reading import recording
+from trainfeed.rows.accounting.bad_rows import BadRows
+from trainfeed.rows.events import take_events
+from trainfeed.rows.preprocessing.outbox import EventQueue
+from trainfeed.rows.row_errors import is_a_bad_row, judge
+from trainfeed.runtime.session import Session
+
+
+class PassthroughLoader(TrackedLoader):
+    def __init__(self, loader: DataLoader, session: Session, event_queue: EventQueue, can_mask: bool) -> None:
+        try:
+            batches = len(loader)
+        except TypeError:
+            batches = None
+        super().__init__(loader, batches)
+        self._untagging: _MetadataRemover | None = None
+        base = base_loader(loader)
+        if isinstance(base, DataLoader):
+            vars(base).update(collate_fn=_GuardedCollator(session, event_queue, base.collate_fn, can_mask))
+            self._untagging = _MetadataRemover(base)
+            if base is not loader:  # the framework's layer may split or join batches, so it must not see tags
+                vars(loader).update(base_dataloader=self._untagging)
+
+    def items(self, skipped: int) -> Iterator[tuple[Batch, BatchMetadata]]:
+        is_bare = self._untagging is not None and self._untagging.base is self.loader
+        for batch in itertools.islice(self._untagging if is_bare else self.loader, skipped, None):  # type: ignore[arg-type]
+            tag = BatchMetadata.of_foreign(batch)
+            while self._untagging and self._untagging.tags:
+                tag.add_news(self._untagging.tags.pop(0))
+            yield batch, tag
+
+
+class IndexedLoader(TrackedLoader):
+    """A loader that shares out its rows by itself, but asks for them by index, so that our builder can fetch them."""
+
+    def __init__(self, loader: DataLoader, batch_collator: FaultTolerantCollator, bad_rows: BadRows) -> None:
+        super().__init__(loader, len(loader))
+        self.batch_collator, self._bad_rows = batch_collator, bad_rows
+        base = base_loader(loader)
+        vars(base).update(dataset=_SlotsByIndex(len(base.dataset)), collate_fn=batch_collator)
+
+    def items(self, skipped: int) -> Iterator[tuple[Batch, BatchMetadata]]:
+        for batch, tag in itertools.islice(self.loader, skipped, None):
+            tag.recovered = [row for row in tag.rows if row in self._bad_rows]
+            yield batch, tag
+
+
+class _SlotsByIndex(SlotDataset):
+    def __getitems__(self, indices: list[int]) -> list[BatchSlot]:  # type: ignore[override]
+        return [BatchSlot(int(index)) for index in indices]
+
+
+class _MetadataRemover:
+    def __init__(self, base: DataLoader) -> None:
+        self.base = base
+        self.tags: list[BatchMetadata] = []
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "base":
+            raise AttributeError(name)
+        return getattr(self.base, name)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return len(self.base)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for batch, tag in self.base:
+            self.tags.append(tag)
+            yield batch
+
+
+class _GuardedCollator:
+    def __init__(self, session: Session, event_queue: EventQueue, collate: Collate, can_mask: bool) -> None:
+        self._session = session  # a spawned worker opens it as it unpickles this
+        self._event_queue = event_queue
+        self._collate = collate
+        self._can_mask = can_mask
+        self._last_good: Sample = None
+
+    def __call__(self, samples: list[Sample]) -> tuple[Batch, BatchMetadata]:
+        with self._session.sharing_reads(), recording.record(share=not self._can_mask) as record:
+            try:
+                batch = self._collate_usable(samples)
+            except StopIteration as error:  # to a loader's iterator it would mean that the data has ended
+                raise DataError("The collator raised StopIteration. Do the tokens of a row match its media?") from error
+        notes, reads = self._event_queue.take()
+        return batch, BatchMetadata(notes=notes + take_events(None, record), reads=reads + record.reads)
+
+    def _collate_usable(self, samples: list[Sample]) -> Batch:
+        if not (self._can_mask and isinstance(samples, list) and all(_has_labels(sample) for sample in samples)):
+            return self._collate(samples)
+        try:
+            batch = self._collate([dict(sample) for sample in samples])
+        except Exception as error:
+            if not is_a_bad_row(error):
+                raise
+            usable = [sample for sample in samples if self._is_usable(sample)]
+            if (stand_in := usable[0] if usable else self._last_good) is None:
+                raise
+            fillers = [without_loss(stand_in) for _ in samples[len(usable) :]]
+            return self._collate([dict(sample) for sample in usable + fillers])
+        if samples[0].get("videos") or self._last_good is None:
+            self._last_good = samples[0]
+        return batch
+
+    def _is_usable(self, sample: Sample) -> bool:
+        try:
+            self._collate([dict(sample)])
+        except Exception as error:
+            if not is_a_bad_row(error):
+                raise
+            self._event_queue.notes.append(judge(None, "skipped", error))
+            return False
+        return True
+
+
+def _has_labels(sample: Sample) -> bool:
+    return isinstance(sample, Mapping) and sample.get("labels") is not None

@@ -1,0 +1,183 @@
+"""Deals each epoch's order to the ranks, in the framework's own pattern, and marks what only evens them out."""
+
+import base64
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import torch
+
+from trainfeed.balance.balancer import Balancer
+from trainfeed.loader.sharding import OrderSpec, ShardingSpec
+from trainfeed.rows.events import RowEvent
+from trainfeed.runtime.distributed import World
+from trainfeed.schedule.layout import EMPTY
+from trainfeed.schedule.position import Counts, Geometry, Order, done_first
+
+Failures = Callable[[int], tuple[RowEvent, ...]]  # how a sample's rows have failed before
+
+
+@dataclass(frozen=True)
+class BatchSlot:
+    """A place in a batch."""
+
+    index: int  # of the sample
+    # turn: the sample's own. padding: it evens out the ranks. idle: a resume has left the whole batch nothing to train.
+    role: Literal["turn", "padding", "idle"] = "turn"
+    failures: tuple[RowEvent, ...] = ()
+    done: tuple[int, ...] = ()  # the places in a pack whose rows were trained before a resume
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    """What an epoch had done before a resume."""
+
+    epoch: int
+    samples: int  # how many
+    which: Counts | None  # None: the first of the order
+    generator_state: str | None = None
+    in_packs: dict[int, tuple[int, ...]] = field(default_factory=dict)  # `Slot.done` of packs that are partly done
+
+
+class ExactBatchSampler:
+    """Takes the place of a loader's batch sampler. Runs in the main process."""
+
+    def __init__(self, sharding_spec: ShardingSpec, dataset_size: int, world: World, failures: Failures) -> None:
+        self.layout = sharding_spec.layout
+        self.sampler = sharding_spec.sampler
+        self.skip = 0  # batches
+        self.resumed: ResumePoint | None = None
+        self.order_geometry: Geometry | None = None  # of the run that is being continued
+        self.balancer: Balancer | None = None
+        self.repeats_in_groups = False  # the sampler repeats each sample, and a `GroupFeed` counts it once
+        # accelerate reads these two to trim the padding from evaluation results.
+        self.batch_size, self.num_processes = self.layout.batch_size, self.layout.ranks
+        self._sharding_spec, self._dataset_size, self.world, self._failures = (
+            sharding_spec,
+            dataset_size,
+            world,
+            failures,
+        )
+        self._epoch = 0
+        self.order: Order = np.empty(0, np.int64)  # this epoch's, once drawn
+        self._drawn_from: str | None = None
+
+    def __len__(self) -> int:
+        return self.layout.batches - self.skip
+
+    def __bool__(self) -> bool:
+        return True  # even with no batches
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+
+    @property
+    def _resumed_now(self) -> ResumePoint:
+        is_now = self.resumed is not None and self.resumed.epoch == self._epoch
+        return self.resumed if self.resumed and is_now else ResumePoint(self._epoch, 0, None)
+
+    def __iter__(self) -> Iterator[list[BatchSlot]]:
+        layout, resumed = self.layout, self._resumed_now
+        order = self._draw(resumed.generator_state)
+        self.order = order = order if resumed.which is None else done_first(order, resumed.which)
+        passes = self.balancer.passes if self.balancer else 1
+        for first_batch in range(self.skip, layout.batches, passes):  # a resume skips whole steps
+            positions = layout.positions(first_batch, passes, resumed.samples)
+            if self.balancer:
+                positions = self.balancer.arranged(positions, order, self._epoch)
+            for batch in positions[:, self._sharding_spec.rank].tolist():
+                slots = [self._slot(order, position) for position in batch if position != EMPTY]
+                yield slots or [BatchSlot(int(order[resumed.samples]), "idle")]
+
+    def _slot(self, order: Order, position: int) -> BatchSlot:
+        index = int(order[position % self.layout.samples])
+        if position >= self.layout.samples:
+            return BatchSlot(index, "padding", self._failures(index))
+        return BatchSlot(index, "turn", self._failures(index), self.partly_done.get(index, ()))
+
+    @property
+    def partly_done(self) -> dict[int, tuple[int, ...]]:
+        """The packs of this epoch that have some rows from before a resume, with the places of those rows."""
+        return self._resumed_now.in_packs
+
+    def preview(self) -> tuple[ResumePoint, Order]:
+        """Before the first step: where the run starts, and the order that it should draw there."""
+        start = self.resumed or ResumePoint(0, 0, None)
+        order = self.earlier_order(start.epoch, OrderSpec(self.order_geometry), start.generator_state)
+        return start, order if start.which is None else done_first(order, start.which)
+
+    def _draw(self, generator_state: str | None) -> Order:
+        """A collective, unless the sampler is seeded by the epoch."""
+        recipe, generator = OrderSpec(self.order_geometry), self._generator
+        if generator is None:
+            return np.array(self._sharding_spec.order(recipe), np.int64)
+        # Ranks whose generators have drifted apart, or a resumed run, would otherwise deal from different orders.
+        own = _state_of(generator)
+        self._drawn_from = self.world.broadcast_from_rank0(lambda: generator_state or own)
+        _set_state(generator, self._drawn_from)
+        order = self._sharding_spec.order(recipe)
+        if self._drawn_from != own and generator is torch.default_generator:
+            _set_state(generator, own)
+        return np.array(order, np.int64)
+
+    def earlier_order(self, epoch: int, recipe: OrderSpec, generator_state: str | None) -> Order:
+        """The order that another run drew. It disturbs nothing."""
+        generator, own_epoch = self._generator, self._epoch
+        own_state = None if generator is None else _state_of(generator)
+        self.set_epoch(epoch)
+        if generator is not None and generator_state:
+            _set_state(generator, generator_state)
+        order = self._sharding_spec.order(recipe)
+        if own_state:
+            _set_state(generator, own_state)
+        self.set_epoch(own_epoch)
+        return np.array(order, np.int64)
+
+    @property
+    def _generator(self) -> "torch.Generator | None":
+        """Where a sampler that is not seeded by epoch takes its randomness from."""
+        if hasattr(self.sampler, "set_epoch") or isinstance(self.sampler, torch.utils.data.SequentialSampler):
+            return None
+        return getattr(self.sampler, "generator", None) or torch.default_generator
+
+    def generator_state(self, mid_epoch: bool) -> str | None:
+        """What a resumed run needs to draw the order that an unbroken one trains next."""
+        generator = self._generator
+        if generator is None or (generator is torch.default_generator and not mid_epoch):
+            return None  # the trainer restores the global generator itself
+        return self._drawn_from if mid_epoch and self._drawn_from else _state_of(generator)
+
+    def samples_done(self, batches: int) -> int:
+        """Once each rank has trained this many batches of the epoch."""
+        dealt = min(batches * self.layout.ranks * self.layout.batch_size, self.layout.samples)
+        return max(dealt, self._resumed_now.samples)
+
+    def done(self, batches: int) -> Counts:
+        return np.bincount(self.order[: self.samples_done(batches)], minlength=self._dataset_size)
+
+    def waiting(self) -> Order:
+        """Before the first step, the samples that are not known to be done."""
+        if self.resumed is None or self.resumed.which is None:
+            return np.arange(self._dataset_size)
+        return np.flatnonzero(self.resumed.which == 0)
+
+    def left_out(self) -> list[int]:
+        """The samples that this epoch does not reach."""
+        samples: list[int] = np.flatnonzero(self.done(self.layout.batches) == 0).tolist()
+        return samples
+
+    def deals_each_once(self) -> bool:
+        """Whether this epoch's order is a shuffle, and not drawn with replacement or in unknown groups."""
+        is_shuffle = len(self.order) == self._dataset_size and bool(np.all(np.bincount(self.order) == 1))
+        return is_shuffle or self.repeats_in_groups
+
+
+def _state_of(generator: torch.Generator) -> str:
+    return base64.b64encode(generator.get_state().numpy()).decode()
+
+
+def _set_state(generator: torch.Generator, state: str) -> None:
+    generator.set_state(torch.frombuffer(bytearray(base64.b64decode(state)), dtype=torch.uint8))

@@ -1,0 +1,213 @@
+"""Watches one training loop, whichever framework runs it, and keeps its files up to date."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from trainfeed.loader.metadata import BatchMetadata
+from trainfeed.loader.step_batches import StepBatches
+from trainfeed.monitor import facts, loads, process, resources
+from trainfeed.monitor.clock import StepClock
+from trainfeed.monitor.device_timer import Timer, TimeSpan, device_module
+from trainfeed.monitor.other_jobs import OtherJobs
+from trainfeed.monitor.spans import Spans
+from trainfeed.monitor.stalls import Computing, Watchdog
+from trainfeed.reading.recording import Read
+from trainfeed.runtime import json_files, machine
+from trainfeed.runtime.console import never_fatal
+from trainfeed.runtime.json_files import JsonLinesLog, Record
+from trainfeed.runtime.redaction import redact_text
+from trainfeed.runtime.session import Session
+
+_VISION_STEPS, _VISION_EVERY = range(2, 5), 500
+_MAX_ERROR = 2000
+_LOSSES = ("loss", "eval_loss")
+
+
+class Monitor:
+    """Every rank has one. Only rank 0 writes."""
+
+    def __init__(self, session: Session, folder: Path, device: torch.device) -> None:
+        self.is_timing = session.settings.timing
+        self._timer = Timer(device_module(device) if self.is_timing else None)
+        self.clock = StepClock(self._timer, session.world)
+        self.spans = Spans(self._timer)
+        self.watchdog = Watchdog(session.world.rank, session.heartbeat)
+        self.run: facts.RunFile = {}  # on rank 0
+        self._session, self._world, self._folder, self._device = session, session.world, folder, device
+        self._writes = session.world.is_rank0
+        self._steps = JsonLinesLog(folder / "steps.jsonl")
+        self._videos = JsonLinesLog(folder / "videos.jsonl")
+        self._resources = JsonLinesLog(folder / "resources.jsonl")
+        self._losses = JsonLinesLog(folder / "losses.jsonl")
+        self._scale = loads.Scale(0, None)
+        self._weights: list[float] | None = None  # of the step under way
+        self._sampler: resources.ResourceSampler | None = None
+        self._step = 0  # the one under way
+        self._taken = 0
+
+    @never_fatal
+    def begin(self, step: int, earlier: Path | None, about: facts.RunInfo) -> None:
+        """`earlier` is the folder of the run that is resumed after `step`."""
+        self._step = step + 1
+        passes = about.plan.get("accumulation", 0) if self._world.size > 1 else 0
+        self._scale = loads.Scale(passes, about.model.video_patch)  # before anything can fail on one rank alone
+        if self.is_timing:
+            self.watchdog.start()
+        if self._writes:
+            self._start_files(step, earlier, about)
+        self.clock = StepClock(self._timer, self._world)
+
+    def _start_files(self, step: int, earlier: Path | None, about: facts.RunInfo) -> None:
+        world = self._world
+        for log in (self._steps, self._videos, self._resources, self._losses):
+            log.restart(step, earlier)
+        if self.is_timing:
+            gpus = resources.gpu_sources(self._device, world.local_size)
+            others = OtherJobs(world.local_size, machine.cores_per_rank(world.local_size))
+            self._sampler = resources.ResourceSampler(self._resources, lambda: self._step, [others.read, *gpus])
+            self._sampler.start()
+        self.run = {
+            "status": "running",
+            "process": process.own(),
+            "settings": self._session.settings.as_dict(),
+            "versions": facts.versions(),
+            "machine": {
+                "ranks": world.size,
+                "cores_per_rank": machine.cores_per_rank(world.local_size),
+                "torch_threads": torch.get_num_threads(),
+            },
+            "framework": about.framework,
+            "plan": dict(about.plan),
+            "loader": dataclasses.asdict(about.loader),
+            "model": dataclasses.asdict(about.model),
+            "options": dict(about.options),
+            "phases": dict(self._session.phases),
+        }
+        self._write_run()
+
+    def _write_run(self) -> None:
+        json_files.write(self._folder / facts.RUN_FILE, dict(self.run))
+
+    def begin_fetch(self) -> None:
+        self.clock.close()
+        self._write_lines()
+        self.watchdog.doing = "waiting for its own data"
+        self.clock.begin_fetch()
+
+    @never_fatal
+    def end_fetch(
+        self, window: StepBatches, model: torch.nn.Module | None = None, is_interleaved: bool = False
+    ) -> None:
+        """With a model, its vision tower is timed on a few steps."""
+        if not self.is_timing:
+            return
+        self.clock.end_fetch(window.waits, window.totals, is_interleaved)
+        self.watchdog.doing = Computing(self._step, window.tags, self.spans)
+        if window.by_rank[self._world.rank].batches:  # or else another rank counts the same batches
+            self._weights = self._scale.weigh(window.tags)
+        if window.reads:
+            self._videos.append(_video_line(self._step, read) for read in window.reads)
+        if model is not None and self._writes and self._taken % _VISION_EVERY in _VISION_STEPS:
+            self.spans.watch_vision(model)
+
+    def recount(self, tags: list[BatchMetadata]) -> None:
+        """A collective, before `end_step`. A trainer that generates makes its tokens during the step."""
+        if self.is_timing:
+            own = [sum(tag.tokens for tag in tags), sum(tag.padded_tokens for tag in tags)]
+            self.clock.set_tokens(*map(sum, self._world.all_gather_floats(own)))
+            self._weights = self._scale.weigh(tags)
+
+    def end_step(self, step: int, epoch: float | None) -> None:
+        """A collective, which waits for no device."""
+        self.spans.stop("optimizer")
+        self.watchdog.doing = f"waiting for the other ranks to end step {step:,}"
+        spans = self.spans.take()
+        self._step, self._taken = step + 1, self._taken + 1
+        if self.is_timing:
+            self.clock.end_step(step, epoch, spans, self._weights or self._scale.weigh([]))
+            self._weights = None
+            self.watchdog.doing = f"logging step {step:,}"
+            self.watchdog.moved(self.clock.latest_step_s)
+
+    def log(self, step: int, logs: dict[str, float], is_training: bool) -> None:
+        """As the framework logs. Its losses are kept, and an entry about training gains our figures."""
+        if self._writes:
+            self._keep_losses(step, logs)
+        if is_training:
+            logs.update(self.clock.averages())
+
+    @never_fatal
+    def _keep_losses(self, step: int, logs: Mapping[str, float]) -> None:
+        # Each evaluation set logs its own runtime. That tells eval_SET_loss from a part of a loss, as eval_nll_loss is.
+        of_sets = [name.removesuffix("runtime") + "loss" for name in logs if re.fullmatch("eval_.+_runtime", name)]
+        losses = {name: float(logs[name]) for name in (*_LOSSES, *of_sets) if name in logs}
+        if losses:
+            kept = {name: loss if math.isfinite(loss) else None for name, loss in losses.items()}  # JSON has no NaN
+            self._losses.append([{"step": step, **kept}])
+
+    @contextmanager
+    def pause(self, part: str, doing: str) -> Iterator[None]:
+        """Time an evaluation ("eval_s") or a save ("save_s"), as part of the step's other time."""
+        started = self._timer.mark()
+        self.watchdog.doing = doing
+        try:
+            yield
+        finally:
+            if self.is_timing:
+                self.clock.add_pause(TimeSpan(part, started, self._timer.mark()))
+            self.watchdog.moved()
+
+    def close_step(self) -> None:
+        """A collective, for a save. It waits for the device, and writes the line of every step that has ended."""
+        self.clock.close()
+        self.clock.catch_up()
+        self._write_lines()
+
+    def _write_lines(self) -> None:
+        lines = self.clock.take_lines()
+        if lines and self._writes:
+            self._steps.append(line.as_record() for line in lines)
+
+    @never_fatal
+    def end(self, error: BaseException | None) -> None:
+        """A collective, unless there is an error."""
+        self.watchdog.stop()
+        if self._sampler:
+            self._sampler.stop()
+        self.clock.close()
+        if error is None:
+            self._catch_up_at_the_end()
+        self.clock.give_up_on_other_ranks()
+        self._write_lines()
+        if not self.run:
+            return
+        if error is None:
+            self.run["status"] = "finished"
+        else:
+            self.run["status"] = _status_after(error)
+            self.run["error"] = redact_text(f"{type(error).__name__}: {error}")[:_MAX_ERROR]  # a cut can hide a URL
+        self._write_run()
+
+    @never_fatal
+    def _catch_up_at_the_end(self) -> None:
+        """No collective of ours follows, so a failure cannot put the ranks out of step."""
+        self.clock.catch_up()
+
+
+def _video_line(step: int, read: Read) -> Record:
+    line: Record = {"step": step}
+    for name, value in vars(read).items():
+        line[name] = round(value, 5) if isinstance(value, float) else value
+    return line
+
+
+def _status_after(error: BaseException) -> str:
+    """An error can name the status, as a stop by a signal does. Those of HTTP clients have a number there."""
+    status = getattr(error, "status", None)
+    return status if isinstance(status, str) else "failed"

@@ -1,0 +1,150 @@
+"""What a rank's loader workers do for each other, through its scratch folder: share reads, and lend cores.
+
+Lends a rank's idle cores to whichever of its workers has a long read.
+
+Each busy decoder thread is an empty file in a folder that the workers share. A failure there costs only speed.
+
+Has one of a rank's workers do a read that several want at the same moment, and hand the others its result.
+
+The first locks a file named after the read. Another that finds it locked writes a byte there, to ask, and waits. So a
+read that nobody else wants writes nothing, and the file is gone once its last reader closes it.
+"""
+
+import contextlib
+import fcntl
+import math
+import os
+import pickle
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO, Literal, TypeVar
+
+import psutil
+
+from trainfeed.runtime import machine
+from trainfeed.runtime.session import Session
+
+T = TypeVar("T")
+
+_ASKED = b"?"
+_POLL_S = 0.005
+
+
+def once(path: Path, read: Callable[[], T], patience_s: float) -> T:
+    """What `read` gives, here or in another worker. If that one fails, dies or is too slow, this one reads too.
+
+    Args:
+        path: Names the read. Its folder must be private to the run, since it holds pickles.
+        read: Does the read.
+        patience_s: How long to wait for another.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            path.parent.mkdir(exist_ok=True)
+            file = stack.enter_context(open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0))
+            is_first = _lock(file, fcntl.LOCK_EX) and not _is_answered(file)
+            if not is_first and _await_answer(file, patience_s):
+                with _answer(file, "rb") as answer:
+                    handed: T = pickle.load(answer)
+                return handed
+        except (OSError, EOFError, pickle.UnpicklingError):  # such as a full disk, which costs only the sharing
+            is_first = False
+        if not is_first:
+            return read()
+        stack.callback(_remove, path)
+        result = read()
+        with contextlib.suppress(OSError):
+            if os.fstat(file.fileno()).st_size:
+                with _answer(file, "wb") as answer:
+                    pickle.dump(result, answer, protocol=5)
+        return result
+
+
+def _answer(file: BinaryIO, mode: Literal["rb", "wb"]) -> BinaryIO:
+    """Buffered, since a bare read or write may stop short."""
+    file.seek(len(_ASKED))
+    return open(file.fileno(), mode, closefd=False)
+
+
+def _lock(file: BinaryIO, kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _is_answered(file: BinaryIO) -> bool:
+    return os.fstat(file.fileno()).st_size > len(_ASKED)
+
+
+def _await_answer(file: BinaryIO, patience_s: float) -> bool:
+    os.pwrite(file.fileno(), _ASKED, 0)
+    deadline = time.monotonic() + patience_s
+    while not _lock(file, fcntl.LOCK_SH):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_S)
+    return _is_answered(file)
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+class SpareCores:
+    def __init__(self, folder: Path, cores: int) -> None:
+        """`cores` is how many all the rank's workers together may decode on."""
+        self._folder, self._cores = folder, cores
+
+    def balance(self) -> int:
+        """How many cores are idle. Below 0, so many are wanted back."""
+        try:
+            owners = [int(name.partition("-")[0]) for name in os.listdir(self._folder)]
+        except OSError:
+            return 0
+        return self._cores - sum(map(psutil.pid_exists, owners))  # a killed worker leaves its files
+
+    @contextlib.contextmanager
+    def using(self, threads: int) -> Iterator[None]:
+        marks = [self._folder / f"{os.getpid()}-{uuid.uuid4().hex}" for _ in range(threads)]
+        with contextlib.suppress(OSError):
+            self._folder.mkdir(exist_ok=True)
+            for mark in marks:
+                mark.touch()
+        try:
+            yield
+        finally:
+            for mark in marks:
+                with contextlib.suppress(OSError):
+                    mark.unlink()
+
+
+class WorkerCoordinator:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def _folder(self, name: str) -> Path | None:
+        """None for a process that reads alone."""
+        scratch = self._session.heartbeat.folder
+        return Path(scratch, name) if scratch and machine.loader_workers() > 1 else None
+
+    def once(self, key: str, read: Callable[[], T], seconds_left: float | None) -> T:
+        """What `read` gives, or what another worker's gives that is reading `key` now."""
+        folder = self._folder("reads")
+        if folder is None:
+            return read()
+        # All the time that is left: the other began first, so a read begun here half way would end later, or too late.
+        return once(folder / key, read, math.inf if seconds_left is None else seconds_left)
+
+    def cores(self) -> SpareCores | None:
+        folder = self._folder("cores")
+        if folder is None:
+            return None
+        cores = machine.cores_per_rank(self._session.world.local_size)
+        shares = machine.loader_workers() * self._session.decoder_threads()
+        # One core is left to the training loop, unless the workers' own shares take it.
+        return SpareCores(folder, min(max(cores - 1, shares), cores))

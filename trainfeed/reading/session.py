@@ -1,0 +1,81 @@
+"""The session that puts our reader behind the libraries which both frameworks, and plain scripts, read video with."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from trainfeed.reading.archive_media import ArchivedMedia
+from trainfeed.reading.hooks import glm4v_frames, hf_decoders, qwen_utils, time_positions
+from trainfeed.reading.reader import READER_VERSION, Locate, Reader
+from trainfeed.reading.retries import KnownFolders, Retries
+from trainfeed.reading.tokenized_videos import TokenizedVideos
+from trainfeed.reading.uint8 import processors
+from trainfeed.runtime.session import Session
+from trainfeed.settings import Settings
+from trainfeed.video import backends
+
+# Raise when `rows.fit_videos` would choose otherwise, or `rows.columns.fitted_names` would spell a fit otherwise.
+FIT_VERSION = 1
+
+
+class ReadingSession(Session):
+    def __init__(self, settings: Settings, locate: Locate | None = None) -> None:
+        """`locate` is how the framework finds the video that a row names."""
+        super().__init__(settings)
+        self.retries = Retries(settings.video_timeout, KnownFolders(self._scratch_folder))
+        self.archived = ArchivedMedia(settings.video_archives, settings.video_archive_encoding)
+        locate = self.archived.after(locate)
+        # None where the framework's own reader is to be left alone.
+        self.reader = None if settings.video is None else Reader(self, settings.video, self.retries, locate)
+
+    def __reduce__(self) -> tuple[Callable[..., Session], tuple[object, ...]]:
+        return _arrive, (*super().__reduce__(), self.archived.root, self.reader and self.reader.tokenized)
+
+    def announce(self, framework: str) -> None:
+        super().announce(framework)
+        self.archived.announce()
+
+    def _has_read(self) -> bool:
+        return bool(self.reader and self.reader.opened)
+
+    def _scratch_folder(self) -> str | None:
+        return self.heartbeat.folder
+
+    def sharing_reads(self, hold_all: bool = False) -> AbstractContextManager[None]:
+        return super().sharing_reads() if self.reader is None else self.reader.recent.sharing(hold_all)
+
+    @property
+    def tokens_key(self) -> str:
+        """Whatever in the settings or the code can change a row's tokens."""
+        if self.reader is None:
+            return "stock"
+        fitting = f" with fit_videos-{FIT_VERSION}" if self.settings.fit_videos else ""
+        return f"{self.reader.settings.sampling}-{READER_VERSION}{self.archived.key}{fitting}"
+
+    def install(self) -> None:
+        reader, patches = self.reader, self.patches
+        if reader is None:
+            return
+        if reader.settings.backend in ("torchcodec", "decord"):
+            backends.require(reader.settings.backend)
+        self.archived.serve_images(patches, self.retries)
+        for package in ("qwen_vl_utils", "qwen_omni_utils"):
+            patches.when_imported(package, functools.partial(qwen_utils.serve, patches, reader))
+        patches.when_imported("transformers.video_utils", functools.partial(hf_decoders.serve, patches, reader))
+        patches.when_imported(
+            "transformers.video_processing_utils", functools.partial(hf_decoders.serve_processors, patches)
+        )
+        for fix in (time_positions, glm4v_frames):
+            for module in fix.MODELS:
+                patches.when_imported(module, functools.partial(fix.install, patches))
+        processors.install(patches)
+
+
+def _arrive(
+    arrive: Callable[..., ReadingSession], arguments: tuple[object, ...], root: str, tokenized: TokenizedVideos | None
+) -> ReadingSession:
+    session = arrive(*arguments)
+    session.archived.root = root
+    if session.reader and tokenized:
+        session.reader.tokenized = tokenized
+    return session

@@ -1,0 +1,207 @@
+"""A processor's float pixels, held as the bytes that they are made from until someone needs them.
+
+It has the floats' shape and type. It stays light while it is joined, cast, moved, pinned or sent to another process.
+Any other use turns it into the floats first, so no code can see a pixel that is not normalised.
+"""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+
+SCALING = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+UNSCALED = {"do_rescale": False, "do_normalize": False}
+# Values at a time. On a CPU the passes over them stay in its cache; an accelerator prefers few launches.
+_CPU_CHUNK, _DEVICE_CHUNK = 1 << 18, 1 << 25
+_CHANNELS = 3
+_JOINS = (torch.cat, torch.concat, torch.concatenate)
+_FACTS = (
+    *(getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "layout", "requires_grad")),
+    *(getattr(torch.Tensor, name).__get__ for name in ("is_cpu", "is_cuda", "is_meta")),
+    *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "__len__", "element_size", "is_floating_point")),
+    torch.is_floating_point,
+    torch.numel,
+)
+# One processor of each class. A processor copies its mean to the device the first time, and waits for that. Each batch
+# from a worker brings a new copy of the processor, which would wait again.
+_DEVICE_SCALERS: dict[type, Any] = {}
+B = TypeVar("B")
+
+
+@dataclass(frozen=True)
+class FloatConversion:
+    """One call of a Qwen processor's `_preprocess`."""
+
+    kind: Any  # the class whose method it is. `processor` may be of a subclass, which does more
+    processor: Any
+    options: Mapping[str, Any]
+    key: str  # of the pixels in its result
+
+    def cut(self, frames: torch.Tensor) -> torch.Tensor:
+        if not frames.is_cpu:
+            return self.cut_on_device(frames)
+        return torch.as_tensor(
+            self.kind._preprocess(self.processor, [frames], **{**self.options, **UNSCALED})[self.key]
+        )
+
+    def cut_on_device(self, frames: torch.Tensor) -> torch.Tensor:
+        """Cut the same patches in two steps. The processor's one step has 10 dimensions, and Ascend allows 8."""
+        depth, side, merge = (self.options[name] for name in ("temporal_patch_size", "patch_size", "merge_size"))
+        if missing := -len(frames) % depth:
+            frames = torch.cat([frames, *[frames[-1:]] * missing])
+        block = merge * side  # the side of the patches that are merged into one token
+        blocks = frames.unflatten(3, (-1, block)).unflatten(2, (-1, block)).unflatten(0, (-1, depth))
+        blocks = blocks.permute(0, 3, 5, 2, 1, 4, 6).reshape(-1, _CHANNELS * depth, merge, side, merge, side)
+        return blocks.permute(0, 2, 4, 1, 3, 5).reshape(-1, _CHANNELS * depth * side * side)
+
+    def scale(self, patches: torch.Tensor) -> torch.Tensor:
+        by_channel = patches.reshape(len(patches), _CHANNELS, 1, -1)
+        processor = self.processor if patches.is_cpu else _DEVICE_SCALERS.setdefault(self.kind, self.processor)
+        scaled = processor.rescale_and_normalize(by_channel, *(self.options[name] for name in SCALING))
+        return scaled.reshape(patches.shape)
+
+
+@dataclass(frozen=True)
+class PixelChunk:
+    """In uint8: patches, or a video's frames as (T, 3, H, W), which are yet to be cut."""
+
+    data: torch.Tensor
+    recipe: FloatConversion
+
+    def floats(self) -> Iterator[torch.Tensor]:
+        values = _CPU_CHUNK if self.data.is_cpu else _DEVICE_CHUNK
+        for patches in self._patches(values):
+            yield from map(self.recipe.scale, patches.split(max(values // patches.shape[1], 1)))
+
+    def _patches(self, values: int) -> Iterator[torch.Tensor]:
+        if self.data.dim() == 2:
+            yield self.data
+            return
+        # Patches are ordered by time first, so a long video can be cut a few frames at a time, in little memory.
+        depth = self.recipe.options["temporal_patch_size"]
+        frames = depth * max(values // (depth * self.data[0].numel()), 1)
+        yield from map(self.recipe.cut, self.data.split(frames))
+
+
+class LightPixels(torch.Tensor):
+    _parts: tuple[PixelChunk, ...]  # empty once it has been turned into `_floats`
+    _casts: tuple[torch.dtype, ...]  # each type that it has had. Going through a narrow one loses bits
+    _floats: torch.Tensor | None
+
+    def __new__(
+        cls, parts: Sequence[PixelChunk], shape: Sequence[int], casts: Sequence[torch.dtype] = (torch.float32,)
+    ) -> "LightPixels":
+        light = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=casts[-1], device=parts[0].data.device)
+        light._parts, light._casts, light._floats = tuple(parts), tuple(casts), None
+        return light
+
+    @property
+    def is_light(self) -> bool:
+        return self._floats is None
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(part.data.numel() for part in self._parts) if self._floats is None else self._floats.nbytes
+
+    def floats(self) -> torch.Tensor:
+        """A plain tensor, on the same device. It is not kept here, so it lives only as long as the caller needs it."""
+        if self._floats is not None:
+            return self._floats
+        whole, start = _empty(self.shape, self.dtype, self.device), 0
+        for part in () if self.is_meta else self._parts:
+            for chunk in part.floats():
+                for dtype in self._casts:
+                    chunk = chunk.to(dtype)
+                whole[start : start + len(chunk)] = chunk
+                start += len(chunk)
+        return whole
+
+    def _settled(self) -> torch.Tensor:
+        """The floats, kept from now on, since whoever asks may write to them."""
+        self._floats, self._parts = self.floats(), ()
+        return self._floats
+
+    def _with_data(self, change: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype) -> "LightPixels":
+        parts = [dataclasses.replace(part, data=change(part.data)) for part in self._parts]
+        return LightPixels(parts, self.shape, self._casts if dtype == self.dtype else (*self._casts, dtype))
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        target = torch.empty(0, 0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        if not self.is_light or not target.is_floating_point():
+            return self._settled().to(*args, **kwargs)
+        if (target.device, target.dtype) == (self.device, self.dtype) and not kwargs.get("copy"):
+            return self
+        # Copies run in order, so waiting for the last part is enough: one wait, as for the floats.
+        waits = iter([False] * (len(self._parts) - 1) + [not kwargs.get("non_blocking")])
+        return self._with_data(lambda data: data.to(target.device, non_blocking=not next(waits)), target.dtype)
+
+    def pin_memory(self, *args: object, **kwargs: object) -> torch.Tensor:
+        if not self.is_light:
+            return self._settled().pin_memory(*args, **kwargs)
+        return self._with_data(lambda data: data.pin_memory(*args, **kwargs), self.dtype)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Callable[..., object], tuple[object, ...]]:
+        if not self.is_light:
+            return torch.as_tensor, (self._floats,)
+        return LightPixels, (self._parts, tuple(self.shape), self._casts)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in _FACTS and args[0].is_light:
+            return super().__torch_function__(function, types, args, kwargs)
+        if function in _JOINS and (joined := _joined(*args, **kwargs)) is not None:
+            return joined
+        return _on_floats(function, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, function: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        """For the few calls that pass `__torch_function__` by, such as `torch.tensor`."""
+        return _on_floats(function, args, kwargs or {})
+
+
+def _on_floats(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tree_map_only(LightPixels, LightPixels._settled, (args, kwargs))
+    return function(*args, **kwargs)
+
+
+def _joined(tensors: Sequence[torch.Tensor], dim: object = 0, **others: object) -> LightPixels | None:
+    """Row after row, if all are light and alike."""
+    if dim != 0 or others or not all(is_light(one) for one in tensors):
+        return None
+    if len({(one.shape[1], one.device, one._casts) for one in tensors}) != 1:
+        return None
+    parts = [part for one in tensors for part in one._parts]
+    return LightPixels(parts, (sum(map(len, tensors)), tensors[0].shape[1]), tensors[0]._casts)
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    # NumPy asks the kernel for huge pages, so filling an array of this size takes fewer page faults.
+    return torch.frombuffer(np.empty(math.prod(shape) * dtype.itemsize, np.uint8), dtype=dtype).view(shape)
+
+
+def is_light(value: object) -> bool:
+    return isinstance(value, LightPixels) and value.is_light
+
+
+def with_floats(batch: B, device: torch.device | None = None) -> B:
+    """`batch` with plain floats, made on `device` or where the bytes are. `batch` itself stays light."""
+    if not isinstance(batch, MutableMapping) or not any(isinstance(value, LightPixels) for value in batch.values()):
+        return batch
+    plain = copy.copy(batch)
+    for name, value in batch.items():
+        if isinstance(value, LightPixels):
+            plain[name] = (value.to(device, non_blocking=True) if device and value.is_light else value).floats()
+    return plain

@@ -1,0 +1,138 @@
+"""Findings about waiting. The wait is shared out among its causes, so that no second is counted twice."""
+
+import math
+from collections.abc import Iterator
+
+from trainfeed.report.rules.evidence import Evidence, Finding
+from trainfeed.report.tallies import RankTally
+from trainfeed.runtime import machine
+from trainfeed.runtime.console import count, seconds
+
+_STRAGGLER_STEPS, _LEAST_STEPS = 0.75, 4
+_FEW_FILES, _TIMES_USUAL = 5, 5
+_BUSY_DISK = 10  # per cent iowait
+_WORTH_SAYING = 0.02
+
+
+def waiting(seen: Evidence) -> Iterator[Finding]:
+    wait = max(seen.total("data_wait_s") - seen.other_jobs_s, 0)
+    slow_gpu = _straggler(
+        seen, seen.digest.forwards, "in the forward pass", "its GPU's clocks and temperature, and other jobs on it"
+    )
+    if slow_gpu:
+        yield slow_gpu
+    culprit = _slow_files(seen, wait)
+    if culprit is None:
+        culprit = _straggler(seen, seen.digest.waits, "waiting for data", "its node's storage, free cores and memory")
+    if culprit:
+        yield culprit
+        wait -= culprit.cost_s
+    if seen.matters(wait):
+        yield _too_little_prefetch(seen, wait) or _data_bound(seen, wait)
+
+
+def _straggler(seen: Evidence, part: RankTally, what: str, suspects: str) -> Finding | None:
+    digest, ranks = seen.digest, seen.number("machine", "ranks")
+    if ranks < 2 or digest.steady.lines < _LEAST_STEPS or not part.slowest_steps:
+        return None
+    rank, steps = part.slowest_steps.most_common(1)[0]
+    cost = part.lag_s[rank] * ranks / (ranks - 1)  # behind the others, not behind a mean that includes it
+    if steps < _STRAGGLER_STEPS * digest.steady.lines or not seen.matters(cost):
+        return None
+    evidence = [f"It was the slowest {what} in {steps:,} of {digest.steady.lines:,} steps, by {seconds(cost)} in all."]
+    return seen.finding("straggler", f"Rank {rank} holds the others up", cost, evidence, [f"Check {suspects}."])
+
+
+def _slow_files(seen: Evidence, wait: float) -> Finding | None:
+    digest, usual = seen.digest, seen.digest.usual_read_s()
+    slow = [video for video in digest.slowest_videos(_FEW_FILES) if video["slowest_s"] >= _TIMES_USUAL * usual]
+    excess = sum(video["total_s"] - video["reads"] * usual for video in slow)
+    cost = min(excess, wait)
+    if 2 * excess < digest.reads.sums["total_s"] or not seen.matters(cost):
+        return None
+    evidence = [
+        f"{video['video']!r} ({video['codec']}, {seconds(video['duration_s'])}) takes {seconds(video['slowest_s'])}; "
+        f"the usual video takes {seconds(usual)}."
+        for video in slow
+    ]
+    advice = [
+        f"Set {seen.spell('cache')}, or {seen.spell('fast')}.",
+        "Or encode them again, smaller, with more key frames.",
+    ]
+    return seen.finding("slow_files", f"The wait comes from {count(len(slow), 'slow video')}", cost, evidence, advice)
+
+
+def _waited(seen: Evidence) -> str:
+    wait, steps = seen.total("data_wait_s"), seen.digest.steady.lines
+    return f"Steps wait {seconds(wait / steps)} for data, {seen.share(wait):.0%} of their time."
+
+
+def _too_little_prefetch(seen: Evidence, wait: float) -> Finding | None:
+    workers, prefetch = seen.number("loader", "workers"), seen.number("loader", "prefetch")
+    window = seen.number("plan", "accumulation")
+    busy = seen.wall_s - seen.total("data_wait_s")
+    if not workers or workers * prefetch >= window or not 0 < seen.total("build_s") / workers <= busy:
+        return None
+    evidence = [_waited(seen), f"A step takes {window} batches at once, but only {workers * prefetch} are made ahead."]
+    advice = [f"Set {seen.spell('prefetch', math.ceil(window / workers))}."]
+    return seen.finding("prefetch", "The loader's queue is shorter than a step", wait, evidence, advice)
+
+
+def _data_bound(seen: Evidence, wait: float) -> Finding:
+    digest, workers = seen.digest, int(seen.number("loader", "workers"))
+    evidence = [_waited(seen), f"Each rank has {count(workers, 'loader worker')}."]
+    if digest.reads.lines:
+        parts = ", ".join(
+            f"{seconds(digest.reads.mean(f'{part}_s') or 0)} to {part}" for part in ("open", "decode", "resize")
+        )
+        evidence.append(f"A video takes {parts}.")
+    use, idle, iowait = (digest.resources.mean(name) for name in ("gpu_use", "cpu_idle", "iowait"))
+    if use is not None:
+        evidence.append(f"The GPU is in use {use:.0f}% of the time.")
+    if idle is not None:
+        evidence.append(f"The CPU is {idle:.0f}% idle.")
+    remedies = sorted(((min(gain, wait), text) for gain, text in _remedies(seen, workers)), reverse=True)
+    advice = [
+        f"{text}: about {seen.share(gain):.0%} less time a step."
+        for gain, text in remedies
+        if seen.share(gain) >= _WORTH_SAYING
+    ]
+    reading, building = digest.reads.sums["total_s"] * _one_ranks_share(seen), seen.total("build_s")
+    if digest.reads.lines and 2 * reading < building:
+        evidence.append(f"Reading video is only {reading / building:.0%} of the time that batches take to build.")
+        advice.append("The rest goes to the template, the processor and the collator: profile a loader worker.")
+    if iowait is not None and iowait < _BUSY_DISK:
+        evidence.append(f"iowait is {iowait:.0f}%, so the disk is not the cause.")
+    elif iowait is not None:
+        evidence.append(f"iowait is {iowait:.0f}%.")
+        advice.append("Move the data to faster storage.")
+    if not advice:
+        advice.append(f"Give each rank more cores, or train on {seen.spell('frames')}.")
+    return seen.finding("data_bound", "Training waits for data", wait, evidence, advice)
+
+
+def _one_ranks_share(seen: Evidence) -> float:
+    """From the reads of all ranks and all steps, to those of one rank in the steady steps."""
+    return seen.digest.steady.lines / seen.digest.all.lines / max(seen.number("plan", "ranks"), 1)
+
+
+def _remedies(seen: Evidence, workers: int) -> Iterator[tuple[float, str]]:
+    """The seconds of waiting that each would save, if workers share the building evenly."""
+    digest, wait = seen.digest, seen.total("data_wait_s")
+    busy = seen.wall_s - wait
+    build = seen.total("build_s") or wait * max(workers, 1)
+    most = machine.most_loader_workers(int(seen.number("machine", "cores_per_rank")))
+    wanted = min(max(math.ceil(1.5 * build / max(busy, 1e-9)), workers + 1), most)
+    if wanted > workers and not seen.fact("plan", "groups"):  # GRPO reads in the main process
+        depth = max(math.ceil(seen.number("plan", "accumulation") / wanted), 2)
+        yield (
+            wait - max(build / wanted - busy, 0),
+            f"Set {seen.spell('workers', wanted)} and {seen.spell('prefetch', depth)}",
+        )
+    scale = _one_ranks_share(seen) / max(workers, 1)
+    reads = digest.reads.sums
+    if seen.fact("settings", "video_sampling") != "fast":
+        yield (reads["decode_s"] - reads["fast_decode_s"]) * scale, f"Set {seen.spell('fast')}"
+    if not seen.fact("settings", "video_cache_dir"):
+        when = "once `trainfeed prepare` or the first epoch has filled it"
+        yield (reads["decode_s"] + reads["resize_s"]) * scale, f"Set {seen.spell('cache')}; {when}"

@@ -1,0 +1,105 @@
+"""Every rule's findings, ranked by cost, and the verdict that they come to."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import cast
+
+from trainfeed.report.records import StoredFinding, Verdict
+from trainfeed.report.rules import batches, data, machine, model
+from trainfeed.report.rules.evidence import LEAST_SHARE, Evidence, Finding
+from trainfeed.report.rules.machine import MEMORY_GROWTH
+from trainfeed.rows.accounting.bad_rows import TRAINING
+from trainfeed.rows.events import ASKED_FOR, LOSING
+from trainfeed.runtime.console import count, seconds
+
+_LONG_MAP_S = 60
+# The first wins in a run that has none of these times.
+_PACE_SETTERS = {"update_s": "The model sets", "generation_s": "Generation sets", "rewards_s": "The rewards set"}
+# The advice for these rests on times that other jobs stretch, so it would promise savings that do not come.
+_NEED_FREE_CORES = ("data_bound", "prefetch", "slow_files")
+_CORES_FIRST = (
+    "Free the cores first, and then read this report again. Until then, the times cannot show what would help."
+)
+
+
+def _pauses(seen: Evidence) -> Iterator[Finding]:
+    for cause, part, noun in (("saves", "save_s", "save"), ("evaluations", "eval_s", "evaluation")):
+        cost, number = seen.total(part), seen.digest.steady.counts[part]
+        if number > 1 and seen.matters(cost):
+            evidence = f"{count(number, noun)} in {count(seen.digest.steady.lines, 'step')} took {seconds(cost)}."
+            title = f"{cause.capitalize()} are too frequent"
+            yield seen.finding(cause, title, cost, [evidence], [f"To spend less, {seen.spell(cause)}."])
+
+
+def _long_map(seen: Evidence) -> Iterator[Finding]:
+    cost = seen.number("phases", "dataset_map")
+    # It is paid once, so it is weighed against the whole planned run.
+    planned = (seen.digest.steady.mean("wall_s") or 0) * seen.number("plan", "total_steps")
+    if cost < _LONG_MAP_S:
+        return
+    share = cost / (cost + planned)
+    if share >= LEAST_SHARE:
+        evidence, advice = f"It took {seconds(cost)} before the first step.", f"To shorten it, {seen.spell('map')}."
+        yield Finding("dataset_map", "The dataset map is long", round(cost, 3), round(share, 4), [evidence], [advice])
+
+
+def _lost_rows(seen: Evidence) -> Iterator[Finding]:
+    """Its figures are those of one epoch of training, so that they match that epoch's line in the ledger."""
+    epoch, lost = seen.digest.lost_rows()
+    if not lost:
+        return
+    evidence = [f"{rows:,} {group.action}: {group.reason}." for group, rows in lost.most_common()]
+    for group, rows in seen.digest.rows.items():
+        if group.split == TRAINING and group.reason in ASKED_FOR:
+            evidence.append(f"The ledger also counts as dropped {count(rows, 'row')} {group.reason}.")
+    actions = {action: sum(rows for group, rows in lost.items() if group.action == action) for action in LOSING}
+    title = f"{'Each epoch' if epoch is None else f'Epoch {epoch}'} misses {count(lost.total(), 'training row')}"
+    if all(actions.values()):
+        title += f": {actions['skipped']:,} skipped and {actions['dropped']:,} dropped"
+    advice = ["rows.jsonl names each one. `trainfeed check CONFIG` finds them before a run."]
+    yield seen.finding("rows_lost", title, 0, evidence, advice)
+
+
+def find(seen: Evidence) -> list[Finding]:
+    """What would end the run comes first, and then what costs the most time."""
+    rules = (
+        *(data.waiting, model.on_the_gpu, _pauses, _long_map),
+        *(machine.on_the_node, _lost_rows, batches.in_the_batches),
+    )
+    found = [finding for rule in rules for finding in rule(seen)]
+    if seen.other_jobs_s:
+        found = [
+            dataclasses.replace(finding, advice=[_CORES_FIRST]) if finding.cause in _NEED_FREE_CORES else finding
+            for finding in found
+        ]
+    found.sort(key=lambda finding: (finding.cause != MEMORY_GROWTH, -finding.share))
+    return [*found, *batches.worth_tuning(seen, found)]
+
+
+def verdict(seen: Evidence, found: list[Finding]) -> Verdict:
+    """The first finding that costs time, or else the part of the step that takes the most."""
+    if not seen.run:
+        return Verdict(cause="unknown", text="No training step ran here, so this report has only the rows.")
+    if not seen.digest.steady.lines:
+        return Verdict(cause="unknown", text="Too few steps were timed to say where the time goes.")
+    if found and found[0].cause == MEMORY_GROWTH:
+        return Verdict(cause=MEMORY_GROWTH, text=f"{found[0].title}, before the run ends.")
+    if found and found[0].share >= LEAST_SHARE:
+        first = found[0]
+        about = "about " if first.estimated else ""
+        return Verdict(cause=first.cause, text=f"{first.title}: {about}{first.share:.0%} of the time.")
+    shares = {part: seen.share(seen.total(f"{part}_s")) for part in ("compute", "data_wait", "other")}
+    if shares["compute"] < max(shares.values()):
+        return Verdict(cause="unknown", text=f"No cause stands out in {seconds(seen.wall_s)} of steps.")
+    names = ("generation", "rewards", "prepare", "forward", "backward", "optimizer")
+    parts = [part for part in names if seen.total(f"{part}_s")]
+    split = ", ".join(f"{part} {seen.share(seen.total(f'{part}_s')):.0%}" for part in parts)
+    slowest = _PACE_SETTERS[max(_PACE_SETTERS, key=seen.total)]
+    text = f"{slowest} the pace: compute takes {shares['compute']:.0%} of the time"
+    if split:
+        text += f" ({split})"
+    return Verdict(cause="compute", text=f"{text}, and waiting for data {shares['data_wait']:.0%}.")
+
+
+def as_records(found: list[Finding]) -> list[StoredFinding]:
+    return [cast(StoredFinding, dataclasses.asdict(finding)) for finding in found]

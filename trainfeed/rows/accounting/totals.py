@@ -1,0 +1,162 @@
+"""One epoch's rows, added up, and checked against the rows that it had to hold."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trainfeed.errors import ScheduleError
+from trainfeed.rows.accounting.preprocessing_summary import PreprocessingSummary
+from trainfeed.rows.events import LOSING, RowEvent
+from trainfeed.rows.row_ids import Ids
+from trainfeed.runtime.console import count
+from trainfeed.runtime.json_files import Record
+
+_PRIME = 2**31 - 1
+
+
+def checksum(rows: Sequence[int] | Ids) -> int:
+    """The same for the same rows in any order. A count alone would miss one row trained in place of another."""
+    if isinstance(rows, np.ndarray):
+        residues = rows % _PRIME + 1
+        return int((residues * residues % _PRIME * residues % _PRIME).sum()) % _PRIME
+    return sum(pow(row % _PRIME + 1, 3, _PRIME) for row in rows) % _PRIME
+
+
+@dataclass
+class RowCounts:
+    """What some batches did with their rows, added up over the ranks."""
+
+    notes: list[RowEvent]
+    recovered: list[int] = field(default_factory=list)  # rows that were used, and had failed before
+    used: int = 0
+    checksum: int = 0  # of the rows that were used
+    samples: int = 0
+    fillers: int = 0
+
+
+@dataclass
+class EpochTotals:
+    trained: int = 0
+    skipped: int = 0
+    dropped: int = 0  # in this epoch alone, as by drop_last
+    cut: int = 0
+    damaged: int = 0
+    repeats: int = 0
+    fillers: int = 0
+    samples: int = 0  # trained; with packing, a sample has several rows
+    checksum: int = 0  # of the rows trained, skipped and dropped
+    is_partial: bool = False  # which rows the epoch had done before a resume is not known
+    fitted: int = 0
+    skipped_rows: list[int] = field(default_factory=list)  # a checkpoint stores these with the rows that are done
+
+    @property
+    def known_skipped_rows(self) -> list[int] | None:
+        """The skipped rows, unless a resume from an older checkpoint knew only their number."""
+        return self.skipped_rows if len(self.skipped_rows) == self.skipped else None
+
+    def add_batches(self, rows: RowCounts) -> None:
+        self.trained += rows.used
+        self.samples += rows.samples
+        self.fillers += rows.fillers
+        self.checksum = (self.checksum + rows.checksum) % _PRIME
+
+    def add_notes(self, notes: Iterable[RowEvent]) -> None:
+        for note in notes:
+            if note.action == "repeated":
+                self.repeats += 1
+            elif note.action != "flagged":
+                setattr(self, note.action, getattr(self, note.action) + 1)
+            if note.action in LOSING and note.row is not None:
+                self.checksum = (self.checksum + checksum([note.row])) % _PRIME
+                if note.action == "skipped":
+                    self.skipped_rows.append(note.row)
+
+    def start_with(self, done: Ids | None, skipped: Ids | None) -> None:
+        """Continue an epoch after a resume, given its finished rows and the skipped ones among them, where known."""
+        if done is None:
+            self.reset()
+            self.is_partial = True
+        elif not self.is_partial:
+            if skipped is not None:
+                self.skipped, self.skipped_rows = len(skipped), skipped.tolist()
+            self.trained = len(done) - self.skipped - self.dropped
+            self.checksum = checksum(done)
+
+    def reset(self) -> None:
+        vars(self).update(vars(EpochTotals()))
+
+    def verify(self, title: str, expected: Ids) -> None:
+        """Raise unless a whole pass, which messages call `title`, has accounted for each of the rows `expected`."""
+        seen = self.trained + self.skipped + self.dropped
+        if not self.is_partial and (seen, self.checksum) != (len(expected), checksum(expected)):
+            raise ScheduleError(
+                f"{title} does not add up. It had to hold {count(len(expected), 'row')}, each once, but the "
+                f"{seen:,} that were trained, skipped or dropped are not those. Do all ranks have the same data, "
+                "seed and sampler?"
+            )
+
+    def summed_up(self, epoch: int, account: PreprocessingSummary | None, is_whole: bool) -> "EpochSummary":
+        """With what preprocessing did, which holds for every epoch."""
+        summary = EpochSummary(
+            epoch,
+            is_whole and not self.is_partial,
+            None,
+            self.trained,
+            self.skipped,
+            self.dropped,
+            self.cut,
+            self.damaged,
+            self.repeats,
+            self.fillers,
+            since_resume=self.is_partial,
+            fitted=self.fitted,
+        )
+        if account is not None and summary.is_whole:
+            before = EpochTotals()
+            before.add_notes(note for note in account.notes if note.action in ("cut", "fitted", "damaged"))
+            summary.rows_in_files = account.in_files
+            summary.trained -= account.pieces + account.repeats
+            summary.dropped += account.in_files - account.kept
+            summary.cut += before.cut
+            summary.fitted += before.fitted
+            summary.damaged += before.damaged
+            summary.repeated += account.repeats
+        return summary
+
+    def state_dict(self) -> Record:
+        return {"epoch_totals": {name: value for name, value in vars(self).items() if name != "skipped_rows"}}
+
+    def load_state_dict(self, state: Record) -> None:
+        self.reset()
+        vars(self).update(state["epoch_totals"])
+
+
+@dataclass
+class EpochSummary:
+    """One line of epochs.jsonl. In a whole epoch of known files, trained + skipped + dropped = rows_in_files."""
+
+    epoch: int
+    is_whole: bool
+    rows_in_files: int | None
+    trained: int
+    skipped: int
+    dropped: int
+    cut: int
+    damaged: int
+    repeated: int
+    fillers: int
+    since_resume: bool = False
+    fitted: int = 0
+
+    def __str__(self) -> str:
+        part = ", since the resume" if self.since_resume else "" if self.is_whole else ", in part"
+        return f"Epoch {self.epoch}{part}: {self.describe_rows('trained')}; {count(self.fillers, 'filler')}"
+
+    def describe_rows(self, verb: str) -> str:
+        whole = "" if self.rows_in_files is None else f", of {self.rows_in_files:,} in the files"
+        fitted = f"{self.fitted:,} fitted, " if self.fitted else ""
+        return (
+            f"{count(self.trained, 'row')} {verb}, {self.skipped:,} skipped, {self.dropped:,} dropped{whole}; "
+            f"{self.cut:,} cut, {fitted}{self.damaged:,} damaged, {self.repeated:,} repeated"
+        )

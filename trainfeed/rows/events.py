@@ -1,0 +1,90 @@
+"""What happened to a row."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from trainfeed.errors import Fault
+from trainfeed.reading.recording import Recording
+from trainfeed.reading.retries import is_unchanged
+from trainfeed.runtime.console import count
+
+# dropped: it is in no batch. skipped: a filler took its place in one. With the others, the row is trained.
+Action = Literal["dropped", "skipped", "cut", "fitted", "repeated", "damaged", "flagged"]
+LOSING: tuple[Action, ...] = ("dropped", "skipped")
+_MAX_EXCERPT = 200
+
+UNREADABLE = "unreadable video"
+UNREADABLE_IMAGE = "unreadable image"  # or frame of a frame list
+UNREADABLE_AUDIO = "unreadable audio"
+OVER_LENGTH = "over the length limit"
+CUTS_MEDIA = "the length limit cuts through its media"
+CANNOT_FIT = "fit_videos cannot make it fit"
+INVALID = "invalid"
+NO_LABEL = "no token carries loss"
+IN_A_BAD_PACK = "its pack has a bad row, and cannot be taken apart (make the tokenized_path again)"
+HDR = "HDR video"
+NO_RATE = "frames with no rate"
+LEFT_OUT = "left out by a sample limit or by mixing datasets"
+HELD_OUT = "held out for evaluation"
+OVERSAMPLED = "repeated by a sample count or by mixing datasets"
+ASKED_FOR = (LEFT_OUT, HELD_OUT)  # the user chose not to train these rows
+
+
+@dataclass(frozen=True)
+class RowEvent:
+    row: int | None  # an id from `provenance`; a stream's rows have none
+    action: Action
+    reason: str  # one of a few, to count by
+    detail: str = ""
+    video: str | None = None
+    bad: bool = False  # counts toward max_bad_rows
+    excerpt: str | None = None  # stands in for the id
+    fault: Fault | None = None  # of reading a file
+    stamp: str | None = None  # of the file, if it is itself at fault
+    other_media: str | None = None  # the image, frame or audio file at fault
+
+    @property
+    def why(self) -> str:
+        return f"{self.reason}: {self.detail}" if self.detail else self.reason
+
+    @property
+    def media(self) -> str | None:
+        """The file at fault."""
+        return self.video or self.other_media
+
+    def still_holds(self) -> bool:
+        """Whether the row is sure to fail again, so that trying would only cost time."""
+        if self.stamp is not None:
+            return is_unchanged(self.stamp)
+        return self.reason in (OVER_LENGTH, CUTS_MEDIA, CANNOT_FIT)
+
+
+def excerpt_of(row: Mapping[str, object]) -> str:
+    """Enough of a streamed row to search for it."""
+    turns = next((value for name, value in row.items() if name.endswith(("messages", "_prompt"))), None)
+    for turn in turns if isinstance(turns, list) else ():
+        if isinstance(turn, Mapping) and turn.get("role") != "system":
+            return str(turn.get("content"))[:_MAX_EXCERPT]
+    return str(row)[:_MAX_EXCERPT]
+
+
+def take_events(row: int | None, recording: Recording) -> list[RowEvent]:
+    """What was recorded, since the last call, of a row that is trained all the same."""
+    notes = [RowEvent(row, "cut", OVER_LENGTH, cut) for cut in dict.fromkeys(recording.cuts)]
+    notes += [RowEvent(row, "fitted", OVER_LENGTH, fit) for fit in recording.fits]
+    for video, lost in recording.damaged.items():
+        detail = f"{count(lost, 'frame')} of {video!r} cannot be decoded"
+        notes.append(RowEvent(row, "damaged", "damaged video", detail, video))
+    for video, kind in recording.hdr.items():
+        detail = f"{video!r} is {kind} and is not tone-mapped, so the model sees it paler than a player shows it"
+        notes.append(RowEvent(row, "flagged", HDR, detail, video))
+    for folder, fps in recording.assumed_fps.items():
+        detail = f"{folder!r} is taken as {fps:g} frames a second, the framework's default (add #fps=RATE to its name)"
+        notes.append(RowEvent(row, "flagged", NO_RATE, detail, folder))
+    recording.cuts.clear()
+    recording.fits.clear()
+    recording.damaged.clear()
+    recording.hdr.clear()
+    recording.assumed_fps.clear()
+    return notes

@@ -1,0 +1,245 @@
+"""The function that a dataset map calls, in whichever process it runs."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from trainfeed.reading import on_disk, recording
+from trainfeed.reading.recording import Purpose, Read, Recording
+from trainfeed.reading.session import ReadingSession
+from trainfeed.reading.tokenized_videos import Fingerprint
+from trainfeed.rows.events import INVALID, LOSING, RowEvent, take_events
+from trainfeed.rows.excerpts import RowExcerpt
+from trainfeed.rows.preprocessing.outbox import EventQueue
+from trainfeed.rows.row_ids import ROW
+from trainfeed.runtime.heartbeat import Activity
+from trainfeed.settings import Settings
+from trainfeed.video.sources import places
+
+Row = dict[str, Any]
+Columns = dict[str, list[Any]]
+RowIds = list[int | None]
+Made = tuple[Row, list[RowExcerpt]]  # a stream's sample, and the rows that start in it
+# The column of a `MapRecord`, as JSON on one row that survived. In the table, it is cached with the result.
+RECORD = "trainfeed_record"
+_RECORD_VERSION = 2  # in the map's cache key. Raise it when a cached map would lack something that we now need
+_BEAT_S = 0.05
+_QUESTIONS_AT_ONCE = 32  # to servers
+
+
+class RowFailure(Exception):
+    """Its arguments are the row's id and the cause. Only the main process can name the row."""
+
+
+@dataclass
+class Outcome:
+    samples: list[Row] = field(default_factory=list)  # each with ROW
+    notes: list[RowEvent] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)  # each video's length
+    reads: list[Read] = field(default_factory=list)
+    fingerprints: set[Fingerprint] = field(default_factory=set)  # these two are as in a `Recording`
+    remote_sizes: dict[str, list[int]] = field(default_factory=dict)
+
+
+@dataclass
+class MapRecord:
+    """What happened to some rows of a map, and what that rested on."""
+
+    notes: list[RowEvent]
+    seconds: list[float]
+    sizes: dict[str, list[int]]  # of each video, in each place where it may be
+    session: str
+    fingerprints: list[Fingerprint]  # of each video
+
+    def to_json(self) -> str:
+        return json.dumps({**vars(self), "notes": [dataclasses.asdict(note) for note in self.notes]})
+
+    @classmethod
+    def from_json(cls, text: str) -> "MapRecord":
+        fields = json.loads(text)
+        return cls(**{**fields, "notes": [RowEvent(**note) for note in fields["notes"]]})
+
+
+def rows_of(batch: Mapping[str, Any]) -> list[Row]:
+    columns = {name: batch[name] for name in batch}
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def columns_of(rows: list[Row]) -> Columns:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
+def _verdict_settings(settings: Settings) -> tuple[object, ...]:
+    """Those that decide whether a row can be used."""
+    return (settings.max_lost_frames,)
+
+
+class RowMap:
+    """Subclasses implement `transform`, or `run` where rows depend on each other.
+
+    Its pickle is part of the `datasets` cache key, so it holds what shapes the result, and no session.
+    """
+
+    purpose: Purpose = "count"
+    media_root = ""  # where a video may also be looked for
+    streams = False  # it maps a stream, while that trains
+    trains_its_tokens = False  # training reads the videos again, but takes the tokens from this map
+    keeps_ids = True  # in a stream's samples; not in those that a collator gets
+
+    def __init__(self, session: ReadingSession, event_queue: EventQueue) -> None:
+        self._basis = session.tokens_key, _verdict_settings(session.settings), _RECORD_VERSION
+        self._event_queue = event_queue
+        self._unsent = Outcome()
+        self._columns: list[str] = []
+        self._last_beat = 0.0
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_unsent": Outcome(), "_columns": [], "_last_beat": 0.0}
+
+    def transform(self, row: Row, row_id: int | None) -> list[Row] | RowEvent:
+        """The samples that a row becomes, or why it becomes none."""
+        raise NotImplementedError
+
+    def event_if_skippable(self, row_id: int | None, error: Exception) -> RowEvent | None:
+        """None if the error must end the run."""
+        raise NotImplementedError
+
+    def run(self, rows: list[Row], ids: RowIds) -> Outcome:
+        outcome = Outcome()
+        # One recording serves all the rows. So a video that fails is not tried again for the next row that names it.
+        with self.recording_into(outcome) as record:
+            for row, row_id in zip(rows, ids, strict=True):
+                self.beat(ids, row_id)
+                record.shared = {}
+                result = self._transformed(row, row_id)
+                notes = take_events(row_id, record)
+                if isinstance(result, RowEvent):
+                    notes = [result]
+                else:
+                    outcome.samples += [{**sample, ROW: row_id} for sample in result]
+                outcome.notes += notes
+        outcome.seconds, outcome.reads = record.durations, record.reads if self.purpose == "train" else []
+        return outcome
+
+    @contextlib.contextmanager
+    def recording_into(self, outcome: Outcome) -> Iterator[Recording]:
+        """Start a recording that adds to `outcome` what the map's record must say of each video."""
+        with recording.record(self.purpose) as record:
+            if not self.streams:
+                record.fingerprints, record.remote_sizes = outcome.fingerprints, outcome.remote_sizes
+            yield record
+
+    def beat(self, ids: RowIds, row_id: int | None) -> None:
+        """Say which rows this worker holds, in case it is killed."""
+        session = ReadingSession.current()
+        if session.map_workers and (row_id == ids[0] or time.monotonic() - self._last_beat > _BEAT_S):
+            self._last_beat = time.monotonic()
+            memory = psutil.Process().memory_info().rss
+            session.heartbeat.begin(
+                Activity(first_row=ids[0], last_row=ids[-1], row=row_id, row_count=len(ids), memory=memory)
+            )
+
+    def _transformed(self, row: Row, row_id: int | None) -> list[Row] | RowEvent:
+        try:
+            return self.transform(row, row_id)
+        except Exception as error:
+            if (note := self.event_if_skippable(row_id, error)) is None:
+                raise RowFailure(row_id, places.scrubbed(repr(error))) from error
+            return note
+
+    def outcome_of(self, batch: Mapping[str, Any]) -> Outcome:
+        rows = rows_of(batch)
+        return self.run(rows, [row.pop(ROW, None) for row in rows])
+
+    def __call__(self, batch: Mapping[str, Any], **_: object) -> Columns:
+        if self.streams:
+            samples = self._stream_columns(rows_of(batch))
+        else:
+            outcome = self.outcome_of(batch)
+            ReadingSession.current().heartbeat.begin()
+            samples = columns_of(outcome.samples)
+            if ROW in batch:
+                self._attach_record(outcome, samples)
+            else:
+                samples.pop(ROW, None)
+        self._columns = list(samples) or self._columns
+        return samples or {name: [] for name in self._columns or [ROW]}
+
+    def _stream_columns(self, rows: list[Row]) -> Columns:
+        if not self.keeps_ids:
+            return columns_of([sample for sample, _ in self.streamed(rows)])
+        samples = []
+        for row in rows:
+            made = self.streamed([row])
+            row_id = made[0][1][0].row if made else None
+            samples += [sample if row_id is None else {**sample, ROW: row_id} for sample, _ in made]
+        return columns_of(samples)
+
+    def streamed(self, rows: list[Row]) -> list[Made]:
+        """The samples of some rows of a stream. The notes go to the outbox."""
+        rows = [dict(row) for row in rows]
+        traces = [RowExcerpt.take(row) for row in rows]
+        try:
+            outcome = self.run(rows, list(range(len(rows))))  # by position, since a row may have no id
+        except RowFailure as failure:
+            trace, cause = traces[failure.args[0]], failure.args[1]
+            raise RowFailure(trace.row, f"{cause}. The row starts {trace.excerpt!r}") from failure
+        unseen = dict(enumerate(traces))
+        made = []
+        for sample in outcome.samples:
+            held = sample.pop(ROW)
+            made.append((sample, [unseen.pop(at) for at in (held if type(held) is list else [held]) if at in unseen]))
+        lost = {note.row for note in outcome.notes if note.action in LOSING}
+        outcome.notes += [RowEvent(at, "dropped", INVALID, "no sample holds it") for at in unseen if at not in lost]
+        notes = [note if note.row is None else traces[note.row].about(note) for note in outcome.notes]
+        self._event_queue.add(notes, outcome.reads)
+        return made
+
+    def _attach_record(self, outcome: Outcome, samples: Columns) -> None:
+        unsent = self._unsent
+        unsent.notes += outcome.notes
+        unsent.seconds.update(outcome.seconds)
+        unsent.fingerprints.update(outcome.fingerprints)
+        if not samples:
+            return
+        videos = [*unsent.seconds, *(note.media for note in unsent.notes if note.media)]
+        # A server is not asked again for what it has just said.
+        sizes = {**self._sizes_of(name for name in videos if name not in outcome.remote_sizes), **outcome.remote_sizes}
+        session = ReadingSession.current()
+        record = MapRecord(unsent.notes, list(unsent.seconds.values()), sizes, session.id, list(unsent.fingerprints))
+        samples[RECORD] = [record.to_json()] + [""] * (len(outcome.samples) - 1)
+        self._unsent = Outcome()
+
+    def is_stale(self, record: MapRecord) -> bool:
+        """Whether a row of a cached batch might fare otherwise now."""
+        if record.session == ReadingSession.current().id:
+            return False
+        if any(note.fault == "passing" for note in record.notes):
+            return True
+        return self._sizes_of(record.sizes) != record.sizes
+
+    def _sizes_of(self, videos: Iterable[str]) -> dict[str, list[int]]:
+        names = list(dict.fromkeys(videos))
+        if not any(map(places.is_elsewhere, [self.media_root, *names])):
+            return {name: self._sizes(name) for name in names}
+        with ThreadPoolExecutor(_QUESTIONS_AT_ONCE) as pool:
+            return dict(zip(names, pool.map(self._sizes, names), strict=True))
+
+    def _sizes(self, video: str) -> list[int]:
+        """Not the change times, which differ between each node's copy of the data."""
+        sizes = []
+        for path in dict.fromkeys(
+            [video, video if places.is_elsewhere(video) else os.path.join(self.media_root, video)]
+        ):
+            with contextlib.suppress(OSError, ValueError):
+                sizes += on_disk.sizes(path)
+        return sizes

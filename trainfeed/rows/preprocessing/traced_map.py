@@ -1,0 +1,118 @@
+"""The main process's side of a map: it collects the notes, and accounts for every row that went in."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trainfeed.errors import DataError
+from trainfeed.reading.session import ReadingSession
+from trainfeed.rows.events import RowEvent
+from trainfeed.rows.preprocessing import map_workers
+from trainfeed.rows.preprocessing.provenance import Provenance
+from trainfeed.rows.preprocessing.row_map import RECORD, MapRecord, Outcome, RowFailure, RowMap
+from trainfeed.rows.row_ids import ROW, Ids, SampleRowIds, column, has_ids
+from trainfeed.runtime import console
+from trainfeed.runtime.session import Session
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+# Has the framework map the dataset with the row map, ignoring its cache if asked. None if no row is left.
+Mapper = Callable[[bool], "Dataset | None"]
+_EXPLAINED = 10
+_WEB = re.compile(r"(https?|ftp)://", re.IGNORECASE)
+
+
+@dataclass
+class _Mapped:
+    dataset: "Dataset | None"
+    records: list[MapRecord]
+    # A record needs a surviving row to ride on, so a worker's last rows can lack one. They are tried again here.
+    unrecorded: Outcome
+
+
+@dataclass
+class TracedMap:
+    session: Session
+    row_map: RowMap
+    provenance: Provenance
+    workers: int | None
+    workers_setting: str  # the framework's name for that number
+    notes_recur: bool = False  # training encodes each row again, and records its cuts and damage then
+    any_rank: Callable[[bool], bool] = bool  # where all ranks must redo a map together
+
+    def run(self, dataset: "Dataset", mapper: Mapper) -> "Dataset":
+        if not has_ids(dataset):
+            return mapper(False)
+        before = SampleRowIds.read(self.provenance.catalog, dataset)
+        mapped = self._attempt(dataset, before, mapper, afresh=False)
+        looks = self.session.world.local_rank == 0  # the others read the cache that it leaves
+        if self.any_rank(looks and self._is_stale(dataset, before, mapped)):
+            console.say("A row's media have changed since the dataset was cached. Mapping it again.")
+            mapped = self._attempt(dataset, before, mapper, afresh=True)
+        if mapped.dataset is None:
+            raise self._nothing_left(mapped.unrecorded.notes, len(before))
+
+        notes = [note for record in mapped.records for note in record.notes]
+        notes += [note for note in mapped.unrecorded.notes if note.action == "dropped"]
+        # These failed in the map and no longer do. The next start maps them again.
+        mended = dict.fromkeys(_rows_of(mapped.unrecorded))
+        notes += [RowEvent(row, "dropped", "unreadable while the dataset was mapped", bad=True) for row in mended]
+        self.provenance.notes += [note for note in notes if note.action == "dropped" or not self.notes_recur]
+        seconds = [length for record in mapped.records for length in record.seconds]
+        self.provenance.video_seconds.append(np.array(seconds, np.float32))
+        if self.row_map.trains_its_tokens and (reader := ReadingSession.current().reader):
+            reader.tokenized.add(each for record in mapped.records for each in record.fingerprints)
+        self.provenance.note_spread(before, SampleRowIds.read(self.provenance.catalog, mapped.dataset))
+        return mapped.dataset.remove_columns(RECORD)
+
+    def _is_stale(self, dataset: "Dataset", before: SampleRowIds, mapped: _Mapped) -> bool:
+        if mapped.unrecorded.samples or any(map(self.row_map.is_stale, mapped.records)):
+            return True
+        # A record leaves out a URL's signature and password, so only the row itself can ask the server again.
+        notes = [note for record in mapped.records if record.session != self.session.id for note in record.notes]
+        lost = [note.row for note in notes if note.action == "dropped" and _WEB.match(note.media or "")]
+        positions = np.flatnonzero(np.isin(before.ids, np.array(lost, np.int64))).tolist()
+        return any(self.row_map.outcome_of(dataset[at : at + 1]).samples for at in positions)
+
+    def _attempt(self, dataset: "Dataset", before: SampleRowIds, mapper: Mapper, afresh: bool) -> _Mapped:
+        try:
+            with map_workers.watched(self.session, self.workers, before.catalog, self.workers_setting):
+                result = mapper(afresh)
+            if result is None or not has_ids(result) or not len(result):
+                return _Mapped(None, [], self._try_again(dataset, np.arange(len(dataset))))
+            records = _records_in(result)
+            noted = [note.row for record in records for note in record.notes if note.row is not None]
+            accounted = np.union1d(SampleRowIds.read(before.catalog, result).ids, np.array(noted, np.int64))
+            return _Mapped(result, records, self._try_again(dataset, np.flatnonzero(~np.isin(before.ids, accounted))))
+        except RowFailure as failure:
+            row, cause = failure.args
+            raise DataError(f"Cannot preprocess {before.catalog.name(row)}: {cause}") from failure
+
+    def _try_again(self, dataset: "Dataset", positions: Ids) -> Outcome:
+        # When no row is left, a few show why.
+        outcome = Outcome()
+        for position in positions[: _EXPLAINED if len(positions) == len(dataset) else None].tolist():
+            alone = self.row_map.outcome_of(dataset[position : position + 1])
+            outcome.samples += alone.samples
+            outcome.notes += alone.notes
+        return outcome
+
+    def _nothing_left(self, notes: list[RowEvent], rows: int) -> DataError:
+        listed = "".join(f"\n  {console.plain(self.provenance.catalog.describe(note))}" for note in notes)
+        return DataError(f"None of the dataset's {rows:,} rows can be used. The first:{listed}")
+
+
+def _records_in(dataset: "Dataset") -> list[MapRecord]:
+    import pyarrow.compute as pc
+
+    texts = column(dataset, RECORD)
+    return [MapRecord.from_json(text.as_py()) for text in texts.filter(pc.not_equal(texts, ""))]
+
+
+def _rows_of(outcome: Outcome) -> list[int]:
+    """A packed sample has a list of them."""
+    return [int(row) for sample in outcome.samples for row in np.ravel(sample[ROW])]

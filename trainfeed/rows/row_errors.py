@@ -1,0 +1,121 @@
+"""What an error means for the row that raised it. `check`, `prepare` and the run all ask here."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trainfeed.errors import Fault, HookError, SettingsError, VideoError
+from trainfeed.reading.other_media import MediaError
+from trainfeed.reading.retries import BadFileError
+from trainfeed.rows.events import (
+    CANNOT_FIT,
+    CUTS_MEDIA,
+    INVALID,
+    NO_LABEL,
+    UNREADABLE,
+    UNREADABLE_AUDIO,
+    UNREADABLE_IMAGE,
+    Action,
+    RowEvent,
+)
+from trainfeed.runtime.console import count
+from trainfeed.video.sources import places
+from trainfeed.video.sources.read_errors import fault_of
+
+_MAX_TEXT = 500
+
+
+class CutsMediaError(ValueError):
+    """What is left of the row has fewer tokens than its media need."""
+
+
+class NoLabelError(ValueError):
+    """No token of the row carries loss, so it would teach nothing."""
+
+
+class CannotFitError(ValueError):
+    """`fit_videos` cannot bring the row under the length limit."""
+
+
+@dataclass(frozen=True)
+class TagCount:
+    """How many tags and files of one kind of media a row has."""
+
+    kind: str
+    tag: str
+    tags: int
+    files: int
+
+    def __str__(self) -> str:
+        return f"{count(self.tags, f'{self.tag} tag')} and {count(self.files, self.kind)}"
+
+
+class TagError(ValueError):
+    """A row's media tags do not match its media."""
+
+    @classmethod
+    def of(cls, counts: Sequence[TagCount]) -> "TagError":
+        """Describe the mismatch, given the counts of every kind. Data sets often use one kind's tag for another."""
+        extra = next((each for each in counts if each.tags > each.files), None)
+        untagged = next((each for each in counts if each.tags < each.files), None)
+        if extra and untagged:
+            return cls(f"it has {extra}, but {untagged}. Replace {extra.tag} with {untagged.tag} in the row's text")
+        if extra and not extra.files and (other := next((each for each in counts if each.files), None)):
+            return cls(f"it has {extra}, besides {other}. Remove {extra.tag} from the row's text")
+        return cls(f"it has {extra or untagged}")
+
+
+@dataclass(frozen=True)
+class MediaFolder:
+    """Where the framework seeks a relative path, besides the working folder."""
+
+    setting: str  # the framework's name for it
+    path: str  # empty if it is not set
+
+
+def is_a_bad_row(error: BaseException) -> bool:
+    """Whether the error is known to be the row's own, and so costs only that row."""
+    return isinstance(error, VideoError | MediaError | CutsMediaError | CannotFitError | TagError | NoLabelError)
+
+
+def ends_the_run(error: BaseException) -> bool:
+    """Whether the error is known to be no row's: the installation or the settings are at fault."""
+    return isinstance(error, ImportError | HookError | SettingsError)
+
+
+def judge(row: int | None, action: Action, error: BaseException, folder: MediaFolder | None = None) -> RowEvent:
+    """The note for a row that is lost to `error`."""
+    if isinstance(error, VideoError):
+        stamp = error.stamp if isinstance(error, BadFileError) else None
+        detail = str(error) + _places_tried(error.source, error.fault, folder)
+        return RowEvent(row, action, UNREADABLE, detail, error.source, bad=True, fault=error.fault, stamp=stamp)
+    if isinstance(error, MediaError):
+        reason = UNREADABLE_AUDIO if error.kind == "audio" else UNREADABLE_IMAGE
+        detail = str(error) + _places_tried(error.source, error.fault, folder)
+        return RowEvent(row, action, reason, detail, bad=True, fault=error.fault, other_media=error.source)
+    if isinstance(error, CutsMediaError):
+        return RowEvent(row, action, CUTS_MEDIA, str(error), bad=True)
+    if isinstance(error, CannotFitError):
+        return RowEvent(row, action, CANNOT_FIT, str(error), bad=True)
+    if isinstance(error, NoLabelError):
+        return RowEvent(row, action, NO_LABEL, str(error), bad=True)
+    if isinstance(error, TagError):
+        return RowEvent(row, action, INVALID, str(error), bad=True)
+    detail = places.scrubbed(f"{type(error).__name__}: {error}")[:_MAX_TEXT]
+    return RowEvent(row, action, INVALID, detail, bad=True, fault="passing" if fault_of(error) == "passing" else None)
+
+
+def _places_tried(source: str | None, fault: Fault, folder: MediaFolder | None) -> str:
+    if fault != "absent" or source is None or os.path.isabs(source) or "://" in source:
+        return ""
+    if source.startswith("<"):  # bytes of a row
+        return ""
+    if folder is not None and places.is_elsewhere(folder.path):
+        return f". It was sought under {places.shown(folder.path)!r}, the {folder.setting}."
+    tried = [os.path.join(os.getcwd(), source)]
+    advice = ""
+    if folder is not None:
+        if folder.path:
+            tried.append(os.path.join(os.getcwd(), folder.path, source))
+        advice = f" Set {folder.setting} to the folder that such paths start from."
+    return f". It was sought at {' and at '.join(map(repr, dict.fromkeys(tried)))}.{advice}"

@@ -1,0 +1,180 @@
+"""Batches and collates a stream inside the loader's workers."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from trainfeed.errors import DataError
+from trainfeed.loader.collator import Collate
+from trainfeed.loader.fillers import Batch, Sample, remove_loss, without_loss
+from trainfeed.loader.metadata import BatchMetadata, contents_of
+from trainfeed.reading import recording
+from trainfeed.rows.columns import fitted_names
+from trainfeed.rows.events import RowEvent, take_events
+from trainfeed.rows.excerpts import RowExcerpt, digest
+from trainfeed.rows.preprocessing.row_map import RowFailure
+from trainfeed.rows.preprocessing.streamed import Stream, StreamedSample, StreamPosition
+from trainfeed.rows.row_errors import is_a_bad_row, judge
+from trainfeed.rows.row_ids import RowCatalog
+from trainfeed.runtime.session import Session
+
+DROP_LAST = "drop_last"
+
+
+@dataclass
+class WorkerPosition:
+    """How far a reader's workers have come."""
+
+    marks: dict[int, StreamPosition | None] = field(default_factory=dict)  # by worker; None once it has ended
+    next_worker: int = 0
+
+    def move(self, worker: int, mark: StreamPosition | None) -> None:
+        self.marks[worker] = mark
+        self.next_worker = worker + 1
+
+
+@dataclass
+class StreamBatch:
+    """What a worker sends along with a batch, or without one."""
+
+    worker: int
+    mark: StreamPosition | None
+    takes_turn: bool = False  # it stands for one rank's batch, even if none of its rows can be used
+    tag: BatchMetadata = field(default_factory=BatchMetadata)
+    traces: list[RowExcerpt] = field(default_factory=list)  # of the rows in the batch
+    map_notes: list[RowEvent] = field(default_factory=list)  # every rank that reads the whole stream has these
+    digest: int = 0  # of the rows of all ranks' slices
+
+
+@dataclass
+class StreamBatches(IterableDataset):
+    session: Session  # first, so that a spawned worker opens it before it unpickles the rest
+    stream: Stream
+    catalog: RowCatalog
+    collate: Collate
+    keep_rows: Callable[[Sample, Sequence[int]], Sample]  # see `Samples`
+    batch_size: int
+    slices: int  # the ranks that read these same rows
+    own_slice: int
+    can_mask: bool
+    drop_last: bool
+    fills_up: bool  # evaluation gathers the ranks' outputs, so their batches must be of one size
+    drops_repeats: bool  # see `Builder`
+    start: WorkerPosition = field(default_factory=WorkerPosition)
+    counts_only: bool = False  # nothing is collated or decoded
+
+    def __iter__(self) -> Iterator[tuple[Batch, StreamBatch | None]]:
+        info = get_worker_info()
+        worker = info.id if info else 0
+        if (mark := self.start.marks.get(worker, StreamPosition())) is None:
+            return
+        if worker < self.start.next_worker:
+            yield None, None  # the loader starts with worker 0, whoever's turn it was
+        self.stream.event_queue.take()  # left by the framework's look at the first rows
+        samples, size = self.stream.samples(mark, self.counts_only), self.batch_size * self.slices
+        while True:
+            started = time.perf_counter()
+            group = self._next(samples, size)
+            notes, reads = self.stream.event_queue.take()
+            own = group[self.own_slice * self.batch_size :][: self.batch_size]
+            has_ended = len(group) < size
+            part = StreamBatch(
+                worker, None if has_ended else group[-1].mark, map_notes=notes, tag=BatchMetadata(reads=reads)
+            )
+            part.takes_turn = bool(group) and not (has_ended and self.drop_last)
+            part.digest = digest(trace for one in group for trace in one.traces)
+            batch = None
+            if not part.takes_turn:
+                part.tag.notes += [trace.note("dropped", DROP_LAST) for one in own for trace in one.traces]
+            elif own and not self.counts_only:
+                batch = self._build(own, part)
+            part.tag.build_s = time.perf_counter() - started
+            yield batch, part
+            if has_ended:
+                return
+
+    def _next(self, samples: Iterator[StreamedSample], count: int) -> list[StreamedSample]:
+        event_queue = self.stream.event_queue
+        event_queue.is_awaited = True
+        try:
+            with self.session.sharing_reads():  # ms-swift reads a stream's videos as it maps
+                return list(itertools.islice(samples, count))
+        except RowFailure as failure:
+            row, cause = failure.args
+            raise DataError(f"Cannot preprocess {self.catalog.name(row)}: {cause}") from failure
+        finally:
+            event_queue.is_awaited = False
+
+    def _build(self, own: list[StreamedSample], part: StreamBatch) -> Batch:
+        tag, usable = part.tag, own
+        size = self.batch_size if self.fills_up else len(own)
+        with self.session.sharing_reads(), recording.record(share=not self.can_mask) as record:
+            try:
+                batch = self._filled(own, size)
+            except Exception as error:
+                if not is_a_bad_row(error):
+                    raise
+                usable = [kept for one in own if (kept := self._usable_part(one, tag))]
+                take_events(None, record)  # some are of rows that are not trained
+                size = size if self.can_mask or self.fills_up else len(usable)
+                batch = self._filled(usable, size) if usable else None
+        tag.reads += record.reads
+        if batch is None:
+            return None
+        for note in take_events(None, record):  # the reader knows only the video
+            naming = [one for one in usable if one.traces and note.video in _videos(one.sample)]
+            tag.notes += [one.traces[0].about(note) for one in naming] or [note]
+        part.traces = [trace for one in usable for trace in one.traces]
+        tag.samples, tag.rows = len(usable), [trace.row for trace in part.traces]
+        if self.can_mask:
+            tag.fillers = size - len(usable)
+        else:
+            tag.repeats = size - len(usable)
+            tag.notes += [trace.note("repeated", "evens out the ranks") for trace in usable[0].traces] * tag.repeats
+        # On one rank a short last batch is stock's too, and keeps stock's weight.
+        tag.is_short = self.drops_repeats and size < (self.batch_size if self.session.world.size > 1 else len(own))
+        tag.count_tokens(batch, [one.sample for one in usable])
+        tag.count_media([one.sample for one in usable])
+        tag.contents = contents_of([one.sample for one in usable], [one.traces for one in usable], (), batch)
+        return batch
+
+    def _filled(self, usable: list[StreamedSample], size: int) -> Batch:
+        samples = [one.sample for one in usable]
+        extras = list(range(len(samples), size))
+        samples += [without_loss(samples[0]) if self.can_mask else samples[0] for _ in extras]
+        batch = self._collated(samples)
+        if extras and self.can_mask:
+            remove_loss(batch, samples, extras)
+        return batch
+
+    def _collated(self, samples: list[Sample]) -> Batch:
+        try:
+            return self.collate([dict(sample) if type(sample) is dict else sample for sample in samples])
+        except StopIteration as error:  # to a loader's iterator it would mean that the data has ended
+            raise DataError("The collator raised StopIteration. Do the tokens of a row match its media?") from error
+
+    def _usable_part(self, one: StreamedSample, tag: BatchMetadata) -> StreamedSample | None:
+        """Return a sample without its bad rows, or None if no row is left. The notes go to `tag`."""
+        try:
+            self._collated([one.sample])
+        except Exception as error:
+            if not is_a_bad_row(error):
+                raise
+            places = range(len(one.traces))
+            if len(places) > 1 and self._with_rows(one, [0]).sample is not None:
+                good = [at for at in places if self._usable_part(self._with_rows(one, [at]), tag)]
+                return self._with_rows(one, good) if good else None
+            tag.notes += [trace.about(judge(None, "skipped", error)) for trace in one.traces]
+            return None
+        return one
+
+    def _with_rows(self, pack: StreamedSample, places: list[int]) -> StreamedSample:
+        return pack._replace(sample=self.keep_rows(pack.sample, places), traces=[pack.traces[at] for at in places])
+
+
+def _videos(sample: Sample) -> list[object]:
+    videos = sample.get("videos") if isinstance(sample, Mapping) else None
+    return [fitted_names.split(video)[0] for video in videos] if isinstance(videos, list) else []

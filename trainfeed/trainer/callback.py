@@ -1,0 +1,183 @@
+"""Has one loop of a `transformers.Trainer` drive the lifecycle, through wraps that last as long as the loop."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
+
+from trainfeed.checkpoint import atomic
+from trainfeed.checkpoint.step_offset import StepOffset
+from trainfeed.errors import TrainfeedError
+from trainfeed.loader.fillers import Batch
+from trainfeed.loader.framework import Framework
+from trainfeed.loader.generation import GenerationLoader
+from trainfeed.loader.loaders import MapStyleLoader, base_loader
+from trainfeed.loader.passthrough import PassthroughLoader
+from trainfeed.monitor import facts
+from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.session import Session
+from trainfeed.trainer import balance_setup, old_versions, patch_embedding
+from trainfeed.trainer.evaluation import Evaluation
+from trainfeed.trainer.lifecycle import Lifecycle
+from trainfeed.trainer.plan_enforcer import PlanEnforcer
+from trainfeed.trainer.step import deepspeed_engine
+from trainfeed.trainer.step.empty_steps import EmptySteps
+from trainfeed.trainer.step.micro_batches import MicroBatchRunner
+
+
+class TrainfeedCallback(transformers.TrainerCallback):
+    # These exist once the loop has asked for its loader.
+    _plan_enforcer: PlanEnforcer
+    _step_offset: StepOffset
+
+    def __init__(
+        self, trainer: Trainer, session: Session, framework: Framework, checkpoint: Path | None, evaluation: Evaluation
+    ) -> None:
+        self._evaluation = evaluation
+        self._trainer, self._session, self._framework, self._checkpoint = trainer, session, framework, checkpoint
+        self.lifecycle = Lifecycle(session, framework.provenance.catalog, trainer.args.output_dir, trainer.args.device)
+        rollouts = framework.rollout_methods(trainer)
+        self.passes = MicroBatchRunner(trainer, self.lifecycle, framework.loss_kind_of(trainer), rollouts)
+        self._empty_steps = EmptySteps(trainer, framework.loss_kind_of(trainer))
+        self._stack = ExitStack()
+
+    @contextmanager
+    def bound(self) -> Iterator[None]:
+        trainer, callbacks = self._trainer, self._trainer.callback_handler.callbacks
+        with self._stack as stack:
+            patches = stack.enter_context(Patches())
+            patches.wrap(trainer, "get_train_dataloader", self._adopt)
+            patches.wrap(trainer, "get_batch_samples", self._fetch)
+            patches.wrap(trainer, "log", self._log)
+            patches.wrap(trainer, "_save_checkpoint", self._save)
+            patches.wrap(transformers.trainer, "skip_first_batches", old_versions.skip_first_batches)
+            patches.wrap(transformers.trainer, "load_fsdp_optimizer", old_versions.load_fsdp_optimizer)
+            self.passes.install(patches)
+            self._empty_steps.install(patches)
+            callbacks.insert(0, self)  # first, so that the others' time counts as other
+            stack.callback(callbacks.remove, self)
+            with self.lifecycle.running():
+                yield
+
+    def _adopt(self, original: Original, /, *args: object, **kwargs: object) -> object:
+        if hasattr(self, "_plan_enforcer"):  # a callback that wants a loader of its own
+            return original(*args, **kwargs)
+        make_loader = functools.partial(original, *args, **kwargs)
+        self._plan_enforcer = plan_enforcer = PlanEnforcer(
+            self._trainer, make_loader, self._session, self._framework, self.lifecycle
+        )
+        if self._checkpoint:
+            plan_enforcer.resume(self._checkpoint)
+        plan_enforcer.feed.stays_light = (
+            isinstance(plan_enforcer.feed, MapStyleLoader) and plan_enforcer.feed.batch_collator.light
+        )  # see `Passes`
+        if not plan_enforcer.feed.stays_light:
+            self._session.settings.refuse(
+                ["light_batches"], "this run has a stream, or a loader or collator of its own"
+            )
+        if isinstance(plan_enforcer.feed, GenerationLoader):
+            patches = self._stack.enter_context(Patches())
+            self._framework.follow_feed(self._trainer, plan_enforcer.feed, self.lifecycle.monitor.spans.of, patches)
+        plan_enforcer.size_loader()
+        plan_enforcer.balance_steps()
+        self._step_offset = self._stack.enter_context(
+            StepOffset(self._trainer, plan_enforcer.progress, plan_enforcer.feed)
+        )
+        return plan_enforcer.feed
+
+    def _fetch(
+        self, original: Original, batches: Iterator[Batch], wanted: int, /, *args: object, **kwargs: object
+    ) -> tuple[list[Batch], object]:
+        trainer, plan_enforcer = self._trainer, self._plan_enforcer
+        self.lifecycle.begin_step()
+        if (
+            plan_enforcer.feed.batches is not None
+        ):  # 4.51 sizes an epoch's last window from its rows, and can miss batches
+            wanted = plan_enforcer.plan.accumulation
+        fetched, error = [], None
+        # A step can have several rounds, whose frames must all last until the trainer generates from them.
+        holding = (
+            self._session.sharing_reads(hold_all=True)
+            if isinstance(plan_enforcer.feed, GenerationLoader)
+            else nullcontext()
+        )
+        with plan_enforcer.feed.taking() as taken, holding:
+            try:
+                fetched = list(itertools.islice(batches, wanted))
+            except TrainfeedError as own:
+                if isinstance(plan_enforcer.feed, PassthroughLoader) and self.lifecycle.world.size > 1:
+                    raise  # the other ranks may be waiting inside the loader, for a batch from this one
+                error = own
+        with self.lifecycle.on_all_ranks():  # before the trainer counts the step's tokens over all ranks
+            window = plan_enforcer.admit(taken, trainer.state.global_step + 1, error)
+        samples, tokens = original(iter(fetched), wanted, *args, **kwargs)
+        if not samples:
+            return samples, tokens
+        self.passes.begin_step(window)
+        self._empty_steps.begin_step(window)
+        self.lifecycle.monitor.end_fetch(window, None if trainer.args.torch_compile else trainer.model)
+        # A window of fillers has no tokens to divide by.
+        return samples, tokens.clamp(min=1) if torch.is_tensor(tokens) else tokens
+
+    def rewind(self) -> None:
+        self._plan_enforcer.rewind()
+
+    def _log(self, original: Original, /, logs: dict[str, float], *args: object, **kwargs: object) -> object:
+        self.lifecycle.monitor.log(self._trainer.state.global_step, logs, is_training="loss" in logs)
+        return original(logs, *args, **kwargs)
+
+    def _save(
+        self, original: Original, model: torch.nn.Module, trial: object, /, *args: object, **kwargs: object
+    ) -> object:
+        trainer, state, world = self._trainer, self._trainer.state, self.lifecycle.world
+        checkpoint = Path(trainer._get_output_dir(trial=trial)) / f"checkpoint-{state.global_step}"
+        with self.lifecycle.monitor.pause("save_s", "saving"):
+            result = original(model, trial, *args, **kwargs)
+            # `Saving` flushes again before the mark goes. Doing the bulk here counts it as time spent on the save.
+            world.run_and_share_errors(lambda: atomic.flush(checkpoint) if world.local_rank == 0 else None)
+        self.lifecycle.save(checkpoint, state.global_step, state.epoch)
+        return result
+
+    def _about(self) -> facts.RunInfo:
+        args, model, loader = self._trainer.args, self._trainer.model, base_loader(self._plan_enforcer.feed.loader)
+        workers = 0 if isinstance(self._plan_enforcer.feed, GenerationLoader) else getattr(loader, "num_workers", 0)
+        in_lockstep = balance_setup.in_lockstep(self._trainer, self._framework)
+        return facts.RunInfo(
+            self._framework.name,
+            self._plan_enforcer.as_dict(),
+            facts.LoaderFacts(workers, getattr(loader, "prefetch_factor", None)),
+            facts.of_model(model, args.device, patch_embedding.has_slow_convolution(model), in_lockstep),
+            facts.options(self._framework.options, vars(args)),
+        )
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
+        deepspeed_engine.install(self._stack.enter_context(Patches()), self._trainer, self.lifecycle.monitor.spans)
+        self._step_offset.begin(state)
+        self._plan_enforcer.begin(state, control, self._step_offset.counted_by_trainer)
+        self.lifecycle.begin(
+            state.global_step, self._checkpoint, self._plan_enforcer.progress.resumption, self._about()
+        )
+        self._evaluation.record_preprocessing()
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        self._empty_steps.end_step()
+        self._step_offset.end_step()
+        self._plan_enforcer.end_step(state, control)
+        self.passes.end_step(self.lifecycle.world.rank % self._plan_enforcer.copies == 0)
+        self.lifecycle.end_step(state.global_step, state.epoch)
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        with self.lifecycle.on_all_ranks():
+            self._plan_enforcer.end_epoch(state, control)
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        # The best model has been loaded by now, and must not be saved as the last step's.
+        with nullcontext() if args.load_best_model_at_end else self.lifecycle.on_all_ranks():
+            self._plan_enforcer.end(state, control)

@@ -1,0 +1,126 @@
+"""Turns the loader that a framework has built into a feed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from torch.utils.data import DataLoader, Dataset
+
+from trainfeed.loader.collator import Collate, FaultTolerantCollator
+from trainfeed.loader.framework import Framework
+from trainfeed.loader.generation import GenerationLoader
+from trainfeed.loader.loaders import MapStyleLoader, TrackedLoader, base_loader
+from trainfeed.loader.passthrough import IndexedLoader, PassthroughLoader
+from trainfeed.loader.sampler import ExactBatchSampler, Failures
+from trainfeed.loader.sharding import ShardingSpec
+from trainfeed.rows.accounting.bad_rows import BadRows
+from trainfeed.rows.events import RowEvent
+from trainfeed.rows.preprocessing.streamed import Stream
+from trainfeed.rows.samples import Samples
+from trainfeed.runtime.distributed import World
+from trainfeed.runtime.session import Session
+from trainfeed.schedule.groups import Groups
+from trainfeed.streaming.batches import StreamBatches
+from trainfeed.streaming.sharding import StreamSharding, sharing_of
+from trainfeed.streaming.stream_loader import StreamLoader
+
+
+@dataclass
+class LoaderWrapper:
+    session: Session
+    framework: Framework
+    bad_rows: BadRows
+    can_mask: bool  # whether labels can switch a sample's loss off
+    training: bool
+    drop_last: bool = False  # for a stream, whose stock loader is not told
+    drops_repeats: bool = False  # see `Builder`
+    keeps_order: bool = False  # outputs are matched to rows by position, so no sampler may reorder them
+    groups_of: Callable[[ShardingSpec], Groups | None] | None = None  # for a trainer that generates in rounds
+
+    def adopt(self, loader: DataLoader, source: Dataset | None, world: World, may_deal: bool = True) -> TrackedLoader:
+        """`source` is the dataset as the trainer was given it; the loader may hold a copy with fewer columns."""
+        framework, base = self.framework, base_loader(loader)
+        if may_deal and (sharing := sharing_of(loader, self.session.world)):
+            batches = self._stream_batches(sharing, source, base.collate_fn)
+            return StreamLoader(loader, sharing, batches, world, self.bad_rows)
+        sharding_spec = framework.sharding_spec(loader) if may_deal else None
+        if sharding_spec is None:
+            if may_deal and self._asks_by_index(loader, source):
+                return IndexedLoader(
+                    loader, self._batch_collator(base, source, False, not self.groups_of), self.bad_rows
+                )
+            return PassthroughLoader(
+                loader, self.session, framework.provenance.event_queue, self.can_mask and self.training
+            )
+        size = len(base.dataset)
+        if self.keeps_order and sharding_spec.layout.samples == size:
+            sharding_spec = replace(sharding_spec, order=lambda _: list(range(size)))
+        if source is None or not hasattr(source, "__len__") or len(source) != size:
+            source = base.dataset
+        groups = self.groups_of and self.groups_of(sharding_spec)
+        light = framework.knows_collator and self.session.settings.light_batches
+        batch_collator = self._batch_collator(base, source, light, bool(groups or not self.groups_of))
+        exact_sampler = ExactBatchSampler(sharding_spec, size, world, failures_of(batch_collator, self.bad_rows))
+        return (
+            GenerationLoader(loader, exact_sampler, batch_collator, groups)
+            if groups
+            else MapStyleLoader(loader, exact_sampler, batch_collator)
+        )
+
+    def _asks_by_index(self, loader: DataLoader, source: Dataset | None) -> bool:
+        """Whether each rank builds its own batches from a framework's dataset. Outputs must not need their rows."""
+        from accelerate.data_loader import DataLoaderShard
+
+        if type(loader) is not DataLoaderShard or loader.use_stateful_dataloader or self.keeps_order:
+            return False
+        return hasattr(source, "__len__") and self.framework.provenance.knows(self.framework.samples(source).base)
+
+    def _batch_collator(
+        self, loader: DataLoader, source: Dataset, light: bool, may_skip: bool
+    ) -> FaultTolerantCollator:
+        """`may_skip` is false for rounds of an unknown layout, where a filler would mix two rows in one group."""
+        origins = self.framework.provenance.origins(self.framework.samples(source).base, self.training)
+        samples = self.framework.samples(loader.dataset) if may_skip else Samples(loader.dataset)
+        can_mask = self.can_mask and samples.has_labels
+        return FaultTolerantCollator(
+            self.session, samples, origins, loader.collate_fn, can_mask, self.training, light, self.drops_repeats
+        )
+
+    def _stream_batches(self, sharing: StreamSharding, source: Dataset | None, collate: Collate) -> StreamBatches:
+        provenance = self.framework.provenance
+        stream = provenance.stream_of(sharing.rows)
+        if stream is None and sharing.readers == "own" and (whole := provenance.stream_of(source)):
+            stream = whole.shard(sharing.ranks, sharing.rank)
+        reads_all = sharing.readers == "all"
+        return StreamBatches(
+            session=self.session,
+            stream=stream or Stream(sharing.rows, provenance.event_queue),
+            catalog=provenance.catalog,
+            collate=collate,
+            keep_rows=self.framework.samples_class.keep_rows,
+            batch_size=sharing.batch_size,
+            slices=sharing.ranks if reads_all else 1,
+            own_slice=sharing.rank if reads_all else 0,
+            can_mask=self.can_mask,
+            drop_last=self.drop_last,
+            fills_up=not self.training and sharing.ranks > 1,
+            drops_repeats=self.drops_repeats and self.training,
+        )
+
+
+def failures_of(batch_collator: FaultTolerantCollator, bad_rows: BadRows) -> Failures:
+    def failures(index: int) -> tuple[RowEvent, ...]:
+        return bad_rows.failures_of(batch_collator.ids(index)) if bad_rows.has_failures else ()
+
+    return failures
+
+
+def rows_left_out(feed: MapStyleLoader, reason: str | None = None) -> list[RowEvent]:
+    """Return a note for each row that the current pass does not reach."""
+    reason = reason or ("drop_last" if feed.exact_sampler.deals_each_once() else "not drawn by the sampler")
+    notes = []
+    for index in feed.exact_sampler.left_out():
+        done = feed.exact_sampler.partly_done.get(index, ())
+        notes += [
+            RowEvent(row, "dropped", reason) for at, row in enumerate(feed.batch_collator.ids(index)) if at not in done
+        ]
+    return notes

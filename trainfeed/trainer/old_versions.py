@@ -1,0 +1,96 @@
+"""Mends the training loop of older transformers and accelerate from outside."""
+
+import inspect
+
+import accelerate
+import torch
+import transformers
+from packaging.version import Version
+from torch.utils.data import DataLoader
+
+from trainfeed.errors import HookError
+from trainfeed.loader.loaders import TrackedLoader
+from trainfeed.runtime.patching import Original, Patches
+from trainfeed.schedule.layout import ceil_div
+
+OLDEST = "4.51.0"
+
+
+def _is_before(version: str) -> bool:
+    return Version(transformers.__version__).release < Version(version).release
+
+
+def mend(patches: Patches, trainer: transformers.Trainer) -> None:
+    if _is_before(OLDEST):
+        raise HookError(
+            f"transformers {transformers.__version__} miscounts epochs in ways that trainfeed cannot mend. "
+            "Run: pip install 'transformers>=4.51.3'"
+        )
+    if _is_before("4.52.0"):
+        patches.wrap(trainer, "set_initial_training_values", _count_the_short_step)
+
+
+class _RoundedUp:
+    def __init__(self, feed: TrackedLoader, length: int) -> None:
+        self.dataset = feed.dataset
+        self._length = length
+
+    def __len__(self) -> int:
+        return self._length
+
+
+def _count_the_short_step(
+    original: Original, args: transformers.TrainingArguments, loader: object, *rest: object
+) -> object:
+    """The loop runs each epoch's short last step, but the total leaves it out, so the run ends early."""
+    if isinstance(loader, TrackedLoader) and loader.batches:
+        window = args.gradient_accumulation_steps
+        loader = _RoundedUp(loader, ceil_div(loader.batches, window) * window)
+    return original(args, loader, *rest)
+
+
+def weighing_a_short_step(trainer: transformers.Trainer, batches: int, token_count: object) -> Patches:
+    """Around a training step. Before 4.55 it divides the loss by the full accumulation, even in a short last step."""
+    patches = Patches()
+    is_mean_of_batches = token_count is None or not trainer.model_accepts_loss_kwargs
+    if batches != trainer.args.gradient_accumulation_steps and is_mean_of_batches and _is_before("4.55.0"):
+        patches.replace(trainer.args, "gradient_accumulation_steps", batches)
+    return patches
+
+
+def restarts_its_count() -> bool:
+    """Whether a resumed epoch counts its batches from 0, yet waits for the whole epoch's length to take its last step.
+
+    Such a loop must be told the length of what is left.
+    """
+    return "steps_skipped" in inspect.unwrap(transformers.Trainer._inner_training_loop).__code__.co_varnames
+
+
+def skip_first_batches(original: Original, loader: DataLoader, *args: object, **kwargs: object) -> object:
+    """A feed skips by itself. The loader that 4.x builds here would replay the first epoch's shuffle."""
+    return loader if isinstance(loader, TrackedLoader) else original(loader, *args, **kwargs)
+
+
+def load_fsdp_optimizer(
+    original: Original,
+    plugin: accelerate.FullyShardedDataParallelPlugin,
+    accelerator: accelerate.Accelerator,
+    optimizer: torch.optim.Optimizer,
+    model: torch.nn.Module,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    """Under FSDP2, accelerate 1.11 reads from a sharded checkpoint only the entries that the optimizer has already.
+
+    A new optimizer has none, so the run would go on without its moments, and say nothing.
+    """
+    with Patches() as patches:
+        is_sharded_fsdp2 = getattr(plugin, "fsdp_version", 1) == 2 and "SHARDED" in str(plugin.state_dict_type)
+        is_mended = "get_optimizer_state_dict" in inspect.unwrap(original).__code__.co_names
+        if is_sharded_fsdp2 and not is_mended:
+            from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+            entries = get_optimizer_state_dict(model, optimizer)
+            patches.replace(optimizer, "state_dict", lambda: entries)
+        return original(plugin, accelerator, optimizer, model, *args, **kwargs)

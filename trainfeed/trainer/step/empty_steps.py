@@ -1,0 +1,65 @@
+"""A step of fillers alone changes no weight and no optimizer state, and logs no loss. The schedule goes on."""
+
+import torch
+from transformers import Trainer
+
+from trainfeed.loader.framework import LossKind
+from trainfeed.loader.step_batches import StepBatches
+from trainfeed.runtime.patching import Original, Patches, replaced
+from trainfeed.trainer.step import deepspeed_engine
+
+
+def _do_nothing(*args: object, **kwargs: object) -> None:
+    pass
+
+
+class EmptySteps:
+    """A gradient of zero would not do: weight decay and momentum move the weights all the same."""
+
+    def __init__(self, trainer: Trainer, loss_kind: LossKind) -> None:
+        self._trainer, self._loss_kind = trainer, loss_kind
+        self._is_empty = False
+        self._count = 0
+        self._for_one_step = Patches()
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(self._trainer, "training_step", self._train_batch)
+        patches.wrap(self._trainer, "log", self._log)
+        patches.on_undo(self._for_one_step.undo)
+
+    def begin_step(self, window: StepBatches) -> None:
+        self._is_empty = window.is_weightless
+        if not self._is_empty:
+            return
+        accelerator, patches = self._trainer.accelerator, self._for_one_step
+        patches.replace(accelerator, "clip_grad_norm_", _do_nothing)  # fp16's scaler has nothing to unscale
+        for name in ("_clip_grad_norm", "_get_grad_norm"):  # transformers 5.19 remembers the first gradients it sees
+            if hasattr(self._trainer, name):
+                patches.replace(self._trainer, name, _do_nothing)
+        patches.replace(self._trainer.optimizer, "step", _do_nothing)
+        # This would still tell of the step before, and an overflow there would hold the schedule back twice.
+        patches.replace(type(accelerator), "optimizer_step_was_skipped", False)
+
+    def end_step(self) -> None:
+        if not self._is_empty:
+            return
+        self._for_one_step.undo()
+        self._is_empty = False
+        self._count += 1
+        deepspeed_engine.pass_over_step(self._trainer)
+        # The logged loss is a mean over the steps since this one. Where that leaves none, nothing is logged.
+        self._trainer._globalstep_last_logged += 1
+
+    def _train_batch(self, original: Original, /, *args: object, **kwargs: object) -> torch.Tensor:
+        if not self._is_empty:
+            return original(*args, **kwargs)
+        if self._loss_kind == "groups":  # GRPO and GKD count their batches, to know when to generate
+            with torch.no_grad(), replaced(self._trainer.accelerator, "backward", _do_nothing):
+                original(*args, **kwargs)
+        return torch.zeros((), device=self._trainer.args.device)
+
+    def _log(self, original: Original, /, logs: dict[str, float], *args: object, **kwargs: object) -> object:
+        steps = self._trainer.state.global_step
+        if "train_loss" in logs and 0 < self._count < steps:  # the whole run's mean
+            logs["train_loss"] *= steps / (steps - self._count)
+        return original(logs, *args, **kwargs)

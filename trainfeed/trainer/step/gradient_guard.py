@@ -1,0 +1,172 @@
+"""Ends a run whose gradient is not finite, before a ruined model is saved."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from trainfeed.errors import TrainfeedError
+from trainfeed.loader.step_batches import StepBatches
+from trainfeed.runtime import console
+from trainfeed.runtime.patching import Original, Patches
+from trainfeed.trainer.lifecycle import Lifecycle
+
+# Steps in a row whose update is skipped, as ms-swift does after a NaN. Loss scaling skips many to find its scale.
+MAX_SKIPPED, MAX_SKIPPED_WITH_SCALING = 3, 100
+
+
+class _LateNumber:
+    """Copied from the device in the background, so that reading it a step later costs no wait."""
+
+    def __init__(self, value: torch.Tensor | float) -> None:
+        self._value, self._copied = value, None
+        if isinstance(value, torch.Tensor):
+            self._value = value = _local(value).detach().sum()
+            module: Any = getattr(torch, value.device.type, None)  # torch.cuda or its like
+            if not value.is_cpu and hasattr(module, "current_stream"):
+                self._value = value.to("cpu", non_blocking=True)
+                self._copied = module.current_stream(value.device).record_event()
+
+    def is_finite(self) -> bool:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return math.isfinite(self._value)
+
+
+@dataclass
+class _Step:
+    number: int
+    indices: list[int]  # this rank's samples
+    norm: _LateNumber
+    loss: _LateNumber
+
+
+class GradientGuard(TrainerCallback):
+    def __init__(self, trainer: Trainer, lifecycle: Lifecycle) -> None:
+        self._trainer, self._lifecycle = trainer, lifecycle
+        self._indices: list[int] | None = None  # of the step under way, if it has a gradient
+        self._losses: list[torch.Tensor] = []
+        self._own_norm: torch.Tensor | float = 0.0
+        self._unread: deque[_Step] = deque()
+        self._streak: list[_Step] = []  # the latest steps, as far back as none was finite
+        self._has_learned = False
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(self._trainer, "_maybe_log_save_evaluate", self._end_step)
+        patches.wrap(self._trainer, "_save_checkpoint", self._save)
+        callbacks = self._trainer.callback_handler.callbacks
+        callbacks.insert(0, self)  # before those that save
+        patches.on_undo(lambda: callbacks.remove(self))
+
+    def begin_step(self, window: StepBatches) -> None:
+        """A collective. The latest step stays unread, since the device may still be at work on it."""
+        self._indices = None if window.is_weightless else [index for tag in window.tags for index in tag.indices]
+        self._losses = []
+        while len(self._unread) > 1:
+            self._judge(self._unread.popleft())
+
+    def add_loss(self, loss: torch.Tensor) -> None:
+        self._losses.append(loss.detach())
+
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
+        trainer = self._trainer
+        if trainer.is_deepspeed_enabled:
+            norm = trainer.model_wrapped.get_global_grad_norm()
+            self._own_norm = 0.0 if norm is None else norm
+        elif not args.max_grad_norm and not hasattr(trainer, "_get_grad_norm"):  # transformers 4 then takes none
+            gradients = [weight.grad for weight in trainer.model.parameters() if weight.grad is not None]
+            self._own_norm = _largest(gradients, args.device)
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        self._catch_up()
+        if self._streak and not self._has_learned and not self._scales_loss:
+            raise self._error(self._streak[0], "no step of this run had a finite one")
+
+    def _end_step(
+        self, original: Original, loss: object, norm: torch.Tensor | float | None, /, *args: object, **kwargs: object
+    ) -> object:
+        if self._indices is not None:  # it is called again at an epoch's end
+            seen = self._own_norm if norm is None else norm
+            if self._trainer.accelerator.optimizer_step_was_skipped:  # DeepSpeed keeps the last good norm then
+                seen = math.inf
+            numbers = _LateNumber(seen), _LateNumber(sum(self._losses))
+            self._unread.append(_Step(self._trainer.state.global_step, self._indices, *numbers))
+            self._indices = None
+        if self._trainer.control.should_save:  # before the checkpoint's folder is begun
+            self._catch_up()
+        return original(loss, norm, *args, **kwargs)
+
+    def _save(self, original: Original, /, *args: object, **kwargs: object) -> object:
+        self._catch_up()
+        return original(*args, **kwargs)
+
+    def _catch_up(self) -> None:
+        while self._unread:
+            step = self._unread.popleft()
+            # ZeRO reports a finite number in place of a norm that is not.
+            self._judge(step, is_suspect=self._trainer.is_deepspeed_enabled and not self._unread)
+
+    def _judge(self, step: _Step, is_suspect: bool = False) -> None:
+        finite = self._lifecycle.world.all_gather_floats([step.norm.is_finite(), step.loss.is_finite()])
+        norm_is_finite, loss_is_finite = map(all, finite)
+        # Loss scaling never applies a gradient that is not finite, and a look at the weights waits for the device.
+        is_harmless = norm_is_finite or self._scales_loss
+        # A NaN loss alone proves nothing: a batch with no label has one, and a gradient of zero.
+        if (is_suspect or not is_harmless or not loss_is_finite) and self._is_ruined():
+            # The weights are those of the latest step, so a later one may be to blame.
+            steps = [step, *self._unread]
+            by_step = self._lifecycle.world.all_gather_floats([one.norm.is_finite() for one in steps])
+            culprit = next((one for one, ranks in zip(steps, by_step, strict=True) if not all(ranks)), step)
+            raise self._error(culprit, "it has ruined the weights, which are not saved")
+        if norm_is_finite:
+            self._streak, self._has_learned = [], True
+            return
+        self._streak.append(step)
+        if len(self._streak) >= (MAX_SKIPPED_WITH_SCALING if self._scales_loss else MAX_SKIPPED):
+            raise self._error(self._streak[0], f"it has stayed so for {len(self._streak)} steps")
+        if not self._scales_loss:
+            console.say(f"The gradient of step {step.number:,} is not finite, so it taught nothing.{self._rows(step)}")
+
+    @property
+    def _scales_loss(self) -> bool:
+        trainer = self._trainer
+        if trainer.is_deepspeed_enabled:
+            return bool(trainer.model_wrapped.fp16_enabled())
+        return trainer.accelerator.scaler is not None
+
+    def _is_ruined(self) -> bool:
+        trained = (weight for weight in self._trainer.model.parameters() if weight.requires_grad)
+        shards = [getattr(weight, "ds_tensor", weight) for weight in trained]  # ZeRO-3 keeps them there
+        is_finite = math.isfinite(_largest(shards, self._trainer.args.device))
+        return not all(self._lifecycle.world.all_gather_floats([is_finite])[0])
+
+    def _rows(self, step: _Step) -> str:
+        batch_collator = self._lifecycle.monitor.watchdog.batch_collator
+        names = self._lifecycle.world.all_gather_list(
+            [batch_collator.name(step.indices)] if batch_collator and step.indices else []
+        )
+        return f" Its rows: {'; '.join(dict.fromkeys(names))}." if names else ""
+
+    def _error(self, step: _Step, outcome: str) -> TrainfeedError:
+        return TrainfeedError(
+            f"The gradient of step {step.number:,} is not finite, and {outcome}.{self._rows(step)} Check that step's "
+            "data, the loss options, the learning rate and the precision, then resume from an earlier checkpoint."
+        )
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's share of a DTensor."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _largest(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    """The largest magnitude in them, or NaN. Unlike a sum, it cannot overflow."""
+    parts = [_local(tensor).detach() for tensor in tensors]
+    values = [part.coalesce().values() if part.is_sparse else part for part in parts if not part.is_meta]
+    peaks = [torch.linalg.vector_norm(value, torch.inf).float().to(device) for value in values if value.numel()]
+    return torch.stack(peaks).max() if peaks else torch.zeros(())

@@ -1,0 +1,156 @@
+"""A folder of pictures as a video. Indexing it opens one picture, and reading it only those that are asked for."""
+
+import functools
+import io
+import os
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import numpy as np
+from natsort import natsorted, ns
+from PIL import Image, UnidentifiedImageError
+
+from trainfeed.video.convert import Picture, Pixels, Size, resize
+from trainfeed.video.index import Index, Ints
+from trainfeed.video.segments import Segment, cut
+from trainfeed.video.sources.fragments import Span
+from trainfeed.video.sources.read_errors import fault_of
+from trainfeed.video.sources.source import Source
+from trainfeed.video.sources.stored import BinaryFile, Identity, Stored
+from trainfeed.video.track import MAX_FRAME_PIXELS
+
+DEFAULT_FPS = 2.0  # what both frameworks assume of a list of frames, unless they are told otherwise
+BACKEND = "pillow"
+_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
+_DIGITS = re.compile(r"\d+")
+_DECIMAL = re.compile(r"\D*((\d+)(?:\.\d+)?)\D*")
+
+
+@dataclass
+class _PlainFile(Stored):
+    name: str
+
+    def open(self) -> BinaryFile:
+        return io.BufferedReader(io.FileIO(self.name))
+
+    def identity(self) -> Identity:
+        status = os.stat(self.name)
+        return os.path.abspath(self.name), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def is_picture(name: str) -> bool:
+    """Hidden files are not: macOS leaves a `._0001.jpg` beside each `0001.jpg` in its archives."""
+    return name.lower().endswith(_SUFFIXES) and not name.startswith(".")
+
+
+@functools.lru_cache(maxsize=8)  # the segments of a long folder come one after another
+def in_order(names: tuple[str, ...]) -> tuple[str, ...]:
+    """The frames among a folder's files, in numeric order. Raises ValueError unless they make one series."""
+    stems = {name: name.rpartition(".")[0] for name in names if is_picture(name)}
+    if not stems:
+        raise ValueError(f"it is a folder with no pictures directly in it ({', '.join(_SUFFIXES)})")
+    numbered = {name: stem for name, stem in stems.items() if _DIGITS.search(stem)}
+    if not numbered:
+        return tuple(sorted(stems))
+    _require_one_series(numbered)  # beside these, a picture with no number is a cover or the like
+    decimals = {name: found for name, stem in numbered.items() if (found := _DECIMAL.fullmatch(stem))}
+    by_numbers = tuple(natsorted(numbered, key=numbered.__getitem__, alg=ns.IGNORECASE))
+    # Where all have the same whole part, it names the video, and what follows counts its frames.
+    if len(decimals) == len(numbered) and len({found[2] for found in decimals.values()}) > 1:
+        by_time = sorted(by_numbers, key=lambda name: float(decimals[name][1]))
+        differing = [pair for pair in zip(by_time, by_numbers, strict=True) if pair[0] != pair[1]]
+        if differing:
+            timed, counted = differing[0]
+            raise ValueError(
+                f"its names give two orders: as times in seconds, {timed!r} comes before {counted!r}, and as two "
+                "counters it comes after (pad the digits to one length, or list the frames in the row)"
+            )
+    return by_numbers
+
+
+def _require_one_series(stems: dict[str, str]) -> None:
+    """Optical flow or masks beside the frames would otherwise be played as part of the video."""
+    by_prefix: dict[str, str] = {}
+    by_numbers: dict[tuple[str, ...], str] = {}
+    for name, stem in sorted(stems.items()):
+        by_prefix.setdefault(_DIGITS.split(stem, 1)[0].lower(), name)
+        twin = by_numbers.setdefault(tuple(_DIGITS.findall(stem)), name)
+        if twin != name or len(by_prefix) > 1:
+            other = twin if twin != name else next(iter(by_prefix.values()))
+            raise ValueError(
+                f"it holds more than one series of pictures, such as {other!r} and {name!r} "
+                "(give each series a folder, or list the frames in the row)"
+            )
+
+
+class FrameFolder:
+    """The pictures of one folder, in order. It holds nothing open."""
+
+    def __init__(self, pictures: Sequence[Stored]) -> None:
+        self.pictures = pictures
+
+    @classmethod
+    def at(cls, source: Source) -> "FrameFolder | None":
+        """None unless `source` is a folder. Raises VideoError if that is not one of frames."""
+        place = source.data
+        if isinstance(place, Stored) and place.is_folder():
+            files = {os.path.basename(file.name): file for file in place.files()}
+        elif isinstance(place, str) and not source.is_url and os.path.isdir(place):
+            with os.scandir(place) as entries:
+                files = {entry.name: _PlainFile(entry.path) for entry in entries if not entry.is_dir()}
+        else:
+            return None
+        try:
+            return cls([files[name] for name in in_order(tuple(files))])
+        except ValueError as error:
+            raise source.error(str(error)) from None
+
+    def part(self, source: Source, fps: Fraction, span: Span | None) -> Segment:
+        """The index of a video that shows these pictures at `fps`. Raises ValueError as `cut` does."""
+        count = len(self.pictures)
+        times = np.arange(count, dtype=np.float64) * fps.denominator / fps.numerator
+        times.flags.writeable = False
+        unsized = cut(Index(times, count / fps, fps, Picture(0, 0), "", None), span)
+        with self._opened(source, unsized.first) as image:
+            picture, codec = Picture(image.height, image.width), str(image.format).lower()
+        whole = replace(unsized.whole, picture=picture, codec=codec)
+        index = whole if unsized.is_whole else replace(unsized.index, picture=picture, codec=codec)
+        return Segment(whole, index, unsized.first)
+
+    def identities(self, frames: Ints) -> list[Identity | None] | None:
+        """Of these pictures: a folder's own times do not change when a picture is written over."""
+        found = [self.pictures[frame].identity() for frame in frames.tolist()]
+        return None if None in found else found
+
+    def read(self, source: Source, slots: dict[int, list[int]], size: Size, pixels: Pixels, threads: int) -> None:
+        """Put each frame of `slots` in its places in `pixels`."""
+
+        def read_one(frame: int) -> None:
+            with self._opened(source, frame) as image:
+                stored = np.array(image if image.mode == "RGB" else image.convert("RGB"))
+            pixels[slots[frame]] = resize(stored, size)
+
+        with ThreadPoolExecutor(threads, "trainfeed-decode") as pool:
+            list(pool.map(read_one, sorted(slots)))
+
+    @contextmanager
+    def _opened(self, source: Source, frame: int) -> Iterator[Image.Image]:
+        source.check()
+        picture = self.pictures[frame]
+        try:
+            picture.verify()
+            with picture.open() as file, Image.open(file, formats=_FORMATS) as image:  # type: ignore[arg-type]
+                if image.width * image.height > MAX_FRAME_PIXELS:
+                    raise ValueError(f"{image.width} x {image.height} is over the limit of {MAX_FRAME_PIXELS:,} pixels")
+                yield image
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:  # each is one of Pillow's
+            cause = getattr(error, "strerror", None) or str(error)
+            if isinstance(error, UnidentifiedImageError):  # its text holds an address in memory
+                cause = "it is not an image in any known format"
+            name = os.path.basename(picture.name)
+            raise source.error(f"its picture {name!r} cannot be read ({cause})", fault_of(error)) from error

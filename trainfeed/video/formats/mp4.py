@@ -1,0 +1,261 @@
+"""Reads a plain MP4's packets from its sample tables, so that indexing a long file does not read all of it.
+
+A sample is a packet. The tables give each one's length in time (stts), the delay until it is shown (ctts) and its size
+(stsz), which are key frames (stss), how many each chunk of the file holds (stsc) and where the chunks are (stco, co64).
+"""
+
+import contextlib
+from dataclasses import dataclass
+from fractions import Fraction
+
+import av
+import numpy as np
+
+from trainfeed.video.codecs import packet_check, units_are_whole
+from trainfeed.video.formats.boxes import BadBox, Box, ByteRange, top_level
+from trainfeed.video.index import Ints, Scan, in_display_order
+from trainfeed.video.sources.watched_file import WatchedFile
+from trainfeed.video.track import Track
+
+# Below this, the whole file is cheap to read, which also finds damage.
+MIN_FILE_BYTES = 4 << 20
+_CODECS = ("h264", "hevc", "av1", "vp9")
+_PROTECTED = (b"encv", b"drmi")  # sample entries of Common Encryption, and of FairPlay
+_MAX_CORRECTION = 480_000  # ticks. FFmpeg takes a length that is less negative for a correction (max_stts_delta)
+_NORMAL_RATE = 1 << 16
+_MAX_SPOT_CHECKS = 8
+_MAX_SAMPLE_BYTES = 64 << 20
+
+
+class _NotPlain(Exception):
+    """The tables disagree, or hold something that only FFmpeg should interpret."""
+
+
+@dataclass(frozen=True)
+class _Samples:
+    """In stored order. Times are in the track's ticks."""
+
+    pts: Ints
+    dts: Ints
+    lengths: Ints
+    keys: Ints  # positions of the key frames
+
+
+def read_tables(track: Track, small_too: bool = False) -> Scan | None:
+    """Return what `scan_packets` would, or None unless the file is whole, unfragmented and untrimmed.
+
+    With `small_too`, a small file is read this way too, and each of its samples is checked as demuxing would. Its key
+    frames are then those that the tables list, which need not be those that FFmpeg finds in the stream.
+    """
+    if track.source.is_url or not track.container.format.name.startswith("mov,"):
+        return None
+    if track.stream.codec_context.codec.canonical_name not in _CODECS:
+        return None
+    with track.source.file() as file:
+        size = file.size()
+        if size < MIN_FILE_BYTES and not small_too:
+            return None
+        try:
+            samples = _video_samples(file, size, track.stream)
+        except (_NotPlain, BadBox):
+            return None
+    scan = _as_demuxed(samples, next(track.packets(), None))
+    if scan is None:
+        track.reopen()
+    return scan
+
+
+def why_unreadable(track: Track) -> str | None:
+    """Return what an MP4's header shows to be wrong with its video, where FFmpeg would go on and give nonsense."""
+    if track.source.is_url or not track.container.format.name.startswith("mov,"):
+        return None
+    with track.source.file() as file, contextlib.suppress(BadBox):
+        size = file.size()
+        for moov in (Box.read(file, box, size) for box in top_level(file, size) if box.name == b"moov"):
+            for trak in _traks_of(moov, track.stream):
+                return _flaw(_tables(trak))
+    return None
+
+
+def _flaw(tables: Box) -> str | None:
+    if tables.child(b"stsd").data[12:16] in _PROTECTED:
+        return "its video track is encrypted, as in a DRM-protected download (use a copy that is not)"
+    if np.any(tables.child(b"stts").table(2, ">i4")[:, 1] < -_MAX_CORRECTION):
+        return "its frame times are damaged (copy or download it again)"
+    return None
+
+
+def _traks_of(moov: Box, stream: av.VideoStream) -> list[Box]:
+    return [trak for trak in moov.children(b"trak") if trak.child(b"tkhd").after_dates() == stream.id]
+
+
+def _as_demuxed(samples: _Samples, first: av.Packet | None) -> Scan | None:
+    """FFmpeg shifts the times by the edit list. Its first packet says by how much."""
+    if first is None or first.pts is None or first.dts is None or first.is_discard or not first.is_keyframe:
+        return None
+    # FFmpeg 7 can take a packet's length from the codec's own header.
+    if np.all(samples.lengths == samples.lengths[0]) and first.duration != samples.lengths[0]:
+        return None
+    pts = samples.pts + (first.pts - samples.pts[0])
+    packets = in_display_order(pts, samples.keys, samples.dts[samples.keys] + first.dts, np.empty(0, np.int64))
+    return None if packets is None else Scan(packets, int(samples.lengths[pts.argmax()]))
+
+
+def _video_samples(file: WatchedFile, size: int, stream: av.VideoStream) -> _Samples:
+    moov, media = _layout(file, size)
+    traks = _traks_of(moov, stream)
+    if len(traks) != 1 or _flaw(_tables(traks[0])):
+        raise _NotPlain
+    tables = _tables(traks[0])
+    if tables.child(b"stsd").number(4) != 1:  # the codec's parameters change on the way
+        raise _NotPlain
+    sizes = _sizes(tables)
+    if len(sizes) != stream.frames:
+        raise _NotPlain
+    samples = _times(tables, len(sizes))
+    _check_header(traks[0].child(b"mdia", b"mdhd"), samples, stream)
+    _check_untrimmed(moov, traks[0], samples)
+    _check_other_tracks(moov, size)
+    offsets = _check_media(file, moov, media, tables, sizes, stream)
+    if size < MIN_FILE_BYTES and not units_are_whole(stream.codec_context, file.read_at(0, size), offsets, sizes):
+        raise _NotPlain
+    return samples
+
+
+def _check_header(header: Box, samples: _Samples, stream: av.VideoStream) -> None:
+    scale, duration = header.after_dates(), header.number(8 + 2 * header.time_bytes, header.time_bytes)
+    if not scale or stream.time_base != Fraction(1, scale):
+        raise _NotPlain
+    # No later sample bears out the last one's length, and it ends the video unless frames are reordered.
+    if samples.pts[-1] == samples.pts.max() and 0 < duration < int(samples.lengths.sum()):
+        raise _NotPlain
+
+
+def _check_other_tracks(moov: Box, size: int) -> None:
+    """FFmpeg stops at a sample that it cannot read, in whichever track."""
+    for trak in moov.children(b"trak"):
+        for stsz in _tables(trak).children(b"stsz"):
+            at_least = stsz.number(4) or stsz.table(1, count_at=8).sum()
+            if at_least > size:
+                raise _NotPlain
+
+
+def _check_media(
+    file: WatchedFile, moov: Box, media: list[ByteRange], tables: Box, sizes: Ints, stream: av.VideoStream
+) -> Ints:
+    """The samples must lie where the tables say. Returns where each starts."""
+    offsets, last_in_chunk = _offsets(tables, sizes)
+    ends = offsets + sizes
+    if offsets[0] < media[0].start or ends[-1] > media[-1].end:
+        raise _NotPlain
+    # A chunk that does not end where another begins may have a wrong size or offset. The last may not have arrived.
+    starts = [_chunk_offsets(_tables(trak)) for trak in moov.children(b"trak")]
+    borders, chunk_ends = np.sort(np.concatenate([*starts, [box.end for box in media]])), ends[last_in_chunk]
+    loose = last_in_chunk[borders.take(borders.searchsorted(chunk_ends), mode="clip") != chunk_ends].tolist()
+    suspects = {*loose[:_MAX_SPOT_CHECKS], len(sizes) - 1}
+    if loose:  # a wrong size can move the last sample onto the start of another
+        suspects.update(range(max(loose[0] - _MAX_SPOT_CHECKS, 0), loose[0]))
+    holds_one_frame = packet_check(stream.codec_context)
+    for sample in sorted(suspects):
+        data = file.read_at(int(offsets[sample]), int(sizes[sample]))
+        if holds_one_frame is None or not any(data) or not holds_one_frame(av.Packet(data)):
+            raise _NotPlain
+    return offsets
+
+
+def _layout(file: WatchedFile, size: int) -> tuple[Box, list[ByteRange]]:
+    """The box that holds the tables, and those that hold the samples."""
+    moovs, media, end = [], [], 0
+    for box in top_level(file, size):
+        if box.name == b"moof":
+            raise _NotPlain
+        if box.name == b"moov":
+            moovs.append(box)
+        elif box.name == b"mdat":
+            media.append(box)
+        end = box.end
+    if end != size or len(moovs) != 1 or not media:
+        raise _NotPlain
+    return Box.read(file, moovs[0], size), media
+
+
+def _tables(trak: Box) -> Box:
+    return trak.child(b"mdia", b"minf", b"stbl")
+
+
+def _sizes(tables: Box) -> Ints:
+    """Each sample's bytes. This table has a row for each, so the file's own size bounds every array here."""
+    stsz = tables.child(b"stsz")
+    if stsz.number(4):  # one size for all
+        raise _NotPlain
+    sizes = stsz.table(1, count_at=8)[:, 0]
+    if not len(sizes) or sizes.min() == 0 or sizes.max() > _MAX_SAMPLE_BYTES:
+        raise _NotPlain
+    return sizes
+
+
+def _per_sample(box: Box, samples: int) -> Ints:
+    """Unfold a table of (count, value)."""
+    counts, values = box.table(2, ">i4").T
+    if np.any(counts <= 0) or counts.sum() != samples:
+        raise _NotPlain
+    return np.repeat(values, counts)
+
+
+def _times(tables: Box, count: int) -> _Samples:
+    lengths = _per_sample(tables.child(b"stts"), count)
+    if np.any(lengths[:-1] <= 0) or lengths[-1] < 0:
+        raise _NotPlain
+    if lengths[-1] == 0 and np.any(lengths[:-1] != lengths[0]):  # FFmpeg then guesses it
+        raise _NotPlain
+    dts = np.cumsum(lengths) - lengths
+    pts = dts + _per_sample(tables.child(b"ctts"), count) if tables.has(b"ctts") else dts
+    keys = tables.child(b"stss").table(1)[:, 0] - 1 if tables.has(b"stss") else np.arange(count)
+    if not len(keys) or keys[0] != 0 or keys[-1] >= count or np.any(np.diff(keys) <= 0):
+        raise _NotPlain
+    return _Samples(pts, dts, lengths, keys)
+
+
+def _chunk_offsets(tables: Box) -> Ints:
+    if tables.has(b"co64"):
+        return tables.child(b"co64").table(1, ">i8")[:, 0]
+    return tables.child(b"stco").table(1)[:, 0]
+
+
+def _offsets(tables: Box, sizes: Ints) -> tuple[Ints, Ints]:
+    """Where each sample starts in the file, and which samples end a chunk."""
+    chunks = _chunk_offsets(tables)
+    first_chunks, counts, descriptions = tables.child(b"stsc").table(3).T
+    repeats = np.diff(first_chunks, append=len(chunks) + 1)
+    if not len(counts) or first_chunks[0] != 1 or np.any(repeats <= 0) or np.any(descriptions != 1):
+        raise _NotPlain
+    per_chunk = np.repeat(counts, repeats)
+    if per_chunk.min() == 0 or per_chunk.sum() != len(sizes):
+        raise _NotPlain
+    last_in_chunk = np.cumsum(per_chunk) - 1
+    bytes_before = np.cumsum(sizes) - sizes
+    offsets = bytes_before + np.repeat(chunks - bytes_before[last_in_chunk + 1 - per_chunk], per_chunk)
+    if np.any(np.diff(offsets) < sizes[:-1]):  # samples overlap, or are out of order
+        raise _NotPlain
+    return offsets, last_in_chunk
+
+
+def _check_untrimmed(moov: Box, trak: Box, samples: _Samples) -> None:
+    """An edit list may delay the start, but must show every sample, once and at normal speed."""
+    if not trak.has(b"edts"):
+        return
+    edits = trak.child(b"edts", b"elst")
+    width = edits.time_bytes
+    row_bytes = 2 * width + 4  # its length in the movie's ticks, its start in the track's, and its rate
+    count, row = edits.number(4), 8
+    if len(edits.data) != row + count * row_bytes:
+        raise _NotPlain
+    if edits.number(row + width, width, signed=True) == -1:  # shows nothing
+        count, row = count - 1, row + row_bytes
+    length, start = edits.number(row, width), edits.number(row + width, width, signed=True)
+    movie_scale, track_scale = moov.child(b"mvhd").after_dates(), trak.child(b"mdia", b"mdhd").after_dates()
+    if count != 1 or edits.number(row + 2 * width) != _NORMAL_RATE or not movie_scale:
+        raise _NotPlain
+    end = start + length * track_scale // movie_scale
+    if not 0 <= start <= int(samples.pts.min()) or end <= int(samples.pts.max()):
+        raise _NotPlain

@@ -1,0 +1,207 @@
+"""The indexes on disk: one for each archive, and a catalog that joins those of a set. Each is written once."""
+
+import errno
+import hashlib
+import json
+import os
+import sqlite3
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, cast
+
+from trainfeed.video.sources.archives.entries import Listing, Packing, Parts, SeekPoint, parts_of, read_at
+from trainfeed.video.sources.archives.volumes import JoinedFile, Stamp, Volumes
+
+FORMAT_VERSION = 1
+UTF_8 = "utf-8"  # macOS and many Linux tools write a zip's names so, without saying it
+_TAIL_BYTES = 4096  # a gzip file ends in its checksum
+_PARENT = "substr(key, instr(key, '/') + 1)"
+# Release 0.2.0 read no Unicode Path field, so it may have misread a zip's name that is not plain ASCII.
+_DOUBTFUL_NAME = """SELECT 1 FROM members WHERE (SELECT packing FROM members) IN ('stored', 'deflated')
+    AND (key GLOB '*[^ -~]*' OR instr(key, '?')) LIMIT 1"""
+_FILES_MAY_BE_LOST = "the archive is cut short, so files of this folder may be lost (download the archive again)"
+
+
+def cache_folder() -> Path:
+    """Clusters point HF_HOME at a large disk that all nodes share."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("HF_HOME") or "~/.cache"
+    return Path(home).expanduser().absolute() / "trainfeed" / f"archives-v{FORMAT_VERSION}"
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def joint_stamp(stamps: Sequence[Stamp]) -> Stamp:
+    """Return the total size, and two numbers that change when any of the files does."""
+    return stamps[0] if len(stamps) == 1 else (sum(size for size, _, _ in stamps), int(digest_of(stamps)[:15], 16), 0)
+
+
+@dataclass(frozen=True)
+class Archive:
+    """One version of one archive."""
+
+    path: str  # of its first volume
+    volumes: Volumes
+    stamp: Stamp
+    index: Path
+    encoding: str  # of a zip's names, where it does not say
+
+    @classmethod
+    def at(cls, volumes: Volumes, encoding: str) -> "Archive":
+        path, stamp = volumes.paths[0], joint_stamp(volumes.stamps)
+        key = [os.path.realpath(path), stamp]
+        index = cache_folder() / f"{digest_of(key)}.index"  # as release 0.2.0 named it
+        if not is_complete(index) or _query(index, _DOUBTFUL_NAME):
+            index = index.with_stem(digest_of([*key, encoding]))
+        return cls(path, volumes, stamp, index, encoding)
+
+    def open(self) -> BinaryIO:
+        return cast(BinaryIO, JoinedFile(self.volumes))
+
+    def points(self, offset: int, size: int) -> list[SeekPoint]:
+        """Those that a member's bytes are inflated from."""
+        first = "SELECT max(start) FROM points WHERE start <= ?"
+        rows = _query(self.index, f"SELECT * FROM points WHERE start >= ({first}) AND start < ?", offset, offset + size)
+        return sorted(SeekPoint(*row) for row in rows)
+
+
+class IndexHeader(NamedTuple):
+    flaw: str
+    digest: str  # of what the archive holds: the same for a copy of it
+
+
+class MemberRecord(NamedTuple):
+    archive: int  # its place in the set
+    key: str
+    packing: Packing
+    offset: int
+    size: int
+    flaw: str
+
+    @property
+    def parts(self) -> Parts:
+        return tuple(reversed(self.key.split("/")[:-1]))
+
+
+def _key(parts: Parts) -> str:
+    """The path backwards, so that those with the same end lie together."""
+    return "".join(f"{part}/" for part in reversed(parts))
+
+
+def write_index(archive: Archive, listing: Listing) -> None:
+    with archive.open() as file:
+        tail = read_at(file, max(archive.stamp[0] - _TAIL_BYTES, 0), _TAIL_BYTES)
+    with _written(archive.index) as database:
+        database.execute("CREATE TABLE about (flaw, digest)")
+        database.execute("CREATE TABLE members (key, packing, offset, size, flaw)")
+        database.execute("CREATE TABLE points (start INTEGER PRIMARY KEY, offset, bits, window)")
+        database.execute("INSERT INTO about VALUES (?, ?)", (listing.flaw, digest_of([listing.entries, tail.hex()])))
+        database.executemany("INSERT INTO members VALUES (?, ?, ?, ?, ?)", _members(listing))
+        database.executemany("INSERT INTO points VALUES (?, ?, ?, ?)", listing.points)
+
+
+def _members(listing: Listing) -> Iterator[tuple[str, Packing, int, int, str]]:
+    """The files, and the folders on the way to them."""
+    folders: set[Parts] = set()
+    doubtful: set[Parts] = set()  # those that might have had more files later on
+    parent: Parts | None = None
+    for entry in listing.entries:
+        parts = parts_of(entry.name)
+        if not parts or parts[0] in ("..", "__MACOSX"):
+            continue
+        yield _key(parts), entry.packing, entry.offset, entry.size, entry.flaw
+        if parts[:-1] != parent:
+            parent = parts[:-1]
+            if parent in folders:
+                doubtful.add(parent)
+            folders.update(parts[:depth] for depth in range(len(parts)))
+    if parent is not None:
+        doubtful.update(parent[:depth] for depth in range(len(parent) + 1))
+    for folder in folders:
+        yield _key(folder), "folder", 0, 0, _FILES_MAY_BE_LOST if listing.flaw and folder in doubtful else ""
+
+
+class ArchiveCatalog:
+    """Finds a path among all the members of a set of archives. It holds none of them in memory."""
+
+    def __init__(self, archives: Sequence[Archive]) -> None:
+        self.archives = archives
+        self.path = cache_folder() / f"{digest_of([archive.index.name for archive in archives])}.catalog"
+
+    def is_complete(self) -> bool:
+        return is_complete(self.path, len(self.archives))
+
+    def write(self) -> None:
+        with _written(self.path, len(self.archives)) as database:
+            database.execute("CREATE TABLE about (flaw, digest)")
+            database.execute("CREATE TABLE members (archive, key, packing, offset, size, flaw)")
+            for number, archive in enumerate(self.archives):
+                members = _query(archive.index, "SELECT ?, * FROM members", number)
+                database.executemany("INSERT INTO members VALUES (?, ?, ?, ?, ?, ?)", members)
+                database.executemany("INSERT INTO about VALUES (?, ?)", _query(archive.index, "SELECT * FROM about"))
+            database.execute("CREATE INDEX by_key ON members (key)")
+            database.execute(f"CREATE INDEX by_parent ON members ({_PARENT})")
+
+    def about(self) -> list[IndexHeader]:
+        return [IndexHeader(*row) for row in _query(self.path, "SELECT * FROM about ORDER BY rowid")]
+
+    def named(self, paths: Sequence[Parts]) -> list[MemberRecord]:
+        return self._rows(f"key IN ({', '.join('?' * len(paths))})", *map(_key, paths))
+
+    def ending_in(self, parts: Parts, most: int) -> list[MemberRecord]:
+        key = _key(parts)
+        return self._rows("key > ? AND key < ? LIMIT ?", key, key[:-1] + chr(ord("/") + 1), most)
+
+    def files_in(self, folder: MemberRecord) -> list[MemberRecord]:
+        return self._rows(f"{_PARENT} = ? AND archive = ? AND packing != 'folder'", folder.key, folder.archive)
+
+    def _rows(self, condition: str, *values: object) -> list[MemberRecord]:
+        return [MemberRecord(*row) for row in _query(self.path, f"SELECT * FROM members WHERE {condition}", *values)]
+
+
+def is_complete(path: Path, archives: int = 1) -> bool:
+    """Whether an index, or a catalog of so many archives, was written to its end. All its rows arrive in one commit."""
+    try:
+        return _query(path, "SELECT count(*) FROM about") == [(archives,)]
+    except IndexFileError:
+        return False
+
+
+def _query(path: Path, statement: str, *values: object) -> list[tuple]:
+    """A new connection each time, since none may cross a fork. `immutable` takes no locks, which NFS may lack."""
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro&immutable=1", uri=True)) as database:
+            return database.execute(statement, values).fetchall()
+    except sqlite3.DatabaseError as error:
+        if type(error) is sqlite3.DatabaseError or "no such table" in str(error):  # the file is bad, not the storage
+            path.unlink(missing_ok=True)
+        raise IndexFileError(path, error) from None
+
+
+class IndexFileError(OSError):
+    """An index cannot be read. If it was damaged it is gone by now, and can be written again."""
+
+    def __init__(self, path: Path, cause: Exception) -> None:
+        super().__init__(errno.EIO, f"the archive index {str(path)!r} cannot be read ({cause})")
+        self.path = path
+
+
+@contextmanager
+def _written(path: Path, archives: int = 1) -> Iterator[sqlite3.Connection]:
+    """The file appears whole or not at all. Any number of processes may write it at once, with no lock."""
+    part = path.with_name(f"{path.stem}.{uuid.uuid4().hex}.part")
+    try:
+        with closing(sqlite3.connect(f"{part.as_uri()}?nolock=1", uri=True)) as database, database:
+            database.execute("PRAGMA journal_mode = OFF")
+            yield database  # the commit then flushes the file to the disk
+        if not is_complete(path, archives):  # over NFS, replacing a file fails the reads of those who have it open
+            os.replace(part, path)
+    except (sqlite3.OperationalError, FileNotFoundError) as error:
+        if not is_complete(path, archives):  # or else another writer finished first, and removed this one's part
+            raise OSError(f"cannot write {str(part)!r}: {error}") from None
+    finally:
+        part.unlink(missing_ok=True)

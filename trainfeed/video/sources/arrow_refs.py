@@ -1,0 +1,154 @@
+"""Short texts that stand for videos whose bytes are in a table, so that the bytes need not go where the row goes.
+
+    trainfeed-bytes:1:OFFSET,SIZE,FILE_SIZE,FILE:LABEL    bytes of an Arrow file
+    trainfeed-bytes:1:BASE64:LABEL                        the bytes themselves, where no file holds them
+
+FILE and LABEL are percent-encoded. A fragment may follow, as after any name.
+"""
+
+import base64
+import errno
+import functools
+import hashlib
+import io
+import os
+import re
+from typing import TYPE_CHECKING
+from urllib.parse import quote, unquote
+
+from trainfeed.video.sources import urls
+from trainfeed.video.sources.stored import BinaryFile, Identity, SizedFile, Stored
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+MARK = "trainfeed-bytes:"
+FORMAT_VERSION = 1
+_START = f"{MARK}{FORMAT_VERSION}:"
+_IN_FILE = re.compile(r"(\d{1,18}),(\d{1,18}),(\d{1,18}),(.+)")
+_IN_TEXT = re.compile(rf"{MARK}\d+:[^:\s'\"]*:?")
+_MAX_PATH = 200  # characters of it that a label keeps
+
+
+def is_reference(text: object) -> bool:
+    return isinstance(text, str) and text.startswith(MARK)
+
+
+def to_file(path: str, file_size: int, offset: int, size: int, label: str) -> str:
+    return f"{_START}{offset},{size},{file_size},{_quoted(path)}:{_quoted(label)}"
+
+
+def holding(data: bytes, label: str) -> str:
+    return f"{_START}{base64.b64encode(data).decode()}:{_quoted(label)}"
+
+
+def _quoted(text: str) -> str:
+    return quote(text, errors="surrogateescape")
+
+
+def _unquoted(text: str) -> str:
+    return unquote(text, errors="surrogateescape")
+
+
+def label_of(path: str, place: str) -> str:
+    """What messages call bytes that came with `path`, which may be empty. It ends with the file's extension."""
+    return f"<{place}> {urls.shown(path)[-_MAX_PATH:]}" if path else f"<{place}>"
+
+
+def shown(text: str) -> str:
+    """A reference's label, and any fragment."""
+    return "".join(map(_unquoted, text.split(":", 3)[3:])) or MARK
+
+
+def without_bytes(message: str) -> str:
+    """Any text that may quote a reference."""
+    return _IN_TEXT.sub("", message)
+
+
+def resolved(text: str) -> Stored:
+    """Raises OSError unless `text` is a sound reference."""
+    if not text.startswith(_START):
+        raise OSError("it refers to bytes in a way that this trainfeed does not know (upgrade trainfeed)")
+    place, _, label = text[len(_START) :].partition(":")
+    if "#" in label:
+        return _WithFragment(_unquoted(label))
+    if found := _IN_FILE.fullmatch(place):
+        return InFile(_unquoted(label), _unquoted(found[4]), int(found[3]), int(found[1]), int(found[2]))
+    try:
+        return InMemory(_unquoted(label), base64.b64decode(place, validate=True))
+    except ValueError:
+        raise OSError("its reference to bytes is damaged") from None
+
+
+class _WithFragment(Stored):
+    """Nothing goes by such a name, so the reader goes on to take the fragment off."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def open(self) -> BinaryFile:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+
+    def identity(self) -> None:
+        return None
+
+
+class InMemory(Stored):
+    def __init__(self, name: str, data: bytes) -> None:
+        self.name, self._data = name, data
+
+    def open(self) -> BinaryFile:
+        return io.BytesIO(self._data)
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        return hashlib.sha256(self._data).hexdigest()
+
+    def identity(self) -> Identity:
+        return f"sha256:{self._digest}", len(self._data), 0, 0
+
+
+class InFile(Stored):
+    holder: str
+
+    def __init__(self, name: str, holder: str, holder_size: int, offset: int, size: int) -> None:
+        self.name, self.holder, self.holder_size = name, holder, holder_size
+        self.offset, self.size = offset, size
+
+    def status(self) -> os.stat_result:
+        """Of the Arrow file. Raises OSError if it is not the one that the reference was made for."""
+        advice = "whatever was made from that dataset, such as a tokenized_path, must be made again"
+        try:
+            status = os.stat(self.holder)
+        except FileNotFoundError:
+            cause = f"its bytes were in {self.holder!r}, a file of `datasets` that is gone ({advice})"
+            raise FileNotFoundError(errno.ENOENT, cause) from None
+        if status.st_size != self.holder_size:
+            raise OSError(f"its bytes were in {self.holder!r}, which has changed ({advice})")
+        return status
+
+    def identity(self) -> Identity:
+        status = self.status()
+        return f"{self.holder}/{self.offset}", self.size, status.st_mtime_ns, status.st_ctime_ns
+
+    def open(self) -> BinaryFile:
+        self.status()
+        return _ByteSlice(io.FileIO(self.holder), self.offset, self.size)
+
+
+class _ByteSlice(SizedFile):
+    def __init__(self, file: io.FileIO, offset: int, size: int) -> None:
+        super().__init__(size)
+        self._file, self._offset = file, offset
+
+    def readinto(self, buffer: "WriteableBuffer", /) -> int:
+        if self._position >= self._size:
+            return 0
+        self._file.seek(self._offset + self._position)
+        count = self._file.readinto(memoryview(buffer)[: self._size - self._position]) or 0
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
