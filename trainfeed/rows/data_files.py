@@ -109,7 +109,7 @@ class DataSource:
     name: str  # a file, a folder or a hub name
     rows: int
     files: list[str] = field(default_factory=list)  # a folder's, in the order loaded
-    batch_collator: str = "json"
+    builder: str = "json"  # the format, as `load_dataset` names it
 
     def place(self, row: int) -> RowLocation:
         file, rows = self.name, self.rows
@@ -149,9 +149,9 @@ class DataSource:
         import pyarrow.parquet
         from datasets import load_dataset
 
-        if self.batch_collator == "parquet":
+        if self.builder == "parquet":
             return int(pyarrow.parquet.read_metadata(file).num_rows)
-        stream = load_dataset(self.batch_collator, data_files=file, split="train", streaming=True)
+        stream = load_dataset(self.builder, data_files=file, split="train", streaming=True)
         return sum(map(len, stream.with_format("arrow").iter(_COUNTED_ROWS)))
 
 
