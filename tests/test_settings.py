@@ -1,3 +1,5 @@
+"""Reading and validating settings."""
+
 import pytest
 
 from trainfeed import Settings, SettingsError

@@ -1,3 +1,5 @@
+"""The start-up hook waits for an import, and costs other programs nothing."""
+
 import importlib
 import os
 import subprocess

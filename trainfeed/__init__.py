@@ -1,4 +1,8 @@
-"""Fast video reading, exact epochs and step timing for LLaMA-Factory and ms-swift."""
+"""trainfeed gives LLaMA-Factory and ms-swift fast video reading, exact epochs and step timing.
+
+Use `attach` and `detach` with a `transformers.Trainer` of your own, and `read_video` and `probe_video` to read videos
+without training. `Settings` lists every setting. All errors that are exported here derive from `TrainfeedError`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -30,7 +34,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `import trainfeed` pulls in neither PyAV nor torch.
-_HOMES = {
+_LAZY_MODULES = {
     "Settings": "settings",
     "refer_to_videos": "rows.columns.video_bytes",
     "attach": "trainer.attachment",
@@ -40,6 +44,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'trainfeed' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"trainfeed.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"trainfeed.{_LAZY_MODULES[name]}"), name)

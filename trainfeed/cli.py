@@ -1,4 +1,4 @@
-"""The `trainfeed` command. Each subcommand imports only what it needs."""
+"""Defines the `trainfeed` command. Each subcommand imports only what it needs."""
 
 import argparse
 import json
@@ -54,7 +54,7 @@ def _installed_framework(config: Path) -> str:
 
 
 def _loading(config: Path) -> AbstractContextManager[None]:
-    """Enter this before importing torch or a framework, which takes many seconds."""
+    """Show progress while loading. Enter it before importing torch or a framework, which takes many seconds."""
     return doing(f"Loading the framework, {str(config)!r} and its data")
 
 
@@ -115,6 +115,7 @@ def _show(args: argparse.Namespace) -> int:
 
 
 def adapter_of(config: Path, overrides: Iterable[str] = ()) -> "type[TuneAdapter]":
+    """Return the tune adapter for the framework that a config is written for."""
     from llamafactory_ext.commands.tune import LlamaFactoryTuneAdapter
     from swift_ext.commands.tune import SwiftTuneAdapter
     from swift_ext.commands.tune_megatron import MegatronTuneAdapter, arguments_of, is_megatron
@@ -190,18 +191,21 @@ def _between(low: float, high: float, wanted: str) -> Callable[[str], float]:
 
 
 def _add_tune_options(command: argparse.ArgumentParser) -> None:
-    amount, share = _between(0, math.inf, "a number above 0"), _between(0, 1, "a share between 0 and 1, such as 0.25")
-    command.add_argument("--minutes", type=amount, default=30, metavar="N", help="the most that it takes (default: 30)")
-    command.add_argument("--out", type=Path, default="tuned", metavar="DIR", help="where to write (default: tuned)")
+    amount = _between(0, math.inf, "a number above 0")
+    fraction = _between(0, 1, "a fraction between 0 and 1, such as 0.25")
+    command.add_argument("--minutes", type=amount, default=30, metavar="N", help="time limit (default: 30)")
+    command.add_argument("--out", type=Path, default="tuned", metavar="DIR", help="output folder (default: tuned)")
     command.add_argument(
         "--margin",
-        type=share,
+        type=fraction,
         default=0.25,
-        metavar="SHARE",
-        help="of the memory, left free by safe.yaml (default: 0.25)",
+        metavar="FRACTION",
+        help="the fraction of memory that safe.yaml leaves free (default: 0.25)",
     )
-    command.add_argument("--memory", type=amount, metavar="GIB", help="a cap on each rank's GPU, or else its process")
-    command.add_argument("--any-batch", action="store_true", help="also take a batch size that weighs rows differently")
+    command.add_argument(
+        "--memory", type=amount, metavar="GIB", help="memory limit for each GPU (on CPUs, for each rank)"
+    )
+    command.add_argument("--any-batch", action="store_true", help="also allow batch sizes that change the result")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -210,40 +214,43 @@ def _parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     commands = {}
     for name, function, text in (
-        ("swift-plugin", _swift_plugin, "print the file to give to ms-swift's --custom_register_path"),
-        ("demo", _demo, "fine-tune a tiny model on generated videos, stock beside plugin"),
+        ("swift-plugin", _swift_plugin, "print the path to pass to ms-swift's --custom_register_path"),
+        ("demo", _demo, "fine-tune a tiny model on generated videos, with and without trainfeed"),
         ("check", _check, "list the rows that training would lose, and print the step plan"),
-        ("show", _show, "write a page of what the model gets from some rows: frames, tokens and loss"),
+        ("show", _show, "write an HTML page that shows the frames, tokens and loss mask of some rows"),
         ("prepare", _prepare, "build the frame cache and the tokenized cache"),
-        ("tune", _tune, "find the fastest and the safest version of a config, by short trials"),
-        ("verify", _verify, "run the first steps with and without trainfeed, and say whether they agree"),
+        ("tune", _tune, "find the fastest and the safest settings for a config by running short trials"),
+        ("verify", _verify, "run the first steps with and without trainfeed, and compare the results"),
         ("report", _report, "rebuild a run's report, or compare two runs"),
-        ("doctor", _doctor, "check the installed versions, the hook and the video backends"),
+        ("doctor", _doctor, "check the installed versions, the start-up hook and the video backends"),
     ):
         commands[name] = subparsers.add_parser(name, help=text, description=text, allow_abbrev=False)
         commands[name].set_defaults(function=function)
     commands["demo"].add_argument(
         "--framework", choices=("llamafactory", "swift"), help="default: whichever is installed"
     )
-    commands["demo"].add_argument("--folder", type=Path, help="keep the files here, in place of a temporary folder")
-    commands["demo"].add_argument("--seconds", type=_positive, default=120, help="the length of each video")
+    commands["demo"].add_argument("--folder", type=Path, help="keep the files here (default: a temporary folder)")
+    commands["demo"].add_argument("--seconds", type=_positive, default=120, help="length of each video (default: 120)")
     for name in ("check", "show", "prepare", "tune", "verify"):
         commands[name].add_argument(
-            "config", type=Path, help="your training config; the framework's own overrides may follow"
+            "config", type=Path, help="your training config; you can add the framework's overrides after it"
         )
-    commands["check"].add_argument("--ranks", type=_positive, default=1, help="the number of GPUs to plan for")
-    commands["check"].add_argument("--deep", action="store_true", help="decode the frames, not only probe the files")
-    commands["check"].add_argument("--json", action="store_true", help="print one JSON object")
+    commands["check"].add_argument("--ranks", type=_positive, default=1, help="number of GPUs to plan for (default: 1)")
+    commands["check"].add_argument("--deep", action="store_true", help="also decode the frames (slower)")
+    commands["check"].add_argument("--json", action="store_true", help="print the result as one JSON object")
     commands["show"].add_argument(
-        "--rows", help="such as 1,7 or a.jsonl:3-5; default: the shortest, a middle one, the longest, and each fault"
+        "--rows",
+        help="rows to show, such as 1,7 or a.jsonl:3-5 (default: shortest, median, longest, one for each problem)",
     )
     commands["show"].add_argument("--out", type=Path, default="show.html", metavar="FILE", help="default: show.html")
     _add_tune_options(commands["tune"])
-    commands["verify"].add_argument("--steps", type=_positive, default=5, metavar="N", help="of each run (default: 5)")
-    commands["verify"].add_argument("--out", type=Path, metavar="DIR", help="keep the logs here; ranks must all see it")
+    commands["verify"].add_argument("--steps", type=_positive, default=5, metavar="N", help="steps to run (default: 5)")
+    commands["verify"].add_argument(
+        "--out", type=Path, metavar="DIR", help="keep the logs here (must be shared by all ranks)"
+    )
     for name in ("tune", "verify"):
         commands[name].add_argument(
-            "--launcher", metavar="COMMAND", help="what trains {config}; default: the framework's command"
+            "--launcher", metavar="COMMAND", help="the command that trains {config} (default: the framework's own)"
         )
     commands["report"].add_argument("run", type=Path, help="a run's output_dir")
     commands["report"].add_argument("other", type=Path, nargs="?", help="a second run, to compare with the first")
@@ -253,6 +260,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run the command and return its exit status: 0 if all is well, 1 if it found problems, 2 if it failed."""
     parser = _parser()
     args, overrides = parser.parse_known_args(argv)
     if overrides and not hasattr(args, "config"):

@@ -1,4 +1,4 @@
-"""The errors that trainfeed raises on purpose."""
+"""Defines the errors that trainfeed raises on purpose."""
 
 from typing import Literal
 
@@ -6,33 +6,33 @@ Fault = Literal["file", "absent", "passing"]
 
 
 class TrainfeedError(Exception):
-    """Base class. The message says what is wrong and what to do."""
+    """The base class of trainfeed's errors. The message says what is wrong and what to do."""
 
 
 class SettingsError(TrainfeedError, ValueError):
-    """A setting is unknown or invalid, or cannot apply to this run."""
+    """Raised when a setting is unknown or invalid, or cannot apply to this run."""
 
 
 class HookError(TrainfeedError, RuntimeError):
-    """The installed framework lacks something that trainfeed needs."""
+    """Raised when the installed framework lacks something that trainfeed needs."""
 
 
 class ScheduleError(TrainfeedError, RuntimeError):
-    """The run cannot train what its plan says."""
+    """Raised when the run cannot train the steps that it planned."""
 
 
 class DataError(TrainfeedError, RuntimeError):
-    """The dataset or the collator failed, or too many rows are unusable."""
+    """Raised when the dataset or the collator fails, or when too many rows are unusable."""
 
 
 class VideoError(TrainfeedError, RuntimeError):
-    """A video cannot be read. The message names the source and the cause.
+    """Raised when a video cannot be read. The message names the source and the cause.
 
     Attributes:
         source: The path or URL as it was given, or a description of the bytes. None if unknown.
-        fault: Whether trying again can help. "file": no, the video itself or the request is at fault. "absent": there
-            is no such file. "passing": the fault is on the way to the file, such as a timeout, an I/O error or a cut
-            connection, and says nothing about the video.
+        fault: Whether trying again can help. `"file"`: it cannot, because the video or the request is invalid.
+            `"absent"`: the file does not exist. `"passing"`: the error is transient, such as a timeout, an I/O error
+            or a dropped connection, and says nothing about the video.
     """
 
     def __init__(self, message: str, source: str | None = None, *, fault: Fault = "file") -> None:
@@ -42,11 +42,14 @@ class VideoError(TrainfeedError, RuntimeError):
 
 
 class CheckpointError(TrainfeedError, ValueError):
-    """A run cannot resume from the checkpoint that it was given."""
+    """Raised when a run cannot resume from the checkpoint that it was given."""
 
 
 class Stopped(SystemExit):
-    """A signal ended the run, after a whole checkpoint was saved. Uncaught, it exits with 128 + the signal's number."""
+    """Raised when a signal ends the run, after a complete checkpoint was saved.
+
+    If it is not caught, the process exits with 128 + the signal's number.
+    """
 
     status = "stopped"  # in run.json
 

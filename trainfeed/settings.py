@@ -1,4 +1,4 @@
-"""The settings, and how they are read from a mapping and the environment."""
+"""Defines the settings, and reads them from a mapping and from the environment."""
 
 import codecs
 import contextlib
@@ -16,7 +16,7 @@ import yaml
 
 from trainfeed.errors import SettingsError
 
-# The reader has its own copies of these two, since it knows no setting. mypy holds them together.
+# The reader has its own copies of these two, since it does not import the settings. mypy checks that they agree.
 Backend = Literal["auto", "pyav", "torchcodec", "decord"]
 Sampling = Literal["exact", "fast"]
 CacheFormat = Literal["raw", "jpeg"]
@@ -29,7 +29,7 @@ _UNSET = ("", "none", "null")
 
 @dataclass(frozen=True)
 class VideoSettings:
-    """The settings of the reader."""
+    """The settings that the video reader needs."""
 
     backend: Backend
     sampling: Sampling
@@ -42,33 +42,33 @@ class VideoSettings:
 
 @dataclass(frozen=True)
 class Settings:
-    """Every setting, with its default. `Settings.load` validates them; the constructor does not.
+    """All of trainfeed's settings, with their defaults. `Settings.load` validates values; the constructor does not.
 
     Attributes:
-        video_backend: The library that decodes: "auto" (PyAV), "pyav", "torchcodec" or "decord". "stock" leaves the
-            framework's reader alone.
-        video_sampling: "exact" takes the frames that the framework's rule picks. "fast" moves each to the cheapest
-            frame in its own interval.
-        video_timeout: Seconds for one read of a video, retries included.
-        video_cache_dir: The folder of the frame cache. None switches it off.
-        video_cache_gb: The frame cache's size limit, in units of 10**9 bytes.
-        video_cache_format: "raw" is lossless; "jpeg" is smaller.
-        max_bad_rows: How many rows may be unusable at one time. None is 1% of the rows chosen for training.
-        drop_last: Overrides the framework's `dataloader_drop_last`, unless None.
-        save_every_epochs: Also save at each multiple of this many epochs.
-        keep_packing_tail: Whether LLaMA-Factory's pre-training packing keeps each batch's last tokens.
-        tune_loader: Whether to choose the loader's workers and prefetch depth where they were left unset.
-        linear_patch_embedding: Whether a Conv3d patch embedding runs as a matrix product. None is true on torch 2.9.
-        timing: Whether to time steps, sample resources and watch for stalls.
-        given: The names of the settings that the user set.
-        max_lost_frames: The share of a video's frames, from 0 to 1, that may be lost before its row is bad.
+        video_backend: The library that decodes video: `"auto"` (PyAV), `"pyav"`, `"torchcodec"` or `"decord"`.
+            `"stock"` keeps the framework's own reader.
+        video_sampling: `"exact"` reads the frames that the framework picks. `"fast"` replaces each one with the frame
+            in the same interval that is cheapest to decode.
+        video_timeout: The time limit in seconds for reading one video, image or audio file, including retries.
+        video_cache_dir: The folder of the frame cache. None turns the cache off.
+        video_cache_gb: The size in GB (`10**9` bytes) at which the run stops adding to the frame cache.
+        video_cache_format: How the frame cache stores frames. `"raw"` is lossless; `"jpeg"` is smaller but lossy.
+        max_bad_rows: The run stops if more rows than this are unusable at one time. None means 1% of the training rows.
+        drop_last: Overrides the framework's `dataloader_drop_last`. None keeps the framework's value.
+        save_every_epochs: Saves an extra checkpoint at each multiple of this many epochs. None saves no extra ones.
+        keep_packing_tail: Whether LLaMA-Factory's pre-training packing keeps the tokens left over in each batch.
+        tune_loader: Whether to choose the loader's number of workers and prefetch factor, if you did not set them.
+        linear_patch_embedding: Whether to run a Conv3d patch embedding as a matrix product. None means on torch 2.9.
+        timing: Whether to time steps, measure resource use and detect stalls.
+        given: The names of the settings that you set. This is not a setting: `Settings.load` fills it in.
+        max_lost_frames: A row is bad if its video has lost more than this fraction of its frames, from 0 to 1.
         save_on_signal: Whether SIGTERM and SIGUSR1 make all ranks finish the step, save and stop.
-        light_batches: Whether Qwen-VL pixels travel as uint8, and become floats on the device.
-        balance_steps: Whether to arrange each step's samples so that ranks and batches are even. None is true for a
-            dataset with media, wherever that leaves the gradient as it is.
-        video_archives: Globs of zip, tar and tar.gz files, in which a media path that is not on disk is sought.
-        fit_videos: Whether a row over the length limit gets fewer frames, then smaller ones, and keeps all its text.
-        video_archive_encoding: The encoding of the names in a zip that does not give them in UTF-8.
+        light_batches: Whether batches hold Qwen-VL pixels as uint8, which are converted to floats on the device.
+        balance_steps: Whether to arrange each step's samples so that ranks and micro-batches get similar work. None
+            turns this on for a dataset with media, if it does not change the gradient.
+        video_archives: Glob patterns of zip, tar and tar.gz files. Media that is not on disk is looked for in them.
+        fit_videos: Whether a row over the length limit keeps all its text, and gets fewer, then smaller, frames.
+        video_archive_encoding: The text encoding of the file names in a zip that does not mark them as UTF-8.
     """
 
     video_backend: Backend | Literal["stock"] = "auto"
@@ -84,7 +84,7 @@ class Settings:
     tune_loader: bool = True
     linear_patch_embedding: bool | None = None
     timing: bool = True
-    # Which of them the user set: a default that cannot apply is reported, a request is refused.
+    # A default that cannot apply is only reported. A setting in `given` that cannot apply is an error.
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     _: KW_ONLY  # so that the released ones keep their positions
     max_lost_frames: float = 0.1
@@ -100,8 +100,8 @@ class Settings:
         """Read and validate settings.
 
         Args:
-            values: Settings by name, as values or as text. They win over the variables.
-            environ: Where to look for TRAINFEED_<NAME> variables. None is the process's environment.
+            values: Settings by name, as values or as text. They override the environment variables.
+            environ: Where to look for `TRAINFEED_<NAME>` variables. None means the process's environment.
 
         Raises:
             SettingsError: A name is unknown, a value is invalid, or two settings contradict each other.
@@ -117,22 +117,23 @@ class Settings:
         parsed = {name: value for name, value in parsed.items() if value is not None}
         settings = cls(**parsed, given=frozenset(parsed))
         if settings.video_backend == "stock":
-            settings.refuse(_NEED_THE_READER, "video_backend: stock leaves the reader alone")
+            settings.refuse(_NEED_THE_READER, "video_backend: stock keeps the framework's own reader")
         return settings
 
     @property
     def video(self) -> VideoSettings | None:
-        """None when the framework's reader is to be left alone."""
+        """The video reader's settings, or None if `video_backend` is `"stock"`."""
         if self.video_backend == "stock":
             return None
         cache = self.video_cache_dir, self.video_cache_gb, self.video_cache_format
         return VideoSettings(self.video_backend, self.video_sampling, self.video_timeout, *cache, self.max_lost_frames)
 
     def as_dict(self) -> dict[str, Any]:
+        """Return every setting by name."""
         return {name: value for name, value in dataclasses.asdict(self).items() if name != "given"}
 
     def refuse(self, names: Iterable[str], because: str) -> None:
-        """Raise if the user asked for any of `names`, which cannot apply to this run."""
+        """Raise `SettingsError` if the user turned on any of `names`. `because` says why they cannot apply."""
         for name in names:
             switched_off = getattr(self, name) == _OFF.get(name, object())
             if name in self.given and not switched_off:
@@ -176,6 +177,7 @@ TRAINER_SETTINGS = (
 
 
 def parse_boolean(value: object) -> bool:
+    """Return the boolean for true/false, yes/no, on/off or 1/0. Raise ValueError for anything else."""
     if str(value).strip().lower() not in _BOOLEANS:
         raise ValueError("true or false")
     return _BOOLEANS[str(value).strip().lower()]
@@ -204,9 +206,9 @@ def _positive(value: object) -> float:
     return _number(value)
 
 
-def _share(value: object) -> float:
+def _fraction(value: object) -> float:
     if not 0 <= _number(value) <= 1:
-        raise ValueError("a share from 0 to 1, such as 0.1")
+        raise ValueError("a fraction from 0 to 1, such as 0.1")
     return _number(value)
 
 
@@ -260,7 +262,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "tune_loader": parse_boolean,
     "linear_patch_embedding": parse_boolean,
     "timing": parse_boolean,
-    "max_lost_frames": _share,
+    "max_lost_frames": _fraction,
     "save_on_signal": parse_boolean,
     "light_batches": parse_boolean,
     "balance_steps": parse_boolean,

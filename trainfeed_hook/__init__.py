@@ -1,4 +1,7 @@
-"""Imported by trainfeed_hook.pth in every Python of the environment, so it imports nothing that start-up has not."""
+"""Adds the `trainfeed` key to LLaMA-Factory's argument parser when that parser is imported.
+
+trainfeed_hook.pth imports this in every Python process of the environment, so it imports no new module itself.
+"""
 
 import os
 import sys
@@ -10,8 +13,8 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 
-class _Tripwire:
-    """Does nothing until its module is asked for. Only then is the code loaded that follows an import."""
+class _LazyImportWatch:
+    """An import finder that does nothing until its module is imported. Only then does it load `ImportWatch`."""
 
     def __init__(self, name: str, callback: "Callable[[ModuleType], None]") -> None:
         self.name = name
@@ -32,13 +35,13 @@ class _Tripwire:
 
 
 def when_imported(name: str, callback: "Callable[[ModuleType], None]") -> "Callable[[], None]":
-    """Call back with the module, now or once it is imported. Returns a function that cancels the wait."""
-    tripwire = _Tripwire(name, callback)
+    """Call `callback` with the module, now or once it is imported. Return a function that cancels the wait."""
+    watch = _LazyImportWatch(name, callback)
     if name in sys.modules:
         callback(sys.modules[name])
     else:
-        sys.meta_path.insert(0, tripwire)
-    return tripwire.cancel
+        sys.meta_path.insert(0, watch)
+    return watch.cancel
 
 
 def _add_key(parser: "ModuleType") -> None:
@@ -57,6 +60,7 @@ def _refuse_v1(parser: "ModuleType") -> None:
 
 
 def start() -> None:
+    """Start waiting for LLaMA-Factory's parser, unless TRAINFEED_NO_HOOK is set."""
     if os.environ.get("TRAINFEED_NO_HOOK", "0").lower() in ("", "0", "false"):
         when_imported("llamafactory.hparams.parser", _add_key)
         if os.environ.get("USE_V1"):

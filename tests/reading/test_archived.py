@@ -1,4 +1,4 @@
-"""Archives in a run: the cache, outages, the libraries that `attach` serves, and the commands."""
+"""Archives in a run: the cache, outages, the libraries that `attach` patches, and the commands."""
 
 import io
 import json
@@ -159,7 +159,7 @@ def test_prepare_checks_the_members_of_a_zip_ahead(lab, clip, cache, tmp_path, m
 
 
 @pytest.mark.slow
-def test_prepare_serves_a_run_until_the_archive_changes(lab, clip, other_clip, cache):
+def test_a_run_uses_what_prepare_built_until_the_archive_changes(lab, clip, other_clip, cache):
     path = pack(lab.folder / "a.tar.gz", {"a.mp4": clip})
     rows = lab.rows_file(video_rows("a.mp4", "b.mp4"))
     plugin = {"video_archives": str(path), "video_cache_dir": str(lab.folder / "frames"), "video_sampling": "fast"}

@@ -1,4 +1,4 @@
-"""Spoiled cache entries, most with a sound checksum. The oracle is the read without a cache."""
+"""Corrupt cache entries, most with a valid checksum. The oracle is the read without a cache."""
 
 import copy
 import io
@@ -30,7 +30,7 @@ def video(tmp_path_factory):
 
 
 def read(video, **settings):
-    """All that a framework learns of the video, and whether the frames were a hit."""
+    """Return all that a framework learns of the video, and whether the frames were a hit."""
     forget_indexes()
     reader = ReadingSession(Settings.load(settings, {})).reader
     with recording.record() as record, reader.open(str(video)) as opened:
@@ -90,7 +90,7 @@ def places(value, path=()):
 
 
 def changed(meta, path, *value):
-    """With no value, the field is removed."""
+    """Return a copy with one field changed. With no value, remove it."""
     meta = parent = copy.deepcopy(meta)
     for name in path[:-1]:
         parent = parent[name]
@@ -101,7 +101,7 @@ def changed(meta, path, *value):
     return meta
 
 
-def test_wild_and_missing_fields_are_a_miss_that_is_replaced(entry):
+def test_invalid_and_missing_fields_are_a_miss_that_is_replaced(entry):
     draw = random.Random(0)
     for path in places(entry.meta):
         entry.assert_replaced(entry.forged(changed(entry.meta, path)))
@@ -149,10 +149,10 @@ def test_pictures_of_another_size_or_kind_are_a_miss(video, tmp_path):
         Image.new(mode, size).save(buffer := io.BytesIO(), form)
         return buffer.getvalue()
 
-    sound = picture((48, 32))
-    at = sound.index(b"\xff\xc0") + 5  # the height and the width
-    huge = [sound[:at] + side.to_bytes(2, "big") * 2 + sound[at + 4 :] for side in (12_000, 65_000)]
-    for data in (picture((1, 1)), picture((48, 32), "L"), picture((48, 32), form="PNG"), sound[:300], *huge):
+    valid = picture((48, 32))
+    at = valid.index(b"\xff\xc0") + 5  # the height and the width
+    huge = [valid[:at] + side.to_bytes(2, "big") * 2 + valid[at + 4 :] for side in (12_000, 65_000)]
+    for data in (picture((1, 1)), picture((48, 32), "L"), picture((48, 32), form="PNG"), valid[:300], *huge):
         entry.assert_replaced(entry.forged({**entry.meta, "jpeg_ends": [len(data) * n for n in (1, 2, 3)]}, data * 3))
 
 
@@ -183,10 +183,10 @@ def test_an_index_that_only_the_file_contradicts_is_replaced_and_the_file_is_not
     entry.assert_replaced(entry.forged(payload=numbers.tobytes()))
 
 
-def test_the_index_of_every_readable_clip_is_accepted_whole(clips, truth):
+def test_the_index_of_every_readable_clip_is_accepted_unchanged(clips, truth):
     for name in (name for name, about in truth.items() if about["status"] != "unreadable"):
         with Video(clips / name, None, 1, "best") as opened:
             meta, payload = entries.from_index(opened.index)
         back = entries.to_index(json.loads(json.dumps(meta)), payload)
         assert entries.from_index(back) == (meta, payload), name
-        assert len(payload) < entries.most_index_bytes((clips / name).stat().st_size)
+        assert len(payload) < entries.max_index_bytes((clips / name).stat().st_size)

@@ -117,7 +117,7 @@ def test_a_run_with_a_lower_limit_only_stops_adding(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("text", [b"", b"\xff", b"-99999 0", b"9999 " + b"9" * 400])
-def test_a_wild_counter_is_counted_again(tmp_path, text):
+def test_an_invalid_counter_is_counted_again(tmp_path, text):
     cache = FrameCache(tmp_path, 2500)
     for name in range(3):
         cache.put(key_of(name), {}, bytes(1000))

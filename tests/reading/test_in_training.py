@@ -133,7 +133,7 @@ def test_each_of_several_videos_gets_its_own_frames_and_times(lab, clip):
         assert times_in(stock["input_ids"]) == times_in(own[clip]["input_ids"]) * 2
 
 
-def test_fast_sampling_moves_to_key_frames_and_tells_their_times(lab, clip):
+def test_fast_sampling_moves_to_key_frames_and_reports_their_times(lab, clip):
     arguments = {"lf": {"video_maxlen": 4}, "env": {"FPS_MAX_FRAMES": "4"}, "swift": {"load_from_cache_file": True}}
     (exact,), (fast,) = (
         lab.train(video_rows(clip), {"video_sampling": how}, **arguments).batches() for how in ("exact", "fast")

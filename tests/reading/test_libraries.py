@@ -131,7 +131,7 @@ def test_the_linear_patch_embedding_equals_the_convolution(model, kind):
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-def test_the_patch_embedding_follows_the_torch_version_unless_told(monkeypatch):
+def test_the_patch_embedding_follows_the_torch_version_unless_set(monkeypatch):
     def is_changed(version, setting):
         monkeypatch.setattr(torch, "__version__", version)
         patch_embedding.apply(Patches(), layer := torch.nn.Conv3d(3, 4, 2, 2), setting)

@@ -1,4 +1,4 @@
-"""Light pixels are the stock floats to whoever looks, and stay light on their usual way to the model."""
+"""Light pixels equal the stock floats for any code that reads them, and stay in uint8 on their way to the model."""
 
 import copy
 import pickle
@@ -65,7 +65,7 @@ def test_the_patches_that_a_device_cuts_are_the_processor_s(name, count):
     processor, video = video_processor(name), frames(count, width=448)
     stock, light = stock_and_light(lambda: pixels_of(processor, [video]))
     (part,) = light._parts
-    assert_same(part.recipe.scale(part.recipe.cut_on_device(part.data)), stock)
+    assert_same(part.conversion.scale(part.conversion.cut_on_device(part.data)), stock)
 
 
 def _facts(tensor):
@@ -82,7 +82,7 @@ def test_images_are_light_too():
     assert_same(light.floats(), stock)
 
 
-def test_any_chain_of_joins_casts_and_journeys_stays_light():
+def test_any_chain_of_joins_casts_and_transfers_stays_light():
     from accelerate.utils import send_to_device
 
     processor, rng = video_processor(), random.Random(0)

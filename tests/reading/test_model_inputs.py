@@ -21,7 +21,7 @@ def note_the_model_s_inputs(note):
 
 
 @pytest.mark.llamafactory
-def test_kto_sees_each_row_s_video_in_all_four_passes(lab):
+def test_kto_sees_each_row_s_video_in_all_four_forward_passes(lab):
     videos = [encode(lab.folder / f"{n}.mp4", indices=range(100 * n, 100 * n + 25 * (n + 1))) for n in range(2)]
     rows = [{**row, "label": bool(number)} for number, row in enumerate(video_rows(*videos))]
     rows[1]["messages"][1]["content"] += " and more"  # so that the KL sequences have other lengths

@@ -1,4 +1,4 @@
-"""Faults that come and go, and videos that train with a remark, through both frameworks' command lines."""
+"""Transient errors, and videos that train with a warning, through both frameworks' command lines."""
 
 import json
 import shutil
@@ -98,7 +98,7 @@ def files_go_bad_and_are_mended(note):
 
 
 @pytest.mark.slow("swift")
-def test_a_mended_video_trains_again_and_an_unchanged_bad_one_is_left_shut(lab):
+def test_a_fixed_video_trains_again_and_an_unchanged_bad_one_is_not_opened(lab):
     lab.probe(files_go_bad_and_are_mended)
     rows = video_rows(*short_videos(lab.folder / "videos", 4))
     run = lab.train(rows, {"max_bad_rows": 2}, num_train_epochs=3, dataloader_num_workers=0)
@@ -109,7 +109,7 @@ def test_a_mended_video_trains_again_and_an_unchanged_bad_one_is_left_shut(lab):
 
 
 @pytest.mark.slow("swift")
-def test_check_and_the_ledger_tell_of_hdr_and_of_lost_frames(lab, clips):
+def test_check_and_the_ledger_report_hdr_and_lost_frames(lab, clips):
     (plain,) = short_videos(lab.folder / "videos", 1)
     hdr = encode(lab.folder / "phone.mp4", f"{H264} -color_trc arib-std-b67", range(25), size=(96, 64))
     rows = video_rows(plain, hdr, clips / "truncated_faststart.mp4")

@@ -14,7 +14,7 @@ from trainfeed.video.sources.read_errors import fault_of
 
 
 class Clock:
-    """Sleeping moves it on at once, and runs `on_sleep`."""
+    """A fake clock. Sleeping advances it at once, and runs `on_sleep`."""
 
     def __init__(self):
         self.pauses = []
@@ -71,11 +71,13 @@ def test_it_backs_off_and_says_so_once(session, clock, capsys):
     waiting, back = capsys.readouterr().err.splitlines()
     assert "for 'a.png': Input/output error" in waiting
     assert "'a.png' is back after" in back
-    session.retries.run("b.png", failing(12, OSError(errno.EIO, "Input/output error")))  # a long wait is always told
+    session.retries.run(
+        "b.png", failing(12, OSError(errno.EIO, "Input/output error"))
+    )  # a long wait is always reported
     assert capsys.readouterr().err.count("'b.png'") == 2
 
 
-def test_a_fault_that_lasts_takes_the_timeout_and_is_still_passing(session, clock):
+def test_an_error_that_lasts_takes_the_timeout_and_is_still_transient(session, clock):
     with pytest.raises(TimeoutError, match=r"Stale.*video_timeout, 120 s.*a\.png") as caught:
         session.retries.run("a.png", failing(1000, OSError(errno.ESTALE, "Stale file handle")))
     assert fault_of(caught.value) == "passing"

@@ -81,7 +81,7 @@ def test_an_io_error_in_indexing_is_waited_out(video, disk, pauses, capsys):
 
 
 def opened_from_memory(reader, video):
-    """With no file open yet."""
+    """Return the video with its index loaded, but no file open yet."""
     reader.open(str(video)).close()
     return reader.open(str(video))
 
@@ -125,7 +125,7 @@ def test_a_cut_connection_in_decoding_is_waited_out(server, pauses, monkeypatch)
         assert [read_barcode(frame) for frame in opened.frames(FRAMES)] == [3, 120, 240]
 
 
-def test_what_outlasts_the_timeout_is_passing_and_keeps_its_cause(video, server):
+def test_what_outlasts_the_timeout_is_transient_and_keeps_its_cause(video, server):
     reader = open_reader(video_timeout=1)
     read(reader, video, "count")
     shutil.rmtree(video.parent)
@@ -166,7 +166,7 @@ def test_transformers_loader_follows_the_same_rules(video, server, pauses):
     assert load(video) == load(f"{server.url}/a.mp4") == [0, 125]
 
 
-def test_lost_frames_beyond_the_share_make_the_file_bad_at_probing(clips):
+def test_lost_frames_beyond_the_limit_make_the_file_bad_at_probing(clips):
     cut = clips / "truncated_faststart.mp4"
     with Video(cut, None, 1, "best") as opened:
         lost = opened.index.lost_frames

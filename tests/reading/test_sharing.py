@@ -1,4 +1,4 @@
-"""Rows, passes and workers that want the same frames share a read, and a long read gets the idle cores."""
+"""Rows, micro-batches and workers that want the same frames share a read, and a long read gets the idle cores."""
 
 import contextlib
 import functools
@@ -37,7 +37,7 @@ def session():
 
 
 def read(session, video, frames=(0, 30), size=None):
-    """The frames' numbers, and whether the read was shared."""
+    """Return the frames' numbers, and whether the read was shared."""
     with session.sharing_reads(), recording.record() as book, session.reader.open(str(video)) as opened:
         pixels = opened.frames(np.array(frames), size)
     return [read_barcode(frame) for frame in pixels], book.reads[0].shared
@@ -132,23 +132,23 @@ def test_a_worker_takes_another_s_read_or_else_does_its_own(tmp_path, end, expec
 
     if not (child := os.fork()):
         try:
-            coordination.once(path, theirs, 0)
+            coordination.read_once(path, theirs, 0)
         finally:
             os._exit(0)
     os.read(begun, 1)
     try:
-        assert coordination.once(path, lambda: "own", 0.05 if end == "hangs" else 60) == expected
+        assert coordination.read_once(path, lambda: "own", 0.05 if end == "hangs" else 60) == expected
     finally:
         os.kill(child, 9)
         os.waitpid(child, 0)
-    assert coordination.once(path, lambda: "next", 0) == "next"
+    assert coordination.read_once(path, lambda: "next", 0) == "next"
     assert not path.exists()
-    assert coordination.once(tmp_path / "no" / "folder" / "key", lambda: "alone", 0) == "alone"
+    assert coordination.read_once(tmp_path / "no" / "folder" / "key", lambda: "alone", 0) == "alone"
 
 
 @pytest.fixture
 def decoders(session, monkeypatch):
-    """As one of three workers on four cores. For each run decoded, its thread and that decoder's own threads."""
+    """Act as one of three workers on four cores. Record each decoded range's thread and its decoder's threads."""
     monkeypatch.setattr(machine, "own_cores", lambda: set(range(4)))
     monkeypatch.setattr(machine, "loader_workers", lambda: 3)
     seen, original = [], threads.decode_run
@@ -227,7 +227,7 @@ def test_a_killed_worker_s_cores_are_idle(tmp_path):
 
 
 def shared_files():
-    """The memory files that this process has mapped. It keeps none of them open."""
+    """Return the memory files that this process has mapped. It keeps none of them open."""
     return len(
         {line.split()[4] for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:trainfeed" in line}
     )
@@ -235,7 +235,7 @@ def shared_files():
 
 @pytest.mark.contract
 def test_a_worker_s_frames_travel_in_the_memory_that_they_were_read_into(clip, tmp_path):
-    """Decoded, shared, from the cache, and decoded again because the cache's entry is spoilt."""
+    """Decoded, shared, from the cache, and decoded again because the cache's entry is corrupt."""
     fetch_video = pytest.importorskip("qwen_vl_utils").fetch_video
     element = {"video": str(clip), "nframes": 4}
     with ReadingSession(Settings()):

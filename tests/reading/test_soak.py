@@ -83,7 +83,7 @@ def test_memory_threads_files_and_scratch_stay_flat(lab, stalls, monkeypatch, ro
     assert len(run.lines("steps")) == rows * EPOCHS
     assert {(epoch + 1, row + 1) for epoch in range(EPOCHS) for row in bad} <= set(run.ledger("epoch", "row"))
     assert sum("was not read within" in str(line) for line in run.lines("rows")) >= EPOCHS
-    assert len(run.lines("videos")) > 0.8 * rows * EPOCHS  # a busy machine may make a sound read time out
+    assert len(run.lines("videos")) > 0.8 * rows * EPOCHS  # a busy machine may make a healthy read time out
 
     census = json_lines(output / "census.jsonl")
     early, late = usual(census, 2), usual(census, EPOCHS)

@@ -168,7 +168,7 @@ def test_a_model_hears_the_span_that_it_sees(tmp_path, web, monkeypatch):
             load(name)
 
 
-def test_check_finds_each_form_under_the_media_folder_and_says_what_is_amiss(lab, clip):
+def test_check_finds_each_form_under_the_media_folder_and_says_what_is_wrong(lab, clip):
     root = lab.folder / "media"
     save_frames(root / "frames", range(6))
     shutil.copy(clip, root / "a.mp4")

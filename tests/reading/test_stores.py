@@ -41,7 +41,7 @@ SIGNED = "X-Amz-Algorithm=AWS4-HMAC-SHA256&X-Amz-Credential=hush{0}&X-Amz-Date={
 
 @pytest.fixture(scope="module")
 def twins(tmp_path_factory):
-    """Two videos of one size in bytes, with the same frame times, whose barcodes start at 0 and at 200."""
+    """Return two videos of one size in bytes, with the same frame times, whose barcodes start at 0 and at 200."""
     folder, options = tmp_path_factory.mktemp("twins"), f"-vf noise=alls=8:allf=t {H264} -g 10 -preset ultrafast"
     videos = [encode(folder / f"{at}.mp4", options, range(at, at + 250)).read_bytes() for at in (0, 200)]
     size = max(map(len, videos)) + 8
@@ -65,7 +65,7 @@ def codes(pixels):
 
 
 def read(reader, video):
-    """The barcodes, and whether they came from the frame cache."""
+    """Return the barcodes, and whether they came from the frame cache."""
     with recording.record() as record, reader.open(video) as opened_video:
         return codes(opened_video.frames(FRAMES)), record.reads[0].cache_hit
 
@@ -111,7 +111,7 @@ def test_cut_connections_and_503s_do_no_harm(s3, twins):
     assert s3.requests > 8
 
 
-def test_an_outage_is_a_passing_fault_that_a_run_waits_out(s3, twins, capsys):
+def test_an_outage_is_a_transient_error_that_a_run_waits_out(s3, twins, capsys):
     url = s3.put("outage.mp4", twins[0])
     # A status that the client does not try again, so that the fault reaches us at once.
     s3.fault = lambda number, _: 507 if number >= 2 else None
@@ -121,7 +121,7 @@ def test_an_outage_is_a_passing_fault_that_a_run_waits_out(s3, twins, capsys):
     assert "is back after" in capsys.readouterr().err
 
 
-def test_what_waiting_cannot_mend_is_told_at_once(s3):
+def test_what_waiting_cannot_fix_is_reported_at_once(s3):
     assert refusal("s3://videos/nothing.mp4").fault == refusal("s3://no-bucket/a.mp4").fault == "absent"
     assert refusal(s3.put("empty.mp4", b"")).fault == "file"
     assert "versionId" in str(refusal("s3://videos/a.mp4?versionId=1"))
@@ -208,7 +208,7 @@ def test_a_url_that_is_signed_again_hits_the_cache_and_another_video_does_not(we
     assert not any(b"hush" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
-def test_a_url_whose_changes_cannot_be_told_is_not_cached(web, twins, tmp_path, monkeypatch):
+def test_a_url_whose_changes_cannot_be_detected_is_not_cached(web, twins, tmp_path, monkeypatch):
     now = email.utils.formatdate(time.time(), usegmt=True)
     monkeypatch.setattr(web.RequestHandlerClass, "date_time_string", lambda _: now)
     reader = open_reader(video_cache_dir=tmp_path)
@@ -236,8 +236,10 @@ def test_no_error_and_no_message_holds_a_secret(web, refusing, twins, capsys):
         url = f"{root}{path}?{SIGNED.format(1)}&token=hush#t=1,2"
         with pytest.raises(VideoError) as caught:
             reader.open(url) if path in ("/status/503", "/bad") else probe_video(url)
-        told = "".join(traceback.format_exception(caught.value)) + caught.value.source + capsys.readouterr().err
-        assert "hush" not in told and path in caught.value.source and caught.value.source.endswith("#t=1,2"), told
+        reported = "".join(traceback.format_exception(caught.value)) + caught.value.source + capsys.readouterr().err
+        assert "hush" not in reported and path in caught.value.source and caught.value.source.endswith("#t=1,2"), (
+            reported
+        )
 
 
 @pytest.mark.parametrize(
@@ -309,7 +311,7 @@ def resolves(web):
 
 
 @pytest.mark.contract
-def test_the_hub_is_asked_once_where_a_file_lies(web, storage):
+def test_the_hub_is_asked_once_where_a_file_is(web, storage):
     assert codes(read_video(ON_THE_HUB, indices=FRAMES, threads=2).data) == [3, 120, 240]
     assert resolves(web) == 1 and storage.requests > 4
     assert storage.authorizations == {None}

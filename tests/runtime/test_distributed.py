@@ -1,4 +1,4 @@
-"""Talk between two real ranks."""
+"""Communication between two real ranks."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from trainfeed.runtime import distributed, machine
 from trainfeed.runtime.session import Session
 
 
-def test_bookkeeping_uses_a_gloo_group_of_its_own(tmp_path):
+def test_our_collectives_use_a_gloo_group_of_their_own(tmp_path):
     def refuse_the_default_group(trainer):
         def watch(collective):
             def call(*args, group=None, **kwargs):

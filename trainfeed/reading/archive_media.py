@@ -1,4 +1,4 @@
-"""How a run finds media in `video_archives`."""
+"""Finds a row's videos, images and audio in the archives of `video_archives`."""
 
 import functools
 import io
@@ -20,11 +20,11 @@ from trainfeed.video.sources.stored import Stored
 
 T = TypeVar("T")
 
-MAX_WHOLE_BYTES = 1 << 30  # of an image or an audio file, which is read into memory
+MAX_WHOLE_BYTES = 1 << 30  # the limit for an image or an audio file, which is read into memory
 
 
 class ArchivedMedia:
-    """One session's archives, if it has any. With none, everything is left as it is."""
+    """Looks for media in one session's archives. With no archives, every method leaves its input unchanged."""
 
     def __init__(self, patterns: tuple[str, ...] | None, encoding: str) -> None:
         self.root = ""  # the framework's folder for relative paths
@@ -33,16 +33,17 @@ class ArchivedMedia:
 
     @property
     def key(self) -> str:
-        """Changes with what the archives hold."""
+        """The part of a cache key that changes with the contents of the archives."""
         return "" if self._archives is None else f" with archives {self._archives.digest}"
 
     def announce(self) -> None:
+        """Print the number of archives, and any problems with them."""
         if self._archives is not None:
             flaws = [f"  The archive {flaw}." for flaw in self._archives.flaws]
             console.say(f"  video_archives: {console.count(len(self._archives.paths), 'archive')}", *flaws)
 
-    def after(self, locate: Locate | None) -> Locate | None:
-        """`locate`, and then the archives for what it does not find on disk."""
+    def with_fallback(self, locate: Locate | None) -> Locate | None:
+        """Return a `Locate` that tries `locate` first, and then the archives if the result is not on disk."""
         return locate if self._archives is None else functools.partial(self._locate, locate)
 
     def _locate(self, locate: Locate | None, text: str) -> SourceLike:
@@ -56,7 +57,7 @@ class ArchivedMedia:
         return None if self._archives is None or path is None else self._archives.find(path, self.root)
 
     def file_or_itself(self, media: T) -> T | io.BytesIO:
-        """An image or an audio file of a row: its bytes, if it lies in an archive. Raises OSError."""
+        """Return the bytes of an image or audio file that is in an archive, or else `media`. May raise OSError."""
         found = self._find(media)
         if found is None or (isinstance(found, Missing) and "." not in found.name[-8:]):  # it may be base64
             return media
@@ -69,6 +70,7 @@ class ArchivedMedia:
             return io.BytesIO(file.read(size))
 
     def image_or_itself(self, media: T) -> T | Image.Image:
+        """Return the decoded image if it is in an archive, or else `media`."""
         file = self.file_or_itself(media)
         if not isinstance(file, io.BytesIO) or file is media:
             return media
@@ -76,8 +78,8 @@ class ArchivedMedia:
         image.load()
         return image
 
-    def serve_images(self, patches: Patches, retries: Retries) -> None:
-        """To qwen-vl-utils and transformers, which plain scripts read images and lists of frames with."""
+    def patch_image_loaders(self, patches: Patches, retries: Retries) -> None:
+        """Make qwen-vl-utils and transformers, which plain scripts use, find images and frames in the archives."""
         if self._archives is None:
             return
 

@@ -1,4 +1,4 @@
-"""Where a model also hears a video, it must hear the span that it sees, and not the whole file."""
+"""Cuts a video's audio to the time span that the model sees, so that it does not hear the whole file."""
 
 import base64
 import io
@@ -17,20 +17,20 @@ from trainfeed.video.sources.names import point_at_file
 from trainfeed.video.sources.source import Source
 
 T = TypeVar("T")
-Element = dict[str, object]  # of a message's content, as qwen-omni-utils takes it
+Element = dict[str, object]  # one item of a message's content, as qwen-omni-utils takes it
 Message = dict[str, object]
 _IN_SYNC_S = 0.1  # an encoder's own delay is less than this
 
 
 def or_itself(reader: Reader, media: T) -> T | io.BytesIO:
-    """A WAV file of the span that `media` names, or else `media`, which is then the framework's to read."""
+    """Return a WAV file of the time span in the name `media`. With none, return `media` for the framework to read."""
     if not isinstance(media, str) or not fragments.split(media)[1]:
         return media
     return _read(reader, media, lambda source, span: span and cut_sound(source, span)) or media
 
 
 def whole_track(reader: Reader, video: str) -> str:
-    """Return a name for a video's sound that has a span wherever the framework's loader would get it wrong."""
+    """Return a name for a video's audio. It gets a span if the framework's loader would read the audio wrongly."""
 
     def suits_loaders(source: Source, span: fragments.Span | None) -> bool:
         # They take only files, and assume that the sound begins with the first frame.
@@ -107,7 +107,7 @@ def process_audio_info(
     conversations: Sequence[Message] | Sequence[Sequence[Message]],
     use_audio_in_video: bool,
 ) -> object:
-    """Wraps that of qwen-omni-utils, which a user's own collator calls."""
+    """Wrap `process_audio_info` of qwen-omni-utils, which a user's own collator calls, so that it reads spans."""
     kinds = ("audio", "video") if use_audio_in_video else ("audio",)
 
     def with_cuts(item: object) -> object:

@@ -1,4 +1,4 @@
-"""What the disk, or a server, holds under a row's name for a video, which may be a folder and may end in a fragment."""
+"""Checks whether a row's video exists, and its size. It may be a file, folder or URL, with or without a fragment."""
 
 import os
 import time
@@ -7,11 +7,11 @@ from trainfeed.video.formats.frame_folder import is_picture
 from trainfeed.video.sources import fragments, places
 from trainfeed.video.sources.object_stores import remote_at
 
-_ASKING_S = 30
+_REQUEST_TIMEOUT_S = 30
 
 
 def is_under(root: str, name: str) -> bool:
-    """Whether `name`, taken from `root`, is a file or a folder, with or without its fragment."""
+    """Return whether `name`, relative to `root`, is a file or a folder, with or without its fragment."""
     base, _ = fragments.split(name)
     if places.is_elsewhere(name) or not base.strip():  # joined to the root, an empty name would be the root
         return False
@@ -21,10 +21,10 @@ def is_under(root: str, name: str) -> bool:
 
 
 def sizes(path: str) -> list[int]:
-    """A file's bytes, or how many pictures a folder has and the bytes of one. Raises OSError if there is neither."""
+    """Return a file's size, or a folder's number of images and the size of one. Raise OSError if there is neither."""
     base, fragment = fragments.split(path)
-    if remote := remote_at(base, time.monotonic() + _ASKING_S):
-        if "?" in base:  # its query is hidden, so it cannot be asked for
+    if remote := remote_at(base, time.monotonic() + _REQUEST_TIMEOUT_S):
+        if "?" in base:  # its query is hidden, so it cannot be requested
             return []
         if remote.is_folder():
             return [len(remote.files())]

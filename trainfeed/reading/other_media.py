@@ -1,4 +1,4 @@
-"""Images, frames and audio. The framework reads them; this waits out its faults and names the file."""
+"""Adds retries and clear errors to the framework's own reading of images, frames and audio."""
 
 from collections.abc import Callable, Mapping
 from typing import Literal, TypeVar
@@ -12,12 +12,12 @@ from trainfeed.video.sources.read_errors import fault_of
 T = TypeVar("T")
 Kind = Literal["image", "frame", "audio"]
 
-# These speak of the code or its settings, not of the file.
-_NOT_THE_FILES = (ImportError, NameError, AttributeError, TypeError)
+# These point to a problem in the code or its settings, not in the file.
+_PROGRAMMING_ERRORS = (ImportError, NameError, AttributeError, TypeError)
 
 
 class MediaError(TrainfeedError, RuntimeError):
-    """An image, a frame of a frame list or an audio file cannot be read. `source` is None for bytes in the row."""
+    """Raised when an image, a frame or an audio file cannot be read. `source` is None for bytes stored in the row."""
 
     def __init__(self, message: str, kind: Kind = "image", source: str | None = None, fault: Fault = "file") -> None:
         super().__init__(message)
@@ -27,21 +27,21 @@ class MediaError(TrainfeedError, RuntimeError):
 
 
 def path_of(media: object) -> str | None:
-    """`datasets` keeps a file as a mapping, whose bytes win over its path."""
+    """Return the path in a row's media value, or None. In a `datasets` mapping, bytes take priority over the path."""
     if isinstance(media, Mapping) and not media.get("bytes"):
         media = media.get("path")
     return media if isinstance(media, str) else None
 
 
 def read(retries: Retries, kind: Kind, media: object, work: Callable[[], T], place: str | None = None) -> T:
-    """What `work` reads of `media`, a value in a row. `place` is where it is sought, if not under its own name."""
+    """Call `work` to read `media`, a value in a row, with retries. `place` is its path, if that is not its name."""
     path = path_of(media)
     name = None if path is None else display_name(path)
     try:
         if name is None:
             return work()
         return retries.run(name, work, place=lambda: place or name)
-    except _NOT_THE_FILES:
+    except _PROGRAMMING_ERRORS:
         raise
     except Exception as raised:
         # Where `work` has named the file already, this caller knows better what kind it is.

@@ -1,4 +1,4 @@
-"""Finds out that a template reads video without our reader, from what happens while it encodes a row or a batch."""
+"""Detects that a template reads video without our reader, by watching it encode a row or a batch."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ _BECAUSE = "this model's template does not read video through trainfeed"
 
 @contextmanager
 def noticing(session: ReadingSession, videos: Iterable[object]) -> Iterator[None]:
-    """Around the code that reads `videos`. It refuses a segment that another reader would take whole."""
+    """Watch the code that reads `videos`. Raise for a segment if another reader would read the whole video instead."""
     reader, names = session.reader, [video for video in videos if isinstance(video, str)]
     segment = next((name for name in names if fragments.split(name)[1] and not os.path.exists(name)), None)
     before = reader and reader.opened_segments
@@ -35,7 +35,7 @@ def noticing(session: ReadingSession, videos: Iterable[object]) -> Iterator[None
         raise
     refuse_an_unread_segment()
     if names and reader and not reader.opened:
-        is_news, session.is_bypassed = not session.is_bypassed, True
+        is_first_time, session.is_bypassed = not session.is_bypassed, True
         session.settings.refuse(VIDEO_SETTINGS, _BECAUSE)
-        if is_news:
+        if is_first_time:
             console.say(f"The stock video reader stays in use, because {_BECAUSE}.")

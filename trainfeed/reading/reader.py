@@ -1,4 +1,4 @@
-"""A video as the frameworks read it: under the run's settings, through the frame cache, and on the record."""
+"""Opens and reads videos for a run: with its settings, with retries, through the caches, and recording each read."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from trainfeed.reading import recording
 from trainfeed.reading.cache import entries
 from trainfeed.reading.cache.coordination import WorkerCoordinator
 from trainfeed.reading.cache.entries import RawFrames, Shape
-from trainfeed.reading.cache.frame_cache import FrameCache, Gather, gather_here, key_of
+from trainfeed.reading.cache.frame_cache import FrameCache, Gather, gather_private, key_of
 from trainfeed.reading.cache.recent_reads import RecentReads
 from trainfeed.reading.recording import Read, Recording
 from trainfeed.reading.retries import BadFileError, Retries
@@ -35,13 +35,13 @@ from trainfeed.video.track import StreamChoice
 
 T = TypeVar("T")
 
-# Raise when a change to the reader alters counts, times or pixels: it is part of every cache key.
+# Increase when a change to the reader alters counts, times or pixels: it is part of every cache key.
 READER_VERSION = 1
 _MAX_NAME = 4096
 
 
 def display_name(value: str) -> str:
-    """Base64 is a whole video, and no name for one. A URL may hold secrets."""
+    """Return a video's name for messages and logs. Base64 data is shortened, and a URL loses its secrets."""
     if places.is_elsewhere(value):
         return places.shown(value)
     inline = len(value) > _MAX_NAME or value.startswith("data:")
@@ -49,10 +49,10 @@ def display_name(value: str) -> str:
 
 
 class Reader:
-    """One session's way to videos. Every hook opens them through it."""
+    """Opens videos for one session. Every hook goes through it."""
 
     def __init__(self, session: Session, settings: VideoSettings, retries: Retries, locate: Locate | None) -> None:
-        """`locate` turns the text in a row into a path, a URL or bytes. It runs under the timeout, at each try."""
+        """Create a reader. `locate` turns a row's text into a path, URL or bytes, at each try, within the timeout."""
         self.session = session
         self.settings = settings
         self.retries = retries
@@ -65,7 +65,7 @@ class Reader:
         self.opened = self.opened_segments = 0  # how many videos this process has asked for
 
     def open(self, source: SourceLike, stream: StreamChoice = "best", default_fps: float = DEFAULT_FPS) -> "RunVideo":
-        """`default_fps` is the rate that the framework assumes of frames that come without one."""
+        """Open a video. `default_fps` is the rate that the framework assumes for frames that come without one."""
         self.opened += 1
         self.opened_segments += isinstance(source, str) and bool(fragments.split(source)[1])
         if isinstance(source, str) and (failure := recording.current().failures.get(source)):
@@ -77,19 +77,21 @@ class Reader:
 class _Decoded:
     pixels: Pixels
     backend: str | None  # None: from the frame cache
-    lost_frames: int = 0  # as decoding found
+    lost_frames: int = 0  # found while decoding
 
 
-class _OtherVideo(Exception):
-    """Indexed afresh, the file is not the video whose frames were chosen."""
+class _VideoReplacedError(Exception):
+    """Raised when a new index shows that the file is no longer the video whose frames were chosen."""
 
 
 class RunVideo(Video):
+    """An open video that adds a run's retries, caches, checks and recording to `Video`."""
+
     def __init__(self, reader: Reader, source: SourceLike, stream: StreamChoice, default_fps: float) -> None:
         started = time.perf_counter()
         self._settings, self._cache, self._verifies = reader.settings, reader.cache, reader.verifies
         self._retries, self._recent, self._coordinator = reader.retries, reader.recent, reader.coordinator
-        self.gather: Gather = gather_here  # as `allocate`, for frames from the cache
+        self.gather: Gather = gather_private  # like `allocate`, but for frames from the cache
         self._text = source if isinstance(source, str) else None
         name = None if self._text is None else display_name(self._text)
         reader.session.heartbeat.at_video(name)
@@ -111,7 +113,7 @@ class RunVideo(Video):
         return "index" if uses_key_frames else "times"
 
     def _match_tokens(self, record: Recording, tokenized: TokenizedVideos) -> None:
-        """While tokenizing, note what the tokens depend on. At any later time, refuse a video that differs in that."""
+        """While tokenizing, record what the tokens depend on. Later, raise if the video has changed in that respect."""
         if self._text is None:
             return
         now = fingerprint(self._text, self._choice, self.index, self._settings.sampling)
@@ -129,10 +131,10 @@ class RunVideo(Video):
 
     def _load_index(self) -> None:
         self._with_retries(super()._load_index)
-        self._judge_losses(self.index.lost_frames)
+        self._check_lost_frames(self.index.lost_frames)
 
     def _with_retries(self, work: Callable[[], T], before_retry: Callable[[], None] = lambda: None) -> T:
-        """Do `work`, again after each fault that passes, until the deadline that all this video's reads share."""
+        """Call `work`, and retry after each transient error, until the deadline that all this video's reads share."""
         tries = 0
 
         def one_try() -> T:
@@ -162,16 +164,17 @@ class RunVideo(Video):
         return error
 
     @property
-    def _whole(self) -> int:
-        """How many frames the video should have."""
+    def _expected_frames(self) -> int:
+        """The number of frames that the video should have, including lost ones."""
         return len(self.index) + self.index.lost_frames
 
-    def _judge_losses(self, lost_frames: int) -> None:
+    def _check_lost_frames(self, lost_frames: int) -> None:
         lost, limit = max(lost_frames, self.index.lost_frames), self._settings.max_lost_frames
-        share = lost / self._whole
+        total = self._expected_frames
+        share = lost / total
         if share > limit:
             cause = (
-                f"{lost:,} of its {self._whole:,} frames are lost, a share of {share:.3g}, and max_lost_frames is "
+                f"{lost:,} of its {total:,} frames are lost, a share of {share:.3g}, and max_lost_frames is "
                 f"{limit:g} (copy or download it again, or raise max_lost_frames to train on what is left)"
             )
             raise self._failure(self.source.error(cause))
@@ -185,26 +188,26 @@ class RunVideo(Video):
         if self._cache is None or self.identity is None:
             return super()._build_index()
         key, (_, video_bytes, _, _) = self._index_key(), self.identity
-        most_bytes = entries.most_index_bytes(video_bytes)
-        index = self._cache.load(key, entries.to_index, most_bytes, is_right=self._is_right)
+        max_bytes = entries.max_index_bytes(video_bytes)
+        index = self._cache.load(key, entries.to_index, max_bytes, is_current=self._is_index_current)
         if index is None:
             index = super()._build_index()
             self._cache.put(key, *entries.from_index(index))
         return index
 
-    def _is_right(self, index: Index) -> bool:
-        """Whether an earlier release's index is the one that we would make. Without packets, only decoding tells."""
+    def _is_index_current(self, index: Index) -> bool:
+        """Return whether an earlier release's index is the one we would build. Without packets, that needs decoding."""
         track = self._open()
         return index.packets is not None and not has_clock_jumps(track.stream, index) and not mp4.why_unreadable(track)
 
     def sample(self, frames: Sequence[int] | Ints) -> Ints:
-        """The frames to take, where the framework's rule asks for `frames`."""
+        """Return the frames to read under `video_sampling`, when the framework asks for `frames`."""
         return self.choose(frames, self._settings.sampling)
 
     def frames(self, frames: Ints, size: Size | None = None, will_write: bool = True) -> Pixels | None:
-        """The pixels, or None while the recording's purpose needs only their shape.
+        """Return the pixels, or None if the current recording needs only their shape.
 
-        Without `will_write`, they may be the very array that other rows get, which saves a copy.
+        Without `will_write`, the result may be the same array that other rows get, which saves a copy.
         """
         pixels = self._frames(frames, size)
         is_kept = self._recent.is_sharing or recording.current().shared is not None
@@ -213,7 +216,7 @@ class RunVideo(Video):
     def _frames(self, frames: Ints, size: Size | None) -> Pixels | None:
         index, record = self.index, recording.current()
         size = size or index.picture.size
-        content = None if record.purpose == "count" else self._content(frames)
+        content = None if record.purpose == "count" else self._identity_of(frames)
         key, shape = self._frames_key(content, frames, size), (len(frames), *size, 3)
         if key and record.shared is not None and key in record.shared:
             return record.shared[key]
@@ -223,7 +226,7 @@ class RunVideo(Video):
             self.source.name, index.codec, float(index.duration), height, width, len(frames), volume, self._open_s
         )
         pixels = None
-        if record.purpose == "fill" and key and self._is_cached_whole(key, shape):
+        if record.purpose == "fill" and key and self._is_cached_undamaged(key, shape):
             read.cache_hit = True
         elif record.purpose != "count":
             started = time.perf_counter()
@@ -238,7 +241,7 @@ class RunVideo(Video):
         return pixels if record.purpose == "train" else None
 
     def _obtain(self, key: str | None, content: object, frames: Ints, size: Size, read: Read) -> Pixels:
-        """From this process's last reads, the frame cache, a worker that is decoding them now, or else the file."""
+        """Return pixels from this process's last reads, the frame cache, a worker that decodes them, or the file."""
         decode = functools.partial(self._decode_and_store, key, content, frames, size, read)
         if key is None:
             return decode().pixels
@@ -246,39 +249,39 @@ class RunVideo(Video):
         def fetch() -> _Decoded:
             cached = self._cached(key, frames, (len(frames), *size, 3))
             read.cache_hit = cached is not None
-            return cached or self._coordinator.once(key, decode, self.source.seconds_left)
+            return cached or self._coordinator.read_once(key, decode, self.source.seconds_left)
 
         found = self._recent.share(key, read.frame_bytes, fetch)
-        self._judge_losses(found.lost_frames)
-        read.shared = not read.cache_hit and read.backend is None  # neither was set by work of its own
+        self._check_lost_frames(found.lost_frames)
+        read.shared = not read.cache_hit and read.backend is None  # neither was set, so this call did no work
         read.cache_hit, read.backend = found.backend is None, found.backend
         return found.pixels
 
-    def _content(self, frames: Ints) -> object:
-        """What tells the files behind these frames from all others, or None."""
+    def _identity_of(self, frames: Ints) -> object:
+        """Return the identity of the files that these frames come from, or None if it is unknown."""
         if self.folder is None:
             return self.identity
-        return self._with_retries(lambda: self._guarded(lambda: self._content_now(frames)))
+        return self._with_retries(lambda: self._guarded(lambda: self._current_identity_of(frames)))
 
-    def _content_now(self, frames: Ints) -> object:
+    def _current_identity_of(self, frames: Ints) -> object:
         return self.source.identity() if self.folder is None else self.folder.identities(frames + self.part.first)
 
     def _frames_key(self, content: object, frames: Ints, size: Size) -> str | None:
         if content is None:
             return None
         shape = frames.tolist(), size, self._settings.backend, self._settings.cache_format
-        span = () if self.part.is_whole else (self.part.first, self._whole)
+        span = () if self.part.is_whole else (self.part.first, self._expected_frames)
         return key_of("frames", READER_VERSION, content, self._choice, *shape, *span)
 
-    def _about(self, meta: object, shape: Shape) -> RawFrames:
-        return entries.about_frames(meta, self._settings.cache_format, shape, self._whole)
+    def _frames_header(self, meta: object, shape: Shape) -> RawFrames:
+        return entries.frames_header(meta, self._settings.cache_format, shape, self._expected_frames)
 
-    def _is_cached_whole(self, key: str, shape: Shape) -> bool:
-        """Whether there is an entry, and it tells of no lost frame. Its pixels are not read."""
+    def _is_cached_undamaged(self, key: str, shape: Shape) -> bool:
+        """Return whether the cache has an entry with no lost frames. Its pixels are not read."""
         if self._cache is None:
             return False
         try:
-            return not self._about(self._cache.peek(key), shape).lost_frames
+            return not self._frames_header(self._cache.peek(key), shape).lost_frames
         except ValueError:
             return False
 
@@ -287,11 +290,11 @@ class RunVideo(Video):
             return None
 
         def parse(meta: object, payload: memoryview) -> _Decoded:
-            about = self._about(meta, shape)
-            return _Decoded(entries.to_frames(about, payload), None, about.lost_frames)
+            header = self._frames_header(meta, shape)
+            return _Decoded(entries.to_frames(header, payload), None, header.lost_frames)
 
-        most_bytes = entries.most_frame_bytes(shape)
-        return self._cache.load(key, parse, most_bytes, self.gather, lambda _: self.is_undamaged(frames))
+        max_bytes = entries.max_frame_bytes(shape)
+        return self._cache.load(key, parse, max_bytes, self.gather, lambda _: self.is_undamaged(frames))
 
     def _decode_and_store(self, key: str | None, content: object, frames: Ints, size: Size, read: Read) -> _Decoded:
         if (packets := self.index.packets) is not None:
@@ -299,38 +302,38 @@ class RunVideo(Video):
         self._cores = self._coordinator.cores()
         try:
             with self._cores.using(self._threads) if self._cores else contextlib.nullcontext():
-                decoded = self._with_retries(lambda: self._decoded(frames, size), before_retry=self._index_afresh)
-        except _OtherVideo:
+                decoded = self._with_retries(lambda: self._decoded(frames, size), before_retry=self._refresh_index)
+        except _VideoReplacedError:
             raise self._failure(self.source.error("it changed while it was read", "passing")) from None
-        self._judge_losses(decoded.lost_frames)
+        self._check_lost_frames(decoded.lost_frames)
         read.backend = decoded.backend
         if self._cache is None or key is None:
             return decoded
         form = self._settings.cache_format
         meta, payload = entries.from_frames(decoded.pixels, form, decoded.lost_frames)
         with contextlib.suppress(OSError):
-            if self._content_now(frames) == content:
+            if self._current_identity_of(frames) == content:
                 self._cache.put(key, meta, payload)
         if form == "raw":
             return decoded
         # A miss must give the pixels that a hit would.
-        return replace(decoded, pixels=entries.to_frames(self._about(meta, (len(frames), *size, 3)), payload))
+        return replace(decoded, pixels=entries.to_frames(self._frames_header(meta, (len(frames), *size, 3)), payload))
 
-    def _index_afresh(self) -> None:
-        """The file may have been replaced meanwhile. All frames then come from the new one, if its index fits."""
-        promised, part = self.part, self._guarded(self._find_part)
-        is_same_size = part.index.picture.size == promised.index.picture.size
-        if not is_same_size or not np.array_equal(part.times_in_whole, promised.times_in_whole):
-            raise _OtherVideo
+    def _refresh_index(self) -> None:
+        """Index the file again, since it may have been replaced. If the index matches, all frames come from it."""
+        original, part = self.part, self._guarded(self._find_part)
+        is_same_size = part.index.picture.size == original.index.picture.size
+        if not is_same_size or not np.array_equal(part.times_in_whole, original.times_in_whole):
+            raise _VideoReplacedError
         self.part = part
 
-    def _doubt_the_cached_index(self) -> None:
-        """Where the file and its index disagree, the file is blamed only once the index is known to be its own."""
+    def _discard_cached_index(self) -> None:
+        """Drop the cached index and build it again, so that a stale index is not mistaken for a damaged file."""
         if self._cache is not None and self.identity is not None:
             self._cache.discard(self._index_key())
             forget_indexes()
             self.start_over()
-            self._index_afresh()
+            self._refresh_index()
 
     def _has_the_indexed_size(self) -> bool:
         codec = self._open().stream.codec_context
@@ -338,18 +341,18 @@ class RunVideo(Video):
 
     def _decoded(self, frames: Ints, size: Size) -> _Decoded:
         if self._cache is not None and self.folder is None and not self._guarded(self._has_the_indexed_size):
-            self._doubt_the_cached_index()
+            self._discard_cached_index()
         try:
             return _Decoded(*self.read(frames, size, self._settings.backend))
         except DamagedVideoError:
-            self._doubt_the_cached_index()
-        promised, whole = self.part, self._whole
+            self._discard_cached_index()
+        original, expected_frames = self.part, self._expected_frames
         try:
-            # Tokens were counted from the promised index, so each lost frame becomes the nearest readable one.
+            # Tokens were counted from the first index, so each lost frame becomes the nearest readable one.
             self.reindex()
             times = self.part.times_in_whole
-            nearest = np.searchsorted((times[:-1] + times[1:]) / 2, promised.times_in_whole[frames])
-            lost_frames = max(whole - len(times), self.index.lost_frames)
-            return _Decoded(*self.read(nearest, size, "pyav"), min(lost_frames, whole))
+            nearest = np.searchsorted((times[:-1] + times[1:]) / 2, original.times_in_whole[frames])
+            lost_frames = max(expected_frames - len(times), self.index.lost_frames)
+            return _Decoded(*self.read(nearest, size, "pyav"), min(lost_frames, expected_frames))
         finally:
-            self.part = promised
+            self.part = original

@@ -1,4 +1,4 @@
-"""What happens to videos and tokens while a batch is built or a row is mapped, and whether pixels are needed."""
+"""Records what happens to videos while a batch is built or a row is mapped, and says whether pixels are needed."""
 
 import os
 import time
@@ -19,7 +19,7 @@ Purpose = Literal["train", "count", "fill"]
 
 @dataclass
 class Read:
-    """One line of videos.jsonl."""
+    """One read of a video, which becomes one line of videos.jsonl."""
 
     video: str
     codec: str
@@ -33,17 +33,17 @@ class Read:
     resize_s: float = 0.0
     cache_hit: bool = False
     backend: str | None = None
-    fast_share: float = 1.0  # of this decoding, what `video_sampling: fast` would still need
+    fast_share: float = 1.0  # the fraction of this decoding that `video_sampling: fast` would still need
     # When its decoding began, and who did it.
     time: float = field(default_factory=time.time)
     rank: int = field(default_factory=lambda: World.of_launcher().rank)
     pid: int = field(default_factory=os.getpid)
-    shared: bool = False  # another row, pass or worker had just read these frames, so nothing was read again
+    shared: bool = False  # another row, micro-batch or worker had just read these frames, so they were reused
 
 
 @dataclass
 class Recording:
-    """The frameworks' code lies between us and the reader, so this is how the two tell each other things."""
+    """Carries information between the reader and its caller, since the framework's code lies between the two."""
 
     purpose: Purpose = "train"
     light: bool = False  # whether processors may give `LightPixels`
@@ -56,7 +56,7 @@ class Recording:
     fits: list[str] = field(default_factory=list)  # how `fit_videos` kept the row within it
     # By video. Finding the row at fault reads each video again, and a second timeout would cost as much as the first.
     failures: dict[str, VideoError] = field(default_factory=dict)
-    fingerprints: set[Fingerprint] | None = None  # of each video, only while a dataset is mapped ahead of training
+    fingerprints: set[Fingerprint] | None = None  # one for each video, only while a dataset is mapped ahead of training
     remote_sizes: dict[str, list[int]] = field(default_factory=dict)  # by URL, what `on_disk.sizes` would ask for
     shared: dict[str, Pixels] | None = None  # decoded frames, kept while both halves of a pair are built
 
@@ -65,13 +65,13 @@ _current: ContextVar[Recording] = ContextVar("recording")
 
 
 def current() -> Recording:
-    """Outside `record`, one that nobody reads."""
+    """Return the current recording. Outside `record`, return a new one that is then discarded."""
     return _current.get(None) or Recording()
 
 
 @contextmanager
 def record(purpose: Purpose = "train", share: bool = False, light: bool = False) -> Iterator[Recording]:
-    """With `share`, the same frames of the same video are decoded only once."""
+    """Start a new recording. With `share`, the same frames of the same video are decoded only once."""
     recording = Recording(purpose, light, shared={} if share else None)
     token = _current.set(recording)
     try:
@@ -83,10 +83,10 @@ def record(purpose: Purpose = "train", share: bool = False, light: bool = False)
 
 @contextmanager
 def rehearse() -> Iterator[Recording]:
-    """Only to count tokens. What it finds out about videos stays on the record, but not what it does to the row."""
-    rehearsal = replace(current(), purpose="count", reads=[], cuts=[], fits=[], shared=None)
-    token = _current.set(rehearsal)
+    """Start a recording that only counts tokens. Facts about videos are kept, but reads, cuts and fits are not."""
+    counting = replace(current(), purpose="count", reads=[], cuts=[], fits=[], shared=None)
+    token = _current.set(counting)
     try:
-        yield rehearsal
+        yield counting
     finally:
         _current.reset(token)

@@ -1,8 +1,7 @@
-"""Waits out faults that pass, for any file or URL that a run reads.
+"""Retries transient errors, for any file or URL that a run reads.
 
-Tells whether a file that was found bad is still the same file.
-
-Tells storage that has gone away from a file that is simply not there. Both answer "No such file or directory".
+`Retries` does the waiting. `KnownFolders` tells a storage outage from a missing file, since both give "No such file or
+directory". `BadFileError` and `is_unchanged` tell whether a file that was found bad has been replaced since.
 """
 
 import contextlib
@@ -24,23 +23,23 @@ from trainfeed.video.sources.source import Identity
 from trainfeed.video.sources.stored import Stored
 
 _SLOTS = 1 << 16
-_MARK_BYTES = 8
+_HASH_BYTES = 8
 
 
 class KnownFolders:
-    """The folders in which this run has found a file, and those above them.
+    """Remembers the folders in which this run has found a file, and their parents.
 
-    Loader workers last one epoch, so what they learn goes into a file that the rank's other processes see. It is a
-    table of hashes of fixed size, in which a newcomer may displace another. The folders near the top, which are the
-    ones that tell of an outage, are written again with each newcomer.
+    Loader workers last one epoch, so they store this in a file that the rank's other processes see. The file is a hash
+    table of fixed size, in which a new entry may replace another. The top folders, which are the ones that show an
+    outage, are written again with each new entry.
     """
 
     def __init__(self, scratch_folder: Callable[[], str | None]) -> None:
         self._scratch_folder = scratch_folder
-        self._marks: dict[int, bytes] = {}  # by slot; all that there is if the scratch folder cannot be written
+        self._hashes: dict[int, bytes] = {}  # by slot; the only copy if the scratch folder cannot be written
 
     def found(self, path: str) -> None:
-        """Note that the file at `path` was read. The storage is asked only about a new folder."""
+        """Record that the file at `path` was read. The storage is accessed only for a new folder."""
         file = Path(path).absolute()
         if self._knows(file.parent) or not os.path.exists(file):
             return
@@ -48,7 +47,7 @@ class KnownFolders:
             self._add(folder)
 
     def gone(self, path: str) -> str | None:
-        """The folder on the way to a missing file that has vanished or been emptied since the run read from it."""
+        """Return a parent of a missing file that has vanished or been emptied since the run read from it, or None."""
         file = Path(path).absolute()
         for folder in (*file.parents, *Path(os.path.realpath(file)).parents):
             if self._knows(folder) and not _holds_anything(folder):
@@ -56,35 +55,35 @@ class KnownFolders:
         return None
 
     def _knows(self, folder: Path) -> bool:
-        slot, mark = _slot_and_mark(folder)
-        if self._marks.get(slot) == mark:
+        slot, digest = _slot_and_hash(folder)
+        if self._hashes.get(slot) == digest:
             return True
         table = self._table()
         if table is None:
             return False
         with contextlib.suppress(OSError), open(table, "rb", buffering=0) as file:
-            return os.pread(file.fileno(), _MARK_BYTES, slot * _MARK_BYTES) == mark
+            return os.pread(file.fileno(), _HASH_BYTES, slot * _HASH_BYTES) == digest
         return False
 
     def _add(self, folder: Path) -> None:
-        slot, mark = _slot_and_mark(folder)
-        self._marks[slot] = mark
+        slot, digest = _slot_and_hash(folder)
+        self._hashes[slot] = digest
         table = self._table()
         if table is None:
             return
         with contextlib.suppress(OSError):
             table.parent.mkdir(exist_ok=True)
             with open(os.open(table, os.O_WRONLY | os.O_CREAT, 0o600), "wb", buffering=0) as file:
-                os.pwrite(file.fileno(), mark, slot * _MARK_BYTES)
+                os.pwrite(file.fileno(), digest, slot * _HASH_BYTES)
 
     def _table(self) -> Path | None:
         scratch = self._scratch_folder()
         return None if scratch is None else Path(scratch, "reading", "folders")
 
 
-def _slot_and_mark(folder: Path) -> tuple[int, bytes]:
-    mark = hashlib.blake2b(os.fsencode(folder), digest_size=_MARK_BYTES).digest()
-    return int.from_bytes(mark, "little") % _SLOTS, mark
+def _slot_and_hash(folder: Path) -> tuple[int, bytes]:
+    digest = hashlib.blake2b(os.fsencode(folder), digest_size=_HASH_BYTES).digest()
+    return int.from_bytes(digest, "little") % _SLOTS, digest
 
 
 def _holds_anything(folder: Path) -> bool:
@@ -98,19 +97,20 @@ def _holds_anything(folder: Path) -> bool:
 
 
 class BadFileError(VideoError):
-    """The file itself is at fault, so it will fail again for as long as it matches `stamp`."""
+    """Raised when the file itself is bad, so that it will fail again for as long as it matches `stamp`."""
 
     stamp: str
 
     @classmethod
     def of(cls, error: VideoError, identity: Identity) -> "BadFileError":
-        """`identity` must be from before the read: a download may have ended since."""
+        """Return `error` with a stamp. `identity` must be from before the read: a download may have ended since."""
         stamped = cls(str(error), error.source)
         stamped.stamp = json.dumps(identity)
         return stamped
 
 
 def is_unchanged(stamp: str) -> bool:
+    """Return whether the file still has the size and times in a `BadFileError`'s stamp."""
     path, *then = json.loads(stamp)
     try:
         status = os.stat(path)
@@ -130,13 +130,13 @@ _WAS_MISSING = "it was missing a moment ago"
 
 
 class Retries:
-    """One session's patience. `timeout` is the seconds that all tries of one read may take together."""
+    """Retries the reads of one session. `timeout` is the seconds that all tries of one read may take together."""
 
     def __init__(self, timeout: float, folders: KnownFolders) -> None:
         self._timeout = timeout
         self._folders = folders
-        self._told_at = -math.inf
-        self._told_by = 0  # a forked worker has said nothing yet
+        self._reported_at = -math.inf
+        self._reported_by = 0  # a forked worker has said nothing yet
 
     def run(
         self,
@@ -147,14 +147,14 @@ class Retries:
         deadline: float | None = None,
         extend: Callable[[float], None] = lambda seconds: None,
     ) -> T:
-        """Call `work` until it returns, backing off while its fault is one that passes. It is never interrupted.
+        """Call `work` until it returns, backing off after each transient error. `work` is never interrupted.
 
         Args:
             name: The path or URL that `work` reads, as messages should give it.
-            work: Reads it from the start. `video.sources.read_errors.fault_of` judges what it raises.
-            place: Gives the path at which `work` sought the file, where that is not `name`.
+            work: Reads it from the start. `video.sources.read_errors.fault_of` classifies what it raises.
+            place: Returns the path at which `work` looked for the file, where that is not `name`.
             deadline: When to give up, by `time.monotonic`. By default, `timeout` from now.
-            extend: Is told by how many seconds the deadline moves, since a wait that a server asks for does not count.
+            extend: Called with the seconds added to the deadline, since a wait that a server asks for does not count.
 
         Raises:
             Exception: At once, what `work` raised, if the file is at fault or is absent from healthy storage. Once the
@@ -162,14 +162,14 @@ class Retries:
         """
         started = time.monotonic()
         deadline = started + self._timeout if deadline is None else deadline
-        pause, cause, told = _FIRST_PAUSE_S, None, False
-        granted = 0.0  # seconds, of the waits that a server asked for
+        pause, cause, reported = _FIRST_PAUSE_S, None, False
+        granted = 0.0  # the seconds that servers have asked us to wait
         while True:
             try:
                 result = work()
                 break
             except Exception as error:
-                latest = self._passing_cause(error, _local_path(place() if place else name), cause)
+                latest = self._transient_cause(error, _local_path(place() if place else name), cause)
                 if latest is None:
                     raise
                 if asked := min(asked_wait(error), LONGEST_WAIT_S - granted):
@@ -181,37 +181,39 @@ class Retries:
                 if left > 0 or cause is None:  # or else this try only ran into the deadline
                     cause = latest
                 if left < _FIRST_PAUSE_S:
-                    raise self._given_up(error, name, cause) from error
-            if not told and self._is_worth_telling(time.monotonic() - started + asked):
+                    raise self._timeout_error(error, name, cause) from error
+            if not reported and self._should_report(time.monotonic() - started + asked):
                 console.say(f"Waiting up to {console.seconds(left)} for {name!r}: {cause}", every_rank=True)
-                told, self._told_by, self._told_at = True, os.getpid(), time.monotonic()
+                reported, self._reported_by, self._reported_at = True, os.getpid(), time.monotonic()
             time.sleep(max(asked, min(pause, left / 2)))
             pause = min(2 * pause, _LONGEST_PAUSE_S)
 
-        if told:
+        if reported:
             console.say(f"{name!r} is back after {console.seconds(time.monotonic() - started)}.", every_rank=True)
         if path := _local_path(place() if place else name):
             self._folders.found(path)
         return result
 
-    def _passing_cause(self, error: Exception, path: str | None, last_cause: str | None) -> str | None:
-        """What stands in the way, or None if waiting cannot help."""
+    def _transient_cause(self, error: Exception, path: str | None, last_cause: str | None) -> str | None:
+        """Return the cause of a transient error, or None if waiting cannot help."""
         fault = fault_of(error)
         if fault == "passing":
             return _cause(error)
         if fault == "absent" and path is not None:
             if folder := self._folders.gone(path):
                 return f"the folder {folder!r}, which this run has read from, is gone or empty"
-            # The storage may have come back between the read and that look at it.
+            # The storage may have come back between the read and that check.
             if last_cause != _WAS_MISSING and os.path.exists(path):
                 return _WAS_MISSING
         return None
 
-    def _is_worth_telling(self, waited_s: float) -> bool:
-        return waited_s >= _BRIEF_S or self._told_by != os.getpid() or time.monotonic() - self._told_at >= _QUIET_S
+    def _should_report(self, waited_s: float) -> bool:
+        return (
+            waited_s >= _BRIEF_S or self._reported_by != os.getpid() or time.monotonic() - self._reported_at >= _QUIET_S
+        )
 
-    def _given_up(self, error: Exception, name: str, cause: str) -> Exception:
-        text = f"{cause} (tried again and again within video_timeout, {self._timeout:g} s)"
+    def _timeout_error(self, error: Exception, name: str, cause: str) -> Exception:
+        text = f"{cause} (retried within video_timeout, {self._timeout:g} s)"
         if isinstance(error, VideoError):
             return VideoError(f"Cannot read video {name!r}: {text}", error.source, fault="passing")
         return TimeoutError(errno.ETIMEDOUT, text, name)
@@ -227,7 +229,7 @@ def _local_path(place: str | bytes | Stored) -> str | None:
 
 
 def _cause(error: Exception) -> str:
-    """Without the file's name, which the message around it gives."""
+    """Return an error's cause without the file's name, which the surrounding message gives."""
     if isinstance(error, VideoError):
         return str(error).removeprefix(f"Cannot read video {error.source!r}: ")
     return places.scrubbed(getattr(error, "strerror", None) or str(error) or type(error).__name__)

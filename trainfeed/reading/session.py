@@ -1,4 +1,4 @@
-"""The session that puts our reader behind the libraries which both frameworks, and plain scripts, read video with."""
+"""Defines the session that installs our reader in the video libraries of both frameworks and of plain scripts."""
 
 import functools
 from collections.abc import Callable
@@ -14,22 +14,24 @@ from trainfeed.runtime.session import Session
 from trainfeed.settings import Settings
 from trainfeed.video import backends
 
-# Raise when `rows.fit_videos` would choose otherwise, or `rows.columns.fitted_names` would spell a fit otherwise.
+# Increase when `rows.fit_videos` would fit a row differently, or `rows.columns.fitted_names` would name it differently.
 FIT_VERSION = 1
 
 
 class ReadingSession(Session):
+    """A session that owns the video reader, its retries and its archives."""
+
     def __init__(self, settings: Settings, locate: Locate | None = None) -> None:
-        """`locate` is how the framework finds the video that a row names."""
+        """Create the session. `locate` is how the framework finds the video that a row names."""
         super().__init__(settings)
         self.retries = Retries(settings.video_timeout, KnownFolders(self._scratch_folder))
         self.archived = ArchivedMedia(settings.video_archives, settings.video_archive_encoding)
-        locate = self.archived.after(locate)
-        # None where the framework's own reader is to be left alone.
+        locate = self.archived.with_fallback(locate)
+        # None if the framework's own reader stays in use.
         self.reader = None if settings.video is None else Reader(self, settings.video, self.retries, locate)
 
     def __reduce__(self) -> tuple[Callable[..., Session], tuple[object, ...]]:
-        return _arrive, (*super().__reduce__(), self.archived.root, self.reader and self.reader.tokenized)
+        return _unpickle, (*super().__reduce__(), self.archived.root, self.reader and self.reader.tokenized)
 
     def announce(self, framework: str) -> None:
         super().announce(framework)
@@ -46,7 +48,7 @@ class ReadingSession(Session):
 
     @property
     def tokens_key(self) -> str:
-        """Whatever in the settings or the code can change a row's tokens."""
+        """The part of a cache key that covers every setting and version that can change a row's tokens."""
         if self.reader is None:
             return "stock"
         fitting = f" with fit_videos-{FIT_VERSION}" if self.settings.fit_videos else ""
@@ -58,12 +60,12 @@ class ReadingSession(Session):
             return
         if reader.settings.backend in ("torchcodec", "decord"):
             backends.require(reader.settings.backend)
-        self.archived.serve_images(patches, self.retries)
+        self.archived.patch_image_loaders(patches, self.retries)
         for package in ("qwen_vl_utils", "qwen_omni_utils"):
             patches.when_imported(package, functools.partial(qwen_utils.serve, patches, reader))
-        patches.when_imported("transformers.video_utils", functools.partial(hf_decoders.serve, patches, reader))
+        patches.when_imported("transformers.video_utils", functools.partial(hf_decoders.install, patches, reader))
         patches.when_imported(
-            "transformers.video_processing_utils", functools.partial(hf_decoders.serve_processors, patches)
+            "transformers.video_processing_utils", functools.partial(hf_decoders.patch_processors, patches)
         )
         for fix in (time_positions, glm4v_frames):
             for module in fix.MODELS:
@@ -71,10 +73,10 @@ class ReadingSession(Session):
         processors.install(patches)
 
 
-def _arrive(
-    arrive: Callable[..., ReadingSession], arguments: tuple[object, ...], root: str, tokenized: TokenizedVideos | None
+def _unpickle(
+    unpickle: Callable[..., ReadingSession], arguments: tuple[object, ...], root: str, tokenized: TokenizedVideos | None
 ) -> ReadingSession:
-    session = arrive(*arguments)
+    session = unpickle(*arguments)
     session.archived.root = root
     if session.reader and tokenized:
         session.reader.tokenized = tokenized

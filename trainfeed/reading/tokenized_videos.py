@@ -1,4 +1,4 @@
-"""Notices that a video is no longer the one from which its row's tokens were counted."""
+"""Detects that a video has changed since its row's tokens were counted."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ def _hash(data: bytes) -> int:
 
 
 def fingerprint(text: str, stream: str, index: Index, sampling: Sampling) -> Fingerprint:
-    """Describe the video that a row's `text` names. A copy of the file, on another node, gives the same result."""
+    """Return the fingerprint of the video that a row's `text` names. A copy on another node gives the same one."""
     data = repr((index.picture.size, str(index.duration), str(index.fps))).encode() + index.timestamps.tobytes()
     if sampling == "fast" and index.packets is not None:  # it chooses frames by their distance from a key frame
         data += index.packets.keys.tobytes() + index.packets.shown.tobytes()
@@ -25,16 +25,17 @@ def fingerprint(text: str, stream: str, index: Index, sampling: Sampling) -> Fin
 
 
 class TokenizedVideos:
-    """Each video's fingerprint when it was tokenized. It is one array, which forked workers share."""
+    """Holds each video's fingerprint from when it was tokenized, in one array that forked workers share."""
 
     def __init__(self) -> None:
         self.table = np.empty((2, 0), np.int64)  # a column for each fingerprint, sorted by name
 
     def add(self, fingerprints: Iterable[Sequence[int]]) -> None:
+        """Add fingerprints to the table."""
         table = np.hstack([self.table, np.array(list(fingerprints), np.int64).reshape(-1, 2).T])
         self.table = np.ascontiguousarray(np.unique(table, axis=1)) if table.size else table
 
     def has_changed(self, now: Fingerprint) -> bool:
-        """Whether any row was tokenized with another video of this name."""
+        """Return whether any row was tokenized with a different video of this name."""
         names, contents = self.table
         return bool(np.any(contents[names.searchsorted(now[0]) : names.searchsorted(now[0], "right")] != now[1]))

@@ -1,1 +1,6 @@
-"""What a process needs in order to take part in a run: the session, the ranks, the machine, patches and files."""
+"""Provides what every process of a run needs. It knows nothing about video, rows or trainers.
+
+Read `session` first, then `patching` (with `import_watch` and `packages`), which changes other libraries, and
+`distributed`, which communicates between ranks. `console` and `json_files` write output, with secrets removed by
+`redaction`. `machine` measures resources. `batch_transfer`, `heartbeat` and `signals` support loader workers.
+"""

@@ -23,13 +23,14 @@ SPARE_FILES = 64  # left for reading videos, logs and checkpoints
 
 
 def install(patches: Patches) -> None:
+    """Patch how workers pickle tensors, and how their queues handle a batch that cannot be pickled."""
     reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
     patches.when_imported("torch", lambda torch: patches.register(reducers, torch.Tensor, _reduce))
     patches.wrap(Queue, "_start_thread", _report_dropped_batches)
 
 
 def memory_file() -> BinaryIO:
-    """Return an empty file in memory that ends with its last user. Raises OSError if open files are running short."""
+    """Return an empty in-memory file that is freed with its last user. Raise OSError if few more files can be open."""
     if _few_files_are_left():
         raise OSError("too few open files are left")
     if hasattr(os, "memfd_create"):
@@ -38,9 +39,10 @@ def memory_file() -> BinaryIO:
 
 
 def _few_files_are_left() -> bool:
-    """A new file gets the lowest free number, so all the numbers below it are in use.
+    """Return whether this process is close to its limit of open files.
 
-    It takes two files to tell: a memory file is closed at once and its number is free again, but a copy stays open.
+    A new file gets the lowest free descriptor, so all lower ones are in use. Two files are needed to check: a memory
+    file is closed at once and its descriptor is free again, but its duplicate stays open.
     """
     with open(os.devnull, "rb"), open(os.devnull, "rb") as second:
         return second.fileno() + SPARE_FILES > resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -64,7 +66,7 @@ def _reduce(tensor: "torch.Tensor") -> tuple[Callable[..., object], tuple[object
                 file.flush()
             handle = DupFd(storage._get_shared_fd() if storage.is_shared() else file.fileno())
         return _from_file, (handle, data.size, *layout)
-    except (OSError, RuntimeError, ValueError):  # RuntimeError is torch's word for a system call that failed
+    except (OSError, RuntimeError, ValueError):  # torch raises RuntimeError when a system call fails
         return _from_bytes, (data, *layout)
 
 

@@ -1,4 +1,4 @@
-"""What trainfeed prints."""
+"""Prints trainfeed's messages, and formats numbers for them."""
 
 import contextlib
 import functools
@@ -22,6 +22,7 @@ def plain(text: str) -> str:
 
 
 def say(*lines: str, every_rank: bool = False) -> None:
+    """Print lines to stderr with trainfeed's prefix. Only rank 0 prints, unless `every_rank` is set."""
     if lines and (every_rank or World.of_launcher().is_rank0):
         with contextlib.suppress(OSError, UnicodeError):
             text = "".join(f"[trainfeed] {plain(line)}\n" for line in lines)
@@ -29,27 +30,27 @@ def say(*lines: str, every_rank: bool = False) -> None:
 
 
 def block(title: str, lines: list[str]) -> None:
-    """Between two rules, so that it stands out from the framework's own output."""
+    """Print lines between two horizontal rules, so that they stand out from the framework's own output."""
     say(f"== {title} ".ljust(_BLOCK_WIDTH, "="), *lines, "=" * _BLOCK_WIDTH)
 
 
 def _fresh_line() -> str:
-    """What leaves the line of a progress bar, which comes back at its next update.
+    """Return the text that moves the cursor off a progress bar. The bar is drawn again at its next update.
 
-    tqdm's own `write` would not do: it reaches only this process's bars, and takes a lock that a stalled run may hold.
+    tqdm's own `write` does not work: it sees only this process's bars, and takes a lock that a stalled run may hold.
     """
     bars = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
-    # A worker cannot see its parent's bars, nor another rank those of the first.
-    is_blind = multiprocessing.parent_process() is not None or not World.of_launcher().is_rank0
-    if not is_blind and not getattr(bars, "_instances", None):
+    # A worker cannot see its parent's bars, and other ranks cannot see those of rank 0.
+    may_miss_bars = multiprocessing.parent_process() is not None or not World.of_launcher().is_rank0
+    if not may_miss_bars and not getattr(bars, "_instances", None):
         return ""
     return _ERASE if sys.stderr.isatty() else "\n"
 
 
 def never_fatal(method: Callable[Concatenate[S, P], None]) -> Callable[Concatenate[S, P], None]:
-    """For monitoring, which must not end a run. Each object tells of each method's first failure.
+    """Decorate a monitoring method so that its errors never end a run. Each object reports the method's first error.
 
-    Never use it around a collective: the ranks would fall out of step.
+    Never use it around a collective: the ranks would get out of sync.
     """
 
     @functools.wraps(method)
@@ -57,21 +58,23 @@ def never_fatal(method: Callable[Concatenate[S, P], None]) -> Callable[Concatena
         try:
             method(self, *args, **kwargs)
         except Exception as error:
-            told = vars(self).setdefault("_told_failures", set())
-            if method not in told:
-                told.add(method)
+            reported = vars(self).setdefault("_reported_failures", set())
+            if method not in reported:
+                reported.add(method)
                 say(f"Monitoring failed in {method.__qualname__}, and training goes on: {error!r}", every_rank=True)
 
     return guarded
 
 
 def count(number: int, noun: str) -> str:
+    """Return a number with its noun, such as "1 row" or "1,200 rows"."""
     if number == 1:
         return f"1 {noun}"
     return f"{number:,} {noun}{'es' if noun.endswith('tch') else 's'}"
 
 
 def seconds(value: float) -> str:
+    """Return a duration as text, in ms, s, min or h."""
     if value >= 5400:
         return f"{value / 3600:.1f} h"
     if value >= 120:

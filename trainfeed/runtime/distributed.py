@@ -1,4 +1,4 @@
-"""Who this process is among the ranks, and all talk between them. With one process, that costs nothing."""
+"""Identifies this process among the ranks, and communicates between them. With one process, this costs nothing."""
 
 import functools
 import operator
@@ -28,20 +28,23 @@ def own_cores() -> set[int]:
 
 @dataclass(frozen=True)
 class World:
-    """Each method but `of_launcher` and `without_group` is a collective: all ranks must call it, in the same order."""
+    """This process's rank, and the collectives between ranks.
+
+    All ranks must call each method, in the same order. The exceptions are `of_launcher` and `without_group`.
+    """
 
     rank: int = 0
     size: int = 1
     local_rank: int = 0
     local_size: int = 1  # the ranks on this machine
-    # A gloo group of our own, so that bookkeeping never waits for the device. None until the ranks have joined.
+    # A gloo group of our own, so that our collectives never wait for the device. None until the ranks have joined.
     group: "torch.distributed.ProcessGroup | None" = field(default=None, compare=False, repr=False)
-    no_gloo: str | None = None  # why the default group has to serve in its place
-    ranks_on_own_cores: int | None = None  # those that may run on any of this rank's cores. None until they have joined
+    no_gloo: str | None = None  # why gloo failed, if the default group is used instead
+    ranks_on_own_cores: int | None = None  # ranks that may run on any of this rank's cores. None until they have joined
 
     @classmethod
     def of_launcher(cls) -> "World":
-        """What torchrun's variables say. It needs no torch, and cannot talk."""
+        """Return the rank and size from torchrun's variables. It needs no torch, and the result cannot communicate."""
 
         def number(name: str, least: int) -> int:
             return max(int(os.environ.get(name) or least), least)
@@ -50,7 +53,7 @@ class World:
 
     @classmethod
     def join(cls, timeout_s: float) -> "World":
-        """The ranks of torch's default process group. A rank waits `timeout_s` for the others, as it does there."""
+        """Join the ranks of torch's default process group. As there, a rank waits `timeout_s` for the others."""
         import torch.distributed as dist
 
         if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
@@ -63,7 +66,7 @@ class World:
         return replace(world, group=dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s)))
 
     def _with_neighbors(self) -> "World":
-        """Return this world, knowing which ranks share its machine and its cores."""
+        """Return a copy that knows which ranks share this rank's machine and cores."""
         host, cores = (socket.gethostname(), os.environ.get("GROUP_RANK")), own_cores()
         places = self.all_gather_list([(host, cores)])
         local = [rank for rank, (other_host, _) in enumerate(places) if other_host == host]
@@ -76,7 +79,7 @@ class World:
     def _try_gloo(self, timeout_s: float) -> str | None:
         """Return why some rank cannot connect over gloo, or None. All ranks get the same answer.
 
-        gloo picks its interface by the host's name, which may not lead to the others. Only one side of such a pair gets
+        gloo picks its interface by the host's name, which may not reach the others. Only one side of such a pair gets
         an error. The other waits for five times the timeout, which a group also keeps for all its later work.
         """
         import torch.distributed as dist
@@ -92,6 +95,7 @@ class World:
         return min(problems)[1] if problems else None  # the first error is the cause, and the others are timeouts
 
     def leave(self) -> None:
+        """Destroy our gloo group, if there is one."""
         if self.group is not None and not self.no_gloo:
             import torch.distributed as dist
 
@@ -99,7 +103,7 @@ class World:
                 dist.destroy_process_group(self.group)
 
     def without_group(self) -> "World":
-        """For a worker, which must not talk."""
+        """Return a copy for a worker process, which must not communicate with the ranks."""
         return replace(self, group=None, no_gloo=None)
 
     @property
@@ -107,7 +111,7 @@ class World:
         return self.rank == 0
 
     def all_gather_floats(self, own: Sequence[float]) -> list[list[float]]:
-        """Each number's value on every rank: one list for each number."""
+        """Gather numbers from all ranks. Return one list for each number, with its value on every rank."""
         if self.size == 1:
             return [[value] for value in own]
         if self.no_gloo:  # the default group may take no tensor from the host
@@ -121,6 +125,7 @@ class World:
         return columns
 
     def all_reduce_sum(self, own: "NDArray[np.int32]") -> "NDArray[np.int32]":
+        """Return the element-wise sum of an array over all ranks."""
         if self.no_gloo:
             return functools.reduce(operator.add, self.all_gather_list([own]))
         total = own.copy()
@@ -131,7 +136,7 @@ class World:
         return total
 
     def all_gather_list(self, own: list[T]) -> list[T]:
-        """Every rank's items, on every rank."""
+        """Return the items of all ranks, in rank order, on every rank."""
         if self.size == 1:
             return own
         import torch.distributed as dist
@@ -141,7 +146,7 @@ class World:
         return [item for part in parts for item in part]
 
     def gather_list_on_rank0(self, own: list[T]) -> list[T]:
-        """Every rank's items on rank 0, and none elsewhere."""
+        """Return the items of all ranks on rank 0, and an empty list on the others."""
         if self.size == 1 or self.no_gloo:  # not every backend has gather
             everything = self.all_gather_list(own)
             return everything if self.is_rank0 else []
@@ -152,14 +157,14 @@ class World:
         return [item for part in parts for item in part]
 
     def broadcast_from_rank0(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work. Every rank gets its result, or raises its error."""
+        """Run `work` on rank 0. Every rank returns its result, or raises its error."""
         if self.size == 1:
             return work()
         import torch.distributed as dist
 
         box: list[tuple[T | None, Exception | None]] = [_attempt(work) if self.is_rank0 else (None, None)]
         own_error = box[0][1]
-        box[0] = box[0][0], _portable(own_error, self.rank)
+        box[0] = box[0][0], _picklable(own_error, self.rank)
         dist.broadcast_object_list(box, group=self._joined_group())
         result, error = box[0]
         if error is not None:
@@ -167,17 +172,17 @@ class World:
         return result  # type: ignore[return-value]
 
     def run_and_share_errors(self, work: Callable[[], T]) -> T:
-        """Every rank does the work. If it fails on any of them, it fails on all."""
+        """Run `work` on every rank. If it fails on any of them, raise on all."""
         if self.size == 1:
             return work()
         result, own_error = _attempt(work)
-        errors = [error for error in self.all_gather_list([_portable(own_error, self.rank)]) if error is not None]
+        errors = [error for error in self.all_gather_list([_picklable(own_error, self.rank)]) if error is not None]
         if errors:
             raise own_error or errors[0]
         return result  # type: ignore[return-value]
 
     def raise_on_all(self, error: Exception | None) -> NoReturn:
-        """Raise this rank's error, or else the first of the others'. A collective, for when some rank has one."""
+        """Raise this rank's error, or else the first of another rank. All ranks call this when any rank has one."""
         first, *_ = self.all_gather_list([error] if error else [])
         raise error or first
 
@@ -193,8 +198,8 @@ def _attempt(work: Callable[[], T]) -> tuple[T | None, Exception | None]:
         return None, error
 
 
-def _portable(error: Exception | None, rank: int) -> Exception | None:
-    """Our own errors can be sent to other ranks as they are. Those of others may not pickle."""
+def _picklable(error: Exception | None, rank: int) -> Exception | None:
+    """Return an error that can be sent to other ranks. Ours can be pickled, but those of other libraries may not."""
     if error is None or isinstance(error, TrainfeedError):
         return error
     return TrainfeedError(f"Rank {rank} failed: {error!r}")

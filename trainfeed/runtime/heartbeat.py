@@ -1,6 +1,6 @@
-"""A temporary folder through which a rank's workers say what they are busy with.
+"""Lets a rank's workers record what they are doing, in a temporary folder.
 
-It serves only the messages about a stalled or killed worker, so every failure here is ignored.
+The records are used only for messages about a stalled or killed worker, so every failure here is ignored.
 """
 
 import contextlib
@@ -19,14 +19,14 @@ _FILE_BYTES = 1024
 
 @dataclass
 class Activity:
-    """What one process last said. With nothing set, it is idle."""
+    """What one process last recorded. With no field set, the process is idle."""
 
     pid: int = 0
     since: float = 0.0
-    samples: list[int] = field(default_factory=list)  # of the batch being built, or the one of them being fetched
+    samples: list[int] = field(default_factory=list)  # the batch being built, or the one sample being fetched
     evaluating: bool = False
     video: str | None = None
-    # In a dataset map: the ids of the batch's first and last row, and of the row at hand.
+    # In a dataset map: the ids of the batch's first and last row, and of the current row.
     first_row: int | None = None
     last_row: int | None = None
     row: int | None = None
@@ -35,33 +35,38 @@ class Activity:
 
 
 class Heartbeat:
+    """Writes this process's activity to a file, and reads those of the others. With no folder, it writes nothing."""
+
     def __init__(self, folder: str | None = None) -> None:
-        """With no folder, nothing is said."""
         self.folder = folder
         self._activity = Activity()
 
     @classmethod
     def create(cls) -> "Heartbeat":
+        """Return a heartbeat with a new temporary folder, or with none if it cannot be made."""
         try:
             return cls(tempfile.mkdtemp(prefix="trainfeed-"))
         except OSError:
             return cls()
 
     def remove(self) -> None:
+        """Delete the folder."""
         if self.folder:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def begin(self, activity: Activity | None = None) -> None:
-        """Replace what this process is said to be doing."""
+        """Record that this process starts a new activity, or is idle."""
         self._activity = activity or Activity()
         self._activity.since = time.time()
         self._write()
 
     def at_samples(self, samples: list[int]) -> None:
+        """Record which samples this process is working on."""
         self._activity.samples, self._activity.video = samples, None
         self._write()
 
     def at_video(self, name: str | None) -> None:
+        """Record which video this process is reading."""
         self._activity.video = name
         self._write()
 
@@ -79,7 +84,7 @@ class Heartbeat:
                 os.close(file)
 
     def activities(self) -> list[Activity]:
-        """What each process last said, the dead included."""
+        """Return the last activity of each process, including processes that have died."""
         found = []
         for path in self._files():
             with contextlib.suppress(OSError, ValueError):
@@ -87,7 +92,7 @@ class Heartbeat:
         return found
 
     def forget_the_dead(self) -> None:
-        """Each epoch and each map starts new workers."""
+        """Delete the records of processes that have ended. Each epoch and each map starts new workers."""
         for path in self._files():
             with contextlib.suppress(OSError, ValueError):
                 if not psutil.pid_exists(int(path.name)):

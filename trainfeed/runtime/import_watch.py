@@ -1,4 +1,4 @@
-"""Calls back once a module has been imported, without importing it."""
+"""Calls a function once a module has been imported, without importing it."""
 
 import importlib.util
 import sys
@@ -9,7 +9,7 @@ from types import ModuleType
 
 
 class ImportWatch:
-    """A finder that finds nothing itself. It has the usual finders look, and follows their loader."""
+    """An import finder that lets the usual finders find one module, and calls back after their loader has run."""
 
     def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
         self.name = name
@@ -17,12 +17,14 @@ class ImportWatch:
         self._is_searching = False
 
     def start(self) -> None:
+        """Start watching, or call back at once if the module is already imported."""
         if self.name in sys.modules:
             self.callback(sys.modules[self.name])
         else:
             sys.meta_path = [self, *sys.meta_path]
 
     def cancel(self) -> None:
+        """Stop watching."""
         # A new list, because an import in another thread may be walking the old one.
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
@@ -35,11 +37,13 @@ class ImportWatch:
         finally:
             self._is_searching = False
         if spec is not None and spec.loader is not None:
-            spec.loader = _FollowedLoader(spec, spec.loader, self)  # type: ignore[assignment]
+            spec.loader = _NotifyingLoader(spec, spec.loader, self)  # type: ignore[assignment]
         return spec
 
 
-class _FollowedLoader:
+class _NotifyingLoader:
+    """Wraps a module's loader, and calls the watch's callback after the module has run."""
+
     def __init__(self, spec: ModuleSpec, loader: Loader, watch: ImportWatch) -> None:
         self._spec = spec
         self._loader = loader

@@ -1,4 +1,4 @@
-"""The files of a run: JSON documents and JSON lines, each with a format version and with no secrets."""
+"""Reads and writes a run's JSON and JSON-lines files. Each record has a format version, and no secrets."""
 
 import errno
 import json
@@ -20,7 +20,7 @@ _LOST_DATA = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
 
 
 def flush(*paths: Path) -> None:
-    """Wait until these files or folders are on the disk. Raises OSError if the storage could not keep their data."""
+    """Wait until these files or folders are on the disk. Raise OSError if the storage could not keep their data."""
     for path in paths:
         try:
             descriptor = os.open(path, os.O_RDONLY)
@@ -34,7 +34,7 @@ def flush(*paths: Path) -> None:
 
 
 def write_text(path: Path, text: Iterable[str]) -> None:
-    """Replace a file. A reader sees the old one or the new one, never a part, even after a loss of power.
+    """Replace a file atomically. A reader sees the old file or the new one, even after a power loss.
 
     The text is not redacted, because a copy of the user's config needs its passwords to run.
     """
@@ -66,11 +66,12 @@ def _checked(record: object, path: Path) -> Record:
 
 
 def write(path: Path, document: Record) -> None:
+    """Write a JSON document atomically, with its format version and without secrets."""
     write_text(path, [_encoded(document, 1)])
 
 
 def read(path: Path) -> Record | None:
-    """None if there is no such file."""
+    """Return a JSON document, or None if the file does not exist. Raise TrainfeedError if it is damaged or too new."""
     try:
         return _checked(json.loads(path.read_bytes()), path)
     except (FileNotFoundError, NotADirectoryError):
@@ -80,7 +81,7 @@ def read(path: Path) -> Record | None:
 
 
 class JsonLinesLog:
-    """A file of JSON lines."""
+    """A file of JSON lines that can be appended to and read incrementally."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -95,11 +96,12 @@ class JsonLinesLog:
 
     @never_fatal
     def append(self, records: Iterable[Record]) -> None:
+        """Add records to the end of the file."""
         with open(self.path, "a", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(map(_encoded, records))
 
     def new_lines(self) -> Iterator[Record]:
-        """The whole lines that this object has not yet read. Torn ones are passed over."""
+        """Yield the records that this object has not read yet. Incomplete and damaged lines are skipped."""
         if not self.path.is_file():
             return
         with open(self.path, "rb") as file:

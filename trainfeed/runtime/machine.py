@@ -1,4 +1,4 @@
-"""The cores, memory and shared memory that this process really has, container limits included."""
+"""Measures the cores, memory and shared memory that this process can use, within any container limits."""
 
 import math
 import os
@@ -15,12 +15,12 @@ from trainfeed.runtime.distributed import World, own_cores
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 _MAX_LOADER_WORKERS, MAX_DECODER_THREADS = 16, 8
-# How many ranks may run on this process's cores, itself included. The session sets it once the ranks have met.
+# How many ranks may run on this process's cores, itself included. The session sets it once the ranks have joined.
 ranks_on_own_cores: int | None = None
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, in both versions of the hierarchy. Any of them may set a limit."""
+    """Yield the folders of this process's cgroup and its ancestors, in cgroup v1 and v2. Any may set a limit."""
     try:
         lines = OWN_CGROUPS.read_text().splitlines()
     except OSError:
@@ -41,11 +41,12 @@ def _words(*files: Path) -> list[str]:
 
 
 def cores() -> int:
+    """Return how many cores this process can use, given its CPU affinity and its container's quota."""
     return max(min(len(own_cores()), _quota_cores()), 1)
 
 
 def _quota_cores() -> int:
-    """Return the cores' worth of CPU time that the container allows."""
+    """Return the container's CPU quota, in cores."""
     count = sys.maxsize
     for folder in _cgroup_folders("cpu"):
         quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
@@ -55,6 +56,7 @@ def _quota_cores() -> int:
 
 
 def free_memory() -> int:
+    """Return the bytes of memory that are available, within any container limit."""
     free = int(psutil.virtual_memory().available)
     for folder in _cgroup_folders("memory"):
         words = _words(folder / "memory.max", folder / "memory.current") or _words(
@@ -66,7 +68,7 @@ def free_memory() -> int:
 
 
 def _page_cache(folder: Path) -> int:
-    """It counts as used, but can be reclaimed. In cgroup v1, only the `total_` counters include child groups."""
+    """Return the page cache, which counts as used but can be reclaimed. In v1, only `total_` includes child groups."""
     stat = _words(folder / "memory.stat")
     counters = dict(zip(stat[::2], stat[1::2], strict=False))
     prefix = "total_" if "total_inactive_file" in counters else ""
@@ -84,28 +86,28 @@ def free_files() -> int:
 
 
 def cores_per_rank(local_ranks: int) -> int:
-    """Return this rank's share. Ranks may be bound to cores of their own, but all share a container's quota."""
+    """Return how many cores this rank can use. Ranks may be bound to their own, but share a container's quota."""
     sharing = min(ranks_on_own_cores or local_ranks, local_ranks)
     return max(min(len(own_cores()) // sharing, _quota_cores() // local_ranks), 1)
 
 
 def most_loader_workers(rank_cores: int) -> int:
-    """One core is left to the training loop."""
+    """Return the most loader workers that a rank should have. One core is left for the training loop."""
     return min(max(rank_cores - 1, 1), _MAX_LOADER_WORKERS)
 
 
 def decoder_threads(local_ranks: int, workers: int) -> int:
-    """One reader's share of the cores, where each of the machine's ranks has `workers` that read."""
+    """Return the decoder threads for one reading process, if each of the machine's ranks has `workers` of them."""
     return max(1, min(cores_per_rank(local_ranks) // max(workers, 1), MAX_DECODER_THREADS))
 
 
 def own_decoder_threads() -> int:
-    """This process's share, where no run says what it is."""
+    """Return the decoder threads for this process when it reads outside a session."""
     return decoder_threads(World.of_launcher().local_size, loader_workers())
 
 
 def loader_workers() -> int:
-    """How many workers the loader has that this process works for, or 0."""
+    """Return the number of workers of the loader that this process is a worker of, or 0 if it is not one."""
     data = sys.modules.get("torch.utils.data")
     worker = data.get_worker_info() if data else None
     return int(worker.num_workers) if worker else 0

@@ -1,4 +1,4 @@
-"""Finds things in other people's packages, and says which package is at fault when one is missing."""
+"""Finds modules and attributes in other packages, and names the package and version when one is missing."""
 
 import importlib
 import importlib.metadata
@@ -11,7 +11,7 @@ _DISTRIBUTIONS = {"swift": "ms-swift"}
 
 
 def version_of(package: str) -> str | None:
-    """None if it is not installed."""
+    """Return a package's version, or None if it is not installed."""
     try:
         return importlib.metadata.version(_DISTRIBUTIONS.get(package, package))
     except importlib.metadata.PackageNotFoundError:
@@ -19,7 +19,7 @@ def version_of(package: str) -> str | None:
 
 
 def module(*names: str) -> ModuleType:
-    """Import the first that exists: hook points move between versions."""
+    """Import and return the first of `names` that exists, since modules move between versions."""
     for name in names:
         try:
             return importlib.import_module(name)
@@ -30,14 +30,14 @@ def module(*names: str) -> ModuleType:
 
 
 def require(owner: object, name: str) -> Any:
-    """Like `getattr`, but a missing attribute is a HookError."""
+    """Return an attribute like `getattr`, but raise HookError if it is missing."""
     if not hasattr(owner, name):
         raise _missing(label(owner), f"{label(owner)}.{name}")
     return getattr(owner, name)
 
 
 def label(owner: object) -> str:
-    """The dotted name of a module, of a class, or of an object's class."""
+    """Return the dotted name of a module, of a class, or of an object's class."""
     if isinstance(owner, ModuleType):
         return owner.__name__
     kind = owner if isinstance(owner, type) else type(owner)

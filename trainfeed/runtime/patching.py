@@ -1,4 +1,4 @@
-"""Every change to foreign code or objects goes through a `Patches`, which undoes its own changes and no others."""
+"""Patches other libraries' code and objects. Every change goes through a `Patches`, which can undo it."""
 
 import functools
 import inspect
@@ -18,10 +18,10 @@ _SWITCH = "_trainfeed_switch"
 
 
 class Patches:
-    """A set of changes. As a context manager, it undoes them on the way out."""
+    """A set of changes that can be undone together, leaving other changes in place. A `with` block undoes them."""
 
     def __init__(self) -> None:
-        self.names: list[str] = []  # of the attributes that are changed now
+        self.names: list[str] = []  # the attributes that are patched now
         self._undos: list[Callable[[], None]] = []
 
     def __enter__(self) -> "Patches":
@@ -40,7 +40,7 @@ class Patches:
         package = owner.__name__.partition(".")[0]
         _rebind(package, name, original, wrapped)
         self.names.append(f"{owner.__name__}.{name}")
-        # Searched for again, since modules that are imported meanwhile take the wrapped one.
+        # Undoing searches again, since modules that were imported in the meantime hold the wrapped function.
         self.on_undo(functools.partial(_rebind, package, name, wrapped, original))
 
     def replace(self, owner: object, name: str, value: object) -> None:
@@ -64,36 +64,38 @@ class Patches:
         registry[key] = value
 
     def when_imported(self, name: str, apply: Callable[[ModuleType], None]) -> None:
-        """Patch a module without importing it: some read the environment at import, and most are never used."""
+        """Patch a module once something else imports it. Some read the environment at import, and most go unused."""
         watch = ImportWatch(name, apply)
         self.on_undo(watch.cancel)
         watch.start()
 
     def on_undo(self, undo: Callable[[], None]) -> None:
+        """Register a function for `undo` to call."""
         self._undos.append(undo)
 
     def undo(self) -> None:
+        """Undo all changes, newest first."""
         while self._undos:
             self._undos.pop()()
         self.names.clear()
 
 
 def wrapped(owner: object, name: str, wrapper: Wrapper) -> Patches:
-    """One wrap, for a `with` block."""
+    """Wrap one function until the end of a `with` block."""
     patches = Patches()
     patches.wrap(owner, name, wrapper)
     return patches
 
 
 def replaced(owner: object, name: str, value: object) -> Patches:
-    """One replaced attribute, for a `with` block."""
+    """Replace one attribute until the end of a `with` block."""
     patches = Patches()
     patches.replace(owner, name, value)
     return patches
 
 
 def add_switch(owner: object, name: str, wrapper: Wrapper) -> None:
-    """Wrap, once and for good, a place where a run asks for trainfeed. It must outlive every session."""
+    """Wrap a function through which a run turns trainfeed on. This is done once and never undone."""
     if not getattr(require(owner, name), _SWITCH, False):
         switch = _wrapping(owner, name, wrapper)
         setattr(switch, _SWITCH, True)
@@ -112,7 +114,7 @@ def _wrapping(owner: object, name: str, wrapper: Wrapper) -> object:
 
 
 def _reference(owner: object) -> Callable[[], object]:
-    """Weak where it can be, so that an open session keeps no trainer, and so no model, in memory."""
+    """Return a weak reference if possible, so that an open session keeps no trainer or model in memory."""
     try:
         return weakref.ref(owner)
     except TypeError:

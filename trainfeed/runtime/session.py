@@ -1,4 +1,4 @@
-"""trainfeed being on: the settings, the patches and whatever else a run's processes share."""
+"""Defines the session, which holds the settings, the patches and other shared state while trainfeed is on."""
 
 import atexit
 import os
@@ -21,12 +21,12 @@ S = TypeVar("S", bound="Session")
 
 
 class Session:
-    """Opened once and closed once. A subclass says in `install` what it changes in every process.
+    """The state of one run. It is opened once and closed once. A subclass applies its patches in `install`.
 
     Forked workers inherit it. Spawned workers open their own copy when they unpickle it.
     """
 
-    # Patches hold for a whole process, so the process must know whose they are. The last lies over the others.
+    # Patches apply to a whole process, so it must know their owners. Later sessions wrap the earlier ones' patches.
     _open: ClassVar[list["Session"]] = []
 
     def __init__(self, settings: Settings) -> None:
@@ -42,9 +42,10 @@ class Session:
         self._owner: int | None = None  # the process that opened it
 
     def install(self) -> None:
-        """Apply, through `patches`, what the main process and its workers all need."""
+        """Apply the patches that the main process and all its workers need, through `self.patches`."""
 
     def open(self: S) -> S:
+        """Turn trainfeed on in this process, and return the session."""
         assert self._owner is None, "a session opens once"
         self._owner = os.getpid()
         self.heartbeat = Heartbeat.create()
@@ -65,7 +66,7 @@ class Session:
             raise
 
     def close(self) -> None:
-        """Undo everything. Sessions that were opened over this one close first, since their wraps call ours."""
+        """Undo all patches. Sessions that were opened later close first, since their wrappers call ours."""
         if not self.is_open:
             return
         while Session._open[-1] is not self:
@@ -93,32 +94,35 @@ class Session:
 
     @classmethod
     def find(cls: type[S]) -> S | None:
-        """The latest open session of this class."""
+        """Return the latest open session of this class, or None."""
         return next((session for session in reversed(Session._open) if isinstance(session, cls)), None)
 
     @classmethod
     def current(cls: type[S]) -> S:
+        """Return the latest open session of this class. Raise HookError if there is none."""
         if (session := cls.find()) is None:
             raise HookError("trainfeed is not switched on in this process.")
         return session
 
     @staticmethod
     def close_all() -> None:
+        """Close every open session of this process."""
         if Session._open:
             Session._open[0].close()
 
     def __reduce__(self) -> tuple[Callable[..., "Session"], tuple[object, ...]]:
-        return _arrive, (type(self), self.settings, self.id, self.world.without_group(), self.heartbeat.folder)
+        return _unpickle, (type(self), self.settings, self.id, self.world.without_group(), self.heartbeat.folder)
 
     def join(self, timeout_s: float) -> World:
-        """A collective, the first time: from then on `world` can talk."""
+        """Connect the ranks, so that `world` can communicate. The first call is a collective."""
         if not self._has_joined:
             self.world, self._has_joined = World.join(timeout_s), True
             self._share_cores()
             if self.world.no_gloo:
                 console.say(
-                    f"The ranks cannot reach each other over gloo ({self.world.no_gloo}), so bookkeeping waits for the "
-                    "device. Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes."
+                    f"The ranks cannot reach each other over gloo ({self.world.no_gloo}), so trainfeed uses the "
+                    "default process group, which waits for the device. Set GLOO_SOCKET_IFNAME to the network "
+                    "interface that joins the nodes."
                 )
         return self.world
 
@@ -127,20 +131,20 @@ class Session:
             self.patches.set(machine, "ranks_on_own_cores", self.world.ranks_on_own_cores)
 
     def decoder_threads(self) -> int:
-        """This process's share of the cores, among the machine's ranks and their workers."""
+        """Return this process's decoder threads: its share of the cores among the machine's ranks and workers."""
         return machine.decoder_threads(self.world.local_size, machine.loader_workers() or self.map_workers)
 
     def sharing_reads(self, hold_all: bool = False) -> AbstractContextManager[None]:
-        """In here, the frames of the last few reads are not read again. With `hold_all`, none are."""
+        """Return a context in which the last few reads are reused. With `hold_all`, all reads in it are kept."""
         return nullcontext()
 
     def share_reads(self, original: Original, /, *args: object, **kwargs: object) -> object:
-        """A wrapper for a batch's pass. GRPO and GKD read each prompt's video there, again and again."""
+        """Wrap a micro-batch so that it reuses its reads. GRPO and GKD read each prompt's video many times in one."""
         with self.sharing_reads(hold_all=True):
             return original(*args, **kwargs)
 
     def timing(self, phase: str) -> Wrapper:
-        """A wrapper that adds each call's time to a phase."""
+        """Return a wrapper that adds each call's time to `phases[phase]`."""
 
         def timed(original: Original, /, *args: object, **kwargs: object) -> object:
             started = time.perf_counter()
@@ -154,7 +158,7 @@ class Session:
     def _has_read(self) -> bool:
         return False
 
-    def _reader(self) -> str:
+    def _describe_reader(self) -> str:
         video = self.settings.video
         if video is None or self.is_bypassed:
             return "the framework's own reader"
@@ -164,21 +168,22 @@ class Session:
         return reader if self._has_read() else f"{reader}, unless the model's template has a reader of its own"
 
     def describe(self) -> list[str]:
-        """The settings, for the block that a run prints before its first step."""
+        """Return the lines about the settings that a run prints before its first step."""
         settings = self.settings
         others = [
             f"{name}={getattr(settings, name)}" for name in sorted(settings.given) if not name.startswith("video_")
         ]
-        return [f"Video: {self._reader()}", f"Other settings: {', '.join(others) or 'the defaults'}"]
+        return [f"Video: {self._describe_reader()}", f"Other settings: {', '.join(others) or 'the defaults'}"]
 
     def announce(self, framework: str) -> None:
-        """At once, since loading the data and the model can take an hour. It is not yet known who will read video."""
+        """Print that trainfeed is on. This comes first, since loading the data and the model can take an hour."""
+        # It is not yet known which reader the template will use, so ours is named only if the user configured it.
         is_asked_for = any(name in self.settings.given for name in VIDEO_SETTINGS)
-        console.say(f"trainfeed {__version__} is on, in {framework}" + f" ({self._reader()})" * is_asked_for)
+        console.say(f"trainfeed {__version__} is on, in {framework}" + f" ({self._describe_reader()})" * is_asked_for)
 
 
-def _arrive(kind: type[Session], settings: Settings, session_id: str, world: World, folder: str | None) -> Session:
-    """The session in the process that unpickles it. A forked one has it already."""
+def _unpickle(kind: type[Session], settings: Settings, session_id: str, world: World, folder: str | None) -> Session:
+    """Return the session in the process that unpickles it. A forked process has it already."""
     for known in Session._open:
         if known.id == session_id:
             return known

@@ -1,4 +1,4 @@
-"""SIGTERM and SIGUSR1 under `save_on_signal`: a rank takes note of them, and its workers outlive them."""
+"""Handles SIGTERM and SIGUSR1 for `save_on_signal`: a rank records the signal, and its workers keep running."""
 
 import functools
 import os
@@ -20,8 +20,8 @@ def _signals() -> list[signal.Signals]:
 
 
 @contextmanager
-def _held() -> Iterator[None]:
-    """A child that starts in here has the signals blocked from its first instruction."""
+def _signals_blocked() -> Iterator[None]:
+    """Block the signals. A child that starts in this context has them blocked from its first instruction."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _signals())
     try:
         yield
@@ -30,7 +30,7 @@ def _held() -> Iterator[None]:
 
 
 class SignalListener:
-    """As a context manager, it takes over the handlers of this process."""
+    """A context manager that replaces this process's signal handlers, and records the first signal."""
 
     def __init__(self) -> None:
         self.received = 0  # the first signal's number
@@ -43,7 +43,7 @@ class SignalListener:
                 "Remove the setting."
             )
         for number in _signals():
-            previous = signal.signal(number, self._note)
+            previous = signal.signal(number, self._record)
             signal.siginterrupt(number, False)  # not every C library retries an interrupted call
             self._patches.on_undo(functools.partial(_restore, number, previous))
         self._patches.wrap(os, "fork", self._fork)
@@ -52,12 +52,12 @@ class SignalListener:
     def __exit__(self, *exception: object) -> None:
         self._patches.undo()
 
-    def _note(self, number: int, _: object) -> None:
+    def _record(self, number: int, _: object) -> None:
         self.received = self.received or number
 
     def _fork(self, original: Original, /) -> int:
-        """A pool ends its workers with SIGTERM, and would wait for ever for one that had our handler."""
-        with _held():
+        """Restore the old handlers in a child. A pool ends its workers with SIGTERM, and would hang with ours."""
+        with _signals_blocked():
             pid: int = original()
             if pid == 0:
                 self._patches.undo()
@@ -69,7 +69,7 @@ def _restore(number: int, handler: Callable[..., object] | int | None) -> None:
 
 
 def shield_workers(patches: Patches) -> None:
-    """Daemon processes that start from now on obey these signals only from their parent.
+    """Make daemon processes that start from now on ignore these signals, except a SIGTERM from their parent.
 
     That covers the loader's workers and ms-swift's packing workers. Those of a dataset map come from another library.
     """
@@ -82,7 +82,7 @@ def shield_workers(patches: Patches) -> None:
             return
         vars(process)["run"] = functools.partial(_run_shielded, process, os.getpid())
         try:
-            with _held():
+            with _signals_blocked():
                 original(process)
         finally:
             del vars(process)["run"]  # the child has its copy, and here it would be a reference cycle
@@ -93,12 +93,12 @@ def shield_workers(patches: Patches) -> None:
 def _run_shielded(process: BaseProcess, owner: int) -> None:
     # Blocked rather than handled, because torch's workers install a handler of their own.
     signal.pthread_sigmask(signal.SIG_BLOCK, _signals())
-    threading.Thread(target=_obey_only, args=(owner,), name="trainfeed-signals", daemon=True).start()
+    threading.Thread(target=_exit_with_owner, args=(owner,), name="trainfeed-signals", daemon=True).start()
     type(process).run(process)
 
 
-def _obey_only(owner: int) -> None:
-    """Exit with 0 as torch's workers do, or their loader would report a death."""
+def _exit_with_owner(owner: int) -> None:
+    """Wait for the owner's SIGTERM or death. Exit with 0 as torch's workers do, or the loader reports a crash."""
     parent = os.getppid()  # the owner, or its fork server
     while os.getppid() == parent:
         sent = signal.sigtimedwait(_signals(), _ORPHAN_CHECK_S)

@@ -1,13 +1,10 @@
-"""What a rank's loader workers do for each other, through its scratch folder: share reads, and lend cores.
+"""Lets a rank's loader workers share reads and lend each other idle cores, through the rank's scratch folder.
 
-Lends a rank's idle cores to whichever of its workers has a long read.
+Reads: the first worker locks a file named after the read. Another that finds it locked writes a byte there, to ask for
+the result, and waits. So a read that nobody else wants writes nothing, and the file is gone once its last reader closes
+it.
 
-Each busy decoder thread is an empty file in a folder that the workers share. A failure there costs only speed.
-
-Has one of a rank's workers do a read that several want at the same moment, and hand the others its result.
-
-The first locks a file named after the read. Another that finds it locked writes a byte there, to ask, and waits. So a
-read that nobody else wants writes nothing, and the file is gone once its last reader closes it.
+Cores: each busy decoder thread is an empty file in a shared folder. A failure there costs only speed.
 """
 
 import contextlib
@@ -32,23 +29,23 @@ _ASKED = b"?"
 _POLL_S = 0.005
 
 
-def once(path: Path, read: Callable[[], T], patience_s: float) -> T:
-    """What `read` gives, here or in another worker. If that one fails, dies or is too slow, this one reads too.
+def read_once(path: Path, read: Callable[[], T], timeout_s: float) -> T:
+    """Return the result of `read`, from this worker or another. If the other fails, dies or is too slow, read here.
 
     Args:
         path: Names the read. Its folder must be private to the run, since it holds pickles.
         read: Does the read.
-        patience_s: How long to wait for another.
+        timeout_s: How long to wait for another worker.
     """
     with contextlib.ExitStack() as stack:
         try:
             path.parent.mkdir(exist_ok=True)
             file = stack.enter_context(open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0))
             is_first = _lock(file, fcntl.LOCK_EX) and not _is_answered(file)
-            if not is_first and _await_answer(file, patience_s):
+            if not is_first and _await_answer(file, timeout_s):
                 with _answer(file, "rb") as answer:
-                    handed: T = pickle.load(answer)
-                return handed
+                    received: T = pickle.load(answer)
+                return received
         except (OSError, EOFError, pickle.UnpicklingError):  # such as a full disk, which costs only the sharing
             is_first = False
         if not is_first:
@@ -63,7 +60,7 @@ def once(path: Path, read: Callable[[], T], patience_s: float) -> T:
 
 
 def _answer(file: BinaryIO, mode: Literal["rb", "wb"]) -> BinaryIO:
-    """Buffered, since a bare read or write may stop short."""
+    """Open the part of the file that holds the result. It is buffered, since a raw read or write may stop early."""
     file.seek(len(_ASKED))
     return open(file.fileno(), mode, closefd=False)
 
@@ -80,9 +77,9 @@ def _is_answered(file: BinaryIO) -> bool:
     return os.fstat(file.fileno()).st_size > len(_ASKED)
 
 
-def _await_answer(file: BinaryIO, patience_s: float) -> bool:
+def _await_answer(file: BinaryIO, timeout_s: float) -> bool:
     os.pwrite(file.fileno(), _ASKED, 0)
-    deadline = time.monotonic() + patience_s
+    deadline = time.monotonic() + timeout_s
     while not _lock(file, fcntl.LOCK_SH):
         if time.monotonic() > deadline:
             return False
@@ -96,12 +93,13 @@ def _remove(path: Path) -> None:
 
 
 class SpareCores:
+    """Counts a rank's idle cores, so that a long read can borrow them. `cores` is the total for all its workers."""
+
     def __init__(self, folder: Path, cores: int) -> None:
-        """`cores` is how many all the rank's workers together may decode on."""
         self._folder, self._cores = folder, cores
 
     def balance(self) -> int:
-        """How many cores are idle. Below 0, so many are wanted back."""
+        """Return how many cores are idle. A negative number says how many borrowed cores must be given back."""
         try:
             owners = [int(name.partition("-")[0]) for name in os.listdir(self._folder)]
         except OSError:
@@ -110,6 +108,7 @@ class SpareCores:
 
     @contextlib.contextmanager
     def using(self, threads: int) -> Iterator[None]:
+        """Mark `threads` cores as busy for the length of a `with` block."""
         marks = [self._folder / f"{os.getpid()}-{uuid.uuid4().hex}" for _ in range(threads)]
         with contextlib.suppress(OSError):
             self._folder.mkdir(exist_ok=True)
@@ -124,23 +123,26 @@ class SpareCores:
 
 
 class WorkerCoordinator:
+    """Shares reads and cores among a rank's loader workers, if there are several."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
 
     def _folder(self, name: str) -> Path | None:
-        """None for a process that reads alone."""
+        """Return a folder that the workers share, or None for a process that reads alone."""
         scratch = self._session.heartbeat.folder
         return Path(scratch, name) if scratch and machine.loader_workers() > 1 else None
 
-    def once(self, key: str, read: Callable[[], T], seconds_left: float | None) -> T:
-        """What `read` gives, or what another worker's gives that is reading `key` now."""
+    def read_once(self, key: str, read: Callable[[], T], seconds_left: float | None) -> T:
+        """Return the result of `read`, or that of another worker that is reading `key` now."""
         folder = self._folder("reads")
         if folder is None:
             return read()
-        # All the time that is left: the other began first, so a read begun here half way would end later, or too late.
-        return once(folder / key, read, math.inf if seconds_left is None else seconds_left)
+        # Wait for all the time that is left: the other began first, so a read begun here would end later, or too late.
+        return read_once(folder / key, read, math.inf if seconds_left is None else seconds_left)
 
     def cores(self) -> SpareCores | None:
+        """Return the rank's spare cores, or None for a process that reads alone."""
         folder = self._folder("cores")
         if folder is None:
             return None

@@ -1,7 +1,7 @@
-"""How frames and indexes are laid out in the cache. Plain JSON and numbers: nothing in an entry is executed.
+"""Converts frames and indexes to and from cache entries. An entry is plain JSON and numbers, and is never executed.
 
-A checksum tells only that an entry is as it was written. So whatever reads one here raises ValueError unless its parts
-agree with each other and with what was asked for, and does so before anything is allocated.
+A checksum shows only that an entry is as it was written. So every function that reads one raises ValueError unless its
+parts agree with each other and with what was asked for, and does so before anything is allocated.
 """
 
 import io
@@ -24,7 +24,7 @@ Entry = tuple[object, bytes | bytearray | memoryview]  # what goes into JSON, an
 Shape = tuple[int, int, int, int]  # frames, height, width, 3
 R = TypeVar("R")
 
-# Raise when an index entry gains a field or changes its meaning. It is in their keys only, so frames still hit.
+# Increase when an index entry gains a field or changes its meaning. It is in their keys only, so frames still hit.
 INDEX_VERSION = 2
 _JPEG_QUALITY = 95
 _SLACK_BYTES = 4096  # for an entry's own fields, and for each JPEG's tables
@@ -33,17 +33,23 @@ _MAX_INDEX_BYTES = 256 << 20  # 2 days at 30 frames a second
 
 @dataclass(frozen=True)
 class RawFrames:
+    """The JSON header of an entry of raw frames."""
+
     shape: list[int]
-    lost_frames: int  # as decoding found
+    lost_frames: int  # found while decoding
 
 
 @dataclass(frozen=True)
 class JpegFrames(RawFrames):
+    """The JSON header of an entry of JPEG frames."""
+
     jpeg_ends: list[int]  # where each frame ends in the payload
 
 
 @dataclass(frozen=True)
 class StoredIndex:
+    """The JSON header of an index entry."""
+
     duration: list[int]  # numerator and denominator
     fps: list[int]
     picture: Picture
@@ -55,11 +61,11 @@ class StoredIndex:
 
 def _require(holds: object) -> None:
     if not holds:
-        raise ValueError("not a sound cache entry")
+        raise ValueError("not a valid cache entry")
 
 
 def _typed(kind: type[R], value: typing.Any) -> R:
-    """A value from JSON as `kind`, with exactly its fields. Every number is a count."""
+    """Convert a JSON value to `kind`, which must have exactly its fields. Every number must be a count."""
     if is_dataclass(kind):
         _require(isinstance(value, dict) and value.keys() == {field.name for field in fields(kind)})
         return kind(**{name: _typed(hint, value[name]) for name, hint in typing.get_type_hints(kind).items()})
@@ -72,13 +78,14 @@ def _typed(kind: type[R], value: typing.Any) -> R:
     return typing.cast(R, value)
 
 
-def most_frame_bytes(shape: Shape) -> int:
-    """No sound entry is larger. A JPEG of noise can take more than its pixels."""
+def max_frame_bytes(shape: Shape) -> int:
+    """Return the largest valid size of an entry of frames. A JPEG of noise can be larger than its pixels."""
     count, height, width, channels = shape
     return _SLACK_BYTES + count * (_SLACK_BYTES + 4 * height * width * channels)
 
 
 def from_frames(pixels: Pixels, form: CacheFormat, lost_frames: int) -> Entry:
+    """Return the entry for decoded frames."""
     if form == "raw":
         return asdict(RawFrames(list(pixels.shape), lost_frames)), pixels.reshape(-1).data
     buffer, ends = io.BytesIO(), []
@@ -88,20 +95,21 @@ def from_frames(pixels: Pixels, form: CacheFormat, lost_frames: int) -> Entry:
     return asdict(JpegFrames(list(pixels.shape), lost_frames, ends)), buffer.getvalue()
 
 
-def about_frames(meta: object, form: CacheFormat, shape: Shape, whole: int) -> RawFrames:
-    """`whole` is the number of frames that the video should have."""
-    about = _typed(RawFrames if form == "raw" else JpegFrames, meta)
-    _require(tuple(about.shape) == shape and about.lost_frames <= whole)
-    return about
+def frames_header(meta: object, form: CacheFormat, shape: Shape, expected_frames: int) -> RawFrames:
+    """Validate and return the header of an entry of frames. The video should have `expected_frames` frames."""
+    header = _typed(RawFrames if form == "raw" else JpegFrames, meta)
+    _require(tuple(header.shape) == shape and header.lost_frames <= expected_frames)
+    return header
 
 
-def to_frames(about: RawFrames, payload: bytes | bytearray | memoryview) -> Pixels:
-    if not isinstance(about, JpegFrames):
-        return np.frombuffer(payload, np.uint8).reshape(about.shape)
-    count, height, width, _ = about.shape
-    edges = [0, *about.jpeg_ends]
-    _require(len(about.jpeg_ends) == count and edges == sorted(edges) and edges[-1] == len(payload))
-    pixels = np.empty(about.shape, np.uint8)
+def to_frames(header: RawFrames, payload: bytes | bytearray | memoryview) -> Pixels:
+    """Return the pixels in an entry."""
+    if not isinstance(header, JpegFrames):
+        return np.frombuffer(payload, np.uint8).reshape(header.shape)
+    count, height, width, _ = header.shape
+    edges = [0, *header.jpeg_ends]
+    _require(len(header.jpeg_ends) == count and edges == sorted(edges) and edges[-1] == len(payload))
+    pixels = np.empty(header.shape, np.uint8)
     for frame, (start, end) in zip(pixels, itertools.pairwise(edges), strict=True):
         try:
             with Image.open(io.BytesIO(payload[start:end]), formats=["JPEG"]) as image:
@@ -109,19 +117,20 @@ def to_frames(about: RawFrames, payload: bytes | bytearray | memoryview) -> Pixe
                 image.load()
                 frame[:] = image
         except (OSError, Image.DecompressionBombError) as error:
-            raise ValueError("not a sound JPEG") from error
+            raise ValueError("not a valid JPEG") from error
     return pixels
 
 
-def most_index_bytes(video_bytes: int) -> int:
-    """A frame takes at least a byte of its video, and at most six numbers here."""
+def max_index_bytes(video_bytes: int) -> int:
+    """Return the largest valid size of an index entry. A frame takes at least 1 byte of video, and 6 numbers here."""
     return min(_SLACK_BYTES + 48 * video_bytes, _MAX_INDEX_BYTES)
 
 
 def from_index(index: Index) -> Entry:
+    """Return the entry for an index."""
     packets = index.packets
     tables = [] if packets is None else [packets.pts, packets.keys, packets.key_dts, packets.shown, packets.sizes]
-    about = StoredIndex(
+    header = StoredIndex(
         duration=list(index.duration.as_integer_ratio()),
         fps=list(index.fps.as_integer_ratio()),
         picture=index.picture,
@@ -131,23 +140,26 @@ def from_index(index: Index) -> Entry:
         lengths=[len(array) for array in (index.timestamps, *tables)],
     )
     arrays = [index.timestamps.astype("<f8"), *(table.astype("<i8") for table in tables)]
-    return asdict(about), b"".join(array.tobytes() for array in arrays)
+    return asdict(header), b"".join(array.tobytes() for array in arrays)
 
 
 def to_index(meta: object, payload: bytes | bytearray | memoryview) -> Index:
-    about = _typed(StoredIndex, meta)
-    _require(len(about.lengths) in (1, 6) and 8 * sum(about.lengths) == len(payload))
-    _require(0 < about.picture.height * about.picture.width <= MAX_FRAME_PIXELS)
-    _require(about.hdr in ("", "HLG", "PQ") and about.lost_frames < 1 << 31)
-    first, *tables = np.split(np.frombuffer(bytes(payload), "<i8"), np.cumsum(about.lengths)[:-1])
-    timestamps, duration, fps = first.view("<f8"), _fraction(about.duration), _fraction(about.fps)
+    """Validate an entry and return its index."""
+    header = _typed(StoredIndex, meta)
+    _require(len(header.lengths) in (1, 6) and 8 * sum(header.lengths) == len(payload))
+    _require(0 < header.picture.height * header.picture.width <= MAX_FRAME_PIXELS)
+    _require(header.hdr in ("", "HLG", "PQ") and header.lost_frames < 1 << 31)
+    first, *tables = np.split(np.frombuffer(bytes(payload), "<i8"), np.cumsum(header.lengths)[:-1])
+    timestamps, duration, fps = first.view("<f8"), _fraction(header.duration), _fraction(header.fps)
     _require(len(timestamps) and timestamps[0] == 0 and np.all(timestamps[1:] > timestamps[:-1]))
-    # An index keeps the header's figures where they are within a frame or so of the frames' own.
+    # An index keeps the video header's figures where they are within a frame or so of the frames' own.
     _require(abs(duration * fps - len(timestamps)) <= 2 and timestamps[-1] <= float(duration + 2 / fps))
     packets = Packets(*tables) if tables else None
     if packets is not None:
         _check_packets(packets, timestamps)
-    return Index(timestamps, duration, fps, about.picture, about.codec, packets, about.lost_frames, about.hdr or None)
+    return Index(
+        timestamps, duration, fps, header.picture, header.codec, packets, header.lost_frames, header.hdr or None
+    )
 
 
 def _fraction(ratio: list[int]) -> Fraction:

@@ -1,4 +1,4 @@
-"""A folder of checksummed entries that many processes and hosts can share. No failure of it is ever an error."""
+"""Stores checksummed entries in a folder that many processes and hosts can share. Its failures never raise."""
 
 import contextlib
 import hashlib
@@ -20,7 +20,7 @@ from filelock import FileLock
 
 logger = logging.getLogger("trainfeed")
 T = TypeVar("T")
-Gather = Callable[[Iterable[memoryview], int], memoryview]  # joins pieces that come to so many bytes
+Gather = Callable[[Iterable[memoryview], int], memoryview]  # joins pieces, given their total size
 
 FORMAT_VERSION = 1
 _HEADER = struct.Struct("<4s32sIQI")  # magic, key, bytes of JSON, bytes of payload, CRC-32 of both
@@ -33,24 +33,25 @@ _LOCK_WAIT_S = 5
 _RECOUNT_S = 600
 _DEAD_WRITER_S = 3600
 UNUSED_S = 7 * 86400
-_UNSOUND = (ValueError, struct.error, RecursionError)  # the last from JSON that is nested too deep
+_INVALID_ENTRY = (ValueError, struct.error, RecursionError)  # the last from JSON that is nested too deep
 
 
 def key_of(*parts: object) -> str:
+    """Return the cache key for some JSON values."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 def _header(file: io.BufferedReader, key: str) -> tuple[int, int, int, bool]:
     """Return the bytes of JSON, the bytes of payload, the checksum, and whether the entry has been checked."""
     magic, stored_key, meta_bytes, payload_bytes, checksum = _HEADER.unpack(file.read(_HEADER.size))
-    is_whole = os.fstat(file.fileno()).st_size == _HEADER.size + meta_bytes + payload_bytes
-    if not is_whole or magic not in (_MAGIC, _UNCHECKED) or stored_key.hex() != key:
+    is_complete = os.fstat(file.fileno()).st_size == _HEADER.size + meta_bytes + payload_bytes
+    if not is_complete or magic not in (_MAGIC, _UNCHECKED) or stored_key.hex() != key:
         raise ValueError("not this key's entry")
     return meta_bytes, payload_bytes, checksum, magic == _MAGIC
 
 
 def _checked_pieces(file: io.BufferedReader, meta: bytes, size: int, checksum: int) -> Iterator[memoryview]:
-    """The payload. Each piece lasts until the next is asked for, and ValueError follows the last of a wrong one."""
+    """Yield the payload in pieces, each valid until the next. Raise ValueError at the end if the checksum is wrong."""
     buffer, found = memoryview(bytearray(min(size, _PIECE_BYTES))), zlib.crc32(meta)
     while size and (count := file.readinto(buffer[:size])):
         size, found = size - count, zlib.crc32(buffer[:count], found)
@@ -59,8 +60,8 @@ def _checked_pieces(file: io.BufferedReader, meta: bytes, size: int, checksum: i
         raise ValueError("not as it was written")
 
 
-def gather_here(pieces: Iterable[memoryview], size: int) -> memoryview:
-    """In this process's own memory."""
+def gather_private(pieces: Iterable[memoryview], size: int) -> memoryview:
+    """Join the pieces in this process's private memory."""
     whole, start = np.empty(size, np.uint8).data, 0
     for piece in pieces:
         whole[start : start + len(piece)] = piece
@@ -69,7 +70,7 @@ def gather_here(pieces: Iterable[memoryview], size: int) -> memoryview:
 
 
 class FrameCache:
-    """Once full, it keeps what it has: evicting for each newcomer would give a shuffled dataset almost no hits."""
+    """The frame cache on disk. When full, it stops adding: eviction would give a shuffled dataset almost no hits."""
 
     def __init__(self, folder: str, limit_bytes: float) -> None:
         self.root = Path(folder) / f"trainfeed-v{FORMAT_VERSION}"
@@ -80,35 +81,36 @@ class FrameCache:
         return self.root / key[:2] / f"{key}.entry"
 
     def has(self, key: str) -> bool:
+        """Return whether an entry exists."""
         return os.path.isfile(self._path(key))
 
     def load(
         self,
         key: str,
         parse: Callable[[object, memoryview], T],
-        most_bytes: int,
-        gather: Gather = gather_here,
-        is_right: Callable[[T], bool] = lambda _: False,
+        max_bytes: int,
+        gather: Gather = gather_private,
+        is_current: Callable[[T], bool] = lambda _: False,
     ) -> T | None:
-        """What `parse` makes of an entry's JSON and payload. If it raises ValueError, the entry is deleted.
+        """Return `parse(json, payload)` for an entry, or None for a miss. An invalid entry is deleted.
 
-        An earlier release's entry is deleted too, unless it `is_right`. It is then marked, so that is asked once.
+        An earlier release's entry is deleted too, unless `is_current` accepts it. It is then marked as checked.
         """
         try:
             with open(self._path(key), "rb") as file:
                 meta_bytes, payload_bytes, checksum, is_checked = _header(file, key)
-                if meta_bytes + payload_bytes > most_bytes:
+                if meta_bytes + payload_bytes > max_bytes:
                     raise ValueError("too large")
                 meta = file.read(meta_bytes)
                 payload = gather(_checked_pieces(file, meta, payload_bytes, checksum), payload_bytes)
             found = parse(json.loads(meta), payload)
         except OSError:
             return None
-        except _UNSOUND:
+        except _INVALID_ENTRY:
             self.discard(key)
             return None
         if not is_checked:
-            if not is_right(found):
+            if not is_current(found):
                 self.discard(key)
                 return None
             with contextlib.suppress(OSError), open(self._path(key), "r+b") as entry:
@@ -117,12 +119,12 @@ class FrameCache:
         return found
 
     def peek(self, key: str) -> object:
-        """A checked entry's JSON alone, or None. Its checksum is ignored, since that takes the whole payload."""
+        """Return only the JSON of a checked entry, or None. The checksum is ignored: it needs the whole payload."""
         try:
             with open(self._path(key), "rb") as file:
                 meta_bytes, _, _, is_checked = _header(file, key)
                 meta = json.loads(file.read(min(meta_bytes, _MAX_PEEK_BYTES)))
-        except (OSError, *_UNSOUND):
+        except (OSError, *_INVALID_ENTRY):
             return None
         self._mark_in_use(key)
         return meta if is_checked else None
@@ -132,12 +134,14 @@ class FrameCache:
             os.utime(self._path(key))
 
     def discard(self, key: str) -> None:
+        """Delete an entry, if it exists."""
         with contextlib.suppress(OSError):
             size = self._path(key).stat().st_size
             self._path(key).unlink()
             self._reserve(-size)
 
     def put(self, key: str, meta: object, payload: bytes | bytearray | memoryview) -> None:
+        """Add an entry atomically, unless it exists or the cache is full."""
         text, path = json.dumps(meta).encode(), self._path(key)
         checksum = zlib.crc32(payload, zlib.crc32(text))
         header = _HEADER.pack(_MAGIC, bytes.fromhex(key), len(text), len(payload), checksum)
@@ -161,6 +165,7 @@ class FrameCache:
                 logger.warning("Cannot write to the frame cache %r, so videos are decoded: %s", str(self.root), error)
 
     def used_bytes(self) -> int:
+        """Return the total size of the cache's files."""
         return sum(status.st_size for _, status in self._own_files())
 
     def _reserve(self, size: int) -> bool:
@@ -180,7 +185,7 @@ class FrameCache:
     def _recount(self) -> int:
         """Delete what dead writers left and what has long gone unused, and count the rest.
 
-        The rest stays even over the limit: another run, with a higher one, may be using it.
+        The rest stays even over the limit: another run with a higher limit may be using it.
         """
         used = 0
         for path, status in self._own_files():

@@ -1,4 +1,4 @@
-"""The frames that a process has just read, kept for the next row or pass that asks for the same ones."""
+"""Keeps the frames that a process has just read, for the next row or micro-batch that asks for the same ones."""
 
 import threading
 from collections import OrderedDict
@@ -17,13 +17,13 @@ MAX_READS = 4
 @dataclass
 class _Entry(Generic[T]):
     size: int
-    is_held: bool = False  # beyond the limits
+    is_held: bool = False  # kept even beyond the limits
     value: T | None = None
     reading: threading.Lock = field(default_factory=threading.Lock)
 
 
 class RecentReads(Generic[T]):
-    """Shares and keeps only inside `sharing`, which covers every thread: GRPO encodes its generations in a pool."""
+    """A small LRU cache of reads. It works only inside `sharing`, for all threads: GRPO encodes in a thread pool."""
 
     def __init__(self) -> None:
         self.is_sharing = False
@@ -33,7 +33,7 @@ class RecentReads(Generic[T]):
 
     @contextmanager
     def sharing(self, hold_all: bool) -> Iterator[None]:
-        """With `hold_all`, the limits drop nothing that is used in here, until it ends."""
+        """Turn the cache on. With `hold_all`, no read that is used in this context is evicted until it ends."""
         outer = self.is_sharing, self._holds_all
         self.is_sharing, self._holds_all = True, hold_all or self._holds_all
         try:
@@ -45,10 +45,10 @@ class RecentReads(Generic[T]):
                     entry.is_held &= self._holds_all
 
     def share(self, key: str, size: int, read: Callable[[], T]) -> T:
-        """What `read` gave for `key`, which must change with the content. A thread waits for another's read of it.
+        """Return the kept result for `key`, or call `read`. A thread waits if another is reading the same key.
 
         Args:
-            key: Names the read.
+            key: Names the read. It must change when the content does.
             size: The bytes that the result takes.
             read: Its errors are not kept. Callers must not write to its result.
         """
@@ -67,7 +67,7 @@ class RecentReads(Generic[T]):
             return entry.value
 
     def _make_room(self, size: int) -> None:
-        """Before the read, so that what goes and what comes are never in memory together."""
+        """Evict entries. This runs before the read, so that old and new frames are never in memory together."""
         total = size + sum(entry.size for entry in self._entries.values())
         for key, entry in list(self._entries.items()):
             if not entry.is_held and (total > MAX_BYTES or len(self._entries) >= MAX_READS):

@@ -1,7 +1,7 @@
-"""Lets GLM-4V tell a video's frames from images. Both are made of the same token.
+"""Lets GLM-4V tell a video's frames from images, although both use the same token.
 
-Only the marks around a video tell them apart. The frameworks ignore those when they compute positions, and the model
-ignores them when it places the tower's output, so it fails on a batch that has both.
+Only the start and end tokens of a video tell them apart. The frameworks ignore those when they compute positions, and
+the model ignores them when it places the vision tower's output, so it fails on a batch that has both.
 """
 
 import inspect
@@ -20,6 +20,7 @@ _VIDEO = 2  # in mm_token_type_ids
 
 
 def install(patches: Patches, module: ModuleType) -> None:
+    """Patch the model class in one of the modules in `MODELS`."""
     model = getattr(module, MODELS[module.__name__])
     patches.wrap(model, "get_rope_index", _positions)
     if hasattr(model, "get_placeholder_mask"):

@@ -1,4 +1,4 @@
-"""transformers' table of video decoders, which serves every processor that is given paths."""
+"""Puts our reader in transformers' table of video decoders, which every processor uses when it is given paths."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ _YOUTUBE = ("www.youtube.com", "youtube.com")  # transformers fetches these with
 class _Forwarded(str):
     """Carries a video's name through `load_video` to our decoder, as the path of a file that is always there.
 
-    Left to itself, `load_video` refuses a file during an outage, and downloads a URL whatever the server's status.
+    Otherwise `load_video` refuses a file during an outage, and downloads a URL whatever the server's status.
     """
 
     video: str
@@ -32,7 +32,8 @@ class _Forwarded(str):
         return forwarded
 
 
-def serve(patches: Patches, reader: Reader, module: ModuleType) -> None:
+def install(patches: Patches, reader: Reader, module: ModuleType) -> None:
+    """Replace every decoder in `transformers.video_utils` with our reader."""
     decoders = require(module, "VIDEO_DECODERS")
     for name in list(decoders):
         patches.register(decoders, name, functools.partial(_decode, reader, module, name))
@@ -47,8 +48,8 @@ def serve(patches: Patches, reader: Reader, module: ModuleType) -> None:
     patches.wrap_everywhere(module, "load_video", forward)
 
 
-def serve_processors(patches: Patches, module: ModuleType) -> None:
-    """Newer processors refuse a path unless torchcodec is installed, though our reader would take its place."""
+def patch_processors(patches: Patches, module: ModuleType) -> None:
+    """Let newer processors take a path without torchcodec. They require it, although our reader replaces it."""
 
     def fetch(original: Original, processor: object, /, videos: object, sample_indices_fn: object = None) -> object:
         if module.is_torchcodec_available():

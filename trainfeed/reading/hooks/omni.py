@@ -1,4 +1,4 @@
-"""Fixes in transformers for Qwen2.5-Omni and Qwen3-Omni, which both frameworks need."""
+"""Fixes Qwen2.5-Omni and Qwen3-Omni in transformers. Both frameworks need these fixes."""
 
 import functools
 import inspect
@@ -13,18 +13,20 @@ from trainfeed.runtime.patching import Original, Patches
 
 
 def install(patches: Patches) -> None:
+    """Patch the Omni models and Whisper's feature extractor when they are imported."""
+
     def wrap(owner: str, method: str, wrapper: Original, module: ModuleType) -> None:
         patches.wrap(getattr(module, owner), method, wrapper)
 
     for module, owner in (("qwen2_5_omni", "Qwen2_5Omni"), ("qwen3_omni_moe", "Qwen3OmniMoe")):
-        serve = functools.partial(wrap, f"{owner}ThinkerForConditionalGeneration", "get_rope_index", _video_by_video)
-        patches.when_imported(f"transformers.models.{module}.modeling_{module}", serve)
-    serve = functools.partial(wrap, "WhisperFeatureExtractor", "__call__", _note_cuts)
-    patches.when_imported("transformers.models.whisper.feature_extraction_whisper", serve)
+        patch = functools.partial(wrap, f"{owner}ThinkerForConditionalGeneration", "get_rope_index", _video_by_video)
+        patches.when_imported(f"transformers.models.{module}.modeling_{module}", patch)
+    patch = functools.partial(wrap, "WhisperFeatureExtractor", "__call__", _record_cuts)
+    patches.when_imported("transformers.models.whisper.feature_extraction_whisper", patch)
 
 
-def _note_cuts(original: Original, extractor: Any, /, raw_speech: object, *args: object, **kwargs: Any) -> object:
-    """Report a row as cut if the feature extractor drops the end of its sound, which it does without a word."""
+def _record_cuts(original: Original, extractor: Any, /, raw_speech: object, *args: object, **kwargs: Any) -> object:
+    """Report a row as cut if the feature extractor drops the end of its sound, which it does silently."""
     limit, rate = kwargs.get("max_length") or extractor.n_samples, extractor.sampling_rate
     for sound in raw_speech if isinstance(raw_speech, list) and kwargs.get("truncation", True) else ():
         if isinstance(sound, np.ndarray) and len(sound) > limit + rate / 10:  # encoders add a little at the end

@@ -1,7 +1,7 @@
-"""A backend for qwen-vl-utils and qwen-omni-utils.
+"""Adds our reader as a backend of qwen-vl-utils and qwen-omni-utils.
 
-`fetch_video` asks a backend for whole frames, works out a size, and resizes. Our backend hands it a promise instead,
-so that upstream still picks the size, and each frame is resized as it is decoded.
+`fetch_video` asks a backend for full-size frames, works out a size, and resizes. Our backend returns `_LazyFrames`
+instead, so that upstream still picks the size, and each frame is resized as it is decoded.
 """
 
 import functools
@@ -33,6 +33,7 @@ _blank_device: ContextVar[str | None] = ContextVar("blank_device", default=None)
 
 @contextmanager
 def as_uint8(shapes_suffice: bool) -> Iterator[None]:
+    """Make `fetch_video` return uint8 frames. With `shapes_suffice`, frames that are not decoded are meta tensors."""
     token = _blank_device.set("meta" if shapes_suffice else "cpu")
     try:
         yield
@@ -40,7 +41,9 @@ def as_uint8(shapes_suffice: bool) -> Iterator[None]:
         _blank_device.reset(token)
 
 
-class _Promise:
+class _LazyFrames:
+    """Takes the place of the frames in `fetch_video`. It decodes them when `float` is called, after the resize."""
+
     def __init__(self, video: RunVideo, frames: Ints, sample_fps: float) -> None:
         self._video, self._frames, self._sample_fps = video, frames, sample_fps
         self.size = video.index.picture.size
@@ -49,10 +52,10 @@ class _Promise:
     def float(self) -> torch.Tensor:
         device = _blank_device.get()
         with self._video as video:
-            is_in_the_batch = device == "meta" and recording.current().light  # these very bytes
-            if is_in_the_batch and shared_memory.is_of_use():
+            is_in_the_batch = device == "meta" and recording.current().light  # the batch will hold these bytes
+            if is_in_the_batch and shared_memory.is_available():
                 video.allocate, video.gather = shared_memory.allocate, shared_memory.gather
-            # Floats are a copy. Of those who get the bytes, only a template that we know is sure not to write to them.
+            # Floats are a copy. Any caller that gets the bytes may write to them, except a template that we know.
             pixels = video.frames(self._frames, self.size, will_write=device == "cpu")
         if pixels is None:
             frames = torch.zeros(len(self._frames), 3, *self.size, dtype=torch.uint8, device=device)
@@ -63,8 +66,8 @@ class _Promise:
         return frames
 
 
-class _Failure:
-    """Raises once it is past the handler that would swallow the cause and try torchvision."""
+class _DeferredError:
+    """Holds an error, and raises it after upstream's handler, which would hide the cause and try torchvision."""
 
     def __init__(self, error: Exception) -> None:
         self._error = error
@@ -75,6 +78,7 @@ class _Failure:
 
 
 def serve(patches: Patches, reader: Reader, package: ModuleType) -> None:
+    """Make our reader the video backend of qwen-vl-utils or qwen-omni-utils."""
     module = importlib.import_module(require(package, "fetch_video").__module__)
     if "return_video_metadata" not in inspect.signature(module.fetch_video).parameters:
         name = package.__name__.replace("_", "-")
@@ -87,20 +91,20 @@ def serve(patches: Patches, reader: Reader, package: ModuleType) -> None:
         **{**vars(stock.functional), "resize": functools.partial(_resize, stock.functional.resize)}
     )
     patches.replace(module, "transforms", SimpleNamespace(**{**vars(stock), "functional": functional}))
-    patches.replace(module.logger, "filters", [*module.logger.filters, _is_news])
+    patches.replace(module.logger, "filters", [*module.logger.filters, _should_log])
     if hasattr(package, "process_audio_info"):
         patches.wrap_everywhere(
             package, "process_audio_info", functools.partial(audio_spans.process_audio_info, reader)
         )
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """A clip with fewer frames than the rate asks for gives all that it has. That needs no line for each sample."""
+def _should_log(record: logging.LogRecord) -> bool:
+    """Filter out the warning, repeated for each sample, that a clip has fewer frames than the rate asks for."""
     return not str(record.msg).startswith("smart_nframes: nframes")
 
 
 def _resize(original: Original, video: object, size: list[int], *args: object, **kwargs: object) -> object:
-    if not isinstance(video, _Promise):
+    if not isinstance(video, _LazyFrames):
         return original(video, size, *args, **kwargs)
     video.size = size[0], size[1]
     return video
@@ -108,7 +112,7 @@ def _resize(original: Original, video: object, size: list[int], *args: object, *
 
 def _read(
     module: ModuleType, reader: Reader, element: dict[str, Any]
-) -> tuple[_Promise | _Failure, dict[str, object], float]:
+) -> tuple[_LazyFrames | _DeferredError, dict[str, object], float]:
     video = None
     try:
         video = reader.open(element["video"], default_fps=element.get("sample_fps", module.FPS))
@@ -121,7 +125,7 @@ def _read(
     except Exception as error:
         if video is not None:
             video.close()
-        return _Failure(error), {}, 0.0
+        return _DeferredError(error), {}, 0.0
     metadata = {
         "fps": fps,
         "frames_indices": index.positions(frames),
@@ -129,11 +133,11 @@ def _read(
         "video_backend": BACKEND,
     }
     sample_fps = count / total * fps
-    return _Promise(video, frames, sample_fps), metadata, sample_fps
+    return _LazyFrames(video, frames, sample_fps), metadata, sample_fps
 
 
 def _span(module: ModuleType, element: dict[str, Any], index: Index) -> tuple[int, int]:
-    """The first and last frame between `video_start` and `video_end`."""
+    """Return the first and last frame between `video_start` and `video_end`."""
     start, end, everything = element.get("video_start"), element.get("video_end"), np.arange(len(index))
     if (start is None and end is None) or index.positions(everything) == everything.tolist():
         first, last, _ = module.calculate_video_frame_range(element, len(index), float(index.fps))

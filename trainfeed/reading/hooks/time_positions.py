@@ -19,6 +19,7 @@ MODELS = {
 
 
 def install(patches: Patches, module: ModuleType) -> None:
+    """Patch the model class in one of the modules in `MODELS`."""
     model = getattr(module, MODELS[module.__name__])
     if hasattr(model, "get_rope_index"):  # the first releases have it elsewhere, and are right
         patches.wrap(model, "get_rope_index", _corrected)

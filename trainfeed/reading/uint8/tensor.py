@@ -1,7 +1,7 @@
-"""A processor's float pixels, held as the bytes that they are made from until someone needs them.
+"""Defines `LightPixels`, a float tensor of pixels that is stored as uint8 until its values are needed.
 
-It has the floats' shape and type. It stays light while it is joined, cast, moved, pinned or sent to another process.
-Any other use turns it into the floats first, so no code can see a pixel that is not normalised.
+It has the floats' shape and dtype. It stays in uint8 ("light") while it is concatenated, cast, moved, pinned or sent to
+another process. Any other use converts it first, so no code can see a pixel that is not normalised.
 """
 
 import copy
@@ -21,7 +21,7 @@ UNSCALED = {"do_rescale": False, "do_normalize": False}
 _CPU_CHUNK, _DEVICE_CHUNK = 1 << 18, 1 << 25
 _CHANNELS = 3
 _JOINS = (torch.cat, torch.concat, torch.concatenate)
-_FACTS = (
+_METADATA_CALLS = (
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "layout", "requires_grad")),
     *(getattr(torch.Tensor, name).__get__ for name in ("is_cpu", "is_cuda", "is_meta")),
     *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "__len__", "element_size", "is_floating_point")),
@@ -36,14 +36,15 @@ B = TypeVar("B")
 
 @dataclass(frozen=True)
 class FloatConversion:
-    """One call of a Qwen processor's `_preprocess`."""
+    """Holds the arguments of one call to a Qwen processor's `_preprocess`, so that it can be finished later."""
 
     kind: Any  # the class whose method it is. `processor` may be of a subclass, which does more
     processor: Any
     options: Mapping[str, Any]
-    key: str  # of the pixels in its result
+    key: str  # the key of the pixels in its result
 
     def cut(self, frames: torch.Tensor) -> torch.Tensor:
+        """Cut frames into patches, without scaling them."""
         if not frames.is_cpu:
             return self.cut_on_device(frames)
         return torch.as_tensor(
@@ -61,6 +62,7 @@ class FloatConversion:
         return blocks.permute(0, 2, 4, 1, 3, 5).reshape(-1, _CHANNELS * depth * side * side)
 
     def scale(self, patches: torch.Tensor) -> torch.Tensor:
+        """Rescale and normalise uint8 patches into floats."""
         by_channel = patches.reshape(len(patches), _CHANNELS, 1, -1)
         processor = self.processor if patches.is_cpu else _DEVICE_SCALERS.setdefault(self.kind, self.processor)
         scaled = processor.rescale_and_normalize(by_channel, *(self.options[name] for name in SCALING))
@@ -69,27 +71,30 @@ class FloatConversion:
 
 @dataclass(frozen=True)
 class PixelChunk:
-    """In uint8: patches, or a video's frames as (T, 3, H, W), which are yet to be cut."""
+    """Holds uint8 pixels: either patches, or a video's frames as (T, 3, H, W) that are not yet cut into patches."""
 
     data: torch.Tensor
-    recipe: FloatConversion
+    conversion: FloatConversion
 
     def floats(self) -> Iterator[torch.Tensor]:
+        """Yield the normalised patches, a few at a time."""
         values = _CPU_CHUNK if self.data.is_cpu else _DEVICE_CHUNK
         for patches in self._patches(values):
-            yield from map(self.recipe.scale, patches.split(max(values // patches.shape[1], 1)))
+            yield from map(self.conversion.scale, patches.split(max(values // patches.shape[1], 1)))
 
     def _patches(self, values: int) -> Iterator[torch.Tensor]:
         if self.data.dim() == 2:
             yield self.data
             return
         # Patches are ordered by time first, so a long video can be cut a few frames at a time, in little memory.
-        depth = self.recipe.options["temporal_patch_size"]
+        depth = self.conversion.options["temporal_patch_size"]
         frames = depth * max(values // (depth * self.data[0].numel()), 1)
-        yield from map(self.recipe.cut, self.data.split(frames))
+        yield from map(self.conversion.cut, self.data.split(frames))
 
 
 class LightPixels(torch.Tensor):
+    """A tensor subclass that looks like a processor's float pixels, but holds uint8 chunks."""
+
     _parts: tuple[PixelChunk, ...]  # empty once it has been turned into `_floats`
     _casts: tuple[torch.dtype, ...]  # each type that it has had. Going through a narrow one loses bits
     _floats: torch.Tensor | None
@@ -110,7 +115,7 @@ class LightPixels(torch.Tensor):
         return sum(part.data.numel() for part in self._parts) if self._floats is None else self._floats.nbytes
 
     def floats(self) -> torch.Tensor:
-        """A plain tensor, on the same device. It is not kept here, so it lives only as long as the caller needs it."""
+        """Return a plain float tensor on the same device. It is not kept, so it is freed when the caller is done."""
         if self._floats is not None:
             return self._floats
         whole, start = _empty(self.shape, self.dtype, self.device), 0
@@ -122,8 +127,8 @@ class LightPixels(torch.Tensor):
                 start += len(chunk)
         return whole
 
-    def _settled(self) -> torch.Tensor:
-        """The floats, kept from now on, since whoever asks may write to them."""
+    def _materialize(self) -> torch.Tensor:
+        """Convert to floats and keep them from now on, since the caller may write to them."""
         self._floats, self._parts = self.floats(), ()
         return self._floats
 
@@ -134,7 +139,7 @@ class LightPixels(torch.Tensor):
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         target = torch.empty(0, 0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
         if not self.is_light or not target.is_floating_point():
-            return self._settled().to(*args, **kwargs)
+            return self._materialize().to(*args, **kwargs)
         if (target.device, target.dtype) == (self.device, self.dtype) and not kwargs.get("copy"):
             return self
         # Copies run in order, so waiting for the last part is enough: one wait, as for the floats.
@@ -143,7 +148,7 @@ class LightPixels(torch.Tensor):
 
     def pin_memory(self, *args: object, **kwargs: object) -> torch.Tensor:
         if not self.is_light:
-            return self._settled().pin_memory(*args, **kwargs)
+            return self._materialize().pin_memory(*args, **kwargs)
         return self._with_data(lambda data: data.pin_memory(*args, **kwargs), self.dtype)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Callable[..., object], tuple[object, ...]]:
@@ -156,7 +161,7 @@ class LightPixels(torch.Tensor):
         cls, function: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function in _FACTS and args[0].is_light:
+        if function in _METADATA_CALLS and args[0].is_light:
             return super().__torch_function__(function, types, args, kwargs)
         if function in _JOINS and (joined := _joined(*args, **kwargs)) is not None:
             return joined
@@ -166,17 +171,17 @@ class LightPixels(torch.Tensor):
     def __torch_dispatch__(
         cls, function: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        """For the few calls that pass `__torch_function__` by, such as `torch.tensor`."""
+        """Handle the few calls that bypass `__torch_function__`, such as `torch.tensor`."""
         return _on_floats(function, args, kwargs or {})
 
 
 def _on_floats(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = tree_map_only(LightPixels, LightPixels._settled, (args, kwargs))
+    args, kwargs = tree_map_only(LightPixels, LightPixels._materialize, (args, kwargs))
     return function(*args, **kwargs)
 
 
 def _joined(tensors: Sequence[torch.Tensor], dim: object = 0, **others: object) -> LightPixels | None:
-    """Row after row, if all are light and alike."""
+    """Concatenate along the first dimension without converting. Return None unless all are light and alike."""
     if dim != 0 or others or not all(is_light(one) for one in tensors):
         return None
     if len({(one.shape[1], one.device, one._casts) for one in tensors}) != 1:
@@ -193,11 +198,12 @@ def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> to
 
 
 def is_light(value: object) -> bool:
+    """Return whether `value` is a `LightPixels` that is still in uint8."""
     return isinstance(value, LightPixels) and value.is_light
 
 
 def with_floats(batch: B, device: torch.device | None = None) -> B:
-    """`batch` with plain floats, made on `device` or where the bytes are. `batch` itself stays light."""
+    """Return `batch` with plain floats, made on `device` or where the bytes are. `batch` itself stays light."""
     if not isinstance(batch, MutableMapping) or not any(isinstance(value, LightPixels) for value in batch.values()):
         return batch
     plain = copy.copy(batch)
