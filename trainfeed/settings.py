@@ -20,6 +20,7 @@ from trainfeed.errors import SettingsError
 Backend = Literal["auto", "pyav", "torchcodec", "decord"]
 Sampling = Literal["exact", "fast"]
 CacheFormat = Literal["raw", "jpeg"]
+_Group = Literal["video", "reader", "trainer"]
 
 ENV_PREFIX = "TRAINFEED_"
 _NOT_SETTINGS = {"TRAINFEED_NO_HOOK"}
@@ -27,153 +28,8 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "
 _UNSET = ("", "none", "null")
 
 
-@dataclass(frozen=True)
-class VideoSettings:
-    """The settings that the video reader needs."""
-
-    backend: Backend
-    sampling: Sampling
-    timeout: float
-    cache_dir: str | None
-    cache_gb: float
-    cache_format: CacheFormat
-    max_lost_frames: float = 0.1
-
-
-@dataclass(frozen=True)
-class Settings:
-    """All of trainfeed's settings, with their defaults. `Settings.load` validates values; the constructor does not.
-
-    Attributes:
-        video_backend: The library that decodes video: `"auto"` (PyAV), `"pyav"`, `"torchcodec"` or `"decord"`.
-            `"stock"` keeps the framework's own reader.
-        video_sampling: `"exact"` reads the frames that the framework picks. `"fast"` replaces each one with the frame
-            in the same interval that is cheapest to decode.
-        video_timeout: The time limit in seconds for reading one video, image or audio file, including retries.
-        video_cache_dir: The folder of the frame cache. None turns the cache off.
-        video_cache_gb: The size in GB (`10**9` bytes) at which the run stops adding to the frame cache.
-        video_cache_format: How the frame cache stores frames. `"raw"` is lossless; `"jpeg"` is smaller but lossy.
-        max_bad_rows: The run stops if more rows than this are unusable at one time. None means 1% of the training rows.
-        drop_last: Overrides the framework's `dataloader_drop_last`. None keeps the framework's value.
-        save_every_epochs: Saves an extra checkpoint at each multiple of this many epochs. None saves no extra ones.
-        keep_packing_tail: Whether LLaMA-Factory's pre-training packing keeps the tokens left over in each batch.
-        tune_loader: Whether to choose the loader's number of workers and prefetch factor, if you did not set them.
-        linear_patch_embedding: Whether to run a Conv3d patch embedding as a matrix product. None means on torch 2.9.
-        timing: Whether to time steps, measure resource use and detect stalls.
-        given: The names of the settings that you set. This is not a setting: `Settings.load` fills it in.
-        max_lost_frames: A row is bad if its video has lost more than this fraction of its frames, from 0 to 1.
-        save_on_signal: Whether SIGTERM and SIGUSR1 make all ranks finish the step, save and stop.
-        light_batches: Whether batches hold Qwen-VL pixels as uint8, which are converted to floats on the device.
-        balance_steps: Whether to arrange each step's samples so that ranks and micro-batches get similar work. None
-            turns this on for a dataset with media, if it does not change the gradient.
-        video_archives: Glob patterns of zip, tar and tar.gz files. Media that is not on disk is looked for in them.
-        fit_videos: Whether a row over the length limit keeps all its text, and gets fewer, then smaller, frames.
-        video_archive_encoding: The text encoding of the file names in a zip that does not mark them as UTF-8.
-    """
-
-    video_backend: Backend | Literal["stock"] = "auto"
-    video_sampling: Sampling = "exact"
-    video_timeout: float = 120.0
-    video_cache_dir: str | None = None
-    video_cache_gb: float = 50.0
-    video_cache_format: CacheFormat = "raw"
-    max_bad_rows: int | None = None
-    drop_last: bool | None = None
-    save_every_epochs: float | None = None
-    keep_packing_tail: bool = True
-    tune_loader: bool = True
-    linear_patch_embedding: bool | None = None
-    timing: bool = True
-    # A default that cannot apply is only reported. A setting in `given` that cannot apply is an error.
-    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
-    _: KW_ONLY  # so that the released ones keep their positions
-    max_lost_frames: float = 0.1
-    save_on_signal: bool = False
-    light_batches: bool = True
-    balance_steps: bool | None = None
-    video_archives: tuple[str, ...] | None = None
-    fit_videos: bool = False
-    video_archive_encoding: str = "utf-8"
-
-    @classmethod
-    def load(cls, values: Mapping[str, Any] | None = None, environ: Mapping[str, str] | None = None) -> "Settings":
-        """Read and validate settings.
-
-        Args:
-            values: Settings by name, as values or as text. They override the environment variables.
-            environ: Where to look for `TRAINFEED_<NAME>` variables. None means the process's environment.
-
-        Raises:
-            SettingsError: A name is unknown, a value is invalid, or two settings contradict each other.
-        """
-        environ = os.environ if environ is None else environ
-        found = {
-            name.removeprefix(ENV_PREFIX).lower(): (name, value)
-            for name, value in environ.items()
-            if name.startswith(ENV_PREFIX) and name not in _NOT_SETTINGS
-        }
-        found.update({str(name): (str(name), value) for name, value in (values or {}).items()})
-        parsed = {name: _parse(name, *written) for name, written in found.items()}
-        parsed = {name: value for name, value in parsed.items() if value is not None}
-        settings = cls(**parsed, given=frozenset(parsed))
-        if settings.video_backend == "stock":
-            settings.refuse(_NEED_THE_READER, "video_backend: stock keeps the framework's own reader")
-        return settings
-
-    @property
-    def video(self) -> VideoSettings | None:
-        """The video reader's settings, or None if `video_backend` is `"stock"`."""
-        if self.video_backend == "stock":
-            return None
-        cache = self.video_cache_dir, self.video_cache_gb, self.video_cache_format
-        return VideoSettings(self.video_backend, self.video_sampling, self.video_timeout, *cache, self.max_lost_frames)
-
-    def as_dict(self) -> dict[str, Any]:
-        """Return every setting by name."""
-        return {name: value for name, value in dataclasses.asdict(self).items() if name != "given"}
-
-    def refuse(self, names: Iterable[str], because: str) -> None:
-        """Raise `SettingsError` if the user turned on any of `names`. `because` says why they cannot apply."""
-        for name in names:
-            switched_off = getattr(self, name) == _OFF.get(name, object())
-            if name in self.given and not switched_off:
-                raise SettingsError(f"The trainfeed setting {name} cannot apply, because {because}. Remove it.")
-
-
-_OFF = {
-    "video_backend": "stock",
-    "video_sampling": "exact",
-    **dict.fromkeys(("keep_packing_tail", "tune_loader", "timing", "save_on_signal"), False),
-    "light_batches": False,
-    "balance_steps": False,
-    "fit_videos": False,
-}
-_NEED_THE_READER = (
-    "video_sampling",
-    "video_cache_dir",
-    "video_archives",
-    "max_lost_frames",
-    "light_batches",
-    "fit_videos",
-)
-VIDEO_SETTINGS = (
-    "video_backend",
-    "video_sampling",
-    "video_timeout",
-    "video_cache_dir",
-    "video_archives",
-    "max_lost_frames",
-)
-TRAINER_SETTINGS = (
-    "max_bad_rows",
-    "drop_last",
-    "save_every_epochs",
-    "tune_loader",
-    "timing",
-    "save_on_signal",
-    "light_batches",
-    "balance_steps",
-)
+def _nearest(word: str, valid: Iterable[str]) -> str:
+    return difflib.get_close_matches(word, list(valid), n=1, cutoff=0)[0]
 
 
 def parse_boolean(value: object) -> bool:
@@ -248,47 +104,156 @@ def _globs(value: object) -> tuple[str, ...] | None:
     return tuple(os.path.join(here, os.path.expanduser(str(pattern).strip())) for pattern in patterns) or None
 
 
-_PARSERS: dict[str, Callable[[object], Any]] = {
-    "video_backend": _one_of(*get_args(Backend), "stock"),
-    "video_sampling": _one_of(*get_args(Sampling)),
-    "video_timeout": _positive,
-    "video_cache_dir": _folder,
-    "video_cache_gb": _positive,
-    "video_cache_format": _one_of(*get_args(CacheFormat)),
-    "max_bad_rows": _count,
-    "drop_last": parse_boolean,
-    "save_every_epochs": _positive,
-    "keep_packing_tail": parse_boolean,
-    "tune_loader": parse_boolean,
-    "linear_patch_embedding": parse_boolean,
-    "timing": parse_boolean,
-    "max_lost_frames": _fraction,
-    "save_on_signal": parse_boolean,
-    "light_batches": parse_boolean,
-    "balance_steps": parse_boolean,
-    "video_archives": _globs,
-    "fit_videos": parse_boolean,
-    "video_archive_encoding": _encoding,
-}
+_backend = _one_of(*get_args(Backend), "stock")
+_sampling = _one_of(*get_args(Sampling))
+_cache_format = _one_of(*get_args(CacheFormat))
 
 
-def _nearest(word: str, valid: Iterable[str]) -> str:
-    return difflib.get_close_matches(word, list(valid), n=1, cutoff=0)[0]
+def _rules(parse: Callable[[object], object], *groups: _Group, off: object = dataclasses.MISSING) -> dict[str, Any]:
+    """Return the metadata of a setting's field.
+
+    Args:
+        parse: Returns the value, or raises ValueError with a description of what is valid.
+        groups: Where the setting is an error. "video": with a template that reads video itself. "reader": with
+            `video_backend: stock`. "trainer": with a trainer that has a training loop of its own.
+        off: The value that turns the setting off, and is therefore accepted everywhere.
+    """
+    return {"parse": parse, "groups": groups, "off": off}
+
+
+@dataclass(frozen=True)
+class VideoSettings:
+    """The settings that the video reader needs."""
+
+    backend: Backend
+    sampling: Sampling
+    timeout: float
+    cache_dir: str | None
+    cache_gb: float
+    cache_format: CacheFormat
+    max_lost_frames: float
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All of trainfeed's settings, with their defaults. `Settings.load` validates values; the constructor does not.
+
+    Attributes:
+        video_backend: The library that decodes video: `"auto"` (PyAV), `"pyav"`, `"torchcodec"` or `"decord"`.
+            `"stock"` keeps the framework's own reader.
+        video_sampling: `"exact"` reads the frames that the framework picks. `"fast"` replaces each one with the frame
+            in the same interval that is cheapest to decode.
+        video_timeout: The time limit in seconds for reading one video, image or audio file, including retries.
+        video_cache_dir: The folder of the frame cache. None turns the cache off.
+        video_cache_gb: The size in GB (`10**9` bytes) at which the run stops adding to the frame cache.
+        video_cache_format: How the frame cache stores frames. `"raw"` is lossless; `"jpeg"` is smaller but lossy.
+        max_bad_rows: The run stops if more rows than this are unusable at one time. None means 1% of the training rows.
+        drop_last: Overrides the framework's `dataloader_drop_last`. None keeps the framework's value.
+        save_every_epochs: Saves an extra checkpoint at each multiple of this many epochs. None saves no extra ones.
+        keep_packing_tail: Whether LLaMA-Factory's pre-training packing keeps the tokens left over in each batch.
+        tune_loader: Whether to choose the loader's number of workers and prefetch factor, if you did not set them.
+        linear_patch_embedding: Whether to run a Conv3d patch embedding as a matrix product. None means on torch 2.9.
+        timing: Whether to time steps, measure resource use and detect stalls.
+        given: The names of the settings that you set. This is not a setting: `Settings.load` fills it in.
+        max_lost_frames: A row is bad if its video has lost more than this fraction of its frames, from 0 to 1.
+        save_on_signal: Whether SIGTERM and SIGUSR1 make all ranks finish the step, save and stop.
+        light_batches: Whether batches hold Qwen-VL pixels as uint8, which are converted to floats on the device.
+        balance_steps: Whether to arrange each step's samples so that ranks and micro-batches get similar work. None
+            turns this on for a dataset with media, if it does not change the gradient.
+        video_archives: Glob patterns of zip, tar and tar.gz files. Media that is not on disk is looked for in them.
+        fit_videos: Whether a row over the length limit keeps all its text, and gets fewer, then smaller, frames.
+        video_archive_encoding: The text encoding of the file names in a zip that does not mark them as UTF-8.
+    """
+
+    video_backend: Backend | Literal["stock"] = field(default="auto", metadata=_rules(_backend, "video", off="stock"))
+    video_sampling: Sampling = field(default="exact", metadata=_rules(_sampling, "video", "reader", off="exact"))
+    video_timeout: float = field(default=120.0, metadata=_rules(_positive, "video"))
+    video_cache_dir: str | None = field(default=None, metadata=_rules(_folder, "video", "reader"))
+    video_cache_gb: float = field(default=50.0, metadata=_rules(_positive))
+    video_cache_format: CacheFormat = field(default="raw", metadata=_rules(_cache_format))
+    max_bad_rows: int | None = field(default=None, metadata=_rules(_count, "trainer"))
+    drop_last: bool | None = field(default=None, metadata=_rules(parse_boolean, "trainer"))
+    save_every_epochs: float | None = field(default=None, metadata=_rules(_positive, "trainer"))
+    keep_packing_tail: bool = field(default=True, metadata=_rules(parse_boolean, off=False))
+    tune_loader: bool = field(default=True, metadata=_rules(parse_boolean, "trainer", off=False))
+    linear_patch_embedding: bool | None = field(default=None, metadata=_rules(parse_boolean))
+    timing: bool = field(default=True, metadata=_rules(parse_boolean, "trainer", off=False))
+    # A default that cannot apply is only reported. A setting in `given` that cannot apply is an error.
+    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    _: KW_ONLY  # so that the released ones keep their positions
+    max_lost_frames: float = field(default=0.1, metadata=_rules(_fraction, "video", "reader"))
+    save_on_signal: bool = field(default=False, metadata=_rules(parse_boolean, "trainer", off=False))
+    light_batches: bool = field(default=True, metadata=_rules(parse_boolean, "trainer", "reader", off=False))
+    balance_steps: bool | None = field(default=None, metadata=_rules(parse_boolean, "trainer", off=False))
+    video_archives: tuple[str, ...] | None = field(default=None, metadata=_rules(_globs, "video", "reader"))
+    fit_videos: bool = field(default=False, metadata=_rules(parse_boolean, "reader", off=False))
+    video_archive_encoding: str = field(default="utf-8", metadata=_rules(_encoding))
+
+    @classmethod
+    def load(cls, values: Mapping[str, Any] | None = None, environ: Mapping[str, str] | None = None) -> "Settings":
+        """Read and validate settings.
+
+        Args:
+            values: Settings by name, as values or as text. They override the environment variables.
+            environ: Where to look for `TRAINFEED_<NAME>` variables. None means the process's environment.
+
+        Raises:
+            SettingsError: A name is unknown, a value is invalid, or two settings contradict each other.
+        """
+        environ = os.environ if environ is None else environ
+        found = {
+            name.removeprefix(ENV_PREFIX).lower(): (name, value)
+            for name, value in environ.items()
+            if name.startswith(ENV_PREFIX) and name not in _NOT_SETTINGS
+        }
+        found.update({str(name): (str(name), value) for name, value in (values or {}).items()})
+        parsed = {name: _parse(name, *written) for name, written in found.items()}
+        parsed = {name: value for name, value in parsed.items() if value is not None}
+        settings = cls(**parsed, given=frozenset(parsed))
+        if settings.video_backend == "stock":
+            settings.refuse(_names_in("reader"), "video_backend: stock keeps the framework's own reader")
+        return settings
+
+    @property
+    def video(self) -> VideoSettings | None:
+        """The video reader's settings, or None if `video_backend` is `"stock"`."""
+        if self.video_backend == "stock":
+            return None
+        cache = self.video_cache_dir, self.video_cache_gb, self.video_cache_format
+        return VideoSettings(self.video_backend, self.video_sampling, self.video_timeout, *cache, self.max_lost_frames)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return every setting by name."""
+        return {name: value for name, value in dataclasses.asdict(self).items() if name != "given"}
+
+    def refuse(self, names: Iterable[str], because: str) -> None:
+        """Raise `SettingsError` if the user turned on any of `names`. `because` says why they cannot apply."""
+        for name in names:
+            if name in self.given and getattr(self, name) != _RULES[name]["off"]:
+                raise SettingsError(f"The trainfeed setting {name} cannot apply, because {because}. Remove it.")
+
+
+def _names_in(group: _Group) -> tuple[str, ...]:
+    return tuple(name for name, rules in _RULES.items() if group in rules["groups"])
+
+
+_RULES = {setting.name: setting.metadata for setting in dataclasses.fields(Settings) if setting.metadata}
+VIDEO_SETTINGS, TRAINER_SETTINGS = _names_in("video"), _names_in("trainer")
 
 
 def _parse(name: str, written_as: str, value: object) -> Any:
     """Return the setting's value, or None for its default."""
     text = str(value).strip().lower()
-    if name not in _PARSERS:
-        nearest = _nearest(name.lower(), _PARSERS)
+    if name not in _RULES:
+        nearest = _nearest(name.lower(), _RULES)
         if written_as != name:
             nearest = ENV_PREFIX + nearest.upper()
         raise SettingsError(
-            f"Unknown trainfeed setting {written_as!r}. Did you mean {nearest}? The settings are {', '.join(_PARSERS)}."
+            f"Unknown trainfeed setting {written_as!r}. Did you mean {nearest}? The settings are {', '.join(_RULES)}."
         )
     if text in _UNSET:
         return None
     try:
-        return _PARSERS[name](value)
+        return _RULES[name]["parse"](value)
     except ValueError as error:
         raise SettingsError(f"The trainfeed setting {written_as} must be {error}; got {value!r}.") from None
