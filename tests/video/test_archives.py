@@ -1,4 +1,4 @@
-"""Finding and reading files in archives."""
+"""Tests finding and reading files in archives."""
 
 import errno
 import fcntl
@@ -39,14 +39,14 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    """So that small files have many seek points, and not all their blocks are kept."""
+    """Give small files many seek points, and keep only some of their blocks."""
     monkeypatch.setattr(gzip_seek, "_SPACING", 40_000)
     monkeypatch.setattr(contents, "_BLOCK_BYTES", 10_000)
     monkeypatch.setattr(contents, "_KEPT_BYTES", 30_000)
 
 
 def mixed_bytes(rng, size):
-    """Stretches that deflate stores, codes, and copies from near and far."""
+    """Return stretches that deflate stores, codes, and copies from near and far."""
     data = bytearray()
     while len(data) < size:
         count = rng.randrange(1, 30_000)
@@ -161,7 +161,7 @@ def test_rows_keep_the_paths_that_they_came_with(tmp_path):
     assert archives.find("e.mp4") is archives.find("https://example.com/d.mp4") is None
 
 
-def test_a_name_that_fits_two_members_names_both(tmp_path, clip):
+def test_a_name_that_matches_two_members_names_both(tmp_path, clip):
     path = pack(tmp_path / "a.tar", {"x/a.mp4": clip, "y/a.mp4": clip})
     (tmp_path / "same.tar").symlink_to(path)
     assert probe_video("x/a.mp4", video_archives=tmp_path / "*.tar").num_frames == 250
@@ -314,8 +314,8 @@ def test_processes_share_the_indexing_and_later_ones_do_none(tmp_path, monkeypat
     (tmp_path / "set").chmod(0o755)
 
 
-def test_progress_is_told(tmp_path, monkeypatch, capfd):
-    monkeypatch.setattr(indexing, "_TELL_EVERY_S", 0)
+def test_indexing_reports_its_progress(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(indexing, "_REPORT_EVERY_S", 0)
     Archives(pack(tmp_path / "a.tar.gz", {"a": bytes(3_000_000)}))
     assert re.search(r"Indexed 0 of 1 archives, .* of 3\.\d kB", capfd.readouterr().err)
 
@@ -338,7 +338,7 @@ def test_an_index_that_is_deleted_or_damaged_is_made_again(tmp_path, cache):
 
 
 def without_rows(file):
-    """As a reader finds a file whose writer has not committed yet."""
+    """Leave the file as a reader finds it before its writer has committed."""
     with closing(sqlite3.connect(file)) as database, database:
         database.execute("DELETE FROM about")
         database.execute("DELETE FROM members")

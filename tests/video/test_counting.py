@@ -1,4 +1,4 @@
-"""Indexing a video only to count its tokens: the same answer as for decoding, for less work."""
+"""Tests that indexing a video only to count its tokens gives the same answer as for decoding, with less work."""
 
 import random
 from collections import Counter
@@ -29,7 +29,7 @@ SEEDS = [
 
 
 def facts(reader, video):
-    """All that tokens and notes are made from, or the error."""
+    """Return all that tokens and row events are made from, or the error."""
     try:
         with reader.open(str(video), "first") as opened_video:
             index = opened_video.index
@@ -87,7 +87,7 @@ def test_damaged_files_are_counted_as_they_are_decoded(tmp_path, count):
 
 @pytest.fixture
 def work(monkeypatch):
-    """Counts what is opened, demuxed and decoded."""
+    """Count what is opened, demuxed and decoded."""
     counts = Counter()
     stock_open, packets, decode = av.open, Track.packets, Track.decode
 

@@ -1,4 +1,4 @@
-"""What may follow a `#`, and the arithmetic of a span."""
+"""Tests what may follow a `#`, and the arithmetic of a span."""
 
 import itertools
 import math
@@ -61,7 +61,7 @@ def test_other_names_have_no_fragment(name):
 
 
 def index_of(lengths, tick, gop=5):
-    """Frames of `lengths` ticks, of which each second and third of a GOP are stored the other way round."""
+    """Index frames of `lengths` ticks. In each GOP, each second and third frame are stored in swapped order."""
     ticks = np.cumsum([0, *lengths[:-1]])
     order = np.arange(len(ticks))
     for at in range(1, len(order) - 1, gop):

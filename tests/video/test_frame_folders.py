@@ -1,4 +1,4 @@
-"""Folders of pictures as videos."""
+"""Tests reading folders of pictures as videos."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""Seeded properties of the frame plans."""
+"""Tests seeded properties of the frame plans."""
 
 import numpy as np
 from hypothesis import given, settings
@@ -12,7 +12,7 @@ seeded = settings(derandomize=True, deadline=None, max_examples=100, database=No
 
 @st.composite
 def streams(draw):
-    """Closed GOPs, whose frames after the key frame are stored in any order."""
+    """Draw closed GOPs, whose frames after the key frame are stored in any order."""
     pts, keys = [], []
     for length in draw(st.lists(st.integers(1, 30), min_size=1, max_size=8)):
         keys.append(len(pts))

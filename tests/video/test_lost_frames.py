@@ -1,4 +1,4 @@
-"""What the index says of half-downloaded and of HDR files, before any frame is asked for."""
+"""Tests what the index says about half-downloaded and HDR files, before any frame is asked for."""
 
 import struct
 
@@ -70,14 +70,14 @@ def test_matroska_with_only_the_whole_files_duration(clips, tmp_path):
     assert counts(tmp_path / "audio_longer.mkv") == (250, 0)
 
 
-def test_fragments_tell_as_much_as_their_headers_know(clip, clips, tmp_path):
+def test_a_fragmented_mp4_counts_the_lost_frames_that_its_headers_list(clip, clips, tmp_path):
     indexed = remux(clip, tmp_path / "a.mp4", f"{FRAGMENTS}+dash+global_sidx").read_bytes()
     parts = list(boxes(indexed))
     third = [at for at, (name, _) in enumerate(parts) if name == b"moof"][2]
     assert counts(b"".join(box for _, box in parts[:third])) == (100, 150)
 
     bare = (clips / "fragmented.mp4").read_bytes()[: start_of(clips / "fragmented.mp4", 115)]
-    assert counts(bare) == (115, 35)  # nothing tells of the fragments that never began
+    assert counts(bare) == (115, 35)  # no header lists the fragments that never began
 
     # FFmpeg writes no header with the length of all fragments, so one takes the place of its tags.
     moov = dict(boxes(bare))[b"moov"]
@@ -93,7 +93,7 @@ def test_frames_that_an_edit_list_hides_are_not_lost(clip, tmp_path):
     assert counts(path.read_bytes()[: start_of(path, 150)]) == (120, 50)
 
 
-def test_whole_clips_have_lost_nothing(clip, clips, truth):
+def test_complete_clips_have_lost_nothing(clip, clips, truth):
     for name, about in truth.items():
         if about["status"] != "unreadable":
             assert (index_of(clips / name).lost_frames == 0) == (about["status"] == "ok"), name

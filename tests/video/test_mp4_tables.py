@@ -1,4 +1,4 @@
-"""Our reader of MP4 sample tables, with the packet index as the judge."""
+"""Tests our reader of MP4 sample tables against the index from demuxed packets."""
 
 import json
 import struct
@@ -78,7 +78,7 @@ def outcome(data):
 
 @pytest.fixture(scope="module")
 def even(tmp_path_factory):
-    """150 frames, with no table but stts to time them."""
+    """Make an MP4 of 150 frames, with no table but stts to time them."""
     return encode(tmp_path_factory.mktemp("even") / "a.mp4", f"{H264} -bf 0 -use_editlist 0", range(150), size=(96, 64))
 
 
@@ -107,7 +107,7 @@ def test_tables_that_disagree_are_not_used(even, seeds):
     assert duration > 0
 
 
-def test_a_wild_size_in_the_sound_track_leaves_the_file_to_the_packets(seeds):
+def test_an_absurd_size_in_the_sound_track_leaves_the_file_to_the_packets(seeds):
     data = with_word(seeds / "with_sound.mp4", b"stsz", 24, lambda size: size | 1 << 29)
     assert scanned(mp4.read_tables, data) is None
 

@@ -1,4 +1,4 @@
-"""Joined, scrambled and oddly tagged files give their true frames and times, or a clear error."""
+"""Tests that joined, scrambled and oddly tagged files give their true frames and times, or a clear error."""
 
 import random
 import struct
@@ -64,7 +64,7 @@ def test_an_encrypted_track_is_named(tmp_path):
 
 @pytest.mark.parametrize("turns", range(4))
 def test_side_data_that_pyav_does_not_know_leaves_the_video_readable_and_upright(tmp_path, turns):
-    """As the views of an iPhone's spatial video do. This is an LCEVC layer, which FFmpeg also attaches to frames."""
+    """An iPhone's spatial video has such side data. This uses an LCEVC layer, which FFmpeg also attaches to frames."""
     stream = encode(tmp_path / "plain.h264", f"{H264} -bf 0", range(10), turns=turns).read_bytes()
     layer = b"\0\0\1\x06\x04\x08\xb4\0\x50\0\1\2\3\4\x80"
     (tmp_path / "layered.h264").write_bytes(stream.replace(b"\0\0\1\x65", layer + b"\0\0\1\x65"))

@@ -1,4 +1,4 @@
-"""The reader against this stack's PyAV. A full sequential decode, or the barcodes in the pixels, is the judge."""
+"""Tests the reader, with the installed PyAV, against a full sequential decode or the barcodes in the pixels."""
 
 import io
 import multiprocessing

@@ -1,4 +1,4 @@
-"""Segments against cuts that FFmpeg makes, on every kind of source."""
+"""Tests segments against cuts that FFmpeg makes, on every kind of source."""
 
 import shutil
 import wave

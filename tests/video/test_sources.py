@@ -1,4 +1,4 @@
-"""Which file a source names, and faults on the way to it."""
+"""Tests which file a source names, and how errors in reading it are classified."""
 
 import errno
 import gc
@@ -39,7 +39,7 @@ def server():
 
 @pytest.fixture(scope="module")
 def noisy(tmp_path_factory):
-    """50 frames in several containers, large enough to take many reads."""
+    """Write 50 frames in several containers, large enough to take many reads."""
     folder = tmp_path_factory.mktemp("noisy")
     encode(folder / "a.mp4", f"-vf noise=alls=30:allf=t {H264} -g 10 -crf 17 -preset ultrafast", range(50))
     for name in ("a.mkv", "a.ts", "a.h264"):
@@ -88,7 +88,7 @@ def test_an_error_keeps_its_fault_through_pickling():
     assert VideoError("message", "a.mp4").fault == "file"
 
 
-def test_errors_of_the_system_are_told_apart_through_their_causes():
+def test_errors_of_the_system_are_classified_through_their_causes():
     passing = ["EIO", "ESTALE", "ETIMEDOUT", "ENOTCONN", "EHOSTDOWN", "EAGAIN", "EMFILE", "ENOMEM", "ECONNRESET"]
     for fault, names in {"passing": passing, "absent": ["ENOENT", "ENOTDIR"], "file": ["EACCES", "EISDIR"]}.items():
         for name in names:
@@ -104,7 +104,7 @@ def fault_from(fetch, url):
     return fault_of(caught.value)
 
 
-def test_a_servers_faults_are_told_apart_whoever_fetches(server):
+def test_a_servers_errors_are_classified_whoever_fetches(server):
     fetchers = [
         lambda url: read_video(url, timeout=0.2 if "stall" in url else 60),
         lambda url: requests.get(url, timeout=0.2 if "stall" in url else 60).raise_for_status(),
@@ -131,7 +131,7 @@ def test_a_bad_file_is_the_files_fault(clips, truth, noisy, server):
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "tables", "a.mkv", "a.ts", "a.h264"])
-def test_an_io_error_at_any_moment_is_a_passing_fault_and_leaves_no_trace(noisy, name, monkeypatch, capfd):
+def test_an_io_error_at_any_moment_is_transient_and_leaves_no_trace(noisy, name, monkeypatch, capfd):
     path = noisy / name
     if name == "tables":
         path = noisy / "a.mp4"
@@ -186,7 +186,7 @@ def test_a_file_object_that_fails_is_named():
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts"])
-def test_a_cut_connection_is_a_passing_fault_or_does_no_harm(noisy, server, name, monkeypatch):
+def test_a_cut_connection_is_transient_or_does_no_harm(noisy, server, name, monkeypatch):
     monkeypatch.setattr(remote, "WHOLE_BYTES", 0)
     monkeypatch.setattr(http.WebFile, "pauses_s", (0, 0))
     data = server.files["/a"] = (noisy / name).read_bytes()
@@ -231,12 +231,12 @@ def test_a_server_without_range_is_asked_once_up_to_a_limit(noisy, server, monke
     assert error.fault == "file"
 
 
-def test_a_cut_download_is_a_passing_fault(noisy, server):
+def test_a_cut_download_is_transient(noisy, server):
     server.files["/a.mkv"], server.ranges, server.cut = (noisy / "a.mkv").read_bytes(), False, lambda _: 200_000
     assert refusal(f"{server.url}/a.mkv").fault == "passing"
 
 
-def test_a_playlist_on_a_server_is_read_whole_or_not_at_all(clip, server, tmp_path):
+def test_a_playlist_on_a_server_is_read_completely_or_not_at_all(clip, server, tmp_path):
     ffmpeg("-i", clip, "-c copy -hls_time 2 -hls_list_size 0", tmp_path / "list.m3u8")
     server.files = {f"/{path.name}": path.read_bytes() for path in tmp_path.iterdir()}
     assert probe_video(f"{server.url}/list.m3u8").num_frames == 250

@@ -1,4 +1,4 @@
-"""Archives that `split` has cut into volumes."""
+"""Tests archives that `split` has cut into volumes."""
 
 import os
 import random
@@ -31,7 +31,7 @@ def assert_whole(archives, files=FILES):
 
 
 def count_readable(archives, cause):
-    """Each member must have its own bytes, or an error with this cause."""
+    """Check that each member gives its own bytes, or an error with this cause."""
     (flaw,) = archives.flaws
     assert re.search(cause, flaw)
     readable = 0
@@ -77,7 +77,7 @@ def test_counters_need_no_padding(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["tar", "tar.gz", "zip"])
-def test_whole_archives_with_names_like_those_of_volumes_stay_apart(tmp_path, kind):
+def test_complete_archives_with_names_like_those_of_volumes_stay_apart(tmp_path, kind):
     for number, (name, data) in enumerate(FILES.items()):
         pack(tmp_path / f"x.{kind}", {name: data}).rename(tmp_path / f"x.{kind}.{number:02}")
     archives = Archives(tmp_path / "*")

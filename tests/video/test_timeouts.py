@@ -1,4 +1,4 @@
-"""Each of these would otherwise never return, which the test runner's own time limit would show."""
+"""Tests timeouts. Without one, each of these reads would hang until the test runner's own time limit."""
 
 import functools
 import http.server

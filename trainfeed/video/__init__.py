@@ -1,16 +1,15 @@
-"""The video reader. It knows no training run and no setting.
+"""Reads frames from a video. This package knows nothing about training runs or settings.
 
-A read goes through these modules, in this order:
+A read goes through these modules, so read them in this order:
 
     api          `probe_video` and `read_video`, which check their arguments
-    opened       `Video`, which drives the rest
-    naming       which part of a name is the file, and which a fragment (`fragments`)
-    source       where the bytes come from, and the deadline
+    open_video   `Video`, which drives the rest
+    sources/     where the bytes come from, and the deadline
     track        one open stream: its packets and its decoder
-    index, mp4   which frames a player shows, and when
-    segments     which of them a span holds (`frame_folder`, where they are pictures)
+    index        which frames a player shows, and when (with `formats/`, `codecs` and `index_cache`)
+    segments     which of those frames a span holds (`audio` cuts out its sound)
     frame_plan   which packets the wanted frames need
-    decode       decoding those packets (`backends`, with torchcodec or decord)
+    decode       decoding those packets (`threads` does it in parallel, `backends` with torchcodec or decord)
     convert      upright RGB pixels of the wanted size
 
 A packet's `pts` is when it is shown and its `dts` when it is decoded, both in ticks of the stream's time base. A GOP is

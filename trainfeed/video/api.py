@@ -1,4 +1,4 @@
-"""`probe_video` and `read_video`."""
+"""Provides the reader's public functions, `probe_video` and `read_video`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,12 +21,12 @@ from trainfeed.video.sources.source import SourceLike
 
 @dataclass(frozen=True, eq=False)
 class VideoInfo:
-    """What a player shows of a video.
+    """Describes a video as a player shows it.
 
     Attributes:
         num_frames: How many frames it shows. Frames that an edit list hides are not counted.
-        width: Of the first frame, upright, in stored pixels: non-square pixels are not stretched.
-        height: Likewise.
+        width: The upright width of the first frame, in stored pixels: non-square pixels are not stretched.
+        height: The height, measured in the same way.
         duration: Seconds from the start of the first frame to the end of the last.
         fps: Frames per second; the average, where the rate varies.
         timestamps: When each frame is shown, in seconds from the first. Ascending and read-only.
@@ -42,7 +42,7 @@ class VideoInfo:
 
 @dataclass(frozen=True, eq=False)
 class Clip:
-    """Frames read from a video, in the order in which they were asked for.
+    """Holds the frames that were read from a video, in the requested order.
 
     Attributes:
         data: The pixels: uint8 of shape (frames, height, width, 3), RGB, upright.
@@ -61,14 +61,14 @@ class Clip:
 def probe_video(
     source: SourceLike, *, timeout: float | None = 120, video_archives: Patterns | None = None
 ) -> VideoInfo:
-    """Count and time a video's frames. Of most files it decodes only the first.
+    """Return a video's frame count, size and frame times. For most files, only the first frame is decoded.
 
     Args:
         source: A path, a URL, the video's bytes, or a binary file, which is read whole and left open. A folder of
             frames and a fragment are taken as in `read_video`.
         timeout: Seconds that the call may take, or None for no limit.
-        video_archives: A glob of zip, tar and tar.gz files, or a list of globs. A path that is not on disk is sought
-            in them. Each is indexed once, outside `timeout`, and the index is kept between runs.
+        video_archives: A glob of zip, tar and tar.gz files, or a list of globs. A path that is not on disk is looked
+            for in them. Each is indexed once, outside `timeout`, and the index is kept between runs.
 
     Raises:
         VideoError: The source is absent or unreadable, or was not read in time. Its `fault` says which.
@@ -108,14 +108,14 @@ def read_video(
         num_frames: How many frames to spread evenly. If the video has fewer, some are repeated.
         size: (height, width) in pixels to resize to, bicubic with antialiasing. By default that of the first frame,
             and then PyAV's pixels equal a sequential decode bit for bit.
-        sampling: "exact" reads the very frames. "fast" moves each to the one that is cheapest to decode, less than
-            half way to its neighbour.
+        sampling: "exact" reads exactly these frames. "fast" moves each to the one that is cheapest to decode, less
+            than half way to its neighbour.
         backend: "auto" or "pyav" for PyAV. "torchcodec" and "decord" decode the files that they are known to get
             right, and leave the others to PyAV.
         threads: How many threads decode. By default this process's share of the machine's cores.
         timeout: Seconds that the call may take, or None for no limit.
-        video_archives: A glob of zip, tar and tar.gz files, or a list of globs. A path that is not on disk is sought
-            in them. Each is indexed once, outside `timeout`, and the index is kept between runs.
+        video_archives: A glob of zip, tar and tar.gz files, or a list of globs. A path that is not on disk is looked
+            for in them. Each is indexed once, outside `timeout`, and the index is kept between runs.
 
     Raises:
         VideoError: The source is absent or unreadable or was not read in time, its fragment is malformed, the

@@ -1,4 +1,4 @@
-"""The sound of a span, as a WAV file that a framework's own audio loader can take in place of the whole."""
+"""Cuts out the sound of a span as a WAV file, which a framework's own audio loader can read instead of the original."""
 
 import io
 import itertools
@@ -20,14 +20,14 @@ _SAMPLE_BYTES = 4
 
 
 def measure_sound(source: Source) -> tuple[float, float]:
-    """Return a file's seconds, and those from its first frame to its sound. Raises VideoError if it has no sound."""
+    """Return a file's duration and its sound's delay after the first frame, in seconds. No sound is a VideoError."""
     with _opened(source) as container:
         zero = _zero_time(source, container)
         return (container.duration or 0) / av.time_base, float(_start_time(container) - zero)
 
 
 def cut_sound(source: Source, span: Span) -> io.BytesIO:
-    """The first audio stream, at its own rate and with its own channels. Raises VideoError if the span has none."""
+    """Return the span of the first audio stream as WAV, keeping rate and channels. No sound there is a VideoError."""
     with _opened(source) as container:
         zero = _zero_time(source, container)
         start = zero + span.start
@@ -66,7 +66,7 @@ def _start_time(container: InputContainer) -> Fraction:
 
 
 def _first_frame_time(source: Source) -> Fraction:
-    """Where a video's spans count from. Its header can give the time of a frame that is never shown."""
+    """Return the time of the first decoded frame. The header can give the time of a frame that is never shown."""
     with closing(Track(source, "best")) as track:
         first = next(track.frames(), None)
         return Fraction(0) if first is None else Fraction((first.pts or 0) * track.stream.time_base)
@@ -75,7 +75,7 @@ def _first_frame_time(source: Source) -> Fraction:
 def _after_seeking(
     source: Source, container: InputContainer, start: Fraction, end: Fraction | None
 ) -> io.BytesIO | None:
-    """None if the seek did not land before `start`."""
+    """Seek and return the sound as WAV, or None if the seek did not land before `start`."""
     stream = container.streams.audio[0]
     tick = stream.time_base or Fraction(1, stream.rate)
     try:
@@ -92,7 +92,7 @@ def _after_seeking(
 def _as_wav(
     source: Source, frames: Iterator[av.AudioFrame], start: Fraction, end: Fraction | None
 ) -> io.BytesIO | None:
-    """None if no sample lies between `start` and `end`."""
+    """Return the samples between `start` and `end` as WAV, or None if there are none."""
     first = next(frames, None)
     if first is None:
         return None

@@ -1,4 +1,4 @@
-"""torchcodec and decord behind our index. They decode only the files that they are known to get right."""
+"""Decodes with torchcodec or decord, using our index. They get only the files that they are known to read correctly."""
 
 import importlib
 from types import ModuleType
@@ -28,9 +28,9 @@ def require(backend: str) -> ModuleType:
 
 
 def suits(backend: str, track: Track, index: Index) -> bool:
-    """Whether the file is local, whole and plain: MP4 or Matroska, upright, closed GOPs, no hidden frame."""
+    """Return whether the file is local, undamaged and plain: MP4 or Matroska, upright, closed GOPs, no hidden frame."""
     packets, stream = index.packets, track.stream
-    # Only PyAV reads through a file of ours, which notices a cut connection.
+    # Only PyAV reads through `WatchedFile`, which notices a cut connection.
     if track.source.is_url or isinstance(track.source.data, Stored) or index.lost_frames:
         return False
     if packets is None or len(packets.shown) != len(packets.pts) or index.picture.is_turned:

@@ -1,4 +1,4 @@
-"""What can safely be assumed about each codec."""
+"""Says what can safely be assumed about each codec."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ _VP8_SHOW_FRAME = 0x10
 def packet_check(codec: VideoCodecContext) -> PacketCheck | None:
     """Return a test that a packet holds one shown frame, or None if only decoding can tell."""
     if codec.name in ("h264", "hevc"):
-        return _starts_with_whole_unit if _length_prefix(codec) == 4 else _always
+        return _starts_with_complete_unit if _length_prefix(codec) == 4 else _always
     if codec.name == "vp8":
         return _is_shown_vp8_frame
     if codec.name == "mpeg4":
@@ -24,9 +24,9 @@ def packet_check(codec: VideoCodecContext) -> PacketCheck | None:
     return _always if codec.name in _ONE_FRAME_PER_PACKET else None
 
 
-def units_are_whole(codec: VideoCodecContext, file: bytes, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> bool:
+def units_are_valid(codec: VideoCodecContext, file: bytes, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> bool:
     """Apply `packet_check` for H.264 and HEVC to all the packets in `file` at once. Other codecs pass."""
-    if packet_check(codec) is not _starts_with_whole_unit:
+    if packet_check(codec) is not _starts_with_complete_unit:
         return True
     if starts[-1] + 4 > len(file):
         return False
@@ -35,7 +35,7 @@ def units_are_whole(codec: VideoCodecContext, file: bytes, starts: NDArray[np.in
 
 
 def can_skip_unreferenced(codec: VideoCodecContext) -> bool:
-    """Whether the frames that FFmpeg's NONREF mode skips are, by the standard, never predicted from."""
+    """Return whether the standard guarantees that no frame is predicted from those that FFmpeg's NONREF mode skips."""
     if codec.name == "hevc":
         # "Non-reference" holds only within a temporal layer, and FFmpeg skips such frames in every layer.
         if codec.extradata is None or _length_prefix(codec) is None:
@@ -46,7 +46,7 @@ def can_skip_unreferenced(codec: VideoCodecContext) -> bool:
 
 
 def _length_prefix(codec: VideoCodecContext) -> int | None:
-    """The size of a unit's length field, from the avcC or hvcC record. None for start-code streams."""
+    """Return the size of a NAL unit's length field, from the avcC or hvcC record, or None for start-code streams."""
     record = codec.extradata or b""
     position = 21 if codec.name == "hevc" else 4
     if len(record) <= position or record[0] != 1:
@@ -54,7 +54,7 @@ def _length_prefix(codec: VideoCodecContext) -> int | None:
     return (record[position] & 3) + 1
 
 
-def _starts_with_whole_unit(packet: Packet) -> bool:
+def _starts_with_complete_unit(packet: Packet) -> bool:
     return bool(0 < int.from_bytes(memoryview(packet)[:4], "big") <= packet.size - 4)
 
 

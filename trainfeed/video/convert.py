@@ -1,4 +1,4 @@
-"""From a decoded frame to upright RGB pixels of the wanted size."""
+"""Converts a decoded frame to upright RGB pixels of the wanted size."""
 
 import functools
 import importlib.util
@@ -25,7 +25,7 @@ _ONE_THREAD = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
 
 @dataclass(frozen=True)
 class Picture:
-    """How a video's frames are shown: the first one's upright size, and the turns that make it upright."""
+    """Describes how a video's frames are shown: the first one's upright size, and how to turn it upright."""
 
     height: int
     width: int
@@ -35,6 +35,7 @@ class Picture:
 
     @classmethod
     def of(cls, frame: av.VideoFrame) -> "Picture":
+        """Read the size and orientation of a decoded frame."""
         try:
             matrix = frame.side_data.get("DISPLAYMATRIX")
         except ValueError:  # PyAV 16 and 17 cannot list side data of a kind that is newer than they are
@@ -49,7 +50,7 @@ class Picture:
 
     @classmethod
     def _turned(cls, frame: av.VideoFrame, turns: int) -> "Picture":
-        """Return the picture of a frame that is shown so many quarter turns anticlockwise."""
+        """Return the picture of a frame that is shown rotated anticlockwise by `turns` quarter turns."""
         height, width = (frame.width, frame.height) if turns % 2 else (frame.height, frame.width)
         return cls(height, width, transposed=bool(turns % 2), flip_rows=turns in (1, 2), flip_columns=turns in (2, 3))
 
@@ -59,9 +60,11 @@ class Picture:
 
     @property
     def is_turned(self) -> bool:
+        """Return whether the frames must be rotated or flipped to be upright."""
         return self.transposed or self.flip_rows or self.flip_columns
 
     def upright(self, pixels: Pixels) -> Pixels:
+        """Return the pixels, rotated and flipped as a player shows them."""
         if self.transposed:
             pixels = pixels.transpose(1, 0, 2)
         if self.flip_rows:
@@ -72,7 +75,7 @@ class Picture:
 
 
 class Converter:
-    """Keeps its conversion contexts between frames. One per thread."""
+    """Converts frames to upright, resized RGB. It reuses its conversion contexts, so each thread needs its own."""
 
     def __init__(self, picture: Picture, size: Size) -> None:
         self._picture = picture
@@ -105,7 +108,7 @@ def _implied_range(frame: av.VideoFrame) -> int:
 
 
 def resize(pixels: Pixels, size: Size) -> Pixels:
-    """Bicubic with antialiasing, as both frameworks resize. torch's uint8 kernel is several times Pillow's speed."""
+    """Resize with antialiased bicubic, as both frameworks do. torch's uint8 kernel is much faster than Pillow."""
     if pixels.shape[:2] == size:
         return pixels
     pixels = np.ascontiguousarray(pixels)

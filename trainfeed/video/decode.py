@@ -1,4 +1,4 @@
-"""Decoding with PyAV: a planned run of packets, or the whole stream in order."""
+"""Decodes with PyAV, either a planned run of packets or the whole stream in order."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ Sink = Callable[[int, av.VideoFrame], None]  # takes a frame's index and the dec
 
 
 class UnexpectedFrames(Exception):
-    """The decoder's output is not what the index promised, so nothing decoded from a seek can be trusted."""
+    """Signals that the decoder's output differs from the index, so nothing decoded after a seek can be trusted."""
 
 
 def decode_run(track: Track, packets: Packets, run: PacketRange, sink: Sink) -> None:
@@ -50,6 +50,7 @@ def decode_run(track: Track, packets: Packets, run: PacketRange, sink: Sink) -> 
 
 
 def decode_first_frame(track: Track, packets: Packets) -> av.VideoFrame:
+    """Return the first frame that a player shows."""
     decoded: list[av.VideoFrame] = []
     (run,) = plan_runs(packets, np.array([0]))
     decode_run(track, packets, run, lambda _, frame: decoded.append(frame))

@@ -1,4 +1,4 @@
-"""Which frames to take, and which packets they need. Pure arithmetic."""
+"""Chooses which frames to read, and finds the packets that they need. It does no I/O."""
 
 from dataclasses import dataclass
 
@@ -9,21 +9,21 @@ from trainfeed.video.index import Ints, Packets
 
 @dataclass(frozen=True)
 class PacketRange:
-    """Packets to decode in one go, from a key frame to the last that is needed."""
+    """Describes a run: the packets to decode together, from a key frame to the last one that is needed."""
 
-    key: int  # which key frame
+    key: int  # the key frame's position in `Packets.keys`
     start: int
     stop: int  # exclusive
     wanted: dict[int, int]  # pts -> frame index
 
     @property
     def cost(self) -> int:
-        """In frames decoded. A key frame costs about as much as five others."""
+        """Return the decoding cost, in frames. A key frame costs about as much as five others."""
         return self.stop - self.start + 4
 
 
 def spread(total: int, count: int) -> Ints:
-    """`count` of `total` frames, evenly spaced from the first to the last."""
+    """Return the indices of `count` out of `total` frames, evenly spaced from the first to the last."""
     return np.linspace(0, total - 1, count).round().astype(np.int64)
 
 
@@ -33,7 +33,7 @@ def _keys_of(packets: Packets, frames: Ints) -> Ints:
 
 
 def plan_runs(packets: Packets, frames: Ints) -> list[PacketRange]:
-    """One run for each GOP that holds any of `frames`."""
+    """Return one run of packets for each GOP that holds any of `frames`."""
     frames = np.unique(frames)
     keys = _keys_of(packets, frames)
     runs = []
@@ -46,11 +46,12 @@ def plan_runs(packets: Packets, frames: Ints) -> list[PacketRange]:
 
 
 def decoding_cost(packets: Packets, frames: Ints) -> int:
+    """Return the cost of decoding `frames`, in the unit of `PacketRange.cost`."""
     return sum(run.cost for run in plan_runs(packets, frames))
 
 
 def cheapest_nearby(packets: Packets, frames: Ints) -> Ints:
-    """Move each frame to the one nearest after a key frame, without passing half way to a neighbour."""
+    """Move each frame to the one that is cheapest to decode, without passing half way to a neighbour."""
     distinct, position = np.unique(frames, return_inverse=True)
     starts = np.concatenate([distinct[:1], (distinct[:-1] + distinct[1:]) // 2 + 1])
     stops = np.concatenate([starts[1:], distinct[-1:] + 1])

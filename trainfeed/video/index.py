@@ -1,4 +1,4 @@
-"""Which frames a player shows, and when. Read from the packets where they can be trusted, else by decoding."""
+"""Finds which frames a player shows, and when: from the packets if they can be trusted, otherwise by decoding."""
 
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -19,22 +19,23 @@ _JUMP_S = 10  # FFmpeg takes a gap this much longer than a frame for a change of
 
 @dataclass(frozen=True)
 class Packets:
-    """The stream in stored order, from its first key frame on."""
+    """Lists a stream's packets in stored order, from its first key frame on."""
 
     pts: Ints
     keys: Ints  # positions of the key frames in `pts`
     key_dts: Ints
     shown: Ints  # position in `pts` of each shown frame, in display order
-    sizes: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # where the packets were demuxed
+    sizes: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # in bytes; empty unless demuxed
 
     @property
     def shown_pts(self) -> Ints:
+        """Return the `pts` of each shown frame, in display order."""
         return self.pts[self.shown]
 
 
 @dataclass(frozen=True)
 class Index:
-    """All that is known of a video before its frames are read. Its length is the number of frames shown."""
+    """Holds all that is known about a video before its frames are read. Its length is the number of frames shown."""
 
     timestamps: NDArray[np.float64]  # seconds from the first frame shown
     duration: Fraction  # seconds
@@ -49,7 +50,7 @@ class Index:
         return len(self.timestamps)
 
     def positions(self, frames: Ints) -> list[float]:
-        """Numbers that give each frame's true time when divided by `fps`, as the processors do.
+        """Return numbers that give each frame's true time when they are divided by `fps`, as the processors do.
 
         At a constant frame rate they are the indices themselves, so the tokens equal stock's.
         """
@@ -59,14 +60,14 @@ class Index:
 
 @dataclass(frozen=True)
 class Scan:
-    """What the packets, or the tables that list them, say without decoding."""
+    """Holds what the packets, or the tables that list them, say without decoding."""
 
     packets: Packets
     last_length: int  # ticks for which the last frame is shown; 0 if unknown
 
 
 def scan_packets(track: Track) -> Scan | None:
-    """Demux the stream. Return None if its packets may misstate the frames."""
+    """List the stream's packets by demuxing it. Return None if they may not match the frames."""
     codec = track.stream.codec_context
     holds_one_frame = packet_check(codec)
     # AVI stores no display times, so FFmpeg makes them up in stored order. An MPEG program stream times only some
@@ -106,7 +107,7 @@ def _ints(values: list[int]) -> Ints:
 
 
 def in_display_order(pts: Ints, keys: Ints, key_dts: Ints, hidden: Ints) -> Packets | None:
-    """None if the times are not those of a stream that can be sought in."""
+    """Return the packets with their display order, or None if their times make seeking unsafe."""
     order = np.argsort(pts, kind="stable")
     shown = order[~np.isin(order, hidden)] if len(hidden) else order
     if not len(shown) or np.any(np.diff(pts[order]) == 0) or np.any(np.diff(pts[keys]) < 0):
@@ -122,12 +123,13 @@ def _changes_parameters(packet: av.Packet) -> bool:
 
 
 def index_from_packets(track: Track, scan: Scan, first_frame: av.VideoFrame) -> Index:
+    """Build the index from a scan of the packets and the decoded first frame."""
     stream, packets = track.stream, scan.packets
-    return _timed(stream, packets.shown_pts, stream.time_base, scan.last_length, Picture.of(first_frame), packets)
+    return _index_at(stream, packets.shown_pts, stream.time_base, scan.last_length, Picture.of(first_frame), packets)
 
 
 def index_by_decoding(track: Track) -> Index:
-    """Decode the whole stream. The track must be newly opened."""
+    """Build the index by decoding the whole stream. The track must be newly opened."""
     picture, pts = None, []
     for frame in track.frames():
         picture = picture or Picture.of(frame)
@@ -137,19 +139,20 @@ def index_by_decoding(track: Track) -> Index:
     stream = track.stream
     if None in pts or len(set(pts)) < len(pts):
         rate = stream.codec_context.framerate or stream.guessed_rate or _FALLBACK_FPS
-        return _timed(stream, np.arange(len(pts)), 1 / rate, 1, picture, None)
+        return _index_at(stream, np.arange(len(pts)), 1 / rate, 1, picture, None)
     if not _may_change_clock(stream):
-        return _timed(stream, np.sort(pts), stream.time_base, 0, picture, None)
+        return _index_at(stream, np.sort(pts), stream.time_base, 0, picture, None)
     pieces = np.split(_ints(pts), np.flatnonzero(np.diff(pts) * float(stream.time_base) < -1) + 1)
-    return _timed(stream, np.concatenate([np.sort(piece) for piece in pieces]), stream.time_base, 0, picture, None)
+    return _index_at(stream, np.concatenate([np.sort(piece) for piece in pieces]), stream.time_base, 0, picture, None)
 
 
 def _may_change_clock(stream: av.VideoStream) -> bool:
-    """Whether files of this format can be joined end to end, as MPEG-TS can, so that each piece has its own clock."""
+    """Return whether files of this format can be joined end to end, like MPEG-TS, each piece with its own clock."""
     return bool(stream.container.format.flags & av.format.Flags.ts_discont.value)
 
 
 def has_clock_jumps(stream: av.VideoStream, index: Index) -> bool:
+    """Return whether the format allows clock changes and the index's times still go back or jump far ahead."""
     return _may_change_clock(stream) and bool(_clock_jumps(index.timestamps).any())
 
 
@@ -168,7 +171,7 @@ def _without_jumps(ticks: Ints, unit: Fraction) -> Ints:
     return np.concatenate([[0], np.cumsum(steps)])
 
 
-def _timed(
+def _index_at(
     stream: av.VideoStream,
     pts: Ints,
     unit: Fraction,
@@ -176,7 +179,7 @@ def _timed(
     picture: Picture,
     packets: Packets | None,
 ) -> Index:
-    """The index of frames shown at `pts`, in ticks of `unit` seconds."""
+    """Build the index of the frames shown at `pts`, which is in ticks of `unit` seconds."""
     ticks = _without_jumps(pts - pts[0], unit) if _may_change_clock(stream) else pts - pts[0]
     rate = stream.average_rate or stream.guessed_rate or _FALLBACK_FPS
     if last_length <= 0:

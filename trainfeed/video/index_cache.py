@@ -1,4 +1,4 @@
-"""Remembers the indexes of very many videos for counting tokens, since rows about one video can lie far apart."""
+"""Caches the indexes of many videos for counting tokens, since rows that use the same video can be far apart."""
 
 import pickle
 import zlib
@@ -15,7 +15,7 @@ _ENTRY_BYTES = 500  # about what a key and its place in the dictionary take
 
 
 class CompressedIndexCache:
-    """Keeps each index compressed, which takes under 1 kB at a constant frame rate. The oldest goes first."""
+    """Keeps each index compressed (under 1 kB at a constant frame rate), and drops the oldest when it is full."""
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, bytes] = OrderedDict()
@@ -26,7 +26,7 @@ class CompressedIndexCache:
         self._bytes = 0
 
     def put(self, key: Hashable, index: Index) -> None:
-        """The sizes of the packets are left out: only decoding uses them."""
+        """Store an index without its packet sizes, which only decoding uses."""
         arrays = [index.timestamps.view(np.int64)]
         if packets := index.packets:
             arrays += [packets.pts, packets.keys, packets.key_dts, packets.shown]
@@ -38,6 +38,7 @@ class CompressedIndexCache:
             self._bytes -= len(self._entries.popitem(last=False)[1]) + _ENTRY_BYTES
 
     def get(self, key: Hashable) -> Index | None:
+        """Return the index that is stored under `key`, or None."""
         if (entry := self._entries.get(key)) is None:
             return None
         rest, lengths, steps = pickle.loads(zlib.decompress(entry))

@@ -1,4 +1,4 @@
-"""An open video: one index, which both counts its frames and decodes them."""
+"""Provides `Video`, which uses one index both to count a video's frames and to decode them."""
 
 import logging
 import time
@@ -34,7 +34,7 @@ from trainfeed.video.track import StreamChoice, Track, moving_streams
 logger = logging.getLogger("trainfeed")
 T = TypeVar("T")
 V = TypeVar("V", bound="Video")
-# frames: to decode some. index: only to count and choose them. times: as "index", but not to know the key frames.
+# What a caller needs. "frames": pixels. "index": only to count and choose frames. "times": the same, less key frames.
 Need = Literal["frames", "index", "times"]
 
 MAX_READ_BYTES = 32 << 30
@@ -42,17 +42,17 @@ MAX_READ_BYTES = 32 << 30
 _CACHED_INDEXES = 64
 _PART_MISSING = "part of it did not arrive, or is damaged"
 _indexes: dict[Hashable, Index] = {}
-_small_indexes = CompressedIndexCache()
+_compressed_indexes = CompressedIndexCache()
 
 
 class DamagedVideoError(VideoError):
-    """Decoding showed other frames than the packets promised."""
+    """Signals that the decoded frames differ from those that the packets list."""
 
 
 def forget_indexes() -> None:
-    """Empty this process's memory of the files that it indexed last."""
+    """Clear this process's caches of video indexes."""
     _indexes.clear()
-    _small_indexes.clear()
+    _compressed_indexes.clear()
 
 
 class Video:
@@ -65,9 +65,9 @@ class Video:
         threads: How many threads decode, or None for this process's share of the cores.
         stream: Which of several video streams to take: the one that FFmpeg finds "best", or the "first".
         name: What messages call the video. By default its path or URL.
-        locate: Turns a name, without its fragment, into what it names. It runs under the timeout.
+        locate: Turns a name, without its fragment, into the source to read. It runs under the timeout.
         default_fps: The rate of a folder whose name gives none.
-        need: What the caller needs. The less that is, the sooner the video is indexed.
+        need: What the caller needs. The less it needs, the faster the video is indexed.
 
     Raises:
         VideoError: It cannot be indexed.
@@ -91,8 +91,8 @@ class Video:
         self._given, self._locate, self._default_fps = source, locate, default_fps
         self.resize_s = 0.0  # seconds spent on colours and resizing, by the thread that spent most
         self._threads = threads or machine.own_decoder_threads()
-        self.allocate: Callable[[int], Pixels] = lambda size: np.empty(size, np.uint8)  # so many bytes, for frames
-        self._cores: Cores | None = None  # where idle ones can be borrowed
+        self.allocate: Callable[[int], Pixels] = lambda size: np.empty(size, np.uint8)  # a buffer for the frames
+        self._cores: Cores | None = None  # lends idle cores
         self._choice, self._need = stream, need
         self._track: Track | None = None
         self._first_frame: av.VideoFrame | None = None
@@ -108,10 +108,11 @@ class Video:
 
     @property
     def index(self) -> Index:
+        """Return the index of the span that the name gives, or of the whole video."""
         return self.part.index
 
     def start_over(self) -> None:
-        """Drop what is open, and with it any read that failed. The deadline stays."""
+        """Close the video and forget any failed read, so that it can be read again. The deadline stays."""
         self.close()
         self.source = self.source.renewed()
 
@@ -122,7 +123,8 @@ class Video:
         self.close()
 
     def close(self) -> None:
-        if not self._abandoned:  # or else a thread is still inside the container, and closes it when it returns
+        """Close the container and end its decoder's threads."""
+        if not self._abandoned:  # otherwise a thread still uses the container, and closes it when it returns
             self._release()
 
     def _release(self) -> None:
@@ -131,7 +133,7 @@ class Video:
             track.close()
 
     def _guarded(self, work: Callable[[], T]) -> T:
-        """Do `work` under the deadline, with every failure as a VideoError."""
+        """Run `work` under the deadline, and raise its read errors as VideoError."""
 
         if self._abandoned:
             raise self.source.timed_out()
@@ -157,12 +159,12 @@ class Video:
             with self._as_bad_request():
                 self.fragment = fragments.parse(text)
                 fps = self.fragment.fps or Fraction(str(self._default_fps))
-                return self.folder.part(self.source, fps, self.fragment.span)
-        whole = self._find_index()  # first: where there is no such file, what followed its # may be no fragment
+                return self.folder.segment(self.source, fps, self.fragment.span)
+        whole = self._find_index()  # first: if the file is missing, the text after its # may not be a fragment
         with self._as_bad_request():
             self.fragment = fragments.parse(text)
             if self.fragment.fps is not None:
-                raise ValueError("#fps= gives the rate of a folder of frames, and this is a file (take it off)")
+                raise ValueError("#fps= gives the rate of a folder of frames, and this is a file (remove #fps=)")
             return cut(whole, self.fragment.span)
 
     @contextmanager
@@ -177,11 +179,11 @@ class Video:
         if self.identity is None:
             return self._build_index()
         key = self.identity, self._choice
-        if index := _indexes.get(key) or _small_indexes.get((key, self._need)):
+        if index := _indexes.get(key) or _compressed_indexes.get((key, self._need)):
             return index
         index = self._build_index()
         if self._need != "frames":
-            _small_indexes.put((key, self._need), index)
+            _compressed_indexes.put((key, self._need), index)
         if self._need != "times":
             _indexes[key] = index
             for stale in list(_indexes)[:-_CACHED_INDEXES]:
@@ -193,7 +195,7 @@ class Video:
         return index or self._index_from_packets(self._open(), self._threads) or self._index_by_decoding()
 
     def _index_quickly(self) -> Index | None:
-        """Index a sound file by decoding one frame, where the usual way decodes two. None leaves it to that way."""
+        """Index an undamaged file by decoding one frame instead of two. Return None to ask for the usual way."""
         with (
             suppress(VideoError, av.FFmpegError),
             closing(Track(self.source, self._choice, trust_header=True)) as track,
@@ -207,7 +209,7 @@ class Video:
         return None
 
     def _index_from_packets(self, track: Track, threads: int, small_too: bool = False) -> Index | None:
-        """None if the packets may misstate the frames. `small_too` is as in `mp4.read_tables`."""
+        """Return the index, or None if the packets cannot be trusted. See `mp4.read_tables` for `small_too`."""
         scan = mp4.read_tables(track, small_too)
         if scan is None and (flaw := mp4.why_unreadable(track)):
             raise self.source.error(flaw)
@@ -229,7 +231,7 @@ class Video:
         return self._with_losses(track, index_by_decoding(track))
 
     def _with_losses(self, track: Track, index: Index) -> Index:
-        """The last step of every index, which is remembered from here on."""
+        """Add the number of lost frames to an index. This is the last check before the index is cached."""
         lost = count_lost(track, index)
         self.source.check()
         if lost and self.source.fetched_by_ffmpeg:
@@ -243,7 +245,7 @@ class Video:
             self.part = cut(whole, self.fragment.span)
 
     def choose(self, frames: Sequence[int] | Ints, sampling: Sampling) -> Ints:
-        """The frames to read in place of `frames`. Raises VideoError if one is out of range."""
+        """Return the frames to read in place of `frames`. Raise VideoError if one is out of range."""
         chosen = np.asarray(frames, np.int64)
         outside = chosen[(chosen < 0) | (chosen >= len(self.index))]
         if len(outside):
@@ -290,7 +292,7 @@ class Video:
                 self._guarded(file.verify)
 
     def is_undamaged(self, frames: Ints) -> bool:
-        """Whether `read` would find these frames, and no damage. It decodes them, but converts and resizes none."""
+        """Return whether `read` would find these frames and no damage. They are decoded, but not converted."""
         try:
             self.verify(frames)
             if self.folder is None:

@@ -1,4 +1,4 @@
-"""The choices that a caller of the reader has. Importing this loads no decoder."""
+"""Lists the backends and sampling modes that a caller can choose. Importing this loads no decoder."""
 
 from typing import Literal
 

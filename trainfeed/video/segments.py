@@ -1,4 +1,4 @@
-"""A span of a video, indexed as its lossless cut would be. Pure arithmetic."""
+"""Indexes a span of a video as if it had been cut out losslessly. It does no I/O."""
 
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -9,29 +9,31 @@ from numpy.typing import NDArray
 from trainfeed.video.index import Index
 from trainfeed.video.sources.fragments import Span
 
-_SLACK = Fraction(1, 10**6)  # seconds. A frame's time that was printed and read back still names that frame
+_SLACK = Fraction(1, 10**6)  # seconds, so that a frame's time, printed and read back, still names that frame
 _COARSEST_TICK = Fraction(1, 1000)  # seconds, as in Matroska and FLV
 
 
 @dataclass(frozen=True)
 class Segment:
-    """The frames that a name stands for: all of a video, or a span of it."""
+    """Describes the frames that a name stands for: all of a video, or a span of it."""
 
     whole: Index
-    index: Index  # of the part alone: its frames and times count from 0
+    index: Index  # of the segment alone: its frames and times count from 0
     first: int = 0  # the position of its first frame in `whole`
 
     @property
     def is_whole(self) -> bool:
+        """Return whether the segment is the entire video."""
         return self.index is self.whole
 
     @property
     def times_in_whole(self) -> NDArray[np.float64]:
+        """Return the times of the segment's frames, counted from the start of the entire video."""
         return self.whole.timestamps[self.first : self.first + len(self.index)]
 
 
 def cut(whole: Index, span: Span | None) -> Segment:
-    """The frames that begin within the span or, if none does, the one that is on show throughout it.
+    """Return the segment of the frames that begin in the span or, if none does, of the one shown throughout it.
 
     Raises ValueError, which gives the video's length, if the span starts at or after its end.
     """
@@ -72,14 +74,14 @@ def _frames_before(whole: Index, time: Fraction) -> int:
 
 
 def _exact_time(whole: Index, frame: int) -> Fraction:
-    """The ratio that a timestamp was rounded from. The frame after the last begins where the video ends."""
+    """Return the fraction that a timestamp was rounded from. The frame after the last begins at the video's end."""
     if frame == len(whole):
         return whole.duration
     return Fraction(float(whole.timestamps[frame])).limit_denominator(10**6)
 
 
 def _duration(whole: Index, span: Span, first: int, stop: int) -> Fraction:
-    """Exact, because the frameworks' sampling rules round on it."""
+    """Return the segment's duration as an exact fraction, because the frameworks' sampling rules round it."""
     start, last, end = (_exact_time(whole, frame) for frame in (first, stop - 1, stop))
     steady = (stop - first) / whole.fps
     if abs(end - start - steady) <= _COARSEST_TICK or end <= last:
@@ -107,7 +109,7 @@ def _times_from_zero(whole: Index, first: int, stop: int) -> NDArray[np.float64]
 
 
 def _lost_within(whole: Index, span: Span, found: int) -> int:
-    """How many of a damaged video's lost frames the span should have held. At a variable rate it is an estimate."""
+    """Return how many of a damaged video's lost frames belong in the span. At a variable rate it is an estimate."""
     if not whole.lost_frames:
         return 0
     gaps = np.diff(whole.timestamps)

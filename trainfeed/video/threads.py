@@ -1,4 +1,4 @@
-"""Shares a read's runs among its decoder threads, and among any cores that others leave idle meanwhile."""
+"""Shares a read's runs of packets among its decoder threads, and among the cores that other readers leave idle."""
 
 import contextlib
 from collections import deque
@@ -18,13 +18,13 @@ _LONG_RUN = 300  # longer than the usual encoders' GOPs
 
 
 class Cores(Protocol):
-    """Those that several readers decode on."""
+    """Tracks the use of the CPU cores that several readers share."""
 
     def balance(self) -> int:
-        """How many are idle. Below 0, so many are wanted back."""
+        """Return the number of idle cores. A negative number means that so many must be given back."""
 
     def using(self, threads: int) -> AbstractContextManager[None]:
-        """Counts so many as busy."""
+        """Count `threads` cores as busy inside the context."""
 
 
 def split_threads(threads: int, runs: int) -> tuple[int, int]:
@@ -52,6 +52,8 @@ def decode_runs(
 
 
 class _Decoders:
+    """Runs the decoders of one read. Each takes the next waiting run until none is left."""
+
     def __init__(
         self, track: Track, packets: Packets, runs: list[PacketRange], new_sink: Callable[[], Sink], cores: Cores | None
     ) -> None:
@@ -72,7 +74,7 @@ class _Decoders:
                 while self._others:
                     self._others.pop().result()
             finally:
-                # A failed one's traceback would keep its decoder's threads alive, and a process forked then hangs.
+                # A failed future's traceback would keep its decoder's threads alive, and a process forked then hangs.
                 self._others.clear()
 
     def _work(
@@ -99,7 +101,7 @@ class _Decoders:
             self._work(own, must_stop=must_stop)
 
     def _borrow(self, pool: ThreadPoolExecutor) -> None:
-        """Start a decoder on each idle core, as far as there is work for it. It stops when the core is wanted back."""
+        """Start a decoder on each idle core, if there is enough work. It stops when its core must be given back."""
         cores = self._cores
         if cores is None:
             return

@@ -1,4 +1,4 @@
-"""One open video stream: its packets, in order, and its decoder."""
+"""Provides `Track`, which reads the packets of one video stream and decodes them."""
 
 import errno
 from collections.abc import Iterator
@@ -17,14 +17,15 @@ _COVER_ART = 0x400  # AV_DISPOSITION_ATTACHED_PIC
 
 
 def moving_streams(container: InputContainer) -> list[av.VideoStream]:
+    """Return the container's video streams, except cover art."""
     return [stream for stream in container.streams.video if not stream.disposition.value & _COVER_ART]
 
 
 class Track:
-    """Owns a container. Close it before the process forks."""
+    """Holds an open container, one of its video streams and its decoder. Close it before the process forks."""
 
     def __init__(self, source: Source, choice: StreamChoice, threads: int = 1, trust_header: bool = False) -> None:
-        """`trust_header` is as in `Source.open`."""
+        """Open the stream. See `Source.open` for `trust_header`."""
         self.source = source
         self.choice = choice
         self.threads = threads
@@ -79,7 +80,7 @@ class Track:
         self.stream.codec_context.thread_type = "AUTO"
 
     def packets(self) -> Iterator[av.Packet]:
-        """Yield packets from the current position until the end, or until the file stops making sense."""
+        """Yield packets from the current position until the end, or until the data is invalid."""
         try:
             for packet in self.container.demux(self.stream):
                 self.source.check()
@@ -122,6 +123,7 @@ class Track:
         yield from self.decode(None)
 
     def close(self) -> None:
+        """Close the container and its file."""
         container = self._container
         self._container = self._stream = None  # the decoder's threads end with its last reference
         if container is not None:

@@ -1,4 +1,4 @@
-"""The boxes that an MP4 file is made of (ISO/IEC 14496-12). No length or count in them is trusted."""
+"""Parses the boxes that an MP4 file is made of (ISO/IEC 14496-12), without trusting any length or count in them."""
 
 import struct
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ _HEADER = struct.Struct(">I4s")
 
 
 class BadBox(Exception):
-    """A box is missing, repeated, or shorter than it says."""
+    """Signals that a box is missing, repeated, or shorter than it says."""
 
 
 @dataclass(frozen=True)
 class ByteRange:
-    """Where a top-level box's content lies. In a file that was cut short, it can end after the file does."""
+    """Says where a top-level box's content lies. In a file that was cut short, it can end after the file does."""
 
     name: bytes
     start: int
@@ -27,7 +27,7 @@ class ByteRange:
 
 
 def top_level(file: WatchedFile, size: int) -> Iterator[ByteRange]:
-    """Yield the boxes of a file of `size` bytes, as far as they make sense."""
+    """Yield the top-level boxes of a file of `size` bytes, up to the first invalid header."""
     position = 0
     while position < size:
         header = file.read_at(position, 16)
@@ -44,18 +44,20 @@ def top_level(file: WatchedFile, size: int) -> Iterator[ByteRange]:
 
 @dataclass(frozen=True)
 class Box:
-    """A box's content, in memory."""
+    """Holds a box's content in memory. Its methods raise BadBox if the content is invalid."""
 
     data: memoryview
     _found: dict[bytes, list["Box"]] = field(default_factory=dict)  # children, by name
 
     @classmethod
     def read(cls, file: WatchedFile, extent: ByteRange, size: int) -> "Box":
+        """Read a top-level box from a file of `size` bytes."""
         if extent.end > size or extent.end - extent.start > _MAX_BOX_BYTES:
             raise BadBox
         return cls(memoryview(file.read_at(extent.start, extent.end - extent.start)))
 
     def children(self, wanted: bytes) -> list["Box"]:
+        """Return the boxes named `wanted` that lie directly in this one."""
         if wanted not in self._found:
             self._found[wanted] = list(self._search(wanted))
         return self._found[wanted]
@@ -71,10 +73,11 @@ class Box:
             position += length
 
     def has(self, name: bytes) -> bool:
+        """Return whether a box of this name lies directly in this one."""
         return bool(self.children(name))
 
     def child(self, *path: bytes) -> "Box":
-        """The one box at `path` below this one."""
+        """Return the only box at `path` below this one."""
         box = self
         for name in path:
             found = box.children(name)
@@ -84,21 +87,22 @@ class Box:
         return box
 
     def number(self, offset: int, size: int = 4, signed: bool = False) -> int:
+        """Return the big-endian integer of `size` bytes at `offset`."""
         if offset + size > len(self.data):
             raise BadBox
         return int.from_bytes(self.data[offset : offset + size], "big", signed=signed)
 
     @property
     def time_bytes(self) -> int:
-        """The size of the times and dates in a box that starts with its version."""
+        """Return the size of the times and dates in a box that starts with its version."""
         return 8 if self.number(0, 1) == 1 else 4
 
     def after_dates(self) -> int:
-        """The field after a header's two dates: a time scale, or a track's id."""
+        """Return the field after a header's two dates: a time scale, or a track's id."""
         return self.number(4 + 2 * self.time_bytes)
 
     def table(self, columns: int, kind: str = ">u4", count_at: int = 4) -> NDArray[np.int64]:
-        """The rows that follow a count, which is checked against the box before anything is allocated."""
+        """Return the rows that follow a count. The count is checked against the box before anything is allocated."""
         rows, start = self.number(count_at), count_at + 4
         if start + rows * columns * np.dtype(kind).itemsize > len(self.data):
             raise BadBox

@@ -1,4 +1,4 @@
-"""A folder of pictures as a video. Indexing it opens one picture, and reading it only those that are asked for."""
+"""Reads a folder of pictures as a video. Indexing opens one picture, and reading opens only the requested ones."""
 
 import functools
 import io
@@ -44,20 +44,20 @@ class _PlainFile(Stored):
 
 
 def is_picture(name: str) -> bool:
-    """Hidden files are not: macOS leaves a `._0001.jpg` beside each `0001.jpg` in its archives."""
+    """Return whether this names a picture that is not hidden. macOS archives have `._1.jpg` beside each `1.jpg`."""
     return name.lower().endswith(_SUFFIXES) and not name.startswith(".")
 
 
 @functools.lru_cache(maxsize=8)  # the segments of a long folder come one after another
 def in_order(names: tuple[str, ...]) -> tuple[str, ...]:
-    """The frames among a folder's files, in numeric order. Raises ValueError unless they make one series."""
+    """Return the frames among a folder's files, in numeric order. Raise ValueError unless they form one series."""
     stems = {name: name.rpartition(".")[0] for name in names if is_picture(name)}
     if not stems:
         raise ValueError(f"it is a folder with no pictures directly in it ({', '.join(_SUFFIXES)})")
     numbered = {name: stem for name, stem in stems.items() if _DIGITS.search(stem)}
     if not numbered:
         return tuple(sorted(stems))
-    _require_one_series(numbered)  # beside these, a picture with no number is a cover or the like
+    _require_one_series(numbered)  # a picture with no number is then a cover or similar, and is left out
     decimals = {name: found for name, stem in numbered.items() if (found := _DECIMAL.fullmatch(stem))}
     by_numbers = tuple(natsorted(numbered, key=numbered.__getitem__, alg=ns.IGNORECASE))
     # Where all have the same whole part, it names the video, and what follows counts its frames.
@@ -74,7 +74,7 @@ def in_order(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _require_one_series(stems: dict[str, str]) -> None:
-    """Optical flow or masks beside the frames would otherwise be played as part of the video."""
+    """Raise ValueError for a second series, such as optical flow or masks, which would be played as frames."""
     by_prefix: dict[str, str] = {}
     by_numbers: dict[tuple[str, ...], str] = {}
     for name, stem in sorted(stems.items()):
@@ -89,14 +89,14 @@ def _require_one_series(stems: dict[str, str]) -> None:
 
 
 class FrameFolder:
-    """The pictures of one folder, in order. It holds nothing open."""
+    """Reads the pictures of one folder, in order. It keeps no file open."""
 
     def __init__(self, pictures: Sequence[Stored]) -> None:
         self.pictures = pictures
 
     @classmethod
     def at(cls, source: Source) -> "FrameFolder | None":
-        """None unless `source` is a folder. Raises VideoError if that is not one of frames."""
+        """Return the folder at `source`, or None for a file. Raise VideoError if it is not a folder of frames."""
         place = source.data
         if isinstance(place, Stored) and place.is_folder():
             files = {os.path.basename(file.name): file for file in place.files()}
@@ -110,8 +110,8 @@ class FrameFolder:
         except ValueError as error:
             raise source.error(str(error)) from None
 
-    def part(self, source: Source, fps: Fraction, span: Span | None) -> Segment:
-        """The index of a video that shows these pictures at `fps`. Raises ValueError as `cut` does."""
+    def segment(self, source: Source, fps: Fraction, span: Span | None) -> Segment:
+        """Return the span of a video that shows these pictures at `fps`. Raise ValueError as `cut` does."""
         count = len(self.pictures)
         times = np.arange(count, dtype=np.float64) * fps.denominator / fps.numerator
         times.flags.writeable = False
@@ -123,12 +123,12 @@ class FrameFolder:
         return Segment(whole, index, unsized.first)
 
     def identities(self, frames: Ints) -> list[Identity | None] | None:
-        """Of these pictures: a folder's own times do not change when a picture is written over."""
+        """Return these pictures' identities, or None if one has none. Overwriting one changes no folder's times."""
         found = [self.pictures[frame].identity() for frame in frames.tolist()]
         return None if None in found else found
 
     def read(self, source: Source, slots: dict[int, list[int]], size: Size, pixels: Pixels, threads: int) -> None:
-        """Put each frame of `slots` in its places in `pixels`."""
+        """Read each frame in `slots` into the positions of `pixels` that `slots` gives for it."""
 
         def read_one(frame: int) -> None:
             with self._opened(source, frame) as image:

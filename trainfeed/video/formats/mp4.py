@@ -11,7 +11,7 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from trainfeed.video.codecs import packet_check, units_are_whole
+from trainfeed.video.codecs import packet_check, units_are_valid
 from trainfeed.video.formats.boxes import BadBox, Box, ByteRange, top_level
 from trainfeed.video.index import Ints, Scan, in_display_order
 from trainfeed.video.sources.watched_file import WatchedFile
@@ -28,12 +28,12 @@ _MAX_SAMPLE_BYTES = 64 << 20
 
 
 class _NotPlain(Exception):
-    """The tables disagree, or hold something that only FFmpeg should interpret."""
+    """Signals that the tables disagree, or hold something that only FFmpeg should interpret."""
 
 
 @dataclass(frozen=True)
 class _Samples:
-    """In stored order. Times are in the track's ticks."""
+    """Lists a track's samples in stored order. Times are in the track's ticks."""
 
     pts: Ints
     dts: Ints
@@ -42,7 +42,7 @@ class _Samples:
 
 
 def read_tables(track: Track, small_too: bool = False) -> Scan | None:
-    """Return what `scan_packets` would, or None unless the file is whole, unfragmented and untrimmed.
+    """Return what `scan_packets` would, or None unless the file is complete, unfragmented and untrimmed.
 
     With `small_too`, a small file is read this way too, and each of its samples is checked as demuxing would. Its key
     frames are then those that the tables list, which need not be those that FFmpeg finds in the stream.
@@ -90,7 +90,7 @@ def _traks_of(moov: Box, stream: av.VideoStream) -> list[Box]:
 
 
 def _as_demuxed(samples: _Samples, first: av.Packet | None) -> Scan | None:
-    """FFmpeg shifts the times by the edit list. Its first packet says by how much."""
+    """Return the scan with FFmpeg's times, which the edit list shifts. The first packet shows by how much."""
     if first is None or first.pts is None or first.dts is None or first.is_discard or not first.is_keyframe:
         return None
     # FFmpeg 7 can take a packet's length from the codec's own header.
@@ -117,7 +117,7 @@ def _video_samples(file: WatchedFile, size: int, stream: av.VideoStream) -> _Sam
     _check_untrimmed(moov, traks[0], samples)
     _check_other_tracks(moov, size)
     offsets = _check_media(file, moov, media, tables, sizes, stream)
-    if size < MIN_FILE_BYTES and not units_are_whole(stream.codec_context, file.read_at(0, size), offsets, sizes):
+    if size < MIN_FILE_BYTES and not units_are_valid(stream.codec_context, file.read_at(0, size), offsets, sizes):
         raise _NotPlain
     return samples
 
@@ -126,13 +126,13 @@ def _check_header(header: Box, samples: _Samples, stream: av.VideoStream) -> Non
     scale, duration = header.after_dates(), header.number(8 + 2 * header.time_bytes, header.time_bytes)
     if not scale or stream.time_base != Fraction(1, scale):
         raise _NotPlain
-    # No later sample bears out the last one's length, and it ends the video unless frames are reordered.
+    # No later sample confirms the last one's length, and it ends the video unless frames are reordered.
     if samples.pts[-1] == samples.pts.max() and 0 < duration < int(samples.lengths.sum()):
         raise _NotPlain
 
 
 def _check_other_tracks(moov: Box, size: int) -> None:
-    """FFmpeg stops at a sample that it cannot read, in whichever track."""
+    """Check the sample sizes of every track, since FFmpeg stops at an unreadable sample in any of them."""
     for trak in moov.children(b"trak"):
         for stsz in _tables(trak).children(b"stsz"):
             at_least = stsz.number(4) or stsz.table(1, count_at=8).sum()
@@ -143,7 +143,7 @@ def _check_other_tracks(moov: Box, size: int) -> None:
 def _check_media(
     file: WatchedFile, moov: Box, media: list[ByteRange], tables: Box, sizes: Ints, stream: av.VideoStream
 ) -> Ints:
-    """The samples must lie where the tables say. Returns where each starts."""
+    """Check that the samples lie where the tables say, and return where each starts."""
     offsets, last_in_chunk = _offsets(tables, sizes)
     ends = offsets + sizes
     if offsets[0] < media[0].start or ends[-1] > media[-1].end:
@@ -164,7 +164,7 @@ def _check_media(
 
 
 def _layout(file: WatchedFile, size: int) -> tuple[Box, list[ByteRange]]:
-    """The box that holds the tables, and those that hold the samples."""
+    """Return the box that holds the tables, and the boxes that hold the samples."""
     moovs, media, end = [], [], 0
     for box in top_level(file, size):
         if box.name == b"moof":
@@ -184,7 +184,7 @@ def _tables(trak: Box) -> Box:
 
 
 def _sizes(tables: Box) -> Ints:
-    """Each sample's bytes. This table has a row for each, so the file's own size bounds every array here."""
+    """Return each sample's size. This table has a row for each, so the file's own size limits every array here."""
     stsz = tables.child(b"stsz")
     if stsz.number(4):  # one size for all
         raise _NotPlain
@@ -195,7 +195,7 @@ def _sizes(tables: Box) -> Ints:
 
 
 def _per_sample(box: Box, samples: int) -> Ints:
-    """Unfold a table of (count, value)."""
+    """Expand a table of (count, value) to one value for each sample."""
     counts, values = box.table(2, ">i4").T
     if np.any(counts <= 0) or counts.sum() != samples:
         raise _NotPlain
@@ -223,7 +223,7 @@ def _chunk_offsets(tables: Box) -> Ints:
 
 
 def _offsets(tables: Box, sizes: Ints) -> tuple[Ints, Ints]:
-    """Where each sample starts in the file, and which samples end a chunk."""
+    """Return where each sample starts in the file, and which samples end a chunk."""
     chunks = _chunk_offsets(tables)
     first_chunks, counts, descriptions = tables.child(b"stsc").table(3).T
     repeats = np.diff(first_chunks, append=len(chunks) + 1)
@@ -241,7 +241,7 @@ def _offsets(tables: Box, sizes: Ints) -> tuple[Ints, Ints]:
 
 
 def _check_untrimmed(moov: Box, trak: Box, samples: _Samples) -> None:
-    """An edit list may delay the start, but must show every sample, once and at normal speed."""
+    """Check that an edit list shows every sample once and at normal speed. It may delay the start."""
     if not trak.has(b"edts"):
         return
     edits = trak.child(b"edts", b"elst")

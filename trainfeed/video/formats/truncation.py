@@ -1,7 +1,7 @@
-"""How many frames a video has lost, as when its download stopped half way.
+"""Counts the frames that a video has lost, for example because its download stopped half way.
 
-A header that promises more than the stream holds proves nothing: some writers guess the duration, and the sound can be
-longer than the picture. So the header is believed only once the file shows that it is damaged or cut short.
+A header that lists more than the stream holds proves nothing: some writers guess the duration, and the sound can be
+longer than the picture. So the header is used only once the file shows that it is damaged or cut short.
 """
 
 import contextlib
@@ -21,9 +21,9 @@ _DURATION_TAG = re.compile(r"(\d{1,6}):(\d\d):(\d\d(?:\.\d{1,9})?)")
 
 
 def count_lost(track: Track, index: Index) -> int:
-    """The frames that a player would show of the whole file, less those in `index`.
+    """Return the number of frames that the complete file would show, minus those in `index`.
 
-    Exact for an untrimmed MP4 and at a constant frame rate; otherwise an estimate. 0 where the file cannot tell.
+    This is exact for an untrimmed MP4 and at a constant frame rate, and otherwise an estimate. It is 0 if unknown.
     """
     container = track.container.format.name
     if track.source.fetched_by_ffmpeg and container in ("hls", "dash"):
@@ -73,7 +73,7 @@ def _missing_from_mp4(track: Track, index: Index) -> int:
 
 
 def _inspect_mp4(file: WatchedFile) -> tuple[bool, Fraction]:
-    """Whether the file was cut short, and the seconds that its header gives to all its fragments (or 0)."""
+    """Return whether the file was cut short, and the seconds that its header gives for all its fragments (or 0)."""
     size, seconds = file.size(), Fraction(0)
     end = 0
     with contextlib.suppress(BadBox):
@@ -88,7 +88,7 @@ def _inspect_mp4(file: WatchedFile) -> tuple[bool, Fraction]:
 
 
 def _indexed_bytes(sidx: Box) -> int:
-    """How many bytes after it an index of fragments accounts for."""
+    """Return how many bytes after a `sidx` box belong to the fragments that it lists."""
     width = sidx.time_bytes
     gap, count = sidx.number(12 + width, width), sidx.number(14 + 2 * width, 2)
     return gap + sum(sidx.number(16 + 2 * width + 12 * row) & 0x7FFFFFFF for row in range(count))
@@ -115,7 +115,7 @@ def _missing_from_matroska(track: Track, index: Index) -> int:
 
 
 def _segment_end(file: WatchedFile) -> int:
-    """Where a Matroska file says that it ends (RFC 8794, section 6). 0 if it was written without knowing."""
+    """Return where a Matroska file says that it ends (RFC 8794, section 6), or 0 if its writer did not know."""
     head = file.read_at(0, 1024)
     header_bytes, position = _element_size(head, 4)
     position += header_bytes or 0
@@ -126,7 +126,7 @@ def _segment_end(file: WatchedFile) -> int:
 
 
 def _element_size(data: bytes, position: int) -> tuple[int | None, int]:
-    """The size at `position`, or None for "unknown", and the position after it. Its leading zeros give its width."""
+    """Return the size at `position` (None for "unknown") and the position after it. Leading zeros give its width."""
     width = 9 - int.from_bytes(data[position : position + 1], "big").bit_length()
     unknown = (1 << 7 * width) - 1
     size = int.from_bytes(data[position : position + width], "big") & unknown
@@ -146,5 +146,5 @@ def _missing_from_avi(track: Track, index: Index) -> int:
 
 
 def _ends_blank(file: WatchedFile) -> bool:
-    """Some downloaders make the file at its full size, and then fill it."""
+    """Return whether the file ends in zeros. Some downloaders create the file at its full size and then fill it."""
     return file.read_at(file.size() - _BLANK_TAIL_BYTES, _BLANK_TAIL_BYTES) == bytes(_BLANK_TAIL_BYTES)

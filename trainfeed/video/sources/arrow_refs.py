@@ -1,4 +1,4 @@
-"""Short texts that stand for videos whose bytes are in a table, so that the bytes need not go where the row goes.
+"""Makes and resolves references to video bytes in a table, so that a row can be copied without its bytes.
 
     trainfeed-bytes:1:OFFSET,SIZE,FILE_SIZE,FILE:LABEL    bytes of an Arrow file
     trainfeed-bytes:1:BASE64:LABEL                        the bytes themselves, where no file holds them
@@ -27,18 +27,21 @@ FORMAT_VERSION = 1
 _START = f"{MARK}{FORMAT_VERSION}:"
 _IN_FILE = re.compile(r"(\d{1,18}),(\d{1,18}),(\d{1,18}),(.+)")
 _IN_TEXT = re.compile(rf"{MARK}\d+:[^:\s'\"]*:?")
-_MAX_PATH = 200  # characters of it that a label keeps
+_MAX_PATH = 200  # a label keeps this many characters of a path
 
 
 def is_reference(text: object) -> bool:
+    """Return whether `text` is a reference to bytes, of any format version."""
     return isinstance(text, str) and text.startswith(MARK)
 
 
 def to_file(path: str, file_size: int, offset: int, size: int, label: str) -> str:
+    """Return a reference to `size` bytes at `offset` in the Arrow file `path`."""
     return f"{_START}{offset},{size},{file_size},{_quoted(path)}:{_quoted(label)}"
 
 
 def holding(data: bytes, label: str) -> str:
+    """Return a reference that contains `data` itself."""
     return f"{_START}{base64.b64encode(data).decode()}:{_quoted(label)}"
 
 
@@ -51,22 +54,22 @@ def _unquoted(text: str) -> str:
 
 
 def label_of(path: str, place: str) -> str:
-    """What messages call bytes that came with `path`, which may be empty. It ends with the file's extension."""
+    """Return the name that messages use for bytes that came with `path` (may be empty). It keeps the extension."""
     return f"<{place}> {urls.shown(path)[-_MAX_PATH:]}" if path else f"<{place}>"
 
 
 def shown(text: str) -> str:
-    """A reference's label, and any fragment."""
+    """Return a reference's label, with any fragment."""
     return "".join(map(_unquoted, text.split(":", 3)[3:])) or MARK
 
 
 def without_bytes(message: str) -> str:
-    """Any text that may quote a reference."""
+    """Return `message` with each reference in it shortened to its label."""
     return _IN_TEXT.sub("", message)
 
 
 def resolved(text: str) -> Stored:
-    """Raises OSError unless `text` is a sound reference."""
+    """Return the file that a reference names. Raise OSError if the reference is invalid."""
     if not text.startswith(_START):
         raise OSError("it refers to bytes in a way that this trainfeed does not know (upgrade trainfeed)")
     place, _, label = text[len(_START) :].partition(":")
@@ -81,7 +84,7 @@ def resolved(text: str) -> Stored:
 
 
 class _WithFragment(Stored):
-    """Nothing goes by such a name, so the reader goes on to take the fragment off."""
+    """Stands for a reference that still has its fragment. It never exists, so the reader removes the fragment."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -94,6 +97,8 @@ class _WithFragment(Stored):
 
 
 class InMemory(Stored):
+    """Reads a video whose bytes are in memory."""
+
     def __init__(self, name: str, data: bytes) -> None:
         self.name, self._data = name, data
 
@@ -109,6 +114,8 @@ class InMemory(Stored):
 
 
 class InFile(Stored):
+    """Reads a video whose bytes lie inside an Arrow file."""
+
     holder: str
 
     def __init__(self, name: str, holder: str, holder_size: int, offset: int, size: int) -> None:
@@ -116,7 +123,7 @@ class InFile(Stored):
         self.offset, self.size = offset, size
 
     def status(self) -> os.stat_result:
-        """Of the Arrow file. Raises OSError if it is not the one that the reference was made for."""
+        """Return `os.stat` of the Arrow file. Raise OSError if it is not the file that the reference was made for."""
         advice = "whatever was made from that dataset, such as a tokenized_path, must be made again"
         try:
             status = os.stat(self.holder)

@@ -1,4 +1,4 @@
-"""The `#t=START,END` and `#fps=RATE` that may end a video's name. Times are written as in W3C Media Fragments."""
+"""Parses the `#t=START,END` and `#fps=RATE` that may end a video's name. Times follow W3C Media Fragments."""
 
 import re
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _ANY_KEY = re.compile(r"[a-z_]+=[^/]*", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Span:
-    """Seconds from a video's first frame: from `start` up to, and without, `end`."""
+    """Gives a range of seconds from a video's first frame. It includes `start` and excludes `end`."""
 
     start: Fraction
     end: Fraction | None  # None: to the video's end
@@ -23,29 +23,31 @@ class Span:
 
 @dataclass(frozen=True)
 class Fragment:
+    """Holds a parsed fragment. A field is None if the name does not give it."""
+
     span: Span | None = None
     fps: Fraction | None = None
 
 
 def split(name: str) -> tuple[str, str]:
-    """The name without its fragment, and the fragment without its `#`, which is empty if there is none.
+    """Return the name without its fragment, and the fragment without its `#` (empty if there is none).
 
-    What was merely meant as a fragment counts too, so that `parse` can say what is wrong with it.
+    Text that looks like a malformed fragment counts too, so that `parse` can say what is wrong with it.
     """
     base, found, text = name.rpartition("#")
-    # A web address may carry fragments that are none of our business.
+    # A web address may carry fragments that are meant for something else.
     if found and (_MEANT_AS_OURS.fullmatch(text) or (_ANY_KEY.fullmatch(text) and not is_web(name))):
         return base, text
     return name, ""
 
 
 def is_web(name: str) -> bool:
-    """Whether a `#` in it can never be part of a file's name."""
+    """Return whether this is an HTTP or data URL, in which a `#` is never part of a file's name."""
     return name[:64].lstrip().lower().startswith(("http://", "https://", "data:"))
 
 
 def parse(text: str) -> Fragment:
-    """Raises ValueError, which says what is wrong and how to write it."""
+    """Parse a fragment. Raise ValueError, which says what is wrong and how to write it, if it is malformed."""
     values: dict[str, str] = {}
     try:
         for pair in text.split("&") if text else ():

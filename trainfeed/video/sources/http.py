@@ -1,4 +1,4 @@
-"""A video on an HTTP server: by ranges if the server gives them, or else from one download."""
+"""Reads a video from an HTTP server: by ranges if the server supports them, otherwise from one download."""
 
 import errno
 import functools
@@ -24,7 +24,7 @@ _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 
 @functools.cache
 def _session(process: int) -> requests.Session:
-    """Keeps connections open. A forked process must not use its parent's."""
+    """Return this process's session, which keeps connections open. A forked process must not use its parent's."""
     session = requests.Session()
     for prefix in ("http://", "https://"):
         session.mount(prefix, HTTPAdapter(pool_maxsize=_CONNECTIONS))
@@ -32,6 +32,8 @@ def _session(process: int) -> requests.Session:
 
 
 class WebFile(Remote):
+    """Reads a file at an http:// or https:// URL."""
+
     pauses_s = (0.0, 0.1)
 
     def __init__(self, url: str, deadline: float = math.inf) -> None:
@@ -42,7 +44,7 @@ class WebFile(Remote):
         self._location: Address | None = None  # where the last request ended up
 
     def is_playlist(self) -> bool:
-        """Whether it is an HLS playlist or a DASH manifest, which name other URLs."""
+        """Return whether this is an HLS playlist or a DASH manifest, which list other URLs."""
         head = self._head if self.version.size else b""
         return head.startswith(b"#EXTM3U") or (head.lstrip().startswith(b"<") and b"<MPD" in head)
 
@@ -53,21 +55,21 @@ class WebFile(Remote):
         if self.version.size and self._gives_ranges:
             return super().open()
         if self._download is None:
-            self._download = self._asking(self._download_again)
+            self._download = self._with_retries(self._download_again)
         return io.BytesIO(self._download)
 
-    def _look(self) -> Version:
+    def _fetch_version(self) -> Version:
         # Not HEAD: a signature holds for one method.
         with self._get({"Range": f"bytes=0-{_HEAD_BYTES - 1}"}) as response:
             if span := _span(response):
                 self._head = self._body(response, min(span[1], _HEAD_BYTES))
                 return _version(response, span[2])
             if response.status_code == 200:
-                return self._look_at_whole(response)
+                return self._version_without_ranges(response)
         with self._get({}) as response:  # that was a range of an empty file, or of one of unknown size
-            return self._look_at_whole(response)
+            return self._version_without_ranges(response)
 
-    def _look_at_whole(self, response: requests.Response) -> Version:
+    def _version_without_ranges(self, response: requests.Response) -> Version:
         self._gives_ranges = False
         version = _version(response, _stated_size(response))
         if version.size and version.mark and version.is_reliable:  # the frame cache may spare the download
@@ -91,11 +93,11 @@ class WebFile(Remote):
             return self._body(response, min(span[1], end) - start)
 
     def _address(self) -> Address:
-        """Where to ask first."""
+        """Return the address for the first request."""
         return self.url, {}
 
     def _get(self, headers: dict[str, str]) -> requests.Response:
-        """Follow a redirect once for all ranges: servers that redirect often limit how many they give."""
+        """Send a GET. A redirect is followed once for all ranges, since servers often limit their redirects."""
         if self._location is not None:
             try:
                 return self._request("GET", self._location, headers)
@@ -107,7 +109,7 @@ class WebFile(Remote):
         return response
 
     def _request(self, method: str, address: Address, headers: dict[str, str]) -> requests.Response:
-        """A HEAD does not follow redirects."""
+        """Send one request, and raise for an error status. A HEAD does not follow redirects."""
         url, own = address
         headers = {**own, **headers, "Accept-Encoding": "identity"}
         response = _session(os.getpid()).request(
@@ -140,7 +142,7 @@ class WebFile(Remote):
 
 
 def address_of(request: requests.PreparedRequest) -> Address:
-    """After a redirect to another host, `requests` has taken the credentials off."""
+    """Return a request's URL and headers. After a redirect to another host, `requests` has removed the credentials."""
     kept = ("authorization", "user-agent")
     return str(request.url), {name: str(value) for name, value in request.headers.items() if name.lower() in kept}
 
@@ -155,7 +157,7 @@ def _version(response: requests.Response, size: int) -> Version:
 
 
 def _stated_size(response: requests.Response) -> int:
-    """0 if the server does not say."""
+    """Return the file size that the server states, or 0 if it does not."""
     stated = response.headers.get("Content-Length", "")
     return int(stated) if stated.isdecimal() and "Content-Encoding" not in response.headers else 0
 
@@ -170,7 +172,7 @@ def _check_size(size: int) -> None:
 
 
 def _span(response: requests.Response) -> tuple[int, int, int] | None:
-    """A partial response's start, its exclusive end and the whole file's size."""
+    """Return a partial response's start, its exclusive end and the whole file's size, or None for other responses."""
     found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
     if response.status_code != 206 or found is None:
         return None

@@ -1,4 +1,4 @@
-"""Tells the file in a video's name from the fragment after it."""
+"""Splits a video's name into the file and the fragment after it."""
 
 import errno
 import os
@@ -16,9 +16,9 @@ _MAX_NAME = 4096  # anything longer is base64
 def point_at_file(source: Source, given: object, locate: Locate | None = None) -> str:
     """Point `source` at the file or folder that `given` names, and return the fragment's text, which may be empty.
 
-    A file that exists under the whole name, `#` and all, wins, except on the Hub.
+    If a file exists under the whole name, including the `#`, that file is used, except on the Hub.
     """
-    if isinstance(given, Mapping):  # as `datasets` keeps a video
+    if isinstance(given, Mapping):  # a video record of `datasets`
         if given.get("bytes"):
             return fragments.split(given.get("path") or "")[1]
         given = given.get("path")

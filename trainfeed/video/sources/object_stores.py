@@ -1,4 +1,4 @@
-"""Videos in object stores, through fsspec and with the credentials that it finds."""
+"""Reads videos in object stores through fsspec, with the credentials that fsspec finds."""
 
 import errno
 import functools
@@ -24,7 +24,7 @@ _SETTLED_S = 2
 class _Client(NamedTuple):
     package: str
     filesystem: str
-    extra: str  # of trainfeed's, which installs the package
+    extra: str  # trainfeed's extra that installs the package
 
 
 _S3, _GCS = _Client("s3fs", "S3FileSystem", "s3"), _Client("gcsfs", "GCSFileSystem", "gs")
@@ -39,7 +39,7 @@ _CLIENTS = {
 
 
 def remote_at(text: str, deadline: float = math.inf) -> Remote | None:
-    """The file at a URL, or None unless `text` is one of HTTP or of a store. Nothing is asked yet."""
+    """Return the file at an HTTP or object store URL, or None for any other text. No request is sent yet."""
     scheme = urls.scheme_of(text)
     if scheme in ("http", "https"):
         return WebFile(text, deadline)
@@ -50,7 +50,7 @@ def remote_at(text: str, deadline: float = math.inf) -> Remote | None:
 
 @functools.cache
 def _filesystem(scheme: str, process: int) -> "AbstractFileSystem":
-    """One for each process. fsspec would make one for each thread, and each read has a thread of its own."""
+    """Return this process's client. fsspec would make one for each thread, and each read has its own thread."""
     client = _CLIENTS[scheme]
     try:
         kind = getattr(importlib.import_module(client.package), client.filesystem)
@@ -67,7 +67,7 @@ def _filesystem(scheme: str, process: int) -> "AbstractFileSystem":
 
 
 def _client_for(url: str) -> tuple["AbstractFileSystem", str]:
-    """With the path as it takes it."""
+    """Return the client for a URL, and the path in the form that the client takes."""
     if urls.has_user(url):
         raise OSError("credentials cannot go in its URL (give them as the store's own tools expect them)")
     scheme, _, path = url.partition("://")
@@ -75,10 +75,10 @@ def _client_for(url: str) -> tuple["AbstractFileSystem", str]:
 
 
 class StoreObject(Remote):
-    """It has no pauses: the stores' clients try each request again themselves."""
+    """Reads an object or a folder in a store. It sets no retry pauses, since the stores' clients retry themselves."""
 
     def __init__(self, url: str, deadline: float = math.inf, listed: Version | None = None) -> None:
-        """`listed` is its version as its folder gave it."""
+        """Name the object. `listed` is its version from a listing of its folder, which saves a request."""
         super().__init__(url, deadline)
         self.name = self.name if urls.has_user(url) or "?" in url else url  # a key may hold a #
         self._version = listed
@@ -96,7 +96,7 @@ class StoreObject(Remote):
                 if info["type"] == "file"
             ]
 
-        return self._asking(listed)
+        return self._with_retries(listed)
 
     def open(self) -> BinaryFile:
         if self.is_folder():
@@ -105,13 +105,13 @@ class StoreObject(Remote):
 
     def _opened(self) -> "AbstractBufferedFile":
         if self._file is None:
-            if "?versionId=" in self.url:  # s3fs would give the latest version without a word
+            if "?versionId=" in self.url:  # s3fs would give the latest version without a warning
                 raise OSError("a versionId cannot go in its URL (use a presigned https:// URL of that version)")
             store, path = _client_for(self.url)
             self._file = store.open(path, "rb", cache_type="none")
         return self._file
 
-    def _look(self) -> Version:
+    def _fetch_version(self) -> Version:
         return _version(self._opened().details)
 
     def _fetch(self, start: int, end: int) -> bytes:
@@ -130,7 +130,7 @@ class StoreObject(Remote):
 
 
 def _version(info: Mapping[str, object]) -> Version:
-    """A folder's size is -1."""
+    """Return the version in fsspec's details of a file. A folder has the size -1."""
     if info["type"] == "directory":
         return Version(-1, None)
     size, tag, written = int(str(info["size"])), info.get("ETag") or info.get("etag"), info.get("LastModified")
@@ -142,10 +142,10 @@ def _version(info: Mapping[str, object]) -> Version:
 
 
 class HubFile(WebFile):
-    """fsspec finds its address. Asking the Hub's API about each file would soon meet its rate limit."""
+    """Reads a Hub file over HTTP, at the address that fsspec finds. An API call per file would hit the rate limit."""
 
     def _address(self) -> Address:
-        """Ask the Hub where the file lies. Without a range, so that the answer holds for every range."""
+        """Ask the Hub where the file is. The request has no range, so that the answer holds for every range."""
         hub, path = _client_for(self.url)
         from huggingface_hub import hf_hub_url
         from huggingface_hub.utils import build_hf_headers

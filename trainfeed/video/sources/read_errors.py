@@ -1,4 +1,4 @@
-"""Tells a fault of a file from a fault on the way to it, so that callers know whether trying again can help."""
+"""Classifies read errors as missing file, bad file or transient, so that callers know whether a retry can help."""
 
 import contextlib
 import email.utils
@@ -16,19 +16,19 @@ import av
 
 from trainfeed.errors import Fault, VideoError
 
-LONGEST_WAIT_S = 600  # that a server can ask for. The Hub counts requests for 5 minutes
-_AMPLE_BYTES = 512 << 20  # more than any sound header or packet needs
+LONGEST_WAIT_S = 600  # the most that a server can ask for. The Hub counts requests for 5 minutes
+_AMPLE_BYTES = 512 << 20  # more than any valid header or packet needs
 _USED_UP = re.compile(r"\b(?:r|remaining)=0\s*[;,]\s*(?:t|reset)=(\d+)")  # as in RateLimit: "resolvers";r=0;t=55
 _ABSENT_CODES = frozenset({errno.ENOENT, errno.ENOTDIR})
-_PASSING_NAMES = (
+_TRANSIENT_NAMES = (
     *("EIO", "EREMOTEIO", "ESTALE", "ENXIO", "ENODEV", "EBUSY", "ENOLCK"),  # the storage
     *("ETIMEDOUT", "ENOTCONN", "ESHUTDOWN", "EPIPE", "ECOMM", "ENOLINK"),  # a connection, also of a mount
     *("ECONNREFUSED", "ECONNRESET", "ECONNABORTED", "EADDRNOTAVAIL"),
     *("EHOSTDOWN", "EHOSTUNREACH", "ENETDOWN", "ENETUNREACH", "ENETRESET"),
     *("EAGAIN", "EINTR", "EMFILE", "ENFILE", "ENOMEM", "ENOBUFS", "ENOSPC", "EDQUOT"),  # this machine's resources
 )
-_PASSING_CODES = frozenset(getattr(errno, name) for name in _PASSING_NAMES if hasattr(errno, name))
-_PASSING_TYPES = (
+_TRANSIENT_CODES = frozenset(getattr(errno, name) for name in _TRANSIENT_NAMES if hasattr(errno, name))
+_TRANSIENT_TYPES = (
     TimeoutError,
     ConnectionError,
     MemoryError,
@@ -39,7 +39,7 @@ _PASSING_TYPES = (
     av.error.HTTPServerError,
 )
 # By name, since these libraries need not be installed.
-_PASSING_TYPE_NAMES = (
+_TRANSIENT_TYPE_NAMES = (
     *("ConnectionError", "Timeout", "ChunkedEncodingError", "RetryError"),  # requests
     *("ProtocolError", "TimeoutError", "TransportError"),  # urllib3, httpx and google-auth
     *("HTTPClientError", "IncompleteReadError", "ResponseParserError"),  # botocore
@@ -49,16 +49,16 @@ _PASSING_TYPE_NAMES = (
 
 
 def fault_of(error: BaseException) -> Fault:
-    """Say what kind of fault an error from reading a file or a URL stands for.
+    """Classify an error from reading a file or a URL.
 
     Args:
         error: An error of the operating system, PyAV, `urllib`, `requests` or a store's client, a `VideoError`, or
             any error that was raised `from` one of them. The outermost that is understood decides.
 
     Returns:
-        "absent" if there is no such file (ENOENT, ENOTDIR, HTTP 404 and 410). "passing" if the same read may work
-        later (a timeout, an I/O error, a lack of memory or file descriptors, a refused or cut connection, HTTP 5xx, 408
-        and 429). Otherwise "file".
+        "absent" if there is no such file (ENOENT, ENOTDIR, HTTP 404 and 410). "passing" for a transient error,
+        where the same read may work later (a timeout, an I/O error, a lack of memory or file descriptors, a refused or
+        cut connection, HTTP 5xx, 408 and 429). Otherwise "file".
     """
     for link in _chain(error):
         fault = _own_fault(link)
@@ -68,7 +68,7 @@ def fault_of(error: BaseException) -> Fault:
 
 
 class RetryAfterError(ConnectionError):
-    """A server wants no request before `until`, which is by `time.monotonic`."""
+    """Signals that a server wants no request before `until`, which is a time of `time.monotonic`."""
 
     def __init__(self, until: float) -> None:
         super().__init__(f"its server asks for a wait of {max(until - time.monotonic(), 0):.0f} s")
@@ -88,7 +88,7 @@ def asked_wait(error: BaseException) -> float:
             with contextlib.suppress(ValueError, OverflowError):  # a date, by the server's own clock
                 now = _timestamp(headers["Date"]) if "Date" in headers else time.time()
                 return max(_timestamp(after) - now, 0)
-            # Any answer may have this one. It gives each quota's remaining requests, and the seconds until it is reset.
+            # Any response may have this header. It gives each quota's remaining requests and seconds until its reset.
             resets = _USED_UP.findall(headers.get("RateLimit", "")) if status == 429 else []
             return max(map(float, resets), default=0)
     return 0
@@ -99,7 +99,7 @@ def _timestamp(date: str) -> float:
 
 
 def memory_is_ample() -> bool:
-    """FFmpeg's demuxers answer a wild count or size in a file as they do a full machine. This tells which it was."""
+    """Return whether memory is available. FFmpeg's demuxers also report a lack of it for an absurd size in a file."""
     try:
         mmap.mmap(-1, _AMPLE_BYTES, flags=mmap.MAP_PRIVATE).close()  # never touched, so it costs nothing
     except OSError:
@@ -130,9 +130,9 @@ def _own_fault(error: BaseException) -> Fault | None:
     code = getattr(error, "errno", None)
     if code in _ABSENT_CODES or isinstance(error, FileNotFoundError | NotADirectoryError | av.error.HTTPNotFoundError):
         return "absent"
-    if code in _PASSING_CODES or isinstance(error, _PASSING_TYPES):
+    if code in _TRANSIENT_CODES or isinstance(error, _TRANSIENT_TYPES):
         return "passing"
-    if any(kind.__name__ in _PASSING_TYPE_NAMES for kind in type(error).__mro__):
+    if any(kind.__name__ in _TRANSIENT_TYPE_NAMES for kind in type(error).__mro__):
         return "passing"
     return None
 

@@ -1,4 +1,4 @@
-"""One version of a file on a server, read by ranges.
+"""Reads one version of a file on a server, by ranges.
 
 FFmpeg can fetch URLs itself, but most of its demuxers take a cut connection for the end of the video.
 """
@@ -30,19 +30,23 @@ T = TypeVar("T")
 WHOLE_BYTES = 4 << 20  # a smaller file is read from end to end to index it, so one request fetches it
 MIN_FETCH_BYTES = 64 << 10
 _MAX_FETCH_BYTES = 16 << 20
-_FETCHES_A_FILE = 256  # a jump fetches this share of the file, since a longer file at one length has larger frames
+_FETCHES_PER_FILE = 256  # a seek fetches 1/256 of the file, since at the same duration a larger file has larger frames
 _KEPT_BYTES = 64 << 20
 _MAX_KEPT_PIECES = 256
 _not_before: dict[str, float] = {}  # by server: when the wait that it asked for ends. It holds for all its files
 
 
 class Changed(ConnectionError):
+    """Signals that the server now has another version of the file."""
+
     def __init__(self) -> None:
         super().__init__("it changed on the server while it was read")
 
 
 @dataclass(frozen=True)
 class Version:
+    """Identifies one version of a file on a server."""
+
     size: int
     mark: str | None  # its ETag, or else when it was written
     is_reliable: bool = True  # whether the next change is sure to give another mark
@@ -58,12 +62,12 @@ class _Piece(NamedTuple):
 
 
 class Remote(Stored):
-    """Every file that it opens gives the version that the server had when first asked, or raises."""
+    """Reads a file on a server. Every read gives the version that the server had at the first request, or raises."""
 
-    pauses_s: tuple[float, ...] = ()  # before each further try of a request
+    pauses_s: tuple[float, ...] = ()  # before each retry of a request
 
     def __init__(self, url: str, deadline: float = math.inf) -> None:
-        """`deadline` is by `time.monotonic`. No request starts after it."""
+        """Name the file. No request starts after `deadline`, which is a time of `time.monotonic`."""
         self.url, self.deadline = url, deadline
         self.name = urls.bare(url)
         self._version: Version | None = None
@@ -71,21 +75,22 @@ class Remote(Stored):
         self._lock = threading.Lock()
 
     @abstractmethod
-    def _look(self) -> Version:
-        """Ask the server what it has."""
+    def _fetch_version(self) -> Version:
+        """Ask the server which version it has."""
 
     @abstractmethod
     def _fetch(self, start: int, end: int) -> bytes:
-        """The bytes of `version` from `start` on, up to `end` or fewer. Raises Changed if the server has another."""
+        """Return bytes from `start` up to at most `end`. Raise Changed if the server no longer has `version`."""
 
     def renewed(self) -> "Remote":
-        """Whichever version the server has now."""
+        """Return a new reader of the same URL, for whichever version the server has now."""
         return type(self)(self.url, self.deadline)
 
     @property
     def version(self) -> Version:
+        """Return the file's version. Only the first use asks the server."""
         if self._version is None:
-            self._version = self._asking(self._look)
+            self._version = self._with_retries(self._fetch_version)
         return self._version
 
     def identity(self) -> Identity | None:
@@ -99,26 +104,26 @@ class Remote(Stored):
         return io.BufferedReader(_RangeFile(self, self.version.size))
 
     def piece_at(self, position: int, streak: int) -> _Piece:
-        """One that holds `position`. `streak` is how many bytes the caller has just read in order."""
+        """Return a piece that holds `position`. `streak` is how many bytes the caller has just read in order."""
         size = self.version.size
         if size <= WHOLE_BYTES:
             end = size
         else:
-            end = position + min(max(size // _FETCHES_A_FILE, streak // 2, MIN_FETCH_BYTES), _MAX_FETCH_BYTES)
+            end = position + min(max(size // _FETCHES_PER_FILE, streak // 2, MIN_FETCH_BYTES), _MAX_FETCH_BYTES)
         with self._lock:
             for piece in self._pieces:
                 if piece.start <= position < piece.end:
                     return piece
                 if piece.start > position:
                     end = min(end, piece.start)
-        piece = _Piece(position, self._asking(lambda: self._some_of(position, min(end, size))))
+        piece = _Piece(position, self._with_retries(lambda: self._fetch_nonempty(position, min(end, size))))
         with self._lock:
             self._pieces.append(piece)
             while len(self._pieces) > _MAX_KEPT_PIECES or sum(len(kept.data) for kept in self._pieces) > _KEPT_BYTES:
                 self._pieces.popleft()
         return piece
 
-    def _some_of(self, start: int, end: int) -> bytes:
+    def _fetch_nonempty(self, start: int, end: int) -> bytes:
         data = self._fetch(start, end)
         if not data:
             raise ConnectionError("the connection was cut")
@@ -134,8 +139,8 @@ class Remote(Stored):
             raise TimeoutError(errno.ETIMEDOUT, os.strerror(errno.ETIMEDOUT))
         return None if math.isinf(left) else left
 
-    def _asking(self, request: Callable[[], T]) -> T:
-        """Trying one request again costs far less than reading the video again."""
+    def _with_retries(self, request: Callable[[], T]) -> T:
+        """Run `request`, and retry it after a transient error. That costs far less than reading the video again."""
         pauses = list(self.pauses_s)
         server = "/".join(self.name.split("/")[:3])
         while True:
@@ -148,7 +153,7 @@ class Remote(Stored):
             except Exception as error:
                 failure, wait = _as_plain_error(error), asked_wait(error)
             if wait and fault_of(failure) == "passing":
-                if _not_before.get(server, 0) < time.monotonic():  # or else another thread has said so
+                if _not_before.get(server, 0) < time.monotonic():  # otherwise another thread has reported it
                     console.say(f"{server} asks for no requests for {console.seconds(wait)}.", every_rank=True)
                 _not_before[server] = time.monotonic() + min(wait, LONGEST_WAIT_S)
                 if not pauses:
@@ -158,7 +163,7 @@ class Remote(Stored):
             time.sleep(pauses.pop(0))
 
     def _wait_until(self, moment: float) -> None:
-        """A wait that would take most of the time left goes to the caller. A run then moves its deadline."""
+        """Sleep until `moment`. Raise if that takes most of the time left, so that a run can move its deadline."""
         wait = moment - time.monotonic()
         if wait <= 0:
             return

@@ -1,4 +1,4 @@
-"""Where a video's bytes come from, how long reading them may take, and what went wrong on the way."""
+"""Provides `Source`, which opens a video's bytes, enforces the deadline and turns read errors into VideoError."""
 
 import errno
 import io
@@ -31,13 +31,13 @@ _OUT_OF_RESOURCES = (errno.ENOMEM, errno.EAGAIN)
 
 
 class Source:
-    """A video that can be opened any number of times until its deadline."""
+    """Opens a video from a path, a URL or bytes, any number of times until its deadline."""
 
     def __init__(self, source: SourceLike, timeout: float | None, name: str | None = None) -> None:
         self.timeout = timeout
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._failure: Exception | None = None  # the first read or seek that failed
-        self.data: str | bytes | Stored = b""  # an absolute path, a URL for FFmpeg, the video itself, or its file
+        self.data: str | bytes | Stored = b""  # an absolute path, a URL for FFmpeg, the video itself, or a `Stored`
         # True for playlists and for protocols such as FTP. We then see none of the reads that fail.
         self.fetched_by_ffmpeg = False
         own_name = _name_of(source)
@@ -49,7 +49,7 @@ class Source:
             self.name = f"<{len(data) if isinstance(data, bytes) else 0} bytes>"
 
     def renewed(self) -> "Source":
-        """The same video, name and deadline, with no read failed yet."""
+        """Return a source with the same video, name and deadline, but with no failed read."""
         source = Source(b"", self.timeout, self.name)
         source.deadline = self.deadline
         source.point_at(self.data.renewed() if isinstance(self.data, Remote) else self.data)
@@ -84,10 +84,11 @@ class Source:
 
     @property
     def is_url(self) -> bool:
+        """Return whether the video is a URL that FFmpeg fetches itself."""
         return isinstance(self.data, str) and _is_url(self.data)
 
     def identity(self) -> Identity | None:
-        """Changes whenever the file does; None when that cannot be told."""
+        """Return a value that changes whenever the file does, or None if changes cannot be detected."""
         if isinstance(self.data, Stored):
             return self.data.identity()
         if isinstance(self.data, bytes) or self.is_url or not os.path.isfile(self.data):
@@ -97,28 +98,29 @@ class Source:
 
     @property
     def seconds_left(self) -> float | None:
+        """Return the seconds until the deadline (always above 0), or None if there is no limit."""
         return None if self.timeout is None else max(self.deadline - time.monotonic(), 0.001)
 
     def handle(self) -> str | io.BytesIO:
-        """What to give a library that opens the video itself."""
+        """Return a path or a buffer for a library that opens the video itself."""
         assert not isinstance(self.data, Stored), "only PyAV reads through a file of ours"
         return io.BytesIO(self.data) if isinstance(self.data, bytes) else self.data
 
     def _open_file(self) -> WatchedFile:
         if isinstance(self.data, bytes):
-            return WatchedFile(io.BytesIO(self.data), "<none>", self._note_failure)
+            return WatchedFile(io.BytesIO(self.data), "<none>", self._record_failure)
         if isinstance(self.data, Stored):
-            return WatchedFile(self.data.open(), self.data.name, self._note_failure)
+            return WatchedFile(self.data.open(), self.data.name, self._record_failure)
         if "\0" in self.data:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
-        return WatchedFile(io.FileIO(self.data), self.data, self._note_failure)
+        return WatchedFile(io.FileIO(self.data), self.data, self._record_failure)
 
-    def _note_failure(self, error: Exception) -> None:
+    def _record_failure(self, error: Exception) -> None:
         self._failure = self._failure or error
 
     @contextmanager
     def file(self) -> Iterator[WatchedFile]:
-        """The video's bytes, unless FFmpeg fetches them. Raises on leaving if a read failed."""
+        """Open the video's bytes, unless FFmpeg fetches them. Leaving the context raises if a read failed."""
         with closing(self._open_file()) as file:
             yield file
         self.check()
@@ -154,7 +156,7 @@ class Source:
             raise
 
     def within_deadline(self, work: Callable[[], T], abandon: Callable[[], None], clean_up: Callable[[], None]) -> T:
-        """Wait for `work` from outside: neither a stalled file system nor a spinning decoder can be interrupted.
+        """Run `work` in a thread and wait, since a stalled file system or a looping decoder cannot be interrupted.
 
         If the wait ends first, `abandon` is called at once, and `clean_up` whenever the work returns.
         """
@@ -187,7 +189,7 @@ class Source:
         return results.pop()
 
     def check(self) -> None:
-        """Raise if the time is up, or if a read has failed. Call it before trusting what FFmpeg made of the bytes."""
+        """Raise if the time is up or a read has failed. Call this before trusting FFmpeg's output."""
         if time.monotonic() > self.deadline:
             raise self.timed_out()
         self._check_reads()
@@ -200,10 +202,12 @@ class Source:
             raise self.error(f"reading it failed part way ({_cause(self._failure)})", fault) from self._failure
 
     def timed_out(self) -> VideoError:
+        """Return the error for a missed deadline."""
         cause = f"it was not read within {self.timeout:g} s (raise video_timeout if it is just large)"
         return self.error(cause, "passing")
 
     def error(self, cause: str, fault: Fault = "file") -> VideoError:
+        """Return a VideoError that names this video and the cause."""
         return VideoError(f"Cannot read video {self.name!r}: {cause}", self.name, fault=fault)
 
     @contextmanager
@@ -213,7 +217,7 @@ class Source:
         except Exception as error:
             _clear_tracebacks(error)
             _clear_tracebacks(self._failure)
-            self._check_reads()  # after a failed read, any other error is only its echo
+            self._check_reads()  # after a failed read, any other error is only its consequence
             if not isinstance(error, av.FFmpegError | OSError | MemoryError):
                 raise
             fault = self._fault_of(error)
@@ -241,14 +245,14 @@ def _cause(error: Exception) -> str:
 
 
 def _clear_tracebacks(error: BaseException | None) -> None:
-    """A traceback would keep a decoder's threads alive, and a process forked then hangs."""
+    """Clear the tracebacks' frames. They would keep a decoder's threads alive, and a process forked then hangs."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
 
 
 def _tidy_path(path: str) -> str:
-    """An existing file's path without `.` and `..`. Symbolic links stay, unless that would name another file."""
+    """Return an existing file's path without `.` and `..`. Symbolic links stay, unless that names another file."""
     tidy = os.path.abspath(path)
     if ".." not in path.split(os.sep) or (os.path.exists(tidy) and os.path.samefile(tidy, path)):
         return tidy
@@ -270,7 +274,7 @@ def _name_of(source: object) -> str | None:
 
 
 def _from_record(record: Mapping[str, str | bytes | None]) -> str | Stored:
-    """As `datasets` keeps a video. Its bytes win over its path."""
+    """Return the source in a video record of `datasets`: its bytes if it has any, otherwise its path."""
     data, path = record.get("bytes"), record.get("path")
     if not {"bytes", "path"} & set(record) or isinstance(data, str) or not isinstance(path, str | None):
         raise TypeError('a mapping as source must be {"bytes": bytes or None, "path": text or None}')

@@ -1,4 +1,4 @@
-"""A file or folder that is not a plain path: a member of an archive, an object in a store, bytes in a table."""
+"""Defines the interface of a file or folder that has no plain path: in an archive, an object store or a table."""
 
 import errno
 import io
@@ -6,25 +6,25 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-# A name that tells it from every other file, its size in bytes, and two numbers that change when it does.
-# Of a plain file: its path, its size, and the times of the last write and change in nanoseconds.
+# A file's unique name, its size in bytes, and two numbers that change when the file does.
+# For a plain file: its path, its size, and the times of the last write and change in nanoseconds.
 Identity = tuple[str, int, int, int]
 BinaryFile = io.RawIOBase | io.BufferedIOBase
 
 
 class Stored(ABC):
-    """Cheap to make, and holds nothing open. Its methods raise OSError, whose errno `faults.fault_of` judges."""
+    """Stands for such a file. It is cheap to make and keeps nothing open. Methods raise OSError (see `fault_of`)."""
 
     name: str  # for messages, so without secrets. It ends as the file's own name does: FFmpeg reads the extension
     holder: str | None = None  # the plain file that it lies in, if there is one
 
     @abstractmethod
     def open(self) -> BinaryFile:
-        """A new seekable file at position 0, which the caller closes."""
+        """Return a new seekable file at position 0, which the caller closes."""
 
     @abstractmethod
     def identity(self) -> Identity | None:
-        """Changes whenever the content does; None when that cannot be told. It is part of every cache key."""
+        """Return a value that changes whenever the content does, or None if unknown. Every cache key includes it."""
 
     def verify(self) -> None:  # noqa: B027
         """Raise unless the content has the checksum that is stored with it, if any. It may read the whole file."""
@@ -33,7 +33,7 @@ class Stored(ABC):
         return False
 
     def files(self) -> Sequence["Stored"]:
-        """The files directly in a folder, in any order."""
+        """Return the files directly in this folder, in any order."""
         raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
 
 

@@ -1,4 +1,4 @@
-"""URLs and their secrets: a password before the host, and a signature or token in the query."""
+"""Parses URLs and removes their secrets: a password before the host, and a signature or token in the query."""
 
 import hashlib
 import re
@@ -23,23 +23,24 @@ _QUERY_IN_TEXT = re.compile(r"(?<=[^\s?])\?[\w.~%-]+=[^\s'\"#]*")
 
 
 def scheme_of(text: str) -> str | None:
-    """In lower case, or None if `text` is not a URL."""
+    """Return the URL's scheme in lower case, or None if `text` is not a URL."""
     found = re.match(_SCHEME, text)
     return found[0].removesuffix("://").lower() if found else None
 
 
 def has_user(url: str) -> bool:
+    """Return whether the URL has a user name or password before its host."""
     return bool(_parts(url)[1])
 
 
 def bare(url: str) -> str:
-    """Without user, query and fragment."""
+    """Return the URL without its user, query and fragment."""
     scheme, _, path, _, _ = _parts(url)
     return scheme + path
 
 
 def stable_name(url: str, digits: int = 64) -> str:
-    """The same for a URL that was signed again, and different for another video. It holds no secret."""
+    """Return a name with no secret that stays the same when the URL is signed again, but differs for another video."""
     scheme, _, path, query, _ = _parts(url)
     fields = [(unquote(field.partition("=")[0]), field) for field in query.split("&") if field]
     if "sig" in dict(fields):
@@ -50,7 +51,7 @@ def stable_name(url: str, digits: int = 64) -> str:
 
 
 def shown(text: str) -> str:
-    """A path or URL as messages and logs give it. `?...` stands for a query."""
+    """Return a path or URL as messages and logs show it. `?...` stands for a query."""
     url = text.strip()
     if scheme_of(url) in (None, "file"):
         return text
@@ -60,7 +61,7 @@ def shown(text: str) -> str:
 
 
 def without_secrets(message: str) -> str:
-    """Any text, such as another library's error, which may quote a URL or only its path and query."""
+    """Remove URL secrets from any text, such as a library's error that quotes a URL or only its path and query."""
     return _QUERY_IN_TEXT.sub("?...", _USER_IN_TEXT.sub("", message))
 
 

@@ -1,4 +1,4 @@
-"""The file object that FFmpeg reads through, which tells a failure of the storage from the end of the video."""
+"""Provides the file object that FFmpeg reads through, which tells a storage failure from the end of the video."""
 
 import errno
 import io
@@ -10,7 +10,7 @@ _IMPOSSIBLE_SEEK = (errno.EINVAL, errno.EOVERFLOW, errno.ESPIPE)
 
 
 class WatchedFile:
-    """Never raises: a failure goes to `report`, and the file seems to end there.
+    """Wraps a file so that it never raises: a failure goes to `report`, and the file seems to end there.
 
     PyAV would keep an exception until some later call of that thread, and print each further one to stderr, while the
     demuxer carries on as if the file were damaged.
@@ -49,11 +49,11 @@ class WatchedFile:
         return self._file.seekable()
 
     def size(self) -> int:
-        """In bytes, or -1 if it has none. Moves the position."""
+        """Return the size in bytes, or -1 if the file has none. This moves the position."""
         return self.seek(0, os.SEEK_END)
 
     def read_at(self, position: int, size: int) -> bytes:
-        """Up to `size` bytes from `position` on; fewer only at the end of the file."""
+        """Return `size` bytes from `position` on, or fewer at the end of the file."""
         if self.seek(position) < 0:
             return b""
         data = self.read(size)

@@ -1,4 +1,4 @@
-"""A member's bytes as a seekable file, however they are packed."""
+"""Presents a member's bytes as a seekable file, however they are packed."""
 
 import bisect
 import io
@@ -18,29 +18,31 @@ if TYPE_CHECKING:
 
 _KEPT_BYTES = 32 << 20  # of one member, inflated: a video is opened several times for one read
 _BLOCK_BYTES = 1 << 20
-_MOST_BLOCKS = 1024  # each holds an inflater, of up to 100 kB
+_MAX_BLOCKS = 1024  # each holds an inflater, of up to 100 kB
 _INPUT_BYTES = 1 << 16  # an inflater keeps what it has not used
 
 
 class MemberContents(ABC):
-    """Holds no file, so that all the open files of one member can share it."""
+    """Reads a member's bytes. It holds no file, so all the open files of one member can share it."""
 
     def __init__(self, offset: int, size: int) -> None:
         self.offset, self.size = offset, size
 
     @abstractmethod
     def read_into(self, view: memoryview, archive: BinaryIO, position: int) -> int:
-        """Fill the start of `view` from `position` on, and say how many bytes that was."""
+        """Fill the start of `view` with the bytes from `position` on, and return their number."""
 
 
 class Plain(MemberContents):
+    """Reads a member that is not compressed."""
+
     def read_into(self, view: memoryview, archive: BinaryIO, position: int) -> int:
         archive.seek(self.offset + position)
         return cast(io.RawIOBase, archive).readinto(view) or 0
 
 
 class _Blocks(MemberContents):
-    """Inflated a block at a time. The latest blocks are kept."""
+    """Inflates a member one block at a time, and keeps the latest blocks."""
 
     def __init__(self, offset: int, size: int, starts: Sequence[int]) -> None:
         super().__init__(offset, size)
@@ -72,7 +74,7 @@ class _Blocks(MemberContents):
 
 
 class Gzipped(_Blocks):
-    """`points` begin with the last one at or before `offset`."""
+    """Reads a member of a tar.gz. `points` must begin with the last one at or before `offset`."""
 
     def __init__(self, offset: int, size: int, points: Sequence[SeekPoint]) -> None:
         super().__init__(offset, size, [point.start - offset for point in points])
@@ -83,10 +85,10 @@ class Gzipped(_Blocks):
 
 
 class Deflated(_Blocks):
-    """A zip member has no seek points until it has been inflated up to there."""
+    """Reads a deflated zip member. It has no seek points, so the inflater's state is saved at each block reached."""
 
     def __init__(self, offset: int, size: int) -> None:
-        super().__init__(offset, size, range(0, size, max(_BLOCK_BYTES, size // _MOST_BLOCKS)))
+        super().__init__(offset, size, range(0, size, max(_BLOCK_BYTES, size // _MAX_BLOCKS)))
         self._states = [(zlib.decompressobj(-zlib.MAX_WBITS), offset)]  # at each block that has been reached
 
     def _inflate(self, archive: BinaryIO, block: int) -> bytes:
@@ -113,7 +115,7 @@ class Deflated(_Blocks):
 
 
 class MemberFile(SizedFile):
-    """Closing it closes `archive`."""
+    """Presents a member as a file. Closing it closes `archive`."""
 
     def __init__(self, archive: BinaryIO, contents: MemberContents) -> None:
         super().__init__(contents.size)

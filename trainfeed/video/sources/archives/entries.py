@@ -1,4 +1,4 @@
-"""What an archive holds, in one shape for every format."""
+"""Describes what an archive holds, in the same form for every format."""
 
 import errno
 import unicodedata
@@ -13,6 +13,8 @@ CUT_SHORT = "the archive is cut short inside it (download the archive again)"
 
 
 class Entry(NamedTuple):
+    """Describes one file in an archive."""
+
     name: str
     packing: Packing
     offset: int = 0
@@ -22,7 +24,7 @@ class Entry(NamedTuple):
 
 
 class SeekPoint(NamedTuple):
-    """A place in a gzip file from which it can be inflated."""
+    """Describes a position in a gzip file from which it can be inflated."""
 
     start: int  # among the inflated bytes
     offset: int  # of the first whole byte, in the file
@@ -32,31 +34,36 @@ class SeekPoint(NamedTuple):
 
 @dataclass
 class Listing:
+    """Holds the result of listing one archive."""
+
     entries: list[Entry] = field(default_factory=list)  # files, in the archive's order
     points: list[SeekPoint] = field(default_factory=list)
     flaw: str = ""  # of the archive as a whole, in words that follow its name
 
 
 def damaged(cause: object) -> OSError:
-    """For bytes that were read well and are wrong, so that trying again cannot help."""
+    """Return the error for bytes that were read correctly but are wrong, so that a retry cannot help."""
     return OSError(errno.EBADMSG, f"its archive is damaged there: {cause}")
 
 
 def is_damage(error: OSError) -> bool:
+    """Return whether `damaged` made this error."""
     return error.errno == errno.EBADMSG
 
 
 def read_at(file: BinaryIO, offset: int, size: int) -> bytes:
+    """Return up to `size` bytes from `offset` on."""
     file.seek(offset)
     return file.read(size)
 
 
 def link_flaw(target: str = "") -> str:
+    """Return the reason why a link cannot be read."""
     return f"it is a link{f' to {target!r}' if target else ''}, and links in archives are never followed"
 
 
 def parts_of(path: str) -> Parts:
-    """Windows writes backslashes, and macOS splits accents from their letters. `..` stays only at the start."""
+    """Split and normalize a path: Windows writes backslashes, and macOS splits accents off. Only leading `..` stay."""
     text = unicodedata.normalize("NFC", path.encode(errors="replace").decode())
     parts: list[str] = []
     for part in text.replace("\\", "/").split("/"):

@@ -1,4 +1,4 @@
-"""Seeking in a gzip file, with indexed_gzip.
+"""Seeks in a gzip file, with indexed_gzip.
 
 That library holds a file's whole index in memory, about 3% of the file, and a shuffled data set reads from every
 archive in turn. So its seek points are kept on disk, and it is handed only the one that a read needs, in the format
@@ -21,20 +21,20 @@ _HEADER = struct.Struct("<5sBBQQIII")  # mark, version, 0, size, inflated size, 
 _POINT = struct.Struct("<QQBB")  # offset, start, bits, whether it has a window
 _WINDOW_BYTES = 1 << 15
 _SPACING = 1 << 20
-_MOST_POINTS = 8192  # bounds the memory that indexing takes
+_MAX_POINTS = 8192  # bounds the memory that indexing takes
 _MAX_BLOCK_BYTES = 1 << 30
 
 
 def find_points(file: BinaryIO, size: int) -> tuple[list[SeekPoint], bool]:
-    """Inflate the file once. The last point marks the end of what can be read. Also says whether that went well."""
-    spacing = max(_SPACING, size // _MOST_POINTS)
-    points, is_sound = [], True
+    """Inflate the file once. Return its seek points (the last ends the readable data) and whether it is intact."""
+    spacing = max(_SPACING, size // _MAX_POINTS)
+    points, is_intact = [], True
     with IndexedGzipFile(fileobj=file, spacing=spacing) as gzip, tempfile.TemporaryDirectory() as folder:
         try:
             gzip.build_full_index()
         except ZranError as error:
-            _raise_the_storages(error)
-            is_sound = False
+            _raise_if_storage_error(error)
+            is_intact = False
         gzip.export_index(f"{folder}/index")
         with open(f"{folder}/index", "rb") as index:
             *_, count = _HEADER.unpack(index.read(_HEADER.size))
@@ -43,15 +43,15 @@ def find_points(file: BinaryIO, size: int) -> tuple[list[SeekPoint], bool]:
                 if has_window and offset < size:
                     point = point._replace(window=_used_part(file, point, index.read(_WINDOW_BYTES)))
                 points.append(point)
-    if points and not is_sound:
+    if points and not is_intact:
         last = points[-1]
         readable = bisect.bisect(range(1, 2 * spacing), False, key=lambda count: not _reaches(file, last, count))
         points.append(SeekPoint(last.start + readable, size, 0, b""))
-    return list({point.start: point for point in points}.values()), is_sound
+    return list({point.start: point for point in points}.values()), is_intact
 
 
 def inflate(file: BinaryIO, point: SeekPoint, count: int) -> bytes:
-    """`count` bytes from `point` on, or fewer where the file ends."""
+    """Return `count` inflated bytes from `point` on, or fewer if the file ends."""
     return _inflate(file, point, zlib.decompress(point.window) if point.window else bytes(_WINDOW_BYTES), count)
 
 
@@ -68,12 +68,12 @@ def _inflate(file: BinaryIO, point: SeekPoint, window: bytes, count: int) -> byt
             gzip.raw.seek(1)
             data: bytes = gzip.raw.read(count)
     except ZranError as error:
-        _raise_the_storages(error)
+        _raise_if_storage_error(error)
         raise damaged("it cannot be inflated") from None
     return data
 
 
-def _raise_the_storages(error: ZranError) -> None:
+def _raise_if_storage_error(error: ZranError) -> None:
     if isinstance(error.__cause__, OSError):
         raise error.__cause__ from None
 
@@ -88,9 +88,9 @@ def _reaches(file: BinaryIO, point: SeekPoint, count: int) -> bool:
 
 
 def _used_part(file: BinaryIO, point: SeekPoint, window: bytes) -> bytes:
-    """The window, deflated, with zeros for the bytes that nothing copies. In video that is nearly all of them.
+    """Return the window, deflated, with zeros for the bytes that nothing copies. In video that is nearly all.
 
-    Windows whose bytes spell their own positions show which are copied.
+    To see which bytes are copied, this inflates with windows whose bytes hold their own positions.
     """
     positions = np.arange(_WINDOW_BYTES)
 

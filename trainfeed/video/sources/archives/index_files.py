@@ -1,4 +1,4 @@
-"""The indexes on disk: one for each archive, and a catalog that joins those of a set. Each is written once."""
+"""Writes and reads the SQLite indexes: one for each archive, and a catalog for a set of them. Each is written once."""
 
 import errno
 import hashlib
@@ -16,7 +16,7 @@ from trainfeed.video.sources.archives.entries import Listing, Packing, Parts, Se
 from trainfeed.video.sources.archives.volumes import JoinedFile, Stamp, Volumes
 
 FORMAT_VERSION = 1
-UTF_8 = "utf-8"  # macOS and many Linux tools write a zip's names so, without saying it
+UTF_8 = "utf-8"  # macOS and many Linux tools write a zip's names in UTF-8 without setting its flag
 _TAIL_BYTES = 4096  # a gzip file ends in its checksum
 _PARENT = "substr(key, instr(key, '/') + 1)"
 # Release 0.2.0 read no Unicode Path field, so it may have misread a zip's name that is not plain ASCII.
@@ -26,12 +26,13 @@ _FILES_MAY_BE_LOST = "the archive is cut short, so files of this folder may be l
 
 
 def cache_folder() -> Path:
-    """Clusters point HF_HOME at a large disk that all nodes share."""
+    """Return the folder of the indexes. It can follow HF_HOME, which clusters point at a large shared disk."""
     home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("HF_HOME") or "~/.cache"
     return Path(home).expanduser().absolute() / "trainfeed" / f"archives-v{FORMAT_VERSION}"
 
 
 def digest_of(value: object) -> str:
+    """Return a short hash of a value that can be written as JSON."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
@@ -42,7 +43,7 @@ def joint_stamp(stamps: Sequence[Stamp]) -> Stamp:
 
 @dataclass(frozen=True)
 class Archive:
-    """One version of one archive."""
+    """Describes one version of one archive."""
 
     path: str  # of its first volume
     volumes: Volumes
@@ -52,6 +53,7 @@ class Archive:
 
     @classmethod
     def at(cls, volumes: Volumes, encoding: str) -> "Archive":
+        """Describe the archive in `volumes`, and choose the path of its index."""
         path, stamp = volumes.paths[0], joint_stamp(volumes.stamps)
         key = [os.path.realpath(path), stamp]
         index = cache_folder() / f"{digest_of(key)}.index"  # as release 0.2.0 named it
@@ -60,22 +62,27 @@ class Archive:
         return cls(path, volumes, stamp, index, encoding)
 
     def open(self) -> BinaryIO:
+        """Open the archive's volumes as one file."""
         return cast(BinaryIO, JoinedFile(self.volumes))
 
     def points(self, offset: int, size: int) -> list[SeekPoint]:
-        """Those that a member's bytes are inflated from."""
+        """Return the seek points that are needed to inflate a member's bytes."""
         first = "SELECT max(start) FROM points WHERE start <= ?"
         rows = _query(self.index, f"SELECT * FROM points WHERE start >= ({first}) AND start < ?", offset, offset + size)
         return sorted(SeekPoint(*row) for row in rows)
 
 
 class IndexHeader(NamedTuple):
+    """Holds what an index says about its archive as a whole."""
+
     flaw: str
     digest: str  # of what the archive holds: the same for a copy of it
 
 
 class MemberRecord(NamedTuple):
-    archive: int  # its place in the set
+    """Holds a catalog's row for one file or folder."""
+
+    archive: int  # its position in `ArchiveCatalog.archives`
     key: str
     packing: Packing
     offset: int
@@ -88,11 +95,12 @@ class MemberRecord(NamedTuple):
 
 
 def _key(parts: Parts) -> str:
-    """The path backwards, so that those with the same end lie together."""
+    """Return the path with its parts reversed, so that paths with the same end sort together."""
     return "".join(f"{part}/" for part in reversed(parts))
 
 
 def write_index(archive: Archive, listing: Listing) -> None:
+    """Write the index file of an archive from its listing."""
     with archive.open() as file:
         tail = read_at(file, max(archive.stamp[0] - _TAIL_BYTES, 0), _TAIL_BYTES)
     with _written(archive.index) as database:
@@ -105,9 +113,9 @@ def write_index(archive: Archive, listing: Listing) -> None:
 
 
 def _members(listing: Listing) -> Iterator[tuple[str, Packing, int, int, str]]:
-    """The files, and the folders on the way to them."""
+    """Yield an index row for each file, and for each folder above one."""
     folders: set[Parts] = set()
-    doubtful: set[Parts] = set()  # those that might have had more files later on
+    doubtful: set[Parts] = set()  # folders that may have had more files in a lost end of the archive
     parent: Parts | None = None
     for entry in listing.entries:
         parts = parts_of(entry.name)
@@ -133,9 +141,11 @@ class ArchiveCatalog:
         self.path = cache_folder() / f"{digest_of([archive.index.name for archive in archives])}.catalog"
 
     def is_complete(self) -> bool:
+        """Return whether the catalog's file was fully written."""
         return is_complete(self.path, len(self.archives))
 
     def write(self) -> None:
+        """Write the catalog by joining the indexes of its archives."""
         with _written(self.path, len(self.archives)) as database:
             database.execute("CREATE TABLE about (flaw, digest)")
             database.execute("CREATE TABLE members (archive, key, packing, offset, size, flaw)")
@@ -146,17 +156,21 @@ class ArchiveCatalog:
             database.execute("CREATE INDEX by_key ON members (key)")
             database.execute(f"CREATE INDEX by_parent ON members ({_PARENT})")
 
-    def about(self) -> list[IndexHeader]:
+    def headers(self) -> list[IndexHeader]:
+        """Return the header of each archive's index, in order."""
         return [IndexHeader(*row) for row in _query(self.path, "SELECT * FROM about ORDER BY rowid")]
 
     def named(self, paths: Sequence[Parts]) -> list[MemberRecord]:
+        """Return the members whose path is exactly one of `paths`."""
         return self._rows(f"key IN ({', '.join('?' * len(paths))})", *map(_key, paths))
 
-    def ending_in(self, parts: Parts, most: int) -> list[MemberRecord]:
+    def ending_in(self, parts: Parts, limit: int) -> list[MemberRecord]:
+        """Return up to `limit` members whose path is longer than `parts` and ends in them."""
         key = _key(parts)
-        return self._rows("key > ? AND key < ? LIMIT ?", key, key[:-1] + chr(ord("/") + 1), most)
+        return self._rows("key > ? AND key < ? LIMIT ?", key, key[:-1] + chr(ord("/") + 1), limit)
 
     def files_in(self, folder: MemberRecord) -> list[MemberRecord]:
+        """Return the files directly in `folder`, within that folder's own archive."""
         return self._rows(f"{_PARENT} = ? AND archive = ? AND packing != 'folder'", folder.key, folder.archive)
 
     def _rows(self, condition: str, *values: object) -> list[MemberRecord]:
@@ -164,7 +178,7 @@ class ArchiveCatalog:
 
 
 def is_complete(path: Path, archives: int = 1) -> bool:
-    """Whether an index, or a catalog of so many archives, was written to its end. All its rows arrive in one commit."""
+    """Return whether an index, or a catalog of so many archives, was fully written. One commit adds all its rows."""
     try:
         return _query(path, "SELECT count(*) FROM about") == [(archives,)]
     except IndexFileError:
@@ -172,7 +186,7 @@ def is_complete(path: Path, archives: int = 1) -> bool:
 
 
 def _query(path: Path, statement: str, *values: object) -> list[tuple]:
-    """A new connection each time, since none may cross a fork. `immutable` takes no locks, which NFS may lack."""
+    """Run a query on a new connection, since none may cross a fork. `immutable` takes no locks, which NFS may lack."""
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro&immutable=1", uri=True)) as database:
             return database.execute(statement, values).fetchall()
@@ -183,7 +197,7 @@ def _query(path: Path, statement: str, *values: object) -> list[tuple]:
 
 
 class IndexFileError(OSError):
-    """An index cannot be read. If it was damaged it is gone by now, and can be written again."""
+    """Signals that an index cannot be read. A damaged one has been deleted, and can be written again."""
 
     def __init__(self, path: Path, cause: Exception) -> None:
         super().__init__(errno.EIO, f"the archive index {str(path)!r} cannot be read ({cause})")
@@ -192,7 +206,7 @@ class IndexFileError(OSError):
 
 @contextmanager
 def _written(path: Path, archives: int = 1) -> Iterator[sqlite3.Connection]:
-    """The file appears whole or not at all. Any number of processes may write it at once, with no lock."""
+    """Yield a database that appears at `path` atomically. Many processes may write it at once, with no lock."""
     part = path.with_name(f"{path.stem}.{uuid.uuid4().hex}.part")
     try:
         with closing(sqlite3.connect(f"{part.as_uri()}?nolock=1", uri=True)) as database, database:
@@ -201,7 +215,7 @@ def _written(path: Path, archives: int = 1) -> Iterator[sqlite3.Connection]:
         if not is_complete(path, archives):  # over NFS, replacing a file fails the reads of those who have it open
             os.replace(part, path)
     except (sqlite3.OperationalError, FileNotFoundError) as error:
-        if not is_complete(path, archives):  # or else another writer finished first, and removed this one's part
+        if not is_complete(path, archives):  # otherwise another writer finished first, and removed our part
             raise OSError(f"cannot write {str(part)!r}: {error}") from None
     finally:
         part.unlink(missing_ok=True)

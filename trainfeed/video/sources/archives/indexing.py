@@ -21,16 +21,16 @@ from trainfeed.video.sources.archives.volumes import JoinedFile, Volumes
 
 _GZIP_MARK = b"\x1f\x8b"
 _MAX_THREADS = 8
-_TELL_EVERY_S = 15
+_REPORT_EVERY_S = 15
 _POLL_S = 0.1
 
 
 class _Interrupted(OSError):
-    """Another archive failed, or the user pressed Ctrl-C."""
+    """Signals that another archive failed, or that the user pressed Ctrl-C."""
 
 
 class _WatchedArchive(JoinedFile):
-    """Tells how far it has been read, and lets another thread end the reading."""
+    """Records how far an archive has been read, and lets another thread stop the reading."""
 
     def __init__(self, volumes: Volumes, stop: threading.Event) -> None:
         super().__init__(volumes)
@@ -63,7 +63,7 @@ def ensure(catalog: ArchiveCatalog) -> None:
 
 
 def _write_unless_busy(path: Path, is_done: Callable[[], bool], write: Callable[[], None]) -> bool:
-    """Have `write` make the file. Returns False if another process is doing that now.
+    """Call `write` unless the file is done. Return False if another process is writing it now.
 
     The lock only saves work. On some storage it holds within one node only, or there is none.
     """
@@ -82,6 +82,8 @@ def _write_unless_busy(path: Path, is_done: Callable[[], bool], write: Callable[
 
 
 class _Indexing:
+    """Indexes archives on several threads, and reports the progress."""
+
     def __init__(self, archives: Sequence[Archive]) -> None:
         self._archives = archives
         self._total = naturalsize(sum(archive.stamp[0] for archive in archives))
@@ -96,17 +98,17 @@ class _Indexing:
             try:
                 working = {pool.submit(self._work) for _ in range(threads)}
                 while working:
-                    done, working = wait(working, _TELL_EVERY_S, FIRST_EXCEPTION)
+                    done, working = wait(working, _REPORT_EVERY_S, FIRST_EXCEPTION)
                     for future in done:
                         future.result()
                     if working:
-                        self._tell()
+                        self._report_progress()
             finally:
                 self._stop.set()
         console.say(f"Indexed {what} in {console.seconds(time.monotonic() - started)}.")
 
     def _work(self) -> None:
-        """Takes whichever archive is free. One whose process dies is free again."""
+        """Index the archives that no one else is working on, until all are done. A dead process frees its archive."""
         left = list(self._archives)
         while (left := [archive for archive in left if not self._try(archive)]) and not self._stop.wait(_POLL_S):
             pass
@@ -123,13 +125,13 @@ class _Indexing:
             except OSError as error:
                 raise OSError(error.errno, error.strerror or str(error), archive.path) from error
         if archive.volumes.have_changed():
-            raise OSError(errno.ESTALE, "it changed meanwhile; wait until its download has ended", archive.path)
+            raise OSError(errno.ESTALE, "it changed during indexing; wait until its download has ended", archive.path)
         # The first of two volumes may be short, and the member at which the listing ends then has wrong bytes.
         if listing.flaw and listing.entries and len(archive.volumes.paths) == 2:
             listing.entries[-1] = listing.entries[-1]._replace(flaw=CUT_SHORT)
         return listing
 
-    def _tell(self) -> None:
+    def _report_progress(self) -> None:
         done = {archive for archive in self._archives if archive.index.exists()}
         read = sum(archive.stamp[0] for archive in done)
         read += sum(file.reached for archive, file in list(self._files.items()) if archive not in done)
@@ -137,7 +139,7 @@ class _Indexing:
 
 
 def _listing_of(file: BinaryIO, size: int, encoding: str) -> Listing:
-    """By its first bytes, not its name: some .tar.gz files are not compressed."""
+    """List an archive. Its first bytes decide the format, not its name: some .tar.gz files are not compressed."""
     start = file.read(len(zip_format.MARK))
     file.seek(0)
     if start == zip_format.MARK:

@@ -1,4 +1,4 @@
-"""The archives that `video_archives` names, as one place in which to seek a file."""
+"""Looks for a file in all the archives that `video_archives` names."""
 
 import errno
 import glob
@@ -26,13 +26,13 @@ from trainfeed.video.sources.archives.volumes import archives_among
 Patterns = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _MAX_PATH = 4096
-_NAMED = 3
+_MAX_NAMED = 3  # damaged archives that one message names
 
 
 @dataclass(frozen=True)
 class _Loaded:
     catalog: ArchiveCatalog
-    about: list[IndexHeader]
+    headers: list[IndexHeader]
     matcher: Matcher
 
     @classmethod
@@ -42,7 +42,7 @@ class _Loaded:
             try:
                 catalog = ArchiveCatalog([Archive.at(volumes, encoding) for volumes in archives_among(paths)])
                 indexing.ensure(catalog)
-                return cls(catalog, catalog.about(), Matcher(catalog))
+                return cls(catalog, catalog.headers(), Matcher(catalog))
             except IndexFileError as error:
                 if error.path in failed:
                     raise
@@ -50,11 +50,11 @@ class _Loaded:
 
 
 class Archives:
-    """Indexes them on creation, unless an earlier run has.
+    """Finds files in a set of archives. It indexes them on creation, unless an earlier run did.
 
     Args:
         patterns: A path or a glob, or a list of them. `**` stands for any folders.
-        encoding: That of the names in a zip that does not give them in UTF-8.
+        encoding: The encoding of the names in a zip that does not give them in UTF-8.
 
     Raises:
         SettingsError: A pattern matches no file, an archive cannot be read, or the indexes cannot be written.
@@ -74,31 +74,31 @@ class Archives:
 
     @property
     def paths(self) -> list[str]:
-        """Each archive's file, or its first volume."""
+        """Return the path of each archive, or of its first volume."""
         return [archive.path for archive in self._loaded.catalog.archives]
 
     @property
     def digest(self) -> str:
-        """Changes with what the archives hold, and is the same for each node's copy of them."""
+        """Return a hash of what the archives hold. It is the same for each node's copy of them."""
         top = os.path.commonpath([os.path.dirname(path) for path in self.paths])
-        pairs = zip(self.paths, self._loaded.about, strict=True)
-        return digest_of(sorted((os.path.relpath(path, top), about.digest) for path, about in pairs))[:16]
+        pairs = zip(self.paths, self._loaded.headers, strict=True)
+        return digest_of(sorted((os.path.relpath(path, top), header.digest) for path, header in pairs))[:16]
 
     @property
     def flaws(self) -> list[str]:
-        """A sentence, without its full stop, for each archive that is not whole."""
-        pairs = zip(self._loaded.catalog.archives, self._loaded.about, strict=True)
-        return [f"{archive.path!r} {archive.volumes.flaw or about.flaw}" for archive, about in pairs if about.flaw]
+        """Return a sentence, without its full stop, for each archive that is incomplete or damaged."""
+        pairs = zip(self._loaded.catalog.archives, self._loaded.headers, strict=True)
+        return [f"{archive.path!r} {archive.volumes.flaw or header.flaw}" for archive, header in pairs if header.flaw]
 
     def find(self, path: str, root: str = "") -> Member | Folder | Missing | None:
-        """What a row's path means. None if it is on disk, or is no path at all.
+        """Return the member or folder that a row's path means, or None if the path is on disk or is not a path.
 
         Args:
-            path: As the row gives it.
+            path: The path as the row gives it.
             root: The folder that relative paths start from, besides the working folder.
 
         Raises:
-            OSError: It fits two members, or an archive has changed and cannot be indexed again.
+            OSError: The path matches two members, or an archive has changed and cannot be indexed again.
         """
         path = os.path.expanduser(path.removeprefix("file://"))
         if not _is_path(path) or os.path.exists(path) or (root and os.path.exists(os.path.join(root, path))):
@@ -111,7 +111,7 @@ class Archives:
 
     def _find(self, path: str, root: str) -> Member | Folder | Missing:
         loaded = self._loaded
-        catalog, rows = loaded.catalog, loaded.matcher.fits(path, root)
+        catalog, rows = loaded.catalog, loaded.matcher.best_matches(path, root)
         if not rows:
             return Missing(os.path.join(root, path), self._why_absent(path))
         for number in {row.archive for row in rows}:
@@ -126,20 +126,20 @@ class Archives:
     def _why_absent(self, path: str) -> str:
         loaded, flaws = self._loaded, self.flaws
         sentences = [f"there is no such file, on disk or in the {count(len(self.paths), 'archive')} of video_archives"]
-        if row := loaded.matcher.namesake(path):
+        if row := loaded.matcher.same_file_name(path):
             sentences.append(f"The nearest is {describe(loaded.catalog, row)}, whose folders differ")
         elif not path.isascii() and self.has_zips:
             sentences.append(
                 f"Names in a zip are read as {self._encoding}: set video_archive_encoding to another, such as gbk for "
                 "a zip from Chinese Windows"
             )
-        if len(flaws) > _NAMED:
-            flaws[_NAMED:] = [f"Others that are not whole: {len(flaws) - _NAMED:,}"]
+        if len(flaws) > _MAX_NAMED:
+            flaws[_MAX_NAMED:] = [f"Other incomplete or damaged archives: {len(flaws) - _MAX_NAMED:,}"]
         return ". ".join(sentences + flaws)
 
 
 class _Outdated(OSError):
-    """An archive is not the one that was indexed, or its index is gone."""
+    """Signals that an archive has changed since it was indexed, or that its index is gone."""
 
 
 def _check_current(archive: Archive) -> None:
@@ -156,7 +156,7 @@ def _is_path(text: str) -> bool:
 
 
 def _files_matching(patterns: Sequence[str | os.PathLike[str]]) -> list[str]:
-    """A file that two names lead to is taken once."""
+    """Return the files that match the patterns, sorted. A file with two names is listed once."""
     files: dict[str, str] = {}
     for pattern in map(os.path.expanduser, map(str, patterns)):
         matches = [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern, recursive=True))

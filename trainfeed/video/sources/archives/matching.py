@@ -1,4 +1,4 @@
-"""Which members a path means. A wrong match would train on another video, so a path's own folders always count."""
+"""Finds the members that a path means. A wrong match would train on another video, so the path's folders must match."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from trainfeed.video.sources.archives.index_files import ArchiveCatalog, MemberR
 _EXTENSION = re.compile(
     r"\.(tar\.gz|tgz|tar|zip)([._-]?(part[._-]?)?(a+|\d+))?$", re.IGNORECASE
 )  # also of a first volume
-_MOST_FITS = 10_000  # more than one is an error already, except for the parts of a folder
+_MAX_MATCHES = 10_000  # more than one is an error already, except for the parts of a folder
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,16 @@ class _Wanted:
 
 
 class Matcher:
+    """Matches the paths in rows against the members of a catalog."""
+
     def __init__(self, catalog: ArchiveCatalog) -> None:
         self._catalog = catalog
         # Where tools unpack each archive: beside it, or into a folder of its name.
         self._homes = [(parts_of(os.path.dirname(each.path)), _bare(each.path)) for each in catalog.archives]
         self._home_names = {home[-1] for _, home in self._homes if home}
 
-    def fits(self, path: str, root: str) -> list[MemberRecord]:
-        """The members that fit best."""
+    def best_matches(self, path: str, root: str) -> list[MemberRecord]:
+        """Return the members that match `path` best. A relative path starts from `root` or the working folder."""
         wanted = _Wanted.of(path, root)
         ends = {place[start:] for place in wanted.places for start in range(len(place))}
         if any(place and place[-1] in self._home_names for place in wanted.places):
@@ -52,10 +54,10 @@ class Matcher:
         if (relative := wanted.relative) is None:
             return []
         ending = [row for row in rows if any(_ends_in(place, relative) for place in self._unpacked(row))]
-        return list(dict.fromkeys(ending + self._catalog.ending_in(relative, _MOST_FITS)))
+        return list(dict.fromkeys(ending + self._catalog.ending_in(relative, _MAX_MATCHES)))
 
-    def namesake(self, path: str) -> MemberRecord | None:
-        """A member with the same file name, in whatever folder."""
+    def same_file_name(self, path: str) -> MemberRecord | None:
+        """Return a member with the same file name in any folder, or None."""
         name = parts_of(path)[-1:]
         return next(iter(self._catalog.named([name]) or self._catalog.ending_in(name, 1)), None) if name else None
 
@@ -63,7 +65,7 @@ class Matcher:
         return [home + row.parts for home in self._homes[row.archive]]
 
     def _is_whole_path(self, row: MemberRecord, wanted: _Wanted) -> bool:
-        """Whether it is the row's path, or would be if the archive were unpacked in a folder above it."""
+        """Return whether the member has the wanted path, or would if its archive were unpacked in a folder above."""
         parts, (home, _) = row.parts, self._homes[row.archive]
         if parts == wanted.relative:
             return True

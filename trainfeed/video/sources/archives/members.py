@@ -1,4 +1,4 @@
-"""A file or a folder in an archive, as the reader takes it."""
+"""Presents a file or a folder in an archive to the reader, as a `Stored`."""
 
 import contextlib
 import errno
@@ -13,14 +13,16 @@ from trainfeed.video.sources.archives.index_files import Archive, ArchiveCatalog
 from trainfeed.video.sources.stored import Identity, Stored
 
 MAX_MEMBER_BYTES = 32 << 30
-_SMALL_BYTES = 1 << 20  # such a member is checked about as fast as a mark is looked up
+_SMALL_BYTES = 1 << 20  # such a member is checked about as fast as its marker file is looked up
 
 
 def describe(catalog: ArchiveCatalog, row: MemberRecord) -> str:
+    """Return a member's path and its archive, for messages."""
     return f"{'/'.join(row.parts)!r} in {catalog.archives[row.archive].path!r}"
 
 
 def ambiguous(catalog: ArchiveCatalog, first: MemberRecord, second: MemberRecord) -> OSError:
+    """Return the error for a path that matches two members."""
     return OSError(
         f"it fits both {describe(catalog, first)} and {describe(catalog, second)} (give more of its path, starting "
         "with its archive's folder or name, or narrow video_archives)"
@@ -39,6 +41,8 @@ def _name(archive: Archive, row: MemberRecord) -> str:
 
 
 class Member(Stored):
+    """Reads one file in an archive."""
+
     def __init__(self, catalog: ArchiveCatalog, row: MemberRecord) -> None:
         self._catalog, self._row = catalog, row
         self._archive = catalog.archives[row.archive]
@@ -62,18 +66,18 @@ class Member(Stored):
         return MemberFile(file, self._contents)
 
     def verify(self) -> None:
-        """Check a zip member against its CRC. A large one is checked once, and a mark beside the index remembers it."""
+        """Check a zip member's CRC. A large member is checked once, and a marker file beside the index records it."""
         row = self._row
-        mark = self._archive.index.with_suffix(".verified") / str(row.offset)
-        if row.packing not in ("stored", "deflated") or (row.size > _SMALL_BYTES and mark.exists()):
+        marker = self._archive.index.with_suffix(".verified") / str(row.offset)
+        if row.packing not in ("stored", "deflated") or (row.size > _SMALL_BYTES and marker.exists()):
             return
         self._check()
         with self._archive.open() as file:
             zip_format.check_member(file, row.offset, row.size)
         if row.size > _SMALL_BYTES:
-            with contextlib.suppress(OSError):  # without the mark it is only checked again
-                mark.parent.mkdir(exist_ok=True)
-                mark.touch()
+            with contextlib.suppress(OSError):  # without the marker it is only checked again
+                marker.parent.mkdir(exist_ok=True)
+                marker.touch()
 
     def _check(self) -> None:
         flaw = self._row.flaw
@@ -94,7 +98,7 @@ class Member(Stored):
 
 
 class Folder(Stored):
-    """Archives that were split by size can each hold a part of it."""
+    """Lists a folder in an archive. If archives were split by size, several can each hold a part of it."""
 
     def __init__(self, catalog: ArchiveCatalog, rows: Sequence[MemberRecord]) -> None:
         self._catalog, self._rows = catalog, rows
@@ -122,7 +126,7 @@ class Folder(Stored):
 
 
 class Missing(Stored):
-    """A file that is neither on disk nor in an archive. Its error says more than the system's would."""
+    """Stands for a file that is neither on disk nor in an archive, to give a more helpful error than the system's."""
 
     def __init__(self, path: str, why: str) -> None:
         self.name = self.holder = path

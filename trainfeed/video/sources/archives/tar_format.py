@@ -1,4 +1,4 @@
-"""Lists a tar or a tar.gz."""
+"""Lists the files in a tar or a tar.gz."""
 
 import tarfile
 from typing import BinaryIO, cast
@@ -12,17 +12,19 @@ _MAX_PADDING = 1 << 20
 
 
 def list_gzipped(file: BinaryIO, size: int) -> Listing:
-    points, is_sound = gzip_seek.find_points(file, size)
+    """List a tar.gz of `size` bytes, with its seek points."""
+    points, is_intact = gzip_seek.find_points(file, size)
     inflated = points[-1].start if points else 0
     with MemberFile(file, Gzipped(0, inflated, points)) as tar:
         listing = list_tar(cast(BinaryIO, tar), inflated, "gzip")
     listing.points = points
-    if not is_sound and not listing.flaw:
+    if not is_intact and not listing.flaw:
         listing.flaw = "fails its checksum, so one of its files may be damaged (download it again)"
     return listing
 
 
 def list_tar(file: BinaryIO, size: int, packing: Packing = "plain") -> Listing:
+    """List a tar of `size` bytes. If it is damaged, list the files up to the damage."""
     entries, end = [], 0
     try:
         with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:

@@ -21,19 +21,21 @@ _TAR_END = bytes(1024)
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
+    """Return a file's size, and the times of its last write and change in nanoseconds."""
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @dataclass(frozen=True)
 class Volumes:
-    """One version of an archive's volumes, up to the first that is short or missing."""
+    """Describes one version of an archive's volumes, up to the first that is short or missing."""
 
     paths: tuple[str, ...]
     stamps: tuple[Stamp, ...]
-    flaw: str = ""  # names the volume at fault, in case the archive turns out not to be whole
+    flaw: str = ""  # names the volume at fault, in case the archive turns out to be incomplete
 
     @classmethod
     def at(cls, paths: Sequence[str], flaw: str = "") -> "Volumes":
+        """Describe the volumes at `paths`, and leave out those after a short one."""
         stamps = tuple(stamp_of(os.stat(path)) for path in paths)
         sizes = [size for size, _, _ in stamps]
         # All but the last have one size. `split -n` adds the remainder to the last, or a byte to each of the first.
@@ -46,15 +48,17 @@ class Volumes:
         return cls(tuple(paths), stamps, flaw)
 
     def have_changed(self) -> bool:
+        """Return whether any volume on disk now has another size or other times."""
         return self.stamps != tuple(stamp_of(os.stat(path)) for path in self.paths)
 
     def check(self, number: int, status: os.stat_result) -> None:
+        """Raise OSError if `status` shows that volume `number` has changed."""
         if stamp_of(status) != self.stamps[number]:
             raise OSError(errno.ESTALE, f"its archive {self.paths[number]!r} changed while it was read")
 
 
 class JoinedFile(SizedFile):
-    """Keeps one volume open at a time, and raises OSError if that is not the version in `volumes`."""
+    """Reads the volumes as one file, with one open at a time. It raises OSError if that one has changed."""
 
     def __init__(self, volumes: Volumes) -> None:
         self._starts = [0, *accumulate(size for size, _, _ in volumes.stamps)]
@@ -128,7 +132,7 @@ def _joined(prefix: str, counters: list[str]) -> Volumes:
         if found not in (wanted := _after(counter), wanted + "00", wanted + "aa"):  # split goes from 89 to 9000
             return Volumes.at(paths[:count], lacks(prefix + wanted))
     short = " or ".join(map(repr, paths[-1:] if len(paths) > 2 else paths))  # of two, the sizes cannot tell which
-    flaw = f"is not whole: its volume {prefix + _after(counters[-1])!r} may be missing, or {short} short (download it)"
+    flaw = f"is incomplete: its volume {prefix + _after(counters[-1])!r} may be missing, or {short} short (download it)"
     return Volumes.at(paths, flaw)
 
 

@@ -22,7 +22,7 @@ _PACKINGS: dict[int, Packing] = {zipfile.ZIP_STORED: "stored", zipfile.ZIP_DEFLA
 
 
 class _Header(NamedTuple):
-    """What precedes each member."""
+    """Holds the local file header, which comes before each member."""
 
     mark: bytes
     flags: int
@@ -44,7 +44,7 @@ def _header_at(file: BinaryIO, offset: int) -> tuple[_Header, int]:
 
 
 def start_of_bytes(file: BinaryIO, offset: int) -> int:
-    """Return where the bytes of the member start whose header is at `offset`."""
+    """Return where a member's bytes start, given the `offset` of its header."""
     return _header_at(file, offset)[1]
 
 
@@ -73,7 +73,7 @@ def check_member(file: BinaryIO, offset: int, size: int) -> None:
 
 
 def list_zip(file: BinaryIO, encoding: str) -> Listing:
-    """`encoding` is that of the names which the zip does not give in UTF-8."""
+    """List a zip's files. `encoding` applies to the names that the zip does not give in UTF-8."""
     try:
         with zipfile.ZipFile(file) as archive:
             members = archive.infolist()
@@ -120,7 +120,7 @@ def _entry(member: zipfile.ZipInfo, encoding: str, flaw: str = "") -> Entry:
 
 
 def _walk(data: mmap.mmap, encoding: str) -> Iterator[Entry]:
-    """The directory at a zip's end is the first thing to be lost. Without it, each header leads to the next."""
+    """Yield the entries by going from header to header, for a zip that has lost the directory at its end."""
     offset = 0
     while data[offset : offset + len(MARK)] == MARK and offset + _HEADER.size <= len(data):
         header = _Header(*_HEADER.unpack_from(data, offset))
@@ -144,7 +144,7 @@ def _walk(data: mmap.mmap, encoding: str) -> Iterator[Entry]:
 
 
 def _sizes(header: _Header, extra: bytes) -> tuple[int, int]:
-    """Unpacked and packed."""
+    """Return a member's uncompressed and compressed sizes."""
     while _SEE_ZIP64 in (header.size, header.packed_size) and len(extra) >= 20:
         field, length, size, packed_size = struct.unpack_from("<HHQQ", extra)
         if field == _ZIP64_FIELD:
@@ -154,7 +154,7 @@ def _sizes(header: _Header, extra: bytes) -> tuple[int, int]:
 
 
 def _from_descriptor(data: mmap.mmap, start: int) -> tuple[int, int]:
-    """A member's size and its end, where a tool that could not seek wrote the sizes after the bytes."""
+    """Return a member's size and its end, if a tool that could not seek wrote the sizes after the bytes."""
     at = start - 1
     while (at := data.find(_DESCRIPTOR_MARK, at + 1)) >= 0:
         for form in ("<8xII", "<8xQQ"):
