@@ -20,7 +20,7 @@ from trainfeed.video.segments import Segment, cut
 from trainfeed.video.sources.fragments import Span
 from trainfeed.video.sources.read_errors import fault_of
 from trainfeed.video.sources.source import Source
-from trainfeed.video.sources.stored import BinaryFile, Identity, Stored
+from trainfeed.video.sources.stored import BinaryFile, Identity, Stored, stamp_of
 from trainfeed.video.track import MAX_FRAME_PIXELS
 
 DEFAULT_FPS = 2.0  # what both frameworks assume of a list of frames, unless they are told otherwise
@@ -39,8 +39,7 @@ class _PlainFile(Stored):
         return io.BufferedReader(io.FileIO(self.name))
 
     def identity(self) -> Identity:
-        status = os.stat(self.name)
-        return os.path.abspath(self.name), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return os.path.abspath(self.name), *stamp_of(os.stat(self.name))
 
 
 def is_picture(name: str) -> bool:

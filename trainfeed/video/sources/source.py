@@ -19,7 +19,7 @@ from trainfeed.video.sources import arrow_refs, places, urls
 from trainfeed.video.sources.http import WebFile
 from trainfeed.video.sources.read_errors import fault_of, memory_is_ample
 from trainfeed.video.sources.remote import Remote
-from trainfeed.video.sources.stored import Identity, Stored
+from trainfeed.video.sources.stored import Identity, Stored, stamp_of
 from trainfeed.video.sources.watched_file import WatchedFile
 
 SourceLike = str | os.PathLike[str] | bytes | BinaryIO | Stored | Mapping[str, str | bytes | None]
@@ -93,8 +93,7 @@ class Source:
             return self.data.identity()
         if isinstance(self.data, bytes) or self.is_url or not os.path.isfile(self.data):
             return None
-        status = os.stat(self.data)
-        return _tidy_path(self.data), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return _tidy_path(self.data), *stamp_of(os.stat(self.data))
 
     @property
     def seconds_left(self) -> float | None:

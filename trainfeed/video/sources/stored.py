@@ -9,7 +9,13 @@ from collections.abc import Sequence
 # A file's unique name, its size in bytes, and two numbers that change when the file does.
 # For a plain file: its path, its size, and the times of the last write and change in nanoseconds.
 Identity = tuple[str, int, int, int]
+Stamp = tuple[int, int, int]  # an identity without the name
 BinaryFile = io.RawIOBase | io.BufferedIOBase
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    """Return a file's size, and the times of its last write and change in nanoseconds."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class Stored(ABC):

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
 from trainfeed.video.sources.archives.entries import Listing, Packing, Parts, SeekPoint, parts_of, read_at
-from trainfeed.video.sources.archives.volumes import JoinedFile, Stamp, Volumes
+from trainfeed.video.sources.archives.volumes import JoinedFile, Volumes
+from trainfeed.video.sources.stored import Stamp
 
 FORMAT_VERSION = 1
 UTF_8 = "utf-8"  # macOS and many Linux tools write a zip's names in UTF-8 without setting its flag

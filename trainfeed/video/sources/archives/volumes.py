@@ -11,18 +11,12 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
-from trainfeed.video.sources.stored import SizedFile
+from trainfeed.video.sources.stored import SizedFile, Stamp, stamp_of
 
-Stamp = tuple[int, int, int]
 # The name that the volumes share, and a counter: x.tar.part.aa, x.tar.partaa, x.tar.gz.00, x.zip.001
 _NAME = re.compile(r"(.*(?:[._-]|part|\.tar|\.t?gz|\.zip))([0-9]+|[a-z]{2}|a[a-z]{2,3}|z[a-z]{3})")
 _START = re.compile(rb"(\x1f\x8b\x08)|(PK\x03\x04)|.{257}(?P<tar>ustar)", re.DOTALL)
 _TAR_END = bytes(1024)
-
-
-def stamp_of(status: os.stat_result) -> Stamp:
-    """Return a file's size, and the times of its last write and change in nanoseconds."""
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @dataclass(frozen=True)
