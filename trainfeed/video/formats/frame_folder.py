@@ -18,7 +18,7 @@ from trainfeed.video.convert import Picture, Pixels, Size, resize
 from trainfeed.video.index import Index, Ints
 from trainfeed.video.segments import Segment, cut
 from trainfeed.video.sources.fragments import Span
-from trainfeed.video.sources.read_errors import fault_of
+from trainfeed.video.sources.read_errors import cause_of, fault_of
 from trainfeed.video.sources.source import Source
 from trainfeed.video.sources.stored import BinaryFile, Identity, Stored, stamp_of
 from trainfeed.video.track import MAX_FRAME_PIXELS
@@ -148,7 +148,7 @@ class FrameFolder:
                     raise ValueError(f"{image.width} x {image.height} is over the limit of {MAX_FRAME_PIXELS:,} pixels")
                 yield image
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:  # each is one of Pillow's
-            cause = getattr(error, "strerror", None) or str(error)
+            cause = cause_of(error)
             if isinstance(error, UnidentifiedImageError):  # its text holds an address in memory
                 cause = "it is not an image in any known format"
             name = os.path.basename(picture.name)

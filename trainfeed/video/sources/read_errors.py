@@ -67,6 +67,11 @@ def fault_of(error: BaseException) -> Fault:
     return "file"
 
 
+def cause_of(error: BaseException) -> str:
+    """Return an error's text for a message. For an error of the system, that leaves out the number and the path."""
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
 class RetryAfterError(ConnectionError):
     """Signals that a server wants no request before `until`, which is a time of `time.monotonic`."""
 

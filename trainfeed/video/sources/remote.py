@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from trainfeed.errors import TrainfeedError
 from trainfeed.runtime import console
 from trainfeed.video.sources import urls
-from trainfeed.video.sources.read_errors import LONGEST_WAIT_S, RetryAfterError, asked_wait, fault_of
+from trainfeed.video.sources.read_errors import LONGEST_WAIT_S, RetryAfterError, asked_wait, cause_of, fault_of
 from trainfeed.video.sources.stored import BinaryFile, Identity, SizedFile, Stored
 
 if TYPE_CHECKING:
@@ -173,7 +173,7 @@ class Remote(Stored):
 
 
 def _as_plain_error(error: Exception) -> OSError:
-    cause = urls.without_secrets(getattr(error, "strerror", None) or str(error) or type(error).__name__)
+    cause = urls.without_secrets(cause_of(error))
     fault = fault_of(error)
     if fault == "absent":
         return FileNotFoundError(errno.ENOENT, f"the server has no such file ({cause})")

@@ -17,7 +17,7 @@ from av.container import InputContainer
 from trainfeed.errors import Fault, VideoError
 from trainfeed.video.sources import arrow_refs, places, urls
 from trainfeed.video.sources.http import WebFile
-from trainfeed.video.sources.read_errors import fault_of, memory_is_ample
+from trainfeed.video.sources.read_errors import cause_of, fault_of, memory_is_ample
 from trainfeed.video.sources.remote import Remote
 from trainfeed.video.sources.stored import Identity, Stored, stamp_of
 from trainfeed.video.sources.watched_file import WatchedFile
@@ -198,7 +198,7 @@ class Source:
             if time.monotonic() > self.deadline:
                 raise self.timed_out() from self._failure
             fault: Fault = "file" if getattr(self._failure, "errno", None) == errno.EBADMSG else "passing"  # damage
-            raise self.error(f"reading it failed part way ({_cause(self._failure)})", fault) from self._failure
+            raise self.error(f"reading it failed part way ({cause_of(self._failure)})", fault) from self._failure
 
     def timed_out(self) -> VideoError:
         """Return the error for a missed deadline."""
@@ -223,7 +223,7 @@ class Source:
             cause = None if self.fetched_by_ffmpeg else error  # FFmpeg's error quotes the URL, secrets and all
             if isinstance(error, av.error.ExitError) or (fault == "passing" and time.monotonic() > self.deadline):
                 raise self.timed_out() from cause
-            raise self.error(_cause(error), fault) from cause
+            raise self.error(cause_of(error), fault) from cause
         self._check_reads()
 
     def _fault_of(self, error: Exception) -> Fault:
@@ -237,10 +237,6 @@ def _is_mp4(file: WatchedFile) -> bool:
     first_box = file.read_at(4, 4)
     file.seek(0)
     return first_box == b"ftyp"
-
-
-def _cause(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
 def _clear_tracebacks(error: BaseException | None) -> None:
