@@ -1,4 +1,4 @@
-"""`python -m llamafactory_ext train x.yaml`: the stock command line, for where start-up hooks do not run."""
+"""Runs the stock command line as `python -m llamafactory_ext train x.yaml`, for where start-up hooks do not run."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from trainfeed.runtime.patching import Original
 
 
 def _relaunch_through_us(original: Original, /, args: object, **kwargs: object) -> object:
-    """torchrun starts new interpreters, which need the key too."""
+    """Make torchrun start this module, because its new interpreters need the key too."""
     launcher = sys.modules["llamafactory.launcher"].__file__
     if isinstance(args, list) and launcher in args:
         at = args.index(launcher)
@@ -18,6 +18,7 @@ def _relaunch_through_us(original: Original, /, args: object, **kwargs: object) 
 
 
 def main() -> None:
+    """Add the `trainfeed` key, and run LLaMA-Factory's command."""
     add_key(packages.module("llamafactory.hparams.parser"))
     if "LOCAL_RANK" in os.environ and sys.argv[1:2] == ["train"]:  # already under torchrun
         del sys.argv[1]

@@ -1,4 +1,4 @@
-"""Teaches LLaMA-Factory's parsers the `trainfeed` key. Until a run sets it, nothing else is imported or patched."""
+"""Adds the `trainfeed` key to LLaMA-Factory's parsers. Until a run sets it, nothing else is imported or patched."""
 
 import json
 import os
@@ -23,6 +23,7 @@ Given = Mapping[str, object] | Sequence[str]  # a config, or a command line
 
 
 def add_key(parser_module: ModuleType) -> None:
+    """Make the parser accept the key. These patches last as long as the process."""
     patching.add_switch(parser_module, "_parse_args", _parse)
     # Without the start-up hook, other modules have already imported this function by name.
     for name in ("llamafactory.hparams", "llamafactory.train.tuner"):
@@ -32,7 +33,7 @@ def add_key(parser_module: ModuleType) -> None:
 
 
 def only_switches_on(value: object) -> bool:
-    """Whether this value of the key is a form of `true`, and so says nothing about the settings."""
+    """Return whether this value of the key is a form of `true`, and so says nothing about the settings."""
     try:
         return parse_boolean(value)
     except ValueError:
@@ -100,7 +101,7 @@ def _switch_on(settings: Settings, given: Given, *groups: typing.Any) -> None:
 
 
 def _refuse_text_for_numbers(groups: Sequence[type], config: Mapping[str, object]) -> None:
-    """LLaMA-Factory takes a config's values as they come, and fails on these later, without their names."""
+    """Refuse text where a number is needed. LLaMA-Factory accepts it, and fails later without naming the argument."""
     wrong = []
     for group in groups:
         for name, hint in typing.get_type_hints(group).items():
@@ -129,7 +130,7 @@ def _take_flag(args: list[str]) -> tuple[str | bool | None, list[str]]:
 
 
 def settings_from(value: object) -> Settings | None:
-    """None when trainfeed is off."""
+    """Return the settings that a value of the key gives, or None if it leaves trainfeed off."""
     try:
         value = json.loads(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
         is_on = isinstance(value, Mapping) or (value is not None and parse_boolean(value))
@@ -139,6 +140,8 @@ def settings_from(value: object) -> Settings | None:
 
 
 def refuse_v1(parser_module: ModuleType) -> None:
+    """Make LLaMA-Factory v1 refuse a config that switches trainfeed on, and accept one that switches it off."""
+
     def parse(
         original: Original, parser: object, /, args: Mapping[str, object], *rest: object, **kwargs: object
     ) -> object:

@@ -1,4 +1,4 @@
-"""How each of LLaMA-Factory's stages weighs a step's samples."""
+"""Describes how the loss of each LLaMA-Factory stage weights the samples of a step."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ _LOSSES_OF_ONE_BATCH = ("sigmoid", "hinge", "ipo", "orpo", "simpo")
 
 
 def rules_of(options: Mapping[str, object], args: LossArguments, counts_tokens: bool) -> BalanceRules:
-    """With a processor, as every multimodal model has, its trainers take the mean of each batch."""
+    """Return what `balance_steps` may move. With a processor (any multimodal model), the loss is a mean per batch."""
     stage = options["stage"]
     if stage == "sft" and options.get("use_asft_loss"):
         return BalanceRules("batches", "ASFT adds up each rank's batch means", crosses_ranks=False)

@@ -1,4 +1,4 @@
-"""LLaMA-Factory's part in the two runs of `trainfeed verify`."""
+"""Sets up the two runs of `trainfeed verify` in LLaMA-Factory."""
 
 import functools
 import os
@@ -28,6 +28,7 @@ _STAGES_THAT_MIX_ROWS = ("pt", "kto")
 
 
 def start_first_run(session: LlamaFactorySession) -> None:
+    """Record the run with trainfeed, and keep its samples' rows for the reference run."""
     converted: list[Dataset] = []  # the training rows before tokenizing. A `tokenized_path` has none
 
     def keep(original: Original, dataset: "Dataset", /, *args: object, **kwargs: object) -> "Dataset":
@@ -51,7 +52,7 @@ def start_first_run(session: LlamaFactorySession) -> None:
 
 
 def _with_media_dir(row: Row, root: str) -> Row:
-    """The conversion gives `media_dir` only to plain files. Segments and folders of frames need it too."""
+    """Add `media_dir` to segments and frame folders. LLaMA-Factory's conversion adds it only to plain files."""
 
     def found(video: object) -> object:
         is_under = isinstance(video, str) and not os.path.isfile(video) and on_disk.is_under(root, video)
@@ -61,7 +62,7 @@ def _with_media_dir(row: Row, root: str) -> Row:
 
 
 def start_reference(side: Side, settings: Settings, data: "DataArguments") -> None:
-    """In place of switching trainfeed on."""
+    """Set up the reference run. This is called instead of `switch_on`."""
     patches = Patches()
     if side == "plain":
         session = LlamaFactorySession(reference.without_optimizations(settings)).open()
@@ -81,7 +82,7 @@ def _replay(
     stage: str,
     **tools: Any,
 ) -> dict[str, reference.Replay]:
-    """Stock would stop at any bad row in the whole data set, so it gets only the rows that are compared."""
+    """Give stock only the rows that are compared, because any bad row in the whole dataset would stop it."""
     stock = packages.module("llamafactory.data.loader")._get_dataset_processor(data, stage, template, **tools)
     replay = reference.Replay(functools.partial(_encode, stock))
     replay.encode_ahead(World.join(training.ddp_timeout))

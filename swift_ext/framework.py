@@ -1,4 +1,4 @@
-"""ms-swift's datasets and samplers, as the core needs to see them."""
+"""Describes ms-swift's datasets, samplers and trainers to the core."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from transformers import Trainer
 
 from swift_ext import loss_rules, rollouts
-from swift_ext.data.preprocessing import note_of
+from swift_ext.data.preprocessing import event_of
 from swift_ext.modules import swift_module
 from swift_ext.video import fit_videos
 from trainfeed.balance.arrange import BalanceRules
@@ -43,7 +43,7 @@ def has_rounds(rlhf_type: object) -> bool:
 
 
 class SwiftSamples(Samples):
-    """Encodes each row itself: the lazy dataset would hand over another row in place of one that fails."""
+    """The samples of an ms-swift dataset. It encodes rows itself: the lazy dataset would swap a row that fails."""
 
     def __init__(self, dataset: Dataset, unread_columns: Sequence[UnreadColumn] = ()) -> None:
         super().__init__(dataset, unread_columns)
@@ -65,11 +65,11 @@ class SwiftSamples(Samples):
     def event_if_skippable(self, row: int | None, error: Exception) -> RowEvent | None:
         if not self._is_lazy or self._rows.strict or ends_the_run(error):
             return None
-        return note_of(row, "skipped", error)
+        return event_of(row, "skipped", error)
 
 
 class GenerationSamples(Samples):
-    """Rows that ms-swift encodes inside its trainer, where a failure ends the run: GRPO's, GKD's, and predictions'."""
+    """Rows that ms-swift encodes inside its trainer, where a failure ends the run: in GRPO, GKD and prediction."""
 
     has_labels = False
 
@@ -97,11 +97,13 @@ class GenerationSamples(Samples):
         return row
 
     def event_if_skippable(self, row: int | None, error: Exception) -> RowEvent | None:
-        return None if self._is_strict or ends_the_run(error) else note_of(row, "skipped", error)
+        return None if self._is_strict or ends_the_run(error) else event_of(row, "skipped", error)
 
 
 @dataclass
 class SwiftFramework(Framework):
+    """Answers the core's questions about an ms-swift run, from the run's arguments."""
+
     knows_collator = True
     packages = ("transformers", "trl", "swift")
     unread_columns: list[UnreadColumn] = field(default_factory=list)
@@ -149,8 +151,8 @@ class SwiftFramework(Framework):
             return {"_generate_completions": "generation", "_compute_rewards_per_func": "rewards"}
         return dict.fromkeys(("generate_on_policy_outputs", "_fast_infer") if kind == "gkd" else (), "generation")
 
-    def follow_feed(self, trainer: Trainer, feed: GenerationLoader, timed: Timed, patches: Patches) -> None:
-        rollouts.follow_feed(trainer, feed, timed, patches)
+    def follow_feed(self, trainer: Trainer, loader: GenerationLoader, timed: Timed, patches: Patches) -> None:
+        rollouts.follow_loader(trainer, loader, timed, patches)
 
     def sharding_spec(self, loader: DataLoader) -> ShardingSpec | None:
         shard = swift_module("shard")
@@ -159,21 +161,29 @@ class SwiftFramework(Framework):
         if type(loader.batch_sampler) is shard.BatchSamplerShard:
             return shard_dealing(loader.batch_sampler, len(loader.dataset))
         if type(loader.sampler).__name__ == "SequenceParallelSampler":
-            return _sequence_parallel_dealing(loader.sampler, loader.batch_size, loader.drop_last)
+            return _sequence_parallel_spec(loader.sampler, loader.batch_size, loader.drop_last)
         return None
 
 
 def shard_dealing(sampler: Sampler, size: int) -> ShardingSpec:
-    def order(recipe: OrderSpec) -> list[int]:
-        shape = recipe.geometry
+    """Return the sharding spec of ms-swift's `BatchSamplerShard`, for a dataset of `size` samples."""
+
+    def order(order_spec: OrderSpec) -> list[int]:
+        shape = order_spec.geometry
         ranks, batch_size = (shape.ranks, shape.batch_size) if shape else (sampler.world_size, sampler.batch_size)
-        whole = copy.copy(sampler)
-        whole.tp_size = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1  # so one rank
-        whole.total_samples, whole.batch_size, whole.drop_last = size // ranks * ranks, batch_size * ranks, False
-        if recipe.seeds:
-            whole.curr_seed += (recipe.seeds.data_seed or 0) - whole.base_seed
-        indices = [index for batch in whole for index in batch]
-        # It leaves out the last rows before it shuffles. With them at the end, the others keep stock's order.
+        unsharded = copy.copy(sampler)
+        unsharded.tp_size = (
+            torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+        )  # as one rank
+        unsharded.total_samples, unsharded.batch_size, unsharded.drop_last = (
+            size // ranks * ranks,
+            batch_size * ranks,
+            False,
+        )
+        if order_spec.seeds:
+            unsharded.curr_seed += (order_spec.seeds.data_seed or 0) - unsharded.base_seed
+        indices = [index for batch in unsharded for index in batch]
+        # Stock drops the last rows before it shuffles. With them at the end, the others keep stock's order.
         return indices + list(range(len(indices), size))
 
     return ShardingSpec(
@@ -181,12 +191,12 @@ def shard_dealing(sampler: Sampler, size: int) -> ShardingSpec:
     )
 
 
-def _sequence_parallel_dealing(sampler: Sampler, batch_size: int, drop_last: bool) -> ShardingSpec:
+def _sequence_parallel_spec(sampler: Sampler, batch_size: int, drop_last: bool) -> ShardingSpec:
     size = len(sampler.dataset)
 
-    def order(recipe: OrderSpec) -> list[int]:
-        whole = copy.copy(sampler)
-        whole.rank, whole.world_size, whole.total_size = 0, 1, size
-        return list(whole)
+    def order(order_spec: OrderSpec) -> list[int]:
+        unsharded = copy.copy(sampler)
+        unsharded.rank, unsharded.world_size, unsharded.total_size = 0, 1, size
+        return list(unsharded)
 
     return ShardingSpec(Layout(size, sampler.world_size, batch_size, drop_last, True), sampler.rank, sampler, order)

@@ -1,4 +1,4 @@
-"""How each of ms-swift's trainers weighs a step's samples, and what shapes their lengths."""
+"""Describes how each ms-swift loss weights the samples of a step, and which arguments change their lengths."""
 
 import dataclasses
 import json
@@ -20,6 +20,7 @@ _SHAPE_TOKENS = (
 
 
 def rules_of(options: Mapping[str, object], args: LossArguments, counts_tokens: bool) -> BalanceRules:
+    """Return what `balance_steps` may move in a run with these arguments."""
     if options.get("rlhf_type"):
         rules = _of_rlhf(options, args)
     elif options["task_type"] == "causal_lm":
@@ -32,7 +33,7 @@ def rules_of(options: Mapping[str, object], args: LossArguments, counts_tokens: 
 
 
 def _of_causal_lm(options: Mapping[str, object], args: LossArguments, counts_tokens: bool) -> BalanceRules:
-    """It rescales each batch's mean by that batch's share of the step's tokens."""
+    """Return the rules for SFT. ms-swift scales each batch's mean by that batch's share of the step's tokens."""
     if options.get("loss_type") not in (None, "cross_entropy"):
         return loss_rules.unknown(f"loss_type {options['loss_type']}")
     own_loss = getattr(template_class(str(options["template"])), "compute_sft_loss", None)
@@ -53,15 +54,17 @@ def _of_rlhf(options: Mapping[str, object], args: LossArguments) -> BalanceRules
         return loss_rules.unknown(f"rlhf_type {kind}")
     if "bco" in str(options.get("loss_type")):
         return loss_rules.tied("BCO's running mean")
-    return dataclasses.replace(loss_rules.by_batches(args, False), lockstep=True)  # each pass gathers its metrics
+    return dataclasses.replace(loss_rules.by_batches(args, False), lockstep=True)  # micro-batches gather metrics
 
 
 def template_class(name: str) -> type:
+    """Return the class of the template with this name."""
     found: type = swift_module("templates").TEMPLATE_MAPPING[name].template_cls
     return found
 
 
 def lengths_key(options: Mapping[str, object]) -> str:
+    """Return a cache key that holds everything that changes a sample's number of tokens."""
     tokens_key = ReadingSession.current().tokens_key
     shaping = {name: options.get(name) for name in _SHAPE_TOKENS}
     return json.dumps([shaping, video_variables(), tokens_key], sort_keys=True, default=str)

@@ -1,4 +1,4 @@
-"""Keeps the ranks together when one has a batch of text and another has media.
+"""Keeps the ranks in sync when one has a batch of text and another has media.
 
 Outside DeepSpeed, ms-swift 4 lets such a batch skip Qwen3-VL's vision tower. DDP then waits for gradients that never
 come, unless it looks for unused parameters, and FSDP waits for the tower's weights to be gathered.
@@ -12,6 +12,7 @@ from trainfeed.runtime.patching import Original, Patches
 
 
 def install(patches: Patches) -> None:
+    """Patch `Trainer.train`, where the model and the engine are known."""
     patches.wrap(Trainer, "train", _train)
 
 
@@ -23,7 +24,7 @@ def _train(original: Original, trainer: Trainer, /, *args: object, **kwargs: obj
 
 
 def _keep_together(patches: Patches, trainer: Trainer) -> None:
-    # ms-swift leaves `origin_forward` on the models to which it has given a second forward pass, for DeepSpeed.
+    # ms-swift leaves `origin_forward` on the models to which it has given a second `forward` method, for DeepSpeed.
     parts = (part for part in trainer.model.modules() if "origin_forward" in vars(part))
     towers = [part.visual for part in parts if hasattr(part, "visual")]
     if not towers or trainer.is_deepspeed_enabled:
@@ -38,7 +39,7 @@ def _keep_together(patches: Patches, trainer: Trainer) -> None:
 
 
 def _may_find_unused(trainer: Trainer) -> bool:
-    """DDP cannot under reentrant checkpointing, which ms-swift uses there only when it is asked to."""
+    """Return whether DDP may look for unused parameters. It cannot if the user asked for reentrant checkpointing."""
     args = trainer.args
     is_reentrant = (args.gradient_checkpointing_kwargs or {}).get("use_reentrant")
     return args.ddp_find_unused_parameters is not False and not is_reentrant
@@ -51,6 +52,9 @@ def _find_unused(patches: Patches, trainer: Trainer) -> None:
 
 
 def _always_run_the_tower(patches: Patches) -> None:
-    """That second pass runs the tower once for each batch: on a blank picture, with a weight of 0, if need be."""
+    """Switch to ms-swift's `forward` for DeepSpeed, which runs the tower once for each batch.
+
+    For a batch of text, it uses a blank image with a weight of 0.
+    """
     models = packages.module("swift.model.models.qwen", "swift.llm.model.model.qwen")
     patches.replace(models, "is_deepspeed_enabled", lambda: True)

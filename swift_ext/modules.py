@@ -1,10 +1,10 @@
-"""Where ms-swift keeps what we hook: in version 4, then in version 3."""
+"""Finds ms-swift's modules, whose paths differ between versions 4 and 3."""
 
 from types import ModuleType
 
 from trainfeed.runtime import packages
 
-_MODULE_PATHS = {
+_MODULE_PATHS = {  # in version 4, then in version 3
     "template": ("swift.template.base", "swift.llm.template.base"),
     "templates": ("swift.template", "swift.llm.template"),
     "qwen_templates": ("swift.template.templates.qwen", "swift.llm.template.template.qwen"),
@@ -21,4 +21,5 @@ _MODULE_PATHS = {
 
 
 def swift_module(name: str) -> ModuleType:
+    """Import and return the module with this short name, from the installed version of ms-swift."""
     return packages.module(*_MODULE_PATHS[name])

@@ -1,4 +1,4 @@
-"""Waits for ms-swift's arguments. Settings in `model_kwargs` reach the environment only after plugins load."""
+"""Switches trainfeed on once ms-swift has its arguments. `model_kwargs` reach the environment after plugins load."""
 
 import argparse
 import os
@@ -19,7 +19,7 @@ _files: set[str] = set()
 
 
 def register(file: str) -> None:
-    """Have each training run that names the plugin `file` switch trainfeed on."""
+    """Switch trainfeed on in each training run that names the plugin `file`."""
     _files.add(os.path.realpath(file))
     arguments = packages.module("swift.arguments.base_args.base_args", "swift.llm.argument.base_args.base_args")
     patching.add_switch(arguments.BaseArguments, "_init_model_kwargs", _start)

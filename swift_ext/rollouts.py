@@ -1,6 +1,6 @@
 """Keeps fillers out of the advantages and the loss of ms-swift's GRPO and GKD.
 
-A filler is generated for like any other row, because the ranks must hold equal numbers of generations.
+The model generates for a filler as for any other row, because the ranks must hold equal numbers of generations.
 """
 
 import collections
@@ -31,6 +31,8 @@ class _ScaledBatch(dict[str, Any]):
 
 
 def install(patches: Patches) -> None:
+    """Patch the GRPO and GKD trainers when they are imported."""
+
     def for_grpo(module: ModuleType) -> None:
         for_both(module.GRPOTrainer)
         patches.wrap(module.GRPOTrainer, "_compute_advantages", functools.partial(_compute_advantages, module))
@@ -47,33 +49,33 @@ def install(patches: Patches) -> None:
     patches.when_imported("swift.rlhf_trainers.gkd_trainer", lambda module: for_both(module.GKDTrainer))
 
 
-def follow_feed(trainer: _Trainer, feed: GenerationLoader, timed: Timed, patches: Patches) -> None:
-    """For one training loop, make the trainer take no row that a feed has not read."""
-    feed.keeps_order = not any(getattr(trainer, name, None) for name in _REORDERING)
-    # The feed has encoded each row already. This would do it again for each generation, and swap rows unseen.
+def follow_loader(trainer: _Trainer, loader: GenerationLoader, timed: Timed, patches: Patches) -> None:
+    """For one training loop, make the trainer use only rows that our loader has read."""
+    loader.keeps_order = not any(getattr(trainer, name, None) for name in _REORDERING)
+    # The loader has encoded each row already. This would do it again for each generation, and swap rows silently.
     patches.replace(trainer, "resample_encode_failed_inputs", lambda rows, **_: rows)
     if hasattr(trainer, "dynamic_resample_iterator"):
-        patches.replace(trainer, "dynamic_resample_iterator", _resampled_rows(trainer, feed, timed))
+        patches.replace(trainer, "dynamic_resample_iterator", _resampled_rows(trainer, loader, timed))
 
 
-def _resampled_rows(trainer: _Trainer, feed: GenerationLoader, timed: Timed) -> Iterator[object]:
-    """Yield the rows of `dynamic_sample` in stock's order. A bad one is a filler here, and is named at its own turn."""
-    assert feed.make_spare
+def _resampled_rows(trainer: _Trainer, loader: GenerationLoader, timed: Timed) -> Iterator[object]:
+    """Yield the rows of `dynamic_sample` in stock's order. A bad row is a filler here; the main loader reports it."""
+    assert loader.make_spare
     with replaced(trainer.args, "seed", trainer.args.seed + 1):
-        spare = feed.make_spare()
+        spare = loader.make_spare()
     assert isinstance(spare, GenerationLoader)
-    spare.exact_sampler.world = feed.exact_sampler.world
-    spare.groups = dataclasses.replace(spare.groups, passes=1, iterations=1)  # each draw is generated for
+    spare.exact_sampler.world = loader.exact_sampler.world
+    spare.groups = dataclasses.replace(spare.groups, passes=1, iterations=1)  # generate for each draw
     batches = itertools.chain.from_iterable(map(spare.items, itertools.repeat(0)))
     while True:
         with timed("reading"):
-            rows, tag = next(batches)
-        feed.other_reads += tag.reads
+            rows, metadata = next(batches)
+        loader.other_reads += metadata.reads
         yield rows
 
 
 def _prefetch(original: Original, trainer: _Trainer, loader: Any, /) -> object:
-    """`async_generate` takes a batch ahead. Without a spare loader, that would count as the evaluation's first."""
+    """Let `async_generate` read a batch ahead. Without a spare loader, that would count as evaluation's first."""
     is_counted = hasattr(loader, "make_spare") and loader.make_spare is None
     return original(trainer, (rows for rows, _ in loader.items(0)) if is_counted else loader)
 
@@ -87,7 +89,7 @@ def _real_on_all_ranks(samples: list[_Sample]) -> list[bool]:
 
 
 def _compute_std(original: Original, trainer: _Trainer, samples: list[_Sample], rewards: torch.Tensor, /) -> object:
-    """`dynamic_sample` replaces the groups whose rewards do not vary. So it replaces fillers too."""
+    """Give fillers a deviation of 0. `dynamic_sample` replaces groups whose rewards do not vary, so fillers too."""
     return original(trainer, samples, rewards) * rewards.new_tensor(_real_on_all_ranks(samples))
 
 
@@ -101,7 +103,7 @@ def _compute_advantages(
     chosen, advantages = rewards.new_tensor(is_real).bool(), rewards.new_zeros(len(is_real))
     if any(is_real):
         with Patches() as patches:
-            # It gathers each generation's KL and ids by itself.
+            # ms-swift gathers each generation's KL and ids by itself.
             patches.wrap(module, "gather", lambda gather, own: gather(own)[chosen])
             patches.wrap(module, "gather_object", lambda gather, own: list(itertools.compress(gather(own), is_real)))
             patches.register(trainer._logs, "rewards", collections.defaultdict(list))

@@ -1,4 +1,4 @@
-"""ms-swift's part in the two runs of `trainfeed verify`."""
+"""Sets up the two runs of `trainfeed verify` in ms-swift."""
 
 import functools
 from typing import TYPE_CHECKING
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 def start_first_run(session: SwiftSession) -> None:
+    """Record the run with trainfeed, and keep its samples' rows for the reference run."""
+
     def rows_in(batch_collator: FaultTolerantCollator, index: int) -> list[Row]:
         return [batch_collator.samples.base[position] for position in batch_collator.samples.members(index)]
 
@@ -26,7 +28,7 @@ def start_first_run(session: SwiftSession) -> None:
 
 
 def start_reference(side: Side, settings: Settings) -> None:
-    """In place of switching trainfeed on."""
+    """Set up the reference run. This is called instead of `switch_on`."""
     patches = Patches()
     if side == "plain":
         reference.read_plainly(SwiftSession(reference.without_optimizations(settings)).open())

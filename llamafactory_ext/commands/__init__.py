@@ -1,1 +1,1 @@
-"""TODO."""
+"""LLaMA-Factory's part of the commands. Read `preflight` (for `check` and `prepare`), then `show` and `tune`."""

@@ -24,7 +24,7 @@ _NEEDS_A_GPU_OR_A_MODEL = (
 
 
 class LlamaFactorySetup:
-    """A config's arguments, tokenizer and template, in an open session. Whatever it writes goes to `folder`."""
+    """Holds a config's arguments, tokenizer and template, in an open session. It writes only to `folder`."""
 
     def __init__(self, path: Path, overrides: list[str], only_checks: bool, folder: str) -> None:
         require_known_extension(path, NAME)
@@ -52,10 +52,12 @@ class LlamaFactorySetup:
         self.stage = "rm" if self.finetuning_args.stage == "dpo" else self.finetuning_args.stage
 
     def datasets(self) -> dict[str, "Dataset"]:
+        """Load and tokenize the data, and return the splits by name."""
         arguments = self.model_args, self.data_args, self.training_args
         return tokenized_path.splits(self._data.get_dataset(self.template, *arguments, self.stage, **self.tools))
 
     def read_media(self, sample: Row, with_videos: bool) -> Row | None:
+        """Read a sample's images and audio. With `with_videos`, also return the model inputs of its videos."""
         plugin, processor = self.template.mm_plugin, self.tools["processor"]
         # Some plugins count their tokens without opening the files.
         if images := sample.get("images"):
@@ -70,6 +72,7 @@ class LlamaFactorySetup:
 
 
 def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Job:
+    """Load a config's data, and return the job for `check` or `prepare`."""
     setup = LlamaFactorySetup(path, overrides, only_checks, folder)
     session, datasets, training_args, streams = setup.session, setup.datasets(), setup.training_args, setup.streams
 

@@ -1,4 +1,4 @@
-"""LLaMA-Factory's encoding and collator, a row at a time, for `trainfeed show`."""
+"""Runs LLaMA-Factory's encoding and collator on one row at a time, for `trainfeed show`."""
 
 import math
 from pathlib import Path
@@ -31,6 +31,7 @@ _ROUNDING = 32  # pixels: the largest side of a token
 
 
 def load(path: Path, overrides: list[str], folder: str) -> Encoder:
+    """Load a config's rows without tokenizing them, and return their encoder."""
     return _LlamaFactoryEncoder(preflight.LlamaFactorySetup(path, overrides, True, folder))
 
 
@@ -68,11 +69,11 @@ class _LlamaFactoryEncoder(Encoder):
         )
         if setup.stage != "pt":
             return Tokenizing(self.session, event_queue, stock)
-        whole = without_limit(stock, packing=False) if setup.data_args.packing else stock
-        return Pretraining(self.session, event_queue, whole)
+        unlimited = without_limit(stock, packing=False) if setup.data_args.packing else stock
+        return Pretraining(self.session, event_queue, unlimited)
 
     def _new_collator(self) -> Collate:
-        """SFT's own collator only adds the masks of packs, and the model only adds position ids."""
+        """Return a collator that needs no model. SFT's own adds only packs' masks, and the model only position ids."""
         if self._setup.stage == "pt":
             return DataCollatorForLanguageModeling(self.tokenizer, mlm=False)
         name = _COLLATORS.get(self._setup.stage, "MultiModalDataCollatorForSeq2Seq")
@@ -149,7 +150,7 @@ class _LlamaFactoryEncoder(Encoder):
 
 
 def _unpadded(sample: Row) -> Row:
-    """A pack of one row is filled up to cutoff_len, at position 0."""
+    """Remove the padding from a pack of one row. It reaches to `cutoff_len`, and its position ids are 0."""
     if "position_ids" not in sample:
         return sample
     length = max(sample["position_ids"]) + 1

@@ -1,4 +1,4 @@
-"""What LLaMA-Factory calls the things that `trainfeed tune` tries. It imports nothing of the framework."""
+"""Maps what `trainfeed tune` tries to LLaMA-Factory's arguments. It imports nothing from the framework."""
 
 import sys
 from pathlib import Path
@@ -11,7 +11,7 @@ from trainfeed.commands.tune.config_text import Change
 from trainfeed.commands.tune.records import Facts
 from trainfeed.errors import TrainfeedError
 
-_ATTENTION = {"eager": "disabled", "sdpa": "sdpa", "flash_attention_2": "fa2"}  # transformers' names, and its own
+_ATTENTION = {"eager": "disabled", "sdpa": "sdpa", "flash_attention_2": "fa2"}  # by transformers' name
 
 
 def _merged(key: str, value: object) -> list[Change]:
@@ -22,6 +22,8 @@ def _merged(key: str, value: object) -> list[Change]:
 
 
 class LlamaFactoryTuneAdapter(TuneAdapter):
+    """Writes the trial configs and command lines of LLaMA-Factory."""
+
     name = "LLaMA-Factory"
     length_limit = "cutoff_len"
 
@@ -36,7 +38,7 @@ class LlamaFactoryTuneAdapter(TuneAdapter):
                 changes += _merged(key, yaml.safe_load(value))
             except yaml.YAMLError:
                 raise TrainfeedError(f"{word!r} is neither an option nor an override, key=value.") from None
-        # It would replace the config's block of settings. Where there is none, `switch_on` adds it.
+        # `trainfeed=true` would replace the config's block of settings. Where there is none, `switch_on` adds it.
         return [change for change in changes if not (change.key == KEY and only_switches_on(change.value))]
 
     def command(self) -> list[str]:
@@ -66,18 +68,18 @@ class LlamaFactoryTuneAdapter(TuneAdapter):
         return changes
 
     def knobs(self, facts: Facts) -> dict[str, Knob]:
-        recomputation = {
+        checkpointing = {
             "on": [Change("disable_gradient_checkpointing", False, RECOMPUTED)],
             "off": [Change("disable_gradient_checkpointing", True, KEPT)],
         }
         if self.is_set("gradient_checkpointing"):  # the trainer's own switch would turn it on again
-            recomputation["off"].append(Change("gradient_checkpointing", False, KEPT))
+            checkpointing["off"].append(Change("gradient_checkpointing", False, KEPT))
         backends = ["sdpa", "eager"] if facts.device == "cpu" else ["sdpa"]
         if facts.device != "cpu" and is_installed("flash_attn"):
             backends.insert(0, "flash_attention_2")
         attention = {name: [Change("flash_attn", _ATTENTION[name], f"{name} attention")] for name in backends}
         knobs = {
-            "recomputation": Knob("on" if facts.recomputation else "off", recomputation),
+            "recomputation": Knob("on" if facts.recomputation else "off", checkpointing),
             "attention": Knob(str(facts.attention), attention),
         }
         if facts.device != "cpu" and is_installed("liger_kernel") and not facts.options.get("enable_liger_kernel"):

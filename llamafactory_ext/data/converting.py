@@ -1,4 +1,4 @@
-"""LLaMA-Factory's conversion to its own format keeps no trace of why it empties a row. This hands that on."""
+"""Records why LLaMA-Factory's format conversion empties a row or fails on it. Stock keeps no reason."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -28,15 +28,15 @@ _COLUMNS = (
 
 
 class Remarks(TypedDict):
-    """Each is empty where it does not apply."""
+    """What the conversion found out about a row. A field is empty where it does not apply."""
 
     flaw: str  # why the row cannot be used
-    crashes: bool  # whether the conversion failed on it, where it would otherwise empty it
-    unread: str  # of its dataset's columns
+    crashes: bool  # whether the conversion raised an error, instead of emptying the row
+    unread: str  # the message about its dataset's unread columns
 
 
 def install(patches: Patches, unread: list[UnreadColumn]) -> None:
-    """Each dataset's unread columns of media are added to `unread`."""
+    """Patch the conversion and the merging of datasets. Unread columns of media are added to `unread`."""
     loader = packages.module("llamafactory.data.loader")
     patches.wrap(loader, "align_dataset", functools.partial(_align, unread))
     patches.wrap(loader, "merge_dataset", _merge)
@@ -71,16 +71,16 @@ def _align(
     ]
     unread += own
 
-    def remarking(get_converter: Original, /, *args: object, **kwargs: object) -> Converting:
+    def with_remarks(get_converter: Original, /, *args: object, **kwargs: object) -> Converting:
         return Converting(get_converter(*args, **kwargs), " ".join(map(str, own)))
 
-    with patching.wrapped(packages.module("llamafactory.data.converter"), "get_dataset_converter", remarking):
+    with patching.wrapped(packages.module("llamafactory.data.converter"), "get_dataset_converter", with_remarks):
         return original(dataset, attr, *args, **kwargs)
 
 
 @dataclass
 class Converting:
-    """Its pickle is part of the `datasets` cache key, so stock's cached conversion is never taken for it."""
+    """Converts a row and adds its `Remarks`. Its pickle is in the cache key, so stock's cached result is not reused."""
 
     converter: "DatasetConverter"
     unread: str
@@ -99,18 +99,18 @@ class Converting:
         return {**converted, REMARKS: Remarks(flaw="", crashes=False, unread=self.unread)}
 
     def _refuse_a_missing_column(self, example: Row, error: Exception) -> None:
-        """That would cost every row of the dataset."""
+        """Stop the run if a column is missing, because then every row of the dataset would fail."""
         attr = self.converter.dataset_attr
         name = error.args[0] if isinstance(error, KeyError) and error.args else None
         if name in _mapped_columns(attr) and name not in example:
             columns = ", ".join(repr(column) for column in example if column != ROW)
             raise DataError(
                 f"The dataset {attr.dataset_name!r} has no column {name!r}; it has {columns}. "
-                "Mend the file, or its columns in dataset_info.json."
+                "Fix the file, or its columns in dataset_info.json."
             ) from error
 
     def _flawed(self, example: Row, flaw: str, crashes: bool) -> Row:
-        """With the types of a sound row, which Arrow could not infer from empty lists."""
+        """Return a placeholder with the types of a good row. Arrow could not infer them from empty lists."""
         turns = [{"role": "user", "content": start_of(example)}]
         return {
             "_prompt": turns,
@@ -148,7 +148,7 @@ def _flaw_of_roles(attr: "DatasetAttr", roles: Sequence[object]) -> str | None:
         if roles[at] not in sides[turns % 2]:
             flaw = f"turn {at + 1} has the role {roles[at]!r}, where {sides[turns % 2][0]!r} is expected"
             is_known = roles[at] in (*sides[0], *sides[1], attr.system_tag)
-            return flaw if is_known else f"{flaw}. Mend it, or the tags in dataset_info.json"
+            return flaw if is_known else f"{flaw}. Fix the row, or the tags in dataset_info.json"
         turns += 1
     if turns % 2 != (1 if attr.ranking else 0):
         expected = attr.user_tag if attr.ranking else attr.assistant_tag

@@ -44,11 +44,13 @@ def _convert(converter: Callable[[Row], Row], row: Row) -> Row:
 
 
 def _at_least_one_shard(original: Original, dataset: "Dataset", /, num_shards: int = 1) -> "IterableDataset":
-    """LLaMA-Factory streams a file in a shard for each loader worker, so with none the stream would be empty."""
+    """Use at least one shard. LLaMA-Factory makes one for each loader worker, so with none the stream is empty."""
     return original(dataset, num_shards=max(num_shards, 1))
 
 
 class LlamaFactoryDatasetHooks:
+    """Patches LLaMA-Factory's data loading, to give each row an id and record the rows that are dropped or cut."""
+
     def __init__(self, session: ReadingSession, framework: Framework, has_ledger: bool) -> None:
         self._framework, self.provenance = framework, framework.provenance
         self.has_ledger = has_ledger  # whether a ledger will follow, and with it the limit on bad rows
@@ -121,12 +123,12 @@ class LlamaFactoryDatasetHooks:
         session, event_queue = self._session, self.provenance.event_queue
         row_map = Pretraining(session, event_queue, stock) if stage == "pt" else Tokenizing(session, event_queue, stock)
         seen: list[Row] = []
-        stand_in = SimpleNamespace(preprocess_dataset=row_map, print_data_example=seen.append)
+        traced_processor = SimpleNamespace(preprocess_dataset=row_map, print_data_example=seen.append)
 
-        def mapped(afresh: bool) -> "Rows":
+        def mapped(ignore_cache: bool) -> "Rows":
             # The map's cache key holds `data_args`, so the flag goes on a view of them that only the loader sees.
-            view = SimpleNamespace(**{**vars(data_args), "overwrite_cache": data_args.overwrite_cache or afresh})
-            with patching.replaced(self._loader, "_get_dataset_processor", lambda *_, **__: stand_in):
+            view = SimpleNamespace(**{**vars(data_args), "overwrite_cache": data_args.overwrite_cache or ignore_cache})
+            with patching.replaced(self._loader, "_get_dataset_processor", lambda *_, **__: traced_processor):
                 try:
                     return original(dataset, view, training_args, *args, **kwargs)
                 except RuntimeError as error:
@@ -187,5 +189,5 @@ class LlamaFactoryDatasetHooks:
         if args.do_eval or args.do_predict:
             sets = evaluation_sets(module.get("eval_dataset"))
             splits.update(sets if args.do_eval else {"predict": sets.get("eval")})
-        accounts = {name: self._framework.account(dataset, name == TRAINING) for name, dataset in splits.items()}
-        stop_if_too_many_are_bad(self._session, self.provenance.catalog, accounts, args.output_dir)
+        summaries = {name: self._framework.account(dataset, name == TRAINING) for name, dataset in splits.items()}
+        stop_if_too_many_are_bad(self._session, self.provenance.catalog, summaries, args.output_dir)

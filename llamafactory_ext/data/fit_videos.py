@@ -1,4 +1,4 @@
-"""`fit_videos` while LLaMA-Factory tokenizes. `fitted_reading` sees to it that the collator reads the same."""
+"""Applies `fit_videos` while LLaMA-Factory tokenizes. `video.fitted_reading` makes the collator read the same."""
 
 import copy
 import sys
@@ -24,39 +24,40 @@ Encoded = tuple[list[int], ...]  # token ids, then labels and whatever else the 
 
 
 def why_not(template: str | None) -> str | None:
-    """Why `fit_videos` cannot apply to the template of this name."""
+    """Return why `fit_videos` cannot apply to the template of this name, or None if it can."""
     plugins = packages.module("llamafactory.data.mm_plugin")
     plugin = getattr(packages.module("llamafactory.data.template").TEMPLATES.get(template), "mm_plugin", None)
     if type(plugin) is getattr(plugins, "Qwen3VLPlugin", None):
         if not hasattr(plugin, COUNTS_TOKENS):
             return "LLaMA-Factory before 0.9.5 would give fewer frames of Qwen3-VL the timestamps of a shorter video"
     elif type(plugin) is not plugins.Qwen2VLPlugin:
-        return f"it serves the Qwen-VL templates, and this run's template is {template}"
+        return f"it supports only the Qwen-VL templates, and this run's template is {template}"
     return None
 
 
 def advice(processor: "DatasetProcessor", fields: Row) -> str:
-    """To follow a message about a row that is too long."""
+    """Return the advice to add to a message about a row that is too long, or "" if fitting cannot help."""
     can_help = fields["videos"] and not why_not(processor.data_args.template)
     return f". {advise_fitting('LLaMA-Factory')}" if can_help else ""
 
 
 def without_limit(processor: "DatasetProcessor", **changes: object) -> "DatasetProcessor":
-    twin = copy.copy(processor)
-    twin.data_args = copy.copy(processor.data_args)
-    vars(twin.data_args).update(cutoff_len=sys.maxsize, **changes)
-    vars(twin).pop(ENCODE, None)
-    return twin
+    """Return a copy of the processor with no length limit, and with `changes` to its data arguments."""
+    unlimited = copy.copy(processor)
+    unlimited.data_args = copy.copy(processor.data_args)
+    vars(unlimited.data_args).update(cutoff_len=sys.maxsize, **changes)
+    vars(unlimited).pop(ENCODE, None)
+    return unlimited
 
 
 def limited_length(processor: "DatasetProcessor", encoded: Encoded) -> int:
-    """What `cutoff_len` is held against."""
+    """Return the length that `cutoff_len` is compared with."""
     lengths = [len(part) for part in encoded if isinstance(part, list)]
     return sum(lengths) if type(processor).__name__.startswith("Unsupervised") else max(lengths)
 
 
 def encode(processor: "DatasetProcessor", fields: Row) -> Encoded:
-    """The row's tokens, uncut. Those of `fields["videos"]` that had to give way are marked, in place."""
+    """Return the row's tokens, uncut. Videos that had to shrink are marked in `fields["videos"]`, in place."""
     limit, videos = Limit("cutoff_len", processor.data_args.cutoff_len), fields["videos"]
     unlimited = without_limit(processor)
     tried: dict[Fits, Encoded] = {}
@@ -81,7 +82,7 @@ def encode(processor: "DatasetProcessor", fields: Row) -> Encoded:
 
 
 def encode_for_kto(processor: "DatasetProcessor", fields: Row) -> Encoded:
-    """The prompt is also joined to a neighbour's answer. Only that is cut, and only if no fit leaves it room."""
+    """Encode a row whose prompt also gets a neighbour's answer. Only that answer is cut, and only if no fit works."""
     try:
         return encode(processor, fields)
     except CannotFitError:

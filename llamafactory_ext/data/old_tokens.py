@@ -35,7 +35,7 @@ def why_wrong(dataset: "Dataset", processor: object, reader: Reader) -> str | No
 def _is_out_of_step(audio: str, video: str, reader: Reader) -> bool:
     with contextlib.suppress(VideoError, MediaError), recording.record("count"):
         return audio_spans.of_track(reader, audio, video, DEFAULT_FPS) != audio
-    return False  # the run names a file that cannot be read
+    return False  # the run itself reports a file that cannot be read
 
 
 def _is_joined(name: str, reader: Reader) -> bool:

@@ -1,4 +1,4 @@
-"""Takes rows out of LLaMA-Factory's packs, so that one row's bad video does not cost the others."""
+"""Removes rows from LLaMA-Factory's packs, so that one row's bad video does not lose the other rows."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ _MEDIA = ("image", "video", "audio")
 
 
 class LlamaFactorySamples(Samples):
+    """The samples of a LLaMA-Factory dataset. A pack can be rebuilt without its bad rows."""
+
     @property
     def can_split_packs(self) -> bool:
         return PACK in self.base.column_names

@@ -1,4 +1,4 @@
-"""Pre-training's tokenization and packing. Stock packing drops the remainder of every map batch."""
+"""Tokenizes and packs pre-training text. Stock packing drops the remainder of every map batch."""
 
 import itertools
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ def _first_token(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
 
 
 class Pretraining(RowMap):
-    """With `keeps_tail`, sized datasets come out as whole documents, for `Packer` to pack in a map of its own."""
+    """Tokenizes pre-training rows. With `keeps_tail`, a sized dataset stays as documents, for `Packer` to pack."""
 
     def __init__(self, session: ReadingSession, event_queue: EventQueue, processor: "PretrainDatasetProcessor") -> None:
         super().__init__(session, event_queue)
@@ -88,6 +88,7 @@ class Packer:
         return columns_of(self.pack(rows_of(batch))) or {"input_ids": [], "attention_mask": [], ROW: []}
 
     def pack(self, documents: list[Row]) -> list[Row]:
+        """Add documents, and return the blocks that are ready. After the last document, return all the rest."""
         for document in documents:
             self._tokens += document["input_ids"]
             self._rows += [document[ROW]] * len(document["input_ids"])

@@ -1,4 +1,4 @@
-"""What trainfeed records in a `tokenized_path`: what its video tokens rest on, and where its rows came from."""
+"""Adds records to a `tokenized_path`: the settings that its video tokens depend on, and the ids of its rows."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,7 +30,7 @@ _VIDEO_ARGUMENTS = ("video_fps", "video_maxlen", "video_max_pixels", "video_min_
 
 
 def install(patches: Patches) -> None:
-    """Store the column of each pack's rows apart. Stock's collator would fail on it, and stock may load this path."""
+    """Store the `PACK` column separately. Stock may load this path, and its collator would fail on that column."""
     loader = packages.module("llamafactory.data.loader")
     patches.wrap(loader.DatasetDict, "save_to_disk", _save)
     patches.wrap(loader, "load_from_disk", _load)
@@ -59,7 +59,7 @@ def _basis(tokens_key: str, model_args: "ModelArguments") -> Record:
 
 
 def splits(module: "DatasetModule") -> dict[str, "Dataset"]:
-    """Those that have a length, by name."""
+    """Return the splits that have a length, by name."""
     parts, evaluation = {"train": module.get("train_dataset")}, module.get("eval_dataset")
     if isinstance(evaluation, dict):
         parts.update({f"eval_{name}": part for name, part in evaluation.items()})
@@ -71,12 +71,13 @@ def splits(module: "DatasetModule") -> dict[str, "Dataset"]:
 def stamp(
     path: str, tokens_key: str, model_args: "ModelArguments", module: "DatasetModule", provenance: Provenance
 ) -> None:
+    """Write the video settings, row ids and video fingerprints into a new `tokenized_path`."""
     arrays: dict[str, Any] = {"spread": provenance.spread}
     for name, dataset in splits(module).items():
-        origins = provenance.origins(dataset, name == "train")
-        arrays[f"{name}.ids"] = origins.ids
-        if origins.starts is not None:
-            arrays[f"{name}.starts"] = origins.starts
+        row_ids = provenance.origins(dataset, name == "train")
+        arrays[f"{name}.ids"] = row_ids.ids
+        if row_ids.starts is not None:
+            arrays[f"{name}.starts"] = row_ids.starts
     if reader := ReadingSession.current().reader:
         arrays[_VIDEOS] = reader.tokenized.table
     np.savez(Path(path) / IDS, **arrays)
@@ -85,6 +86,7 @@ def stamp(
 
 
 def check(path: str, tokens_key: str, model_args: "ModelArguments") -> None:
+    """Refuse a `tokenized_path` whose video tokens were made with another reader or other video arguments."""
     from datasets import load_from_disk
 
     now, stored = _basis(tokens_key, model_args), json_files.read(Path(path) / FILE)
@@ -101,7 +103,7 @@ def check(path: str, tokens_key: str, model_args: "ModelArguments") -> None:
 
 
 def require_its_videos(path: str, module: "DatasetModule") -> None:
-    """Videos that came as bytes are not in it, but in the cache of `datasets`."""
+    """Refuse the path if a video that came as bytes is gone. Those videos are in the `datasets` cache, not here."""
     for dataset in splits(module).values():
         if gone := video_bytes.missing_file(dataset, "videos"):
             raise DataError(
@@ -111,6 +113,7 @@ def require_its_videos(path: str, module: "DatasetModule") -> None:
 
 
 def restore(path: str, module: "DatasetModule", provenance: Provenance, processor: object) -> None:
+    """Load what `stamp` wrote. Refuse the path if an older release tokenized it wrongly."""
     if (stored := json_files.read(Path(path) / FILE)) is None:
         return
     provenance.load_state_dict(stored)
@@ -128,5 +131,5 @@ def restore(path: str, module: "DatasetModule", provenance: Provenance, processo
                     "cannot be noticed. Delete it to have it made again."
                 )
         for name, dataset in splits(module).items():
-            origins = SampleRowIds(provenance.catalog, arrays[f"{name}.ids"], arrays.get(f"{name}.starts"))
-            provenance.remember(dataset, origins, name == "train")
+            row_ids = SampleRowIds(provenance.catalog, arrays[f"{name}.ids"], arrays.get(f"{name}.starts"))
+            provenance.remember(dataset, row_ids, name == "train")

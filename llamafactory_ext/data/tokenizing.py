@@ -34,25 +34,27 @@ from trainfeed.runtime.patching import Original
 if TYPE_CHECKING:
     from llamafactory.data.processor import DatasetProcessor
 
-_BARREN_ROWS = 100
+_MAX_FAILED_FIRST_ROWS = 100
 _MEDIA = ("_images", "_videos", "_audios")
 
 
 class _FirstToken(int):
-    """Carries a row's id, and its share of the pack, through the packer."""
+    """A row's first token, which carries the row's id and its share of the pack through the packer."""
 
     row: int | None
     share: list[int]
 
 
 class Tokenizing(RowMap):
+    """Tokenizes rows with LLaMA-Factory's processor, and records an event for each row that is dropped or cut."""
+
     trains_its_tokens = True
 
     def __init__(self, session: ReadingSession, event_queue: EventQueue, processor: "DatasetProcessor") -> None:
         super().__init__(session, event_queue)
         self.processor = processor
         self.media_root = processor.data_args.media_dir or ""
-        self._unforeseen: list[str] = []  # the causes in a stream, until a row of it has worked
+        self._unforeseen: list[str] = []  # the errors in a stream, until one of its rows has worked
         self._has_worked = False
         self._streams = processor.data_args.streaming
         kind = type(processor).__name__
@@ -64,10 +66,10 @@ class Tokenizing(RowMap):
     def event_if_skippable(self, row_id: int | None, error: Exception) -> RowEvent | None:
         if ends_the_run(error):
             return None
-        note = judge(row_id, "dropped", error, MediaFolder("media_dir", self.media_root))
+        event = judge(row_id, "dropped", error, MediaFolder("media_dir", self.media_root))
         if self._streams and not self._has_worked and not is_a_bad_row(error):
-            self._unforeseen.append(note.detail)
-        return note
+            self._unforeseen.append(event.detail)
+        return event
 
     def transform(self, row: Row, row_id: int | None) -> list[Row] | RowEvent:
         remarks: Remarks | None = row.pop(REMARKS, None)
@@ -108,11 +110,11 @@ class Tokenizing(RowMap):
     def _fitted(self, fields: Row) -> Encoded:
         if not self._mixes_rows:
             return fit_videos.encode(self.processor, fields)
-        with recording.rehearse():  # only to see that it can be: its fit depends on its neighbour
+        with recording.rehearse():  # only to check that it can be fitted: its fit depends on its neighbour
             return fit_videos.encode(self.processor, {**fields, "videos": list(fields["videos"])})
 
     def _found(self, media: object) -> object:
-        """The conversion gives `media_dir` only to plain files, and of those only to the ones that were there."""
+        """Add `media_dir` to paths. The conversion adds it only to plain files that existed at that time."""
         if isinstance(media, list):
             return [self._found(each) for each in media]
         if not isinstance(media, str):
@@ -129,7 +131,7 @@ class Tokenizing(RowMap):
 
     @contextmanager
     def _quiet(self) -> Iterator[None]:
-        """Its warnings speak of a whole batch, and would come for each row."""
+        """Silence the processor's warnings. They describe a whole batch, and would be repeated for each row."""
         with patching.replaced(logging.getLogger(type(self.processor).__module__), "disabled", True):
             yield
 
@@ -137,12 +139,12 @@ class Tokenizing(RowMap):
         limit = self.processor.data_args.cutoff_len
         if limited_length(self.processor, encoded) < limit:
             return
-        whole = getattr(without_limit(self.processor), ENCODE)(**fields)
-        if whole == encoded:
+        uncut = getattr(without_limit(self.processor), ENCODE)(**fields)
+        if uncut == encoded:
             return
-        detail = f"{max(len(part) for part in whole if isinstance(part, list)):,} tokens, and cutoff_len is {limit:,}"
+        detail = f"{max(len(part) for part in uncut if isinstance(part, list)):,} tokens, and cutoff_len is {limit:,}"
         advice = fit_videos.advice(self.processor, fields)
-        if self._media_tokens(whole[0]) != self._media_tokens(encoded[0]):
+        if self._media_tokens(uncut[0]) != self._media_tokens(encoded[0]):
             raise CutsMediaError(f"{detail}. Raise it, or use fewer or smaller frames{advice}")
         if any(all(label == IGNORED for label in encoded[at]) for at in self._labels_at):
             raise NoLabelError(f"the length limit cuts off its whole answer ({detail}). Raise cutoff_len")
@@ -158,23 +160,23 @@ class Tokenizing(RowMap):
     def run(self, rows: list[Row], ids: RowIds) -> Outcome:
         outcome = super().run(rows, ids)
         if self._streams:
-            self._refuse_a_barren_stream(outcome, len(rows))
+            self._refuse_an_unusable_stream(outcome, len(rows))
         if outcome.samples and (self._packs or self._mixes_rows):
             kept, batch = outcome.samples, columns_of([one["row"] for one in outcome.samples])
             with self.recording_into(outcome):
                 outcome.samples = self._packed(kept, batch) if self._packs else self._mixed(kept, batch, outcome.notes)
         return outcome
 
-    def _refuse_a_barren_stream(self, outcome: Outcome, rows: int) -> None:
-        """A fault of the config hits every row. The stream would be read to its end for a first sample."""
+    def _refuse_an_unusable_stream(self, outcome: Outcome, rows: int) -> None:
+        """Stop if a stream's first rows all fail, as with a wrong config. Otherwise all of it would be read first."""
         self._has_worked |= bool(outcome.samples)
         failed = len(self._unforeseen)
         is_whole_stream = 1 < rows == failed < self.processor.data_args.preprocessing_batch_size
-        if not self._has_worked and (failed >= _BARREN_ROWS or is_whole_stream):
+        if not self._has_worked and (failed >= _MAX_FAILED_FIRST_ROWS or is_whole_stream):
             raise DataError(f"None of the stream's first {failed:,} rows can be used. The first: {self._unforeseen[0]}")
 
-    def _mixed(self, kept: list[Row], batch: Columns, notes: list[RowEvent]) -> list[Row]:
-        """KTO pairs each prompt with its neighbour's answer. How rows were fitted to that is added to `notes`."""
+    def _mixed(self, kept: list[Row], batch: Columns, events: list[RowEvent]) -> list[Row]:
+        """Encode KTO's rows, which pair each prompt with a neighbour's answer. Fits and cuts are added to `events`."""
         waiting = iter(kept)
 
         def encode(original: Original, /, **fields: object) -> Encoded:
@@ -182,7 +184,7 @@ class Tokenizing(RowMap):
             if not (self._fits_videos and fields["videos"]):
                 return original(**with_frame_lists(fields))
             encoded = fit_videos.encode_for_kto(self.processor, fields)
-            notes.extend(note for note in take_events(row_id, recording.current()) if note.reason == OVER_LENGTH)
+            events.extend(event for event in take_events(row_id, recording.current()) if event.reason == OVER_LENGTH)
             return encoded
 
         with patching.wrapped(self.processor, ENCODE, encode):

@@ -1,4 +1,4 @@
-"""Fixes for what LLaMA-Factory gives to each model family. Each module fixes one fault of stock."""
+"""Fixes what LLaMA-Factory gives to some model families. Each module fixes its own stock bug; read any of them."""
 
 import functools
 
@@ -16,6 +16,7 @@ from trainfeed.runtime.patching import Patches
 
 
 def install(patches: Patches) -> None:
+    """Apply the fixes of all modules but `omni`, which needs our reader: `video.segment_hooks` applies that one."""
     plugins = packages.module("llamafactory.data.mm_plugin")
     kto.install(patches)
     pack_positions.install(patches)

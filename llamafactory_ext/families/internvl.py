@@ -31,6 +31,7 @@ def in_token_order(
     batch_ids: list[list[int]],
     processor: Any,
 ) -> dict[str, torch.Tensor]:
+    """Return the model inputs, with the tiles of images and frames in the order of their tokens."""
     rest = audlens, batch_ids, processor
     if not (images and videos):
         return original(plugin, images, videos, audios, imglens, vidlens, *rest)

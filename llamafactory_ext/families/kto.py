@@ -12,6 +12,7 @@ _NOT_PASSED_ON = ("labels", "kto_tags")
 
 
 def install(patches: Patches) -> None:
+    """Patch KTO's collator and trainer."""
     patches.wrap(packages.module("llamafactory.data.collator").KTODataCollatorWithPadding, "__call__", _collate)
     patches.when_imported(
         "llamafactory.train.kto.trainer", lambda module: patches.wrap(module.CustomKTOTrainer, "forward", _forward)

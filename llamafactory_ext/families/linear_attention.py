@@ -18,6 +18,7 @@ LAYERS = {
 
 
 def install(patches: Patches, module: ModuleType) -> None:
+    """Patch the linear attention layer of one model module."""
     patches.wrap(getattr(module, LAYERS[module.__name__]), "forward", _row_by_row)
 
 

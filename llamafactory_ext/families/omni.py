@@ -1,4 +1,4 @@
-"""LLaMA-Factory gives Qwen3-Omni the sound limit and the token order of Qwen2.5-Omni, and rounds its positions."""
+"""Fixes Qwen3-Omni, to which LLaMA-Factory gives Qwen2.5-Omni's audio limit and token order, and rounded positions."""
 
 import copy
 import functools
@@ -14,14 +14,15 @@ _PROCESSOR = "Qwen3OmniMoeProcessor"
 
 
 def install(patches: Patches) -> None:
+    """Patch the Omni plugin and the collator."""
     plugin = packages.require(packages.module("llamafactory.data.mm_plugin"), "Qwen2OmniPlugin")
-    patches.wrap(plugin, "_get_mm_inputs", _hear_everything)
+    patches.wrap(plugin, "_get_mm_inputs", _keep_all_audio)
     patches.wrap(plugin, "process_messages", _interleave_by_time)
     patches.wrap(packages.module("llamafactory.data.collator").MultiModalDataCollatorForSeq2Seq, "__call__", _collate)
 
 
-def _hear_everything(original: Original, plugin: object, /, *args: Any) -> object:
-    """Qwen3-Omni takes sound of any length, so its own processor does not stop at the extractor's window."""
+def _keep_all_audio(original: Original, plugin: object, /, *args: Any) -> object:
+    """Keep all of the audio. Qwen3-Omni takes any length, and its own processor goes past the extractor's window."""
     *media, processor = args
     if type(processor).__name__ == _PROCESSOR:
         processor = copy.copy(processor)
@@ -29,14 +30,14 @@ def _hear_everything(original: Original, plugin: object, /, *args: Any) -> objec
     return original(plugin, *media, processor)
 
 
-def _extract_all(extractor: Any, sounds: list[Any], **kwargs: object) -> object:
-    # Whole hops only: otherwise a sound's number of features would depend on the other sounds of its batch.
-    longest = -(-max(map(len, sounds)) // extractor.hop_length) * extractor.hop_length
-    return extractor(sounds, **{"max_length": max(longest, extractor.n_samples), **kwargs})
+def _extract_all(extractor: Any, audios: list[Any], **kwargs: object) -> object:
+    # Whole hops only: otherwise a clip's number of features would depend on the other clips of its batch.
+    longest = -(-max(map(len, audios)) // extractor.hop_length) * extractor.hop_length
+    return extractor(audios, **{"max_length": max(longest, extractor.n_samples), **kwargs})
 
 
 def _interleave_by_time(original: Original, plugin: Any, /, *args: Any) -> object:
-    """Put a video's tokens and its sound's tokens in the order that Qwen3-Omni's own processor gives them."""
+    """Put a video's tokens and its audio tokens in the order that Qwen3-Omni's own processor gives them."""
     _, _, videos, audios, processor = args
     if not (videos and audios and type(processor).__name__ == _PROCESSOR and plugin.expand_mm_tokens):
         return original(plugin, *args)
@@ -63,7 +64,7 @@ def _collate(original: Original, collator: Any, /, features: object) -> object:
     # Its positions are floats, which would be cast to the model's dtype. bfloat16 is exact only up to 256.
     if "position_ids" in batch and getattr(collator, "compute_dtype", None) != torch.float32:
         batch["position_ids"] = batch["position_ids"].long()  # as in ms-swift
-    # Tokens that were stored earlier end at the window. The model would give the rest of the sound to the next row.
+    # Tokens that were stored earlier end at the window. The model would give the rest of the audio to the next row.
     lengths = batch.get("feature_attention_mask", torch.zeros(1, 1)).sum(-1)
     if lengths.max() > processor.feature_extractor.nb_max_frames:
         needed = packages.module(type(processor).__module__)._get_feat_extract_output_lengths(lengths).sum()

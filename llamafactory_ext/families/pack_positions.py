@@ -15,6 +15,7 @@ _NEAT_POSITIONS = "_compute_rope_position_ids_with_packing"  # from version 0.9.
 
 
 def install(patches: Patches) -> None:
+    """Patch the collator. In version 0.9.5, also refuse `neat_packing` with Qwen Omni."""
     collator = packages.module("llamafactory.data.collator").MultiModalDataCollatorForSeq2Seq
     patches.wrap(collator, "__call__", _collate)
     if hasattr(collator, _NEAT_POSITIONS):
@@ -24,7 +25,7 @@ def install(patches: Patches) -> None:
 
 
 def _refuse_neat_omni(original: Original, /, template: Any, model: object, data: Any, *args: Any, **kwargs: Any) -> Any:
-    """Say before the model loads what the collator would say at the first batch."""
+    """Raise, before the model loads, the error that the collator would raise at the first batch."""
     if data.neat_packing and type(template.mm_plugin).__name__ == "Qwen2OmniPlugin":
         raise SettingsError("LLaMA-Factory 0.9.5 cannot use neat_packing with Qwen Omni. Use packing: true instead.")
     return original(template, model, data, *args, **kwargs)

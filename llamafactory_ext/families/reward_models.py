@@ -10,6 +10,8 @@ from trainfeed.runtime.patching import Original, Patches
 
 
 def install(patches: Patches) -> None:
+    """Patch the value head's setup and the reward trainer's save."""
+
     def wrap_save(module: ModuleType) -> None:
         patches.wrap(module.PairwiseTrainer, "_save", _save_tied_weights_apart)
 
@@ -18,7 +20,7 @@ def install(patches: Patches) -> None:
 
 
 def _set_hidden_size(original: Original, /, model: Any) -> None:
-    """The value head needs `config.hidden_size`. LLaMA-Factory sets it only on Omni's outer config."""
+    """Set `config.hidden_size`, which the value head needs. LLaMA-Factory sets it only on Omni's outer config."""
     original(model)
     if not hasattr(model.config, "hidden_size"):
         model.config.hidden_size = model.config.get_text_config().hidden_size
@@ -27,7 +29,7 @@ def _set_hidden_size(original: Original, /, model: Any) -> None:
 def _save_tied_weights_apart(
     original: Original, trainer: Any, /, output_dir: str | None = None, state_dict: dict[str, Any] | None = None
 ) -> None:
-    """safetensors refuses two names for one tensor, so the run would end at its first save."""
+    """Save tied weights as copies. safetensors refuses two names for one tensor, so the first save would fail."""
     weights, seen = dict(trainer.model.state_dict() if state_dict is None else state_dict), set()
     for name, weight in weights.items():
         if torch.is_tensor(weight):

@@ -28,7 +28,7 @@ def expand_each(
     audios: Sequence[object],
     processor: "MMProcessor",
 ) -> Messages:
-    """Have the plugin expand each video alone, in a first turn, where it is right."""
+    """Expand each video alone, as if in a first turn: the plugin gets that case right."""
     tag = packages.module("llamafactory.data.mm_plugin").VIDEO_PLACEHOLDER
     if not videos or (len(videos) == 1 and tag in messages[0]["content"]):
         return original(plugin, messages, images, videos, audios, processor)

@@ -15,6 +15,7 @@ _STACKING = ("Gemma4VideoProcessor", "LlavaNextVideoVideoProcessor")
 
 
 def install(patches: Patches, module: ModuleType) -> None:
+    """Patch the base class of the video processors."""
     patches.wrap(module.BaseVideoProcessor, "__call__", _process)
 
 

@@ -1,4 +1,4 @@
-"""Stands in for the `av` module inside LLaMA-Factory's plugins.
+"""Replaces the `av` module inside LLaMA-Factory's plugins.
 
 Their loops read the header, choose frames, then decode every frame and keep the chosen. Given this facade, they see
 the true header, and a video that holds only the chosen frames. The sampling rule and the sizes stay theirs.
@@ -28,7 +28,7 @@ _size: ContextVar[Size | None] = ContextVar("size", default=None)
 
 @contextmanager
 def assuming(fps: float) -> Iterator[None]:
-    """The rate of a folder of frames whose name gives none. The loops hand `av.open` only the name."""
+    """Set the frame rate for frame folders whose name gives none. The loops pass only the name to `av.open`."""
     token = _default_fps.set(fps)
     try:
         yield
@@ -38,7 +38,7 @@ def assuming(fps: float) -> Iterator[None]:
 
 @contextmanager
 def resizing(size: Size) -> Iterator[None]:
-    """The loops see a video of this size."""
+    """Make the loops see a video of this size."""
     token = _size.set(size)
     try:
         yield
@@ -47,7 +47,7 @@ def resizing(size: Size) -> Iterator[None]:
 
 
 class Container:
-    """Its own one stream, too."""
+    """Acts as a PyAV container, and also as its only stream."""
 
     type = "video"
     time_base = 1
@@ -65,9 +65,10 @@ class Container:
         return [self]
 
     def seek(self, offset: int) -> None:
-        """The loops seek only to the start."""
+        """Do nothing: the loops seek only to the start."""
 
     def decode(self, stream: object) -> Iterator[SimpleNamespace]:
+        """Yield only the chosen frames. They are blank when only tokens are counted."""
         assert self.chosen is not None, "LLaMA-Factory decoded a video without choosing its frames"
         with self.video as video:
             pixels = video.frames(self.chosen, self.size)
@@ -81,17 +82,19 @@ class Container:
 
 
 def facade(reader: Reader) -> SimpleNamespace:
+    """Return the object that replaces the `av` module."""
     return SimpleNamespace(open=functools.partial(Container, reader), FFmpegError=av.FFmpegError)
 
 
 class _Chosen(list[float]):
-    """Read, it gives the positions from which timestamps are computed. Searched, it holds every frame decoded."""
+    """The frame positions from which timestamps are computed. `in` is always true, so the loops keep every frame."""
 
     def __contains__(self, frame: object) -> bool:
         return True
 
 
 def choose_frames(original: Original, plugin: Any, /, video_stream: object, *args: object, **kwargs: object) -> Any:
+    """Run the plugin's own frame sampling, and tell the container which frames to decode, and at what size."""
     indices = original(plugin, video_stream, *args, **kwargs)
     if not isinstance(video_stream, Container):
         return indices
@@ -103,7 +106,7 @@ def choose_frames(original: Original, plugin: Any, /, video_stream: object, *arg
 
 @dataclass
 class _Outline:
-    """An image without pixels, to learn how a plugin would resize one."""
+    """An image without pixels, used to learn how a plugin would resize one."""
 
     width: int
     height: int
@@ -115,7 +118,7 @@ class _Outline:
 
 
 def _final_size(plugin: Any, size: Size, kwargs: dict[str, object]) -> Size:
-    """The size to decode to: the plugin's, if it gets there in one resize and would then leave the frame alone."""
+    """Return the plugin's size if it gets there in one resize and then leaves the frame alone. Else return `size`."""
     try:
         once = plugin._preprocess_image(_Outline(size[1], size[0]), **kwargs)
         again = plugin._preprocess_image(once, **kwargs)

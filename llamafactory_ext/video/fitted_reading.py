@@ -1,4 +1,4 @@
-"""Has the Qwen-VL plugins read a fitted video in the shape that its name gives, for tokens and for pixels alike."""
+"""Makes the Qwen-VL plugins read a fitted video in the shape that its name gives, for both tokens and pixels."""
 
 import sys
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ COUNTS_TOKENS = "_get_qwen_video_grid_metadata"  # from version 0.9.5
 
 
 def install(patches: Patches) -> None:
-    """After the other wraps, which must get the names without their marks."""
+    """Patch the Qwen-VL plugin. Call this last: the other wraps must get the names without their fit marks."""
     plugin = packages.require(packages.module("llamafactory.data.mm_plugin"), "Qwen2VLPlugin")
     patches.wrap(plugin, "_regularize_videos", _read)
     if hasattr(plugin, COUNTS_TOKENS):
@@ -50,7 +50,7 @@ def _read(original: Original, plugin: "Qwen2VLPlugin", /, videos: Sequence[objec
 def _read_list(
     original: Original, plugin: "Qwen2VLPlugin", frames: list[object], fit: VideoShape, options: dict[str, float]
 ) -> Row:
-    """The frames that stay keep their times."""
+    """Read a list of frames in its fitted shape. The frames that stay keep their times."""
     chosen, fps = spread(len(frames), min(fit.frames, len(frames))).tolist(), options["video_fps"]
     read: Row = original(plugin, [[frames[at] for at in chosen]], **options)
     own = {
@@ -65,7 +65,7 @@ def _read_list(
 def _count(
     original: Original, plugin: "Qwen2VLPlugin", /, videos: Sequence[object], processor: "MMProcessor"
 ) -> Row | None:
-    """None has the plugin count from the frames themselves."""
+    """Return the token grids of the fitted videos, or None to make the plugin count from the frames themselves."""
     counts = []
     for video, fit in map(fitted_names.split, videos):
         if fit is None:

@@ -27,6 +27,7 @@ PACK = "trainfeed_pack"
 
 
 def install(session: ReadingSession) -> None:
+    """Patch the plugins' media readers, their tag check and the collator."""
     plugins, patches = packages.module("llamafactory.data.mm_plugin"), session.patches
     mixin = packages.require(plugins, "MMPluginMixin")
     patches.wrap(mixin, "_regularize_images", functools.partial(_read_images, session))
@@ -42,11 +43,12 @@ def install(session: ReadingSession) -> None:
 
 
 def _is_about_a_path(record: logging.LogRecord) -> bool:
-    """It warns of each URL that it is not in `media_dir`, signature and all."""
+    """Filter out the warning that a URL is not in `media_dir`. It would print the URL's signature too."""
     return not places.is_elsewhere(str(record.msg).removeprefix("Media "))
 
 
 def with_frame_lists(fields: Row) -> Row:
+    """Return the fields, with each list of frames that was stored as text turned back into a list."""
     if not fields.get("videos"):
         return fields
     return {**fields, "videos": [frame_lists.restored(video) for video in fields["videos"]]}

@@ -1,4 +1,4 @@
-"""What LLaMA-Factory needs beyond the reader for segments and frame folders: their sound, their rate, and quiet."""
+"""Supports segments and frame folders in LLaMA-Factory: their audio, their frame rate, and no false warnings."""
 
 import functools
 import logging
@@ -18,9 +18,10 @@ _COUNTS_TOKENS = "_get_qwen_video_stream_metadata"  # from version 0.9.5
 
 
 def install(patches: Patches, reader: Reader) -> None:
+    """Patch the plugins' audio and frame rates, and apply the fixes for Qwen Omni."""
     plugins = packages.module("llamafactory.data.mm_plugin")
-    patches.wrap(plugins.MMPluginMixin, "_regularize_audios", functools.partial(_cut_sounds, reader))
-    patches.wrap(plugins.MMPluginMixin, "_validate_messages", _pair_sounds)
+    patches.wrap(plugins.MMPluginMixin, "_regularize_audios", functools.partial(_cut_audios, reader))
+    patches.wrap(plugins.MMPluginMixin, "_validate_messages", _pair_audios)
     patches.wrap(plugins.Qwen2OmniPlugin, "process_messages", functools.partial(_pair_tracks, reader))
     omni.install(patches)
     qwen3_omni.install(patches)
@@ -30,22 +31,25 @@ def install(patches: Patches, reader: Reader) -> None:
         if _COUNTS_TOKENS in vars(kind):
             patches.wrap(kind, _COUNTS_TOKENS, _count_at_its_rate)
     logger = logging.getLogger("llamafactory.data.converter")
-    patches.replace(logger, "filters", [*logger.filters, _is_news])
+    patches.replace(logger, "filters", [*logger.filters, _is_not_about_media_dir])
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """It says this of each name that is no plain file. The ledger names those that are really missing."""
+def _is_not_about_media_dir(record: logging.LogRecord) -> bool:
+    """Filter out the warning about each name that is not a plain file. The ledger names the really missing ones."""
     return "does not exist in `media_dir`" not in str(record.msg)
 
 
-def _cut_sounds(
+def _cut_audios(
     reader: Reader, original: Original, plugin: object, /, audios: Sequence[object], *args: object, **kwargs: object
 ) -> object:
     return original(plugin, [audio_spans.or_itself(reader, audio) for audio in audios], *args, **kwargs)
 
 
-def _pair_sounds(original: Original, plugin: object, /, *row: Any) -> None:
-    """Every plugin calls this before it reads a row. The list is the row's own, so the collator gets the same names."""
+def _pair_audios(original: Original, plugin: object, /, *row: Any) -> None:
+    """Give each audio its video's span. Every plugin calls this before it reads a row.
+
+    The row's own list is changed, so the collator gets the same names.
+    """
     original(plugin, *row)
     _, _, videos, audios = row
     if audios:
@@ -53,7 +57,7 @@ def _pair_sounds(original: Original, plugin: object, /, *row: Any) -> None:
 
 
 def _pair_tracks(reader: Reader, original: Original, plugin: object, /, *row: Any) -> object:
-    """With `use_audio_in_video`, each audio file is the sound of the video at its place, whatever its name."""
+    """With `use_audio_in_video`, treat each audio as the track of the video at the same index, whatever its name."""
     _, _, videos, audios, processor = row
     if getattr(processor, "use_audio_in_video", False) and len(videos) == len(audios):
         for at, (video, audio) in enumerate(zip(videos, audios, strict=True)):

@@ -1,4 +1,4 @@
-"""The order in which a run will meet its samples, from ms-swift's own samplers."""
+"""Predicts the order in which a run will read its samples, with ms-swift's own samplers."""
 
 import itertools
 import runpy
@@ -24,6 +24,7 @@ _WITH_THE_TRAINERS_SAMPLER = ("orpo", "simpo", "cpo", "kto", "rm")
 
 
 def of_trainer(args: "SftArguments", given: Config, dataset: Dataset) -> Orders | str:
+    """Return a function that yields each epoch's order under a Trainer, or the reason why it is not known."""
     kind, training = given.get("rlhf_type"), args.training_args
     if int(given.get("sequence_parallel_size") or 1) > 1:
         return "the sampler of sequence parallelism needs its ranks"
@@ -47,6 +48,7 @@ def of_trainer(args: "SftArguments", given: Config, dataset: Dataset) -> Orders 
 
 
 def of_megatron(args: "SftArguments", given: Config, dataset: Dataset) -> Orders | str:
+    """Return a function that yields each epoch's order in Megatron-SWIFT, or the reason why it is not known."""
     if str(packages.version_of("swift")).startswith("3.") or given.get("rlhf_type") in ("grpo", "gkd"):
         return "this loop has a sampler of its own"
     # Run alone, since its package cannot be imported without CUDA.

@@ -37,7 +37,7 @@ _PAIRED = ("dpo", "orpo", "simpo", "cpo", "kto", "rm")
 
 
 def _as_arguments(config: Config, folder: str) -> list[str]:
-    """Through ms-swift's own reader, which also applies the ENV block."""
+    """Turn a config into flags with ms-swift's own reader, which also applies the ENV block."""
     file, main = Path(folder) / "config.json", packages.module("swift.cli.main")
     file.write_text(json.dumps(config, default=str))
     arguments = [str(file)] if hasattr(main, "parse_yaml_args") else ["--config", str(file)]
@@ -47,18 +47,18 @@ def _as_arguments(config: Config, folder: str) -> list[str]:
 
 @dataclasses.dataclass(frozen=True)
 class SwiftSetup:
-    """A config's pipeline, with its template, in an open session."""
+    """Holds a config's pipeline, with its template, in an open session."""
 
     session: SwiftSession
     pipeline: "SwiftSft"
     given: Config
 
     def is_on(self, name: str) -> bool:
-        """In what the user wrote. As ms-swift does, it takes "false" in quotes for false."""
+        """Return whether the user switched this argument on. As in ms-swift, "false" in quotes is false."""
         return parse_boolean(self.given.get(name) or False)
 
     def datasets(self) -> "tuple[Dataset, Dataset | None]":
-        """For training, and for evaluation."""
+        """Return the training dataset and the evaluation dataset."""
         with patching.replaced(self.pipeline, "_show_dataset", lambda *_: None):
             train, evaluation = self.pipeline._prepare_dataset()
         return train, evaluation
@@ -71,11 +71,12 @@ def _model_of(checkpoint: object) -> str | None:
 
 
 def generates_answers(config: Config) -> bool:
+    """Return whether the trainer generates its own answers, as in GRPO, GKD and PPO."""
     return config.get("rlhf_type") not in (None, *_PAIRED)
 
 
 def set_up(path: Path, overrides: list[str], only_checks: bool, folder: str) -> SwiftSetup:
-    """Whatever it writes goes to `folder`."""
+    """Build a config's pipeline without weights. It writes only to `folder`."""
     if hasattr(packages.module("swift.cli.main"), "parse_yaml_args"):  # version 3's --config takes any name
         require_known_extension(path, NAME)
     given = arguments_of(path, overrides)
@@ -111,11 +112,12 @@ def set_up(path: Path, overrides: list[str], only_checks: bool, folder: str) -> 
     pipeline._prepare_template()
     session = SwiftSession.current()
     session.has_ledger = False
-    fit_videos.refuse_if_unserved(session.settings, {**vars(args), "rlhf_type": given.get("rlhf_type")})
+    fit_videos.refuse_if_unsupported(session.settings, {**vars(args), "rlhf_type": given.get("rlhf_type")})
     return SwiftSetup(session, pipeline, given)
 
 
 def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Job:
+    """Load a config's data, and return the job for `check` or `prepare`."""
     setup = set_up(path, overrides, only_checks, folder)
     session, args, given = setup.session, setup.pipeline.args, setup.given
     streams, is_strict, in_megatron = setup.is_on("streaming"), setup.is_on("strict"), is_megatron(given)
@@ -162,16 +164,16 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
 
 
 def _in_rounds(plan: Plan, given: Config, rows: int, processes: int, copies: int) -> Plan:
-    """Return the plan of GRPO or GKD. ms-swift works its rounds out only for the ranks that it is started on."""
+    """Return the plan of GRPO or GKD. ms-swift computes its rounds only for the ranks that it is started on."""
     is_grpo, batch = given["rlhf_type"] == "grpo", plan.batch_size * processes
     generations = int(given.get("num_generations") or 8) if is_grpo else 1
-    passes = int(given.get("steps_per_generation") or 0)
-    size = int(given.get("generation_batch_size") or batch * (passes or plan.accumulation))
-    if size % batch or size % generations or (passes and size != batch * passes):
+    micro_batches = int(given.get("steps_per_generation") or 0)
+    size = int(given.get("generation_batch_size") or batch * (micro_batches or plan.accumulation))
+    if size % batch or size % generations or (micro_batches and size != batch * micro_batches):
         raise ScheduleError(
             f"ms-swift would refuse a round of {size} generations. It must be steps_per_generation x ranks "
             f"({processes}) x batch ({plan.batch_size}), and a multiple of num_generations ({generations}). "
-            "Change one of them, or give the run's true --ranks."
+            "Change one of them, or set --ranks to the run's number of ranks."
         )
     iterations, copies = (int(given.get("num_iterations") or 1), copies) if is_grpo else (1, 1)
     groups = Groups(rows, size // generations, generations, size // batch * copies, iterations, copies)

@@ -1,11 +1,11 @@
-"""ms-swift's encoding and collator, a row at a time, for `trainfeed show`."""
+"""Runs ms-swift's encoding and collator on one row at a time, for `trainfeed show`."""
 
 import contextlib
 import copy
 from pathlib import Path
 
 from swift_ext.commands import preflight, video_limits
-from swift_ext.data.preprocessing import note_of
+from swift_ext.data.preprocessing import event_of
 from swift_ext.modules import swift_module
 from trainfeed.commands.show.encoder import KINDS, BatchContents, Encoded, Encoder, Split
 from trainfeed.commands.show.readings import Reading
@@ -21,6 +21,7 @@ from trainfeed.video.sources import places
 
 
 def load(path: Path, overrides: list[str], folder: str) -> Encoder:
+    """Load a config's rows without encoding them, and return their encoder."""
     return _SwiftEncoder(preflight.set_up(path, overrides, True, folder))
 
 
@@ -57,9 +58,9 @@ class _SwiftEncoder(Encoder):
             self.remarks.append("Training generates answers of its own. Rows are shown as `swift sft` encodes them.")
 
     def contents(self, row: Row) -> BatchContents:
-        """Its turns may name media too, and the rejected half of a pair may have its own."""
+        """Return a row's turns and media, including media inside turns and those of a pair's rejected half."""
         media = {kind: list(row.get(f"{kind}s") or ()) for kind in KINDS}
-        with contextlib.suppress(Exception):  # encoding gives the verdict
+        with contextlib.suppress(Exception):  # `encode` reports a bad row
             inputs = swift_module("template").TemplateInputs.from_dict(copy.deepcopy(row))
             for kind in KINDS:
                 chosen, *rejected = (getattr(half, f"{kind}s") for half in [inputs.chosen, *_rejected(inputs)])
@@ -70,11 +71,11 @@ class _SwiftEncoder(Encoder):
         try:
             encoded = self._template.encode(row, return_length=True)
         except Exception as error:
-            take_events(None, recording.current())  # they are of a row that is not trained
+            take_events(None, recording.current())  # discard them: the row is not trained
             if ends_the_run(error):
                 name = self.session.framework.provenance.catalog.name(row_id)
                 raise DataError(f"Cannot load {name}: {places.scrubbed(repr(error))}") from error
-            return Encoded(notes=[note_of(row_id, self._action, error)])
+            return Encoded(notes=[event_of(row_id, self._action, error)])
         return Encoded(encoded if isinstance(encoded, list) else [encoded], take_events(row_id, recording.current()))
 
     def collate(self, sample: Row) -> Batch:

@@ -1,4 +1,4 @@
-"""What ms-swift calls the things that `trainfeed tune` tries. It imports nothing of the framework."""
+"""Maps what `trainfeed tune` tries to ms-swift's arguments. It imports nothing from the framework."""
 
 import sys
 from pathlib import Path
@@ -20,13 +20,15 @@ _FRAME_DEFAULTS = {"FPS": 2.0, "FPS_MAX_FRAMES": 768}  # of qwen-vl-utils
 
 
 def _value_of(word: str) -> object:
-    """ms-swift turns each value back into text, so only what comes back the same may lose its quotes."""
+    """Parse a value, but only if it gives the same text again: ms-swift turns each value back into text."""
     if word.isascii() and word.isdecimal() and word == str(int(word)):
         return int(word)
     return {"true": True, "false": False}.get(word, word)
 
 
 class SwiftTuneAdapter(TuneAdapter):
+    """Writes the trial configs and command lines of ms-swift."""
+
     name = "ms-swift"
     length_limit = "max_length"
     program, module = "swift", "swift.cli.main"
@@ -74,15 +76,15 @@ class SwiftTuneAdapter(TuneAdapter):
         if self.config.get("rlhf_type") in GENERATING:
             raise TrainfeedError(
                 f"{self.config['rlhf_type']} generates as it trains, so no two trials could be compared. "
-                "Trials take supervised and preference training."
+                "tune supports only supervised and preference training."
             )
 
     def for_a_trial(self, output: Path, is_first: bool) -> list[Change]:
-        changes = [*super().for_a_trial(output, is_first), *self.kept_apart(is_first)]
+        changes = [*super().for_a_trial(output, is_first), *self.common_trial_changes(is_first)]
         return changes + [Change(name, None) for name in ("create_checkpoint_symlink", "use_flash_ckpt")]
 
-    def kept_apart(self, is_first: bool) -> list[Change]:
-        """For a trial, in Megatron-SWIFT too."""
+    def common_trial_changes(self, is_first: bool) -> list[Change]:
+        """Return the changes that every trial needs, in Megatron-SWIFT too."""
         return [
             Change("external_plugins", [*self._listed("external_plugins"), str(PLUGIN)]),
             Change("add_version", False),
@@ -97,19 +99,19 @@ class SwiftTuneAdapter(TuneAdapter):
         return super().why_batch_matters(size, facts)
 
     def knobs(self, facts: Facts) -> dict[str, Knob]:
-        recomputation = {
+        checkpointing = {
             "on": [Change("gradient_checkpointing", True, RECOMPUTED)],
             "off": [Change("gradient_checkpointing", False, KEPT)],
         }
         if self.is_set("vit_gradient_checkpointing"):
-            recomputation["off"].append(Change("vit_gradient_checkpointing", False, KEPT))
+            checkpointing["off"].append(Change("vit_gradient_checkpointing", False, KEPT))
         backends = {"sdpa": "sdpa", "eager": "eager"}
         if facts.device != "cpu":
             backends = {name: own for name, (own, module) in _FLASH.items() if is_installed(module)}
             backends.update({} if facts.options.get("padding_free") else {"sdpa": "sdpa"})
         attention = {name: [Change("attn_impl", own, f"{name} attention")] for name, own in backends.items()}
         knobs = {
-            "recomputation": Knob("on" if facts.recomputation else "off", recomputation),
+            "recomputation": Knob("on" if facts.recomputation else "off", checkpointing),
             "attention": Knob(str(facts.attention), attention),
         }
         if facts.device != "cpu" and is_installed("liger_kernel") and not facts.options.get("use_liger_kernel"):
@@ -119,7 +121,7 @@ class SwiftTuneAdapter(TuneAdapter):
         return knobs
 
     def _set_variable(self, name: str, value: object) -> Change:
-        """`model_kwargs` wins over the environment and the ENV block, and version 3 has it too."""
+        """Set a variable in `model_kwargs`. That overrides the environment and ENV, and exists in version 3 too."""
         given = {str(key).upper(): key for key in as_mapping(self.config.get("model_kwargs"))}
         return Change(f"model_kwargs.{given.get(name, name.lower())}", value)
 

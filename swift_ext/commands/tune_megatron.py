@@ -1,4 +1,4 @@
-"""What Megatron-SWIFT calls the things that `trainfeed tune` tries."""
+"""Maps what `trainfeed tune` tries to Megatron-SWIFT's arguments."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ _LAYERS = ("recompute_method", "recompute_num_layers")
 
 
 def is_megatron(config: Config) -> bool:
-    """Whether these arguments, with the command line's overrides applied, are Megatron-SWIFT's."""
+    """Return whether these arguments, with the command line's overrides applied, are Megatron-SWIFT's."""
     return any(config.get(name) is not None for name in _OWN_ARGUMENTS)
 
 
@@ -26,6 +26,8 @@ def arguments_of(path: Path, overrides: list[str]) -> Config:
 
 
 class MegatronTuneAdapter(SwiftTuneAdapter):
+    """Writes the trial configs and command lines of Megatron-SWIFT."""
+
     name = "Megatron-SWIFT"
     has_a_trainer = False
     program, module = "megatron", "swift.cli._megatron.main"
@@ -39,11 +41,11 @@ class MegatronTuneAdapter(SwiftTuneAdapter):
             Change("num_train_epochs", None),
             Change("finetune", True),  # start from step 0, whatever the checkpoint says
             *(Change(name, None) for name in ("lr_warmup_iters", "lr_decay_iters")),  # they could lie past its end
-            *self.kept_apart(is_first),
+            *self.common_trial_changes(is_first),
         ]
 
     def batch(self, size: int, facts: Facts) -> list[Change]:
-        why = "fuller kernels" if size > facts.batch else "less memory"
+        why = "better GPU utilization" if size > facts.batch else "less memory"
         return [Change("micro_batch_size", size, f"{why}, at the same global_batch_size")]
 
     def why_batch_matters(self, size: int, facts: Facts) -> str | None:
@@ -56,14 +58,14 @@ class MegatronTuneAdapter(SwiftTuneAdapter):
 
     def knobs(self, facts: Facts) -> dict[str, Knob]:
         def partly(granularity: str, why: str) -> list[Change]:
-            layers = [Change(name, None, "only full recomputation takes it") for name in _LAYERS]
+            layers = [Change(name, None, "used only with recompute_granularity: full") for name in _LAYERS]
             return [Change("recompute_granularity", granularity, why), *layers]
 
-        recomputation = {
+        checkpointing = {
             "full": [
                 Change("recompute_granularity", "full", RECOMPUTED),
-                Change("recompute_method", "uniform", "full recomputation needs it"),
-                Change("recompute_num_layers", 1, "full recomputation needs it"),
+                Change("recompute_method", "uniform", "needed with recompute_granularity: full"),
+                Change("recompute_num_layers", 1, "needed with recompute_granularity: full"),
             ],
             "selective": partly("selective", "only the attention is computed again"),
             "none": partly("none", KEPT),
@@ -71,7 +73,7 @@ class MegatronTuneAdapter(SwiftTuneAdapter):
         backends = ["flash", "fused"] if is_installed("flash_attn") else ["fused"]
         attention = {name: [Change("attention_backend", name, f"{name} attention")] for name in backends}
         knobs = {
-            "recomputation": Knob(facts.recomputation or "none", recomputation),
+            "recomputation": Knob(facts.recomputation or "none", checkpointing),
             "attention": Knob(str(facts.attention), attention),
         }
         if facts.experts:
@@ -81,7 +83,7 @@ class MegatronTuneAdapter(SwiftTuneAdapter):
         return knobs
 
     def _expert_parallelism(self, facts: Facts) -> Knob:
-        """The nearest sizes come first."""
+        """Return the possible sizes of expert parallelism, those nearest to the current size first."""
 
         def size_of(kind: str) -> int:
             return int(facts.options.get(f"{kind}_parallel_size") or 1)

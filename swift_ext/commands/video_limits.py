@@ -1,4 +1,4 @@
-"""Which of ms-swift's variables gave a video its frames and their size. Each is named only if its arithmetic fits."""
+"""Finds which ms-swift variable set a video's frames and size. One is named only if it explains the result."""
 
 import json
 import math
@@ -20,10 +20,11 @@ if TYPE_CHECKING:
 _ROWS_FRAMES = ("fps", "nframes", "min_frames", "max_frames", "video_start", "video_end")
 _ROWS_SIZE = ("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width")
 _SHARE_OF_SEQUENCE = 0.9  # of MODEL_SEQ_LEN, for one video
-_OVER_THE_LEAST = 1.05  # the most pixels are never fewer than this many times the least
+_OVER_THE_LEAST = 1.05  # the maximum of pixels is at least this many times the minimum
 
 
 def describe(template: "Template", row: Row, reading: Reading, size: Size) -> list[str]:
+    """Return the lines that say which settings gave this video its frames and their size."""
     qwen = swift_module("qwen_templates")
     if not isinstance(template, qwen.Qwen2VLTemplate) or isinstance(template, qwen.Qwen2_5OmniTemplate):
         given = ", ".join(f"{name}={value}" for name, value in sorted(video_variables().items()))
@@ -58,7 +59,7 @@ def _frames(rules: ModuleType, reading: Reading) -> str:
 
 
 def _size(rules: ModuleType, reading: Reading, size: Size, side: int) -> str:
-    """`side` is that of a token, in pixels."""
+    """Say which variable gave the frames their size. `side` is the side of a token, in pixels."""
     source, token = reading.part.index.picture.size, side * side
     least, most = rules.VIDEO_MIN_TOKEN_NUM * token, rules.VIDEO_MAX_TOKEN_NUM * token
     share = rules.MODEL_SEQ_LEN * token * _SHARE_OF_SEQUENCE / len(reading.frames) * rules.FRAME_FACTOR
@@ -76,7 +77,7 @@ def _size(rules: ModuleType, reading: Reading, size: Size, side: int) -> str:
 
 
 def _variable(bound: str, tokens: int, token_pixels: int) -> str:
-    """ms-swift works the number of tokens out from the older variable, where the user has set that."""
+    """Name the variable of a bound. If the user set the older one, ms-swift computes the tokens from that."""
     name, older = f"VIDEO_{bound}_TOKEN_NUM={tokens}", f"VIDEO_{bound}_PIXELS"
     pixels = os.environ.get(older, "")
     return f"{older}={pixels} ({name})" if pixels.isdecimal() and int(pixels) // token_pixels == tokens else name

@@ -1,4 +1,4 @@
-"""The columns of ms-swift's datasets: those that it would discard, tags with no media, and joining."""
+"""Checks the columns of ms-swift's datasets (discarded columns, tags with no media), and lets datasets be joined."""
 
 import functools
 from collections.abc import Mapping
@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 
 
 def install(patches: Patches, catalog: RowCatalog, unread: list[UnreadColumn], label_hints: list[str]) -> None:
-    """Each dataset's unread columns are added to `unread`, and the lack of a column of answers to `label_hints`."""
+    """Patch the column handling. Unread columns are added to `unread`, and missing answer columns to `label_hints`."""
     preprocessor, loader = swift_module("preprocessor").RowPreprocessor, swift_module("dataset_loader").DatasetLoader
-    patches.wrap(preprocessor, "remove_useless_columns", functools.partial(_note_unread, catalog, unread))
-    patches.wrap(preprocessor, "prepare_dataset", functools.partial(_note_rivals, catalog, unread, label_hints))
+    patches.wrap(preprocessor, "remove_useless_columns", functools.partial(_record_unread, catalog, unread))
+    patches.wrap(preprocessor, "prepare_dataset", functools.partial(_record_ambiguous, catalog, unread, label_hints))
     for name in ("concat_datasets", "interleave_datasets"):
         patches.wrap(loader, name if hasattr(loader, name) else f"_{name}", _join)  # private in version 3
 
@@ -40,7 +40,7 @@ def _unread(kinds: Mapping[str, str], dataset: str | None = None) -> list[Unread
     ]
 
 
-def _note_unread(
+def _record_unread(
     catalog: RowCatalog, unread: list[UnreadColumn], original: Original, /, dataset: "Dataset"
 ) -> "Dataset":
     if "chat_template_kwargs" not in (dataset.features or ()):  # ms-swift's own place for a span
@@ -58,7 +58,7 @@ def _file_of(catalog: RowCatalog, dataset: "Dataset") -> str | None:
     return catalog.place(SampleRowIds.read(catalog, dataset).of(0)[0]).file
 
 
-def _note_rivals(
+def _record_ambiguous(
     catalog: RowCatalog,
     unread: list[UnreadColumn],
     label_hints: list[str],
@@ -67,23 +67,23 @@ def _note_rivals(
     /,
     dataset: "Dataset",
 ) -> "Dataset":
-    """Where two columns could be the query, or the response, ms-swift takes neither and trains without it."""
+    """Record columns that could each be the query, response or system. ms-swift takes none, and trains without it."""
     if type(preprocessor).preprocess is not swift_module("preprocessor").ResponsePreprocessor.preprocess:
         return original(preprocessor, dataset)  # other preprocessors know which of them to read
     for part in ("query", "response", "system"):
-        rivals = [name for name in dataset.features if preprocessor.columns.get(name.lower()) == part]
-        if part == "response" and len(rivals) != 1 and part not in rivals:
+        candidates = [name for name in dataset.features if preprocessor.columns.get(name.lower()) == part]
+        if part == "response" and len(candidates) != 1 and part not in candidates:
             names = ", ".join(repr(name) for name in dataset.features if not name.endswith(ROW))
             label_hints.append(
                 f"ms-swift cannot tell which column of {_file_of(catalog, dataset) or 'the dataset'!r} is the answer: "
                 f"it has {names}. Rename that column to 'response', with no spaces"
             )
-        if len(rivals) < 2 or part in rivals:
+        if len(candidates) < 2 or part in candidates:
             continue
-        first, others = rivals[0], " or ".join(map(repr, rivals[1:]))
+        first, others = candidates[0], " or ".join(map(repr, candidates[1:]))
         remedy = f'ms-swift takes none of them. Choose one, as with columns: {{"{first}": "{part}"}}.'
         column = UnreadColumn(first, f"could be the {part}, as could {others}", remedy, _file_of(catalog, dataset))
-        if is_stream(dataset):  # its plan does not tell of columns
+        if is_stream(dataset):  # a stream's plan does not report columns
             console.say(str(column))
         else:
             unread.append(column)
@@ -91,20 +91,20 @@ def _note_rivals(
 
 
 def video_columns(preprocessor: "RowPreprocessor | None" = None) -> list[str]:
-    """In lower case, as it matches them. With a preprocessor, also those that it renames to one of them."""
+    """Return the video columns in lower case, as ms-swift matches them, and those that `preprocessor` maps to one."""
     names = [name for name in swift_module("preprocessor").RowPreprocessor.standard_keys if name.endswith("videos")]
     renames = {} if preprocessor is None else preprocessor.columns
     return names + [old.lower() for old, new in renames.items() if new in names]
 
 
 def leaves_videos_alone(preprocessor: "RowPreprocessor") -> bool:
-    """A user's own, or one of a registered dataset, may work on the bytes."""
+    """Return whether the preprocessor is a built-in one. A user's or a registered dataset's may use the video bytes."""
     steps = (preprocessor.prepare_dataset, preprocessor.preprocess, preprocessor.batched_preprocess)
     return all(step.__module__ == swift_module("preprocessor").__name__ for step in steps)
 
 
 def with_plain_videos(sample: Row, streams: bool) -> Row:
-    """ms-swift puts a lone path in a list, but not lone bytes."""
+    """Put a single video of bytes in a list, as ms-swift does for a path. In a stream, also turn bytes into text."""
     for name in [name for name in sample if name.endswith("videos")]:
         if name != "videos" and name not in video_columns():
             continue
@@ -115,8 +115,8 @@ def with_plain_videos(sample: Row, streams: bool) -> Row:
 
 
 def require_media(row: Row) -> None:
-    """ms-swift adds the tags that media lack, but trains a tag that lacks its media as text."""
-    # An answer may speak of a tag, as in HTML.
+    """Refuse a row with more tags than media. ms-swift adds missing tags, but trains an extra tag as text."""
+    # An answer may mention a tag, as in HTML.
     asked = [turn.get("content") or "" for turn in row.get("messages") or () if turn.get("role") != "assistant"]
     if not all(isinstance(text, str) for text in asked):  # its media are inside the turns
         return

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 
 def _first_sample(stream: Stream) -> Iterator[Row | list[Row]]:
-    """Undecoded, since a resumed run has trained it already."""
+    """Yield the stream's first sample without decoding it, since a resumed run has trained it already."""
     try:
         first = next(stream.samples(StreamPosition(), counts_only=True), None)
     except RowFailure:
@@ -41,14 +41,16 @@ def _first_sample(stream: Stream) -> Iterator[Row | list[Row]]:
 
 
 def _without_decoding(original: Original, /, *args: object) -> None:
-    """Only the row's tokens are printed."""
+    """Print the example row without decoding its video, since only its tokens are printed."""
     with recording.record("count"):
         original(*args)
 
 
 class SwiftDatasetHooks:
+    """Patches ms-swift's data loading, to give each row an id and record the rows that are dropped or cut."""
+
     def __init__(self, session: ReadingSession, provenance: Provenance, timeout_s: float) -> None:
-        """`timeout_s` is how long a rank waits for the others."""
+        """Keep the arguments. `timeout_s` is how long a rank waits for the others."""
         self._session, self._timeout_s = session, timeout_s
         self._provenance = provenance
         self._loading: str | None = None
@@ -67,11 +69,11 @@ class SwiftDatasetHooks:
         patches.wrap(pipeline, "_encode_dataset", self._encode)
         patches.wrap(pipeline, "_post_process_datasets", self._post_process)
         patches.wrap(swift_module("sft"), "IterablePackingDataset", self._pack_stream)
-        patches.wrap(pipeline, "_prepare_dataset", lambda original, sft: self._bare(original(sft)))
+        patches.wrap(pipeline, "_prepare_dataset", lambda original, sft: self._without_ids(original(sft)))
         patches.wrap(pipeline, "_show_dataset", self._show)
         patches.wrap(pipeline, "_show_dataset", _without_decoding)
 
-    def _tagged(self, dataset: "Rows") -> "Rows":
+    def _with_ids(self, dataset: "Rows") -> "Rows":
         if self._loading and is_stream(dataset) and not self._has_numbered:
             self._has_numbered = True  # only before the first map, which may drop rows
             return self._provenance.tag_stream(dataset, self._loading)
@@ -90,14 +92,14 @@ class SwiftDatasetHooks:
         self._has_numbered = False
         try:
             with named_if_unreadable(self._loading):
-                return self._without_bytes(self._tagged(original(*args, **kwargs)), video_columns())
+                return self._without_bytes(self._with_ids(original(*args, **kwargs)), video_columns())
         finally:
             self._loading = None
 
     def _map(self, original: Original, preprocessor: "RowPreprocessor", /, dataset: "Rows", **kwargs: Any) -> "Rows":
-        if leaves_videos_alone(preprocessor):  # or else `_load` sees to what it makes of them
+        if leaves_videos_alone(preprocessor):  # otherwise `_load` handles the bytes in its output
             dataset = self._without_bytes(dataset, video_columns(preprocessor))
-        dataset = self._tagged(dataset)
+        dataset = self._with_ids(dataset)
         row_map = Preprocessing(self._session, self._provenance.event_queue, preprocessor, kwargs.get("strict", False))
         if hasattr(dataset, "__len__") and not has_ids(dataset):  # not the run's data
             return original(preprocessor, dataset, **kwargs)
@@ -106,8 +108,8 @@ class SwiftDatasetHooks:
                 return original(preprocessor, dataset.remove_columns(ROW), **kwargs)
             return self._after_whole_batches(original(preprocessor, dataset, **kwargs), dataset)
 
-        def mapped(afresh: bool) -> "Rows":
-            options = {**kwargs, "load_from_cache_file": False} if afresh else kwargs
+        def mapped(ignore_cache: bool) -> "Rows":
+            options = {**kwargs, "load_from_cache_file": False} if ignore_cache else kwargs
             with patching.replaced(preprocessor, "batched_preprocess", row_map):
                 return original(preprocessor, dataset, **options)
 
@@ -148,11 +150,11 @@ class SwiftDatasetHooks:
         return original(pipeline, train, validation, **kwargs)
 
     def _post_process(self, original: Original, pipeline: "SwiftSft", /, datasets: "list[Rows | None]") -> object:
-        """A stream keeps its ids until it is encoded."""
-        return original(pipeline, datasets if pipeline.args.streaming else self._bare(datasets))
+        """Remove the id column first, except from a stream, which keeps its ids until it is encoded."""
+        return original(pipeline, datasets if pipeline.args.streaming else self._without_ids(datasets))
 
     def _after_whole_batches(self, result: "Rows", dataset: "Rows") -> "Rows":
-        """A preprocessor that works across rows, as KTO's does, cannot be given one at a time."""
+        """Add ids after a preprocessor that works across rows, as KTO's does, and so cannot get one row at a time."""
         if not has_ids(dataset) or has_ids(result):
             return result
         if len(result) == len(dataset):
@@ -160,19 +162,19 @@ class SwiftDatasetHooks:
         return self._provenance.tag(result, DataSource("a custom preprocessor's output", len(result)))
 
     def _select(self, original: Original, /, *args: object) -> "Rows":
-        kept, whole = original(*args), next(value for value in args if has_ids(value))
-        dropped = np.setdiff1d(column(whole, ROW).to_numpy(), column(kept, ROW).to_numpy())
+        kept, full = original(*args), next(value for value in args if has_ids(value))
+        dropped = np.setdiff1d(column(full, ROW).to_numpy(), column(kept, ROW).to_numpy())
         self._provenance.notes += [RowEvent(row, "dropped", OVER_LENGTH) for row in dropped.tolist()]
         return kept
 
     def _save_without_ids(self, original: Original, pipeline: "SwiftSft", /, dataset: "Rows") -> "Rows":
         return original(pipeline, dataset.remove_columns(ROW) if has_ids(dataset) else dataset)
 
-    def _bare(self, datasets: "list[Rows | None]") -> "list[Rows | None]":
+    def _without_ids(self, datasets: "list[Rows | None]") -> "list[Rows | None]":
         return [self._provenance.untag(dataset, training=at == 0) for at, dataset in enumerate(datasets)]
 
     def _show(self, original: Original, pipeline: "SwiftSft", /, train: "Rows", *rest: object) -> None:
-        """It prints one row. If that is bad, training names it, where this would print a traceback or a wrong cause."""
+        """Print the example row. If it is bad, training reports it; stock would print a traceback or a wrong cause."""
         if stream := self._provenance.stream_of(train):
             original(pipeline, _first_sample(stream), *rest)
             return

@@ -24,6 +24,7 @@ def require(template: "Template", hints: list[str]) -> None:
 
 
 def encode(original: Original, template: "Template", /, *args: object, **kwargs: object) -> Any:
+    """Encode a row, and raise `NoLabelError` if the template requires labels and the row has none."""
     cuts = recording.current().cuts
     earlier_cuts, encoded = len(cuts), original(template, *args, **kwargs)
     if not hasattr(template, _HINTS) or template.task_type != "causal_lm" or not isinstance(encoded, Mapping):

@@ -1,4 +1,4 @@
-"""What ms-swift's templates and preprocessors do to a row, made visible."""
+"""Records what ms-swift's templates and preprocessors do to a row: which rows they drop or cut, and why."""
 
 import os
 from collections.abc import Mapping
@@ -29,16 +29,17 @@ if TYPE_CHECKING:
 _MEDIA_ROOT = "ROOT_IMAGE_DIR"
 
 
-def note_of(row: int | None, action: Action, error: Exception) -> RowEvent:
+def event_of(row: int | None, action: Action, error: Exception) -> RowEvent:
+    """Return the row event for an error that ms-swift raised on this row."""
     if isinstance(error, swift_module("template").MaxLengthError):  # raised only under `truncation_strategy: delete`
         return RowEvent(row, action, OVER_LENGTH, str(error))
-    if isinstance(error, MediaError) and error.kind == "frame":  # ms-swift seeks those in the working folder alone
+    if isinstance(error, MediaError) and error.kind == "frame":  # looked for only in the working folder
         return judge(row, action, error)
     return judge(row, action, error, MediaFolder(_MEDIA_ROOT, os.environ.get(_MEDIA_ROOT, "")))
 
 
 class Preprocessing(RowMap):
-    """One of ms-swift's row preprocessors, a row at a time, so that the errors which it would swallow are seen."""
+    """Runs an ms-swift row preprocessor on one row at a time, to see the errors that it would hide."""
 
     def __init__(
         self, session: ReadingSession, event_queue: EventQueue, preprocessor: "RowPreprocessor", strict: bool
@@ -55,10 +56,10 @@ class Preprocessing(RowMap):
         self._limits = sorted(video_variables().items()) if hasattr(preprocessor, "template") else []
 
     def event_if_skippable(self, row_id: int | None, error: Exception) -> RowEvent | None:
-        return None if self._strict or ends_the_run(error) else note_of(row_id, "dropped", error)
+        return None if self._strict or ends_the_run(error) else event_of(row_id, "dropped", error)
 
     def run(self, rows: list[Row], ids: RowIds) -> Outcome:
-        # In strict mode it logs advice to turn that off.
+        # In strict mode ms-swift logs advice to turn that off.
         with patching.replaced(swift_module("preprocessor").logger, "warning", lambda *_, **__: None):
             return super().run(rows, ids)
 
@@ -79,18 +80,20 @@ class Preprocessing(RowMap):
         return samples or RowEvent(row_id, "dropped", INVALID, f"{type(preprocessor).__name__} filters it out")
 
 
-def note_cut(
+def record_cut(
     original: Original, template: "Template", /, input_ids: list[int], *args: object, **kwargs: object
 ) -> object:
-    """Truncation spares media tokens, but not the markers and timestamps among them, which they need."""
+    """Record a truncation, and refuse one inside a video: stock keeps its tokens, but not its markers and times."""
     result = original(template, input_ids, *args, **kwargs)
     kept, detail = result[0], f"{len(input_ids):,} tokens, and max_length is {template.max_length:,}"
     placeholders = set(template.placeholder_tokens)
     media = [at for at, token in enumerate(input_ids) if token in placeholders]
     if media and any("video" in name for part in args if isinstance(part, Mapping) for name in part):
         head, tail = input_ids[: media[-1] + 2], input_ids[max(media[0] - 1, 0) :]
-        is_whole = kept[: len(head)] == head if template.truncation_strategy == "right" else kept[-len(tail) :] == tail
-        if not is_whole:
+        keeps_media = (
+            kept[: len(head)] == head if template.truncation_strategy == "right" else kept[-len(tail) :] == tail
+        )
+        if not keeps_media:
             raise CutsMediaError(f"{detail}. Raise it, or use fewer or smaller frames{fit_videos.advice(template)}")
         detail += fit_videos.advice(template)
     recording.current().cuts.append(detail)
@@ -98,7 +101,7 @@ def note_cut(
 
 
 def keep_few_logits(original: Original, trainer: "Trainer", /, inputs: dict[str, torch.Tensor]) -> object:
-    """To ms-swift a filler, which has no label, starts at position 0. It would then compute every logit."""
+    """Keep `use_logits_to_keep` working with fillers. For a row with no label, ms-swift would compute every logit."""
     labels = inputs["labels"]
     if len(labels) == 1 or labels.dim() != 2:
         return original(trainer, inputs)

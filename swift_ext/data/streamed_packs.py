@@ -1,4 +1,4 @@
-"""Follows rows through ms-swift's streamed packing, whose own processes drop a row that fails without a word."""
+"""Follows rows through ms-swift's streamed packing, whose own processes silently drop a row that fails."""
 
 import copy
 import itertools
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from multiprocessing.queues import Queue
 from typing import TYPE_CHECKING, Any
 
-from swift_ext.data.preprocessing import note_of
+from swift_ext.data.preprocessing import event_of
 from trainfeed.reading.recording import Purpose, Read
 from trainfeed.reading.session import ReadingSession
 from trainfeed.rows.events import INVALID, OVER_LENGTH, RowEvent
@@ -27,6 +27,8 @@ _ORIGIN = "trainfeed_origin"
 
 @dataclass
 class _Job:
+    """A row for a packing process to encode. `reader` identifies the iteration that sent it."""
+
     row: Row
     purpose: Purpose
     reader: str = ""
@@ -34,6 +36,8 @@ class _Job:
 
 @dataclass
 class _Origin:
+    """The rows that an encoded sample came from."""
+
     traces: list[RowExcerpt]
     unread: Row | None  # the row, if it was only counted
     piece: int  # `truncation_strategy: split` makes several samples of a row
@@ -41,14 +45,18 @@ class _Origin:
 
 @dataclass
 class _Result:
+    """A packing process's answer to a `_Job`."""
+
     samples: list[Row]
-    notes: list[RowEvent]
+    events: list[RowEvent]
     reads: list[Read]
     failure: RowFailure | None = None
     reader: str = ""
 
 
 class _Encoding(RowMap):
+    """Encodes the rows of jobs, inside a packing process."""
+
     def __init__(self, session: ReadingSession, template: "Template", strict: bool) -> None:
         super().__init__(session, EventQueue())
         self._session = session  # a spawned process opens it as it unpickles this
@@ -57,12 +65,12 @@ class _Encoding(RowMap):
     def transform(self, row: Row, row_id: int | None) -> list[Row] | RowEvent:
         encoded = self._template.encode(row, return_length=True)
         if not encoded:
-            return RowEvent(row_id, "dropped", INVALID, "the template makes nothing of it")
+            return RowEvent(row_id, "dropped", INVALID, "the template returns no sample for it")
         return encoded if isinstance(encoded, list) else [encoded]
 
     def event_if_skippable(self, row_id: int | None, error: Exception) -> RowEvent | None:
-        note = note_of(row_id, "dropped", error)
-        return note if note.reason == OVER_LENGTH or not self._strict else None
+        event = event_of(row_id, "dropped", error)
+        return event if event.reason == OVER_LENGTH or not self._strict else None
 
     def do(self, job: _Job) -> _Result:
         self.purpose = job.purpose
@@ -76,7 +84,7 @@ class _Encoding(RowMap):
 
 
 class TracingTemplate:
-    """Stands in for the template in the packing processes. It answers our jobs with notes, and the rest as before."""
+    """Replaces the template in the packing processes. It adds row events to our jobs, and passes on all else."""
 
     def __init__(self, session: ReadingSession, template: "Template", strict: bool) -> None:
         vars(self).update(encoding=_Encoding(session, template, strict), template=template)
@@ -100,7 +108,7 @@ class TracingTemplate:
 
 
 class _Results:
-    """Stands in for the queue from the packing processes, and takes the notes out of what comes."""
+    """Replaces the queue from the packing processes, and takes the row events out of each result."""
 
     def __init__(self, queue: "Queue[tuple[int, _Result]]", event_queue: EventQueue, reader: str) -> None:
         self._queue, self._event_queue, self._reader = queue, event_queue, reader
@@ -111,12 +119,12 @@ class _Results:
             number, result = self._queue.get(timeout=timeout)
         if result.failure:
             raise result.failure
-        self._event_queue.add(result.notes, result.reads)
+        self._event_queue.add(result.events, result.reads)
         return number, result.samples[0] if len(result.samples) == 1 else result.samples
 
 
 class _Jobs:
-    """The packer looks at the first row, and then starts again. That must not read the stream twice."""
+    """Turns rows into jobs. The packer peeks at the first row and starts again; that must not reread the stream."""
 
     def __init__(self, rows: Iterable[Row], purpose: Purpose) -> None:
         self.purpose = purpose
@@ -130,7 +138,7 @@ class _Jobs:
 
 
 class PackedStream(TracedStream):
-    """A pack depends on the lengths of all rows before it, so a resume counts their tokens again."""
+    """A stream of packs. A pack depends on the lengths of all earlier rows, so a resume counts their tokens again."""
 
     def __init__(self, rows: Iterable[Row], event_queue: EventQueue, packer: "IterablePackingDataset") -> None:
         super().__init__(rows, event_queue)
@@ -142,26 +150,26 @@ class PackedStream(TracedStream):
         packer._out_queue = _Results(packer._out_queue, self.event_queue, jobs.reader)
         for number, pack in enumerate(packer, 1):
             traces = [trace for member in pack for trace in member[_ORIGIN].traces]
-            mark = StreamPosition(samples=number, sample_digest=digest(traces))
+            position = StreamPosition(samples=number, sample_digest=digest(traces))
             if number <= start.samples:
                 self.event_queue.take()  # the ledger has these
                 if number == start.samples:
                     jobs.purpose = "count" if counts_only else "train"
-                    if mark != start:
+                    if position != start:
                         console.say(CHANGED)
                 continue
             members = pack if counts_only else [read for member in pack for read in self._with_pixels(member)]
             traces = [trace for member in members for trace in member.pop(_ORIGIN).traces]
             if members:
-                yield StreamedSample(members, traces, mark)
+                yield StreamedSample(members, traces, position)
 
     def _with_pixels(self, member: Row) -> list[Row]:
-        """A row that was counted during a resume may belong to a pack that is still to be trained."""
+        """Encode a row again, with pixels, if a resume only counted it but its pack is still to be trained."""
         origin: _Origin = member[_ORIGIN]
         if origin.unread is None:
             return [member]
         result = self._packer.template.encoding.do(_Job(origin.unread, "train"))
         if result.failure:
             raise result.failure
-        self.event_queue.add([note for note in result.notes if note.action == "dropped"], result.reads)
+        self.event_queue.add([event for event in result.events if event.action == "dropped"], result.reads)
         return result.samples[origin.piece : origin.piece + 1]

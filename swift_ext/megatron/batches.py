@@ -1,4 +1,4 @@
-"""Megatron-SWIFT's loaders, timed, and with our builder inside where a row's loss can be switched off."""
+"""Times Megatron-SWIFT's loaders, and puts our collator in them where a row's loss can be switched off."""
 
 import time
 from collections import deque
@@ -20,8 +20,8 @@ class _Sampler:
     """Passes the stock sampler's batches on, and remembers them until they come back."""
 
     def __init__(self, stock: Sampler, failures: Failures | None) -> None:
-        """With `failures`, they are passed on as slots for the builder."""
-        self.dealt: deque[list[int]] = deque()
+        """Wrap the stock sampler. With `failures`, batches are passed on as slots for our collator."""
+        self.pending: deque[list[int]] = deque()
         self._stock, self._failures = stock, failures
 
     def __len__(self) -> int:
@@ -32,11 +32,13 @@ class _Sampler:
             if self._failures:
                 yield [BatchSlot(index, "turn", self._failures(index)) for index in batch]
             else:
-                self.dealt.append(list(batch))
+                self.pending.append(list(batch))
                 yield batch
 
 
 class MegatronLoader:
+    """Wraps a Megatron-SWIFT loader, and keeps the metadata and the waiting time of the batches that it yields."""
+
     def __init__(
         self,
         loader: DataLoader | StreamLoader,
@@ -44,7 +46,7 @@ class MegatronLoader:
         bad_rows: BadRows,
         builds: bool,
     ) -> None:
-        """With a builder that does not build, the rows are only counted. A stream has none."""
+        """Wrap `loader`. Without `builds`, the collator is used only to count rows. A stream has no collator."""
         self._loader, self._batch_collator, self._builds = loader, batch_collator, builds
         self._taken = FetchedBatch()
         if batch_collator is None:
@@ -59,18 +61,19 @@ class MegatronLoader:
         if hasattr(self._loader, "set_epoch"):
             self._loader.set_epoch(epoch)
 
-    def tags(self) -> list[BatchMetadata]:
-        """Of the batches that have been handed out since the last `take`."""
+    def metadata(self) -> list[BatchMetadata]:
+        """Return the metadata of the batches that were yielded since the last `take`."""
         return self._taken.tags
 
     def take(self) -> FetchedBatch:
+        """Return the metadata and the waiting time since the last call, and reset them."""
         taken, self._taken = self._taken, FetchedBatch()
         return taken
 
     def __iter__(self) -> Iterator[Batch]:
         started = time.perf_counter()
-        for batch, tag in self._items():
-            self._taken.tags.append(tag)
+        for batch, metadata in self._items():
+            self._taken.tags.append(metadata)
             self._taken.waited_s += time.perf_counter() - started
             yield batch
             started = time.perf_counter()
@@ -79,12 +82,12 @@ class MegatronLoader:
     def _items(self) -> Iterable[tuple[Batch, BatchMetadata]]:
         if isinstance(self._loader, StreamLoader):
             return self._loader.items(0)
-        return (item if self._builds else (item, self._tag_of(item)) for item in self._loader)
+        return (item if self._builds else (item, self._metadata_of(item)) for item in self._loader)
 
-    def _tag_of(self, batch: Batch) -> BatchMetadata:
-        tag = BatchMetadata.of_foreign(batch)
+    def _metadata_of(self, batch: Batch) -> BatchMetadata:
+        metadata = BatchMetadata.of_foreign(batch)
         if self._batch_collator:
-            tag.indices = self._sampler.dealt.popleft()
-            tag.samples = len(tag.indices)
-            tag.rows = [row for index in tag.indices for row in self._batch_collator.ids(index)]
-        return tag
+            metadata.indices = self._sampler.pending.popleft()
+            metadata.samples = len(metadata.indices)
+            metadata.rows = [row for index in metadata.indices for row in self._batch_collator.ids(index)]
+        return metadata

@@ -1,4 +1,4 @@
-"""Counts how often Megatron's own sampler draws each sample. It is the part of a checkpoint that holds the position."""
+"""Counts how often Megatron's own sampler draws each sample. A checkpoint stores these counts as its position."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from trainfeed.runtime.distributed import World
 from trainfeed.runtime.json_files import Record
 
 SAMPLER = "Megatron's sampler"
-_TOLD_CHANGES = {
+_REPORTED_CHANGES = {
     "samples": "the number of samples",
     "ranks": "the number of ranks",
     "batch_size": "the micro batch size",
@@ -23,10 +23,12 @@ _TOLD_CHANGES = {
 
 
 class Draws:
+    """Holds the number of times that each sample was drawn in this epoch."""
+
     def __init__(
         self, plan: MegatronPlan, batch_collator: FaultTolerantCollator, hashes: RowHashes, world: World, consumed: int
     ) -> None:
-        """A collective. `consumed` is the samples of all epochs so far."""
+        """Start counting after `consumed` samples, over all epochs. All ranks must call this."""
         self._plan, self._batch_collator, self._world = plan, batch_collator, world
         self._data = DataState(batch_collator, hashes, world)
         self._times = np.zeros(len(self._data.origins), np.int32)  # in this epoch, on this rank
@@ -38,25 +40,26 @@ class Draws:
             starts_epoch=self._starts_epoch,
         )
 
-    def add(self, tags: list[BatchMetadata]) -> None:
-        for tag in tags:
-            np.add.at(self._times, tag.indices, 1)
+    def add(self, batches: list[BatchMetadata]) -> None:
+        """Count the samples of these batches."""
+        for metadata in batches:
+            np.add.at(self._times, metadata.indices, 1)
 
     def close_epoch(self, reason: str) -> tuple[list[RowEvent], Ids | None]:
-        """A collective. The rows that the ranks did not draw exactly once, and those that must add up, if known."""
+        """Return events for rows not drawn exactly once, and the expected ids if known. All ranks must call this."""
         times = self._world.all_reduce_sum(self._times)
         has_seen_all, self._has_seen_all = self._has_seen_all, True
         self._times[:] = 0
         if not has_seen_all:
             return [], None
-        notes = []
+        events = []
         for index in np.flatnonzero(times != 1).tolist():
             for row in self._batch_collator.ids(index):
-                notes.append(RowEvent(row, "repeated", SAMPLER) if times[index] else RowEvent(row, "dropped", reason))
-        return notes, self._data.origins.ids if times.max() <= 1 else None
+                events.append(RowEvent(row, "repeated", SAMPLER) if times[index] else RowEvent(row, "dropped", reason))
+        return events, self._data.origins.ids if times.max() <= 1 else None
 
     def state_dict(self) -> Record:
-        """A collective."""
+        """Return the plan and the counts of all ranks. All ranks must call this."""
         done = self._world.all_reduce_sum(self._times).astype(np.int64)
         return {
             "megatron_plan": self._plan.as_dict(),
@@ -65,9 +68,10 @@ class Draws:
         }
 
     def load_state_dict(self, state: Record) -> None:
+        """Restore the counts if they still apply, and describe what changed since the checkpoint."""
         old, new, match = state["megatron_plan"], self._plan.as_dict(), self._data.match(state)
         changes = [
-            f"{label} from {old[key]} to {new[key]}" for key, label in _TOLD_CHANGES.items() if old[key] != new[key]
+            f"{label} from {old[key]} to {new[key]}" for key, label in _REPORTED_CHANGES.items() if old[key] != new[key]
         ]
         if match.done is not None:
             self.resumption = Resumption([], starts_epoch=self._starts_epoch, is_same_data=match.is_same_data)
@@ -82,8 +86,8 @@ class Draws:
         if changes:
             self.resumption.lines.append(f"Changed since the checkpoint: {'; '.join(changes)}.")
         if changes and not self._starts_epoch:
-            told = "The ledger will name them." if self._has_seen_all else "Its totals count from here."
+            outcome = "The ledger will name them." if self._has_seen_all else "Its totals count from here."
             self.resumption.lines.append(
-                f"Megatron's sampler goes on by count, so in epoch {int(self._epoch) + 1} some rows may be trained "
-                f"twice and others not at all. {told}"
+                f"Megatron's sampler resumes by sample count, so in epoch {int(self._epoch) + 1} some rows may be "
+                f"trained twice and others not at all. {outcome}"
             )

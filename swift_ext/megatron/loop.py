@@ -35,10 +35,11 @@ RUN_END = "the run ends within this epoch's last global batch"
 
 
 def install(session: FrameworkSession) -> None:
+    """Refuse the settings that Megatron-SWIFT cannot support, and patch its trainer when that is imported."""
     settings = session.settings
     if settings.drop_last is False:
         settings.refuse(["drop_last"], "Megatron's sampler always drops the remainder")
-    settings.refuse(["save_on_signal"], "Megatron-SWIFT saves in a way of its own, in the background if asked")
+    settings.refuse(["save_on_signal"], "Megatron-SWIFT has its own save code, which can run in the background")
     settings.refuse(["balance_steps"], IN_MEGATRON.why)
     settings.refuse(["tune_loader"], "Megatron-SWIFT sets its own loader defaults")
     settings.refuse(["linear_patch_embedding"], "Megatron-SWIFT builds the model itself")
@@ -54,6 +55,8 @@ def install(session: FrameworkSession) -> None:
 
 
 class MegatronRun:
+    """Follows one call of the trainer's `train`: its loaders, steps, epochs, evaluations and saves."""
+
     def __init__(
         self, trainer: MegatronTrainer, dataset: Dataset, validation: Dataset | None, session: FrameworkSession
     ) -> None:
@@ -81,31 +84,33 @@ class MegatronRun:
         provenance = session.framework.provenance
         self._lifecycle = Lifecycle(session, provenance.catalog, args.output_dir, self._device)
         self._consumed = trainer.state.consumed_train_samples
-        self._batch_collator = self._new_builder(dataset, training=True) if is_sized else None
+        self._batch_collator = self._new_collator(dataset, training=True) if is_sized else None
         self._draws: Draws | None = None
         if self._batch_collator:
             self._draws = Draws(self.plan, self._batch_collator, provenance.hashes, self._world, self._consumed)
             self._lifecycle.track(self._draws, self._batch_collator, provenance.account(self._batch_collator.origins))
-        account = session.framework.account(validation, training=False)
-        self._validation = SplitLedger(self._lifecycle.ledger, "eval", account)
+        summary = session.framework.account(validation, training=False)
+        self._validation = SplitLedger(self._lifecycle.ledger, "eval", summary)
         self._error: DataError | None = None  # raised once the run has saved
         self._pass = 1  # through a stream
-        self._feeds: list[MegatronLoader] = []  # one for each virtual pipeline stage
-        self._evaluation_feeds: list[MegatronLoader] = []
+        self._loaders: list[MegatronLoader] = []  # one for each virtual pipeline stage
+        self._eval_loaders: list[MegatronLoader] = []
 
-    def _new_builder(self, dataset: Dataset, training: bool) -> FaultTolerantCollator:
+    def _new_collator(self, dataset: Dataset, training: bool) -> FaultTolerantCollator:
         framework = self._session.framework
         samples = framework.samples(dataset)
-        origins = framework.provenance.origins(samples.base, training)
-        return FaultTolerantCollator(self._session, samples, origins, self._trainer.data_collator, True, training)
+        row_ids = framework.provenance.origins(samples.base, training)
+        return FaultTolerantCollator(self._session, samples, row_ids, self._trainer.data_collator, True, training)
 
     def watch(self, train: Callable[[], object]) -> object:
+        """Call `train` with the trainer patched. If too many rows were bad, raise that error after the save."""
+
         def paused(part: str, doing: str, original: Original, /, *args: object, **kwargs: object) -> object:
             with self._lifecycle.monitor.pause(part, doing):
                 return original(*args, **kwargs)
 
         with Patches() as patches, self._lifecycle.running():
-            patches.wrap(self._trainer, "_prepare_dataloader", self._adopt)
+            patches.wrap(self._trainer, "_prepare_dataloader", self._wrap_loaders)
             patches.wrap(self._trainer, "call_event", self._event)
             patches.wrap(self._trainer, "train_step", self._train_step)
             patches.wrap(self._trainer, "evaluate", functools.partial(paused, "eval_s", "evaluating"))
@@ -115,22 +120,24 @@ class MegatronRun:
                 raise self._error
             return result
 
-    def _adopt(
+    def _wrap_loaders(
         self, original: Original, /, *args: object, **kwargs: object
     ) -> tuple[MegatronLoader, DataLoader | MegatronLoader | None]:
         loader, evaluation = original(*args, **kwargs)
         bad_rows = self._validation.bad_rows
         loader, evaluation = self._streamed(loader, training=True), self._streamed(evaluation, training=False)
-        self._feeds.append(MegatronLoader(loader, self._batch_collator, self._lifecycle.training.bad_rows, self._masks))
+        self._loaders.append(
+            MegatronLoader(loader, self._batch_collator, self._lifecycle.training.bad_rows, self._masks)
+        )
         if isinstance(evaluation, StreamLoader):
             evaluation = MegatronLoader(evaluation, None, bad_rows, False)
-            self._evaluation_feeds.append(evaluation)
+            self._eval_loaders.append(evaluation)
         elif evaluation is not None and self._masks:
             evaluation = MegatronLoader(
-                evaluation, self._new_builder(evaluation.dataset, training=False), bad_rows, True
+                evaluation, self._new_collator(evaluation.dataset, training=False), bad_rows, True
             )
-            self._evaluation_feeds.append(evaluation)
-        return self._feeds[-1], evaluation
+            self._eval_loaders.append(evaluation)
+        return self._loaders[-1], evaluation
 
     def _streamed(self, loader: DataLoader | None, training: bool) -> DataLoader | StreamLoader | None:
         args, session = self._trainer.args, self._session
@@ -138,26 +145,26 @@ class MegatronRun:
             return loader
         masks = args.task_type == "causal_lm" and not args.rlhf_type
         split = self._lifecycle.training if training else self._validation
-        adopter = LoaderWrapper(session, session.framework, split.bad_rows, masks, training)
-        adopter.drop_last = training and bool(session.settings.drop_last)
-        feed = adopter.adopt(loader, None, self._world)
-        assert isinstance(feed, StreamLoader)
-        feed.can_fill = masks
-        return feed
+        wrapper = LoaderWrapper(session, session.framework, split.bad_rows, masks, training)
+        wrapper.drop_last = training and bool(session.settings.drop_last)
+        stream = wrapper.adopt(loader, None, self._world)
+        assert isinstance(stream, StreamLoader)
+        stream.can_fill = masks
+        return stream
 
     def _train_step(self, original: Original, /, *args: object, **kwargs: object) -> object:
-        with self._lifecycle.out_of_memory.training(self._trainer.state.iteration + 1, self._feeds[0].tags):
+        with self._lifecycle.out_of_memory.training(self._trainer.state.iteration + 1, self._loaders[0].metadata):
             return original(*args, **kwargs)
 
     def _event(self, original: Original, event: str, /, **kwargs: object) -> None:
-        """Before the callbacks, so that their time counts as other and the loggers get our figures."""
+        """Handle an event before the callbacks do, so that their time counts as other and loggers get our figures."""
         if handle := getattr(self, f"_{event}", None):
             handle(**kwargs)
         original(event, **kwargs)
 
-    def _about(self) -> facts.RunInfo:
-        args, account = self._trainer.args, self._lifecycle.training.account
-        lines = account.describe(self.plan.samples) if account else []
+    def _run_info(self) -> facts.RunInfo:
+        args, summary = self._trainer.args, self._lifecycle.training.account
+        lines = summary.describe(self.plan.samples) if summary else []
         if self._batch_collator:
             lines += self._batch_collator.samples.describe_media(self._batch_collator.origins)
         balance = Balance(IN_MEGATRON, is_told=bool(self._batch_collator and self._batch_collator.samples.has_media))
@@ -183,7 +190,7 @@ class MegatronRun:
         if checkpoint:
             self._lifecycle.resume(checkpoint)
         resumption = self._draws.resumption if self._draws else Resumption([])
-        self._lifecycle.begin(step, checkpoint, resumption if step else None, self._about())
+        self._lifecycle.begin(step, checkpoint, resumption if step else None, self._run_info())
         self._validation.record_preprocessing()
 
     def _on_step_begin(self) -> None:
@@ -192,16 +199,18 @@ class MegatronRun:
 
     def _on_step_end(self) -> None:
         state, plan, lifecycle = self._trainer.state, self.plan, self._lifecycle
-        taken = [feed.take() for feed in self._feeds]
-        window = lifecycle.exchange(taken[0].tags, sum(part.waited_s for part in taken), self._counts)
-        window.totals = window.totals._replace(build_s=window.totals.build_s * (self._world.size // plan.ranks))
+        taken = [loader.take() for loader in self._loaders]
+        step_batches = lifecycle.exchange(taken[0].tags, sum(part.waited_s for part in taken), self._counts)
+        step_batches.totals = step_batches.totals._replace(
+            build_s=step_batches.totals.build_s * (self._world.size // plan.ranks)
+        )
         before, self._consumed = self._consumed, self._consumed + plan.step_samples
-        lifecycle.monitor.end_fetch(window, is_interleaved=True)
+        lifecycle.monitor.end_fetch(step_batches, is_interleaved=True)
         lifecycle.end_step(state.iteration, self._epoch)
         if self._draws is None:
-            self._admit_by_pass(window)
+            self._admit_by_pass(step_batches)
         else:
-            self._admit_by_epoch(self._draws, window, before)
+            self._admit_by_epoch(self._draws, step_batches, before)
         self._check_limit(lifecycle.training)
         if self._draws is None:
             return
@@ -209,30 +218,30 @@ class MegatronRun:
         if plan.saves_each_epoch and plan.crosses(self._consumed, 1) and self._trainer.args.eval_iters > 0:
             state.should_eval = True
 
-    def _admit_by_pass(self, window: StepBatches) -> None:
-        """A step can span the end of a stream."""
+    def _admit_by_pass(self, step_batches: StepBatches) -> None:
+        """Record a step's rows under their pass through the stream. A step can span the end of a stream."""
         lifecycle, step = self._lifecycle, self._trainer.state.iteration
-        ends = [number for number, tag in enumerate(window.tags, 1) if tag.ends_pass]
-        for start, stop in itertools.pairwise([0, *ends, len(window.tags)]):
-            part = lifecycle.exchange(window.tags[start:stop], 0.0, self._counts) if ends else window
+        ends = [number for number, metadata in enumerate(step_batches.tags, 1) if metadata.ends_pass]
+        for start, stop in itertools.pairwise([0, *ends, len(step_batches.tags)]):
+            part = lifecycle.exchange(step_batches.tags[start:stop], 0.0, self._counts) if ends else step_batches
             lifecycle.admit(part, self._pass, step, checks_limit=False)
             if start < stop and stop in ends:
                 lifecycle.end_epoch(self._pass, step, True, None)
                 lifecycle.begin_epoch()
                 self._pass += 1
 
-    def _admit_by_epoch(self, draws: Draws, window: StepBatches, consumed: int) -> None:
-        """A step can span the end of an epoch."""
-        plan, tags = self.plan, window.tags
+    def _admit_by_epoch(self, draws: Draws, step_batches: StepBatches, consumed: int) -> None:
+        """Record a step's rows under their epoch. A step can span the end of an epoch."""
+        plan, remaining = self.plan, step_batches.tags
         while consumed < self._consumed:
             epoch, done = divmod(consumed, plan.epoch_samples)
             samples = min(plan.epoch_samples - done, self._consumed - consumed)
             batches = samples // (plan.ranks * plan.batch_size)
-            own: list[BatchMetadata] = tags[:batches]
-            part = window if samples == plan.step_samples else self._lifecycle.exchange(own, 0.0, self._counts)
+            own: list[BatchMetadata] = remaining[:batches]
+            part = step_batches if samples == plan.step_samples else self._lifecycle.exchange(own, 0.0, self._counts)
             self._lifecycle.admit(part, epoch + 1, self._trainer.state.iteration, checks_limit=False)
             draws.add(own if self._counts else [])
-            consumed, tags = consumed + samples, tags[batches:]
+            consumed, remaining = consumed + samples, remaining[batches:]
             if done + samples == plan.epoch_samples:
                 self._close_epoch(draws, epoch + 1, SAMPLER)
 
@@ -242,24 +251,24 @@ class MegatronRun:
 
     def _close_epoch(self, draws: Draws, epoch: int, reason: str) -> None:
         step = self._trainer.state.iteration
-        notes, expected = draws.close_epoch(reason)
-        self._lifecycle.note(notes, epoch, step)
+        events, expected = draws.close_epoch(reason)
+        self._lifecycle.note(events, epoch, step)
         self._lifecycle.end_epoch(epoch, step, True, expected)
         self._lifecycle.begin_epoch()
 
     def _on_eval_end(self) -> None:
-        if not self._evaluation_feeds:
+        if not self._eval_loaders:
             return
-        taken = [feed.take() for feed in self._evaluation_feeds]
-        window = self._lifecycle.exchange(taken[0].tags, 0.0, self._counts)
+        taken = [loader.take() for loader in self._eval_loaders]
+        step_batches = self._lifecycle.exchange(taken[0].tags, 0.0, self._counts)
         step, split = self._trainer.state.iteration, self._validation
         split.totals.reset()
-        split.record(window.row_counts, None, step, checks_limit=False)
+        split.record(step_batches.row_counts, None, step, checks_limit=False)
         split.end_pass(0, step, True, None)
         self._check_limit(split)
 
     def _check_limit(self, split: SplitLedger) -> None:
-        """If too many rows are bad, have the loop save this step. It ends after that save."""
+        """If too many rows are bad, make the loop save this step and then end."""
         try:
             split.bad_rows.check()
         except DataError as error:

@@ -1,4 +1,4 @@
-"""Megatron-SWIFT's steps and saves. Its steps run across the ends of epochs. Pure arithmetic."""
+"""Computes Megatron-SWIFT's steps and saves, with no I/O. A step can span the end of an epoch."""
 
 import dataclasses
 import math
@@ -13,6 +13,8 @@ from trainfeed.schedule.plan import LISTED_SAVES, list_saves
 
 @dataclass(frozen=True)
 class MegatronPlan:
+    """The steps and saves of a Megatron-SWIFT run."""
+
     samples: int | None  # None for a stream, or where generation decides what an epoch is
     ranks: int  # data-parallel
     batch_size: int
@@ -27,6 +29,7 @@ class MegatronPlan:
         return (self.samples or 0) // (self.ranks * self.batch_size) * self.ranks * self.batch_size
 
     def check(self) -> None:
+        """Refuse a run that has no step, or that saves by epoch but has no known epoch length."""
         if self.samples is None and self.save_every_epochs:
             raise SettingsError(
                 "save_every_epochs cannot apply: this run's epochs have no known length. Use save_steps."
@@ -39,16 +42,18 @@ class MegatronPlan:
             )
 
     def crosses(self, consumed: int, epochs: float | None) -> bool:
-        """Whether the step that brings the run to `consumed` samples is the first at or past a multiple of `epochs`."""
+        """Return whether the step that ends at `consumed` samples is the first at or past a multiple of `epochs`."""
         interval = Fraction(epochs or 0).limit_denominator(10**6) * self.epoch_samples
         return bool(interval) and consumed // interval > (consumed - self.step_samples) // interval
 
     def saves_at(self, consumed: int) -> bool:
+        """Return whether a save by epoch is due after `consumed` samples."""
         return self.crosses(consumed, 1 if self.saves_each_epoch else None) or self.crosses(
             consumed, self.save_every_epochs
         )
 
     def saves(self) -> list[int]:
+        """Return the numbers of all steps that save."""
         return [
             step
             for step in range(1, self.total_steps + 1)

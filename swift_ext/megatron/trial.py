@@ -1,4 +1,4 @@
-"""Inside a trial of `trainfeed tune`: has Megatron-SWIFT's loop drive the probe."""
+"""Makes Megatron-SWIFT's loop drive the probe, inside a trial of `trainfeed tune`."""
 
 import itertools
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from trainfeed.trainer.attachment import FrameworkSession
 
 
 class _WithHeavySteps:
-    """The stock sampler, whose steps run across the ends of epochs."""
+    """Wraps the stock sampler, and swaps in the stress test's batches. Steps are counted across epochs."""
 
     def __init__(self, stock: Sampler, probe: Probe) -> None:
         self._stock, self._probe = stock, probe
@@ -34,7 +34,7 @@ class _WithHeavySteps:
 
 
 def install(session: FrameworkSession) -> None:
-    """These wraps are on the class, so they run inside those of `MegatronRun`."""
+    """Patch the trainer's class. These wraps run inside those that `MegatronRun` puts on the instance."""
     probe = Probe(session)
 
     def make_loaders(original: Original, /, *args: object, **kwargs: object) -> tuple[DataLoader, DataLoader | None]:

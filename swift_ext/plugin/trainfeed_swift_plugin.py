@@ -1,4 +1,4 @@
-"""Give this file, or a copy of it, to ms-swift's --custom_register_path or --external_plugins."""
+"""Switches trainfeed on. Give this file, or a copy, to ms-swift's --custom_register_path or --external_plugins."""
 
 import importlib.util
 import sys

@@ -1,7 +1,7 @@
-"""Serves ms-swift's decord and PyAV helpers: InternVL, CogVLM2, MiniCPM-V, mPLUG-Owl3, Valley and LLaVA.
+"""Gives our reader to the decord and PyAV helpers of InternVL, CogVLM2, MiniCPM-V, mPLUG-Owl3, Valley and LLaVA.
 
-Each helper runs twice against a stand-in for its library. The first run only shows which frames it wants; they are
-then read in one pass, and the second run gets them. So every sampling rule and return type stays upstream's.
+Each helper runs twice against a fake of its library. The first run only shows which frames it wants; they are
+then read in one pass, and the second run gets them. So every sampling rule and return type stays ms-swift's.
 """
 
 import sys
@@ -21,8 +21,8 @@ from trainfeed.runtime.patching import Original
 from trainfeed.video.convert import Pixels
 from trainfeed.video.index import Index
 
-SERVED = tuple(f"load_video_{name}" for name in ("internvl", "cogvlm2", "llava", "minicpmv_mplug_owl3", "valley"))
-_one_at_a_time = threading.Lock()  # the stand-ins are process-wide, and GRPO encodes in threads
+HELPERS = tuple(f"load_video_{name}" for name in ("internvl", "cogvlm2", "llava", "minicpmv_mplug_owl3", "valley"))
+_one_at_a_time = threading.Lock()  # the fakes are process-wide, and GRPO encodes in threads
 
 
 class _Array(np.ndarray):
@@ -30,8 +30,8 @@ class _Array(np.ndarray):
         return np.asarray(self)
 
 
-class _StandIn:
-    """As much of decord's VideoReader and PyAV's container as the helpers use."""
+class _FakeVideo:
+    """Implements as much of decord's VideoReader and PyAV's container as the helpers use."""
 
     def __init__(self, index: Index, frames: dict[int, Pixels] | None) -> None:
         self.wanted: set[int] = set()
@@ -57,7 +57,7 @@ class _StandIn:
         return torch.from_numpy(pixels) if self._gives_tensors else pixels.view(_Array)
 
     def seek(self, offset: int) -> None:
-        """The helpers seek only to the start."""
+        """Do nothing: the helpers seek only to the start."""
 
     def decode(self, video: int) -> Iterator[Any]:
         return (SimpleNamespace(to_ndarray=lambda at=at, **_: self._frame(at)) for at in range(len(self)))
@@ -75,12 +75,13 @@ class _StandIn:
             return helper(self, *args, **kwargs)
 
 
-def serve(reader: Reader, helper: Original, /, video: Any, *args: object, **kwargs: object) -> Any:
+def run_with_reader(reader: Reader, helper: Original, /, video: Any, *args: object, **kwargs: object) -> Any:
+    """Return what the helper returns for this video, with the frames read by our reader."""
     with reader.open(video) as opened:
-        rehearsal = _StandIn(opened.index, None)
-        rehearsal.run(helper, *args, **kwargs)
-        wanted = sorted(rehearsal.wanted)
+        dry_run = _FakeVideo(opened.index, None)
+        dry_run.run(helper, *args, **kwargs)
+        wanted = sorted(dry_run.wanted)
         pixels = opened.frames(opened.sample(wanted))
     if pixels is None:
         pixels = np.zeros((len(wanted), *opened.index.picture.size, 3), np.uint8)
-    return _StandIn(opened.index, dict(zip(wanted, pixels, strict=True))).run(helper, *args, **kwargs)
+    return _FakeVideo(opened.index, dict(zip(wanted, pixels, strict=True))).run(helper, *args, **kwargs)

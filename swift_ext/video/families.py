@@ -1,4 +1,4 @@
-"""Has the model's own processor encode the media that one of ms-swift's templates cannot.
+"""Uses the model's own processor to encode the media that one of ms-swift's templates cannot.
 
 Those of GLM-4V and LLaVA-OneVision refuse video, that of InternVL-hf fails on a second video, and that of
 LLaVA-NeXT-Video leaves one token for a whole video or image. Each gets a first try, so a fixed template is left alone.
@@ -56,6 +56,7 @@ _FORMATS = {
 
 
 def install(patches: Patches) -> None:
+    """Patch the templates that are listed in `_FORMATS`."""
     for template in {meta.template_cls for meta in swift_module("templates").TEMPLATE_MAPPING.values()}:
         if template.__name__ in _FORMATS:
             patches.wrap(template, "_encode", _encode)
@@ -63,7 +64,7 @@ def install(patches: Patches) -> None:
 
 
 def refuse_packing(original: Original, pipeline: Any, /, **kwargs: object) -> object:
-    """Say before the model loads what ms-swift would say after."""
+    """Raise, before the model loads, the error about packing that ms-swift would raise after it."""
     args = pipeline.args
     if (args.packing or args.padding_free) and args.model_meta.is_multimodal:
         template = getattr(swift_module("templates").TEMPLATE_MAPPING.get(args.template), "template_cls", None)

@@ -1,4 +1,4 @@
-"""`fit_videos` in ms-swift. A row's fit is worked out anew whenever it is encoded, before any frame is decoded."""
+"""Applies `fit_videos` in ms-swift. A row's fit is computed each time it is encoded, before any frame is decoded."""
 
 import copy
 import functools
@@ -46,42 +46,44 @@ _encoding: ContextVar[_Encoding | None] = ContextVar("encoding", default=None)
 
 
 def why_not(options: Mapping[str, object]) -> str | None:
-    """Why `fit_videos` cannot apply to a run with these arguments, once its template is known."""
+    """Return why `fit_videos` cannot apply to a run with these arguments, or None. The template must be known."""
     if options.get("rlhf_type") in _GENERATING:
         return f"rlhf_type {options['rlhf_type']} generates its answers, and their length is not known in advance"
     if options.get("cached_dataset"):
         return "the rows of a cached_dataset were measured, and dropped, without it"
-    if not _is_served(template_class(str(options["template"]))):
-        return f"it serves the Qwen-VL templates, and this run's template is {options['template']}"
+    if not _is_supported(template_class(str(options["template"]))):
+        return f"it supports only the Qwen-VL templates, and this run's template is {options['template']}"
     return None
 
 
-def refuse_if_unserved(settings: Settings, options: Mapping[str, object]) -> None:
+def refuse_if_unsupported(settings: Settings, options: Mapping[str, object]) -> None:
+    """Refuse `fit_videos` if it is on and cannot apply to this run."""
     if settings.fit_videos and (because := why_not(options)):
         settings.refuse(["fit_videos"], because)
 
 
-def _is_served(kind: type) -> bool:
+def _is_supported(kind: type) -> bool:
     return getattr(kind, "replace_tag", None) is swift_module("qwen_templates").Qwen2VLTemplate.replace_tag
 
 
 def advice(template: "Template") -> str:
-    """To follow a message about a row with video that is too long."""
-    return f". {advise_fitting('ms-swift')}" if _is_served(type(template)) else ""
+    """Return the advice to add to a message about a video row that is too long, or "" if fitting cannot help."""
+    return f". {advise_fitting('ms-swift')}" if _is_supported(type(template)) else ""
 
 
 def install(patches: Patches, is_on: bool) -> None:
+    """Patch the template to fit videos. If `is_on` is false, only add advice to its length errors."""
     template = swift_module("template").Template
     patches.wrap(template, "_encode_truncated", _encode_part if is_on else _encode_or_advise)
     if not is_on:
         return
 
-    def serve(module: ModuleType) -> None:
+    def patch(module: ModuleType) -> None:
         patches.wrap_everywhere(module, "fetch_video", _fetch)
         patches.wrap(module, "smart_resize", _resize)
 
     patches.wrap(template, "encode", _encode)
-    patches.when_imported("qwen_vl_utils.vision_process", serve)
+    patches.when_imported("qwen_vl_utils.vision_process", patch)
 
 
 def _encode_or_advise(original: Original, template: "Template", /, inputs: "StdTemplateInputs") -> object:
@@ -95,7 +97,7 @@ def _encode_or_advise(original: Original, template: "Template", /, inputs: "StdT
 
 def _encode(original: Original, template: "Template", /, *args: object, **kwargs: object) -> object:
     encode = functools.partial(original, template, *args, **kwargs)
-    if template.max_length is None or not _is_served(type(template)):
+    if template.max_length is None or not _is_supported(type(template)):
         return encode()
     limit, record = Limit("max_length", template.max_length), recording.current()
 
@@ -183,6 +185,6 @@ def _with_frames(element: Row, chosen: list[int]) -> Row:
 
 
 def _resize(original: Original, /, *args: object, **kwargs: object) -> object:
-    """Not through the element's own keys, which its limits for images would override."""
+    """Return the fitted size. It is not set in the element, because the limits for images would override it there."""
     encoding = _encoding.get()
     return encoding.size if encoding and encoding.size else original(*args, **kwargs)

@@ -22,20 +22,21 @@ _MAX_PATH = 2000  # ms-swift takes anything longer for base64
 
 
 def install(session: ReadingSession) -> None:
+    """Patch the functions that load images, audio and frames."""
     patches = session.patches
     patches.wrap_everywhere(swift_module("vision"), "load_image", functools.partial(_load, session, "image"))
     patches.wrap_everywhere(swift_module("vision"), "load_audio", functools.partial(_load, session, "audio"))
     patches.wrap(swift_module("template").Template, "_preprocess_inputs", _restore_frame_lists)
 
-    def serve(module: ModuleType) -> None:
+    def patch(module: ModuleType) -> None:
         patches.wrap(module, "fetch_image", functools.partial(_fetch_frame, session.retries))
 
     for module in ("qwen_vl_utils.vision_process", "qwen_omni_utils.v2_5.vision_process"):
-        patches.when_imported(module, serve)
+        patches.when_imported(module, patch)
 
 
 def _local_path(media: object) -> str | None:
-    """Where ms-swift seeks the file. None for a URL, base64 or bytes."""
+    """Return the path where ms-swift looks for the file, or None for a URL, base64 or bytes."""
     if not isinstance(media, str) or len(media) > _MAX_PATH or "." not in media[-8:]:
         return None
     if "://" in media or media.startswith("data:"):
@@ -65,7 +66,7 @@ def _load(
 def _fetch_frame(
     retries: Retries, original: Original, /, element: dict[str, object], *args: object, **kwargs: object
 ) -> object:
-    """A row's images are loaded by now, so a path is a frame's."""
+    """Read a frame with retries, and name it in errors. A row's images are loaded by now, so a path is a frame."""
     fetch = functools.partial(original, element, *args, **kwargs)
     frame = element.get("image")
     return other_media.read(retries, "frame", frame, fetch) if isinstance(frame, str) else fetch()

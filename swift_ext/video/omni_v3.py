@@ -1,4 +1,4 @@
-"""What version 4 does for the Qwen Omni models and version 3 does not: true times, and all of a long sound."""
+"""Gives the Qwen Omni models true frame times and all of a long audio in ms-swift 3, as version 4 does."""
 
 import functools
 from collections.abc import Callable
@@ -11,22 +11,24 @@ from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Original, Patches
 
 
-def install(patches: Patches, load_sound: Callable[..., object]) -> None:
-    def serve(name: str, module: ModuleType) -> None:
+def install(patches: Patches, load_audio: Callable[..., object]) -> None:
+    """Patch librosa and the Omni processors, in version 3 only."""
+
+    def patch(name: str, module: ModuleType) -> None:
         patches.wrap(getattr(module, name), "__call__", _set_true_rate)
-        if name.startswith("Qwen3"):  # it takes sound of any length
+        if name.startswith("Qwen3"):  # it takes audio of any length
             patches.register(getattr(module, f"{name}Kwargs")._defaults["audio_kwargs"], "truncation", False)
 
     if not swift_module("vision").__name__.startswith("swift.llm"):
         return
     # Its template calls librosa itself.
-    patches.when_imported("librosa.core.audio", lambda module: patches.wrap_everywhere(module, "load", load_sound))
+    patches.when_imported("librosa.core.audio", lambda module: patches.wrap_everywhere(module, "load", load_audio))
     for model, name in (("qwen2_5_omni", "Qwen2_5OmniProcessor"), ("qwen3_omni_moe", "Qwen3OmniMoeProcessor")):
-        patches.when_imported(f"transformers.models.{model}.processing_{model}", functools.partial(serve, name))
+        patches.when_imported(f"transformers.models.{model}.processing_{model}", functools.partial(patch, name))
 
 
 def _set_true_rate(original: Original, processor: Any, /, *args: object, **kwargs: Any) -> object:
-    """The template does not tell the processor at what rate it sampled the frames."""
+    """Set the time per grid from the real sampling rate, which the template does not give to the processor."""
     result = original(processor, *args, **kwargs)
     if kwargs.get("videos") and "fps" not in kwargs:
         of_lists = packages.module("qwen_omni_utils.v2_5.vision_process").FPS

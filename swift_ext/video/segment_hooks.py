@@ -18,29 +18,29 @@ _video: ContextVar[tuple[Any, ...]] = ContextVar("video", default=())
 
 
 def install(patches: Patches, reader: Reader) -> None:
-    patches.wrap_everywhere(swift_module("vision"), "load_audio", functools.partial(_cut_sound, reader))
+    """Patch the audio and file loaders, and apply the fixes for Qwen Omni."""
+    patches.wrap_everywhere(swift_module("vision"), "load_audio", functools.partial(_cut_audio, reader))
     patches.wrap_everywhere(swift_module("vision"), "load_file", _refuse_a_span)
-    patches.wrap(swift_module("template").Template, "_preprocess_inputs", _pair_sounds)
-    patches.wrap(swift_module("qwen_templates").Qwen2_5OmniTemplate, "replace_tag", _limit_sound)
+    patches.wrap(swift_module("template").Template, "_preprocess_inputs", _pair_audios)
+    patches.wrap(swift_module("qwen_templates").Qwen2_5OmniTemplate, "replace_tag", _limit_audio)
     omni.install(patches)
-    omni_v3.install(patches, functools.partial(_cut_video_sound, reader))
+    omni_v3.install(patches, functools.partial(_cut_video_audio, reader))
 
 
 def _limits_of(template: object, inputs: Any) -> tuple[float | None, ...]:
-    is_omni = isinstance(
-        template, swift_module("qwen_templates").Qwen2_5OmniTemplate
-    )  # others with sound have no such limits
+    # Other templates with audio have no such limits.
+    is_omni = isinstance(template, swift_module("qwen_templates").Qwen2_5OmniTemplate)
     options = getattr(inputs, "chat_template_kwargs", {}) if is_omni else {}  # from version 4
     return options.get("video_start"), options.get("video_end")
 
 
-def _pair_sounds(original: Original, template: object, /, inputs: Any) -> object:
+def _pair_audios(original: Original, template: object, /, inputs: Any) -> object:
     if inputs.audios and inputs.videos:
         inputs.audios = audio_spans.paired(inputs.audios, inputs.videos, *_limits_of(template, inputs))
     return original(template, inputs)
 
 
-def _limit_sound(original: Original, template: object, /, media_type: str, index: int, inputs: Any) -> object:
+def _limit_audio(original: Original, template: object, /, media_type: str, index: int, inputs: Any) -> object:
     is_file = media_type == "video" and isinstance(inputs.videos[index], str)
     token = _video.set((inputs.videos[index], *_limits_of(template, inputs)) if is_file else ())
     try:
@@ -49,18 +49,18 @@ def _limit_sound(original: Original, template: object, /, media_type: str, index
         _video.reset(token)
 
 
-def _cut_sound(reader: Reader, original: Original, /, audio: object, *args: object, **kwargs: object) -> object:
+def _cut_audio(reader: Reader, original: Original, /, audio: object, *args: object, **kwargs: object) -> object:
     if video := _video.get():
         audio = audio_spans.whole_track(reader, audio_spans.of_video(*video))
     return original(audio_spans.or_itself(reader, audio), *args, **kwargs)
 
 
-def _cut_video_sound(reader: Reader, original: Original, /, *args: object, **kwargs: object) -> object:
-    return _cut_sound(reader, original, *args, **kwargs) if _video.get() else original(*args, **kwargs)
+def _cut_video_audio(reader: Reader, original: Original, /, *args: object, **kwargs: object) -> object:
+    return _cut_audio(reader, original, *args, **kwargs) if _video.get() else original(*args, **kwargs)
 
 
 def _refuse_a_span(original: Original, /, path: object) -> object:
-    """A download drops the fragment without a word. What we read never comes here with one."""
+    """Refuse a URL with a span, which a download would silently ignore. Our reader never passes one here."""
     if isinstance(path, str) and fragments.is_web(path) and fragments.split(path)[1]:
         name = display_name(path)
         cause = "this template reads the file with a loader of its own, which would take all of it (cut it first)"

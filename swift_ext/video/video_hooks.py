@@ -1,4 +1,4 @@
-"""How ms-swift names videos, and what its templates do with them."""
+"""Finds the videos that ms-swift's rows name, and keeps its templates from copying their pixels."""
 
 import os
 from typing import Any
@@ -21,14 +21,14 @@ _LEAST_BASE64 = 256  # characters; no video is shorter
 
 
 def encode(session: ReadingSession, original: Original, template: Any, /, inputs: Any) -> object:
-    """A text model reads no video at all, and an inference engine reads it for itself."""
+    """Encode a row, and notice if another reader opens its videos. Text models and inference engines are exempt."""
     is_read_here = template.model_meta.is_multimodal and template.mode not in ("vllm", "lmdeploy", "sglang")
     with own_readers.noticing(session, map(frame_lists.restored, inputs.videos) if is_read_here else ()):
         return original(template, inputs)
 
 
 def locate(text: str) -> SourceLike:
-    """As ms-swift's `load_file` does, except that neither a file nor a URL is read into memory."""
+    """Find a video as ms-swift's `load_file` does, but without reading a file or a URL into memory."""
     vision, text = swift_module("vision"), text.strip().removeprefix("file://")
     if places.is_elsewhere(text):
         return text
@@ -48,7 +48,7 @@ def locate(text: str) -> SourceLike:
 
 
 def keep_uint8(original: Original, template: Any, /, *args: object, **kwargs: object) -> Any:
-    """These templates turn the frames back into uint8, so the float copy can be left out."""
+    """Keep the frames as uint8. These templates turn them back into uint8, so the float copy is not needed."""
     processor = type(getattr(template.processor, "video_processor", None)).__name__
     is_qwen = type(template).__module__ == swift_module("qwen_templates").__name__ and processor in PROCESSORS.values()
     with qwen_utils.as_uint8(shapes_suffice=is_qwen):
@@ -56,7 +56,7 @@ def keep_uint8(original: Original, template: Any, /, *args: object, **kwargs: ob
 
 
 def join_without_copy(original: Original, template: Any, /, batch: list[dict[str, Any]]) -> Any:
-    """Concatenating a batch's only video would copy it, and it can be half a gigabyte."""
+    """Collate a batch's only video without concatenating it: that would copy up to half a gigabyte."""
     videos = [sample[_PIXELS] for sample in batch if sample.get(_PIXELS) is not None]
     if len(videos) != 1 or is_light(videos[0]) or videos[0].is_meta:
         return original(template, batch)

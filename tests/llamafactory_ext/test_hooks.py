@@ -1,4 +1,4 @@
-"""LLaMA-Factory's three decode loops against their stock output, and its parser."""
+"""Compares LLaMA-Factory's three decode loops with their stock output, and tests the key in its parser."""
 
 import re
 
@@ -27,9 +27,9 @@ def test_each_loop_gives_stock_frames_and_times(clip, name, pixels):
     plugin = getattr(plugins, name)("<i>", "<v>", None)
     stock = plugin._regularize_videos([str(clip)], image_max_pixels=pixels, **LIMITS)
     switch_on()
-    with recording.record() as book:
+    with recording.record() as record:
         ours = plugin._regularize_videos([str(clip)], image_max_pixels=pixels, **LIMITS)
-    assert [read.frames for read in book.reads] == [7]
+    assert [read.frames for read in record.reads] == [7]
     frames, theirs = (np.array(result.pop("videos")[0], float) for result in (ours, stock))
     assert ours == stock
     assert frames.shape == theirs.shape
@@ -75,7 +75,7 @@ def arguments(tmp_path):
     }
 
 
-def test_the_key_is_read_from_a_dict_that_stays_whole(arguments, monkeypatch):
+def test_the_key_is_read_from_a_dict_without_changing_it(arguments, monkeypatch):
     from llamafactory.hparams import get_infer_args, get_train_args
 
     monkeypatch.setenv("TRAINFEED_VIDEO_TIMEOUT", "7")

@@ -1,4 +1,4 @@
-"""A tokenized_path of packs, with and without trainfeed."""
+"""Tests that a tokenized_path of packs trains with and without trainfeed."""
 
 import pytest
 from support.data import turns

@@ -1,4 +1,4 @@
-"""Seeded properties of pre-training's packer."""
+"""Tests properties of pre-training's packer on seeded inputs."""
 
 import itertools
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""GRPO and GKD: bad rows, the plan, the totals and the timing."""
+"""Tests GRPO and GKD: bad rows, the plan, the totals and the timing."""
 
 import json
 import shutil
@@ -20,7 +20,7 @@ IN_ORDER = {"dataset_shuffle": False, "dataloader_num_workers": 0}
 
 
 def fix_answers_and_rewards(note):
-    """After the real generation, an answer depends only on its row and its place in the group. So does its reward."""
+    """Make each answer and its reward depend only on the row and its place in the group. Generation still runs."""
     import os
     import time
 
@@ -46,7 +46,7 @@ def fix_answers_and_rewards(note):
         return samples
 
     def see(model, *args, **kwargs):
-        """Slow only outside the update, where it must not count toward the tower's share of the forward pass."""
+        """Sleep only outside the update, where the time must not count toward the tower's share of the forward pass."""
         time.sleep(0 if torch.is_grad_enabled() else float(os.environ.get("GENERATION_S", 0)))
         return tower(model, *args, **kwargs)
 
@@ -243,7 +243,7 @@ def test_check_refuses_a_round_that_ms_swift_would_refuse(lab):
 
 @pytest.mark.slow
 @pytest.mark.every_stack
-def test_too_many_bad_prompts_stop_the_run_and_a_resume_within_a_round_goes_on(lab):
+def test_too_many_bad_prompts_stop_the_run_and_a_resume_within_a_round_continues(lab):
     rows = prompts(lab, 6, missing=[1, 4])
     arguments = {"per_device_train_batch_size": 2, "steps_per_generation": 3, "save_strategy": "steps", "save_steps": 1}
     first = grpo(lab, rows, {"max_bad_rows": 1}, ok=False, **arguments)

@@ -1,4 +1,4 @@
-"""ms-swift's decode helpers against their stock output, and the ways in which it names a video."""
+"""Compares ms-swift's decode helpers with their stock output, and tests the ways in which a row names a video."""
 
 import base64
 import functools
@@ -25,7 +25,7 @@ def switch_on(**settings):
     return patches.SwiftSession(Settings.load(settings)).open()
 
 
-@pytest.mark.parametrize("name", decode_helpers.SERVED)
+@pytest.mark.parametrize("name", decode_helpers.HELPERS)
 def test_each_helper_gives_stock_frames(clip, name):
     decord = pytest.importorskip("decord")
 
@@ -36,9 +36,9 @@ def test_each_helper_gives_stock_frames(clip, name):
     with decord.bridge._BridgeScope("native"):
         stock = load()
     switch_on()
-    with recording.record() as book:
+    with recording.record() as record:
         ours = load()
-    assert [read.backend for read in book.reads] == ["pyav"]
+    assert [read.backend for read in record.reads] == ["pyav"]
     assert (type(ours), type(ours[0])) == (type(stock), type(stock[0]))
     np.testing.assert_array_equal(np.asarray(ours), np.asarray(stock))
 

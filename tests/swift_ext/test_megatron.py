@@ -1,3 +1,5 @@
+"""Tests Megatron-SWIFT's loop on a CPU: saves, totals, fillers and resuming."""
+
 import importlib.util
 import json
 
@@ -77,11 +79,11 @@ def test_a_streams_passes_are_in_the_ledger_though_a_step_spans_them(lab):
     assert [(line["step"], line["trained"], line["dropped"]) for line in run.lines("epochs")] == [(2, 5, 1), (3, 5, 1)]
 
 
-def test_a_resume_keeps_the_totals_and_tells_of_other_data(lab):
+def test_a_resume_keeps_the_totals_and_reports_changed_data(lab):
     arguments = {"micro_batch_size": 1, "global_batch_size": 4, "num_train_epochs": 1}
     arguments.update(save_strategy="steps", save_steps=2)
-    whole = train(lab, rows := text_rows(20), **arguments)
-    resume = {"RESUME_FROM": str(whole.output / "checkpoint-2")}
+    uninterrupted = train(lab, rows := text_rows(20), **arguments)
+    resume = {"RESUME_FROM": str(uninterrupted.output / "checkpoint-2")}
     same = train(lab, rows, env=resume, **arguments)
     assert "Changed since" not in same.log
     assert "Epoch 1: 20 rows trained, 0 skipped, 0 dropped, of 20 in the files" in same.log
@@ -111,7 +113,7 @@ def test_a_bad_row_in_evaluation_gets_a_filler_and_is_named(lab, clip):
 
 
 @pytest.mark.slow
-def test_check_foresees_the_batch_that_runs_out_of_memory_and_videos_are_fitted(lab, clip):
+def test_check_predicts_the_batch_that_runs_out_of_memory_and_videos_are_fitted(lab, clip):
     def allocate_for_long_batches(note):
         import torch
         from support import spy

@@ -1,4 +1,4 @@
-"""Two hooks that change no result, and so need tests of what they save."""
+"""Tests the memory that two patches save. They change no result, so no other test would notice their loss."""
 
 import pytest
 from support.clips import encode
