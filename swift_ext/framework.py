@@ -12,7 +12,7 @@ from transformers import Trainer
 
 from swift_ext import loss_rules, rollouts
 from swift_ext.data.preprocessing import event_of
-from swift_ext.modules import swift_module
+from swift_ext.modules import is_version_3, swift_module
 from swift_ext.video import fit_videos
 from trainfeed.balance.arrange import BalanceRules
 from trainfeed.balance.loss_rules import LossArguments
@@ -25,7 +25,6 @@ from trainfeed.rows.events import RowEvent
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.row_errors import ends_the_run
 from trainfeed.rows.samples import Prompt, Samples
-from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Patches
 from trainfeed.schedule.layout import Layout
 
@@ -33,13 +32,9 @@ if TYPE_CHECKING:
     from swift.template import Template
 
 
-def _is_version_3() -> bool:
-    return str(packages.version_of("swift")).startswith("3.")
-
-
 def has_rounds(rlhf_type: object) -> bool:
     """Return whether the trainer generates for several batches at once."""
-    return rlhf_type == "grpo" or (rlhf_type == "gkd" and not _is_version_3())
+    return rlhf_type == "grpo" or (rlhf_type == "gkd" and not is_version_3())
 
 
 class SwiftSamples(Samples):
@@ -80,12 +75,12 @@ class GenerationSamples(Samples):
         self._template, self._is_strict = copy.copy(template), bool(options.get("strict"))
         # The trial has a length limit only where the trainer has one. `lmbda` is the share of rounds that generate.
         is_gkd, deletes = options.get("rlhf_type") == "gkd", template.truncation_strategy == "raise"
-        share, is_old_gkd = options.get("lmbda", 1) if is_gkd else 1, is_gkd and _is_version_3()
+        share, is_old_gkd = options.get("lmbda", 1) if is_gkd else 1, is_gkd and is_version_3()
         self._keeps_answer = deletes and share < 1 and not is_old_gkd
         limits_prompt = (share or options.get("seq_kd")) and (deletes or not (is_old_gkd or options.get("use_vllm")))
         if not (limits_prompt or self._keeps_answer):
             self._template.max_length = None
-        self._template.set_mode("train" if self._keeps_answer else "pt" if _is_version_3() else "transformers")
+        self._template.set_mode("train" if self._keeps_answer else "pt" if is_version_3() else "transformers")
 
     def fetch(self, position: int) -> Row:
         """Return the row as it is, after a trial of the encoding that the trainer will do."""

@@ -23,3 +23,8 @@ _MODULE_PATHS = {  # in version 4, then in version 3
 def swift_module(name: str) -> ModuleType:
     """Import and return the module with this short name, from the installed version of ms-swift."""
     return packages.module(*_MODULE_PATHS[name])
+
+
+def is_version_3() -> bool:
+    """Return whether the installed ms-swift is version 3."""
+    return str(packages.version_of("swift")).startswith("3.")

@@ -10,7 +10,7 @@ import numpy as np
 from torch.utils.data import Dataset, Sampler
 
 from swift_ext.framework import shard_dealing
-from swift_ext.modules import swift_module
+from swift_ext.modules import is_version_3, swift_module
 from trainfeed.commands.job import Config, Described, Orders, trainer_orders
 from trainfeed.loader.sharding import OrderSpec
 from trainfeed.runtime import packages
@@ -49,7 +49,7 @@ def of_trainer(args: "SftArguments", given: Config, dataset: Dataset) -> Orders 
 
 def of_megatron(args: "SftArguments", given: Config, dataset: Dataset) -> Orders | str:
     """Return a function that yields each epoch's order in Megatron-SWIFT, or the reason why it is not known."""
-    if str(packages.version_of("swift")).startswith("3.") or given.get("rlhf_type") in ("grpo", "gkd"):
+    if is_version_3() or given.get("rlhf_type") in ("grpo", "gkd"):
         return "this loop has a sampler of its own"
     # Run alone, since its package cannot be imported without CUDA.
     file = Path(packages.module("swift").__path__[0], "megatron", "trainers", "batch_sampler.py")

@@ -3,13 +3,13 @@
 import sys
 from pathlib import Path
 
+from swift_ext.modules import is_version_3
 from swift_ext.register import PLUGIN, PLUGIN_KEYS
 from trainfeed.commands.tune.adapter import KEPT, RECOMPUTED, Knob, TuneAdapter, is_installed
 from trainfeed.commands.tune.config_text import Change, as_mapping
 from trainfeed.commands.tune.records import Facts
 from trainfeed.errors import TrainfeedError
 from trainfeed.report.rules.batches import GENERATING
-from trainfeed.runtime import packages
 
 # By transformers' name: ms-swift's name, and the module that it needs.
 _FLASH = {
@@ -49,7 +49,7 @@ class SwiftTuneAdapter(TuneAdapter):
 
     def _arguments(self) -> list[str]:
         action = "rlhf" if self.config.get("rlhf_type") else "sft"
-        return [action, "--config"] if str(packages.version_of("swift")).startswith("3.") else [action]
+        return [action, "--config"] if is_version_3() else [action]
 
     def command(self) -> list[str]:
         return [sys.executable, "-m", self.module, *self._arguments()]
