@@ -1,3 +1,5 @@
+"""`trainfeed doctor`, `trainfeed swift-plugin`, and the messages for a bad config."""
+
 import os
 import subprocess
 import sys

@@ -22,7 +22,7 @@ def name(request):
 
 @pytest.fixture
 def read(name):
-    """Functions from a path to what the framework makes of it, by kind."""
+    """Return the framework's function that loads a path, for each kind of media."""
     if name == "swift":
         from swift_ext.modules import swift_module
         from swift_ext.patches import SwiftSession
@@ -44,7 +44,7 @@ def read(name):
     }
 
 
-def note_of(read, path):
+def event_of(read, path):
     with pytest.raises(MediaError) as caught:
         read(str(path))
     assert is_a_bad_row(caught.value)
@@ -64,24 +64,24 @@ def needs_an_audio_decoder(name):
 
 
 def test_missing_audio_is_a_bad_row_that_names_the_file(read, tmp_path):
-    note = note_of(read["audio"], gone := tmp_path / "gone.wav")
-    assert note.why == f"unreadable audio: Cannot read audio {str(gone)!r}: No such file or directory"
-    assert (note.media, note.fault, note.bad) == (str(gone), "absent", True)
+    event = event_of(read["audio"], gone := tmp_path / "gone.wav")
+    assert event.why == f"unreadable audio: Cannot read audio {str(gone)!r}: No such file or directory"
+    assert (event.media, event.fault, event.bad) == (str(gone), "absent", True)
 
 
 @pytest.mark.slow  # librosa compiles its code on first use
-def test_sound_audio_is_read_and_corrupt_audio_is_the_files_fault(name, read, tmp_path):
+def test_valid_audio_is_read_and_corrupt_audio_is_the_files_fault(name, read, tmp_path):
     needs_an_audio_decoder(name)
     with wave.open(str(path := tmp_path / "a.wav"), "wb") as sound:
         sound.setparams((1, 2, 16000, 0, "NONE", ""))
         sound.writeframes(b"\0\x40" * 800)
     assert read["audio"](str(path)).tolist() == [0.5] * 800
     path.write_text("<html>")
-    note = note_of(read["audio"], path)
-    assert (note.reason, note.media, note.fault) == ("unreadable audio", str(path), "file")
+    event = event_of(read["audio"], path)
+    assert (event.reason, event.media, event.fault) == ("unreadable audio", str(path), "file")
 
 
-def test_an_image_waits_out_a_fault_of_the_storage(read, tmp_path, monkeypatch):
+def test_an_image_is_read_again_after_a_transient_error(read, tmp_path, monkeypatch):
     Image.new("RGB", (8, 6)).save(path := tmp_path / "a.png")
     faults, stock = [OSError(errno.EIO, "Input/output error")] * 2, Image.open
 

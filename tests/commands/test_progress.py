@@ -1,4 +1,4 @@
-"""Slow commands say at once what they do, and go on saying it."""
+"""Slow commands print at once what they are doing, and repeat it."""
 
 import subprocess
 import sys
@@ -22,17 +22,17 @@ def test_the_first_line_comes_before_torch_is_imported(tmp_path, action):
 
 def test_a_task_is_repeated_until_it_ends(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_LEAST_GAP_S", 0.01)
-    told = ""
+    printed = ""
     with progress.doing("Loading the data"):
-        while told.count("still loading the data (") < 2:
+        while printed.count("still loading the data (") < 2:
             time.sleep(0.01)
-            told += capsys.readouterr().err
-    assert told.startswith("[trainfeed] Loading the data\n")
+            printed += capsys.readouterr().err
+    assert printed.startswith("[trainfeed] Loading the data\n")
 
 
 def test_a_trial_says_how_far_it_is(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(progress, "_LEAST_GAP_S", 0.01)
     script = f"""sleep 0.5; echo '{{"format_version": 1, "doing": "in step 2"}}' > {tmp_path}/events.jsonl; sleep 2"""
     launch.run(Trial({}), ["sh", "-c", script], tmp_path, Orders(1, None, 1, 0), 100, 100)
-    told = capsys.readouterr().err
-    assert 0 < told.index("loading the model and the data (") < told.index("in step 2 (")
+    printed = capsys.readouterr().err
+    assert 0 < printed.index("loading the model and the data (") < printed.index("in step 2 (")

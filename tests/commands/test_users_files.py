@@ -28,9 +28,9 @@ ROW = b'{"text": "a"}'
 def test_a_refused_data_file_is_named_with_its_flaw(tmp_path, name, content, message):
     datasets = pytest.importorskip("datasets")
     (file := tmp_path / name).write_bytes(content)
-    batch_collator = "csv" if name.endswith("csv") else "json"
+    builder = "csv" if name.endswith("csv") else "json"
     with pytest.raises(DataError, match=f"{name}': {message}"), named_if_unreadable(str(file)):
-        datasets.load_dataset(batch_collator, data_files=str(file), split="train", cache_dir=str(tmp_path / "cache"))
+        datasets.load_dataset(builder, data_files=str(file), split="train", cache_dir=str(tmp_path / "cache"))
 
 
 def test_a_data_file_with_its_extension_in_capitals_is_named(lab):

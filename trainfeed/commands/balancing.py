@@ -1,4 +1,4 @@
-"""What `balance_steps` would do in a run, as far as its config can tell."""
+"""Predicts from a config what `balance_steps` would do in a run."""
 
 import dataclasses
 import re
@@ -17,9 +17,9 @@ from trainfeed.schedule.plan import Plan
 
 
 def under_engine(rules: BalanceRules, args: LossArguments, config: Config) -> BalanceRules:
-    """A command loads a config without its engine, so that is read from what the user wrote."""
-    in_every_pass = bool(config.get("fsdp")) or meets_in_every_pass(args, _zero_stage(config.get("deepspeed") or {}))
-    return dataclasses.replace(rules, lockstep=rules.lockstep or in_every_pass)
+    """Return `rules` adjusted for DeepSpeed or FSDP. Commands load no engine, so this reads the user's config."""
+    in_lockstep = bool(config.get("fsdp")) or meets_in_every_pass(args, _zero_stage(config.get("deepspeed") or {}))
+    return dataclasses.replace(rules, lockstep=rules.lockstep or in_lockstep)
 
 
 def _zero_stage(deepspeed: Config | str) -> int:
@@ -33,7 +33,7 @@ def _zero_stage(deepspeed: Config | str) -> int:
 
 
 def balance_of(job: Job, plan: Described, lengths: Lengths) -> Balance:
-    """The forecast is for a shuffle of its own. Raises SettingsError where the run would."""
+    """Return how the run would balance, with a forecast from a fixed shuffle. Raise SettingsError if the run would."""
     settings, samples = job.session.settings, job.framework.samples(job.datasets["train"])
     if not isinstance(plan, Plan):
         return Balance.barred(settings, job.balance_rules.why, samples.has_media)
@@ -46,6 +46,7 @@ def balance_of(job: Job, plan: Described, lengths: Lengths) -> Balance:
 
 
 def balancer_of(job: Job, plan: Described, lengths: Lengths, balance: Balance) -> Balancer | None:
+    """Return the run's balancer, or None if it would not balance."""
     if not balance.is_on or not isinstance(plan, Plan):
         return None
     return Balancer(balance.rules, plan, lengths, job.framework.samples(job.datasets["train"]).modalities(), World())

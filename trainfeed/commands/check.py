@@ -1,4 +1,4 @@
-"""`trainfeed check`: every row that training would lose or alter, and the plan."""
+"""`trainfeed check`: lists every row that training would lose or change, and prints the plan."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, astuple, dataclass, fields
@@ -24,6 +24,8 @@ from trainfeed.runtime.json_files import FORMAT_VERSION, Record
 
 @dataclass(frozen=True)
 class LengthSpread:
+    """The percentiles of some lengths, in seconds or in tokens."""
+
     min: float
     median: float
     p90: float
@@ -44,9 +46,11 @@ class LengthSpread:
 
 @dataclass(frozen=True)
 class Checked:
+    """The result of `check`."""
+
     catalog: RowCatalog
     rows_in_files: int
-    notes: list[RowEvent]  # in the order of the files
+    events: list[RowEvent]  # in the order of the files
     plan: Record  # as a run records it, or else why it is refused
     plan_text: list[str]
     stop: str | None  # why these rows would end the run
@@ -56,42 +60,44 @@ class Checked:
 
     @property
     def unusable_rows(self) -> int:
-        return len({note.row for note in self.notes if note.action in LOSING})
+        return len({event.row for event in self.events if event.action in LOSING})
 
     @property
     def ok(self) -> bool:
         return not self.unusable_rows and "refused" not in self.plan
 
     def as_json(self) -> Record:
+        """Return what `--json` prints."""
         return {
             "format_version": FORMAT_VERSION,
             "ok": self.ok,
             "rows_in_files": self.rows_in_files,
             "unusable_rows": self.unusable_rows,
             "stop": self.stop,
-            "rows": [{**line_of(self.catalog, note), "text": self.catalog.describe(note)} for note in self.notes],
+            "rows": [{**line_of(self.catalog, event), "text": self.catalog.describe(event)} for event in self.events],
             "plan": {**self.plan, "text": self.plan_text},
             "video_seconds": asdict(self.video_seconds) if self.video_seconds else None,
             "tokens": asdict(self.tokens) if self.tokens else None,
             "heaviest_batch": self.heaviest.as_dict() if self.heaviest else None,
         }
 
-    def _describe_notes(self) -> list[str]:
-        """A data set of frames may give no row a rate, and a line for each would bury the bad rows."""
-        without_rate = [note for note in self.notes if note.reason == NO_RATE]
-        listed = [note for note in self.notes if note.reason != NO_RATE] + without_rate[:1]
-        lines = [f"{note.action}: {self.catalog.describe(note)}" for note in listed]
+    def _describe_events(self) -> list[str]:
+        """List only the first row with no frame rate: all rows may lack one, which would hide the bad rows."""
+        without_rate = [event for event in self.events if event.reason == NO_RATE]
+        listed = [event for event in self.events if event.reason != NO_RATE] + without_rate[:1]
+        lines = [f"{event.action}: {self.catalog.describe(event)}" for event in listed]
         if len(without_rate) > 1:
-            lines.append(f"  So it is with {len(without_rate) - 1:,} more, which --json lists.")
+            lines.append(f"  The same applies to {len(without_rate) - 1:,} more. Use --json to list them.")
         return lines
 
     def describe(self) -> list[str]:
-        lines = self._describe_notes()
+        """Return the lines to print."""
+        lines = self._describe_events()
         lines += ["Plan", *(f"  {line}" for line in self.plan_text)]
         if self.video_seconds:
             lines.append(f"Video length: {self.video_seconds.describe(seconds)}")
         if self.tokens:
-            lines.append(f"Tokens a sample: {self.tokens.describe('{:,.0f}'.format)}")
+            lines.append(f"Tokens per sample: {self.tokens.describe('{:,.0f}'.format)}")
         if self.heaviest:
             lines += self.heaviest.describe()
         if self.unusable_rows:
@@ -104,14 +110,15 @@ class Checked:
 
 
 def check(job: Job, ranks: int, deep: bool) -> Checked:
+    """Build every sample as training would, and return what happened. Only with `deep` are frames decoded."""
     provenance, train = job.framework.provenance, job.framework.samples(job.datasets["train"])
-    account = outlook.account_of(job)
+    summary = outlook.preprocessing_summary(job)
     purpose: Purpose = "train" if deep else "count"
-    notes, tokens, durations = list(provenance.notes), [], []
+    events, tokens, durations = list(provenance.notes), [], []
     stop, by_sample = None, dict[int, int]()
     for name, dataset in job.datasets.items():
         for seen in survey(job, name, range(len(dataset)), purpose, deep or job.from_disk, f"Checking {name}"):
-            notes += seen.notes
+            events += seen.events
             tokens.append(np.array(seen.tokens, np.int32))
             if name == "train":
                 by_sample.update(zip(seen.usable, seen.tokens, strict=True))
@@ -119,8 +126,8 @@ def check(job: Job, ranks: int, deep: bool) -> Checked:
             if seen.fatal and stop is None:
                 stop = f"Training will stop: {seen.fatal[0]}"
     # A video's damage can be seen twice, with a better count the second time.
-    distinct = {(note.row, note.action, note.reason, note.media): note for note in notes}.values()
-    found = sorted(distinct, key=lambda note: note.row or 0)
+    distinct = {(event.row, event.action, event.reason, event.media): event for event in events}.values()
+    found = sorted(distinct, key=lambda event: event.row or 0)
 
     lengths = job.lengths()
     lengths.learn({index: by_sample.get(index, FAILED) for index in range(len(train.dataset))})
@@ -128,10 +135,10 @@ def check(job: Job, ranks: int, deep: bool) -> Checked:
     media = train.describe_media(provenance.origins(train.base, True))
     return Checked(
         provenance.catalog,
-        account.in_files,
+        summary.in_files,
         found,
         plan,
-        account.describe(len(train.dataset)) + media + steps,
+        summary.describe(len(train.dataset)) + media + steps,
         stop or outlook.why_training_stops(job, found),
         LengthSpread.of(durations) or LengthSpread.of(provenance.video_seconds),
         LengthSpread.of(tokens),

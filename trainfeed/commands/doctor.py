@@ -1,4 +1,4 @@
-"""`trainfeed doctor`. It imports no heavy package itself, so it works where they are broken."""
+"""`trainfeed doctor`: checks the installed packages. It imports no heavy package, so it works if they are broken."""
 
 import os
 import subprocess
@@ -33,13 +33,13 @@ _KNOWN_BAD: list[tuple[Level, dict[str, str], str]] = [
         "they need different versions of datasets. Give each its own environment",
     ),
     ("note", {"torch": "==2.9.*"}, "Conv3d is very slow on CUDA. With trainfeed on, the patch embedding avoids it"),
-    ("note", {"transformers": "<4.52"}, "runs end an epoch early. trainfeed mends that"),
+    ("note", {"transformers": "<4.52"}, "runs end an epoch early. trainfeed fixes that"),
     (
         "note",
         {"transformers": "<4.55"},
         "an epoch's short last step gets too little weight. Upgrade to 4.55.4 or later",
     ),
-    ("note", {"transformers": "<5"}, "resuming within an epoch repeats and misses rows. trainfeed mends that"),
+    ("note", {"transformers": "<5"}, "resuming within an epoch repeats and misses rows. trainfeed fixes that"),
     (
         "problem",
         {"transformers": ">=5.2,<5.4", "llamafactory": ">=0"},
@@ -52,6 +52,8 @@ _PROBE_S = 120
 
 
 class DoctorLine(NamedTuple):
+    """One line of the output."""
+
     level: Level
     text: str
 
@@ -64,6 +66,7 @@ def _release(version: str) -> Version:
 
 
 def check_versions(installed: Mapping[str, str]) -> Iterator[DoctorLine]:
+    """Yield a line for each supported package, and for each known problem with the installed versions."""
     for name, (oldest, newest) in SUPPORTED.items():
         if version := installed.get(name):
             if _release(version) < Version(oldest):
@@ -73,7 +76,8 @@ def check_versions(installed: Mapping[str, str]) -> Iterator[DoctorLine]:
             elif _release(version) > Version(newest):
                 yield DoctorLine(
                     "note",
-                    f"{name} {version} is newer than {newest}, the newest tested. A missing hook point is an error",
+                    f"{name} {version} is newer than {newest}, the newest tested. "
+                    "A run stops with an error if a function that trainfeed patches is missing",
                 )
             else:
                 yield DoctorLine("ok", f"{name} {version} (supported: {oldest} to {newest})")
@@ -97,6 +101,7 @@ def _failure(code: str) -> str | None:
 
 
 def check_environment(installed: Mapping[str, str]) -> Iterator[DoctorLine]:
+    """Yield lines that say whether the start-up hook runs, and whether torch and the video decoders load."""
     if _failure(_HOOK):
         why = (
             "TRAINFEED_NO_HOOK is set"
@@ -123,6 +128,7 @@ def check_environment(installed: Mapping[str, str]) -> Iterator[DoctorLine]:
 
 
 def examine() -> list[DoctorLine]:
+    """Run all checks, and return their lines."""
     names = {*SUPPORTED, *_BACKENDS, *(name for _, parts, _ in _KNOWN_BAD for name in parts)}
     installed = {name: version for name in names if (version := packages.version_of(name))}
     own = DoctorLine("ok", f"trainfeed {__version__} on Python {sys.version.split()[0]}")

@@ -1,4 +1,4 @@
-"""The heaviest batch of a run, and the step at which it will come."""
+"""Finds the batch of a run that has the most tokens, and the step at which it will come."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -25,6 +25,8 @@ MOST_EPOCHS = 100
 
 @dataclass(frozen=True)
 class BatchLocation:
+    """When and on which rank a batch is trained."""
+
     step: int
     epoch: int  # from 1
     rank: int
@@ -32,7 +34,7 @@ class BatchLocation:
 
 @dataclass(frozen=True)
 class Heaviest:
-    """By tokens, padding included. Of a pair, the longer half counts."""
+    """The batch with the most tokens, padding included. For a preference pair, the longer sequence counts."""
 
     tokens: int
     samples: list[int]
@@ -53,7 +55,7 @@ class Heaviest:
 
 
 def heaviest_batch(job: Job, plan: Described, tokens: Numbers, balancer: Balancer | None) -> Heaviest | None:
-    """`tokens` are by sample, with 0 for one that cannot be used. None if none can."""
+    """Return the heaviest batch, or None if no sample is usable. `tokens` is by sample, with 0 for an unusable one."""
     if not tokens.any():
         return None
     if isinstance(job.orders, str):
@@ -66,28 +68,30 @@ def heaviest_batch(job: Job, plan: Described, tokens: Numbers, balancer: Balance
             if epoch.number == MOST_EPOCHS:
                 found = dataclasses.replace(found, remark=f", in the first {MOST_EPOCHS} epochs")
                 break
-            found = epoch.heavier_than(found, _passes(plan), balancer)
+            found = epoch.heavier_than(found, _accumulation(plan), balancer)
     return _with_contents(job, found, tokens) if found.tokens > 0 else None
 
 
-def _passes(plan: Described) -> int:
+def _accumulation(plan: Described) -> int:
     return plan.step_samples // (plan.ranks * plan.batch_size)
 
 
 def _epochs(plan: Described, orders: Orders, tokens: Numbers, rules: BalanceRules) -> Iterator["_Epoch"]:
-    passes = _passes(plan)
+    accumulation = _accumulation(plan)
     if isinstance(plan, Plan) and plan.layout:
-        layout, an_epoch = plan.layout, ceil_div(plan.layout.batches, passes) * passes
+        layout, an_epoch = plan.layout, ceil_div(plan.layout.batches, accumulation) * accumulation
     else:  # Megatron's steps run across the ends of epochs
         layout = Layout(len(tokens), plan.ranks, plan.batch_size, drop_last=True)
         an_epoch = layout.batches
-    in_all = plan.total_steps * passes
+    in_all = plan.total_steps * accumulation
     for number, (first, order) in enumerate(zip(range(0, in_all, an_epoch), orders(plan), strict=False)):
         yield _Epoch(number, layout, first, min(in_all - first, layout.batches), order, tokens, rules)
 
 
 @dataclass
 class _Epoch:
+    """One epoch's batches, on all ranks."""
+
     number: int  # from 0
     layout: Layout
     first_batch: int  # of the run's, counted as if each step were full
@@ -96,42 +100,42 @@ class _Epoch:
     tokens: Numbers  # by sample
     rules: BalanceRules
 
-    def heavier_than(self, found: Heaviest, passes: int, balancer: Balancer | None) -> Heaviest:
-        """Of equals, the first to come."""
+    def heavier_than(self, found: Heaviest, accumulation: int, balancer: Balancer | None) -> Heaviest:
+        """Return this epoch's heaviest batch if it is heavier than `found`, or else `found`. The first wins a tie."""
         positions = self.layout.positions(0, self.batches)
         if balancer:
-            self._balance_the_likely(positions, passes, balancer, found.tokens)
+            self._balance_the_likely(positions, accumulation, balancer, found.tokens)
         weights = batch_tokens(self._lengths(positions), self.rules)
         batch, rank = map(int, np.unravel_index(weights.argmax(), weights.shape))
         if weights[batch, rank] <= found.tokens:
             return found
         own = positions[batch, rank]
         samples = self.order[own[(own != EMPTY) & (own < len(self.order))]].tolist()
-        place = BatchLocation((self.first_batch + batch) // passes + 1, self.number + 1, rank)
+        place = BatchLocation((self.first_batch + batch) // accumulation + 1, self.number + 1, rank)
         return Heaviest(int(weights[batch, rank]), samples, place)
 
     def _lengths(self, positions: Grid) -> Grid:
-        """What only evens out the ranks weighs nothing: it is left out, or its batch is like another."""
+        """Return the tokens at each position. A rank's padding counts as 0: it is left out, or repeats a batch."""
         is_own = (positions != EMPTY) & (positions < len(self.order))
         return np.where(is_own, self.tokens[self.order[positions * is_own]], 0)
 
-    def _balance_the_likely(self, positions: Grid, passes: int, balancer: Balancer, to_beat: int) -> None:
-        """In place. Arranging every step would take minutes, so those that cannot hold the heaviest stay as dealt."""
-        starts = np.arange(0, len(positions), passes)
+    def _balance_the_likely(self, positions: Grid, accumulation: int, balancer: Balancer, to_beat: int) -> None:
+        """Balance, in place, only the steps that could hold the heaviest batch. Balancing all would take minutes."""
+        starts = np.arange(0, len(positions), accumulation)
         longest = self._lengths(positions).max(axis=(1, 2))
         bounds = np.maximum.reduceat(longest, starts) * self.layout.batch_size
-        best = to_beat, 1  # then minus the start, so that of equals the first wins
+        best = to_beat, 1  # then minus the start, so that the first wins a tie
         for at in np.argsort(-bounds, kind="stable").tolist():
             start = int(starts[at])
             if (bounds[at], -start) <= best:
                 break
-            step = slice(start, start + passes)
+            step = slice(start, start + accumulation)
             positions[step] = balancer.arranged(positions[step], self.order, self.number)
             best = max(best, (int(batch_tokens(self._lengths(positions[step]), self.rules).max()), -start))
 
 
 def _with_contents(job: Job, found: Heaviest, tokens: Numbers) -> Heaviest:
-    """Its videos are opened, and none is decoded."""
+    """Return `found` with a description of its rows. This opens their videos, but decodes none."""
     samples, provenance = job.framework.samples(job.datasets["train"]), job.framework.provenance
 
     def collate(batch: list[Sample]) -> Batch:
@@ -145,8 +149,8 @@ def _with_contents(job: Job, found: Heaviest, tokens: Numbers) -> Heaviest:
     batch_collator = FaultTolerantCollator(
         job.session, samples, provenance.origins(samples.base, True), collate, True, True, light=True
     )
-    tags = [batch_collator([BatchSlot(index)], "count")[1] for index in found.samples if tokens[index]]
-    held = [content for tag in tags for content in tag.contents]
+    collated = [batch_collator([BatchSlot(index)], "count")[1] for index in found.samples if tokens[index]]
+    held = [content for batch in collated for content in batch.contents]
     rows = [
         {
             "rows": [dataclasses.asdict(provenance.catalog.place(trace.row)) for trace in content.rows],
@@ -155,5 +159,5 @@ def _with_contents(job: Job, found: Heaviest, tokens: Numbers) -> Heaviest:
         }
         for content in held
     ]
-    lines = metadata.describe(held, [read for tag in tags for read in tag.reads], provenance.catalog)
+    lines = metadata.describe(held, [read for batch in collated for read in batch.reads], provenance.catalog)
     return dataclasses.replace(found, lines=lines, rows=rows)

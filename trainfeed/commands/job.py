@@ -1,4 +1,4 @@
-"""A training config, and what an adapter makes of it."""
+"""Reads a training config, and defines the `Job` that an adapter loads from it."""
 
 import contextlib
 import hashlib
@@ -37,6 +37,8 @@ STREAMED = "a stream's order is not known in advance"
 
 
 class Described(Protocol):
+    """What the commands need of a plan, whether it is a Trainer's or Megatron's."""
+
     @property
     def ranks(self) -> int: ...
     @property
@@ -55,6 +57,8 @@ Orders = Callable[[Described], Iterator[Order]]  # each epoch's samples, over al
 
 @dataclass
 class Job:
+    """A config with its data loaded, and no model."""
+
     session: ReadingSession
     framework: Framework
     datasets: dict[str, "Dataset"]  # "train" first, then any for evaluation
@@ -64,36 +68,36 @@ class Job:
     plan: Callable[[int], Described]  # from the number of ranks
     reuse_tokens: str | None  # what to set, if training would ignore the tokenized cache
     from_disk: bool = False  # the tokens were loaded, so no video has been opened yet
-    streams: bool = False  # training would, though these datasets are whole
+    streams: bool = False  # training would stream, though these datasets are fully loaded
     is_strict: bool = False  # training would end at the first row that fails
     balance_rules: BalanceRules = field(kw_only=True)
     orders: Orders | str = field(kw_only=True)  # or why they cannot be known
 
     def lengths(self) -> Lengths:
-        """Of the training samples."""
+        """Return the token counts of the training samples."""
         samples = self.framework.samples(self.datasets["train"])
-        origins = self.framework.provenance.origins(samples.base, True)
-        return Lengths(self.session, World(), samples, origins, self.framework.lengths_key())
+        row_ids = self.framework.provenance.origins(samples.base, True)
+        return Lengths(self.session, World(), samples, row_ids, self.framework.lengths_key())
 
 
 def trainer_plan(
     args: TrainingArguments, settings: Settings, samples: int | None, ranks: int, strided: bool = False
 ) -> Plan:
-    """The plan that a trainer with these arguments would come to. `samples` is None for a stream."""
+    """Return the plan of a Trainer with these arguments. `samples` is None for a stream."""
     drop_last = args.dataloader_drop_last if settings.drop_last is None else settings.drop_last
     layout = None if samples is None else Layout(samples, ranks, args.per_device_train_batch_size, drop_last, strided)
     return Plan.of(args, layout, layout.batches if layout else None, ranks, settings.save_every_epochs)
 
 
 def trainer_orders(args: "transformers.TrainingArguments", samples: int, shuffles: bool) -> Orders | str:
-    """Those of the sampler that transformers and accelerate would make."""
+    """Return the epoch orders that transformers and accelerate would draw, or the reason why they are not known."""
     from accelerate.data_loader import SeedableRandomSampler
 
     strategy = getattr(args, "train_sampling_strategy", "random")  # from transformers 5
     if not shuffles or strategy == "sequential":
         return lambda _: itertools.repeat(np.arange(samples))
     if strategy != "random" or getattr(args, "group_by_length", False):
-        return "batches that are grouped by length are drawn as the run goes"
+        return "batches that are grouped by length are chosen during the run"
     if not args.accelerator_config.use_seedable_sampler:
         return "use_seedable_sampler is off"
 
@@ -109,6 +113,7 @@ def trainer_orders(args: "transformers.TrainingArguments", samples: int, shuffle
 
 
 def read_config(path: Path) -> Config:
+    """Read a YAML or JSON config."""
     try:
         text = path.read_bytes()
         config = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
@@ -122,7 +127,7 @@ def read_config(path: Path) -> Config:
 
 
 def require_known_extension(path: Path, framework: str) -> None:
-    """The framework would take the file's name for a flag."""
+    """Refuse a config whose extension the framework does not know: it would take the file's name for a flag."""
     if path.suffix not in (".yaml", ".yml", ".json"):
         raise TrainfeedError(
             f"{framework} does not take {str(path)!r} for a config, because its extension is {path.suffix!r}. "
@@ -131,6 +136,7 @@ def require_known_extension(path: Path, framework: str) -> None:
 
 
 def framework_of(path: Path) -> Literal["llamafactory", "swift"]:
+    """Return the framework that a config is for, judging by how it names its model."""
     config = read_config(path)
     if "model_name_or_path" in config:
         return "llamafactory"
@@ -143,7 +149,7 @@ def framework_of(path: Path) -> Literal["llamafactory", "swift"]:
 
 @contextlib.contextmanager
 def framework_errors(config: Path) -> Iterator[None]:
-    """Keeps standard output for the result, and turns the framework's tracebacks into a message."""
+    """Hide the GPUs, keep the framework's prints off standard output, and turn its tracebacks into a message."""
     os.environ.update(CUDA_VISIBLE_DEVICES="")
     for name in ("LLAMAFACTORY_VERBOSITY", "LOG_LEVEL"):
         os.environ.setdefault(name, "ERROR")
@@ -160,6 +166,6 @@ def framework_errors(config: Path) -> Iterator[None]:
 
 
 def one_at_a_time(config: Path, needed: bool) -> contextlib.AbstractContextManager[object]:
-    """Of a host's processes, the first builds the tokenized cache and the others find it."""
+    """Return a lock, if `needed`, so that one process of a host builds the tokenized cache and the others reuse it."""
     name = hashlib.sha256(os.fsencode(f"{Path.home()} {config.resolve()}")).hexdigest()[:16]
     return FileLock(Path(tempfile.gettempdir()) / f"trainfeed-{name}.lock") if needed else contextlib.nullcontext()

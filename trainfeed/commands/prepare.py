@@ -32,54 +32,57 @@ class Share:
 
     @classmethod
     def take(cls) -> "Share":
-        """From torchrun's variables, which are removed: the processes need no process group."""
+        """Read and remove torchrun's variables, because the processes need no process group."""
         found = {name: os.environ.pop(name, None) for name in _LAUNCHER_VARIABLES}
         return cls(int(found["RANK"] or 0), int(found["WORLD_SIZE"] or 1))
 
 
-def _estimate(job: Job, video: VideoSettings) -> float:
+def _estimate_cache_bytes(job: Job, video: VideoSettings) -> float:
     total = 0.0
     for name, dataset in job.datasets.items():
         some = range(0, len(dataset), max(len(dataset) // _ESTIMATED_FROM, 1))
-        reads = [read for seen in survey(job, name, some, "count", True, f"Sizing {name}") for read in seen.reads]
+        reads = [read for seen in survey(job, name, some, "count", True, f"Estimating {name}") for read in seen.reads]
         volumes = {(read.video, read.frames): read.frame_bytes for read in reads}
         total += sum(volumes.values()) * len(dataset) / max(len(some), 1)
     return total * (_JPEG_SHARE if video.cache_format == "jpeg" else 1)
 
 
 def prepare(job: Job, share: Share) -> None:
+    """Decode this process's share of the videos into the frame cache, and report the bad rows."""
     console.say(
         f"Training will tokenize again unless you set {job.reuse_tokens}."
         if job.reuse_tokens
         else "The tokenized cache is ready."
     )
-    notes = list(dict.fromkeys(job.framework.provenance.notes))
+    events = list(dict.fromkeys(job.framework.provenance.notes))
     if share.rank == 0:  # every process knows these
-        _tell_of_bad_rows(job, notes)
+        _report_bad_rows(job, events)
     video = job.session.settings.video
     if video is None or video.cache_dir is None:
         console.say("video_cache_dir is not set, so there is no frame cache to fill.")
         if job.session.reader and job.session.archived.has_zips:
             job.session.reader.verifies = True
-            _read_all(job, share, notes, "count", "Checking the zip members of")
+            _read_all(job, share, events, "count", "Checking the zip members of")
     else:
         cache = _cache_with_room(job, video, video.cache_dir)
-        hits = _read_all(job, share, notes, "fill", "Decoding")
+        hits = _read_all(job, share, events, "fill", "Decoding")
         console.say(
             f"{count(hits[False], 'video')} decoded, {hits[True]:,} already cached. "
             f"The cache holds {naturalsize(cache.used_bytes())}."
         )
-    if stop := outlook.why_training_stops(job, notes):
+    if stop := outlook.why_training_stops(job, events):
         console.say(stop)
 
 
-def _tell_of_bad_rows(job: Job, notes: list[RowEvent]) -> None:
+def _report_bad_rows(job: Job, events: list[RowEvent]) -> None:
     catalog = job.framework.provenance.catalog
-    console.say(*(f"{note.action}: {catalog.describe(note)}" for note in notes if note.bad and note.action in LOSING))
+    console.say(
+        *(f"{event.action}: {catalog.describe(event)}" for event in events if event.bad and event.action in LOSING)
+    )
 
 
 def _cache_with_room(job: Job, video: VideoSettings, folder: str) -> FrameCache:
-    cache, needed = FrameCache(folder, video.cache_gb * 1e9), _estimate(job, video)
+    cache, needed = FrameCache(folder, video.cache_gb * 1e9), _estimate_cache_bytes(job, video)
     try:
         cache.root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -90,18 +93,18 @@ def _cache_with_room(job: Job, video: VideoSettings, folder: str) -> FrameCache:
         f"of at most {naturalsize(cache.limit_bytes)}, and the disk has {naturalsize(free)} free."
     )
     if min(needed, cache.limit_bytes) - used > free:
-        raise TrainfeedError("The disk is too small. Lower video_cache_gb, or set video_cache_format: jpeg.")
+        raise TrainfeedError("The disk has too little space. Lower video_cache_gb, or set video_cache_format: jpeg.")
     if needed > cache.limit_bytes:
-        console.say("Not all of them will fit. Raise video_cache_gb, or set video_cache_format: jpeg.")
+        console.say("Not all frames will fit in the cache. Raise video_cache_gb, or set video_cache_format: jpeg.")
     return cache
 
 
-def _read_all(job: Job, share: Share, notes: list[RowEvent], purpose: Purpose, title: str) -> Counter[bool]:
-    """Read this process's rows, and add what happened to `notes`. Returns how many reads hit the cache, and missed."""
+def _read_all(job: Job, share: Share, events: list[RowEvent], purpose: Purpose, title: str) -> Counter[bool]:
+    """Read this process's rows, and add what happened to `events`. Return the counts of cache hits and misses."""
     hits: Counter[bool] = Counter()
     for name, dataset in job.datasets.items():
         for seen in survey(job, name, range(share.rank, len(dataset), share.ranks), purpose, True, f"{title} {name}"):
             hits.update(read.cache_hit for read in seen.reads)
-            _tell_of_bad_rows(job, seen.notes)
-            notes += seen.notes
+            _report_bad_rows(job, seen.events)
+            events += seen.events
     return hits

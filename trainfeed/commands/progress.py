@@ -36,7 +36,7 @@ def repeating(describe: Callable[[], str]) -> Iterator[None]:
 
 @contextmanager
 def doing(task: str) -> Iterator[None]:
-    """Print the task at once, and again for as long as the block runs. It starts with a verb, such as "Loading"."""
+    """Print the task now, and repeat it while the block runs. `task` starts with a verb, such as "Loading"."""
     console.say(task)
     with repeating(lambda: f"still {task[0].lower()}{task[1:]}"):
         yield

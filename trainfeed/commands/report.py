@@ -1,4 +1,4 @@
-"""`trainfeed report`: makes a run's report from its logs, whether it still runs or has ended in any way."""
+"""`trainfeed report`: makes a run's report from its logs. The run may be in progress, finished or crashed."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +9,7 @@ from trainfeed.runtime import json_files
 
 
 def report(runs: list[Path], with_trace: bool, steps: range | None) -> Iterator[str]:
-    """Writes each run's files, and gives the lines to print. Two runs are compared. `steps` implies a trace."""
+    """Write each run's report, and yield the lines to print. Two runs are also compared. `steps` implies a trace."""
     summaries = []
     for path, folder in [(path, summary.find_run(path)) for path in runs]:
         summaries.append(loaded := summary.load(folder))

@@ -1,4 +1,4 @@
-"""Builds each sample as training would, in parallel, and keeps only what happened."""
+"""Builds each sample as training would, in parallel, and keeps the results but not the tensors."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Work(Protocol[T_co]):
-    """Each chunk is done when it is asked for."""
+    """A task in chunks. Indexing does the work of one chunk."""
 
     def __len__(self) -> int: ...
     def __getitem__(self, chunk: int) -> T_co: ...
@@ -33,7 +33,9 @@ class Work(Protocol[T_co]):
 
 @dataclass
 class Seen:
-    notes: list[RowEvent] = field(default_factory=list)
+    """What happened to the samples of one chunk."""
+
+    events: list[RowEvent] = field(default_factory=list)
     fatal: list[str] = field(default_factory=list)  # errors that would end the run
     usable: list[int] = field(default_factory=list)  # samples
     tokens: list[int] = field(default_factory=list)  # of each of those
@@ -44,8 +46,8 @@ class Seen:
 class _Chunks:
     def __init__(self, job: Job, name: str, samples: Sequence[int], purpose: recording.Purpose, reads: bool) -> None:
         dataset, training = job.framework.samples(job.datasets[name]), name == "train"
-        origins = job.framework.provenance.origins(dataset.base, training)
-        self._batch_collator = FaultTolerantCollator(job.session, dataset, origins, self._collate, True, training)
+        row_ids = job.framework.provenance.origins(dataset.base, training)
+        self._batch_collator = FaultTolerantCollator(job.session, dataset, row_ids, self._collate, True, training)
         self._samples, self._purpose = samples, purpose
         self._read_media, self._reads_videos = job.read_media, reads
         self._size = chunk_size(len(samples))
@@ -62,24 +64,25 @@ class _Chunks:
     def __getitem__(self, chunk: int) -> Seen:
         seen = Seen()
         for index in self._samples[chunk * self._size : (chunk + 1) * self._size]:
-            with recording.record(self._purpose, share=True) as book:
+            with recording.record(self._purpose, share=True) as record:
                 try:
                     tried = self._batch_collator.try_alone(index)
-                    seen.notes += tried.notes
+                    seen.events += tried.notes
                     if tried.sample is not None:
                         seen.usable.append(index)
                         seen.tokens.append(self._tokens)
                 except DataError as error:  # it would end the run, so it is worth listing
                     seen.fatal.append(str(error))
-                    seen.notes += [
+                    seen.events += [
                         judge(row, "skipped", error.__cause__ or error) for row in self._batch_collator.ids(index)
                     ]
-            seen.seconds += book.durations.values()
-            seen.reads += book.reads
+            seen.seconds += record.durations.values()
+            seen.reads += record.reads
         return seen
 
 
 def chunk_size(samples: int) -> int:
+    """Return how many samples a worker takes at a time."""
     return max(min(samples // 100, _MAX_CHUNK), 1)
 
 
@@ -90,12 +93,12 @@ def _as_is(result: T) -> T:
 def survey(
     job: Job, name: str, samples: Sequence[int], purpose: recording.Purpose, reads: bool, title: str
 ) -> Iterator[Seen]:
-    """With `reads`, videos that only the collator would open are opened too."""
+    """Yield the result of each chunk of `samples`. With `reads`, also open videos that only the collator would open."""
     return in_parallel(_Chunks(job, name, samples, purpose, reads), job.session, title)
 
 
 def in_parallel(chunks: Work[T], session: Session, title: str) -> Iterator[T]:
-    """In order, from forked workers, under a progress bar."""
+    """Run the chunks in forked workers under a progress bar, and yield their results in order."""
     workers = min(fitting_workers(session.world.local_size), len(chunks))
     options = {"num_workers": workers, "multiprocessing_context": "fork"} if workers > 1 else {}
     loader = torch.utils.data.DataLoader(chunks, batch_size=None, collate_fn=_as_is, **options)

@@ -1,4 +1,4 @@
-"""`trainfeed show`, beside the batches that training gets."""
+"""Compares the page of `trainfeed show` with the batches that training gets."""
 
 import contextlib
 import re
@@ -67,10 +67,10 @@ def test_the_page_has_the_frames_times_and_tokens_of_the_batch(lab, clip):
         )
         if number != 2:
             assert_frames_are_the_batchs(section, batch)
-            told = times_in(batch["input_ids"])
-            assert section.captions(r"told ([\d.]+) s") == list(np.repeat(told, 2))
+            stamps = times_in(batch["input_ids"])
+            assert section.captions(r"timestamp in the prompt: ([\d.]+) s") == list(np.repeat(stamps, 2))
             true = np.reshape(section.captions(r"^([\d.]+) s"), (-1, 2))
-            np.testing.assert_allclose(true.mean(axis=1), told, atol=0.051)
+            np.testing.assert_allclose(true.mean(axis=1), stamps, atol=0.051)
     whole, (_, segment) = videos_of(sections[0])[0], videos_of(sections[1])
     assert whole.captions(r"^([\d.]+) s") == [frame / FPS for frame in whole.captions(r"frame (\d+)")]
     assert segment.captions(r"^([\d.]+) s") == [(frame - 50) / FPS for frame in segment.captions(r"frame (\d+)")]
@@ -195,7 +195,7 @@ def test_only_the_rows_asked_for_are_encoded_and_packing_changes_none(lab, clip)
         ({"VIDEO_MIN_TOKEN_NUM": "4", "MODEL_SEQ_LEN": "40"}, "limited by", "limited by MODEL_SEQ_LEN=40"),
     ],
 )
-def test_the_variable_that_binds_is_named(lab, clip, variables, frames, size):
+def test_the_variable_that_limits_a_video_is_named(lab, clip, variables, frames, size):
     def read_as_at_import(note):
         import os
 
@@ -226,7 +226,7 @@ def test_the_variable_that_binds_is_named(lab, clip, variables, frames, size):
         ),
     ],
 )
-def test_the_argument_that_binds_is_named(lab, clip, arguments, frames, size):
+def test_the_argument_that_limits_a_video_is_named(lab, clip, arguments, frames, size):
     limits = show(lab, video_rows(f"{clip}#t=0,1"), "--rows", "1", **arguments).texts("limit")
     assert limits[0].startswith(f"Frames: {frames}")
     assert size in limits[1]
@@ -363,7 +363,7 @@ def test_pretraining_and_stored_packs(lab):
 
 
 def tiny_llava(folder, text_model):
-    """Its processor gives whole frames, cropped to a square."""
+    """Save a tiny LLaVA model. Its processor gives full frames, cropped to a square, and not patches."""
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(text_model, bos_token="<|endoftext|>")

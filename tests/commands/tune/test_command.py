@@ -1,4 +1,4 @@
-"""The whole command, on a machine made of formulas."""
+"""The whole `tune` command, on a simulated machine."""
 
 import shlex
 from pathlib import Path
@@ -34,7 +34,7 @@ def test_it_writes_the_users_config_twice_and_keeps_trials_away_from_what_is_the
     geometry = {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 2}
     assert values_in(out / "safe.yaml") == {**own, **geometry, "disable_gradient_checkpointing": True}
     fast = (out / "fast.yaml").read_text()
-    assert "per_device_train_batch_size: 32  # tune: was 1; fuller kernels  # it was all that fitted\n" in fast
+    assert "per_device_train_batch_size: 32  # tune: was 1; better GPU utilization  # it was all that fitted\n" in fast
     assert "cutoff_len: 800  # tune: was not set; from the command line\n" in fast
     assert all(
         f"#     {line}\n" in fast for line in ("video_maxlen: 32", "packing: true", "trainfeed: {video_sampling: fast}")
@@ -53,12 +53,12 @@ def test_it_writes_the_users_config_twice_and_keeps_trials_away_from_what_is_the
 
 def test_it_says_when_nothing_is_faster(config, tmp_path):
     ending = tune(config, tmp_path / "out", Machine(overhead_s=0, recomputation=1))
-    assert ending.lines[0] == "Nothing that leaves the result alone is faster than your config."
+    assert ending.lines[0] == "No faster settings found that give the same result as your config."
     assert (tmp_path / "out" / "fast.yaml").read_text().endswith("#\n" + START)
 
 
 @pytest.mark.parametrize("how", ["interrupt", "time"])
-def test_it_goes_on_where_it_was_stopped_and_runs_no_trial_twice(config, tmp_path, how):
+def test_it_resumes_where_it_was_stopped_and_runs_no_trial_twice(config, tmp_path, how):
     def stop(trial, _):
         if trial.number == 4 and how == "interrupt":
             raise KeyboardInterrupt
@@ -140,7 +140,8 @@ def test_a_trial_that_filled_the_frame_cache_is_run_again(config, tmp_path):
         for step in trial.steps if trial.number == 1 else ():
             step.seconds, step.filled_cache = 10 * step.seconds, True
 
-    assert tune(config, tmp_path / "out", Machine(overhead_s=0, recomputation=1, spoil=cold)).lines[0][:7] == "Nothing"
+    ending = tune(config, tmp_path / "out", Machine(overhead_s=0, recomputation=1, spoil=cold))
+    assert ending.lines[0].startswith("No faster settings found")
 
 
 def test_when_nothing_fits_it_writes_no_config_and_says_what_would(config, tmp_path):
@@ -172,9 +173,9 @@ def test_paths_and_errors_stay_text(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "out", "more", "told"),
+    ("name", "out", "more", "message"),
     [
-        ("mine.yaml", "saves/run/tuned", "", "lies in the config's output_dir"),
+        ("mine.yaml", "saves/run/tuned", "", "is inside the config's output_dir"),
         ("fast.yaml", ".", "", "would be overwritten"),
         ("mine.yaml", ".", "", "has a safe.yaml that tune did not write"),
         ("mine.yaml", "safe.yaml", "", "Cannot write"),
@@ -183,10 +184,10 @@ def test_paths_and_errors_stay_text(tmp_path):
         ("mine.txt", "out", "", "extension"),
     ],
 )
-def test_what_it_cannot_do_safely_is_refused_before_any_trial(config, tmp_path, name, out, more, told):
+def test_what_it_cannot_do_safely_is_refused_before_any_trial(config, tmp_path, name, out, more, message):
     (tmp_path / name).write_text(START + more)
     (tmp_path / "safe.yaml").write_text("kept by hand")
-    with pytest.raises(TrainfeedError, match=told):
+    with pytest.raises(TrainfeedError, match=message):
         tune(tmp_path / name, tmp_path / out, None)
     assert (tmp_path / "safe.yaml").read_text() == "kept by hand"
     assert not (tmp_path / "saves").exists()

@@ -23,14 +23,14 @@ from trainfeed.runtime import machine
 
 
 def write_config(lab, rows, lf=(), swift=(), **common):
-    """With recomputation on."""
+    """Write a config with gradient checkpointing on."""
     lf, swift = dict(lf, disable_gradient_checkpointing=None), dict(swift, gradient_checkpointing=True)
     config, _ = lab.switch_on(lab.config(rows, lf=lf, swift=swift, **common), True)
     return lab.folder / lab.write(config)
 
 
 def train_afresh(lab, path, **options):
-    """The tuned configs keep the user's output_dir."""
+    """Train a config in an empty output_dir. The tuned configs have the same one as the user's."""
     shutil.rmtree(values_in(path)["output_dir"], ignore_errors=True)
     return lab.run(stock_command(lab, path), name=path.stem, **options)
 
@@ -119,7 +119,7 @@ def test_what_changes_the_data_or_the_loss_is_measured_and_only_offered(lab, cli
         assert any("batch" in trial["choice"] for trial in trials)
 
 
-def test_a_row_that_is_skipped_for_want_of_memory_is_not_survived(lab, clip):
+def test_a_row_that_is_skipped_because_memory_ran_out_fails_the_trial(lab, clip):
     def starve_the_reader(note):
         import os
 
@@ -185,7 +185,7 @@ def test_under_a_cap_that_the_largest_batches_break_both_configs_finish_an_epoch
 @pytest.mark.swift
 @pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core")
 def test_megatrons_own_loop_takes_the_heavy_steps_and_the_same_rows_at_another_batch_size(lab):
-    """Its model needs CUDA, so the step is a stand-in, and there is no loss or speed to compare."""
+    """Its model needs CUDA, so the step is simulated, and there is no loss or speed to compare."""
     rows = text_rows(48)
     rows[22]["messages"][0]["content"] = "q" * 90
     kept = ("model", "model_type", "template", "dataset", "output_dir", "use_hf")
@@ -207,7 +207,7 @@ def test_megatrons_own_loop_takes_the_heavy_steps_and_the_same_rows_at_another_b
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-def test_the_command_starts_real_ranks_and_goes_on_after_it_is_killed_with_none_left(lab):
+def test_the_command_starts_real_ranks_and_resumes_after_it_is_killed_with_none_left(lab):
     config = write_config(lab, text_rows(32), gradient_accumulation_steps=2, ddp_backend="gloo")
     out = lab.folder / "my trials"
     ranks = {"NPROC_PER_NODE": "2", "FORCE_TORCHRUN": "1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
@@ -234,7 +234,7 @@ def test_the_command_starts_real_ranks_and_goes_on_after_it_is_killed_with_none_
     status, log = run_until(3, signal.SIGTERM)
     assert not trial_processes()
     assert status == 130
-    assert "Going on after 1 trial" in log
+    assert "Resuming after 1 trial" in log
     assert [(trial["outcome"], trial["facts"]["ranks"]) for trial in trials_in(out)] == [("ran", 2)] * 2
     assert values_in(out / "fast.yaml")["output_dir"] == values_in(config)["output_dir"]
 

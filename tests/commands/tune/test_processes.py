@@ -88,8 +88,8 @@ def test_a_launcher_that_does_not_exist_is_named(tmp_path):
 
 def test_killing_tune_ends_its_trial(tmp_path):
     program = (
-        "import os, sys, time; from trainfeed.commands.tune import keeper\n"
-        "with keeper.kept(sys.argv[1:], os.environ, os.devnull): time.sleep(200)"
+        "import os, sys, time; from trainfeed.commands.tune.trial import supervisor\n"
+        "with supervisor.kept(sys.argv[1:], os.environ, os.devnull): time.sleep(200)"
     )
     with subprocess.Popen(
         [sys.executable, "-c", program, *command(tmp_path, "time.sleep(200)")], env=os.environ

@@ -1,4 +1,4 @@
-"""The search, on a machine made of formulas."""
+"""The search of `tune`, on a simulated machine."""
 
 import itertools
 import random
@@ -23,7 +23,7 @@ CONFIG = yaml.safe_load(START)
 
 
 def search(machine, any_batch=False, **start):
-    """Returns the search, and the fast and the safe config."""
+    """Run a search, and return it with the fast and the safe config."""
     config = {**CONFIG, **start}
     first = machine.trial(Trial({}, number=1), config)
     space = Space(LlamaFactoryTuneAdapter(config), first.facts)
@@ -114,22 +114,22 @@ def test_a_small_gain_must_show_a_second_time():
 
 
 @pytest.mark.parametrize(
-    ("spoil", "told"),
+    ("spoil", "message"),
     [
         (lambda trial: setattr(trial, "loss", 2.51), "loss is 2.51, not 2.5"),
         (lambda trial: setattr(trial, "loss", float("nan")), "loss is nan"),
         (lambda trial: setattr(trial, "loss", None), "no loss"),
         (lambda trial: setattr(trial, "gradient_norm", 0.6), "gradient norm is 0.6"),
-        (lambda trial: setattr(trial.steps[2], "rows_digest", "others"), "Step 6 has other rows"),
+        (lambda trial: setattr(trial.steps[2], "rows_digest", "others"), "Step 6 has different rows"),
         (lambda trial: setattr(trial, "outcome", "hung"), "Hung"),
         (lambda trial: setattr(trial, "outcome", "crashed"), "Crashed"),
     ],
 )
-def test_a_faster_trial_that_trains_differently_or_fails_is_not_taken(spoil, told):
+def test_a_faster_trial_that_trains_differently_or_fails_is_not_taken(spoil, message):
     machine = Machine(spoil=lambda trial, config: config.get("disable_gradient_checkpointing") and spoil(trial))
     found, fast, _ = search(machine)
     assert machine.settings(fast)[:2] == (32, True)
-    assert any(told in str(found.standings.fault(trial)) for trial in found.standings.trials)
+    assert any(message in str(found.standings.fault(trial)) for trial in found.standings.trials)
 
 
 def test_where_the_loss_is_a_mean_of_batches_a_larger_batch_is_only_offered():

@@ -75,7 +75,7 @@ def test_ordinary_files_agree_despite_dropout_and_a_bad_row_and_nothing_of_the_u
     assert not tokens.exists()
 
 
-def test_two_ranks_of_the_stand_in_device_agree_while_rows_move_between_them(lab):
+def test_two_ranks_of_the_simulated_device_agree_while_rows_move_between_them(lab):
     device.use_device(lab)
     rows = video_rows(*clips_of_lengths(lab, 1, 4, 1, 4, 2, 3, 1))  # the ranks do not divide them
     arguments = {"gradient_accumulation_steps": 2, "bf16": True, "plugin": {"balance_steps": True}, **LORA}
@@ -129,8 +129,8 @@ def test_a_planted_wrong_frame_is_found_and_its_row_named(lab):
     lab.probe(give_the_next_frame_once)
     status, text, _ = verify(lab, video_rows(*clips_of_lengths(lab, 4, 4, 4)), steps=3)
     assert status == 1
-    assert re.search(r"first to differ is row 2 of .*pixel_values_videos differs, first near frame 5 of 8", text)
-    assert "No known fault of stock's and no setting explains this" in text
+    assert re.search(r"first sample to differ is row 2 of .*pixel_values_videos differs, first near frame 5 of 8", text)
+    assert "No known bug in stock and no setting explains this" in text
     assert "Different: 1 of 3 samples" in text
 
 
@@ -138,7 +138,7 @@ def test_a_planted_wrong_frame_is_found_and_its_row_named(lab):
 def test_stock_s_time_positions_for_qwen2_5_vl_are_named(lab, clip):
     status, text, _ = verify(lab, video_rows(clip), steps=1, kind="qwen25vl")
     assert status == 1
-    assert "Known stock fault: this version of transformers gives Qwen2-VL's or Qwen2.5-VL's frames" in text
+    assert "Known bug in stock: this version of transformers gives Qwen2-VL's or Qwen2.5-VL's frames" in text
 
 
 @pytest.mark.slow("swift")
@@ -165,10 +165,10 @@ def test_a_wrong_loss_on_the_right_rows_is_found(lab):
         pytest.param("cut_copy.mp4", "cut without re-encoding", marks=pytest.mark.slow),
     ],
 )
-def test_a_known_fault_of_stocks_is_named(lab, clip, clips, name, cause):
+def test_a_known_bug_in_stock_is_named(lab, clip, clips, name, cause):
     status, text, _ = verify(lab, video_rows(clip, clips / name), lf={"disable_shuffling": True, "video_maxlen": 16})
     assert status == 1
-    assert re.search(rf"first to differ is row 2 of .*, in step 2: .*\n  Known stock fault: .*{cause}", text)
+    assert re.search(rf"first sample to differ is row 2 of .*, in step 2: .*\n  Known bug in stock: .*{cause}", text)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,7 @@ def test_a_setting_that_changes_a_row_is_named(lab, setting):
     clip = encode(lab.folder / "grainy.mp4", f"{H264} -vf noise=alls=30")  # JPEG would keep flat colors
     status, text, _ = verify(lab, video_rows(clip), steps=1, plugin=plugin, **arguments)
     assert status == 1
-    assert re.search(rf"first to differ is row 1 of .*\n  Setting: {setting}", text)
+    assert re.search(rf"first sample to differ is row 1 of .*\n  Setting: {setting}", text)
 
 
 @pytest.mark.parametrize("planted", [False, pytest.param(True, marks=pytest.mark.slow)])

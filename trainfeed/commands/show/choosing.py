@@ -1,4 +1,4 @@
-"""The rows to show where none are named: the shortest, a middle and the longest, and the first of each fault."""
+"""Chooses rows when `--rows` is not given: the shortest, a middle one, the longest, and the first with each problem."""
 
 from dataclasses import dataclass, field
 
@@ -18,7 +18,7 @@ Chosen = dict[int, list[str]]  # why, by row id
 @dataclass
 class _Measured:
     lengths: list[tuple[int, int]] = field(default_factory=list)  # the tokens and the id of each usable row
-    notes: list[RowEvent] = field(default_factory=list)
+    events: list[RowEvent] = field(default_factory=list)
 
 
 class _RowChunks:
@@ -35,19 +35,19 @@ class _RowChunks:
             row_id = split.origins.of(position)[0]
             with recording.record("count"):
                 encoded = self._encoder.encode(split.rows[position], row_id)
-            measured.notes += encoded.notes
+            measured.events += encoded.notes
             if encoded.samples:
                 measured.lengths.append((tokens_in(encoded.samples), row_id))
         return measured
 
 
 def choose(encoder: Encoder) -> Chosen:
-    """It counts the tokens of every row, and decodes no video."""
-    notes, lengths = list(encoder.session.framework.provenance.notes), [np.empty((0, 2), np.int64)]
+    """Return the rows to show, each with its reasons. This counts the tokens of every row, but decodes no video."""
+    events, lengths = list(encoder.session.framework.provenance.notes), [np.empty((0, 2), np.int64)]
     for split in encoder.splits:
         title = "Measuring every row (--rows is quicker)"
         for measured in in_parallel(_RowChunks(encoder, split), encoder.session, title):
-            notes += measured.notes
+            events += measured.events
             if split.is_trained:
                 lengths.append(np.array(measured.lengths, np.int64).reshape(-1, 2))
 
@@ -56,16 +56,17 @@ def choose(encoder: Encoder) -> Chosen:
     if by_length:
         for why, at in (("the shortest", 0), ("a middle one", len(by_length) // 2), ("the longest", -1)):
             chosen.setdefault(by_length[at], []).append(why)
-    for row_id, why in _first_faults(notes):
+    for row_id, why in _first_faults(events):
         chosen.setdefault(row_id, []).append(why)
     return chosen
 
 
-def _first_faults(notes: list[RowEvent]) -> list[tuple[int, str]]:
+def _first_faults(events: list[RowEvent]) -> list[tuple[int, str]]:
+    """Return the first row with each kind of event, and a label that says how many rows have that kind."""
     kinds: dict[tuple[Action, str, Fault | None], set[int]] = {}
-    for note in notes:
-        if note.row is not None:
-            kinds.setdefault((note.action, note.reason, note.fault), set()).add(note.row)
+    for event in events:
+        if event.row is not None:
+            kinds.setdefault((event.action, event.reason, event.fault), set()).add(event.row)
     firsts = {(min(rows), len(rows)) for rows in kinds.values()}
     return [
         (row, f"the first of {rows:,} such rows" if rows > 1 else "the only such row") for row, rows in sorted(firsts)

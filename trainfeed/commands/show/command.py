@@ -14,12 +14,12 @@ _ROW_PICTURE_BYTES = 3_000_000
 
 
 def show(encoder: Encoder, config: Path, wanted: list[request.Wanted] | None, out: Path) -> list[str]:
-    """Returns the lines to print."""
+    """Write the page to `out`, and return the lines to print."""
     framework = encoder.session.framework
     catalog, remarks = framework.provenance.catalog, encoder.remarks + _shortcuts(encoder.session.settings.video)
     chosen = choosing.choose(encoder) if wanted is None else {row: [] for row in request.ids_of(wanted, catalog)}
     if len(chosen) > request.MAX_ROWS:
-        remarks.append("There are more kinds of fault than a page holds. `trainfeed check` lists them all.")
+        remarks.append("The rows have more kinds of problem than fit on a page. `trainfeed check` lists them all.")
         chosen = dict(list(chosen.items())[: request.MAX_ROWS])
 
     picture_bytes = min(_PICTURE_BYTES // max(len(chosen), 1), _ROW_PICTURE_BYTES)
@@ -37,12 +37,12 @@ def show(encoder: Encoder, config: Path, wanted: list[request.Wanted] | None, ou
 
 
 def _shortcuts(video: VideoSettings | None) -> list[str]:
-    """trainfeed's own settings that change what the model gets."""
+    """Return a remark for each trainfeed setting that changes what the model gets."""
     remarks = []
     if video and video.sampling == "fast":
-        remarks.append("With video_sampling: fast, each frame may have moved to a cheaper one nearby, as shown.")
+        remarks.append("With video_sampling: fast, a nearby frame that decodes faster may replace a frame, as shown.")
     if video and video.cache_dir and video.cache_format == "jpeg":
-        remarks.append("With video_cache_format: jpeg, the frames have been through JPEG, as shown.")
+        remarks.append("With video_cache_format: jpeg, the frames are compressed as JPEG, as shown.")
     return remarks
 
 

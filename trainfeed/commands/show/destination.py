@@ -1,4 +1,4 @@
-"""The file that `--out` names. It takes the place of an earlier page, and of nothing else."""
+"""Writes the file that `--out` names. It may replace an earlier page, but no other file."""
 
 import tempfile
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ def _explained(path: Path) -> Iterator[Path]:
 
 
 def check(path: Path) -> None:
-    """Before the data is loaded, which can take minutes."""
+    """Raise an error if the page cannot be written. Call this before loading the data, which can take minutes."""
     with _explained(path) as target:
         if target.is_dir():
             raise TrainfeedError(f"--out {str(path)!r} is a folder. Name a file, such as {str(path / 'show.html')!r}.")
@@ -43,6 +43,7 @@ def _may_be_replaced(path: Path) -> bool:
 
 
 def write(path: Path, page: str) -> None:
+    """Write the page, after checking `path` again."""
     check(path)
     with _explained(path) as target:
         json_files.write_text(target, [page])

@@ -1,4 +1,4 @@
-"""Pictures for the page, each within its share of the page's bytes."""
+"""Encodes pictures as data URLs, each within its share of the page's bytes."""
 
 import base64
 import io
@@ -17,13 +17,15 @@ _BEST_PNG_RATIO = 20  # a larger picture is not worth trying
 
 @dataclass(frozen=True)
 class Embedded:
+    """A picture as a data URL, and whether it was changed to fit."""
+
     address: str
     is_exact: bool
     is_smaller: bool
 
 
 def embed(pixels: Pixels, most_bytes: int) -> Embedded:
-    """Pixel for pixel if that fits; or else as a JPEG, shrunk until it does."""
+    """Return the picture as an exact PNG if that fits in `most_bytes`, or else as a JPEG, shrunk until it fits."""
     whole = Image.fromarray(pixels)
     if pixels.size <= most_bytes * _BEST_PNG_RATIO and len(address := _address(whole, "png")) <= most_bytes:
         return Embedded(address, True, False)

@@ -1,4 +1,4 @@
-"""What `show` asks of a framework: its rows before they are encoded, and a way to encode any one of them."""
+"""Defines what `show` needs from a framework: its rows before encoding, and a way to encode any one of them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ KINDS: tuple[Kind, ...] = ("video", "image", "audio")
 
 @dataclass(frozen=True)
 class Split:
-    """Sampled, mixed and split as for training."""
+    """The rows of one data split, after the same sampling, mixing and splitting as in training."""
 
     rows: "Dataset"
     origins: SampleRowIds
@@ -31,7 +31,7 @@ class Split:
 
 @dataclass(frozen=True)
 class BatchContents:
-    """A row as the framework understands it."""
+    """The turns and media of one row, as the framework reads them."""
 
     turns: Sequence[object]
     media: Mapping[Kind, Sequence[object]]
@@ -39,11 +39,15 @@ class BatchContents:
 
 @dataclass
 class Encoded:
+    """The samples that one row gives, and its row events."""
+
     samples: list[Sample] = field(default_factory=list)  # none if the row is lost, and several if it is split
     notes: list[RowEvent] = field(default_factory=list)
 
 
 class Encoder(Protocol):
+    """Encodes and collates single rows as a framework does in training."""
+
     session: FrameworkSession
     splits: list[Split]  # the one for training first
     tokenizer: "PreTrainedTokenizerBase"
@@ -56,9 +60,9 @@ class Encoder(Protocol):
     def contents(self, row: Row) -> BatchContents: ...
 
     def encode(self, row: Row, row_id: int) -> Encoded:
-        """With the verdict that `check` gives. The current recording says whether pixels are needed."""
+        """Encode a row, and judge it as `check` does. The current recording says whether pixels are needed."""
 
     def collate(self, sample: Sample) -> Batch: ...
 
     def limits(self, row: Row, reading: Reading, size: Size) -> list[str]:
-        """The settings that gave a video its frames and their `size`."""
+        """Describe the settings that decided a video's number of frames and their `size`."""

@@ -1,4 +1,4 @@
-"""Undoes what a processor did to pixels, so that a batch can be looked at."""
+"""Turns a batch's pixel tensors back into pictures, by undoing what the processor did."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -28,7 +28,7 @@ class _Processor(Protocol):
 
 @dataclass(frozen=True)
 class Pictures:
-    """A video's frames, or one image. Each is made only if it is shown."""
+    """A video's frames, or one image. A picture is computed only if it is shown."""
 
     count: int
     size: Size
@@ -38,7 +38,7 @@ class Pictures:
 
 
 def pictures_in(batch: Mapping[str, object], kind: Literal["video", "image"], processors: object) -> list[Pictures]:
-    """Each video or image in the batch. Empty if it has none, or if their layout is not known."""
+    """Return each video or image in the batch. The list is empty if there is none, or if their layout is not known."""
     values, grids = batch.get(_KEYS[kind]), batch.get(f"{kind}_grid_thw")
     processor = getattr(processors, f"{kind}_processor", None) or getattr(processors, "image_processor", None)
     if not isinstance(values, torch.Tensor) or processor is None or not hasattr(processor, "image_mean"):

@@ -1,4 +1,4 @@
-"""A row's videos and images: what the batch holds of each, beside what the reader knows of its source."""
+"""Describes a row's videos and images: what the batch holds of each, and what the reader knows of its source."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -27,7 +27,7 @@ Limits = Callable[[Reading, Size], list[str]]
 
 @dataclass
 class Found:
-    """One video, image or sound, and as much as is known of it."""
+    """One video, image or audio clip of a row, with all that is known about it."""
 
     kind: Kind
     number: int
@@ -35,8 +35,8 @@ class Found:
     pictures: Pictures | None = None
     is_from_batch: bool = True
     reading: Reading | None = None
-    stamps: Sequence[float | None] = ()  # the time that the text gives each group of frames
-    seconds_apart: float | None = None  # as the model is told, where it is told a rate
+    stamps: Sequence[float | None] = ()  # the prompt's timestamp for each group of frames
+    seconds_apart: float | None = None  # between frames, for a model that gets a frame rate as input
 
     @property
     def is_list(self) -> bool:
@@ -45,15 +45,19 @@ class Found:
 
 @dataclass(frozen=True)
 class Frame:
+    """One picture on the page, and its caption."""
+
     picture: Embedded
     number: int | None  # in the file, from 0
     time: float | None
-    told: float | None
+    prompt_time: float | None
     is_repeat: bool
 
 
 @dataclass(frozen=True)
 class VideoExtent:
+    """The size and length of a video, at its source or as the model gets it."""
+
     size: str
     frames: int
     fps: float | None = None
@@ -63,6 +67,8 @@ class VideoExtent:
 
 @dataclass
 class Medium:
+    """What the page shows of one video, image or audio clip."""
+
     kind: Kind
     number: int
     name: str
@@ -75,6 +81,7 @@ class Medium:
 
 
 def name_of(given: object) -> str:
+    """Return a short name for an entry of a row's videos, images or audios."""
     frames, _ = fitted_names.split(frame_lists.restored(given))
     if isinstance(frames, list):
         return f"a list of {count(len(frames), 'picture')}" + (f", from {name_of(frames[0])}" if frames else "")
@@ -89,9 +96,10 @@ def find(
     readings: list[Reading],
     stamps: list[float | None],
 ) -> list[Found]:
+    """Return the row's media, each matched with its pictures in the batch and with what the reader read."""
     videos, copies = _in_batch(batch, "video", encoder, contents)
     _add_readings(videos, readings, copies)
-    _add_told_times(videos, batch, stamps)
+    _add_prompt_times(videos, batch, stamps)
     if all(video.pictures and video.is_from_batch for video in videos):
         images, _ = _in_batch(batch, "image", encoder, contents)
     else:  # the frames may be among the batch's images
@@ -106,7 +114,7 @@ def _named(kind: Kind, contents: BatchContents) -> list[Found]:
 def _in_batch(
     batch: Mapping[str, torch.Tensor], kind: Literal["video", "image"], encoder: Encoder, contents: BatchContents
 ) -> tuple[list[Found], int]:
-    """And how often the batch has each: both halves of a pair have their own copy."""
+    """Return the media of one kind, and how many copies the batch has of each. A preference pair has two."""
     named, pictures = _named(kind, contents), layouts.pictures_in(batch, kind, encoder.processor)
     if not pictures:
         return named, 1
@@ -119,7 +127,7 @@ def _in_batch(
 
 
 def _add_readings(videos: list[Found], readings: list[Reading], copies: int) -> None:
-    """The last are those that the batch was made from. Frames get times only if the two counts agree."""
+    """Match the videos with the last readings, which made the batch. Frames get times only if the counts agree."""
     files = [video for video in videos if not video.is_list]
     if not files or len(readings) < len(files) * copies:
         return
@@ -131,7 +139,7 @@ def _add_readings(videos: list[Found], readings: list[Reading], copies: int) -> 
             video.is_from_batch = False
 
 
-def _add_told_times(videos: list[Found], batch: Mapping[str, torch.Tensor], stamps: list[float | None]) -> None:
+def _add_prompt_times(videos: list[Found], batch: Mapping[str, torch.Tensor], stamps: list[float | None]) -> None:
     gaps = torch.as_tensor(batch.get("second_per_grid_ts", [])).flatten().tolist()
     for video in videos:
         if video.pictures is None or video.pictures.tokens is None:
@@ -143,7 +151,7 @@ def _add_told_times(videos: list[Found], batch: Mapping[str, torch.Tensor], stam
 
 
 def describe(found: list[Found], limits: Limits, most_bytes: int) -> list[Medium]:
-    """The first `MAX_MEDIA`, with pictures that take at most `most_bytes` together."""
+    """Describe the first `MAX_MEDIA` media, with pictures that take at most `most_bytes` together."""
     found = found[:MAX_MEDIA]
     counts = [min(one.pictures.count, _MAX_FRAMES) if one.pictures else 0 for one in found]
     while sum(counts) > _MAX_PICTURES:
@@ -176,19 +184,19 @@ def _medium(found: Found, shown: int, bytes_each: int, limits: Limits) -> Medium
 
 
 def _is_as_read(pictures: Pictures, reading: Reading) -> bool:
-    """The last frame is repeated to fill its group. Any other difference means that the processor chose again."""
+    """Return whether the processor kept the frames that were read. It may repeat the last one to fill a group."""
     return 0 <= pictures.count - len(reading.frames) < pictures.together
 
 
 def _frame(found: Found, pictures: Pictures, at: int, most_bytes: int) -> Frame:
     picture, reading, group = embed(pictures.at(at), most_bytes), found.reading, at // pictures.together
-    told = found.stamps[group] if group < len(found.stamps) else None
+    stamp = found.stamps[group] if group < len(found.stamps) else None
     if reading is None or not _is_as_read(pictures, reading):
-        return Frame(picture, None, None, told, False)
+        return Frame(picture, None, None, stamp, False)
     last = len(reading.frames) - 1
     frame = int(reading.frames[min(at, last)])
     is_repeat = at > last or (at > 0 and frame == reading.frames[at - 1])
-    return Frame(picture, reading.part.first + frame, float(reading.part.index.timestamps[frame]), told, is_repeat)
+    return Frame(picture, reading.part.first + frame, float(reading.part.index.timestamps[frame]), stamp, is_repeat)
 
 
 def _remarks(found: Found, pictures: Pictures, frames: list[Frame]) -> list[str]:
@@ -199,20 +207,20 @@ def _remarks(found: Found, pictures: Pictures, frames: list[Frame]) -> list[str]
             "lays out its pixels. Its processor may still resize or crop them."
         )
     if found.is_list:
-        remarks.append("The pictures of a list have no times of their own.")
+        remarks.append("Frames that are given as a list of pictures have no timestamps.")
     elif found.kind == "video" and reading is None:
         remarks.append("trainfeed's reader did not read it, so its source and its frames' true times are not known.")
     if reading:
         part = reading.part
         if not _is_as_read(pictures, reading):
-            remarks.append(f"The processor chose again among the {len(reading.frames):,} frames that were read.")
+            remarks.append(f"The processor sampled again from the {len(reading.frames):,} frames that were read.")
         if reading.is_folder:
             remarks.append("It is a folder of frames.")
         if not part.is_whole:
             start, whole = part.times_in_whole[0], float(part.whole.duration)
             remarks.append(f"It is a segment that starts at {start:.2f} s of {whole:.2f} s. Times count from there.")
-    if any(frame.told is not None for frame in frames):
-        remarks.append(f"The text tells the model one time for every {pictures.together} frames.")
+    if any(frame.prompt_time is not None for frame in frames):
+        remarks.append(f"The prompt has one timestamp for every {pictures.together} frames.")
     if found.seconds_apart is not None:
         remarks.append(f"The model is told that its frames are {found.seconds_apart:.3g} s apart.")
     if len(frames) < pictures.count:

@@ -1,4 +1,4 @@
-"""Which frames the reader gave the framework, and of what."""
+"""Records which frames the reader gave the framework, and from which video."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +14,8 @@ from trainfeed.video.segments import Segment
 
 @dataclass(frozen=True)
 class Reading:
+    """The frames that one read of a video returned."""
+
     name: str
     part: Segment
     is_folder: bool
@@ -23,7 +25,7 @@ class Reading:
 
 @contextmanager
 def watched() -> Iterator[list[Reading]]:
-    """Training keeps no pixels on its record, so they are taken here, on their way out of the reader."""
+    """Collect every read made in the block. A training run records no pixels, so this takes them from the reader."""
     readings: list[Reading] = []
 
     def keep(original: Original, video: RunVideo, /, frames: Ints, *args: object, **kwargs: object) -> Pixels | None:

@@ -1,4 +1,4 @@
-"""The rows that `--rows` names."""
+"""Parses `--rows`, and finds the rows that it names."""
 
 import os
 import re
@@ -17,6 +17,8 @@ _ITEM = re.compile(r"(?:(.+):)?\s*(\d{1,15})(?:-(\d{1,15}))?")
 
 @dataclass(frozen=True)
 class Wanted:
+    """One row number from `--rows`."""
+
     file: str | None  # None stands for each file that has such a row
     number: int  # from 1, as `check` counts
 
@@ -29,7 +31,7 @@ class _File:
 
 
 def parse(text: str) -> list[Wanted]:
-    """A file's name holds for the numbers that follow it."""
+    """Parse the value of `--rows`. A file's name applies to all the numbers that follow it."""
     wanted: list[Wanted] = []
     file = None
     for item in text.split(","):
@@ -46,6 +48,7 @@ def parse(text: str) -> list[Wanted]:
 
 
 def ids_of(wanted: list[Wanted], catalog: RowCatalog) -> list[int]:
+    """Return the ids of the wanted rows, without duplicates."""
     files = [
         _File(name, (number << ROW_BITS) + first, rows)
         for number, source in enumerate(catalog.sources)
@@ -70,7 +73,7 @@ def ids_of(wanted: list[Wanted], catalog: RowCatalog) -> list[int]:
 
 
 def _is_named(file: str, name: str) -> bool:
-    """By its path, or by the last parts of that."""
+    """Return whether `name` is the file's path, or the last parts of it."""
     ending = PurePath(name).parts
     return PurePath(file).parts[-len(ending) :] == ending or os.path.realpath(file) == os.path.realpath(name)
 

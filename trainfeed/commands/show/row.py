@@ -1,4 +1,4 @@
-"""All that the page says of one row."""
+"""Collects all that the page says about one row."""
 
 import functools
 import itertools
@@ -21,13 +21,15 @@ from trainfeed.runtime.console import count
 from trainfeed.video.sources import places
 
 _MAX_SEQUENCES = 3
-_MAX_LISTED = 8  # of a row's notes, and of a lost row's turns and media
+_MAX_LISTED = 8  # of a row's events, and of a lost row's turns and media
 
 
 @dataclass
 class ShownRow:
+    """One row's section of the page."""
+
     place: str
-    why: list[str]  # it was chosen
+    why: list[str]  # why it was chosen
     verdict: str = "trained"
     is_lost: bool = False
     notes: list[str] = field(default_factory=list)
@@ -38,34 +40,35 @@ class ShownRow:
 
 
 def show_row(encoder: Encoder, row_id: int, why: list[str], picture_bytes: int) -> ShownRow:
+    """Encode and collate one row, and return its section, with pictures of at most `picture_bytes` in total."""
     provenance = encoder.session.framework.provenance
     shown = ShownRow(wording.quoted(provenance.catalog.name(row_id)), why)
-    notes = _known_notes(encoder, row_id)
+    events = _known_events(encoder, row_id)
     for split in encoder.splits:
         if len(positions := split.origins.positions()[split.origins.ids == row_id]):
-            notes = _fill(shown, encoder, split, int(positions[0]), row_id, picture_bytes)
+            events = _fill(shown, encoder, split, int(positions[0]), row_id, picture_bytes)
             if not split.is_trained:
                 shown.verdict = HELD_OUT
             elif len(positions) > 1 and row_id not in provenance.spread:
-                notes.append(RowEvent(row_id, "repeated", OVERSAMPLED, f"{len(positions):,} times an epoch"))
+                events.append(RowEvent(row_id, "repeated", OVERSAMPLED, f"{len(positions):,} times an epoch"))
             break
     else:
         shown.verdict = LEFT_OUT
 
     # A video's damage can be seen twice, with a better count the second time.
-    notes = list({(note.action, note.reason, note.media): note for note in notes}.values())
-    if losing := [note for note in notes if note.action in LOSING]:
-        notes, shown.is_lost = losing, True
-    if notes:
-        verdicts = dict.fromkeys(f"{note.action}: {note.reason}" for note in notes)
+    events = list({(event.action, event.reason, event.media): event for event in events}.values())
+    if losing := [event for event in events if event.action in LOSING]:
+        events, shown.is_lost = losing, True
+    if events:
+        verdicts = dict.fromkeys(f"{event.action}: {event.reason}" for event in events)
         shown.verdict = "; ".join(verdicts if shown.is_lost else [shown.verdict, *verdicts])
-    shown.notes = _some([wording.quoted(f"{note.action}: {note.why}") for note in notes])
+    shown.notes = _some([wording.quoted(f"{event.action}: {event.why}") for event in events])
     return shown
 
 
-def _known_notes(encoder: Encoder, row_id: int) -> list[RowEvent]:
-    """From loading the data, or stored with its tokens."""
-    return [note for note in encoder.session.framework.provenance.notes if note.row == row_id]
+def _known_events(encoder: Encoder, row_id: int) -> list[RowEvent]:
+    """Return the row's events that were found while loading the data, or were stored with its tokens."""
+    return [event for event in encoder.session.framework.provenance.notes if event.row == row_id]
 
 
 def _some(lines: list[str]) -> list[str]:
@@ -76,10 +79,11 @@ def _some(lines: list[str]) -> list[str]:
 def _fill(
     shown: ShownRow, encoder: Encoder, split: Split, position: int, row_id: int, most_bytes: int
 ) -> list[RowEvent]:
+    """Add the row's text and media to `shown`, and return its events."""
     row = split.rows[position]
     contents = encoder.contents(row)
     if others := [other for other in split.origins.of(position) if other != row_id]:
-        shown.remarks.append(f"It was stored in a pack with {count(len(others), 'other row')}. All of that is shown.")
+        shown.remarks.append(f"It was stored in a pack with {count(len(others), 'other row')}. The full pack is shown.")
     with recording.record(share=True) as record, readings.watched() as read:
         encoded = encoder.encode(split.rows[position], row_id)  # a copy of its own, which it may change
         try:
@@ -89,10 +93,10 @@ def _fill(
                 raise DataError(f"The collator failed on {shown.place}: {places.scrubbed(repr(error))}") from error
             batches = []
             encoded.notes.append(judge(row_id, "skipped", error))
-        notes = _known_notes(encoder, row_id) + encoded.notes + take_events(row_id, record)
+        events = _known_events(encoder, row_id) + encoded.notes + take_events(row_id, record)
     if not batches:
         shown.as_given = _as_given(contents)
-        return notes
+        return events
     if len(encoded.samples) > 1:
         shown.remarks.append(f"It is split into {count(len(encoded.samples), 'sample')}.")
     sequences = itertools.chain.from_iterable(text.sequences_in(batch, encoder, contents) for batch in batches)
@@ -101,21 +105,21 @@ def _fill(
         shown.remarks.append(f"Only its first {_MAX_SEQUENCES} sequences are shown.")
     stamps = [stamp for sequence in shown.sequences for stamp in sequence.stamps]
     found = media.find(batches[0], encoder, contents, read, stamps)
-    shown.media = media.describe(found, _limits(encoder, row, notes), most_bytes)
+    shown.media = media.describe(found, _limits(encoder, row, events), most_bytes)
     if len(found) > len(shown.media):
         shown.remarks.append(f"Only the first {len(shown.media)} of its {len(found):,} media are shown.")
-    return notes
+    return events
 
 
-def _limits(encoder: Encoder, row: Row, notes: list[RowEvent]) -> media.Limits:
-    if not any(note.action == "fitted" for note in notes):
+def _limits(encoder: Encoder, row: Row, events: list[RowEvent]) -> media.Limits:
+    if not any(event.action == "fitted" for event in events):
         return functools.partial(encoder.limits, row)
     setting, limit = (spell(encoder.session.framework.name, option) for option in ("fit_videos", "length"))
     return lambda *_: [f"Frames and size: fitted to {limit} by {setting}. The note above says how."]
 
 
 def _plain(batch: Batch) -> dict[str, torch.Tensor]:
-    """Under the names that most collators use. ms-swift has others for KTO."""
+    """Return the batch with the keys that most collators use. ms-swift has other keys for KTO."""
     renamed = {name.removeprefix("completion_"): value for name, value in batch.items()}
     if "completion_input_ids" in batch and "label" in batch:
         renamed["kto_tags"] = np.ravel(batch["label"])

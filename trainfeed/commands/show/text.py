@@ -1,4 +1,4 @@
-"""A batch's token ids as text: which of it is media, and which carries loss."""
+"""Turns a batch's token ids into text, and marks which parts are media and which carry loss."""
 
 import dataclasses
 import itertools
@@ -21,18 +21,22 @@ _STAMP = re.compile(r"<(\d+\.\d+) seconds>(?:<\|vision_start\|>)?$")
 
 @dataclass(frozen=True)
 class Piece:
+    """Consecutive tokens of the same kind and the same loss weight."""
+
     text: str
     tokens: int = 0
-    media: str | None = None  # the kind, if these tokens keep the place of media
+    media: str | None = None  # the kind, if these tokens are placeholders for media
     weight: float = 0.0  # in the loss
     is_gap: bool = False  # the text is ours, and says what is left out
 
 
 @dataclass(frozen=True)
 class Sequence:
+    """One sequence of a batch, as the page shows it."""
+
     title: str
     tokens: dict[str, int]  # by kind. They add up to its length
-    with_loss: int | None  # None where the loss is not of single tokens
+    with_loss: int | None  # None where there is no loss per token
     pieces: list[Piece]
     stamps: list[float | None]  # the time that is written before each run of video tokens
     hides_secrets: bool
@@ -43,7 +47,7 @@ class Sequence:
 
 
 def sequences_in(batch: Mapping[str, torch.Tensor], encoder: Encoder, contents: BatchContents) -> Iterator[Sequence]:
-    """Without what the collator adds and masks, such as padding."""
+    """Yield each sequence of the batch, without the tokens that the attention mask hides, such as padding."""
     ids = batch["input_ids"]
 
     def beside_ids(name: str) -> torch.Tensor | None:
@@ -69,7 +73,7 @@ def _title(batch: Mapping[str, torch.Tensor], at: int, encoder: Encoder) -> str:
 
 
 def _kinds_of_tokens(placeholders: Mapping[int, str], contents: BatchContents, ids: torch.Tensor) -> dict[int, str]:
-    """Some models give frames the token of images, and some mark media with negative ids."""
+    """Return the kind of each media token. Some models use the image token for frames, and some use negative ids."""
     names = {**dict.fromkeys(ids[ids < 0].tolist(), ""), **placeholders}
     present = [kind for kind in KINDS if contents.media[kind]]
     kinds: dict[int, str] = {}
@@ -88,6 +92,7 @@ def _pieces(ids: list[int], weights: list[float], kinds: dict[int, str], encoder
 
 
 def sequence_of(title: str, pieces: list[Piece], has_labels: bool) -> Sequence:
+    """Count the tokens in `pieces`, and return them shortened for the page, with secrets hidden."""
     tokens: Counter[str] = Counter()
     for piece in pieces:
         if piece.media:
@@ -110,7 +115,7 @@ def _stamp(piece: Piece) -> float | None:
 
 
 def _folded(pieces: list[Piece]) -> list[Piece]:
-    """Leaves out the middle of a long series of media that have the same text, but for its digits, before each."""
+    """Leave out the middle of a long series of media that each follow the same text, apart from its digits."""
     units: list[list[Piece]] = []
     for piece in pieces:
         if piece.media and units and not units[-1][-1].media:
@@ -138,7 +143,7 @@ def _fewer(pieces: list[Piece]) -> list[Piece]:
 
 
 def _shortened(pieces: list[Piece]) -> list[Piece]:
-    """The longest pieces lose their middles, so that a huge prompt does not crowd out its answer."""
+    """Cut the middle out of the longest pieces, so that a huge prompt leaves room for its answer."""
     room, lengths = _MAX_CHARACTERS, sorted(len(piece.text) for piece in pieces)
     while lengths and lengths[0] * len(lengths) <= room:
         room -= lengths.pop(0)

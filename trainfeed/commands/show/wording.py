@@ -1,4 +1,4 @@
-"""Users' text as the page may quote it, and the words for a size."""
+"""Formats users' text and picture sizes for the page."""
 
 import re
 
@@ -11,17 +11,17 @@ _MAX_QUOTED = 700
 
 
 def without_secrets(text: str) -> str:
-    """Only within URLs, since a prompt's own question marks must stay."""
+    """Hide passwords and queries in URLs. Other text stays, because a prompt has question marks of its own."""
     return _URL.sub(lambda url: places.scrubbed(url[0]), text)
 
 
 def visible(text: str) -> str:
-    """Line breaks and tabs stay. Any other character that does not print is spelled out."""
+    """Escape every character that does not print, except line breaks and tabs."""
     return re.sub(r"[^\n\t]+", lambda part: plain(part[0]), text)
 
 
 def quoted(text: str) -> str:
-    """A name, a message or a turn. A long one loses its middle."""
+    """Return a name, a message or a turn in a form that is safe to show. A long one loses its middle."""
     text, half = visible(without_secrets(text)), _MAX_QUOTED // 2
     if len(text) <= _MAX_QUOTED:
         return text
@@ -29,4 +29,5 @@ def quoted(text: str) -> str:
 
 
 def size_of(size: Size) -> str:
+    """Return a size as "width x height"."""
     return f"{size[1]} x {size[0]}"

@@ -1,4 +1,4 @@
-"""What `tune` asks of a framework: how it is started, and what it calls things. The defaults suit a Trainer."""
+"""Defines what `tune` needs from a framework: its command, and its names for settings. Defaults suit a Trainer."""
 
 import contextlib
 import importlib.util
@@ -13,12 +13,12 @@ from trainfeed.commands.tune.records import MOST_STEPS, Facts
 from trainfeed.errors import TrainfeedError
 from trainfeed.settings import parse_boolean
 
-RECOMPUTED, KEPT = "activations are computed again, to save memory", "no second forward pass"
+RECOMPUTED, KEPT = "gradient checkpointing saves memory", "no second forward pass"
 
 
 @dataclass(frozen=True)
 class Knob:
-    """A setting that leaves the result alone. For recomputation, the values go from the least memory to the most."""
+    """A setting that does not change the result. For gradient checkpointing, values go from least memory to most."""
 
     current: str
     values: dict[str, list[Change]]
@@ -26,7 +26,7 @@ class Knob:
 
 @dataclass(frozen=True)
 class Offer:
-    """What may be faster, but changes the data or the result."""
+    """A change that may be faster, but changes the data or the result. It is measured, and never applied."""
 
     name: str
     consequence: str
@@ -38,6 +38,8 @@ def is_installed(module: str) -> bool:
 
 
 class TuneAdapter(ABC):
+    """Translates the choices of the search into one framework's config keys and commands."""
+
     name: str
     length_limit: str  # the argument
     has_a_trainer = True  # that of transformers
@@ -49,32 +51,34 @@ class TuneAdapter(ABC):
     @staticmethod
     @abstractmethod
     def overrides(words: list[str]) -> list[Change]:
-        """What the rest of a command line says, in the framework's own syntax."""
+        """Parse the rest of a command line, which is in the framework's own syntax."""
 
     @abstractmethod
     def command(self) -> list[str]:
-        """The stock command line up to the config's path, in this Python."""
+        """Return the stock command line up to the config's path, run with this Python."""
 
     @abstractmethod
     def typed_command(self) -> list[str]:
-        """The same, as the user would type it."""
+        """Return the same command as the user would type it."""
 
     @abstractmethod
     def knobs(self, facts: Facts) -> dict[str, Knob]:
-        """By name. The batch and the loader are not among them."""
+        """Return the settings to search, by name. The batch size and the loader are handled separately."""
 
     @abstractmethod
-    def fast_sampling(self) -> list[Change]: ...
+    def fast_sampling(self) -> list[Change]:
+        """Return the changes that switch fast frame sampling on."""
 
     @abstractmethod
-    def fewer_frames(self, facts: Facts) -> list[Change]: ...
+    def fewer_frames(self, facts: Facts) -> list[Change]:
+        """Return the changes that halve the number of frames."""
 
     @abstractmethod
     def packing(self, facts: Facts) -> list[Change]:
-        """Empty where it cannot be switched on."""
+        """Return the changes that switch packing on, or none if that is not possible."""
 
     def variable(self, name: str) -> str | None:
-        """As the framework's launcher will see it."""
+        """Return an environment variable as the framework's launcher will see it."""
         return os.environ.get(name)
 
     def is_set(self, name: str) -> bool:
@@ -94,15 +98,15 @@ class TuneAdapter(ABC):
             raise TrainfeedError("auto_find_batch_size would change the batch during a trial. Remove it.")
 
     def switch_on(self) -> list[Change]:
-        """What the written configs need in order to run as the trials did."""
+        """Return the changes that switch trainfeed on, so that the written configs run as the trials did."""
         return []
 
     def flags_to_switch_on(self) -> str:
-        """What their command needs for that, as a shell reads it."""
+        """Return the command-line flags that switch trainfeed on, quoted for a shell."""
         return ""
 
     def for_a_trial(self, output: Path, is_first: bool) -> list[Change]:
-        """Keeps a trial away from all that is the user's. After the first, trials reuse the tokenized data."""
+        """Return changes that keep a trial out of the user's files and logs. Later trials reuse the tokenized data."""
         removed = ("resume_from_checkpoint", "logging_dir", "push_to_hub", "eval_on_start")
         return [
             Change("output_dir", str(output)),
@@ -113,44 +117,47 @@ class TuneAdapter(ABC):
         ]
 
     def batch(self, size: int, facts: Facts) -> list[Change]:
+        """Return the changes that set this batch size and keep the global batch."""
         accumulation = facts.batch * facts.accumulation // size
+        why = "better GPU utilization" if size > facts.batch else "less memory"
         return [
-            Change("per_device_train_batch_size", size, "fuller kernels" if size > facts.batch else "less memory"),
+            Change("per_device_train_batch_size", size, why),
             Change(
-                "gradient_accumulation_steps", accumulation, f"a step still has {size * accumulation} samples a rank"
+                "gradient_accumulation_steps", accumulation, f"still {size * accumulation} samples per rank and step"
             ),
         ]
 
     def why_batch_matters(self, size: int, facts: Facts) -> str | None:
-        """None if each step has the same rows, and to rounding the same gradient, at this batch size."""
+        """Return why this batch size changes the result. None means the same rows and, to rounding, gradient."""
         left_over = {facts.samples % (facts.ranks * batch) for batch in (size, facts.batch)}
         if facts.weighting == "batches":
             return facts.weighting_why
         if facts.drops_last and len(left_over) > 1:
-            return "another number of rows is dropped at the end of each epoch"
+            return "a different number of rows is dropped at the end of each epoch"
         if facts.weighting == "samples" and left_over != {0}:
             return "the rows of an epoch's last, short batch weigh more than the others"
         return None
 
     def loader(self, workers: int, prefetch: int, facts: Facts) -> list[Change]:
+        """Return the changes that set the loader's workers and prefetch factor."""
         if not workers:
-            why = "batches are quicker to build than to hand over"
+            why = "building a batch is faster than receiving it from a worker"
             return [
                 Change("dataloader_num_workers", 0, why),
                 Change("dataloader_prefetch_factor", None, "it needs workers"),
                 Change("dataloader_persistent_workers", None, "it needs workers"),
             ]
-        why = "the training loop keeps a core" if workers < facts.workers else "less waiting for data"
+        why = "leaves a CPU core for the training loop" if workers < facts.workers else "less waiting for data"
         return [
             Change("dataloader_num_workers", workers, why),
-            Change("dataloader_prefetch_factor", prefetch, "the queue holds a whole step"),
+            Change("dataloader_prefetch_factor", prefetch, "prefetches a full step"),
         ]
 
     def offers(self, facts: Facts, step_tokens: float) -> list[Offer]:
-        """`step_tokens` is the mean over a step's ranks together."""
+        """Return the offers that suit this run. `step_tokens` is the mean tokens of a step, over all ranks together."""
         offers = []
         if facts.has_videos and facts.can_sample_fast:
-            moves = "Each frame moves to the cheapest one in its own interval."
+            moves = "Each frame is replaced by the one in its interval that decodes fastest."
             offers.append(Offer("fast sampling", moves, self.fast_sampling()))
         if facts.has_videos:
             offers.append(Offer("half the frames", "The model sees half the frames.", self.fewer_frames(facts)))
@@ -158,9 +165,10 @@ class TuneAdapter(ABC):
         is_roomy = isinstance(limit, int) and 2 * step_tokens / step_samples <= limit
         if is_roomy and limit and not facts.options.get("packing") and (packing := self.packing(facts)):
             packs = max(round(step_tokens / facts.ranks / limit), 1)  # about as many rows in a step as before
-            others = "Rows are joined up to the length limit, so each step has other rows."
+            others = "Rows are joined up to the length limit, so each step has different rows."
             offers.append(Offer("packing", others, packing + self.step_of_packs(packs, facts)))
         return offers
 
     def step_of_packs(self, packs: int, facts: Facts) -> list[Change]:
+        """Return the changes that give each rank this many packs in a step."""
         return [Change("per_device_train_batch_size", 1), Change("gradient_accumulation_steps", packs)]

@@ -1,4 +1,4 @@
-"""`trainfeed tune`, from its arguments to its last lines."""
+"""Runs `trainfeed tune`: measures the user's config, searches, and returns the lines to print."""
 
 import dataclasses
 import hashlib
@@ -30,22 +30,22 @@ from trainfeed.runtime import console, machine
 
 NOTHING_RUNS, INTERRUPTED = 1, 130
 _SHAPING_VARIABLES = re.compile(r"TRAINFEED_\w+|\w+_VISIBLE_DEVICES|NPROC_PER_NODE|NNODES|OMP_NUM_THREADS")
-_AGAIN = "Run the same command again to go on from there."
+_AGAIN = "Run the same command again to continue."
 
 
 @dataclass(frozen=True)
 class TuneRequest:
-    """The command line.
+    """The arguments of `trainfeed tune`.
 
     Attributes:
         config: The user's config, which is only read.
         out: The folder to write to.
-        minutes: The most that it may take.
+        minutes: The time limit.
         overrides: The rest of the command line, in the framework's own syntax.
-        launcher: A command that trains the config in its `{config}`, or at its end. None is the framework's own.
-        memory_gib: A cap on each rank's GPU memory, or on a CPU its process's.
+        launcher: A training command. The config's path replaces `{config}`, or is appended. None is the framework's.
+        memory_gib: A cap on each rank's GPU memory, or on its process's memory if there is no GPU.
         margin: The share of the memory that the safe config leaves free.
-        any_batch: Whether to take a batch size that weighs or drops rows differently.
+        any_batch: Whether to accept a batch size that weighs or drops rows differently.
     """
 
     config: Path
@@ -59,6 +59,8 @@ class TuneRequest:
 
 
 class Ending(NamedTuple):
+    """What a command prints at its end, and its exit status."""
+
     lines: list[str]
     status: int
 
@@ -66,7 +68,7 @@ class Ending(NamedTuple):
 def read_for_trials(
     path: Path, overrides: list[str], kind: type[TuneAdapter]
 ) -> tuple[ConfigText, TuneAdapter, list[Change]]:
-    """Read a config, apply the overrides and switch trainfeed on. The last result lists those changes."""
+    """Read a config, apply the overrides and switch trainfeed on. Return it, its adapter and those changes."""
     original = ConfigText.read(path).without_header(HEADER_START)
     require_known_extension(path, kind.name)
     given = [dataclasses.replace(change, why="from the command line") for change in kind.overrides(overrides)]
@@ -78,17 +80,17 @@ def read_for_trials(
 
 
 def tune(request: TuneRequest, kind: type[TuneAdapter], started: float, launch: Launch = launch.run) -> Ending:
-    """`started` is when the command was given, on the monotonic clock."""
+    """Search for faster settings, and write the results. `started` is the command's start, on the monotonic clock."""
     config, adapter, given = read_for_trials(request.config, request.overrides, kind)
     launcher, seconds = Launcher.of(request.launcher, adapter), 60 * request.minutes
     cap = round(request.memory_gib * 2**30) if request.memory_gib else None
 
     with journal.claimed(request.out, request.config, adapter.config.get("output_dir")), ending_on_signals():
-        book = journal.Journal(request.out.absolute(), _key(request, config))
+        trial_log = journal.Journal(request.out.absolute(), _key(request, config))
         console.say(f"Tuning this run: {launcher.typed(request.config)}")
-        if book.trials:
-            console.say(f"Going on after {console.count(len(book.trials), 'trial')}.")
-        runner = Runner(adapter, config, book, launcher, seconds, started + seconds, cap, launch)
+        if trial_log.trials:
+            console.say(f"Resuming after {console.count(len(trial_log.trials), 'trial')}.")
+        runner = Runner(adapter, config, trial_log, launcher, seconds, started + seconds, cap, launch)
         try:
             start = _first_trial(runner)
         except KeyboardInterrupt:
@@ -97,16 +99,16 @@ def tune(request: TuneRequest, kind: type[TuneAdapter], started: float, launch: 
         standings = Standings(Space(adapter, start.facts), request.margin, request.any_batch, [start])
 
         def measure(choice: Choice) -> Trial:
-            _tell_progress(results, book)
-            results.write("The search was still going on. If it has been ended, run the same command again to go on.")
+            _report_progress(results, trial_log)
+            results.write("The search is not finished. If it was stopped, run the same command again to continue.")
             return runner.measure(choice, standings.space.changes(choice))
 
         results = Results(Search(standings, measure), adapter, launcher, request.config, config, given, request.out)
-        return _search(results, book)
+        return _search(results, trial_log)
 
 
 def _first_trial(runner: Runner) -> Trial:
-    """Only running out of memory, once the model is loaded, leaves something to search."""
+    """Measure the user's config. Any failure is an error, except running out of memory after the model has loaded."""
     try:
         start = runner.measure({}, [])
     except OutOfTimeError as error:
@@ -119,20 +121,20 @@ def _first_trial(runner: Runner) -> Trial:
     raise failure_of("Your own config does not run", start, runner.journal.folder_of(start))
 
 
-def _tell_progress(results: Results, book: journal.Journal) -> None:
+def _report_progress(results: Results, trial_log: journal.Journal) -> None:
     trial = results.search.standings.trials[-1]
-    if trial.number > book.earlier_trials:
+    if trial.number > trial_log.earlier_trials:
         console.say(results.progress(trial))
 
 
-def _search(results: Results, book: journal.Journal) -> Ending:
+def _search(results: Results, trial_log: journal.Journal) -> Ending:
     search, ending, status = results.search, None, 0
     try:
         search.run()
-        _tell_progress(results, book)
-        book.save(is_finished=True)
+        _report_progress(results, trial_log)
+        trial_log.save(is_finished=True)
     except OutOfTimeError:
-        ending = f"The time ran out with more to try. {_AGAIN}"
+        ending = f"The time ran out before the search was finished. {_AGAIN}"
     except KeyboardInterrupt:
         ending, status = f"The search was interrupted. {_AGAIN}", INTERRUPTED
     results.write(ending)
@@ -143,6 +145,7 @@ def _search(results: Results, book: journal.Journal) -> Ending:
 
 
 def _key(request: TuneRequest, config: ConfigText) -> str:
+    """Return a hash of all that a measurement depends on."""
     variables = {name: value for name, value in os.environ.items() if _SHAPING_VARIABLES.fullmatch(name)}
     limits = [resource.getrlimit(kind) for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]
     parts = [config.text, request.launcher, request.memory_gib, os.getcwd(), machine.cores(), limits]
@@ -152,7 +155,7 @@ def _key(request: TuneRequest, config: ConfigText) -> str:
 
 @contextmanager
 def ending_on_signals() -> Iterator[None]:
-    """A scheduler's SIGTERM ends the command as Ctrl-C does."""
+    """Make SIGTERM, which schedulers send, end the command as Ctrl-C does."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield

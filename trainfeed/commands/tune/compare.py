@@ -1,4 +1,4 @@
-"""Whether one trial is faster than another, and whether it trains the same. Pure arithmetic."""
+"""Decides whether one trial is faster than another, and whether it trains the same. Pure arithmetic."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from trainfeed.commands.tune.records import Trial
 
-# No gain under the first counts, however steady the steps were: two launches differ by that much.
+# A gain below LEAST_NOISE never counts, however steady the steps were: two launches differ by that much.
 LEAST_NOISE, MOST_NOISE = 0.03, 0.10
 # For the loss, and the gradient's norm. Another kernel or batch shape rounds in another way.
 _SINGLE_PRECISION, _HALF_PRECISION = (1e-3, 5e-3), (2e-2, 5e-2)
@@ -16,13 +16,14 @@ _LOGGED_TO = 1e-4
 
 
 def _seconds(trial: Trial) -> float:
-    """A queue that filled before the timed steps would hide a slow loader, so the loader's own pace counts too."""
+    """Return the time of the timed steps, or the loader's if that is longer: a full queue can hide a slow loader."""
     assert trial.facts
     building_s = sum(step.build_s for step in trial.timed) / max(trial.facts.workers, 1)
     return max(sum(step.seconds for step in trial.timed), building_s)
 
 
 def step_s(trial: Trial) -> float:
+    """Return the mean time of a step."""
     return _seconds(trial) / len(trial.timed)
 
 
@@ -31,17 +32,18 @@ def rows_per_s(trial: Trial) -> float:
 
 
 def waiting(trial: Trial) -> float:
-    """The share of the time that a long run would spend waiting for data."""
+    """Return the share of the time that a long run would spend waiting for data."""
     return 1 - sum(step.seconds - step.wait_s for step in trial.timed) / _seconds(trial)
 
 
 def side_by_side(trial: Trial, other: Trial) -> tuple[Trial, Trial]:
-    """Both, cut to the steps that both timed. A fast trial takes more steps, and other rows may cost another time."""
+    """Return both trials, cut to the steps that both timed. A fast trial takes more steps, and rows differ in cost."""
     steps = min(len(trial.timed), len(other.timed))
     return replace(trial, steps=trial.timed[:steps]), replace(other, steps=other.timed[:steps])
 
 
 def gain(trial: Trial, over: Trial) -> float:
+    """Return how many times as many rows per second `trial` trains as `over`."""
     trial, over = side_by_side(trial, over)
     return rows_per_s(trial) / rows_per_s(over)
 
@@ -54,19 +56,20 @@ def fastest_first(trials: Iterable[Trial]) -> list[Trial]:
 
 
 def scatter(trial: Trial, other: Trial) -> float:
-    """The standard deviation of the gain from step to step, as a share. Those steps had the same rows."""
+    """Return the relative standard deviation of the gain from step to step. Paired steps have the same rows."""
     return statistics.stdev(
         math.log(one.seconds / two.seconds) for one, two in zip(trial.timed, other.timed, strict=False)
     )
 
 
 def noise(trial: Trial, other: Trial) -> float:
-    """Two standard errors of the gain."""
+    """Return two standard errors of the gain, kept between `LEAST_NOISE` and `MOST_NOISE`."""
     errors = 2 * scatter(trial, other) / math.sqrt(min(len(trial.timed), len(other.timed)))
     return min(max(errors, LEAST_NOISE), MOST_NOISE)
 
 
 def is_faster(trial: Trial, than: Trial) -> bool:
+    """Return whether the gain is larger than the noise."""
     return gain(trial, than) > 1 + noise(trial, than)
 
 
@@ -80,10 +83,10 @@ def is_close(got: float, wanted: float, tolerance: float) -> bool:
 
 
 def difference(trial: Trial, reference: Trial) -> str | None:
-    """How its training differs, as far as both got."""
+    """Return how the trial's rows, loss or gradient norm differ from the reference's, in the steps that both ran."""
     for step, expected in zip(trial.steps, reference.steps, strict=False):
         if step.role in ("check", "timed") and step.rows_digest != expected.rows_digest:
-            return f"Step {step.number} has other rows."
+            return f"Step {step.number} has different rows."
     if trial.loss is None or reference.loss is None:
         return "The first step logged no loss to compare."
     assert reference.facts

@@ -24,6 +24,8 @@ _WIDE = 2**30  # so that no line is folded
 
 @dataclass(frozen=True)
 class Change:
+    """One edit to a config, and the reason that is written beside it."""
+
     key: str  # with dots, for a key inside a mapping
     value: object  # None removes the key
     why: str = ""
@@ -34,7 +36,7 @@ class _CannotEdit(Exception):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Writes no alias, and no text over several lines."""
+    """A YAML dumper that writes no aliases, and keeps each string on one line."""
 
     def ignore_aliases(self, data: object) -> bool:
         return True
@@ -44,7 +46,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def spell(value: object) -> str:
-    """A value as YAML, on one line."""
+    """Return a value as YAML, on one line."""
     text = yaml.dump([value], Dumper=_Dumper, default_flow_style=True, width=_WIDE, allow_unicode=True, sort_keys=False)
     return text.strip()[1:-1]
 
@@ -55,11 +57,13 @@ def comment(lines: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class ConfigText:
+    """A config as text, so that edits keep its comments."""
+
     text: str  # YAML
 
     @classmethod
     def read(cls, path: Path) -> "ConfigText":
-        """JSON has no comments, so it becomes YAML, which the frameworks read too."""
+        """Read a config. JSON has no comments, so it is converted to YAML, which the frameworks also read."""
         values = read_config(path)
         try:
             text = path.read_bytes().decode("utf-8-sig")
@@ -73,16 +77,18 @@ class ConfigText:
         return values
 
     def changed(self, changes: Iterable[Change]) -> "ConfigText":
+        """Return a copy with the changes made, each marked by a comment."""
         result = self
         for change in changes:
             result = result._with(change)
         return result
 
     def under(self, header: Iterable[str]) -> str:
+        """Return the text with `header` above it, as comments."""
         return comment(header).replace("\n", _line_end(self.text)) + self.text
 
     def without_header(self, start: str) -> "ConfigText":
-        """Less a header that begins with `start`, and ends with an empty line of comment."""
+        """Return a copy without the header that begins with `start` and ends with an empty comment line."""
         return ConfigText(re.sub(rf"\A# {re.escape(start)}.*\n(?:#.*\n)*?#\r?\n", "", self.text))
 
     def _with(self, change: Change) -> "ConfigText":
@@ -101,13 +107,14 @@ class ConfigText:
 
 
 def with_changes(values: Config, changes: Iterable[Change]) -> Config:
+    """Return a copy of a parsed config with the changes made."""
     for change in changes:
         values = _with_value(values, change.key, change.value)
     return values
 
 
 def _with_value(values: Config, key: str, value: object) -> Config:
-    """A copy. On the way to a dotted key, whatever is not a mapping becomes one."""
+    """Return a copy with `key` set. On the path of a dotted key, any value that is not a mapping becomes one."""
     name, _, rest = key.partition(".")
     if rest:
         value = _with_value(as_mapping(values.get(name)), rest, value)
@@ -117,7 +124,7 @@ def _with_value(values: Config, key: str, value: object) -> Config:
 
 
 def as_mapping(value: object) -> Config:
-    """Both frameworks also take a mapping as JSON text."""
+    """Return the value as a dict, or {} if it is none. Both frameworks also accept a mapping as JSON text."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError):
             value = json.loads(value)
@@ -125,7 +132,7 @@ def as_mapping(value: object) -> Config:
 
 
 def _is_same(one: object, other: object) -> bool:
-    """Unlike ==, it tells true from 1, and takes .nan for itself."""
+    """Compare two values. Unlike with ==, true differs from 1, and .nan equals itself."""
     return pprint.pformat(one, width=_WIDE) == pprint.pformat(other, width=_WIDE)
 
 
@@ -161,12 +168,12 @@ def _edit(config: ConfigText, change: Change, adds_first: bool = False) -> str:
 
 
 def _entry(mapping: yaml.MappingNode, name: str) -> tuple[yaml.Node, yaml.Node] | None:
-    """Of a key that is written twice, the last counts."""
+    """Return the nodes of a key and its value. If the key is written twice, the last one counts."""
     return next(((key, value) for key, value in reversed(mapping.value) if key.value == name), None)
 
 
 def _own_block(mapping: yaml.MappingNode, name: str) -> yaml.MappingNode | None:
-    """The key's value, if that is a mapping which is written out under it."""
+    """Return the key's value, if that is a mapping written as a block under the key."""
     if entry := _entry(mapping, name):
         key, value = entry
         if isinstance(value, yaml.MappingNode) and not value.flow_style and value.start_mark.index > key.end_mark.index:
@@ -185,7 +192,7 @@ def _without_aliases(text: str, node: yaml.Node, value: object) -> str:
 
 
 def _end_of(text: str, node: yaml.Node) -> int:
-    """A block's own end mark lies beyond the comments and empty lines that follow it."""
+    """Return where a node's text ends. A block's own end mark lies after the comments and empty lines below it."""
     if isinstance(node, yaml.MappingNode) and not node.flow_style:
         key, value = node.value[-1]
         return max(key.end_mark.index, _end_of(text, value))  # an alias has the marks of its anchor

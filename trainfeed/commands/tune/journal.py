@@ -1,4 +1,4 @@
-"""The folder that `tune` writes to, and the trials that it keeps there so that it can go on after an interrupt."""
+"""Manages the output folder of `tune`, and stores the trials there so that an interrupted search can resume."""
 
 import contextlib
 import dataclasses
@@ -17,8 +17,10 @@ _RECORD, _TRIALS, _LOCK = "trials.json", "trials", ".lock"
 
 
 class Journal:
+    """The trials of one search, as stored in `trials.json`."""
+
     def __init__(self, folder: Path, key: str) -> None:
-        """`key` covers whatever a measurement depends on. Only an unfinished search with the same key is continued."""
+        """Resume an unfinished search with the same `key`, or start anew. `key` covers all that affects a trial."""
         self.folder, self._key = folder, key
         stored = json_files.read(folder / _RECORD)
         self.trials: list[Trial] = []
@@ -31,7 +33,7 @@ class Journal:
         self.save()
 
     def replay(self, choice: Choice) -> Trial | None:
-        """A trial from before the interrupt. Each is given once."""
+        """Return a trial of this choice from before the interrupt, if there is one. Each is returned only once."""
         trial = next((trial for trial in self._to_replay if trial.choice == choice), None)
         if trial:
             self._to_replay.remove(trial)
@@ -51,10 +53,10 @@ class Journal:
 
 @contextlib.contextmanager
 def claimed(folder: Path, config: Path, output_dir: object) -> Iterator[None]:
-    """Refuses a folder where writing would lose something of the user's, or meet another `tune`."""
+    """Lock the output folder. Refuse it if the user's files could be overwritten, or if another `tune` uses it."""
     name, real = repr(str(folder)), folder.resolve()
     if output_dir and real.is_relative_to(Path(str(output_dir)).expanduser().resolve()):
-        raise TrainfeedError(f"{name} lies in the config's output_dir, which tune leaves alone. Give another --out.")
+        raise TrainfeedError(f"{name} is inside the config's output_dir, where tune never writes. Give another --out.")
     own = [real / part for part in (FAST, SAFE, PAGE, _TRIALS, _RECORD)]
     if any(config.resolve().is_relative_to(path) for path in own):
         raise TrainfeedError(f"The config would be overwritten in {name}. Give another --out.")

@@ -1,4 +1,4 @@
-"""Runs one trial, and makes a record of whatever becomes of it."""
+"""Runs one trial, and records its events and how it ends."""
 
 import dataclasses
 import os
@@ -35,7 +35,7 @@ _LOGGERS_OFF = {"WANDB_MODE": "disabled", "SWANLAB_MODE": "disabled", "COMET_MOD
 
 
 def environment_for(folder: Path, orders: Orders) -> dict[str, str]:
-    """Write a trial's orders, and return the variables that lead it to them."""
+    """Write a trial's orders, and return the variables that tell the trial where they are."""
     json_files.write(folder / ORDERS_FILE, {"orders": dataclasses.asdict(orders)})
     return {
         ORDERS_VARIABLE: str(folder / ORDERS_FILE),
@@ -47,7 +47,7 @@ def environment_for(folder: Path, orders: Orders) -> dict[str, str]:
 
 
 def run(trial: Trial, command: Sequence[str], folder: Path, orders: Orders, limit_s: float, patience_s: float) -> None:
-    """Fill in `trial`. It is ended after `limit_s`, or when it has told nothing for `patience_s`."""
+    """Run the command, and fill in `trial`. Stop it after `limit_s`, or when it has sent no event for `patience_s`."""
     environment, events = (
         {**os.environ, **environment_for(folder, orders)},
         json_files.JsonLinesLog(folder / EVENTS_FILE),
@@ -59,7 +59,7 @@ def run(trial: Trial, command: Sequence[str], folder: Path, orders: Orders, limi
             for event in events.new_lines():
                 trial.longest_silence_s, heard = max(trial.longest_silence_s, now - heard), now
                 enter(trial, event)
-            if trial.outcome != "crashed":  # it has told how it ends
+            if trial.outcome != "crashed":  # an event has reported its outcome
                 break
             if status is not None:
                 explain_end(trial, status, folder / LOG_FILE)
@@ -126,6 +126,7 @@ def _lacked_memory(lines: list[str]) -> bool:
 
 
 def explain_end(trial: Trial, status: int, log: Path) -> None:
+    """Work out from the exit status and the log why a trial ended early, and record that in `trial`."""
     lines = _tail(log)
     errors = _errors(lines)
     if status in _KILLED or _lacked_memory(lines):

@@ -1,4 +1,4 @@
-"""The command that trains a config: the framework's own, or the one that the user named."""
+"""Builds the command that trains a config: the framework's own, or the one given with `--launcher`."""
 
 import os
 import shlex
@@ -13,14 +13,17 @@ _PLACE = "{config}"
 
 @dataclass(frozen=True)
 class Launcher:
+    """A training command, with a placeholder for the config's path."""
+
     words: list[str]
     typed_words: list[str]  # as the user would write them
-    flags: str  # that switch trainfeed on, as a shell reads them. A trial has that in its config
+    flags: str  # that switch trainfeed on, quoted for a shell. A trial's config switches it on instead
 
     @classmethod
     def of(cls, named: str | None, adapter: TuneAdapter) -> "Launcher":
+        """Return the launcher that `--launcher` names, or else the framework's own."""
         if "LOCAL_RANK" in os.environ:
-            raise TrainfeedError("Run this once, by itself: it starts the ranks. Name your launcher with --launcher.")
+            raise TrainfeedError("Do not run this under a launcher: it starts the ranks itself. Use --launcher.")
         if named is not None:
             words = _words_of(named)
             return cls(words, words, adapter.flags_to_switch_on())
@@ -29,9 +32,11 @@ class Launcher:
         return cls([*adapter.command(), _PLACE], [*adapter.typed_command(), _PLACE], adapter.flags_to_switch_on())
 
     def command(self, config: Path) -> list[str]:
+        """Return the command to run for a trial."""
         return _filled(self.words, config)
 
     def typed(self, config: Path) -> str:
+        """Return the command to show to the user."""
         return f"{shlex.join(_filled(self.typed_words, config))} {self.flags}".rstrip()
 
 

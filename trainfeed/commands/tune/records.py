@@ -1,4 +1,4 @@
-"""What `tune` and its trials tell each other."""
+"""Defines the records that `tune` and its trials send to each other."""
 
 import os
 import re
@@ -23,7 +23,7 @@ Choice = dict[str, int | str]
 # check: its loss is compared. heaviest and mixed: the memory's worst cases. timed: the rest.
 Role = Literal["check", "heaviest", "mixed", "timed"]
 Outcome = Literal["ran", "out of memory", "hung", "crashed", "refused", "out of time"]
-# What weighs the same throughout a step: each token, each sample of a full batch, or only each batch.
+# What has equal weight in a step's loss: each token, each sample of a full batch, or only each batch.
 Weighting = Literal["tokens", "samples", "batches"]
 # Which run of `verify` a trial is. plain: the stock loop with our reader alone, for data that stock cannot read.
 Side = Literal["trainfeed", "stock", "plain"]
@@ -31,7 +31,7 @@ Side = Literal["trainfeed", "stock", "plain"]
 
 @dataclass
 class Orders:
-    """From `tune` to a trial."""
+    """The instructions that `tune` gives to a trial."""
 
     host_bytes: int  # the machine's free memory before the trial
     cap_bytes: int | None  # on each rank: of its GPU, or else of its process
@@ -44,7 +44,7 @@ class Orders:
 
     @staticmethod
     def path() -> Path:
-        """Only in a trial's own processes."""
+        """Return the path of the orders file. This works only in a trial's own processes."""
         return Path(os.environ[ORDERS_VARIABLE])
 
     @classmethod
@@ -59,7 +59,7 @@ def side_of_verify() -> Side | None:
 
 @dataclass
 class Facts:
-    """What a run turned out to be, once the framework had filled in its defaults."""
+    """The actual setup of a run, after the framework has filled in its defaults."""
 
     device: str
     ranks: int  # that take different batches
@@ -90,6 +90,8 @@ class Facts:
 
 @dataclass
 class Step:
+    """The measurements of one optimizer step."""
+
     number: int
     role: Role
     seconds: float
@@ -104,7 +106,7 @@ class Step:
 
 @dataclass
 class Gauge:
-    """One kind of memory, at its peak."""
+    """The peak use of one kind of memory, and its limit."""
 
     name: str
     used: int  # bytes
@@ -117,6 +119,8 @@ class Gauge:
 
 @dataclass
 class Trial:
+    """One short run of a config, and all that it measured."""
+
     choice: Choice
     outcome: Outcome = "crashed"
     detail: str = ""  # why it did not run to its end

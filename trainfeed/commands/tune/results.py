@@ -1,4 +1,4 @@
-"""What a search has come to: the two configs, the page, and the lines for the console."""
+"""Writes the results of a search: the two configs, the page, and the lines for the console."""
 
 import math
 from dataclasses import dataclass
@@ -25,6 +25,8 @@ _USUAL_TRIALS = 15  # in a whole search
 
 @dataclass
 class Written:
+    """A config that `tune` writes: fast.yaml or safe.yaml."""
+
     name: str
     summary: list[str]
     command: str
@@ -33,6 +35,8 @@ class Written:
 
 @dataclass
 class Offered:
+    """An offer, and what its trial measured."""
+
     name: str
     result: str
     consequence: str
@@ -41,7 +45,7 @@ class Offered:
 
 @dataclass
 class ResultLine:
-    """Of the table of trials."""
+    """One line in the table of trials."""
 
     trial: Trial
     name: str
@@ -69,6 +73,8 @@ def _lines_that_differ(before: Config, changes: list[Change]) -> list[str]:
 
 @dataclass
 class Results:
+    """Describes a search at any moment, finished or not."""
+
     search: Search
     adapter: TuneAdapter
     launcher: Launcher
@@ -78,19 +84,20 @@ class Results:
     folder: Path
 
     def progress(self, trial: Trial) -> str:
+        """Return the line to print after a trial."""
         line = self._line(trial)
         if line.step_s is None:
             return f"  {line.verdict}"
         gain = "" if line.gain is None else f", {line.gain:.2f}x"
         fault = "" if line.is_usable else f" {line.verdict}"
-        return f"  {console.seconds(line.step_s)} a step{gain}; {_memory(trial)}.{fault}"
+        return f"  {console.seconds(line.step_s)} per step{gain}; {_memory(trial)}.{fault}"
 
     def _line(self, trial: Trial) -> ResultLine:
         standings, best = self.search.standings, self.search.best
         fault = standings.fault(trial)
         labels = []
         if standings.is_offer(trial.choice):
-            labels.append("Only offered")
+            labels.append("Not applied")
         elif best:
             labels += [name for name, chosen in ((FAST, best), (SAFE, standings.safest(best))) if chosen is trial]
         line = ResultLine(trial, describe(trial.choice), None, None, None, fault or ", ".join(labels), not fault)
@@ -100,15 +107,16 @@ class Results:
         return line
 
     def _speed(self, trial: Trial) -> str:
-        start, pace = self.search.standings.start, f"{console.seconds(compare.step_s(trial))} a step"
+        start, pace = self.search.standings.start, f"{console.seconds(compare.step_s(trial))} per step"
         if not trial.choice:
             return f"It has your own settings: {pace}."
         if start.outcome != "ran":
             return f"It takes {pace}."
         after, before = (console.seconds(compare.step_s(one)) for one in compare.side_by_side(trial, start))
-        return f"It is {compare.gain(trial, start):.2f} times as fast as yours: {after} a step, against {before}."
+        return f"It is {compare.gain(trial, start):.2f} times as fast as yours: {after} per step, instead of {before}."
 
     def headline(self, is_finished: bool) -> str:
+        """Return the main result."""
         start, best = self.search.standings.start, self.search.best
         if not is_finished and not any(trial.choice for trial in self.search.standings.trials):
             minutes = math.ceil(_USUAL_TRIALS * start.seconds / 60)
@@ -118,14 +126,14 @@ class Results:
                 f"so a search needs about --minutes {max(minutes, 1)}."
             )
         if best is None:
-            return "Your config runs out of memory, and nothing that was tried runs in its place."
+            return "Your config runs out of memory, and no other config that was tried can be used."
         if start.outcome != "ran":
-            return f"Your config runs out of memory. {FAST} survives the heaviest batch."
+            return f"Your config runs out of memory. {FAST} fits, even on the heaviest batch."
         if not best.choice and not is_finished:
             tried = len({describe(trial.choice) for trial in self.search.standings.trials if trial.choice})
             return f"No faster settings were found so far, in {console.count(tried, 'other config')}."
         if not best.choice:
-            return "Nothing that leaves the result alone is faster than your config."
+            return "No faster settings found that give the same result as your config."
         return f"{FAST} is {compare.gain(best, start):.2f} times as fast as your config."
 
     def _written(self, name: str, trial: Trial) -> Written:
@@ -142,10 +150,12 @@ class Results:
         return Written(name, summary, self.launcher.typed(self.folder / name), space.changes(trial.choice))
 
     def configs(self) -> list[Written]:
+        """Return the fast and the safe config, or nothing if no trial can be used."""
         best = self.search.best
         return [self._written(FAST, best), self._written(SAFE, self.search.standings.safest(best))] if best else []
 
     def offers(self) -> list[Offered]:
+        """Return the changes that were not applied because they change the data or the result."""
         search, space, offers = self.search, self.search.standings.space, []
         if search.best is None:
             return []
@@ -165,13 +175,14 @@ class Results:
         elif fault := self.search.standings.fault(trial):
             result = fault
         elif compare.is_faster(trial, best):
-            result = f"{compare.gain(trial, best):.2f} times as many rows a second as {FAST}."
+            result = f"{compare.gain(trial, best):.2f} times as many rows per second as {FAST}."
         else:
             result = f"No faster than {FAST}."
         fast = with_changes(self.config.values, self.search.standings.space.changes(best.choice))
         return Offered(name, result, consequence, _lines_that_differ(fast, changes))
 
     def notes(self) -> list[str]:
+        """Return remarks on the limits of the measurements."""
         facts = self.search.standings.space.facts
         notes = [f"The heaviest sample is {facts.heaviest_rows}."]
         if facts.unmeasured:
@@ -181,7 +192,7 @@ class Results:
             )
         if facts.has_dropout:
             notes.append(
-                "Losses were compared without dropout. With it, another batch size or kernel draws other masks."
+                "Losses were compared without dropout. With it, another batch size or kernel gives different masks."
             )
         if facts.missing_kernels:
             notes.append(f"The model would be faster after: pip install {' '.join(facts.missing_kernels)}")
@@ -194,7 +205,7 @@ class Results:
         return ["Not applied, since each changes the data or the result:", *lines] if lines else []
 
     def write(self, ending: str | None) -> None:
-        """`ending` says why the search is not finished."""
+        """Write the configs and the page. `ending` says why the search is not finished, or is None if it is."""
         if self.search.best is None:  # those of an earlier search would seem to be this one's
             for name in (FAST, SAFE):
                 (self.folder / name).unlink(missing_ok=True)
@@ -221,6 +232,7 @@ class Results:
         json_files.write_text(self.folder / PAGE, [page])
 
     def describe(self, ending: str | None) -> list[str]:
+        """Return the lines to print at the end."""
         lines = [self.headline(is_finished=ending is None)]
         configs = self.configs()
         for written in configs:

@@ -1,4 +1,4 @@
-"""Turns a choice into a trial, within the time that the user gave."""
+"""Runs the trial for each choice, within the user's time limit."""
 
 import shutil
 import tempfile
@@ -27,7 +27,7 @@ Launch = Callable[[Trial, Sequence[str], Path, Orders, float, float], None]  # a
 
 
 class OutOfTimeError(Exception):
-    pass
+    """The time limit leaves no room to finish a trial."""
 
 
 def run_config(
@@ -50,7 +50,7 @@ def run_config(
 
 
 def failure_of(headline: str, trial: Trial, folder: Path) -> TrainfeedError:
-    """Return the error for a trial that had to run, and did not."""
+    """Return the error to raise when a required trial has failed."""
     if trial.outcome == "refused":
         return TrainfeedError(trial.detail)
     log = folder / launch.LOG_FILE
@@ -60,6 +60,8 @@ def failure_of(headline: str, trial: Trial, folder: Path) -> TrainfeedError:
 
 @dataclass
 class Runner:
+    """Runs trials and stores them in the journal, or takes them from there when a search resumes."""
+
     adapter: TuneAdapter
     config: ConfigText
     journal: Journal
@@ -70,7 +72,7 @@ class Runner:
     launch: Launch = launch.run
 
     def measure(self, choice: Choice, changes: list[Change]) -> Trial:
-        """Raises OutOfTimeError if the trial cannot end in time."""
+        """Return a trial of the config with these changes. Raise OutOfTimeError if it cannot finish in time."""
         trial = self._once(choice, changes)
         if trial.outcome == "ran" and any(step.filled_cache for step in trial.timed):
             return self._once(choice, changes)  # the trials after it will find the frames cached, so it must too
@@ -98,7 +100,7 @@ class Runner:
         return trial
 
     def _orders(self, choice: Choice) -> Orders:
-        """The first trial that gets through sets the fewest steps to time, so that all can be compared on its rows."""
+        """Return a trial's orders. It times at least as many steps as the first that ran, to compare on those rows."""
         orders = Orders(machine.free_memory(), self.cap_bytes, _LEAST_STEPS, self.seconds * _TIMED_SHARE)
         orders.measuring_s = self.seconds * _MEASURING_SHARE
         earlier = self.journal.trials
@@ -107,7 +109,7 @@ class Runner:
         if earlier and earlier[0].facts:
             orders.heavy = None if OFFER in choice else earlier[0].facts.heavy
             orders.yardstick_s = earlier[0].facts.yardstick_s
-            orders.measuring_s /= 5  # an offer's heaviest batch only has to be near the mark
+            orders.measuring_s /= 5  # an offer's heaviest batch only has to be approximate
         return orders
 
     def _require_same_data(self, trial: Trial) -> None:

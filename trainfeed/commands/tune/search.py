@@ -1,4 +1,4 @@
-"""Chooses each next trial from those before it. It starts no process and reads no clock, so a resume can replay it."""
+"""Chooses each trial from the earlier ones. It starts no process and reads no clock, so a resume can replay it."""
 
 import itertools
 import math
@@ -12,17 +12,17 @@ from trainfeed.commands.tune.standings import Standings, margin
 from trainfeed.report.rules.model import UNFUSED
 
 _DATA_BOUND = 0.10  # of the time, spent waiting
-_MOST_FROM_RECOMPUTATION = 1.6  # times as fast, without it
+_MOST_GAIN_WITHOUT_CHECKPOINTING = 1.6
 _BEYOND_DOUBT = 1.25  # a smaller gain is measured a second time
 _UNSTEADY = 0.05  # of scatter. Where steps vary that much, so do whole trials
 _MOST_FROM_LUCK = 2.5  # times as slow, in a trial that had to share the machine
 
 
 class Search:
-    """One knob at a time. `best` and `offers` are valid at any moment, so `measure` may raise to end it."""
+    """Searches one knob at a time. `best` and `offers` are always valid, so `measure` may raise to end the search."""
 
     def __init__(self, standings: Standings, measure: Callable[[Choice], Trial]) -> None:
-        """The standings hold the starting config's trial."""
+        """Start from `standings`, which must hold the trial of the starting config."""
         self.standings, self._space, self._measure = standings, standings.space, measure
         self.best = standings.start if standings.start.outcome == "ran" else None
         self.offers: dict[str, Trial] = {}  # by name
@@ -31,20 +31,21 @@ class Search:
         self._recomputations = list(self._space.knobs[RECOMPUTATION].values)
 
     def run(self) -> None:
+        """Find the fastest config and a safe one, and then measure the offers."""
         self.best = self.best or self._first_that_fits()
         if self.best is None:
             return
         self._space.find_offers(statistics.fmean(step.tokens for step in self.best.timed))
         self._each_knob()
-        self._make_room()
+        self._find_safe_config()
         if self._is_unsteady():
-            self._final()
+            self._rerun_closest()
         self._confirm()
-        self._make_room()
+        self._find_safe_config()
         self._measure_offers()
 
     def _each_knob(self) -> None:
-        # What the first trial found comes first: nothing else shows while the model waits for data.
+        # Fix the first trial's bottleneck first: no other gain shows while the model waits for data.
         if compare.waiting(self._best) >= _DATA_BOUND:
             self._loader()
         is_unfused = self._space.facts.attention in UNFUSED
@@ -64,7 +65,7 @@ class Search:
         return self.best
 
     def _first_that_fits(self) -> Trial | None:
-        """The smallest batch with the most recomputation, and then that with each other kernel."""
+        """Try the smallest batch with the most gradient checkpointing, and then that with each other kernel."""
         least: Choice = {BATCH: self._batches[0], RECOMPUTATION: self._recomputations[0]}
         choices = (self._space.moved(least, moves) for moves in ({}, *self._kernel_moves()))
         return next(filter(None, map(self._try, choices)), None)
@@ -74,7 +75,7 @@ class Search:
         return trial
 
     def _try(self, choice: Choice) -> Trial | None:
-        """Its trial, if it can be used."""
+        """Return the trial of this choice if it is usable. Run it first, unless it has run or cannot fit in memory."""
         trial = self.standings.latest(choice)
         if trial is None and (why := self.standings.why_too_big(choice)):
             if all(choice != known for known, _ in self.skipped):
@@ -100,7 +101,7 @@ class Search:
         return bool(self.skipped) or any(map(self.standings.is_too_big, self.standings.trials))
 
     def _climb(self, top: Trial, sizes: list[int], on_gain: Callable[[Trial], object]) -> None:
-        """Along the batch sizes: up two at a time while that gains, and then to the best one's neighbours."""
+        """Search the batch sizes: go up two at a time while that is faster, and then try the best one's neighbours."""
         strides = [2, 1, -1]
         while strides:
             at = sizes.index(self._space.batch_of(top.choice))
@@ -115,29 +116,24 @@ class Search:
     def _batch_and_recomputation(self) -> None:
         space = self._space
         self._climb(self._best, self._batches, self._take_if_faster)
-        appetite = space.appetite(self._best.choice)
-        for name in self._recomputations[appetite + 1 :]:
-            self._keep_more(name)
-        # The other way to spend memory: compute more again, and take a larger batch.
+        level = space.memory_level(self._best.choice)
+        for name in self._recomputations[level + 1 :]:
+            self._checkpoint_less(name)
+        # The other way to spend memory: more gradient checkpointing, and a larger batch.
         larger = [size for size in self._batches if size > space.batch_of(self._best.choice)]
-        is_unchanged = appetite == space.appetite(self._best.choice)
-        if (
-            appetite
-            and is_unchanged
-            and larger
-            and self._lacks_memory(space.moved(self._best.choice, {BATCH: larger[0]}))
-        ):
-            moves: Choice = {BATCH: larger[0], RECOMPUTATION: self._recomputations[appetite - 1]}
+        is_unchanged = level == space.memory_level(self._best.choice)
+        if level and is_unchanged and larger and self._lacks_memory(space.moved(self._best.choice, {BATCH: larger[0]})):
+            moves: Choice = {BATCH: larger[0], RECOMPUTATION: self._recomputations[level - 1]}
             if trial := self._try(space.moved(self._best.choice, moves)):
                 self._take_if_faster(trial)
                 self._climb(trial, larger, self._take_if_faster)
 
-    def _keep_more(self, recomputation: str) -> None:
-        """At the largest batch that then fits, unless that batch is too slow to win."""
+    def _checkpoint_less(self, recomputation: str) -> None:
+        """Try less gradient checkpointing at the largest batch that then fits, unless that batch is too slow to win."""
         space, best = self._space, self._best
         for size in reversed([size for size in self._batches if size <= space.batch_of(best.choice)]):
             known = self.standings.latest(space.moved(best.choice, {BATCH: size}))
-            if known and known.outcome == "ran" and compare.gain(best, known) > _MOST_FROM_RECOMPUTATION:
+            if known and known.outcome == "ran" and compare.gain(best, known) > _MOST_GAIN_WITHOUT_CHECKPOINTING:
                 return
             choice = space.moved(best.choice, {BATCH: size, RECOMPUTATION: recomputation})
             self._take_if_faster(self._try(choice))
@@ -178,9 +174,10 @@ class Search:
         scatters = [compare.scatter(*pair) for pair in itertools.pairwise(self.standings.usable())]
         return bool(scatters) and statistics.median(scatters) > _UNSTEADY
 
-    def _final(self) -> None:
-        """The best runs again, with its nearest rival in each knob. Other jobs only ever slow a trial down, so each
-        then counts by its faster one.
+    def _rerun_closest(self) -> None:
+        """Run the best config again, and its nearest rival in each knob.
+
+        Other jobs can only slow a trial down, so each config then counts by its faster trial.
         """
         before, rivals = self._best.choice, {}
         for trial in reversed(self.standings.usable()):
@@ -195,7 +192,7 @@ class Search:
         self._each_knob()  # a slow moment may have stopped a climb. What has run does not run again
 
     def _confirm(self) -> None:
-        """The best of many noisy trials looks better than it is, and the first trial found no file in memory."""
+        """Measure a doubtful gain again: the best of many noisy trials is lucky, and the first one read cold files."""
         standings, best = self.standings, self._best
         if not best.choice or standings.start.outcome != "ran":
             return
@@ -205,13 +202,13 @@ class Search:
             best = self._run(best.choice)
         self.best = best if not standings.fault(best) and compare.is_faster(best, standings.start) else standings.start
 
-    def _make_room(self) -> None:
-        """For the safe config: smaller batches first, and then more recomputation."""
+    def _find_safe_config(self) -> None:
+        """Look for a config that keeps the safe margin: try smaller batches, and then more gradient checkpointing."""
         standings, space, choice = self.standings, self._space, self._best.choice
         if margin(self._best) >= standings.safe_margin:
             return
         smaller = [size for size in reversed(self._batches) if size <= space.batch_of(choice)]
-        for recomputation in reversed(self._recomputations[: space.appetite(choice) + 1]):
+        for recomputation in reversed(self._recomputations[: space.memory_level(choice) + 1]):
             for size in smaller:
                 trial = self._try(space.moved(choice, {BATCH: size, RECOMPUTATION: recomputation}))
                 if trial and margin(trial) >= standings.safe_margin:

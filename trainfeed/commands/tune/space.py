@@ -1,4 +1,4 @@
-"""The configs that can be tried, and the lines by which each differs from the starting one."""
+"""Lists the configs that can be tried, and how each differs from the starting config."""
 
 from trainfeed.commands.tune.adapter import Offer, TuneAdapter
 from trainfeed.commands.tune.config_text import Change
@@ -10,15 +10,17 @@ _LEAST_RUNG = 1.5  # times the batch size below
 
 
 class Space:
+    """The search space: batch sizes, knobs, loader settings and offers."""
+
     def __init__(self, adapter: TuneAdapter, facts: Facts) -> None:
-        """`facts` are those of the starting config."""
+        """Build the space from the `facts` of the starting config."""
         self.facts, self._adapter = facts, adapter
         self.knobs = adapter.knobs(facts)
         self.offers: dict[str, Offer] = {}
         self._start: Choice = {BATCH: facts.batch, **{name: knob.current for name, knob in self.knobs.items()}}
 
     def batches(self, any_result: bool) -> list[int]:
-        """The sizes that give the same global batch, rising, and far enough apart to differ."""
+        """Return the batch sizes that keep the global batch, in rising order, and far enough apart to differ."""
         start, total = self.facts.batch, self.facts.batch * self.facts.accumulation
         sizes: list[int] = []
         for size in range(1, total + 1):
@@ -39,15 +41,16 @@ class Space:
     def value_of(self, choice: Choice, knob: str) -> str:
         return str(choice.get(knob, self._start[knob]))
 
-    def appetite(self, choice: Choice) -> int:
-        """The place of its recomputation, counting from the one that needs the least memory."""
+    def memory_level(self, choice: Choice) -> int:
+        """Return the index of the choice's gradient checkpointing mode. Mode 0 needs the least memory."""
         return list(self.knobs[RECOMPUTATION].values).index(self.value_of(choice, RECOMPUTATION))
 
     def moved(self, choice: Choice, moves: Choice) -> Choice:
-        """A knob that is back at its start is left out, so that each config has one choice."""
+        """Return `choice` with `moves` applied. Knobs at their starting value are left out, so choices are unique."""
         return {name: value for name, value in {**choice, **moves}.items() if value != self._start.get(name)}
 
     def changes(self, choice: Choice) -> list[Change]:
+        """Return the edits that turn the starting config into this choice."""
         facts, changes = self.facts, []
         if BATCH in choice:
             changes += self._adapter.batch(self.batch_of(choice), facts)
@@ -64,6 +67,8 @@ class Space:
 
 
 def describe(choice: Choice) -> str:
+    """Return a short name for a choice."""
     if OFFER in choice:
         return f"the fastest, with {choice[OFFER]}"
-    return ", ".join(f"{name} {value}" for name, value in choice.items()) or "the starting config"
+    labels = {RECOMPUTATION: "gradient checkpointing"}  # the key itself is stored in trials.json
+    return ", ".join(f"{labels.get(name, name)} {value}" for name, value in choice.items()) or "the starting config"

@@ -1,4 +1,4 @@
-"""The trials so far: which of them may be used, which is safest, and what they say of those not yet run."""
+"""Ranks the trials so far: which can be used, which is safest, and which untried configs cannot fit in memory."""
 
 from dataclasses import dataclass, field
 
@@ -11,14 +11,17 @@ _READING_ERROR = 0.01
 
 
 def margin(trial: Trial) -> float:
+    """Return the share of the memory that stayed free at the trial's peak."""
     return 1 - trial.memory.share if trial.memory else 0.0
 
 
 @dataclass
 class Standings:
+    """The trials so far, and the rules that judge them."""
+
     space: Space
     safe_margin: float
-    any_batch: bool  # the user takes a batch size that changes the result
+    any_batch: bool  # the user accepts a batch size that changes the result
     trials: list[Trial] = field(default_factory=list)  # the starting config first
 
     def latest(self, choice: Choice) -> Trial | None:
@@ -26,12 +29,12 @@ class Standings:
 
     @property
     def start(self) -> Trial:
-        """Its fastest trial, so that no gain is claimed over a slow moment."""
+        """Return the starting config's fastest trial, so that a slow moment does not look like a gain for others."""
         measured = (trial for trial in self.trials if not trial.choice and trial.outcome == "ran")
         return next(iter(compare.fastest_first(measured)), self.trials[0])
 
     def usable(self) -> list[Trial]:
-        """The fastest trial of each config that could be written, the fastest config first."""
+        """Return the fastest trial of each config that could be written, with the fastest config first."""
         failed = [trial.choice for trial in self.trials if trial.choice and self.fault(trial)]
         ran = [trial for trial in self.trials if trial.outcome == "ran" and not self.is_offer(trial.choice)]
         found: list[Trial] = []
@@ -41,11 +44,12 @@ class Standings:
         return found
 
     def is_offer(self, choice: Choice) -> bool:
+        """Return whether the choice changes the data or the result in a way that the user has not accepted."""
         reweighs = self.space.why_batch_matters(self.space.batch_of(choice)) is not None
         return OFFER in choice or (reweighs and not self.any_batch)
 
     def is_too_big(self, trial: Trial) -> bool:
-        """A starting config that survives is taken as it is, and so is whatever needs no more."""
+        """Return whether too little memory was left. If the starting config runs, its own margin is always enough."""
         if trial.outcome != "ran":
             return trial.outcome == "out of memory"
         least = min(FAST_MARGIN, self.safe_margin)
@@ -54,7 +58,10 @@ class Standings:
         return bool(trial.choice) and margin(trial) < least
 
     def difference(self, trial: Trial) -> str | None:
-        """From the starting config. Where the batch size is known to matter, from the first trial at that size."""
+        """Return how the trial trains differently from the starting config, or from its batch size's first trial.
+
+        The second applies where the batch size is known to change the result.
+        """
         space, batch = self.space, self.space.batch_of(trial.choice)
         if OFFER in trial.choice or not trial.choice:
             return None
@@ -67,11 +74,11 @@ class Standings:
             peers = [other for other in self.trials if space.batch_of(other.choice) == batch]
         # A starting config that runs out of memory has logged its first loss, and then only a few steps.
         with_loss = next((other for other in peers if other.loss is not None), trial)
-        whole = next((other for other in peers if other.outcome == "ran"), trial)
-        return compare.difference(trial, with_loss) or compare.difference(trial, whole)
+        completed = next((other for other in peers if other.outcome == "ran"), trial)
+        return compare.difference(trial, with_loss) or compare.difference(trial, completed)
 
     def fault(self, trial: Trial) -> str | None:
-        """Why it cannot be used."""
+        """Return why the trial cannot be used, or None if it can."""
         if trial.outcome != "ran":
             return f"{trial.outcome.capitalize()}. {trial.detail}"
         if self.is_too_big(trial):
@@ -79,19 +86,17 @@ class Standings:
         return self.difference(trial)
 
     def why_too_big(self, choice: Choice) -> str | None:
-        """From the trials that differ from it only in the batch size and the recomputation."""
-        space, batch = self.space, self.space.batch_of(choice)
-        kin = [trial for trial in self.trials if _others(trial.choice) == _others(choice)]
-        for trial in kin:
-            needs_less = space.batch_of(trial.choice) <= batch and space.appetite(trial.choice) <= space.appetite(
-                choice
-            )
+        """Return why the choice cannot fit, judging by trials that differ only in batch size and checkpointing."""
+        space, batch, level = self.space, self.space.batch_of(choice), self.space.memory_level(choice)
+        similar = [trial for trial in self.trials if _others(trial.choice) == _others(choice)]
+        for trial in similar:
+            needs_less = space.batch_of(trial.choice) <= batch and space.memory_level(trial.choice) <= level
             if needs_less and self.is_too_big(trial):
                 return f"It needs more memory than trial {trial.number}, which had too little."
         shares = {
             space.batch_of(trial.choice): 1 - margin(trial)
-            for trial in kin
-            if trial.outcome == "ran" and space.appetite(trial.choice) == space.appetite(choice)
+            for trial in similar
+            if trial.outcome == "ran" and space.memory_level(trial.choice) == level
         }
         below = sorted(size for size in shares if size < batch)
         if len(below) < 2:
@@ -101,7 +106,7 @@ class Standings:
         return f"It would need about {expected:.0%} of the memory." if expected > 1 else None
 
     def safest(self, fast: Trial) -> Trial:
-        """The fastest that keeps the margin, or else the one that comes nearest to it."""
+        """Return the fastest trial that keeps the safe margin, or else the one that comes nearest to it."""
         if margin(fast) >= self.safe_margin:
             return fast
         usable = self.usable()

@@ -1,4 +1,4 @@
-"""Inside a trial on a CPU: how fast the core is just now.
+"""Measures how fast the CPU core is at this moment, inside a trial that has no GPU.
 
 A virtual machine's cores can be half as fast for seconds at a time, when a neighbour is busy. That would decide between
 two configs. A GPU is not shared in that way, so its steps are taken as they are.
@@ -13,7 +13,7 @@ _ROUNDS, _OPERATIONS = 5, 40
 
 
 def read(device: torch.device) -> float:
-    """The time of a fixed piece of work, of which only ratios count.
+    """Return the time of a fixed piece of work. Only the ratio of two readings has a meaning.
 
     It is this thread's own time, so a config whose workers take the core from the loop still pays for that.
     """

@@ -1,4 +1,4 @@
-"""The known reasons why a row can differ between stock and trainfeed."""
+"""Lists the known reasons why a row can differ between stock and trainfeed."""
 
 from collections.abc import Mapping
 from contextlib import closing
@@ -15,8 +15,10 @@ _BT_709, _FULL_RANGE = 1, 2  # FFmpeg's AVColorSpace and AVColorRange
 
 
 class Cause(NamedTuple):
+    """One reason for a difference: a trainfeed setting, or a bug in stock."""
+
     text: str
-    is_setting: bool = False  # or else it is a fault of stock's
+    is_setting: bool = False
     can_stop_stock: bool = False
     only_in: str | None = None  # a framework
 
@@ -24,7 +26,7 @@ class Cause(NamedTuple):
 _IN_LF = "LLaMA-Factory"
 CAUSES = {
     "fitted": Cause("fit_videos gave this row fewer or smaller frames, to fit the length limit", True, True),
-    "fast": Cause("video_sampling: fast moves each frame to a cheaper one nearby", True),
+    "fast": Cause("video_sampling: fast replaces each frame with a nearby one that decodes faster", True),
     "jpeg": Cause("video_cache_format: jpeg changes the pixels a little", True),
     "damaged": Cause("the video is damaged, so stock fails on it or takes other frames", can_stop_stock=True),
     "one frame": Cause("the video has one frame, so stock trains another row in its place", False, True, "ms-swift"),
@@ -56,7 +58,7 @@ def of_settings(settings: Settings) -> list[str]:
 
 
 def of_run(model_type: str, options: Mapping[str, object], has_video: bool) -> list[str]:
-    """Return the keys of `CAUSES` that this model, or the framework's `options`, give reason for."""
+    """Return the keys of `CAUSES` that apply to this model and the framework's `options`."""
     applies = {
         "time positions": has_video and model_type.startswith(("qwen2_vl", "qwen2_5_vl")),
         "family": has_video and model_type.startswith(("internvl", "glm4", "gemma4", "llava")),
@@ -68,7 +70,7 @@ def of_run(model_type: str, options: Mapping[str, object], has_video: bool) -> l
 
 
 def form_that_stock_lacks(video: RunVideo) -> str | None:
-    """Say what kind of source this is, if stock has no way to read it."""
+    """Return the kind of source if stock cannot read it, or else None."""
     if video.folder is not None:
         return "a folder of frames"
     if video.fragment.span is not None:
@@ -79,7 +81,7 @@ def form_that_stock_lacks(video: RunVideo) -> str | None:
 
 
 def of_video(video: RunVideo) -> list[str]:
-    """Return the keys of `CAUSES` that this open file gives reason for."""
+    """Return the keys of `CAUSES` that apply to this open video."""
     index = video.index
     with closing(Track(video.source, "best")) as track:
         counted, codec = track.stream.frames, track.stream.codec_context

@@ -1,4 +1,4 @@
-"""`trainfeed verify`, from its arguments to its last lines."""
+"""Starts the runs of `trainfeed verify`, and returns the result of comparing them."""
 
 import math
 import shutil
@@ -23,19 +23,19 @@ _TITLES = {
     "stock": "without trainfeed",
     "plain": "with only trainfeed's reader, and every optimization off",
 }
-# A hang is a silence this many times as long as the first run's longest. Stock can be many times slower.
+# A run has hung if it sends no event for this many times the first run's longest gap. Stock can be much slower.
 _PATIENCE, _LEAST_PATIENCE_S = 20, 600.0
 
 
 @dataclass(frozen=True)
 class VerifyRequest:
-    """The command line.
+    """The arguments of `trainfeed verify`.
 
     Attributes:
         config: The user's config, which is only read.
         steps: How many optimizer steps each run takes.
         overrides: The rest of the command line, in the framework's own syntax.
-        launcher: A command that trains the config in its `{config}`, or at its end. None is the framework's own.
+        launcher: A training command. The config's path replaces `{config}`, or is appended. None is the framework's.
         out: Where to make the folder for the runs' logs. None is the system's temporary folder.
     """
 
@@ -79,7 +79,7 @@ class _Runs:
         lines = []
         if why_not_stock:
             lines.append(f"Stock cannot read this data: {why_not_stock}.")
-            lines.append("So 'plain' takes its place: the stock loop, with our reader and every optimization off.")
+            lines.append("A 'plain' run is used instead: the stock loop with trainfeed's reader, and no optimization.")
             theirs = self.run("plain", patience_s)
             comparison = Comparison(ours, theirs, self.adapter.name, is_stock=False)
         if theirs.trial.outcome != "ran" and not comparison.differences():
@@ -88,6 +88,7 @@ class _Runs:
 
 
 def verify(request: VerifyRequest, kind: type[TuneAdapter], launch: Launch = launch.run) -> Ending:
+    """Train a few steps with and without trainfeed, and return the lines to print and the exit status."""
     config, adapter, _ = read_for_trials(request.config, request.overrides, kind)
     if not adapter.has_a_trainer:
         raise TrainfeedError(f"verify needs a transformers Trainer, and {adapter.name} has a training loop of its own.")

@@ -1,4 +1,4 @@
-"""A small extract of what the model gets from one sample, and how two of them differ."""
+"""Saves a small extract of what the model gets from one sample, and compares two such extracts."""
 
 import math
 import statistics
@@ -24,6 +24,8 @@ _MOST_LARGE_SHARE, _FEW_VALUES = 0.001, 3
 
 @dataclass(frozen=True)
 class InputDifference:
+    """How a sample's model inputs differ between the two runs."""
+
     text: str
     is_of_positions: bool = False
     in_every_frame: bool = False  # the pixels differ throughout, and nothing else does
@@ -34,7 +36,7 @@ def path_of(folder: Path, index: int) -> Path:
 
 
 def save(batch: Batch, path: Path) -> None:
-    """The tensors may be on any device."""
+    """Save the shape and some values of each tensor in the batch. The tensors may be on any device."""
     found: Fingerprint = {}
     for key, value in batch.items():
         for number, tensor in enumerate(filter(torch.is_tensor, tree_leaves(value))):
@@ -79,13 +81,13 @@ def compare(ours: Fingerprint, theirs: Fingerprint, frames: int, level: float) -
 
 
 def _compare_pixels(name: str, gaps: NDArray[np.float64], frames: int) -> tuple[InputDifference | None, float]:
-    """Every model lays its frames out in order, so equal parts of the tensor are equal parts of the time.
+    """Compare the pixels two frames at a time, because a mean over a long video would hide a single wrong frame.
 
-    They are judged one by one, since a mean over a long video would hide a single wrong frame.
+    Every model lays out its frames in order, so equal parts of the tensor are equal parts of the time.
     """
     parts = np.array_split(gaps, min(max(math.ceil(frames / 2), 1), len(gaps)))
     means = [float(part.mean()) for part in parts]
-    are_right = [  # not a number is wrong too
+    are_right = [  # NaN is wrong too
         mean <= _MOST_MEAN_GAP and np.sum(part > _LARGE_GAP) <= max(_MOST_LARGE_SHARE * len(part), _FEW_VALUES)
         for part, mean in zip(parts, means, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""Inside both runs of `verify`: records what the model gets from each sample, and then each step's figures."""
+"""Records, inside both runs of `verify`, what the model gets from each sample and the figures of each step."""
 
 import dataclasses
 import pickle
@@ -30,7 +30,7 @@ _LOSS_SCALE_POWER = 4  # low enough not to overflow, and not 0, so that a fault 
 
 @dataclass
 class Built:
-    """One sample, as a batch of its own."""
+    """The result of building one sample as a batch of its own."""
 
     index: int
     error: str | None = None  # why there is no batch
@@ -59,7 +59,7 @@ def in_workers(work: Callable[[int], T], indices: Sequence[int], world: World) -
 
 
 class Recorder(transformers.TrainerCallback):
-    """The last of the callbacks, so that it can take back their requests to save and to evaluate."""
+    """Sends a run's measurements to `verify`. It is the last callback, so it can cancel saves and evaluations."""
 
     # These exist once training is asked for.
     world: World
@@ -72,6 +72,8 @@ class Recorder(transformers.TrainerCallback):
         self._patches, self._began, self._seconds = patches, 0.0, 0.0
 
     def install(self, before_training: Callable[[], None]) -> None:
+        """Patch `Trainer.train` to add this callback, and to call `before_training` before it starts."""
+
         def train(original: Original, trainer: Trainer, /, *args: object, **kwargs: object) -> object:
             if trainer.args.n_gpu > 1:
                 self.channel.refuse(channel.SEVERAL_GPUS)
@@ -84,7 +86,7 @@ class Recorder(transformers.TrainerCallback):
         self._patches.wrap(Trainer, "train", train)
 
     def record_samples(self, build: Callable[[int], tuple[Built, Batch]], indices: Sequence[int]) -> list[Built]:
-        """Build each sample alone, and save its fingerprint. A collective, which returns every rank's samples.
+        """Build each sample alone, and save its fingerprint. All ranks must call this, and get all the samples.
 
         A training batch would not do: `balance_steps` gives it other rows than stock's, and no rule splits the batch
         of every model into its rows.
@@ -93,8 +95,8 @@ class Recorder(transformers.TrainerCallback):
         self.channel.tell(doing="reading the samples")
         for built, batch in in_workers(build, indices, self.world):
             if batch is not None:
-                (tag := BatchMetadata()).count_tokens(batch)
-                built.tokens = tag.tokens
+                (metadata := BatchMetadata()).count_tokens(batch)
+                built.tokens = metadata.tokens
                 floats = with_floats(batch, self.trainer.args.device)  # made on the device, as in a step
                 fingerprints.save(floats, fingerprints.path_of(self.channel.folder, built.index))
             own.append(built)

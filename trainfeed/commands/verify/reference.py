@@ -1,4 +1,4 @@
-"""Inside the second run of `verify`: the framework's own encoding, loader and loop, on the first run's rows."""
+"""Sets up the second run of `verify`: the framework's own encoding, loader and loop, on the first run's rows."""
 
 import copy
 import dataclasses
@@ -24,7 +24,7 @@ from trainfeed.video.sources import places
 
 
 class Replay(Dataset):
-    """The first run's samples, in its order. Where stock would swap another row in for one that fails, this raises."""
+    """The first run's samples, in the same order. A row that fails raises an error, where stock would replace it."""
 
     def __init__(self, encode: Callable[[list[Row]], Sample]) -> None:
         self.order, self._rows = pickle.loads((Orders.path().parents[1] / ROWS_FILE).read_bytes())
@@ -38,6 +38,7 @@ class Replay(Dataset):
         return self.sample(self.order[position])
 
     def sample(self, index: int) -> Sample:
+        """Return the encoded sample that had this index in the first run."""
         if index not in self._encoded:
             return self._encode(copy.deepcopy(self._rows[index]))
         if isinstance(self._encoded[index], str):
@@ -45,7 +46,7 @@ class Replay(Dataset):
         return copy.deepcopy(self._encoded[index])  # collators change their samples
 
     def encode_ahead(self, world: World) -> None:
-        """Encode every sample now, for a framework in which that is no part of a step's time. A collective."""
+        """Encode every sample now, for a framework that encodes before training. All ranks must call this."""
 
         def encode(index: int) -> tuple[int, Sample | str]:
             try:
@@ -68,7 +69,7 @@ def without_optimizations(settings: Settings) -> Settings:
 
 
 def read_plainly(session: Session) -> None:
-    """Have this open session decode each video from its start, with no seeking and no skipping."""
+    """Make this open session decode each video from its start, with no seeking and no skipping."""
 
     def refuse_to_seek(*_: object) -> NoReturn:
         raise UnexpectedFrames

@@ -20,7 +20,7 @@ from trainfeed.runtime.json_files import Record
 _RESIZED_TOLERANCES = 5e-3, 2e-2
 _LATER_STEPS = 2  # times the tolerances: after an update, the weights differ by rounding too
 _NAMED_BAD_ROWS = 5
-_NO_CAUSE = "No known fault of stock's and no setting explains this. Please report it, with the logs."
+_NO_CAUSE = "No known bug in stock and no setting explains this. Please report it, with the logs."
 
 
 class RunRecord:
@@ -42,6 +42,8 @@ class RunRecord:
 
 @dataclass(frozen=True)
 class RowDifference:
+    """A sample that differs between the two runs, and the known causes of that."""
+
     name: str
     step: int
     text: str
@@ -49,12 +51,14 @@ class RowDifference:
     is_failure: bool
 
     def describe(self, title: str) -> list[str]:
-        kinds = {True: "Setting", False: "Known stock fault"}
+        kinds = {True: "Setting", False: "Known bug in stock"}
         causes = [f"{kinds[cause.is_setting]}: {cause.text}." for cause in self.causes] or [_NO_CAUSE]
         return [f"{title} {self.name}, in step {self.step}: {self.text}.", *(f"  {line}" for line in causes)]
 
 
 class Comparison:
+    """Compares two runs: first each sample's inputs, and then each step's loss and gradient norm."""
+
     def __init__(self, ours: RunRecord, theirs: RunRecord, framework: str, is_stock: bool) -> None:
         """`theirs` is stock's run, or else that of our reader with every optimization off."""
         self._ours, self._theirs, self._framework, self._is_stock = ours, theirs, framework, is_stock
@@ -92,7 +96,7 @@ class Comparison:
 
     @property
     def _tolerances(self) -> list[float]:
-        """For the first step's loss and gradient norm, as shares."""
+        """Return the relative tolerances for the first step's loss and gradient norm."""
         own = compare.tolerances(self._ours.facts["precision"] is not None)
         return list(map(max, own, _RESIZED_TOLERANCES) if self._pixel_gap else own)
 
@@ -113,13 +117,13 @@ class Comparison:
         return []
 
     def differences(self) -> list[str]:
-        """Return nothing if the runs agree."""
+        """Return lines that describe how the runs differ. The list is empty if they agree."""
         if not self.rows:
             return self._step_difference()
         unexplained = [row for row in self.rows if not row.causes]
-        lines = self.rows[0].describe("The first to differ is")
+        lines = self.rows[0].describe("The first sample to differ is")
         if unexplained and unexplained[0] is not self.rows[0]:
-            lines += unexplained[0].describe("The first with no known cause is")
+            lines += unexplained[0].describe("The first sample with no known cause is")
         total = console.count(len(set(self._order)), "sample")
         return [*lines, f"Different: {len(self.rows):,} of {total}. With no known cause: {len(unexplained):,}."]
 
@@ -168,6 +172,7 @@ class Comparison:
         return notes
 
     def describe(self) -> list[str]:
+        """Return all the lines to print."""
         facts = self._ours.facts
         setup = f"{console.count(facts['ranks'], 'rank')} ({facts['device']}), in {facts['precision'] or 'float32'}"
         lines = [*self._table(), *self._costs(), *self._notes()]

@@ -1,4 +1,4 @@
-"""Inside the first run of `verify`, which has trainfeed on: chooses the samples, and hands their rows to the second."""
+"""Sets up the first run of `verify`, with trainfeed on: chooses the samples, and saves their rows for the second."""
 
 import dataclasses
 import itertools
@@ -30,7 +30,7 @@ _USUAL_STD = 0.5  # of the normalization of pixels
 
 
 def with_own_cache(settings: Settings) -> Settings:
-    """Keep the run out of the user's frame cache. A new one takes its place, so that the cache is still tested."""
+    """Replace the user's frame cache with a new one, so that theirs is not touched and caching is still tested."""
     if settings.video_cache_dir is None:
         return settings
     return dataclasses.replace(settings, video_cache_dir=str(Orders.path().with_name("frames")))
@@ -39,7 +39,7 @@ def with_own_cache(settings: Settings) -> Settings:
 class FirstRun:
     """Trains the first usable samples of the run's own order, in full steps.
 
-    Stock has no fillers. So a bad row is passed over, and a short epoch starts again to fill the last step.
+    Stock has no fillers. So a bad row is left out, and a short epoch starts again to fill the last step.
     """
 
     _sharding_spec: ShardingSpec
@@ -58,20 +58,21 @@ class FirstRun:
         self._earlier_actions: dict[int | None, list[str]] = {}  # what preprocessing did to each row
 
     def install(self) -> None:
+        """Patch the run so that it chooses and records its samples when it makes the training loader."""
         self._session.patches.wrap(LoaderWrapper, "adopt", self._adopt)
         self._recorder.install(before_training=lambda: None)
 
-    def _adopt(self, original: Original, adopter: LoaderWrapper, /, *args: object, **kwargs: object) -> object:
-        if not adopter.training or self._order:  # a loader for evaluation, or for a callback
-            return original(adopter, *args, **kwargs)
-        with patching.wrapped(adopter.framework, "sharding_spec", self._deal_full_steps):
-            feed = original(adopter, *args, **kwargs)
-        if not isinstance(feed, MapStyleLoader):
+    def _adopt(self, original: Original, wrapper: LoaderWrapper, /, *args: object, **kwargs: object) -> object:
+        if not wrapper.training or self._order:  # a loader for evaluation, or for a callback
+            return original(wrapper, *args, **kwargs)
+        with patching.wrapped(wrapper.framework, "sharding_spec", self._shard_full_steps):
+            loader = original(wrapper, *args, **kwargs)
+        if not isinstance(loader, MapStyleLoader):
             self._recorder.channel.refuse("trainfeed cannot choose this loader's rows, so it cannot compare two runs.")
-        self._choose(feed)
-        return feed
+        self._choose(loader)
+        return loader
 
-    def _deal_full_steps(self, original: Original, loader: DataLoader, /) -> ShardingSpec | None:
+    def _shard_full_steps(self, original: Original, loader: DataLoader, /) -> ShardingSpec | None:
         if (sharding_spec := original(loader)) is None:
             return None
         self._sharding_spec = sharding_spec
@@ -80,15 +81,15 @@ class FirstRun:
         layout = dataclasses.replace(layout, samples=self._recorder.steps * self._step_samples)
         return dataclasses.replace(self._sharding_spec, layout=layout, order=lambda _: self._order)
 
-    def _choose(self, feed: MapStyleLoader) -> None:
-        """A collective."""
-        recorder, batch_collator, wanted = self._recorder, feed.batch_collator, feed.exact_sampler.layout.samples
+    def _choose(self, loader: MapStyleLoader) -> None:
+        """Choose and record the samples, and save their rows for the second run. All ranks must call this."""
+        recorder, batch_collator, wanted = self._recorder, loader.batch_collator, loader.exact_sampler.layout.samples
         waiting = iter(
             dict.fromkeys(recorder.world.broadcast_from_rank0(lambda: self._sharding_spec.order(OrderSpec())))
         )
         provenance, usable = self._session.framework.provenance, list[int]()
-        for note in provenance.notes:
-            self._earlier_actions.setdefault(note.row, []).append(note.action)
+        for event in provenance.notes:
+            self._earlier_actions.setdefault(event.row, []).append(event.action)
         while candidates := list(itertools.islice(waiting, wanted - len(usable))):
             samples = recorder.record_samples(lambda index: self._build(batch_collator, index), candidates)
             failed = {built.index for built in samples if built.error}
@@ -101,7 +102,7 @@ class FirstRun:
             (recorder.channel.folder.parent / ROWS_FILE).write_bytes(pickle.dumps((self._order, rows)))
             is_encoded = "input_ids" in rows[usable[0]][0]
             chosen = {"order": self._order, "step_samples": self._step_samples, "shares_tokens": is_encoded}
-            dropped = [provenance.catalog.describe(note) for note in provenance.notes if note.bad]
+            dropped = [provenance.catalog.describe(event) for event in provenance.notes if event.bad]
             recorder.channel.tell(chosen={**chosen, "dropped": dropped, "level": self._level()})
 
     def _level(self) -> float:
@@ -124,12 +125,12 @@ class FirstRun:
             return pixels
 
         with patching.wrapped(RunVideo, "frames", watch):
-            batch, tag = batch_collator([BatchSlot(index)])
-        if lost := next((note for note in tag.notes if note.action in LOSING), None):
+            batch, metadata = batch_collator([BatchSlot(index)])
+        if lost := next((event for event in metadata.notes if event.action in LOSING), None):
             built.error = lost.why
             return built, None
         rows = batch_collator.ids(index)
-        built.causes += [note.action for note in tag.notes if note.action in causes.CAUSES]
+        built.causes += [event.action for event in metadata.notes if event.action in causes.CAUSES]
         built.causes += [action for row in rows for action in self._earlier_actions.get(row, ())]
         built.causes += ["several videos"] * (len(videos) > len(rows))
         model_type = getattr(self._recorder.trainer.model.config, "model_type", "")
@@ -138,6 +139,6 @@ class FirstRun:
 
 
 def _as_stock_has_it(row: Row) -> Row:
-    """Undo our spelling of frame lists as text."""
+    """Return the row with its frame lists as lists again. trainfeed stores them as text."""
     videos = {name: value for name, value in row.items() if name in ("videos", "_videos") and value}
     return {**row, **{name: list(map(frame_lists.restored, value)) for name, value in videos.items()}}

@@ -1,4 +1,4 @@
-"""What every process of a trial needs, in `tune` and in `verify`."""
+"""Connects a trial's processes to `tune` or `verify`, and has the helpers that both use inside a trial."""
 
 import os
 import re
@@ -34,14 +34,15 @@ class Channel:
         self._events.append([event])
 
     def refuse(self, why: str) -> NoReturn:
+        """Report why this run cannot be measured, and raise that as an error."""
         self.tell(refused=why)
         raise TrainfeedError(why)
 
     def end(self, world: World, **event: object) -> NoReturn:
-        """Send the last event, and end the process. A collective."""
+        """Send the last event, and end the process. All ranks must call this."""
         self.tell(**event)
         world.all_gather_floats([0])  # a launcher may end all ranks when the first exits
-        os._exit(0)  # a run that ends in order saves its model
+        os._exit(0)  # a normal exit would save the model
 
 
 def switch_dropout_off(patches: Patches, models: Iterable[torch.nn.Module]) -> None:
@@ -55,12 +56,13 @@ def switch_dropout_off(patches: Patches, models: Iterable[torch.nn.Module]) -> N
 
 
 def reduced_precision(options: Mapping[str, object], models: Iterable[torch.nn.Module]) -> str | None:
-    """Name the precision that a run computes in, such as "bf16". None is full precision."""
+    """Return the reduced precision that a run computes in, such as "bf16", or None for full precision."""
     asked = [name for name in ("fp8", "bf16", "fp16", "tf32") if options.get(name)]
     stored = {weight.dtype for model in models for weight in model.parameters()}
     return next(iter(asked + [name for dtype, name in _HALF_TYPES.items() if dtype in stored]), None)
 
 
 def wait_for(device: torch.device) -> None:
+    """Wait until the device has finished its queued work."""
     if device.type != "cpu":
         torch.get_device_module(device).synchronize()

@@ -1,4 +1,4 @@
-"""Inside a trial: has a `transformers.Trainer` drive the probe."""
+"""Connects the probe to a `transformers.Trainer`, inside a trial."""
 
 import itertools
 from collections.abc import Iterator
@@ -21,6 +21,7 @@ from trainfeed.trainer.attachment import FrameworkSession
 
 
 def install(session: FrameworkSession) -> None:
+    """Patch `Trainer.train` so that this run is measured as a trial."""
     probe = Probe(session)
 
     def train(original: Original, trainer: Trainer, /, *args: object, **kwargs: object) -> object:
@@ -45,7 +46,7 @@ def start_loss_scale_at(trainer: Trainer, power: int) -> None:
 
 
 class _Driver(transformers.TrainerCallback):
-    """The last of the callbacks, so that it can take back their requests to save and to evaluate."""
+    """Calls the probe from the Trainer's events. It is the last callback, so it can cancel saves and evaluations."""
 
     def __init__(self, session: FrameworkSession, probe: Probe, trainer: Trainer) -> None:
         self._session, self._probe, self._trainer = session, probe, trainer
@@ -54,37 +55,38 @@ class _Driver(transformers.TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
     ) -> None:
-        feed, trainer = given["train_dataloader"], self._trainer
-        if not isinstance(feed, MapStyleLoader) or self._session.framework.loss_kind_of(trainer) == "groups":
+        loader, trainer = given["train_dataloader"], self._trainer
+        if not isinstance(loader, MapStyleLoader) or self._session.framework.loss_kind_of(trainer) == "groups":
             self._probe.channel.refuse(
                 "trainfeed cannot choose this loader's rows, so it cannot try the heaviest batch."
             )
         if args.n_gpu > 1:
             self._probe.channel.refuse(SEVERAL_GPUS)
-        layout = feed.exact_sampler.layout
+        layout = loader.exact_sampler.layout
         geometry = layout.ranks, layout.batch_size, args.gradient_accumulation_steps, layout.samples - layout.dropped
-        self._probe.begin(Loop(args.device, [trainer.model], *geometry, layout.drop_last, *self._weighting(feed)))
-        self._session.patches.wrap(ExactBatchSampler, "__iter__", self._deal)
+        self._probe.begin(Loop(args.device, [trainer.model], *geometry, layout.drop_last, *self._weighting(loader)))
+        self._session.patches.wrap(ExactBatchSampler, "__iter__", self._with_heavy_batches)
 
-    def _weighting(self, feed: MapStyleLoader) -> tuple[Weighting, str]:
-        trainer, layout = self._trainer, feed.exact_sampler.layout
+    def _weighting(self, loader: MapStyleLoader) -> tuple[Weighting, str]:
+        """Return what has equal weight in a step's loss, and why."""
+        trainer, layout = self._trainer, loader.exact_sampler.layout
         rules = balance_setup.rules_of(trainer, self._session.framework)
         has_router = getattr(trainer.model.config, "output_router_logits", False)
         if rules.why.startswith(loss_rules.MODELS_OWN) and not has_router:
             # A model that ignores the step's count of tokens has a loss that grows with the accumulation, which the
             # comparison of losses shows.
             rules = loss_rules.by_tokens(trainer.args)
-        # Unless ranks are dealt samples in turn, another batch size gives a rank other rows.
+        # Unless the samples are sharded to the ranks in turn, another batch size gives a rank other rows.
         stays_alike = rules.crosses_ranks or layout.ranks == 1 or layout.strided
         if rules.moves == "samples" and stays_alike:
             return "tokens", rules.why
         if rules.why == loss_rules.MEAN_OF_BATCHES:
             by_samples = self._session.framework.loss_kind_of(trainer) == "samples"
-            if by_samples or _has_equal_labels(feed.batch_collator.samples):
+            if by_samples or _has_equal_labels(loader.batch_collator.samples):
                 return "samples", rules.why
         return "batches", rules.why
 
-    def _deal(self, original: Original, exact_sampler: ExactBatchSampler, /) -> Iterator[list[BatchSlot]]:
+    def _with_heavy_batches(self, original: Original, exact_sampler: ExactBatchSampler, /) -> Iterator[list[BatchSlot]]:
         stress = self._probe.stress
         steps_before = next(self._epochs) * ceil_div(len(exact_sampler), stress.accumulation)
         for number, slots in enumerate(original(exact_sampler)):
@@ -103,7 +105,7 @@ class _Driver(transformers.TrainerCallback):
 
 
 def _has_equal_labels(samples: Samples) -> bool:
-    """Whether all samples have the same number of tokens in the loss. Then a mean of batch means is the step's mean."""
+    """Return whether all samples have equally many tokens in the loss. Then a mean of batch means is the step's."""
     import pyarrow.compute as pc
 
     if samples.packed or "labels" not in getattr(samples.base, "column_names", ()):

@@ -1,4 +1,4 @@
-"""Inside a trial: how near one rank comes to each limit on its memory."""
+"""Measures, inside a trial, how near one rank comes to each limit on its memory."""
 
 import contextlib
 import resource
@@ -11,13 +11,13 @@ from trainfeed.commands.tune.records import Gauge, Orders
 
 
 def _status(pid: int) -> dict[str, int]:
-    """The sizes in /proc/PID/status, in bytes. psutil has no peaks."""
+    """Return the sizes in /proc/PID/status, in bytes. psutil does not report peaks."""
     lines = [line.split() for line in Path(f"/proc/{pid}/status").read_text().splitlines()]
     return {words[0].rstrip(":"): int(words[1]) * 1024 for words in lines if words[-1] == "kB"}
 
 
 class Meter:
-    """Made just before the first step. It applies the cap, and counts peaks from there."""
+    """Applies the memory cap, and measures the peaks from then on. Create it just before the first step."""
 
     def __init__(self, device: torch.device, orders: Orders, local_ranks: int) -> None:
         self._device, self._cap, self._host_bytes = device, orders.cap_bytes, orders.host_bytes // local_ranks
@@ -36,13 +36,13 @@ class Meter:
             resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
 
     def _outside_torch(self) -> tuple[int, int]:
-        """What the context, NCCL and other programs hold on the device, and its size."""
+        """Return the bytes that the CUDA context, NCCL and other programs hold on the device, and its total size."""
         assert self._accelerator
         free, total = self._accelerator.mem_get_info(self._device)
         return total - free - self._accelerator.memory_reserved(self._device), total
 
     def fullest(self) -> Gauge:
-        """Of all the kinds, and of all the readings so far."""
+        """Return the reading that came nearest to its limit so far, over all kinds of memory."""
         self._fullest = max([self._fullest, *self.read()], key=lambda gauge: gauge.share)
         return self._fullest
 

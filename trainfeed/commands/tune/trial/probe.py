@@ -1,6 +1,6 @@
-"""Inside a trial: times each step, reads the memory, and ends the run when there is enough. Any loop can drive it.
+"""Times each step of a trial, reads the memory, and ends the run when it has enough. Any training loop can use it.
 
-It wraps the run's `Lifecycle`, so that an ordinary run has nothing of `tune` in it.
+It wraps the run's `Lifecycle`, so that an ordinary run has no code of `tune` in it.
 """
 
 import dataclasses
@@ -34,7 +34,7 @@ from trainfeed.trainer.lifecycle import Lifecycle
 
 
 class Loop(NamedTuple):
-    """What only the loop knows."""
+    """The facts about a run that only its training loop knows."""
 
     device: torch.device
     models: list[torch.nn.Module]
@@ -58,13 +58,13 @@ class _Share(NamedTuple):
 
 
 class Probe:
-    """Every rank has one. `begin` and the end of each step are collectives."""
+    """Measures a trial on one rank. All ranks must call `begin`, and end each step, together."""
 
     # These exist once the loop has begun.
     stress: Stress
     batch_collator: FaultTolerantCollator | None
-    _about: RunInfo
-    _window: StepBatches
+    _run_info: RunInfo
+    _step_batches: StepBatches
     _meter: Meter
     _loop: Loop
 
@@ -77,11 +77,11 @@ class Probe:
         self._usual_yardstick_s = self._last_yardstick_s = 1.0
         patches = session.patches
         patches.wrap(Lifecycle, "track", self._track)
-        patches.wrap(Lifecycle, "begin", self._keep_about)
-        patches.wrap(Lifecycle, "exchange", self._keep_window)
+        patches.wrap(Lifecycle, "begin", self._keep_run_info)
+        patches.wrap(Lifecycle, "exchange", self._keep_step_batches)
         patches.wrap(Lifecycle, "end_step", self._end_step)
         patches.wrap(Lifecycle, "end_epoch", lambda *_: None)  # the heavy steps spoil its count of the rows
-        patches.wrap(Reporter, "keep_current", lambda *_: None)  # in so few steps, drawing its page would show
+        patches.wrap(Reporter, "keep_current", lambda *_: None)  # in so few steps, drawing its page would cost time
 
     def _track(
         self,
@@ -95,21 +95,21 @@ class Probe:
         self.batch_collator = batch_collator
         original(lifecycle, position, batch_collator, *args)
 
-    def _keep_about(self, original: Original, /, *args: object, **kwargs: object) -> None:
-        (self._about,) = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, RunInfo))
+    def _keep_run_info(self, original: Original, /, *args: object, **kwargs: object) -> None:
+        (self._run_info,) = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, RunInfo))
         original(*args, **kwargs)
 
-    def _keep_window(self, original: Original, /, *args: object, **kwargs: object) -> StepBatches:
-        self._window = original(*args, **kwargs)
-        # A run skips a row that it has no memory to read, and goes on. That is not surviving it.
-        if starved := next((note for note in self._window.notes if NO_MEMORY.search(note.detail)), None):
+    def _keep_step_batches(self, original: Original, /, *args: object, **kwargs: object) -> StepBatches:
+        self._step_batches = original(*args, **kwargs)
+        # A run skips a row that it has no memory to read, and continues. A trial counts that as out of memory.
+        if starved := next((event for event in self._step_batches.notes if NO_MEMORY.search(event.detail)), None):
             self.channel.end(self._session.world, starved=starved.detail)
-        return self._window
+        return self._step_batches
 
     def begin(self, loop: Loop) -> None:
-        """After the lifecycle has begun, and before the first batch is dealt."""
+        """Report the run's facts and start measuring. Call this after `Lifecycle.begin`, before the first batch."""
         assert self.batch_collator
-        session, about, samples = self._session, self._about, self.batch_collator.samples
+        session, run_info, samples = self._session, self._run_info, self.batch_collator.samples
         heavy, unmeasured = (self._orders.heavy, 0) if self._orders.heavy else self._heaviest(loop)
         self._loop, self.stress = loop, Stress(heavy, loop.batch, loop.accumulation, loop.ranks, loop.epoch_samples)
         self._last_yardstick_s = yardstick.read(loop.device)
@@ -128,29 +128,29 @@ class Probe:
             drops_last=loop.drops_last,
             weighting=loop.weighting,
             weighting_why=loop.weighting_why,
-            workers=about.loader.workers,
-            prefetch=about.loader.prefetch,
+            workers=run_info.loader.workers,
+            prefetch=run_info.loader.prefetch,
             most_workers=machine.most_loader_workers(machine.cores_per_rank(session.world.local_size)),
-            attention=about.model.attention,
-            recomputation=about.model.recomputation,
+            attention=run_info.model.attention,
+            recomputation=run_info.model.recomputation,
             has_videos=samples.has_videos,
             can_sample_fast=video is not None and video.sampling == "exact",
             has_dropout=bool(self._without_dropout.names),
-            is_half_precision=channel.reduced_precision(about.options, loop.models) is not None,
+            is_half_precision=channel.reduced_precision(run_info.options, loop.models) is not None,
             heavy=heavy,
             heaviest_rows=self.batch_collator.name(heavy[:1]),
             unmeasured=unmeasured,
             yardstick_s=self._usual_yardstick_s,
             experts=loop.experts,
-            missing_kernels=about.model.missing_kernels,
-            options=about.options,
+            missing_kernels=run_info.model.missing_kernels,
+            options=run_info.options,
         )
         self.channel.tell(facts=dataclasses.asdict(facts))
         self._meter = Meter(loop.device, self._orders, session.world.local_size)
         self._step_began = time.perf_counter()
 
     def _heaviest(self, loop: Loop) -> tuple[list[int], int]:
-        """`Facts.heavy`, and `Facts.unmeasured`."""
+        """Return the values for `Facts.heavy` and `Facts.unmeasured`."""
         assert self.batch_collator
         session, batch_collator = self._session, self.batch_collator
         lengths = Lengths(
@@ -166,7 +166,7 @@ class Probe:
         return [*by_weight[: loop.batch * loop.accumulation], by_weight[-1]], len(lengths.untried(everything))
 
     def logged(self, logs: dict[str, float]) -> None:
-        """Any rank may write this, since in a pipeline only the last has the loss."""
+        """Report the first step's loss and gradient norm. Any rank may, since in a pipeline only the last has them."""
         if self._steps == 1 and "loss" in logs:
             norm = logs.get("grad_norm")
             self.channel.tell_from_any_rank(
@@ -192,13 +192,15 @@ class Probe:
         self._step_began = time.perf_counter()
 
     def _step_record(self, seconds: float) -> Step:
-        """The same on every rank."""
-        window, video = self._window, self._session.settings.video
+        """Return the step's measurements, which are the same on every rank."""
+        batches, video = self._step_batches, self._session.settings.video
         has_cache = video is not None and video.cache_dir is not None
-        missed = any(not read.cache_hit for tag in window.tags for read in tag.reads)
+        missed = any(not read.cache_hit for metadata in batches.tags for read in metadata.reads)
         before_s, self._last_yardstick_s = self._last_yardstick_s, yardstick.read(self._loop.device)
         yardstick_s = (before_s + self._last_yardstick_s) / 2
-        own = _Share(seconds, yardstick_s, [row for tag in window.tags for row in tag.rows], has_cache and missed)
+        own = _Share(
+            seconds, yardstick_s, [row for metadata in batches.tags for row in metadata.rows], has_cache and missed
+        )
         shares = self._session.world.all_gather_list([own])
         rows = sorted({row for share in shares for row in share.rows if row is not None})
         slowness = max(share.yardstick_s for share in shares) / self._usual_yardstick_s
@@ -206,11 +208,11 @@ class Probe:
             number=self._steps,
             role=self.stress.role(self._steps),
             seconds=max(share.seconds for share in shares) / slowness,
-            wait_s=max(window.waits) / slowness,
-            build_s=window.totals.build_s / self._loop.ranks / slowness,
+            wait_s=max(batches.waits) / slowness,
+            build_s=batches.totals.build_s / self._loop.ranks / slowness,
             rows=len(rows),
             rows_digest=hashlib.sha256(str(rows).encode()).hexdigest()[:16],
-            tokens=round(window.totals.tokens),
+            tokens=round(batches.totals.tokens),
             slowness=slowness,
             filled_cache=any(share.filled_cache for share in shares),
         )

@@ -1,4 +1,4 @@
-"""Which steps of a trial take the heaviest batches that the data can produce, and what those hold. Pure arithmetic."""
+"""Decides which steps of a trial get the heaviest batches that the data can produce, and their samples."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from trainfeed.schedule.layout import ceil_div
 
 @dataclass(frozen=True)
 class Stress:
-    """The heavy steps come after the first, so that the optimizer's state is in memory beside them."""
+    """A trial's heavy steps. They come after step 1, so that the optimizer's state is already in memory."""
 
     heavy: list[int]  # see `Facts.heavy`
     batch: int
@@ -17,21 +17,21 @@ class Stress:
     epoch_samples: int | None  # None where steps run across the ends of epochs
 
     def _is_full(self, step: int) -> bool:
-        """An epoch's last step can be short, and then is not the worst case."""
+        """Return whether the step has a full global batch. An epoch's short last step is not the worst case."""
         size = self.batch * self.accumulation * self.ranks
         if self.epoch_samples is None or self.epoch_samples <= size or self.epoch_samples % size == 0:
             return True
         return step % ceil_div(self.epoch_samples, size) != 0
 
     def role(self, step: int) -> Role:
-        """Steps count from 1. Their roles are the same at any batch size."""
+        """Return the role of a step, counted from 1. The roles are the same at any batch size."""
         if step == 1:
             return "check"
         heaviest, mixed = [number for number in range(2, 6) if self._is_full(number)][:2]
         return "heaviest" if step == heaviest else "mixed" if step == mixed else "timed"
 
     def samples(self, step: int, place: int) -> list[int] | None:
-        """What stands in for the batch at this place in the step, counting from 0. None if it stays as it is."""
+        """Return the samples that replace the step's micro-batch number `place` (from 0), or None to keep it."""
         *heavy, lightest = self.heavy
         role = self.role(step)
         # The heaviest batch comes second if it can, when the first one's gradients are in memory.

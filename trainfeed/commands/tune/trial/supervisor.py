@@ -1,6 +1,6 @@
-"""Runs a trial's command, and sees to it that none of its processes outlives it, or `tune`.
+"""Runs a trial's command, and makes sure that none of its processes outlives the trial or `tune`.
 
-`tune` holds the other end of the keeper's standard input, so the keeper learns of its end even if it was killed.
+`tune` holds the other end of the supervisor's standard input, so the supervisor notices even if `tune` is killed.
 Ranks start sessions of their own and loader workers lose their parents, so a process group would not hold them all.
 """
 
@@ -25,9 +25,9 @@ _CANNOT_START = 127
 
 @contextlib.contextmanager
 def kept(command: Sequence[str], environment: Mapping[str, str], log: Path) -> Iterator["subprocess.Popen[bytes]"]:
-    """After the block, no process of the command is left. The keeper's exit status is the command's, as in a shell."""
+    """Run the command under a supervisor, which exits with its status as a shell would. The block leaves no process."""
     with open(log, "wb") as output:
-        keeper = subprocess.Popen(
+        supervisor = subprocess.Popen(
             [sys.executable, "-m", __name__, *command],
             env=environment,
             stdin=subprocess.PIPE,
@@ -36,9 +36,9 @@ def kept(command: Sequence[str], environment: Mapping[str, str], log: Path) -> I
             start_new_session=True,  # Ctrl-C is for `tune` alone
         )
     try:
-        yield keeper
+        yield supervisor
     finally:
-        keeper.communicate()  # closes its input, and waits
+        supervisor.communicate()  # closes its input, and waits
 
 
 def _end_all(launcher: "subprocess.Popen[bytes]") -> None:
@@ -53,12 +53,13 @@ def _end_all(launcher: "subprocess.Popen[bytes]") -> None:
 
 
 def _prefer_as_victim() -> None:
-    """If the machine runs out of memory, the kernel is to kill the trial, and not `tune` or another job."""
+    """Ask the kernel to kill the trial, and not `tune` or another job, if the machine runs out of memory."""
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def main(command: list[str]) -> int:
+    """Run the command until it ends, a signal comes or standard input closes. Then kill all its descendants."""
     ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)
     received: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
