@@ -15,7 +15,7 @@ from support.lab import FRAMEWORKS
 
 from trainfeed import cli
 from trainfeed.commands.show import destination, layouts, request, text, wording
-from trainfeed.commands.show.embedding import embed
+from trainfeed.commands.show.media import embed
 from trainfeed.errors import TrainfeedError
 from trainfeed.report import templates
 from trainfeed.rows.data_files import DataSource

@@ -1,15 +1,17 @@
 """Describes a row's videos and images: what the batch holds of each, and what the reader knows of its source."""
 
+import base64
 import dataclasses
+import io
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 import torch
+from PIL import Image
 
 from trainfeed.commands.show import layouts, wording
-from trainfeed.commands.show.embedding import Embedded, embed
 from trainfeed.commands.show.encoder import BatchContents, Encoder, Kind
 from trainfeed.commands.show.layouts import Pictures
 from trainfeed.commands.show.readings import Reading
@@ -17,11 +19,16 @@ from trainfeed.reading.other_media import path_of
 from trainfeed.reading.reader import display_name
 from trainfeed.rows.columns import fitted_names, frame_lists
 from trainfeed.runtime.console import count
-from trainfeed.video.convert import Size
+from trainfeed.video.convert import Pixels, Size
 
 MAX_MEDIA = 16  # in one row
 _MAX_PICTURES = 64  # in one row
 _MAX_FRAMES = 32  # of one video
+_JPEG_QUALITY = 85
+_MAX_SIDE = 1600
+_SHRINK = 0.75
+_LEAST_SIDE = 16
+_BEST_PNG_RATIO = 20  # a larger picture is not worth trying
 Limits = Callable[[Reading, Size], list[str]]
 
 
@@ -41,6 +48,15 @@ class Found:
     @property
     def is_list(self) -> bool:
         return isinstance(frame_lists.restored(self.given), list)
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """A picture as a data URL, and whether it was changed to fit."""
+
+    address: str
+    is_exact: bool
+    is_smaller: bool
 
 
 @dataclass(frozen=True)
@@ -230,3 +246,24 @@ def _remarks(found: Found, pictures: Pictures, frames: list[Frame]) -> list[str]
     elif not all(frame.picture.is_exact for frame in frames):
         remarks.append("To keep the page small, pictures are JPEGs.")
     return remarks
+
+
+def embed(pixels: Pixels, most_bytes: int) -> Embedded:
+    """Return the picture as an exact PNG if that fits in `most_bytes`, or else as a JPEG, shrunk until it fits."""
+    whole = Image.fromarray(pixels)
+    if pixels.size <= most_bytes * _BEST_PNG_RATIO and len(address := _address(whole, "png")) <= most_bytes:
+        return Embedded(address, True, False)
+    side = min(max(whole.size), _MAX_SIDE)
+    while True:
+        image = whole.copy()
+        image.thumbnail((side, side))
+        address = _address(image, "jpeg", quality=_JPEG_QUALITY, optimize=True)
+        if len(address) <= most_bytes or side <= _LEAST_SIDE:
+            return Embedded(address, False, image.size != whole.size)
+        side = int(side * _SHRINK)
+
+
+def _address(image: Image.Image, form: str, **options: object) -> str:
+    data = io.BytesIO()
+    image.save(data, form, **options)
+    return f"data:image/{form};base64,{base64.b64encode(data.getvalue()).decode()}"
