@@ -42,7 +42,7 @@ def made(path, make):
 
 
 def write(path, members):
-    """`members` are pairs of a name and bytes."""
+    """Write an archive of `members`, which are pairs of a name and bytes."""
     if path.suffix == ".zip":
         with zipfile.ZipFile(path, "w", zipfile.ZIP_STORED if "stored" in path.name else zipfile.ZIP_DEFLATED) as file:
             for name, data in members:
@@ -57,7 +57,7 @@ def write(path, members):
 
 
 def big_members(videos):
-    """Each video at the start, in the middle and at the end, with copies of one between."""
+    """Yield each video at the start, in the middle and at the end, with copies of one video between."""
     copies = (BIG_BYTES - len(PLACES) * sum(map(len, videos.values()))) // len(videos["30s"]) // 2 + 1
     for place in PLACES:
         yield from ((f"{place}/{name}.mp4", data) for name, data in videos.items())
@@ -70,7 +70,7 @@ def many_name(archive, member):
 
 
 def make_many(folder, video):
-    """All but the first member of each are a few bytes: an index is as large whatever they hold."""
+    """Write many archives. Only each one's first member is a video: the index's size does not depend on content."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     for number in range(ARCHIVES):
@@ -89,7 +89,7 @@ def read(session, name, count, sampling="exact"):
 
 
 def compare(session, sources, count, sampling, repeats):
-    """The first source's seconds, and the others' ratios to that. They take turns, and each one's best counts."""
+    """Return the first source's seconds, and the others' ratios to it. They take turns, and each one's best counts."""
     expected = read(session, sources[0], count, sampling)
     seconds, began = [], time.perf_counter()
     while len(seconds) < repeats or (len(seconds) < 50 and time.perf_counter() - began < 10):
@@ -126,7 +126,7 @@ def time_reads(args):
 
 
 def start_and_work(source):
-    """In a process of its own: start, then find members and read a video from every archive, as a worker does."""
+    """Start a session, then find members and read a video from every archive, as a worker does in its process."""
     many = os.path.isdir(source)
     started = time.perf_counter()
     session = open_session(f"{source}/*" if many else None)

@@ -1,4 +1,4 @@
-"""What `balance_steps` saves: in padded tokens, through the real dealer, and in wall time on two real ranks.
+"""Measure what `balance_steps` saves: in padded tokens, with the real batch sampler, and in time on two real ranks.
 
 The lengths are those of NExT-QA's videos (Xiao, Shang, Yao and Chua, CVPR 2021): see nextqa_video_sizes.LICENSE.
 """
@@ -51,7 +51,7 @@ CASES = [
 
 
 def token_counts(framework):
-    """A token covers 32 x 32 pixels of two frames."""
+    """Return each video's tokens at the framework's defaults. A token covers 32 x 32 pixels of two frames."""
     most_frames, most_pixels = DEFAULTS[framework]
     counts = []
     for frames, width, height in SIZES.tolist():
@@ -61,8 +61,8 @@ def token_counts(framework):
     return np.array(counts)
 
 
-def dealers(tokens, shape, rules, strided, modalities=None):
-    """One for each rank, over one shuffle."""
+def batch_samplers(tokens, shape, rules, strided, modalities=None):
+    """Yield the batch sampler of each rank, all over one shuffle."""
     ranks, accumulation, batch_size = shape
     layout = Layout(len(tokens), ranks, batch_size, False, strided)
     order = np.random.default_rng(0).permutation(len(tokens)).tolist()
@@ -81,10 +81,10 @@ def dealers(tokens, shape, rules, strided, modalities=None):
 
 
 def waited_for(tokens, shape, rules, lockstep, strided):
-    """Padded tokens, counted from the slots that the ranks are dealt."""
+    """Return the padded tokens that the steps wait for, counted from the batches that each rank gets."""
     padded = [
         [len(batch) * max(tokens[slot.index] for slot in batch) for batch in exact_sampler]
-        for exact_sampler in dealers(tokens, shape, rules, strided)
+        for exact_sampler in batch_samplers(tokens, shape, rules, strided)
     ]
     by_step = np.reshape(padded, (shape[0], -1, shape[1]))
     return by_step.max(axis=0).sum() if lockstep else by_step.sum(axis=2).max(axis=0).sum()
@@ -98,7 +98,7 @@ def count_tokens():
             tokens, strided = np.resize(token_counts(framework), ROWS), framework == "ms-swift"
             before, after = (waited_for(tokens, shape, each, rules.lockstep, strided) for each in (None, rules))
             cells.append(f"{before / after:.2f} ({before * shape[0] / tokens.sum():.2f})")
-        meeting = "in every pass" if rules.lockstep else "once a step"
+        meeting = "in every micro-batch" if rules.lockstep else "once a step"
         print("|", " | ".join([" x ".join(map(str, shape)), meeting, rules.moves, *cells]), "|")
 
 
@@ -111,7 +111,7 @@ def time_arranging():
         tokens, modalities = kinds[kind]
         for lockstep, pads in itertools.product((True, False), repeat=2):
             rules = BalanceRules("samples", "", lockstep=lockstep, pads=pads)
-            exact_sampler = next(dealers(tokens, shape, rules, True, modalities))
+            exact_sampler = next(batch_samplers(tokens, shape, rules, True, modalities))
             order, seconds = exact_sampler.preview()[1], []
             for first_batch in range(0, exact_sampler.layout.batches, shape[1]):
                 started = time.perf_counter()
@@ -131,7 +131,7 @@ class Stopwatch(transformers.TrainerCallback):
 
 
 def step_seconds(dataset, lockstep, balanced, folder):
-    """A real Qwen2 of two layers, whose passes keep one core busy."""
+    """Return the time of each step of a real two-layer Qwen2, which keeps one core busy."""
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 2, "num_key_value_heads": 2}
     transformers.set_seed(0)
     model = transformers.Qwen2ForCausalLM(transformers.Qwen2Config(vocab_size=64, num_hidden_layers=2, **sizes))
@@ -158,7 +158,7 @@ def step_seconds(dataset, lockstep, balanced, folder):
 
 
 def as_one_rank(steps, repeats):
-    """Every turn has the same steps. Other work on the machine only adds time, so each step counts at its fastest."""
+    """Time the same steps in each turn. Other work on the machine only adds time, so each step's fastest counts."""
     rows = [[1] * count for count in token_counts("ms-swift")[: steps * 2 * ACCUMULATION] // 32]
     dataset = datasets.Dataset.from_dict({"input_ids": rows, "labels": rows})
     with tempfile.TemporaryDirectory() as folder:
@@ -167,7 +167,7 @@ def as_one_rank(steps, repeats):
             off, on = np.min(turns, axis=0).mean(axis=1)
             if World.of_launcher().is_rank0:
                 saved = json.loads(Path(folder, "trainfeed", "summary.json").read_text())["plan"]["balance"]["saved"]
-                meeting = "in every pass" if lockstep else "once a step"
+                meeting = "in every micro-batch" if lockstep else "once a step"
                 print(f"Two ranks that meet {meeting}: a step takes {off:.3f} s off, {on:.3f} s on: {off / on:.2f}x")
                 print(f"  in tokens: {1 / (1 - saved):.2f}x")
                 print("  each turn:", ", ".join(f"{sum(before) / sum(after):.2f}x" for before, after in turns))

@@ -1,4 +1,4 @@
-"""The time and memory of `trainfeed check`, by number of rows, in this environment's framework."""
+"""Measure the time and memory of `trainfeed check`, by number of rows, in this environment's framework."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""The share of each step spent waiting for data, in whole runs of this environment's framework.
+"""Measure the share of each step spent waiting for data, in complete runs of this environment's framework.
 
 The model is tiny and sleeps for each batch, as the host does while a GPU works. Every run has one loader worker.
 """

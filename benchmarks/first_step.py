@@ -1,4 +1,4 @@
-"""The time from the command to the end of the first optimizer step, stock against trainfeed, in this framework.
+"""Measure the time from the command to the end of the first optimizer step, stock against trainfeed.
 
 The method:
 - Each row names a 720p video under a name of its own, and every run starts with empty caches. The names are symbolic

@@ -1,4 +1,4 @@
-"""How much of a 5-minute video 16 frames fetch from S3. The server is the tests', so run scripts/test once first."""
+"""Measure how much of a 5-minute video 16 frames fetch from S3. It uses the tests' server: run scripts/test first."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""Run by pipeline.py in a framework's environment. Times one row from its file to a collated Qwen3-VL batch."""
+"""Time one row from its file to a collated Qwen3-VL batch. pipeline.py runs this in a framework's environment."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""What trainfeed itself costs: in each step, in the background, and at every start of Python."""
+"""Measure what trainfeed itself costs: in each step, in the background, and at every start of Python."""
 
 import contextlib
 import io

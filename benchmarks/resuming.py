@@ -1,4 +1,4 @@
-"""The time from the command to the end of the first step, resuming early and late in an epoch, in this framework."""
+"""Measure the time from the command to the end of the first step, when resuming early and late in an epoch."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""The videos that the benchmarks read: 30 fps, B-frames where the codec has them, and a key frame every 5 s.
+"""Makes the videos that the benchmarks read: 30 fps, B-frames where the codec has them, and a key frame every 5 s.
 
 They are made on first use, from a generated scene or from your footage, and kept in benchmarks/videos/.
 """

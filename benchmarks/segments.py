@@ -29,7 +29,7 @@ def cut_of(video, start):
 
 
 def compare(video, start, sampling, repeats):
-    """Median seconds for the cut, for a video's first segment, and for each later one."""
+    """Return the median seconds for the cut, for a video's first segment, and for each later one."""
     frames = np.linspace(0, SECONDS * 30 - 1, FRAMES).round().astype(int)
     segment = f"{video}#t={start},{start + SECONDS}"
     turns = [(cut_of(video, start), True), (segment, True), (segment, False)]

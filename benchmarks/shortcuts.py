@@ -1,4 +1,4 @@
-"""How far `fast` sampling and the `jpeg` cache move a real model's answers from those with `exact`.
+"""Measure how far `fast` sampling and the `jpeg` cache move a real model's answers from those with `exact`.
 
 The model first answers each question from the exact frames. Each other way of reading is then scored on that text.
 """
@@ -26,7 +26,7 @@ SHIFTED, OTHER = "`exact`, shifted by one frame", "Another video"
 
 @dataclass
 class Seen:
-    """What the model makes of one video."""
+    """The model's inputs and vision features for one video."""
 
     prompts: list  # the token ids, for each question
     features: torch.Tensor
@@ -48,7 +48,7 @@ class Model:
         self._features = {}  # by pixels: the vision tower takes most of the time
 
     def see(self, video, settings):
-        """With None for `settings`, transformers reads the video itself."""
+        """Read a video and compute its features. With None for `settings`, transformers reads the video itself."""
         prompts = []
         with contextlib.ExitStack() as stack:
             if settings is not None:
@@ -103,7 +103,7 @@ def score(ours, exact, answer):
 
 
 def compare(model, video, exact, other, cache):
-    """For each way of reading: its score on each question, and the mean seconds by which its frames moved."""
+    """Return, for each way of reading, its score on each question and the mean seconds by which its frames moved."""
     ways = {
         "`exact`": exact,
         "Stock": model.see(video, None),

@@ -1,6 +1,6 @@
-"""What `trainfeed tune` gains from batch 1, accumulation 32 and recomputation on, in this framework.
+"""Measure what `trainfeed tune` gains, starting from batch 1, accumulation 32 and gradient checkpointing on.
 
-Its choice is timed apart from it, in ordinary runs. So is every other config that it could have chosen.
+Its choice is timed separately, in ordinary runs. So is every other config that it could have chosen.
 """
 
 import argparse
@@ -30,7 +30,7 @@ from trainfeed.demo.configs import tiny_config, write_rows
 ROWS, STEP_ROWS = 3200, 32
 WARM_UP, GRID_STEPS, FINAL_STEPS, FINALISTS = 2, 7, 62, 6
 BATCHES, WORKERS = (1, 2, 4, 8, 16, 32), (0, 1)
-RECOMPUTATION = {
+CHECKPOINTING = {
     "llamafactory": ("disable_gradient_checkpointing", {"on": False, "off": True}),
     "swift": ("gradient_checkpointing", {"on": True, "off": False}),
 }
@@ -44,16 +44,16 @@ ENTRIES = {"llamafactory": "llamafactory.train.tuner", "swift": "swift.pipelines
 class Point(NamedTuple):
     batch: int = 1
     workers: int = 0
-    recomputation: str = "on"
+    checkpointing: str = "on"
     attention: str = "sdpa"
 
     def settings(self, framework):
-        recomputation, attention = RECOMPUTATION[framework], ATTENTION[framework]
+        checkpointing, attention = CHECKPOINTING[framework], ATTENTION[framework]
         settings = {
             "per_device_train_batch_size": self.batch,
             "gradient_accumulation_steps": STEP_ROWS // self.batch,
             "dataloader_num_workers": self.workers,
-            recomputation[0]: recomputation[1][self.recomputation],
+            checkpointing[0]: checkpointing[1][self.checkpointing],
             attention[0]: attention[1][self.attention],
         }
         if self.workers:
@@ -82,7 +82,7 @@ def starting_config(framework, folder):
 
 
 def take_turns(pipe):
-    """From now on, each step waits for its turn, and then sends its seconds."""
+    """Make each step wait for its turn, and then send its seconds."""
     from trainfeed.trainer.lifecycle import Lifecycle
 
     end_step, began = Lifecycle.end_step, time.perf_counter()
@@ -112,7 +112,7 @@ def train_here(framework, file, pipe):
 
 
 def import_once(framework):
-    """So that each run, which is a fork, starts in a second or two."""
+    """Import the framework here, so that each run, which is a fork, starts in a second or two."""
     for module in (ENTRIES[framework], "transformers.models.qwen2.modeling_qwen2", "torch._dynamo"):
         importlib.import_module(module)
     if framework == "llamafactory":  # it imports every model's config
@@ -158,7 +158,7 @@ class Run:
 
 
 def race(framework, configs, steps, folder):
-    """The runs take their steps in turns, since a shared machine's speed changes from second to second."""
+    """Run the configs with their steps in turns, since a shared machine's speed changes from second to second."""
     runs = {name: Run(framework, config, steps, folder) for name, config in configs.items()}
     order, chance = list(runs.values()), random.Random(0)
     for run in order:

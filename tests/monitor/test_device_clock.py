@@ -1,4 +1,4 @@
-"""The monitor on a stand-in device with a queue. Time is simulated, so every figure is exact."""
+"""Tests the monitor on a fake device with a queue. Time is simulated, so every figure is exact."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,14 +14,14 @@ from trainfeed.runtime.distributed import World
 from trainfeed.runtime.heartbeat import Heartbeat
 from trainfeed.settings import Settings
 
-ABOUT = facts.RunInfo("test", {}, facts.LoaderFacts(0, None), facts.ModelFacts(None, "cuda", None, None, []), {})
+RUN_INFO = facts.RunInfo("test", {}, facts.LoaderFacts(0, None), facts.ModelFacts(None, "cuda", None, None, []), {})
 _own = threading.local()
 
 
 class Device:
-    """Work returns at once and runs later, in order. Waiting for it fails the test, unless that is allowed."""
+    """A device whose work is queued and runs later, in order. Waiting for it fails the test, unless that is allowed."""
 
-    type = "stand-in"
+    type = "fake"
 
     def __init__(self):
         self.now = self.busy_until = 0.0
@@ -31,7 +31,7 @@ class Device:
         self.busy_until = max(self.busy_until, self.now) + seconds
 
     def drain(self):
-        """As the training loop's own copies and `item()` do."""
+        """Wait for the queued work, as the training loop's own copies and `item()` do."""
         self.now = max(self.now, self.busy_until)
 
     def synchronize(self):
@@ -61,7 +61,7 @@ class Event:
 
 
 @pytest.fixture(autouse=True)
-def _stand_ins(monkeypatch):
+def _fake_device(monkeypatch):
     monkeypatch.setattr(device_timer, "time", SimpleNamespace(perf_counter=lambda: _own.device.now))
     monkeypatch.setattr(run_monitor, "device_module", lambda device: device)
 
@@ -73,19 +73,21 @@ class Rank:
         self.ranks = world.size
         session = SimpleNamespace(settings=Settings(), world=world, heartbeat=Heartbeat(), phases={})
         self.monitor = run_monitor.Monitor(session, folder, self.device)
-        self.monitor.begin(0, None, ABOUT)
+        self.monitor.begin(0, None, RUN_INFO)
 
     def step(self, fetch=0.0, forward=1.0, copies=False, engine=False):
-        """The backward pass takes 2 s and the optimizer 1. With `copies`, the fetch waits for the device."""
+        """Run a step whose backward pass takes 2 s and optimizer 1 s. With `copies`, the fetch waits for the device."""
         monitor, device, spans = self.monitor, self.device, self.monitor.spans
         monitor.begin_fetch()
         began = device.now
         device.now += fetch
         if copies:
             device.drain()
-        tags = [BatchMetadata(samples=1)]
-        sums = StepTotals.of(tags)
-        monitor.end_fetch(StepBatches(tags, [device.now - began] * self.ranks, [sums] * self.ranks, sums, [], [], []))
+        metadata = [BatchMetadata(samples=1)]
+        sums = StepTotals.of(metadata)
+        monitor.end_fetch(
+            StepBatches(metadata, [device.now - began] * self.ranks, [sums] * self.ranks, sums, [], [], [])
+        )
         with spans.of("passes"):
             with spans.of("forward"):
                 device.launch(forward)

@@ -1,4 +1,4 @@
-"""The parts that need a GPU, against stand-ins that behave as its libraries are documented to."""
+"""Tests the parts that need a GPU, against fakes that behave as its libraries are documented to."""
 
 from types import SimpleNamespace
 

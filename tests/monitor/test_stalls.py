@@ -1,4 +1,4 @@
-"""The place that a stall message gives."""
+"""Tests the position within a step that a stall message gives."""
 
 from types import SimpleNamespace
 
@@ -14,19 +14,19 @@ def test_the_place_follows_the_spans(capsys):
     watchdog.batch_collator = SimpleNamespace(describe=lambda indices: f"samples {indices}")
     watchdog.doing = Computing(7, [BatchMetadata(indices=[4, 5]), BatchMetadata(zero_loss=True)], spans)
 
-    def told():
-        watchdog._tell(60)
+    def reported():
+        watchdog._report(60)
         return capsys.readouterr().err.partition("Rank 3 is computing step 7, ")[2].strip()
 
-    assert told() == "batch 1 of 2, before the forward pass: samples [4, 5]."
+    assert reported() == "batch 1 of 2, before the forward pass: samples [4, 5]."
     with spans.of("passes"):
         with spans.of("forward"):
-            assert told() == "batch 1 of 2, in the forward pass: samples [4, 5]."
-        assert told() == "batch 1 of 2, in the backward pass: samples [4, 5]."
+            assert reported() == "batch 1 of 2, in the forward pass: samples [4, 5]."
+        assert reported() == "batch 1 of 2, in the backward pass: samples [4, 5]."
     spans.start("optimizer")
-    assert told() == "batch 1 of 2, after the backward pass: samples [4, 5]."
+    assert reported() == "batch 1 of 2, after the backward pass: samples [4, 5]."
     with spans.of("passes"):
-        assert told() == "batch 2 of 2, before the forward pass: fillers alone."
+        assert reported() == "batch 2 of 2, before the forward pass: only fillers."
         with spans.of("engine_step"):
-            assert told() == "batch 2 of 2, in the optimizer: fillers alone."
-    assert told() == "batch 2 of 2, in the optimizer: fillers alone."
+            assert reported() == "batch 2 of 2, in the optimizer: only fillers."
+    assert reported() == "batch 2 of 2, in the optimizer: only fillers."

@@ -1,4 +1,4 @@
-"""Delays are planted with sleeps, which only ever run long, so the lower bounds hold on a busy machine."""
+"""Tests timing in real runs. Delays are sleeps, which only ever run long, so lower bounds hold on a busy machine."""
 
 import json
 import re
@@ -32,8 +32,10 @@ def causes(run):
 
 @pytest.mark.slow("swift")
 def test_a_slow_dataset_is_data_wait_and_the_advice_helps(lab):
-    plant, window = {"data_s": 0.1, "model_s": 0.08}, {"gradient_accumulation_steps": 2}
-    run = lab.train(text_rows(24), plant=plant, report_to="tensorboard", save_strategy="epoch", **window, **NO_WORKERS)
+    plant, accumulation = {"data_s": 0.1, "model_s": 0.08}, {"gradient_accumulation_steps": 2}
+    run = lab.train(
+        text_rows(24), plant=plant, report_to="tensorboard", save_strategy="epoch", **accumulation, **NO_WORKERS
+    )
     assert usual(run, "data_wait_s") >= 0.2
     assert usual(run, "compute_s") >= 0.16
     assert_no_time_is_counted_twice(run)
@@ -52,7 +54,9 @@ def test_a_slow_dataset_is_data_wait_and_the_advice_helps(lab):
 
     assert causes(run) == ["data_bound"]
     assert "Set dataloader_num_workers: 1 and dataloader_prefetch_factor: 2" in run.summary["findings"][0]["advice"][0]
-    advised = lab.train(text_rows(24), plant=plant, dataloader_num_workers=1, dataloader_prefetch_factor=2, **window)
+    advised = lab.train(
+        text_rows(24), plant=plant, dataloader_num_workers=1, dataloader_prefetch_factor=2, **accumulation
+    )
     assert usual(advised, "data_wait_s") < usual(run, "data_wait_s") / 2
     assert advised.losses == run.losses
 
@@ -79,7 +83,7 @@ def test_a_slow_model_is_compute_and_nothing_else_is_blamed(lab):
 @pytest.mark.parametrize("delay", ["data_s", "model_s"])
 def test_a_slow_rank_is_named(lab, delay):
     run = lab.train(text_rows(16), True, 2, plant={delay: 0.25, "only_rank": "1"}, **NO_WORKERS)
-    assert run.summary["findings"][0]["title"] == "Rank 1 holds the others up"
+    assert run.summary["findings"][0]["title"] == "Rank 1 delays the others"
     if delay == "data_s":
         assert usual(run, "slowest_rank") == 1
         assert usual(run, "data_wait_s") > 0.2
@@ -123,7 +127,7 @@ def test_a_stall_says_which_row_each_worker_holds(lab, clip):
 
 
 def hang_in_the_second_batch(note):
-    """Rank 1 stays in a forward pass until its watchdog has spoken 10 times. Rank 0 hangs in its backward pass."""
+    """Rank 1 stays in a forward pass until its watchdog has reported 10 times. Rank 0 hangs in its backward pass."""
     import functools
     import os
     import time
@@ -132,33 +136,33 @@ def hang_in_the_second_batch(note):
 
     from trainfeed.monitor import stalls
 
-    forward, tell, calls, told = transformers.Qwen2ForCausalLM.forward, stalls.Watchdog._tell, [], []
+    forward, report, calls, reported = transformers.Qwen2ForCausalLM.forward, stalls.Watchdog._report, [], []
 
-    def telling(watchdog, stalled):
-        watchdog._patience = 0
+    def reporting(watchdog, stalled):
+        watchdog._timeout_s = 0
         if len(calls) == 2:
-            tell(watchdog, stalled)
-            told.append(None)
+            report(watchdog, stalled)
+            reported.append(None)
 
     def hanging(*args, **kwargs):
         calls.append(None)
-        while os.environ["RANK"] == "1" and len(calls) == 2 and len(told) < 10:
+        while os.environ["RANK"] == "1" and len(calls) == 2 and len(reported) < 10:
             time.sleep(0.05)
         return forward(*args, **kwargs)
 
     transformers.Qwen2ForCausalLM.forward = functools.wraps(forward)(hanging)
-    stalls.Watchdog._tell, stalls.FIRST_STEP_S, stalls.POLL_S = telling, 0, 0.1
+    stalls.Watchdog._report, stalls.FIRST_STEP_S, stalls.POLL_S = reporting, 0, 0.1
 
 
-def test_where_ranks_part_ways_each_gives_its_place_and_rows(lab):
+def test_ranks_that_hang_in_different_places_each_report_their_position_and_rows(lab):
     lab.probe(hang_in_the_second_batch)
     run = lab.train(text_rows(4), True, 2, gradient_accumulation_steps=2, **NO_WORKERS)
     for rank, place in enumerate(["backward", "forward"]):
-        told = re.search(rf"Rank {rank} is computing step 1, batch 2 of 2, in the {place} pass: (.*)", run.log)
-        assert told, run.log[-3000:]
+        reported = re.search(rf"Rank {rank} is computing step 1, batch 2 of 2, in the {place} pass: (.*)", run.log)
+        assert reported, run.log[-3000:]
         (batches,) = (step[f"rank {rank}"] for step in run.rows_by_step().values())
-        assert told[1].startswith(f"row {batches[1][0] + 1} of ")
-        assert told[1].endswith("rows.jsonl' (text).")
+        assert reported[1].startswith(f"row {batches[1][0] + 1} of ")
+        assert reported[1].endswith("rows.jsonl' (text).")
 
 
 @pytest.mark.slow("swift")

@@ -1,4 +1,4 @@
-"""The rules, on supplied readings."""
+"""Tests the rules on made-up logs."""
 
 import tracemalloc
 
@@ -93,7 +93,7 @@ UNEVEN = {"uneven_ranks": 0.3, "uneven_passes": 0.4, "slowest_forward_rank": 0, 
     ("in_lockstep", "forward_mean_s", "idle"), [(False, 0.7, 0.3), (True, 1.0, 0.4), (False, 0.99, None)]
 )
 def test_more_tokens_make_a_step_uneven_and_no_rank_a_straggler(judge, in_lockstep, forward_mean_s, idle):
-    """In lockstep the forward passes take equally long. Elsewhere that shows that the tokens cost no time."""
+    """In lockstep, forward times are always equal. Otherwise, equal times show that the tokens cost no time."""
     result = judge(step={**UNEVEN, "forward_mean_s": forward_mean_s}, model={"in_lockstep": in_lockstep}, **TWO_RANKS)
     assert list(by_cause(result)) == (["uneven_steps"] if idle else [])
     assert result["totals"]["rank_wait_share"] == pytest.approx(idle or 0.01, abs=0.005)
@@ -171,8 +171,8 @@ def test_data_bound_advice_says_what_each_remedy_is_worth(judge):
     case = {"loader": {"workers": 1}, "machine": {"cores_per_rank": 2}, "framework": "LLaMA-Factory"}
     (finding,) = judge(3, 1, 4, videos=[read(f"{n}.mp4") for n in range(60)], **case)["findings"]
     assert [text.split(": about ")[1] for text in finding["advice"]] == [
-        "75% less time a step.",
-        "68% less time a step.",
+        "75% less time per step.",
+        "68% less time per step.",
     ]
     assert "trainfeed: {video_sampling: fast}" in finding["advice"][1]
 
@@ -226,7 +226,7 @@ def test_every_epoch_is_in_the_totals_and_the_last_are_listed(judge, tmp_path):
         "last": [vars(epoch) for epoch in epochs[-20:]],
     }
     html = page.render(result)
-    assert "<td>500, in part</td><td>29</td><td>26</td>" in html
+    assert "<td>500, incomplete</td><td>29</td><td>26</td>" in html
     assert "<td>All 500</td><td></td><td>13,000</td>" in html
 
 

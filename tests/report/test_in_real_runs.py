@@ -1,4 +1,4 @@
-"""What a real Trainer leaves for the report and says on the console, with causes planted in it."""
+"""Tests what a real Trainer logs for the report and prints on the console, with causes planted in it."""
 
 import json
 import os
@@ -129,7 +129,7 @@ def test_six_workers_on_one_core_are_found(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_leak_is_told_before_it_kills(tmp_path, monkeypatch):
+def test_a_leak_is_reported_before_it_kills(tmp_path, monkeypatch):
     """The limit is the process's own, so that other jobs on the machine do not show."""
     import psutil
 

@@ -1,4 +1,4 @@
-"""Free memory over a run, on made-up readings with seeded noise."""
+"""Tests the detection of memory leaks, on made-up readings with seeded noise."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""Cores that other jobs hold, told from cores that the run itself fills."""
+"""Tests that cores held by other jobs are distinguished from cores that the run itself fills."""
 
 import contextlib
 import os
@@ -97,7 +97,7 @@ def test_real_jobs_on_the_runs_core_are_found(tmp_path, monkeypatch, workers):
     result = summary.load(run.output / "trainfeed")
     assert "other_jobs" in by_cause(result) and "Other jobs hold the cores" in run.log
     assert result["resources"]["worker_core_wait" if workers else "core_wait"]["peak"] > 50
-    assert "less time a step" not in run.log
+    assert "less time per step" not in run.log
 
 
 @pytest.mark.skipif(machine.cores() != os.cpu_count(), reason="cpu_idle must be of the run's own cores")

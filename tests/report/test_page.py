@@ -1,4 +1,4 @@
-"""The page, a run's standing and the trace, from made-up logs."""
+"""Tests the page, a run's status and the trace, on made-up logs."""
 
 import json
 import multiprocessing
@@ -67,7 +67,7 @@ def ended_process():
         (None, None, "running, or killed"),
     ],
 )
-def test_a_killed_run_is_told_from_a_running_one(tmp_path, writer, silent_s, state):
+def test_a_killed_run_is_distinguished_from_a_running_one(tmp_path, writer, silent_s, state):
     samples = [] if silent_s is None else [{"step": 1, "time": time.time() - silent_s, "memory_free_gib": 0.3}]
     result = logs.write(tmp_path, {"resources": samples}, "running", **({"process": writer()} if writer else {}))
     assert (result["status"], result["standing"]["state"]) == ("running", state)

@@ -1,4 +1,4 @@
-"""Each data split has its own totals and its own loss curve."""
+"""Tests that each data split has its own totals and its own loss curve."""
 
 import json
 import re

@@ -1,1 +1,4 @@
-"""`trainfeed demo`, and the generated models and videos that it, the tests and the benchmarks use."""
+"""Runs `trainfeed demo`, and makes the tiny models and videos that the tests and the benchmarks also use.
+
+Start with `comparison`, which is the demo. `models`, `videos` and `configs` make its inputs.
+"""

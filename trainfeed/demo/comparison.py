@@ -30,6 +30,7 @@ RUNS: dict[str, Config] = {
 
 
 def pick_framework(asked: str | None) -> str:
+    """Return the framework that was asked for, or else the first installed one. Raise if the demo cannot run."""
     candidates = [asked] if asked else ["llamafactory", "swift"]
     installed = [name for name in candidates if packages.version_of(name)]
     if not installed:
@@ -78,6 +79,7 @@ def _make_rows(folder: Path, seconds: int) -> Path:
 
 
 def run(asked: str | None, kept: Path | None, seconds: int, plugin: Path) -> None:
+    """Run the demo on videos of `seconds`, and print a table. The files stay in `kept`, if it is given."""
     framework = pick_framework(asked)
     from trainfeed.demo.models import make_model
 

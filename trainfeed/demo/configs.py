@@ -1,4 +1,4 @@
-"""The smallest configs with which each framework trains a tiny model on a CPU."""
+"""Makes the smallest configs with which each framework trains a tiny model on a CPU."""
 
 import json
 from pathlib import Path
@@ -49,6 +49,7 @@ def write_rows(file: Path, rows: list[Record]) -> Path:
 
 
 def tiny_config(framework: str, kind: str, model: Path, rows: Path, output: Path) -> Config:
+    """Return a framework's config for one epoch of SFT on a CPU, with a model from `make_model`."""
     common = {"template": _TEMPLATES[framework][kind], "output_dir": str(output), **_TRAINING}
     if framework == "llamafactory":
         data = {"dataset_dir": str(rows.parent), "dataset": rows.stem, "cutoff_len": 8192}

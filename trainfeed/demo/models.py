@@ -1,4 +1,4 @@
-"""Tiny Qwen models with random weights, built offline. They load in transformers 4 and 5."""
+"""Builds tiny Qwen models with random weights, offline. They load in transformers 4 and 5."""
 
 import json
 from pathlib import Path
@@ -32,7 +32,7 @@ _IS_V5 = int(transformers.__version__.split(".")[0]) >= 5
 
 
 def _tokenizer(folder: Path, first_special: int) -> transformers.PreTrainedTokenizerBase:
-    """One token a byte, so that a test can count them."""
+    """Return a tokenizer with one token per byte, so that a test can count tokens."""
     vocabulary = {char: at for at, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     vocabulary.update({f"_{at}": at for at in range(256, first_special)})
     vocabulary.update({token: first_special + at for at, token in enumerate(_SPECIAL)})
@@ -50,7 +50,10 @@ def _tokenizer(folder: Path, first_special: int) -> transformers.PreTrainedToken
 
 
 def make_model(kind: Kind, folder: Path, real_token_ids: bool = True) -> Path:
-    """Without `real_token_ids` the vocabulary is 270 tokens, which is quicker, but only for LLaMA-Factory."""
+    """Save a tiny model in `folder`, and return the folder.
+
+    Without `real_token_ids` the vocabulary has 270 tokens. That is quicker, but works only in LLaMA-Factory.
+    """
     torch.manual_seed(0)
     transformers.logging.disable_progress_bar()
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Generated H.264 video that costs about as much to decode as camera footage."""
+"""Generates H.264 video that costs about as much to decode as camera footage."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +13,7 @@ KEY_FRAME_SECONDS = 5
 
 
 def _texture(height: int, width: int, rng: np.random.Generator) -> NDArray[np.uint8]:
-    """Noise with detail at every scale, like a natural image."""
+    """Return noise with detail at every scale, like a natural image."""
     total = np.full((height, width, 3), 128.0, np.float32)
     for cell in (128, 32, 8, 3):
         noise = rng.integers(0, 256, (height // cell + 2, width // cell + 2, 3 if cell > 8 else 1), np.uint8)
@@ -23,7 +23,7 @@ def _texture(height: int, width: int, rng: np.random.Generator) -> NDArray[np.ui
 
 
 def _scene(frames: int, height: int, width: int, seed: int) -> Iterator[NDArray[np.uint8]]:
-    """A camera that pans and zooms over a texture while objects cross it."""
+    """Yield the frames of a camera that pans and zooms over a texture while objects cross it."""
     rng = np.random.default_rng(seed)
     background = Image.fromarray(_texture(2 * height, 2 * width, rng))
     side = height // 4

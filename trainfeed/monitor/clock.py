@@ -19,7 +19,7 @@ from trainfeed.monitor.step_line import ROLLOUT_PARTS, StepLine, listed, slowest
 from trainfeed.runtime.console import never_fatal
 from trainfeed.runtime.distributed import World
 
-_NOT_YET = -1.0  # sent in place of a forward time that the device has not got to
+_NOT_YET = -1.0  # sent in place of a forward time that the device has not reached
 _SHARED_AT_ONCE = 8  # more than one, so that the ranks catch up after a device has lagged
 
 
@@ -41,7 +41,7 @@ class _Step:
     fetch: _Fetch
     spans: list[TimeSpan]
     ended: TimePoint
-    weights: list[list[float]] = field(default_factory=list)  # of its batches, for `loads.enter`
+    load_counts: list[list[float]] = field(default_factory=list)  # for `loads.add_to_line`
     is_measured: bool = False
     line: StepLine | None = None  # once it is measured, unless that failed
     forwards: list[float] | None = None  # by rank, once all have measured it
@@ -65,7 +65,7 @@ class _ClosedStep:
 
 @dataclass
 class _Unlogged:
-    """Sums over the steps since the framework last logged."""
+    """Holds the sums over the steps since the framework last logged."""
 
     steps: int = 0
     ranks: int = 1
@@ -92,7 +92,7 @@ class _Unlogged:
 
 
 class StepClock:
-    """A step's wall time runs from the close of the one before, so that nothing falls between two steps."""
+    """Times each step. A step starts when the one before is closed, so no time falls between two steps."""
 
     def __init__(self, timer: Timer, world: World) -> None:
         self.latest_step_s: float | None = None  # the wait and compute of the last step that was measured
@@ -109,10 +109,11 @@ class StepClock:
         self._unlogged = _Unlogged()
 
     def begin_fetch(self) -> None:
+        """Mark the start of the wait for a step's batches."""
         self._fetch_began = self._timer.mark()
 
     def end_fetch(self, waits: Sequence[float], totals: StepTotals, is_interleaved: bool) -> None:
-        """Call once every rank has its batches: at the end of the step, if it fetches them as it computes."""
+        """Mark that all ranks have their batches. A loop that fetches as it computes calls this at the step's end."""
         self._fetch = _Fetch(self._fetch_began, self._timer.mark(), waits, totals, is_interleaved)
 
     def set_tokens(self, tokens: float, padded_tokens: float) -> None:
@@ -120,8 +121,8 @@ class StepClock:
         if self._fetch:
             self._fetch.totals = self._fetch.totals._replace(tokens=tokens, padded_tokens=padded_tokens)
 
-    def end_step(self, number: int, epoch: float | None, spans: list[TimeSpan], weights: list[float]) -> None:
-        """A collective, in which each rank tells what its batches weighed, and what its device has done so far."""
+    def end_step(self, number: int, epoch: float | None, spans: list[TimeSpan], load_counts: list[float]) -> None:
+        """End a step, and exchange its load counts and the forward times measured so far. Call it on every rank."""
         fetch = self._fetch or _Fetch(self._fetch_began, self._fetch_began, [0.0], StepTotals.of([]), False)
         step = _Step(number, epoch, fetch, spans, self._timer.mark())
         self._fetch, self._unclosed = None, step
@@ -130,16 +131,16 @@ class StepClock:
         self._measure_reached()
         oldest = islice(self._unshared, _SHARED_AT_ONCE)
         forwards = [each.forward_s if each.is_measured else _NOT_YET for each in oldest]
-        told = self._world.all_gather_floats([*weights, *forwards])
-        step.weights = told[: len(weights)]
-        self._settle(told[len(weights) :])
+        gathered = self._world.all_gather_floats([*load_counts, *forwards])
+        step.load_counts = gathered[: len(load_counts)]
+        self._store_forwards(gathered[len(load_counts) :])
 
     def add_pause(self, pause: TimeSpan) -> None:
-        """A span named "eval_s" or "save_s", which is part of the step's other time."""
+        """Add a span named "eval_s" or "save_s" to the step's other time."""
         self._pauses.append(pause)
 
     def close(self) -> None:
-        """Ends the wall time of the step that has ended since the last call, if one has."""
+        """End the wall time of the step that has ended since the last call, if there is one."""
         if self._unclosed is None:
             return
         now = self._timer.mark()
@@ -149,26 +150,26 @@ class StepClock:
         self._unclosed, self._opened, self._pauses, self._is_first = None, now, [], False
 
     def catch_up(self) -> None:
-        """A collective. It waits for the device, so that the line of every closed step can be finished."""
+        """Wait for the device, so that the line of every closed step can be finished. Call it on every rank."""
         self._wait_for_device()
         self._measure_reached()
         if self._unshared:
-            self._settle(self._world.all_gather_floats([step.forward_s for step in self._unshared]))
+            self._store_forwards(self._world.all_gather_floats([step.forward_s for step in self._unshared]))
 
     def give_up_on_other_ranks(self) -> None:
-        """After an error they may never answer, nor the device finish. What it has finished still gets its lines."""
+        """Finish the measured steps without waiting. After an error, other ranks or the device may never answer."""
         self._measure_reached()
         while self._unshared and self._unshared[0].is_measured:
             self._unshared.popleft().forwards = []
 
     def take_lines(self) -> list[StepLine]:
-        """Those that have become complete since the last call, in order."""
+        """Return the lines that have become complete since the last call, in order."""
         self._finish_reached()
         lines, self._finished = self._finished, []
         return lines
 
     def averages(self) -> dict[str, float]:
-        """Per step, over those that the device has finished since the last call.
+        """Return the mean figures of the steps that the device has finished since the last call.
 
         A step logs before it saves, so its other time shows in the next entry.
         """
@@ -193,8 +194,8 @@ class StepClock:
             figures["slowest_rank"] = max(waits, key=lambda rank: waits[rank])
         return {name: round(value, 4) for name, value in figures.items()}
 
-    def _settle(self, forwards_by_step: list[list[float]]) -> None:
-        """They are of the oldest unshared steps. All ranks get the same answer, so all settle the same steps."""
+    def _store_forwards(self, forwards_by_step: list[list[float]]) -> None:
+        """Store the forward times of the oldest unshared steps. All ranks get the same values, so they stay in sync."""
         for forwards in forwards_by_step:
             if _NOT_YET in forwards:
                 return
@@ -226,8 +227,8 @@ class StepClock:
             pauses = seconds_by_name(oldest.pauses)
             line.eval_s, line.save_s = pauses.get("eval_s"), pauses.get("save_s")
             line.set_forwards(forwards)
-            if oldest.step.weights:
-                loads.enter(line, oldest.step.weights)
+            if oldest.step.load_counts:
+                loads.add_to_line(line, oldest.step.load_counts)
             line.set_wall(oldest.opened.seconds_until(oldest.closed))
             line.time = oldest.time
             if oldest.is_first:
@@ -244,7 +245,7 @@ def _measure(step: _Step) -> StepLine:
         # For this long the host fetched while the device was still busy with the step before.
         hidden_s = max(fetch.ended.host_s - fetch.began.host_s - fetch_s, 0.0)
         waits = [max(wait - hidden_s, 0.0) for wait in waits]
-    # What a rank waited while this one was still saving or logging held nobody up.
+    # What a rank waited while this one was still saving or logging delayed no other rank.
     wait_s = min(max(waits), fetch_s)
     compute_s = fetch.ended.seconds_until(step.ended)
     if fetch.is_interleaved:

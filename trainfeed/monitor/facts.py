@@ -1,4 +1,4 @@
-"""What stays the same through a run: versions, options and the model's make."""
+"""Collects what stays the same through a run, for run.json: versions, options and facts about the model."""
 
 import importlib.util
 import os
@@ -26,7 +26,7 @@ _KERNELS = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}
 
 
 class Device(Protocol):
-    """What we use of torch.device. Reports import this module, and need no torch."""
+    """The part of `torch.device` that we use. Reports import this module, and must work without torch."""
 
     @property
     def type(self) -> str: ...
@@ -34,13 +34,15 @@ class Device(Protocol):
 
 @dataclass
 class LoaderFacts:
+    """The loader's number of workers, and its prefetch factor."""
+
     workers: int
     prefetch: int | None
 
 
 @dataclass(frozen=True)
 class VideoPatch:
-    """What one cell of a batch's `video_grid_thw` stands for."""
+    """The frames and tokens that one cell of a batch's `video_grid_thw` stands for."""
 
     frames: int
     merge: int  # this many cells squared make a token
@@ -48,19 +50,21 @@ class VideoPatch:
 
 @dataclass
 class ModelFacts:
+    """The facts about a model that affect its speed."""
+
     type: str | None
     device: str
     attention: str | None
-    recomputation: str | None
+    recomputation: str | None  # the kind of gradient checkpointing
     missing_kernels: list[str]
     slow_conv3d: bool = False
     video_patch: VideoPatch | None = None
-    in_lockstep: bool = False  # the ranks meet in every pass, and not only once a step
+    in_lockstep: bool = False  # the ranks synchronize in every micro-batch, and not only once per step
 
 
 @dataclass
 class RunInfo:
-    """What a loop says of its run."""
+    """The description of a run that a training loop gives to the monitor."""
 
     framework: str
     plan: Record
@@ -70,13 +74,15 @@ class RunInfo:
 
 
 class MachineFacts(TypedDict):
+    """The run's ranks, and the cores and threads that each one has."""
+
     ranks: int
     cores_per_rank: int
     torch_threads: int  # of rank 0's training loop
 
 
 class RunFile(TypedDict, total=False):
-    """run.json. A reader expects no field, since the file may be from another release."""
+    """The contents of run.json. Any field can be missing, since the file may be from another release."""
 
     status: str  # running, finished, stopped or failed
     error: str
@@ -93,6 +99,7 @@ class RunFile(TypedDict, total=False):
 
 
 def versions() -> dict[str, str]:
+    """Return the versions of Python, trainfeed and the installed `PACKAGES`."""
     found = {"trainfeed": __version__, "python": platform.python_version()}
     for name in PACKAGES:
         version = version_of(name)
@@ -102,11 +109,12 @@ def versions() -> dict[str, str]:
 
 
 def video_variables() -> dict[str, str]:
+    """Return the environment variables that set the size and the number of video frames."""
     return {name: value for name, value in os.environ.items() if _VIDEO_VARIABLES.fullmatch(name)}
 
 
 def options(*groups: Mapping[str, object]) -> Record:
-    """The plain values among a framework's arguments, and the variables that size videos. No credentials."""
+    """Return the plain values among a framework's arguments, and the video variables. Credentials are left out."""
     merged: dict[str, object] = dict(video_variables())
     for group in groups:
         for name, value in group.items():
@@ -124,18 +132,20 @@ def _is_private(name: str) -> bool:
 
 
 def missing_kernels(model_type: str) -> list[str]:
+    """Return the kernel packages that this type of model needs for speed, and that are not installed."""
     needed = _KERNELS if model_type.startswith(_LINEAR_ATTENTION) else {}
     return [package for module, package in needed.items() if importlib.util.find_spec(module) is None]
 
 
 def video_patch(config: object) -> VideoPatch | None:
-    """From a model's config. None for the families that give their videos no grid."""
+    """Return the video patch size from a model's config, or None if the model gives its videos no grid."""
     vision = getattr(getattr(config, "thinker_config", config), "vision_config", None)
     frames, merge = getattr(vision, "temporal_patch_size", None), getattr(vision, "spatial_merge_size", None)
     return VideoPatch(frames, merge) if isinstance(frames, int) and isinstance(merge, int) else None
 
 
 def of_model(model: object, device: Device, has_slow_convolution: bool, in_lockstep: bool = False) -> ModelFacts:
+    """Return the facts about a transformers model."""
     config = getattr(model, "config", None)
     model_type = str(getattr(config, "model_type", ""))
     return ModelFacts(

@@ -15,7 +15,7 @@ _TIMES_ITS_COST = 100  # finding the run's processes reads all of /proc, so a la
 
 @dataclass
 class _Counters:
-    """Totals so far. Times are in seconds."""
+    """The CPU counters at one moment. Times are in seconds."""
 
     now: float
     idle: list[float]  # of each core of the node
@@ -31,6 +31,8 @@ def _quota_counters() -> Counter[str]:
 
 
 class OtherJobs:
+    """Samples the share of the cores that other jobs use, and how long loader workers wait for a core."""
+
     def __init__(self, local_ranks: int, cores_per_rank: int) -> None:
         self._local_ranks = local_ranks
         self._cores = local_ranks * cores_per_rank  # under a container's quota, fewer than it may run on
@@ -38,7 +40,7 @@ class OtherJobs:
         self._due = 0.0
 
     def read(self) -> dict[str, float]:
-        """Return per cents for the time since the last reading, or nothing if none is due."""
+        """Return the percentages for the time since the last reading, or nothing if none is due."""
         if time.monotonic() < self._due:
             return {}
         started, loop = time.thread_time(), psutil.Process()

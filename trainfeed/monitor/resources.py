@@ -33,7 +33,7 @@ def _memory() -> Reading:
 
 
 class _Rate:
-    """A counter's growth in a second. The first call has nothing to compare with."""
+    """Turns a counter into its growth per second. The first call has nothing to compare with, and returns nothing."""
 
     def __init__(self) -> None:
         self._read_at: float | None = None
@@ -57,7 +57,7 @@ class _MemoryInfo(Protocol):
 
 
 class Nvml(Protocol):
-    """What we use of pynvml. Its handles are opaque."""
+    """The part of pynvml that we use. Its handles are opaque."""
 
     def nvmlInit(self) -> None: ...
 
@@ -68,11 +68,11 @@ class Nvml(Protocol):
     def nvmlDeviceGetMemoryInfo(self, handle: object, /) -> _MemoryInfo: ...
 
     def nvmlDeviceGetPowerUsage(self, handle: object, /) -> int:
-        """In milliwatts."""
+        """Return the power in milliwatts."""
 
 
 class Gpus:
-    """The GPUs of this node's ranks, by UUID, since NVML ignores CUDA_VISIBLE_DEVICES."""
+    """Reads the GPUs of this node's ranks. They are found by UUID, since NVML ignores CUDA_VISIBLE_DEVICES."""
 
     def __init__(self, nvml: Nvml, uuids: list[str]) -> None:
         nvml.nvmlInit()
@@ -80,17 +80,21 @@ class Gpus:
         self._handles = [nvml.nvmlDeviceGetHandleByUUID(uuid) for uuid in uuids]
 
     def use(self) -> Reading:
+        """Return the mean GPU utilization, in per cent."""
         return {"gpu_use": fmean(self._nvml.nvmlDeviceGetUtilizationRates(gpu).gpu for gpu in self._handles)}
 
     def memory(self) -> Reading:
+        """Return the used and total memory of the fullest GPU."""
         fullest = max(map(self._nvml.nvmlDeviceGetMemoryInfo, self._handles), key=lambda info: info.used / info.total)
         return {"gpu_memory_gib": fullest.used / _GIB, "gpu_total_gib": fullest.total / _GIB}
 
     def power(self) -> Reading:
+        """Return the mean power, in watts."""
         return {"gpu_power_w": fmean(map(self._nvml.nvmlDeviceGetPowerUsage, self._handles)) / 1000}
 
 
 def gpu_sources(device: torch.device, local_ranks: int) -> list[Callable[[], Reading]]:
+    """Return the functions that read this node's GPUs, or none if CUDA or NVML cannot be used."""
     with contextlib.suppress(Exception):
         if device.type == "cuda":
             import pynvml
@@ -102,6 +106,8 @@ def gpu_sources(device: torch.device, local_ranks: int) -> list[Callable[[], Rea
 
 
 class ResourceSampler:
+    """Appends a reading of every source to resources.jsonl at intervals, from a background thread."""
+
     def __init__(self, log: JsonLinesLog, step: Callable[[], int], more: list[Callable[[], Reading]]) -> None:
         self._log = log
         self._step = step
@@ -111,7 +117,7 @@ class ResourceSampler:
         self._thread = threading.Thread(target=self._run, name="trainfeed-resources", daemon=True)
 
     def _core_wait(self) -> Reading:
-        """The per cent of its time in which the training loop could have run, but had no core."""
+        """Return the percentage of time in which the training loop was ready to run, but had no core."""
         queued_s = int(_SCHEDULING.read_text().split()[1]) / 1e9
         return self._queue_rate("core_wait", 100 * queued_s)
 
@@ -128,6 +134,7 @@ class ResourceSampler:
         return self._disk_rate("disk_read_mb_s", counters.read_bytes / 1e6) if counters else {}
 
     def read(self) -> Reading:
+        """Return one reading of every source that works."""
         reading: Reading = {}
         for source in self._sources:
             with contextlib.suppress(Exception):
@@ -143,9 +150,11 @@ class ResourceSampler:
             taken += 1
 
     def start(self) -> None:
+        """Start sampling."""
         self._thread.start()
 
     def stop(self) -> None:
+        """Stop sampling, and wait up to a second for the thread to end."""
         self._stopped.set()
         if self._thread.is_alive():
             self._thread.join(1)

@@ -30,7 +30,7 @@ _LOSSES = ("loss", "eval_loss")
 
 
 class Monitor:
-    """Every rank has one. Only rank 0 writes."""
+    """Times the steps of one rank, and watches for stalls. Every rank has one, but only rank 0 writes files."""
 
     def __init__(self, session: Session, folder: Path, device: torch.device) -> None:
         self.is_timing = session.settings.timing
@@ -45,25 +45,26 @@ class Monitor:
         self._videos = JsonLinesLog(folder / "videos.jsonl")
         self._resources = JsonLinesLog(folder / "resources.jsonl")
         self._losses = JsonLinesLog(folder / "losses.jsonl")
-        self._scale = loads.Scale(0, None)
-        self._weights: list[float] | None = None  # of the step under way
+        self._load_counter = loads.LoadCounter(0, None)
+        self._load_counts: list[float] | None = None  # of the step under way
         self._sampler: resources.ResourceSampler | None = None
         self._step = 0  # the one under way
         self._taken = 0
 
     @never_fatal
-    def begin(self, step: int, earlier: Path | None, about: facts.RunInfo) -> None:
-        """`earlier` is the folder of the run that is resumed after `step`."""
+    def begin(self, step: int, earlier: Path | None, run_info: facts.RunInfo) -> None:
+        """Start monitoring after `step`. On a resume, `earlier` is the log folder of the run that is continued."""
         self._step = step + 1
-        passes = about.plan.get("accumulation", 0) if self._world.size > 1 else 0
-        self._scale = loads.Scale(passes, about.model.video_patch)  # before anything can fail on one rank alone
+        micro_batches = run_info.plan.get("accumulation", 0) if self._world.size > 1 else 0
+        # Set before anything can fail on one rank alone.
+        self._load_counter = loads.LoadCounter(micro_batches, run_info.model.video_patch)
         if self.is_timing:
             self.watchdog.start()
         if self._writes:
-            self._start_files(step, earlier, about)
+            self._start_files(step, earlier, run_info)
         self.clock = StepClock(self._timer, self._world)
 
-    def _start_files(self, step: int, earlier: Path | None, about: facts.RunInfo) -> None:
+    def _start_files(self, step: int, earlier: Path | None, run_info: facts.RunInfo) -> None:
         world = self._world
         for log in (self._steps, self._videos, self._resources, self._losses):
             log.restart(step, earlier)
@@ -82,11 +83,11 @@ class Monitor:
                 "cores_per_rank": machine.cores_per_rank(world.local_size),
                 "torch_threads": torch.get_num_threads(),
             },
-            "framework": about.framework,
-            "plan": dict(about.plan),
-            "loader": dataclasses.asdict(about.loader),
-            "model": dataclasses.asdict(about.model),
-            "options": dict(about.options),
+            "framework": run_info.framework,
+            "plan": dict(run_info.plan),
+            "loader": dataclasses.asdict(run_info.loader),
+            "model": dataclasses.asdict(run_info.model),
+            "options": dict(run_info.options),
             "phases": dict(self._session.phases),
         }
         self._write_run()
@@ -95,6 +96,7 @@ class Monitor:
         json_files.write(self._folder / facts.RUN_FILE, dict(self.run))
 
     def begin_fetch(self) -> None:
+        """Close the previous step, and start timing the wait for data."""
         self.clock.close()
         self._write_lines()
         self.watchdog.doing = "waiting for its own data"
@@ -102,41 +104,41 @@ class Monitor:
 
     @never_fatal
     def end_fetch(
-        self, window: StepBatches, model: torch.nn.Module | None = None, is_interleaved: bool = False
+        self, step_batches: StepBatches, model: torch.nn.Module | None = None, is_interleaved: bool = False
     ) -> None:
-        """With a model, its vision tower is timed on a few steps."""
+        """End the wait for data, and log the video reads. With a model, also time its vision tower on a few steps."""
         if not self.is_timing:
             return
-        self.clock.end_fetch(window.waits, window.totals, is_interleaved)
-        self.watchdog.doing = Computing(self._step, window.tags, self.spans)
-        if window.by_rank[self._world.rank].batches:  # or else another rank counts the same batches
-            self._weights = self._scale.weigh(window.tags)
-        if window.reads:
-            self._videos.append(_video_line(self._step, read) for read in window.reads)
+        self.clock.end_fetch(step_batches.waits, step_batches.totals, is_interleaved)
+        self.watchdog.doing = Computing(self._step, step_batches.tags, self.spans)
+        if step_batches.by_rank[self._world.rank].batches:  # or else another rank counts the same batches
+            self._load_counts = self._load_counter.count(step_batches.tags)
+        if step_batches.reads:
+            self._videos.append(_video_line(self._step, read) for read in step_batches.reads)
         if model is not None and self._writes and self._taken % _VISION_EVERY in _VISION_STEPS:
             self.spans.watch_vision(model)
 
-    def recount(self, tags: list[BatchMetadata]) -> None:
-        """A collective, before `end_step`. A trainer that generates makes its tokens during the step."""
+    def recount(self, metadata: list[BatchMetadata]) -> None:
+        """Count the tokens again, for a trainer that generates them. Call it on every rank, before `end_step`."""
         if self.is_timing:
-            own = [sum(tag.tokens for tag in tags), sum(tag.padded_tokens for tag in tags)]
+            own = [sum(batch.tokens for batch in metadata), sum(batch.padded_tokens for batch in metadata)]
             self.clock.set_tokens(*map(sum, self._world.all_gather_floats(own)))
-            self._weights = self._scale.weigh(tags)
+            self._load_counts = self._load_counter.count(metadata)
 
     def end_step(self, step: int, epoch: float | None) -> None:
-        """A collective, which waits for no device."""
+        """End the step's compute time, without waiting for the device. Call it on every rank."""
         self.spans.stop("optimizer")
         self.watchdog.doing = f"waiting for the other ranks to end step {step:,}"
         spans = self.spans.take()
         self._step, self._taken = step + 1, self._taken + 1
         if self.is_timing:
-            self.clock.end_step(step, epoch, spans, self._weights or self._scale.weigh([]))
-            self._weights = None
+            self.clock.end_step(step, epoch, spans, self._load_counts or self._load_counter.count([]))
+            self._load_counts = None
             self.watchdog.doing = f"logging step {step:,}"
             self.watchdog.moved(self.clock.latest_step_s)
 
     def log(self, step: int, logs: dict[str, float], is_training: bool) -> None:
-        """As the framework logs. Its losses are kept, and an entry about training gains our figures."""
+        """Store the losses of a framework's log entry. If the entry is about training, add our timings to it."""
         if self._writes:
             self._keep_losses(step, logs)
         if is_training:
@@ -144,7 +146,7 @@ class Monitor:
 
     @never_fatal
     def _keep_losses(self, step: int, logs: Mapping[str, float]) -> None:
-        # Each evaluation set logs its own runtime. That tells eval_SET_loss from a part of a loss, as eval_nll_loss is.
+        # Each evaluation set logs its own runtime. That separates eval_SET_loss from parts such as eval_nll_loss.
         of_sets = [name.removesuffix("runtime") + "loss" for name in logs if re.fullmatch("eval_.+_runtime", name)]
         losses = {name: float(logs[name]) for name in (*_LOSSES, *of_sets) if name in logs}
         if losses:
@@ -164,7 +166,7 @@ class Monitor:
             self.watchdog.moved()
 
     def close_step(self) -> None:
-        """A collective, for a save. It waits for the device, and writes the line of every step that has ended."""
+        """Wait for the device, and write the line of every step that has ended. Call it on every rank, at a save."""
         self.clock.close()
         self.clock.catch_up()
         self._write_lines()
@@ -176,7 +178,7 @@ class Monitor:
 
     @never_fatal
     def end(self, error: BaseException | None) -> None:
-        """A collective, unless there is an error."""
+        """Stop monitoring, and write the final status. Unless there is an error, call it on every rank."""
         self.watchdog.stop()
         if self._sampler:
             self._sampler.stop()
@@ -196,7 +198,7 @@ class Monitor:
 
     @never_fatal
     def _catch_up_at_the_end(self) -> None:
-        """No collective of ours follows, so a failure cannot put the ranks out of step."""
+        """Finish the last lines. No collective of ours follows, so a failure cannot put the ranks out of sync."""
         self.clock.catch_up()
 
 
@@ -208,6 +210,6 @@ def _video_line(step: int, read: Read) -> Record:
 
 
 def _status_after(error: BaseException) -> str:
-    """An error can name the status, as a stop by a signal does. Those of HTTP clients have a number there."""
+    """Return "failed", or the status that the error names, as a stop by a signal does. HTTP codes are ignored."""
     status = getattr(error, "status", None)
     return status if isinstance(status, str) else "failed"

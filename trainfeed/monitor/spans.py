@@ -14,9 +14,9 @@ _INSIDE = {"vision": "forward", "generation": "rollout", "rewards": "rollout", "
 
 
 class Spans:
-    """The names that count:
+    """Records the named time spans of the current step. These names are used:
 
-    - "passes": one batch's forward and backward pass.
+    - "passes": one micro-batch, forward and backward.
     - "forward", inside "passes", and "vision" inside that.
     - "rollout", inside "passes": all that comes before the forward pass, in a trainer that generates. "generation",
       "rewards" and "reading" are inside that.
@@ -33,6 +33,7 @@ class Spans:
         self._is_past_forward = False
 
     def start(self, name: str) -> None:
+        """Open a span. A name that counts only inside another span is ignored outside it."""
         if name in _INSIDE and _INSIDE[name] not in self._open:
             return
         if name == "passes":
@@ -41,6 +42,7 @@ class Spans:
         self._open[name] = self._timer.mark()
 
     def stop(self, name: str) -> None:
+        """Close a span, if it is open."""
         if name == "forward":
             self._is_past_forward = True
         start = self._open.pop(name, None)
@@ -49,6 +51,7 @@ class Spans:
 
     @contextmanager
     def of(self, name: str) -> Iterator[None]:
+        """Time the `with` block as a span."""
         self.start(name)
         try:
             yield
@@ -56,7 +59,7 @@ class Spans:
             self.stop(name)
 
     def place(self, batches: int) -> str:
-        """Where the host is, in a step of that many batches. Another thread may ask."""
+        """Describe where the host is, in a step of that many batches. Another thread may call this."""
         if "engine_step" in self._open:
             return "in the optimizer"
         if "generation" in self._open:
@@ -75,7 +78,7 @@ class Spans:
 
     @never_fatal
     def watch_vision(self, model: torch.nn.Module) -> None:
-        """Until the next `take`."""
+        """Time the model's vision tower until the next `take`."""
         for name, part in model.named_modules():
             if name.rpartition(".")[2] in _TOWER_NAMES:
                 self._hooks.append(part.register_forward_pre_hook(lambda *_: self.start("vision")))
@@ -83,7 +86,7 @@ class Spans:
                 return
 
     def take(self) -> list[TimeSpan]:
-        """The step's spans, which the device may not have reached yet."""
+        """Return the step's spans, and start a new step. The device may not have reached them yet."""
         while self._hooks:
             self._hooks.pop().remove()
         closed = self._closed

@@ -1,4 +1,4 @@
-"""Says what a rank and its workers are doing when no step ends for far longer than usual."""
+"""Reports what a rank and its workers are doing when no step ends for far longer than usual."""
 
 import os
 import statistics
@@ -23,15 +23,15 @@ POLL_S = 5.0
 
 @dataclass
 class Computing:
-    """A step whose batches this rank has. Its spans tell how far the rank has got."""
+    """A step whose batches this rank has fetched. Its spans show how far the rank has got."""
 
     step: int
-    tags: list[BatchMetadata]
+    metadata: list[BatchMetadata]
     spans: Spans
 
 
 class Watchdog:
-    """One on every rank, and it uses no collective: a stalled rank would not answer."""
+    """Reports a stall from a background thread. Each rank has its own, since a stalled rank answers no collective."""
 
     def __init__(self, rank: int, heartbeat: Heartbeat) -> None:
         self.doing: str | Computing = "starting"
@@ -40,31 +40,34 @@ class Watchdog:
         self._rank = rank
         self._recent: deque[float] = deque(maxlen=25)
         self._moved_at = time.monotonic()
-        self._patience = FIRST_STEP_S
+        self._timeout_s = FIRST_STEP_S
         self._stopped = threading.Event()
 
     def moved(self, step_s: float | None = None) -> None:
+        """Record that the run made progress. `step_s` is a step's duration, from which the timeout is set."""
         if step_s is not None:
             self._recent.append(step_s)
         self._moved_at = time.monotonic()
         if self._recent:
-            self._patience = max(LEAST_S, TIMES_USUAL * statistics.median_low(self._recent))
+            self._timeout_s = max(LEAST_S, TIMES_USUAL * statistics.median_low(self._recent))
 
     def start(self) -> None:
+        """Start watching."""
         threading.Thread(target=self._run, name="trainfeed-stalls", daemon=True).start()
 
     def stop(self) -> None:
+        """Stop watching."""
         self._stopped.set()
 
     def _run(self) -> None:
         while not self._stopped.wait(POLL_S):
             stalled = time.monotonic() - self._moved_at
-            if stalled > self._patience:
-                self._patience = 2 * stalled
-                self._tell(stalled)
+            if stalled > self._timeout_s:
+                self._timeout_s = 2 * stalled
+                self._report(stalled)
 
     @console.never_fatal
-    def _tell(self, stalled: float) -> None:
+    def _report(self, stalled: float) -> None:
         lines = [f"No step has ended for {console.seconds(stalled)}. Rank {self._rank} is {self._place()}."]
         for activity in self._heartbeat.activities():
             is_worker = activity.pid != os.getpid()
@@ -77,15 +80,15 @@ class Watchdog:
         doing = self.doing
         if isinstance(doing, str):
             return doing
-        batches, batch = len(doing.tags), max(doing.spans.batch, 1)
+        batches, batch = len(doing.metadata), max(doing.spans.batch, 1)
         place = f"computing step {doing.step:,}, batch {batch} of {batches}, {doing.spans.place(batches)}"
         if batch > batches:
             return place
-        tag = doing.tags[batch - 1]
-        if tag.indices and self.batch_collator:
-            return f"{place}: {self.batch_collator.describe(tag.indices)}"
-        if tag.zero_loss:
-            return f"{place}: fillers alone"
+        current = doing.metadata[batch - 1]
+        if current.indices and self.batch_collator:
+            return f"{place}: {self.batch_collator.describe(current.indices)}"
+        if current.zero_loss:
+            return f"{place}: only fillers"
         return place
 
     def _describe(self, activity: Activity) -> str:

@@ -1,4 +1,4 @@
-"""One line of steps.jsonl. docs/diagnosis.md explains the fields."""
+"""Defines one line of steps.jsonl. The manual explains the fields."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ ROLLOUT_PARTS = ("reading_s", "generation_s", "rewards_s", "prepare_s", "update_
 
 @dataclass
 class StepLine:
-    """A field that is None is left out of the file, except `epoch`."""
+    """The measurements of one optimizer step."""
 
     step: int
     epoch: float | None
@@ -62,6 +62,7 @@ class StepLine:
     save_s: float | None = None
 
     def set_forwards(self, by_rank: Sequence[float]) -> None:
+        """Set the fields that compare the ranks' forward times, if there are several ranks."""
         if len(by_rank) > 1:
             self.forward_max_s = max(by_rank)
             self.forward_mean_s = fmean(by_rank)
@@ -78,6 +79,7 @@ class StepLine:
         self.update_s = max(self.compute_s - rollout_s, 0.0)
 
     def set_wall(self, wall_s: float) -> None:
+        """Set the step's wall time, and the fields that follow from it."""
         self.wall_s = wall_s
         self.other_s = wall_s - self.data_wait_s - self.compute_s
         if wall_s > 0:
@@ -87,6 +89,7 @@ class StepLine:
             self.padding_share = 1 - self.tokens / self.padded_tokens
 
     def as_record(self) -> Record:
+        """Return the line as it is stored. A field that is None is left out, except `epoch`."""
         record: Record = {}
         for name, value in vars(self).items():
             if isinstance(value, float):
@@ -97,11 +100,12 @@ class StepLine:
 
 
 def slowest(by_rank: Sequence[float]) -> int:
+    """Return the rank with the longest time."""
     return by_rank.index(max(by_rank))
 
 
 def listed(by_rank: Sequence[float]) -> list[float] | None:
-    """None for one rank, and for too many to list in every line."""
+    """Return each rank's time, rounded. Return None for one rank, and for too many to list in every line."""
     if not 1 < len(by_rank) <= _LISTED_RANKS:
         return None
     return [round(seconds, 4) for seconds in by_rank]

@@ -1,1 +1,5 @@
-"""What is made of a run's measurements: the findings, the summary, the page and comparisons."""
+"""Turns a run's logs into findings, summary.json and report.html. It needs no torch, and works on a finished run.
+
+Read it in the order of the data: `digest` adds up the logs, `rules` finds the causes of lost time, and `summary` puts
+both together. `page`, `console_text`, `compare` and `trace` show the result. `reporter` does this during a run.
+"""

@@ -1,4 +1,4 @@
-"""The geometry of the page's charts. Each is drawn in a box of 100 by 100, with y running down."""
+"""Computes the geometry of the page's charts. Each is drawn in a box of 100 by 100, with y running down."""
 
 import math
 from collections.abc import Iterable
@@ -30,18 +30,21 @@ class ChartBox:
     top: float
 
     def x(self, value: float) -> float:
+        """Return the horizontal position of a value."""
         if self.right == self.left:
             return 50
         return round(100 * (value - self.left) / (self.right - self.left), 2)
 
     def path(self, points: Iterable[tuple[float, float]]) -> str:
-        """A lone point is given twice, so that it is drawn as a dot."""
+        """Return the points in SVG's format. A single point is given twice, so that it is drawn as a dot."""
         places = [f"{self.x(x)},{100 * (self.top - y) / (self.top - self.bottom):.2f}" for x, y in points]
         return " ".join(places * 2 if len(places) == 1 else places)
 
 
 @dataclass
 class ResourceChart:
+    """The chart of one resource over time."""
+
     name: str
     title: str
     unit: str
@@ -51,6 +54,8 @@ class ResourceChart:
 
 @dataclass
 class EvaluationCurve:
+    """The loss curve of one evaluation set."""
+
     set_name: str  # empty where there is only one set
     path: str
     is_one_point: bool
@@ -58,6 +63,8 @@ class EvaluationCurve:
 
 @dataclass
 class LossChart:
+    """The chart of the training and evaluation losses."""
+
     box: ChartBox
     path: str
     spread: str  # a polygon, from the lowest to the highest loss behind each point
@@ -66,12 +73,14 @@ class LossChart:
 
 @dataclass
 class RateChart:
+    """The chart of tokens per second."""
+
     box: ChartBox
     path: str
 
 
 def axis_top(peak: float) -> float:
-    """The next round number."""
+    """Return the smallest round number that is at least `peak`."""
     if peak <= 0:
         return 1.0
     unit = 10.0 ** math.floor(math.log10(peak))
@@ -83,12 +92,14 @@ def _wall_s(step: dict[str, float]) -> float:
 
 
 def step_top(summary: Summary) -> float:
+    """Return the seconds at the top of the step time chart."""
     walls = [_wall_s(step) for step in summary["series"]["steps"]]
     # The first step pays for workers and kernels, and would flatten the others.
     return axis_top(max(walls[1:] or walls, default=0))
 
 
 def token_rate(summary: Summary) -> RateChart | None:
+    """Return the chart of tokens per second, or None if no tokens were counted."""
     rates = [(step["step"], step["tokens"] / _wall_s(step)) for step in summary["series"]["steps"] if _wall_s(step) > 0]
     if not any(rate for _, rate in rates):
         return None
@@ -97,6 +108,7 @@ def token_rate(summary: Summary) -> RateChart | None:
 
 
 def loss(summary: Summary) -> LossChart | None:
+    """Return the loss chart, or None if no finite loss was logged."""
     series = summary["series"]
     training, evaluations = series["loss"], {"": series["eval_loss"], **series["eval_sets"]}
     points = [point for curve in (training, *evaluations.values()) for point in curve]
@@ -122,7 +134,7 @@ def loss(summary: Summary) -> LossChart | None:
 
 
 def resources(summary: Summary) -> list[ResourceChart]:
-    """One for each resource that was sampled."""
+    """Return a chart for each resource that was sampled."""
     points, charts = summary["series"]["resources"], []
     for name, (title, unit) in _RESOURCES.items():
         if name in summary["resources"]:

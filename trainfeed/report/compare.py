@@ -1,4 +1,4 @@
-"""Two runs side by side: which settings differ, and what that did to each part of the step."""
+"""Compares two runs: which settings differ, and how each part of the step changed."""
 
 from typing import NamedTuple
 
@@ -13,12 +13,16 @@ _CORES = {"core_wait": "the loop waits for a core", "cpu_other_jobs": "held by o
 
 
 class SettingDifference(NamedTuple):
+    """A setting, and its value in each run."""
+
     name: str
     before: str
     after: str
 
 
 class PartChange(NamedTuple):
+    """A part of the step, and its mean time in each run."""
+
     label: str
     before: str
     after: str
@@ -26,6 +30,7 @@ class PartChange(NamedTuple):
 
 
 def differences(first: Summary, second: Summary) -> list[SettingDifference]:
+    """Return the settings, options, versions and machine facts that differ between two runs."""
     found = []
     for group in _GROUPS:
         before, after = group_of(first, group), group_of(second, group)
@@ -38,6 +43,7 @@ def differences(first: Summary, second: Summary) -> list[SettingDifference]:
 
 
 def step_parts(first: Summary, second: Summary) -> list[PartChange]:
+    """Return the change in each part of a mean step."""
     parts = []
     for name in STEP_PARTS:
         before, after = first["mean_step"][name], second["mean_step"][name]
@@ -62,10 +68,11 @@ def _cores(first: Summary, second: Summary) -> list[str]:
     for which, run in (("first", first), ("second", second)):
         if any(finding["cause"] == "other_jobs" for finding in run["findings"]):
             lines.append(f"  Other jobs slowed the {which} run, so the times do not show what the settings did.")
-    return ["The cores", *lines] if lines else []
+    return ["CPU cores", *lines] if lines else []
 
 
 def describe(first: Summary, second: Summary) -> list[str]:
+    """Return the comparison as lines for the console."""
     changed = [f"  {name}: {before} -> {after}" for name, before, after in differences(first, second)]
     parts = [
         f"  {label:12}{before:>9} -> {after:>9}  {change}" for label, before, after, change in step_parts(first, second)
@@ -73,7 +80,7 @@ def describe(first: Summary, second: Summary) -> list[str]:
     return [
         "Settings that differ",
         *(changed or ["  none"]),
-        "A mean step",
-        *(parts or ["  was not timed"]),
+        "Mean step time",
+        *(parts or ["  not measured"]),
         *_cores(first, second),
     ]

@@ -1,4 +1,4 @@
-"""A summary as lines for a terminal."""
+"""Formats a run's summary as lines for the console."""
 
 from trainfeed.monitor.step_line import ROLLOUT_PARTS
 from trainfeed.report.records import StoredFinding, Summary
@@ -8,7 +8,7 @@ _ROLLOUT = dict(zip(ROLLOUT_PARTS, ("reading", "generating", "on rewards", "prep
 
 
 def describe(summary: Summary, most: int | None = None) -> list[str]:
-    """The verdict, a mean step, and up to `most` findings."""
+    """Return the lines for the verdict, a mean step, and up to `most` findings."""
     lines, step, findings = [summary["verdict"]["text"]], summary["mean_step"], summary["findings"]
     if step["wall_s"]:
         parts = f"{seconds(step['data_wait_s'])} waiting for data, {seconds(step['compute_s'])} computing"
@@ -16,13 +16,14 @@ def describe(summary: Summary, most: int | None = None) -> list[str]:
             parts = ", ".join(f"{seconds(step[name])} {words}" for name, words in _ROLLOUT.items())
         lines.append(f"A step takes {seconds(step['wall_s'])}: {parts}, {seconds(step['other_s'])} other.")
     for number, finding in enumerate(findings[:most], 1):
-        lines += of_finding(finding, f"{number}.")
+        lines += describe_finding(finding, f"{number}.")
     if most is not None and len(findings) > most:
         lines.append(f"The report has {count(len(findings) - most, 'more finding')}.")
     return lines
 
 
-def of_finding(finding: StoredFinding, label: str) -> list[str]:
+def describe_finding(finding: StoredFinding, label: str) -> list[str]:
+    """Return the lines for one finding: its title, evidence and advice."""
     title = f"{label} {finding['title']}"
     if finding["cost_s"]:
         about = "about " if finding["estimated"] else ""
@@ -31,7 +32,7 @@ def of_finding(finding: StoredFinding, label: str) -> list[str]:
 
 
 def of_rows(summary: Summary) -> list[str]:
-    """The totals of all epochs that have a line in the ledger, and of the latest pass over each other split."""
+    """Return the row totals of all logged epochs, and of the latest pass over each other split."""
     epochs, lines = summary["epochs"], []
     if epochs["count"]:
         totals = ", ".join(f"{rows:,} {name}" for name, rows in epochs["totals"].items() if name != "fillers")

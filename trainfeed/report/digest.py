@@ -1,4 +1,4 @@
-"""Adds up a run's logs as they grow, in memory that does not."""
+"""Adds up a run's logs as they grow, in a bounded amount of memory."""
 
 import math
 from collections import Counter, defaultdict, deque
@@ -40,6 +40,8 @@ class RowGroup(NamedTuple):
 
 
 class Digest:
+    """The running totals of a run's logs, from which the findings and the summary are made."""
+
     def __init__(self, folder: Path) -> None:
         self._logs = [
             (JsonLinesLog(folder / "steps.jsonl"), self._add_step),
@@ -81,6 +83,7 @@ class Digest:
         self.last_epochs: deque[EpochSummary] = deque(maxlen=_SHOWN_EPOCHS)
 
     def update(self) -> "Digest":
+        """Add the lines that were written since the last call, and return this digest."""
         for log, add in self._logs:
             for line in log.new_lines():
                 try:
@@ -116,13 +119,13 @@ class Digest:
         self._add_idle(line)
 
     def _add_idle(self, line: Record) -> None:
-        """The seconds of the step's passes in which a mean rank was idle, by each measure that the line has."""
+        """Add the seconds for which a mean rank was idle in the micro-batches, by each measure that the line has."""
         shares: Record = {name: line[name] for name in ("uneven_ranks", "uneven_passes") if name in line}
         if line.get("forward_max_s"):
             shares["timed"] = 1 - line["forward_mean_s"] / line["forward_max_s"]
         if shares:
-            passes_s = line.get("update_s", line["compute_s"]) - line.get("optimizer_s", 0)
-            self.idle.add({name: share * passes_s for name, share in shares.items()})
+            micro_batches_s = line.get("update_s", line["compute_s"]) - line.get("optimizer_s", 0)
+            self.idle.add({name: share * micro_batches_s for name, share in shares.items()})
 
     def _add_loss(self, line: Record) -> None:
         for name in (name for name in line if name.endswith("loss")):
@@ -146,7 +149,7 @@ class Digest:
         self.reads.add({**_numbers(line), "total_s": seconds, "fast_decode_s": line["decode_s"] * line["fast_share"]})
         self._read_times[round(4 * math.log2(max(seconds, 1e-4)))] += 1
         if line["video"] not in self._videos:
-            self._videos[line["video"]] = _unread_video(line)
+            self._videos[line["video"]] = _new_video_summary(line)
         video = self._videos[line["video"]]
         video["reads"] += 1
         video["total_s"] = round(video["total_s"] + seconds, 6)
@@ -167,7 +170,7 @@ class Digest:
                 return
             self._evaluation_rows.add(key)
         self.rows[group] += line.get("rows", 1)
-        if split == TRAINING and is_a_loss(line["action"], line["reason"]):
+        if split == TRAINING and _is_lost(line["action"], line["reason"]):
             self._lost[line["epoch"]][group] += 1
         if split == TRAINING and line["reason"] in (OVER_LENGTH, CUTS_MEDIA):
             self._too_long[line["epoch"]] += 1
@@ -199,10 +202,11 @@ class Digest:
             self.epoch_ends.add(line["step"])
 
     def slowest_videos(self, number: int) -> list[VideoSummary]:
+        """Return the videos with the slowest single reads, slowest first."""
         return sorted(self._videos.values(), key=lambda video: -video["slowest_s"])[:number]
 
     def usual_read_s(self) -> float:
-        """The median, to within a tenth."""
+        """Return the median time of a video read, to within a tenth."""
         seen = 0
         for octave, number in sorted(self._read_times.items()):
             seen += number
@@ -217,26 +221,26 @@ class Digest:
         return worst, self._lost[None] + (Counter() if worst is None else by_epoch[worst])
 
     def long_rows(self) -> int:
-        """Those that a length limit cut, or kept from training."""
+        """Return how many rows of one epoch a length limit cut, or kept from training."""
         return _in_one_epoch(self._too_long)
 
     def vision_share(self) -> float | None:
-        """Of the forward pass."""
+        """Return the vision tower's share of the forward pass, or None if it was not timed."""
         sums = self.vision.sums
         return sums["vision_forward_s"] / sums["forward_s"] if sums["forward_s"] else None
 
 
 def _in_one_epoch(by_epoch: Counter[int | None]) -> int:
-    """In preprocessing, and in the worst epoch."""
+    """Return the count of preprocessing, plus that of the worst epoch."""
     return by_epoch[None] + max((rows for epoch, rows in by_epoch.items() if epoch is not None), default=0)
 
 
-def is_a_loss(action: str, reason: str) -> bool:
-    """Rows that the user chose not to train, such as those held out for evaluation, are not lost."""
+def _is_lost(action: str, reason: str) -> bool:
+    """Return whether a row is lost. Rows that the user chose not to train, such as held-out ones, are not."""
     return action in LOSING and reason not in ASKED_FOR
 
 
-def _unread_video(line: Record) -> VideoSummary:
+def _new_video_summary(line: Record) -> VideoSummary:
     return VideoSummary(
         video=line["video"],
         codec=line["codec"],

@@ -1,4 +1,4 @@
-"""How each framework spells the settings that the findings advise."""
+"""Gives each framework's own words for the settings that the findings advise."""
 
 _TRAINER = {
     "workers": "dataloader_num_workers: {}",
@@ -63,9 +63,10 @@ WITH_CONFIG = OPTIONS.keys() - {"transformers"}
 
 
 def spell(framework: str, option: str, *values: object) -> str:
+    """Return the advice for `option` in the framework's words, with `values` filled in."""
     return OPTIONS.get(framework, _TRAINER)[option].format(*values)
 
 
 def advise_fitting(framework: str) -> str:
-    """For the message about one row that is too long."""
+    """Return the advice to set `fit_videos`, for the message about a row that is too long."""
     return f"With fit_videos it would get fewer frames instead: set {spell(framework, 'fit_videos')}"

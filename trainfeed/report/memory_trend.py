@@ -1,4 +1,4 @@
-"""Whether a node's free memory keeps falling, and when it would be gone."""
+"""Detects that a node's free memory keeps falling, and estimates when it will run out."""
 
 import itertools
 from collections import deque
@@ -20,47 +20,51 @@ class _Sample(NamedTuple):
 
 
 class Fall(NamedTuple):
+    """A steady fall in free memory."""
+
     before_gib: float
     now_gib: float
     over_s: float
 
     @property
     def left_s(self) -> float:
+        """Return the seconds until no memory is free, at this rate."""
         return self.now_gib / (self.before_gib - self.now_gib) * self.over_s
 
 
 class MemoryTrend:
-    """Of one start of a run. It follows the lowest readings, since those are what kills."""
+    """Tracks free memory since the run last started. It follows the lowest readings, since those kill a run."""
 
     def __init__(self) -> None:
-        self._whole = Series()
+        self._all = Series()
         self._recent: deque[_Sample] = deque(maxlen=_RECENT)
         self._first_step: int | None = None
 
     def add(self, step: int, time: float, free_gib: float) -> None:
+        """Add a reading. Those of the first step are ignored."""
         if self._first_step is None:
             self._first_step = step
         if step > self._first_step:  # until then, workers start and queues fill
-            self._whole.add({"time": time, "free": free_gib})
+            self._all.add({"time": time, "free": free_gib})
             self._recent.append(_Sample(time, free_gib))
 
     def fall(self) -> Fall | None:
-        """The last minutes show a fast leak, and the run's second half a slow one."""
-        whole = [_Sample(bucket.peaks["time"], bucket.lows["free"]) for bucket in self._whole.buckets]
+        """Return a steady fall, if any. The last minutes show a fast leak, and the run's second half a slow one."""
+        overall = [_Sample(bucket.peaks["time"], bucket.lows["free"]) for bucket in self._all.buckets]
         recent = list(self._recent)
-        for samples in (recent[len(recent) // 2 :], recent, whole[len(whole) // 2 :]):
+        for samples in (recent[len(recent) // 2 :], recent, overall[len(overall) // 2 :]):
             fall = _steady_fall(samples)
             if fall is None:
                 continue
-            # Memory that workers gather comes back as each epoch ends, so half of the fall must be new ground.
-            earlier = [sample.free_gib for sample in whole if sample.time < samples[0].time]
+            # Memory that workers gather comes back as each epoch ends, so half of the fall must be a new low.
+            earlier = [sample.free_gib for sample in overall if sample.time < samples[0].time]
             if min(earlier, default=fall.before_gib) >= (fall.before_gib + fall.now_gib) / 2:
                 return fall
         return None
 
 
 def _steady_fall(samples: Sequence[_Sample]) -> Fall | None:
-    """None for memory that has levelled off, or that fell in a single step."""
+    """Return the fall over the samples, or None if memory has levelled off or fell all at once."""
     size = len(samples) // _PARTS
     if not size:
         return None

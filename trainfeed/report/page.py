@@ -1,4 +1,4 @@
-"""report.html: a summary as one page, with its charts drawn inline."""
+"""Makes report.html, which shows a run's summary as one page with inline charts."""
 
 import time
 from pathlib import Path
@@ -11,6 +11,7 @@ PAGE = "report.html"
 
 
 def render(summary: Summary) -> str:
+    """Return the page's HTML."""
     return templates.render(
         "report/report.html.j2",
         run=summary,
@@ -24,5 +25,6 @@ def render(summary: Summary) -> str:
 
 
 def write(folder: Path, summary: Summary) -> None:
+    """Write summary.json and report.html into the folder."""
     json_files.write(folder / "summary.json", dict(summary))
     json_files.write_text(folder / PAGE, [render(summary)])

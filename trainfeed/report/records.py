@@ -1,4 +1,4 @@
-"""The shape of summary.json."""
+"""Defines the fields of summary.json."""
 
 from typing import TypedDict
 

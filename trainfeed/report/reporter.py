@@ -1,4 +1,4 @@
-"""Keeps a run's summary and page up to date while it trains, and tells the console what matters."""
+"""Keeps a run's summary and page up to date while it trains, and prints the main findings."""
 
 import time
 from pathlib import Path
@@ -17,7 +17,7 @@ _SHOWN_FINDINGS = 3
 
 
 class Reporter:
-    """Each update reads only the lines that are new, and writes a page of bounded size."""
+    """Updates the report of a running job. Each update reads only new lines, and writes a page of bounded size."""
 
     def __init__(self, folder: Path, is_timing: bool) -> None:
         self._folder, self._is_timing = folder, is_timing
@@ -26,23 +26,26 @@ class Reporter:
 
     @property
     def place(self) -> str:
+        """Return the console line that says where the report is."""
         return f"Report: {str(self._folder / page.PAGE)!r}"
 
     def keep_current(self, run: RunFile) -> None:
-        """Between steps."""
+        """Update the report if an update is due. Call it between steps."""
         if time.monotonic() >= self._due:
             self.write(run)
 
     @console.never_fatal
     def write(self, run: RunFile) -> None:
+        """Update the report now, and warn if memory is running out."""
         written = self._update(run)
         leak = next((finding for finding in written["findings"] if finding["cause"] == MEMORY_GROWTH), None)
         if leak and time.monotonic() >= self._may_warn:
             self._may_warn = time.monotonic() + _WARNS_EVERY_S
-            console.say(*console_text.of_finding(leak, "Warning:"))
+            console.say(*console_text.describe_finding(leak, "Warning:"))
 
     @console.never_fatal
     def tell_early(self, run: RunFile, steps: int) -> None:
+        """Update the report, and print a first verdict and the time left."""
         written = self._update(run)
         left_s = written["standing"]["left_s"]
         if self._is_timing:
@@ -52,7 +55,7 @@ class Reporter:
 
     @console.never_fatal
     def tell_the_end(self, run: RunFile, open_epoch: list[str]) -> None:
-        """`open_epoch` describes the rows of an epoch that has no line in the ledger."""
+        """Update the report, and print the final summary. `open_epoch` describes an epoch not yet in the ledger."""
         written = self._update(run)
         lines = []
         if self._is_timing:

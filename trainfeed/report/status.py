@@ -1,4 +1,4 @@
-"""Where a run stands: whether it still runs, and for how much longer."""
+"""Works out a run's status: whether it still runs, and for how much longer."""
 
 import time
 
@@ -11,7 +11,8 @@ UNSURE = "running, or killed"
 _SILENT_S = 120  # a run samples its resources every 5 s, even in a stall
 
 
-def of(seen: Evidence) -> RunStatus:
+def current(seen: Evidence) -> RunStatus:
+    """Return the run's status at this moment."""
     state, left_s = _state(seen), seen.left_s
     return RunStatus(
         state=state,
@@ -23,7 +24,7 @@ def of(seen: Evidence) -> RunStatus:
 
 
 def _state(seen: Evidence) -> str:
-    """A killed run cannot say so, and stays "running" in run.json."""
+    """Return the run's state. A killed run cannot record its end, and stays "running" in run.json."""
     status = seen.run.get("status", "running") if seen.run else "no training"
     if status != "running":
         return status
@@ -36,7 +37,7 @@ def _state(seen: Evidence) -> str:
 
 
 def describe(summary: Summary) -> str:
-    """Such as "running, at step 40 of 100, with about 12 min left"."""
+    """Return the status as text, such as "running, at step 40 of 100, with about 12 min left"."""
     standing, step, total = (
         summary["standing"],
         summary["totals"]["last_step"],

@@ -1,4 +1,4 @@
-"""summary.json: everything that the report shows, from run.json and the logs."""
+"""Builds summary.json from run.json and the logs. It holds everything that the report shows."""
 
 import os
 import re
@@ -36,7 +36,7 @@ _SHOWN_VIDEOS = 10
 
 
 def find_run(path: Path) -> Path:
-    """Accepts an output folder, its trainfeed folder or a file in that, or a folder of ms-swift's versions."""
+    """Return a run's log folder, given it, a file in it, the output folder, or a folder of ms-swift's versions."""
     folders = [path.parent] if path.is_file() else [path / json_files.FOLDER, path]
     for folder in folders:
         if (folder / RUN_FILE).is_file():
@@ -53,15 +53,18 @@ def find_run(path: Path) -> Path:
 
 
 def has_row_logs(folder: Path) -> bool:
+    """Return whether the folder has a log of rows or of splits."""
     return (folder / "splits.jsonl").is_file() or (folder / "rows.jsonl").is_file()
 
 
 def load(folder: Path) -> Summary:
+    """Read the logs in a folder, and return the run's summary."""
     run = cast(RunFile, redact(json_files.read(folder / RUN_FILE) or {}))  # older releases left secrets in it
     return summarize(run, Digest(folder).update())
 
 
 def summarize(run: RunFile, digest: Digest) -> Summary:
+    """Return the summary of a run, from its run.json and the digest of its logs."""
     seen = Evidence(run, digest)
     found = findings.find(seen)
     steady = digest.steady if digest.steady.lines else digest.all
@@ -71,7 +74,7 @@ def summarize(run: RunFile, digest: Digest) -> Summary:
         "findings": findings.as_records(found),
         **run,
         "phases": _phases(run, digest),
-        "standing": status.of(seen),
+        "standing": status.current(seen),
         "totals": _totals(seen),
         "per_video": _per_video(digest),
         "least_free": _least_free(digest.resources),
@@ -160,10 +163,10 @@ def _totals(seen: Evidence) -> Totals:
 
 
 def _rank_wait_share(seen: Evidence) -> float | None:
-    """For their data, and for their passes."""
+    """Return the share of the time spent waiting for other ranks' data and compute, or None with one rank."""
     if seen.number("machine", "ranks") < 2 or not seen.wall_s:
         return None
-    return round(seen.share(seen.total("data_wait_s") - seen.total("data_wait_mean_s") + seen.idle_in_passes_s), 4)
+    return round(seen.share(seen.total("data_wait_s") - seen.total("data_wait_mean_s") + seen.idle_in_compute_s), 4)
 
 
 def _per_video(digest: Digest) -> PerVideo:

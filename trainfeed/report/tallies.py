@@ -1,4 +1,4 @@
-"""Ways to add up a log's lines, in memory that does not grow with their number."""
+"""Adds up a log's lines, in memory that does not grow with their number."""
 
 from collections import Counter, defaultdict
 
@@ -7,14 +7,14 @@ _MARKS = 60
 
 
 class RunningSums(dict[str, float]):
-    """What was never added is 0."""
+    """Sums by name. A name that was never added gives 0."""
 
     def __missing__(self, name: str) -> float:
         return 0
 
 
 class Tally:
-    """Sums, counts, minima and maxima by name. A line need not have every name."""
+    """Keeps sums, counts, minima and maxima by name. A line need not have every name."""
 
     def __init__(self) -> None:
         self.lines = 0
@@ -24,6 +24,7 @@ class Tally:
         self.peaks: dict[str, float] = {}
 
     def add(self, values: dict[str, float]) -> None:
+        """Add the values of one line."""
         self.lines += 1
         sums, counts, lows, peaks = self.sums, self.counts, self.lows, self.peaks
         for name, value in values.items():
@@ -37,6 +38,7 @@ class Tally:
                 lows[name] = value
 
     def merge(self, other: "Tally") -> None:
+        """Add all the lines of another tally."""
         self.lines += other.lines
         for name, peak in other.peaks.items():
             self.sums[name] += other.sums[name]
@@ -45,11 +47,12 @@ class Tally:
             self.peaks[name] = max(peak, self.peaks.get(name, peak))
 
     def mean(self, name: str) -> float | None:
+        """Return the mean over the lines that have this name, or None if none has it."""
         return self.sums[name] / self.counts[name] if name in self.peaks else None
 
 
 class RankTally:
-    """One part of the step, by rank."""
+    """Adds up the time of one part of the step, by rank."""
 
     def __init__(self) -> None:
         self.seconds: dict[int, float] = defaultdict(float)
@@ -57,22 +60,25 @@ class RankTally:
         self.lag_s: dict[int, float] = defaultdict(float)  # and by how much it was then behind the mean
 
     def add_seconds(self, by_rank: list[float]) -> None:
+        """Add each rank's time in one step."""
         for rank, seconds in enumerate(by_rank):
             self.seconds[rank] += seconds
 
     def add_slowest(self, rank: int, lag_s: float) -> None:
+        """Record which rank was the slowest in a step, and by how much."""
         self.slowest_steps[rank] += 1
         self.lag_s[rank] += lag_s
 
 
 class Series:
-    """Tallies of runs of lines. The runs double in length whenever there are too many to draw."""
+    """Keeps a chart's points, each a tally of consecutive lines. Pairs merge when there are too many to draw."""
 
     def __init__(self) -> None:
         self.buckets: list[Tally] = []
         self._width = 1
 
     def add(self, values: dict[str, float]) -> None:
+        """Add the values of one line."""
         if len(self.buckets) == _POINTS and self.buckets[-1].lines == self._width:
             for kept, merged in zip(self.buckets[::2], self.buckets[1::2], strict=True):
                 kept.merge(merged)
@@ -82,7 +88,7 @@ class Series:
         self.buckets[-1].add(values)
 
     def points(self, spread_of: str | None = None) -> list[dict[str, float]]:
-        """The means. With `spread_of`, also that field's "low" and "peak", since a mean hides a spike."""
+        """Return each point's means. With `spread_of`, add that field's "low" and "peak": a mean hides a spike."""
         points = []
         for bucket in self.buckets:
             point = {name: round(bucket.sums[name] / bucket.counts[name], 5) for name in bucket.peaks}
@@ -93,7 +99,7 @@ class Series:
 
 
 class Marks:
-    """The steps at which something happened: each one, or each second, fourth and so on once there are too many."""
+    """Keeps the steps at which something happened: all, or every second, fourth and so on once there are too many."""
 
     def __init__(self) -> None:
         self.steps: list[int] = []
@@ -102,6 +108,7 @@ class Marks:
         self.last: int | None = None
 
     def add(self, step: int) -> None:
+        """Record that it happened at this step."""
         self.count, self.last = self.count + 1, step
         if self.count % self.every:
             return

@@ -1,4 +1,4 @@
-"""Renders trainfeed's pages. Each extends base.html.j2, which has the styles and lets in no script and no network."""
+"""Renders trainfeed's pages. Each extends base.html.j2, which has the styles and blocks scripts and network access."""
 
 import functools
 
@@ -9,12 +9,12 @@ from trainfeed.runtime.redaction import redact_text
 
 
 def _figure(value: float) -> str:
-    """Three digits, or as many as a whole number takes."""
+    """Format a number with three significant digits, or with all the digits of its integer part."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def _redacted(value: object) -> object:
-    """Remove secrets from a value that a page prints. A macro's HTML is made of values that are done already."""
+    """Remove secrets from a value that a page prints. A macro's HTML is made of values that are already redacted."""
     return value if hasattr(value, "__html__") else redact_text(str(value))
 
 

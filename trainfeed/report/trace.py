@@ -1,4 +1,4 @@
-"""trace.json: the steps and video reads of all ranks, in the Trace Event Format that Perfetto opens."""
+"""Writes trace.json: the steps and video reads of all ranks, in the Trace Event Format that Perfetto opens."""
 
 import itertools
 import json
@@ -17,7 +17,7 @@ _LOOP = 0  # a rank's first track
 
 
 def last_that_fit(summary: Summary) -> range:
-    """The steps of a whole run, or as many of its last as a browser can open."""
+    """Return all the steps of a run, or as many of its last steps as a browser can open."""
     totals = summary["totals"]
     spans = totals["steps"] * max(len(summary["ranks"]), 1) + totals["video_reads"]
     last = totals["last_step"] or 0
@@ -27,7 +27,7 @@ def last_that_fit(summary: Summary) -> range:
 
 
 def write(folder: Path, steps: range) -> Path:
-    """Line by line, so a long run takes no more memory than a short one."""
+    """Write the trace line by line, so that a long run takes no more memory than a short one. Return its path."""
     tracks = _Tracks()
     events = itertools.chain(_steps(folder, steps, tracks), _reads(folder, steps, tracks), tracks.names())
     lines = (("," if number else "") + json.dumps(redact(event)) + "\n" for number, event in enumerate(events))
@@ -37,7 +37,7 @@ def write(folder: Path, steps: range) -> Path:
 
 
 class _Tracks:
-    """A rank is a process of the trace. Its reads go on tracks on which none overlap, as the format demands."""
+    """Puts each rank's reads on tracks where none overlap, as the format requires. A rank is a process of the trace."""
 
     def __init__(self) -> None:
         self._busy_until: dict[int, list[int]] = defaultdict(list)  # by rank, then by track
@@ -64,7 +64,7 @@ class _Tracks:
 
 
 def _ids(rank: int, track: int) -> Record:
-    """Perfetto takes 0 for the kernel's idle task, and a thread's id for unique among all processes."""
+    """Return a track's ids. Perfetto takes 0 for the kernel's idle task, and needs thread ids unique in the trace."""
     process = (rank + 1) * 10_000
     return {"pid": process, "tid": process + track}
 
@@ -77,11 +77,11 @@ def _micros(seconds: float) -> int:
     return round(seconds * 1e6)
 
 
-def _span(rank: int, track: int, name: str, start: int, parts: dict[str, float], about: Record) -> Iterator[Record]:
-    """A slice, and inside it one after another its `parts`, which are in seconds."""
+def _span(rank: int, track: int, name: str, start: int, parts: dict[str, float], details: Record) -> Iterator[Record]:
+    """Yield a slice, and then its `parts`, which lie inside it one after another and are given in seconds."""
     lengths = {part: _micros(seconds) for part, seconds in parts.items() if _micros(seconds) > 0}
     ids = _ids(rank, track)
-    yield {"name": name, "ph": "X", "ts": start, "dur": sum(lengths.values()), **ids, "args": about}
+    yield {"name": name, "ph": "X", "ts": start, "dur": sum(lengths.values()), **ids, "args": details}
     for part, length in lengths.items():
         yield {"name": part, "ph": "X", "ts": start, "dur": length, **ids}
         start += length
@@ -103,10 +103,10 @@ def _steps(folder: Path, steps: range, tracks: _Tracks) -> Iterator[Record]:
         waits, forwards = line.get("rank_wait_s", [line["data_wait_s"]]), line.get("rank_forward_s", [])
         for rank, wait_s in enumerate(waits):
             parts = _step_parts(line, min(wait_s, line["data_wait_s"]))
-            about = {name: line[name] for name in ("step", "epoch", "samples", "tokens")}
-            about["forward_s"] = forwards[rank] if forwards else line["forward_s"]
+            details = {name: line[name] for name in ("step", "epoch", "samples", "tokens")}
+            details["forward_s"] = forwards[rank] if forwards else line["forward_s"]
             tracks.add_rank(rank)
-            yield from _span(rank, _LOOP, f"step {line['step']}", start, parts, about)
+            yield from _span(rank, _LOOP, f"step {line['step']}", start, parts, details)
             ended = max(ended, start + _length(parts))
 
 
@@ -123,10 +123,11 @@ def _step_parts(line: Record, own_wait_s: float) -> dict[str, float]:
 
 
 def _reads(folder: Path, steps: range, tracks: _Tracks) -> Iterator[Record]:
-    """Those of release 0.1.0 have no time, and are left out."""
+    """Yield the slices of the video reads. Reads logged by release 0.1.0 have no time, and are left out."""
     for line in _lines(folder / "videos.jsonl", steps):
         start, rank = _micros(line["time"] - line["open_s"]), line["rank"]
         decode = "from the cache" if line["cache_hit"] else "decode"
         parts = {"open": line["open_s"], decode: line["decode_s"], "resize": line["resize_s"]}
-        about = {name: line[name] for name in ("step", "pid", "codec", "duration_s", "frames")}
-        yield from _span(rank, tracks.for_read(rank, start, start + _length(parts)), line["video"], start, parts, about)
+        details = {name: line[name] for name in ("step", "pid", "codec", "duration_s", "frames")}
+        track = tracks.for_read(rank, start, start + _length(parts))
+        yield from _span(rank, track, line["video"], start, parts, details)

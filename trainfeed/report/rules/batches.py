@@ -1,4 +1,4 @@
-"""Findings about what the batches hold, each with the setting or the command that would mend it."""
+"""Finds problems in what the batches hold, each with the setting or the command that would fix it."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ _WORTH_SAYING = 0.02  # of the time
 _SMALL_BATCH_TOKENS, _MANY_BATCHES = 512, 8
 _TUNED = {  # the causes whose remedies `trainfeed tune` tries
     "spare_memory": "the batch size",
-    "recomputation": "recomputation",
+    "recomputation": "gradient checkpointing",
     "attention": "the attention backend",
     "prefetch": "the loader",
     "crowded_cores": "the loader",
@@ -18,7 +18,8 @@ _TUNED = {  # the causes whose remedies `trainfeed tune` tries
 GENERATING = ("ppo", "grpo", "gkd")  # kinds of RLHF whose rows differ from run to run, which `trainfeed tune` refuses
 
 
-def in_the_batches(seen: Evidence) -> Iterator[Finding]:
+def batch_findings(seen: Evidence) -> Iterator[Finding]:
+    """Yield the findings about uneven steps, and about rows that are too long."""
     for rule in (_uneven_steps, _long_rows):
         finding = rule(seen)
         if finding:
@@ -27,7 +28,7 @@ def in_the_batches(seen: Evidence) -> Iterator[Finding]:
 
 def _uneven_steps(seen: Evidence) -> Finding | None:
     # Tokens must explain the wait, and where it can be timed, the clock must show it.
-    waiting_s = min(seen.uneven_s, seen.idle_in_passes_s)
+    waiting_s = min(seen.uneven_s, seen.idle_in_compute_s)
     padded = seen.total("padded_tokens")
     padding = 1 - seen.total("tokens") / padded if padded else 0
     padding_s = padding * ((seen.total("update_s") or seen.total("compute_s")) - seen.total("optimizer_s") - waiting_s)
@@ -35,16 +36,16 @@ def _uneven_steps(seen: Evidence) -> Finding | None:
         return None
     evidence = []
     if seen.share(waiting_s) >= _WORTH_SAYING:
-        evidence.append(f"Ranks wait about {seen.share(waiting_s):.0%} of the time for one that has more tokens.")
+        evidence.append(f"Ranks wait about {seen.share(waiting_s):.0%} of the time for a rank that has more tokens.")
     if seen.share(padding_s) >= _WORTH_SAYING:
         evidence.append(f"{padding:.0%} of all tokens are padding.")
     advice = []
     if seen.can_balance:
-        advice.append(f"Set {seen.spell('balance_steps')}. Each step keeps its rows, and they are shared out evenly.")
+        advice.append(f"Set {seen.spell('balance_steps')}. Each step keeps its rows, split evenly across the ranks.")
     if not seen.fact("options", "packing"):
-        advice.append(f"If your stage allows it, {seen.spell('packing')}. That changes the rows of a step.")
+        advice.append(f"If your stage allows it, {seen.spell('packing')}. This changes which rows share a step.")
     if seen.digest.reads.lines:
-        advice.append(f"To cap the longest rows, train on {seen.spell('frames')}.")
+        advice.append(f"To shorten the longest rows, train with {seen.spell('frames')}.")
     return seen.finding("uneven_steps", "Steps are uneven", waiting_s + padding_s, evidence, advice, estimated=True)
 
 
@@ -54,13 +55,13 @@ def _long_rows(seen: Evidence) -> Finding | None:
         return None
     if seen.fact("plan", "can_fit_videos") is False:  # the run would refuse it
         return None
-    evidence = [f"They are over {seen.spell('length')}, so they are cut or not trained. rows.jsonl names each one."]
-    advice = [f"Set {seen.spell('fit_videos')}. Those with a video then get fewer frames, and keep all their text."]
+    evidence = [f"These rows are over {seen.spell('length')}, so they are cut or not trained. rows.jsonl lists them."]
+    advice = [f"Set {seen.spell('fit_videos')}. Rows with a video then get fewer frames, and keep all their text."]
     return seen.finding("long_rows", f"The length limit is too low for {count(rows, 'row')}", 0, evidence, advice)
 
 
-def worth_tuning(seen: Evidence, found: list[Finding]) -> Iterator[Finding]:
-    """It has no cost of its own: what it would save is in the findings that lead to it."""
+def tuning_findings(seen: Evidence, found: list[Finding]) -> Iterator[Finding]:
+    """Yield the advice to run `trainfeed tune`, if it could help. Its saving is counted in the other findings."""
     is_stream = not seen.fact("plan", "samples")
     if not seen.has_config or is_stream or seen.fact("options", "rlhf_type") in GENERATING:
         return
@@ -70,12 +71,12 @@ def worth_tuning(seen: Evidence, found: list[Finding]) -> Iterator[Finding]:
     if seen.number("loader", "workers") <= machine.most_loader_workers(int(seen.number("machine", "cores_per_rank"))):
         causes = [cause for cause in causes if cause != "crowded_cores"]  # by torch's threads, which it leaves alone
     suspects = dict.fromkeys(_TUNED[cause] for cause in causes)
-    evidence = [f"The findings point to {' and '.join(suspects)}."] if suspects else []
-    passes, steps = int(seen.number("plan", "accumulation")), seen.digest.steady.lines
-    batches = passes * steps * max(seen.number("plan", "ranks"), 1)
+    evidence = [f"The findings suggest changing {' and '.join(suspects)}."] if suspects else []
+    accumulation, steps = int(seen.number("plan", "accumulation")), seen.digest.steady.lines
+    batches = accumulation * steps * max(seen.number("plan", "ranks"), 1)
     tokens = seen.total("padded_tokens") / batches if batches else 0
-    if passes >= _MANY_BATCHES and 0 < tokens < _SMALL_BATCH_TOKENS and seen.matters(seen.total("compute_s")):
-        evidence.append(f"A step takes {passes} batches of only {tokens:.0f} tokens, and larger ones are often faster.")
+    if accumulation >= _MANY_BATCHES and 0 < tokens < _SMALL_BATCH_TOKENS and seen.matters(seen.total("compute_s")):
+        evidence.append(f"A step has {accumulation} batches of only {tokens:.0f} tokens. Larger ones are often faster.")
     if evidence:
         advice = ["Run `trainfeed tune CONFIG`. It tries settings on your own rows, and writes the fastest config."]
         yield seen.finding("tune", "Short trials could find faster settings", 0, evidence, advice)

@@ -1,4 +1,4 @@
-"""Findings about waiting. The wait is shared out among its causes, so that no second is counted twice."""
+"""Finds the causes of waiting. The wait is divided among its causes, so that no second is counted twice."""
 
 import math
 from collections.abc import Iterator
@@ -14,7 +14,8 @@ _BUSY_DISK = 10  # per cent iowait
 _WORTH_SAYING = 0.02
 
 
-def waiting(seen: Evidence) -> Iterator[Finding]:
+def data_findings(seen: Evidence) -> Iterator[Finding]:
+    """Yield the findings about a slow rank, slow videos, and a loader that cannot keep up."""
     wait = max(seen.total("data_wait_s") - seen.other_jobs_s, 0)
     slow_gpu = _straggler(
         seen, seen.digest.forwards, "in the forward pass", "its GPU's clocks and temperature, and other jobs on it"
@@ -23,7 +24,7 @@ def waiting(seen: Evidence) -> Iterator[Finding]:
         yield slow_gpu
     culprit = _slow_files(seen, wait)
     if culprit is None:
-        culprit = _straggler(seen, seen.digest.waits, "waiting for data", "its node's storage, free cores and memory")
+        culprit = _straggler(seen, seen.digest.waits, "to get its data", "its node's storage, free cores and memory")
     if culprit:
         yield culprit
         wait -= culprit.cost_s
@@ -39,8 +40,8 @@ def _straggler(seen: Evidence, part: RankTally, what: str, suspects: str) -> Fin
     cost = part.lag_s[rank] * ranks / (ranks - 1)  # behind the others, not behind a mean that includes it
     if steps < _STRAGGLER_STEPS * digest.steady.lines or not seen.matters(cost):
         return None
-    evidence = [f"It was the slowest {what} in {steps:,} of {digest.steady.lines:,} steps, by {seconds(cost)} in all."]
-    return seen.finding("straggler", f"Rank {rank} holds the others up", cost, evidence, [f"Check {suspects}."])
+    evidence = [f"It was the slowest {what} in {steps:,} of {digest.steady.lines:,} steps, which cost {seconds(cost)}."]
+    return seen.finding("straggler", f"Rank {rank} delays the others", cost, evidence, [f"Check {suspects}."])
 
 
 def _slow_files(seen: Evidence, wait: float) -> Finding | None:
@@ -51,13 +52,13 @@ def _slow_files(seen: Evidence, wait: float) -> Finding | None:
     if 2 * excess < digest.reads.sums["total_s"] or not seen.matters(cost):
         return None
     evidence = [
-        f"{video['video']!r} ({video['codec']}, {seconds(video['duration_s'])}) takes {seconds(video['slowest_s'])}; "
-        f"the usual video takes {seconds(usual)}."
+        f"{video['video']!r} ({video['codec']}, {seconds(video['duration_s'])}) takes {seconds(video['slowest_s'])} "
+        f"to read. A typical video takes {seconds(usual)}."
         for video in slow
     ]
     advice = [
         f"Set {seen.spell('cache')}, or {seen.spell('fast')}.",
-        "Or encode them again, smaller, with more key frames.",
+        "Or re-encode these videos at a lower resolution, with more key frames.",
     ]
     return seen.finding("slow_files", f"The wait comes from {count(len(slow), 'slow video')}", cost, evidence, advice)
 
@@ -69,12 +70,12 @@ def _waited(seen: Evidence) -> str:
 
 def _too_little_prefetch(seen: Evidence, wait: float) -> Finding | None:
     workers, prefetch = seen.number("loader", "workers"), seen.number("loader", "prefetch")
-    window = seen.number("plan", "accumulation")
+    accumulation = seen.number("plan", "accumulation")
     busy = seen.wall_s - seen.total("data_wait_s")
-    if not workers or workers * prefetch >= window or not 0 < seen.total("build_s") / workers <= busy:
+    if not workers or workers * prefetch >= accumulation or not 0 < seen.total("build_s") / workers <= busy:
         return None
-    evidence = [_waited(seen), f"A step takes {window} batches at once, but only {workers * prefetch} are made ahead."]
-    advice = [f"Set {seen.spell('prefetch', math.ceil(window / workers))}."]
+    evidence = [_waited(seen), f"A step needs {accumulation} batches, but only {workers * prefetch} are prefetched."]
+    advice = [f"Set {seen.spell('prefetch', math.ceil(accumulation / workers))}."]
     return seen.finding("prefetch", "The loader's queue is shorter than a step", wait, evidence, advice)
 
 
@@ -93,7 +94,7 @@ def _data_bound(seen: Evidence, wait: float) -> Finding:
         evidence.append(f"The CPU is {idle:.0f}% idle.")
     remedies = sorted(((min(gain, wait), text) for gain, text in _remedies(seen, workers)), reverse=True)
     advice = [
-        f"{text}: about {seen.share(gain):.0%} less time a step."
+        f"{text}: about {seen.share(gain):.0%} less time per step."
         for gain, text in remedies
         if seen.share(gain) >= _WORTH_SAYING
     ]
@@ -107,17 +108,17 @@ def _data_bound(seen: Evidence, wait: float) -> Finding:
         evidence.append(f"iowait is {iowait:.0f}%.")
         advice.append("Move the data to faster storage.")
     if not advice:
-        advice.append(f"Give each rank more cores, or train on {seen.spell('frames')}.")
+        advice.append(f"Give each rank more cores, or train with {seen.spell('frames')}.")
     return seen.finding("data_bound", "Training waits for data", wait, evidence, advice)
 
 
 def _one_ranks_share(seen: Evidence) -> float:
-    """From the reads of all ranks and all steps, to those of one rank in the steady steps."""
+    """Return the factor from the reads of all ranks and all steps to those of one rank in the steady steps."""
     return seen.digest.steady.lines / seen.digest.all.lines / max(seen.number("plan", "ranks"), 1)
 
 
 def _remedies(seen: Evidence, workers: int) -> Iterator[tuple[float, str]]:
-    """The seconds of waiting that each would save, if workers share the building evenly."""
+    """Yield each remedy with the seconds of waiting that it would save, if the workers share the work evenly."""
     digest, wait = seen.digest, seen.total("data_wait_s")
     busy = seen.wall_s - wait
     build = seen.total("build_s") or wait * max(workers, 1)
@@ -134,5 +135,5 @@ def _remedies(seen: Evidence, workers: int) -> Iterator[tuple[float, str]]:
     if seen.fact("settings", "video_sampling") != "fast":
         yield (reads["decode_s"] - reads["fast_decode_s"]) * scale, f"Set {seen.spell('fast')}"
     if not seen.fact("settings", "video_cache_dir"):
-        when = "once `trainfeed prepare` or the first epoch has filled it"
-        yield (reads["decode_s"] + reads["resize_s"]) * scale, f"Set {seen.spell('cache')}; {when}"
+        when = "it helps once `trainfeed prepare` or the first epoch has filled the cache"
+        yield (reads["decode_s"] + reads["resize_s"]) * scale, f"Set {seen.spell('cache')} ({when})"

@@ -1,4 +1,4 @@
-"""What the rules look at, and what they return."""
+"""Defines what the rules read (`Evidence`) and what they return (`Finding`)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ _OTHER_JOBS_SHARE, _OTHER_JOBS_S = 0.2, 10.0
 
 @dataclass(frozen=True)
 class Finding:
+    """A cause of lost time or lost rows, with its evidence and advice."""
+
     cause: str
     title: str
     cost_s: float  # so far
@@ -25,39 +27,47 @@ class Finding:
 
 
 def group_of(run: RunFile, group: str) -> Mapping[str, object]:
-    """One of run.json's objects, such as "settings". It is empty if the file has none."""
+    """Return one of run.json's objects, such as "settings". It is empty if the file has none."""
     values = run.get(group)
     return values if isinstance(values, Mapping) else {}
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """The facts and the log totals of a run. Times are of the steady steps: all but the first of each start."""
+
     run: RunFile
     digest: Digest
 
     def total(self, name: str) -> float:
+        """Return the sum of a field of steps.jsonl over the steady steps."""
         return float(self.digest.steady.sums[name])
 
     @property
     def wall_s(self) -> float:
+        """Return the wall time of the steady steps."""
         return self.total("wall_s")
 
     def fact(self, group: str, name: str) -> object:
+        """Return a value from run.json, or None if it is missing."""
         return group_of(self.run, group).get(name)
 
     def number(self, group: str, name: str) -> float:
+        """Return a number from run.json, or 0 if it is missing."""
         value = self.fact(group, name)
         return value if isinstance(value, int | float) else 0
 
     def matters(self, cost_s: float) -> bool:
+        """Return whether a cost is large enough to report."""
         return cost_s >= max(LEAST_S, LEAST_SHARE * self.wall_s)
 
     def share(self, seconds: float) -> float:
+        """Return the seconds as a fraction of the steady steps' wall time."""
         return seconds / self.wall_s if self.wall_s else 0.0
 
     @property
     def left_s(self) -> float | None:
-        """Until the run's last step, at the pace of its latest start. None until that has a pace."""
+        """Return the seconds until the last step, at the speed since the latest start. None if that is not known."""
         step_s, total = self.digest.pace.mean("wall_s"), self.number("plan", "total_steps")
         if self.run.get("status") == "finished":
             return 0.0
@@ -66,12 +76,12 @@ class Evidence:
         return step_s * max(total - self.digest.last["step"], 0)
 
     def sampled_share(self, name: str) -> float:
-        """Return the mean of a per cent in resources.jsonl as a fraction, or 0 if it was not sampled."""
+        """Return the mean of a percentage in resources.jsonl as a fraction, or 0 if it was not sampled."""
         return (self.digest.resources.mean(name) or 0) / 100
 
     @property
     def other_jobs_s(self) -> float:
-        """The time that was lost in waiting for cores that other jobs held, or 0 if it is too little to name."""
+        """Return the time lost in waiting for cores that other jobs held, or 0 if it is too little to report."""
         # A worker's wait for a core costs time only as far as the loop then waits for its data.
         in_workers = min(self.sampled_share("worker_core_wait"), self.share(self.total("data_wait_s")))
         share = max(self.sampled_share("core_wait"), in_workers) * self.sampled_share("cpu_other_jobs")
@@ -79,35 +89,37 @@ class Evidence:
 
     @property
     def uneven_s(self) -> float:
-        """What a mean rank waited for those with more tokens, if time goes with tokens."""
+        """Return how long a mean rank waited for ranks with more tokens, if time is proportional to tokens."""
         return self.digest.idle.sums["uneven_passes" if self.fact("model", "in_lockstep") else "uneven_ranks"]
 
     @property
-    def idle_in_passes_s(self) -> float:
-        """What a mean rank waited for the others' passes. In lockstep that is inside each pass, and cannot be timed."""
+    def idle_in_compute_s(self) -> float:
+        """Return how long a mean rank waited for others to compute. In lockstep it cannot be timed, so use tokens."""
         if self.fact("model", "in_lockstep") or "timed" not in self.digest.idle.peaks:
             return self.uneven_s
         return self.digest.idle.sums["timed"]
 
     @property
     def can_balance(self) -> bool:
-        """Whether `balance_steps` is off, and could rearrange this run's steps to some gain."""
+        """Return whether `balance_steps` is off, and would make this run faster."""
         balance = self.fact("plan", "balance")
         if isinstance(balance, Mapping):
             return bool(balance.get("would_help"))
-        # Release 0.1.0 did not say. A stream's steps are not known ahead, and Megatron deals its own.
+        # Release 0.1.0 did not say. A stream's steps are not known ahead, and Megatron shards its own.
         batches = self.number("plan", "ranks") * self.number("plan", "accumulation")
         return batches > 1 and bool(self.fact("plan", "samples")) and self.run.get("framework") != "Megatron-SWIFT"
 
     @property
     def has_config(self) -> bool:
-        """Whether a framework's command line ran it, and not a script that called `attach`."""
+        """Return whether a framework's command line started the run, and not a script that called `attach`."""
         return self.run.get("framework") in framework_terms.WITH_CONFIG
 
     def spell(self, option: str, *values: object) -> str:
+        """Return the advice for `option` in the words of this run's framework."""
         return framework_terms.spell(self.run.get("framework", ""), option, *values)
 
     def finding(
         self, cause: str, title: str, cost_s: float, evidence: list[str], advice: list[str], estimated: bool = False
     ) -> Finding:
+        """Return a finding, with its cost also as a share of the run's time."""
         return Finding(cause, title, round(cost_s, 3), round(self.share(cost_s), 4), evidence, advice, estimated)

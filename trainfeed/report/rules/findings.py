@@ -1,4 +1,4 @@
-"""Every rule's findings, ranked by cost, and the verdict that they come to."""
+"""Runs every rule, ranks the findings by cost, and gives the verdict."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ def _pauses(seen: Evidence) -> Iterator[Finding]:
         if number > 1 and seen.matters(cost):
             evidence = f"{count(number, noun)} in {count(seen.digest.steady.lines, 'step')} took {seconds(cost)}."
             title = f"{cause.capitalize()} are too frequent"
-            yield seen.finding(cause, title, cost, [evidence], [f"To spend less, {seen.spell(cause)}."])
+            yield seen.finding(cause, title, cost, [evidence], [f"To save time, {seen.spell(cause)}."])
 
 
 def _long_map(seen: Evidence) -> Iterator[Finding]:
@@ -40,11 +40,13 @@ def _long_map(seen: Evidence) -> Iterator[Finding]:
     share = cost / (cost + planned)
     if share >= LEAST_SHARE:
         evidence, advice = f"It took {seconds(cost)} before the first step.", f"To shorten it, {seen.spell('map')}."
-        yield Finding("dataset_map", "The dataset map is long", round(cost, 3), round(share, 4), [evidence], [advice])
+        yield Finding(
+            "dataset_map", "Data preprocessing is slow", round(cost, 3), round(share, 4), [evidence], [advice]
+        )
 
 
 def _lost_rows(seen: Evidence) -> Iterator[Finding]:
-    """Its figures are those of one epoch of training, so that they match that epoch's line in the ledger."""
+    """Yield the finding about lost rows. It counts one epoch, so that it matches that epoch's line in the ledger."""
     epoch, lost = seen.digest.lost_rows()
     if not lost:
         return
@@ -56,15 +58,15 @@ def _lost_rows(seen: Evidence) -> Iterator[Finding]:
     title = f"{'Each epoch' if epoch is None else f'Epoch {epoch}'} misses {count(lost.total(), 'training row')}"
     if all(actions.values()):
         title += f": {actions['skipped']:,} skipped and {actions['dropped']:,} dropped"
-    advice = ["rows.jsonl names each one. `trainfeed check CONFIG` finds them before a run."]
+    advice = ["rows.jsonl lists them. `trainfeed check CONFIG` finds them before a run."]
     yield seen.finding("rows_lost", title, 0, evidence, advice)
 
 
 def find(seen: Evidence) -> list[Finding]:
-    """What would end the run comes first, and then what costs the most time."""
+    """Return all findings. One that would end the run comes first, and then those that cost the most time."""
     rules = (
-        *(data.waiting, model.on_the_gpu, _pauses, _long_map),
-        *(machine.on_the_node, _lost_rows, batches.in_the_batches),
+        *(data.data_findings, model.gpu_findings, _pauses, _long_map),
+        *(machine.node_findings, _lost_rows, batches.batch_findings),
     )
     found = [finding for rule in rules for finding in rule(seen)]
     if seen.other_jobs_s:
@@ -73,11 +75,11 @@ def find(seen: Evidence) -> list[Finding]:
             for finding in found
         ]
     found.sort(key=lambda finding: (finding.cause != MEMORY_GROWTH, -finding.share))
-    return [*found, *batches.worth_tuning(seen, found)]
+    return [*found, *batches.tuning_findings(seen, found)]
 
 
 def verdict(seen: Evidence, found: list[Finding]) -> Verdict:
-    """The first finding that costs time, or else the part of the step that takes the most."""
+    """Return the first finding that costs time, or else the part of the step that takes the most."""
     if not seen.run:
         return Verdict(cause="unknown", text="No training step ran here, so this report has only the rows.")
     if not seen.digest.steady.lines:
@@ -102,4 +104,5 @@ def verdict(seen: Evidence, found: list[Finding]) -> Verdict:
 
 
 def as_records(found: list[Finding]) -> list[StoredFinding]:
+    """Return the findings as summary.json stores them."""
     return [cast(StoredFinding, dataclasses.asdict(finding)) for finding in found]

@@ -1,4 +1,4 @@
-"""Findings about the first node's memory and cores."""
+"""Finds problems with the first node's memory and cores."""
 
 from collections.abc import Iterator
 
@@ -7,11 +7,12 @@ from trainfeed.runtime import machine
 from trainfeed.runtime.console import count, seconds
 
 MEMORY_GROWTH = "memory_growth"
-_AS_GOOD_AS_GONE_S = 30
+_ALMOST_OUT_S = 30
 _FULL_SWAP, _SWAPPING_MB_S = 0.9, 10
 
 
-def on_the_node(seen: Evidence) -> Iterator[Finding]:
+def node_findings(seen: Evidence) -> Iterator[Finding]:
+    """Yield the findings about a memory leak, swapping, other jobs, and too many workers or threads."""
     for rule in (_memory_growth, _swap, _other_jobs, _crowded_cores):
         finding = rule(seen)
         if finding:
@@ -26,16 +27,16 @@ def _memory_growth(seen: Evidence) -> Finding | None:
         f"Free memory fell steadily from {fall.before_gib:.1f} to {fall.now_gib:.1f} GiB in {seconds(fall.over_s)}.",
         f"The run needs {seconds(run_left_s)} more.",
     ]
-    advice = ["Have a checkpoint by then: a resumed run starts with the memory back."]
+    advice = ["Save a checkpoint before memory runs out. Restarting from it frees the memory."]
     if seen.number("loader", "workers"):
         advice.append(
-            "Loader workers give back what they have gathered when an epoch ends. "
+            "Loader workers free their memory when they exit at the end of an epoch. "
             f"Set dataloader_persistent_workers: false, or lower {seen.spell('workers', 'N')}."
         )
     advice.append("Look for a callback or a metric that keeps tensors, and for other jobs on the node.")
     title = f"Memory runs out in about {seconds(fall.left_s)}"
-    if fall.left_s < _AS_GOOD_AS_GONE_S:
-        title = "Memory has grown until it is all but gone"
+    if fall.left_s < _ALMOST_OUT_S:
+        title = "Memory is about to run out"
     return seen.finding(MEMORY_GROWTH, title, 0, evidence, advice)
 
 
@@ -45,7 +46,7 @@ def _swap(seen: Evidence) -> Finding | None:
     rate = resources.mean("swap_mb_s") or 0
     if not total or (used < _FULL_SWAP * total and rate < _SWAPPING_MB_S):
         return None
-    evidence = [f"{used:.1f} of {total:.1f} GiB of swap are used, and {rate:.0f} MB/s are read back."]
+    evidence = [f"{used:.1f} of {total:.1f} GiB of swap are used, and {rate:.0f} MB/s are swapped in."]
     advice = [f"Free memory on the node, or lower {seen.spell('prefetch', 'N')} or {seen.spell('workers', 'N')}."]
     cost = seen.wall_s * (resources.mean("iowait") or 0) / 100
     return seen.finding("swap", "The node is short of memory", cost, evidence, advice, estimated=True)
@@ -60,14 +61,14 @@ def _other_jobs(seen: Evidence) -> Finding | None:
     ]
     if seen.number("loader", "workers"):
         evidence.append(
-            f"A loader worker waits for one up to {seen.sampled_share('worker_core_wait'):.0%} of the time."
+            f"A loader worker waits for a core up to {seen.sampled_share('worker_core_wait'):.0%} of the time."
         )
     advice = ["Stop or move the other jobs (`top` lists them), or ask the scheduler for cores that are not shared."]
     return seen.finding("other_jobs", "Other jobs hold the cores", seen.other_jobs_s, evidence, advice, estimated=True)
 
 
 def _crowded_cores(seen: Evidence) -> Finding | None:
-    """Idle workers and threads cost nothing, so the loop must also be seen to queue for a core."""
+    """Find too many workers or threads. Idle ones cost nothing, so the loop must also be seen to wait for a core."""
     cores, threads = int(seen.number("machine", "cores_per_rank")), int(seen.number("machine", "torch_threads"))
     workers, most = int(seen.number("loader", "workers")), machine.most_loader_workers(cores)
     advice = []

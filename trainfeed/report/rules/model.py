@@ -1,4 +1,4 @@
-"""Findings about the model on a GPU. No clock can time the road not taken, so their costs are rules of thumb."""
+"""Finds problems with the model on a GPU. The alternative was never run, so each cost is a rule of thumb."""
 
 from collections.abc import Iterator
 
@@ -7,11 +7,12 @@ from trainfeed.report.rules.evidence import Evidence, Finding
 _SPARE_MEMORY = 0.25
 _BUSY_GPU = 80  # per cent
 UNFUSED = ("eager", "unfused", "local")
-# Of compute time.
-_SMALL_BATCH_COST, _RECOMPUTATION_COST, _ATTENTION_COST, _CONV3D_COST, _KERNELS_COST = 0.15, 0.25, 0.2, 0.5, 0.6
+# Each is a share of the compute time.
+_SMALL_BATCH_COST, _CHECKPOINTING_COST, _ATTENTION_COST, _CONV3D_COST, _KERNELS_COST = 0.15, 0.25, 0.2, 0.5, 0.6
 
 
-def on_the_gpu(seen: Evidence) -> Iterator[Finding]:
+def gpu_findings(seen: Evidence) -> Iterator[Finding]:
+    """Yield the findings about unused GPU memory, gradient checkpointing, and slow or missing kernels."""
     if seen.fact("model", "device") in (None, "cpu"):
         return
 
@@ -29,9 +30,10 @@ def on_the_gpu(seen: Evidence) -> Iterator[Finding]:
                 "spare_memory", "GPU memory is unused", _SMALL_BATCH_COST, evidence, f"Try to {seen.spell('batch')}."
             )
         if seen.fact("model", "recomputation") == "full":
-            title, evidence = "Activations are recomputed with memory to spare", f"{memory}, and each layer runs twice."
-            advice = f"Try {seen.spell('recomputation')}; go back if memory runs out."
-            yield finding("recomputation", title, _RECOMPUTATION_COST, evidence, advice)
+            title = "Gradient checkpointing may not be needed"
+            evidence = f"{memory}, and each layer's forward pass runs twice."
+            advice = f"Try {seen.spell('recomputation')}. Undo it if memory runs out."
+            yield finding("recomputation", title, _CHECKPOINTING_COST, evidence, advice)
     attention = seen.fact("model", "attention")
     if attention in UNFUSED:
         evidence = f"The attention is {attention}, which builds the whole score matrix."

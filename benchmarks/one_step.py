@@ -1,6 +1,6 @@
 """Time one optimizer step's batches through `swift sft`: three rows of 30 s at ms-swift's defaults, on one core.
 
-The time runs from when the trainer asks for its loader until it holds the whole window, so it includes starting the
+The time runs from when the trainer asks for its loader until it holds all the step's batches. It includes starting the
 workers and sizing the loader. Each run is a new process, and ends there: the model never runs. Needs Linux.
 """
 
@@ -29,12 +29,12 @@ ROWS = 3
 
 
 def prepare(folder, footage):
-    """Copies, since rows that name one file would share its read."""
+    """Write the rows, the model and the config. Each video is a copy, since rows of one file would share its read."""
     videos = [shutil.copy(sample("30s", footage), folder / f"video_{number}.mp4") for number in range(ROWS)]
     rows = write_rows(folder / "rows.jsonl", [{"messages": TURNS, "videos": [str(video)]} for video in videos])
     config = tiny_config("swift", "qwen3vl", make_model("qwen3vl", folder / "model"), rows, folder / "out")
     (folder / "config.yaml").write_text(yaml.safe_dump({**config, "gradient_accumulation_steps": ROWS}))
-    shutil.copy(Path(__file__).with_name("window_probe.py"), folder / "sitecustomize.py")
+    shutil.copy(Path(__file__).with_name("one_step_probe.py"), folder / "sitecustomize.py")
 
 
 def run(folder, mode):
@@ -47,7 +47,7 @@ def run(folder, mode):
         **settings.get(mode, {}),
         **dict.fromkeys(("HF_DATASETS_CACHE", "MODELSCOPE_CACHE", "TMPDIR"), str(folder)),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])),
-        "WINDOW_RESULT": str(result := folder / "result.json"),
+        "STEP_RESULT": str(result := folder / "result.json"),
         "HF_HUB_OFFLINE": "1",
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",

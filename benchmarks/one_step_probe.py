@@ -1,4 +1,4 @@
-"""window.py makes this the `sitecustomize` of its runs. It times the first window, and then ends the run."""
+"""Times the first step's batches, and then ends the run. one_step.py makes this the `sitecustomize` of its runs."""
 
 import json
 import os
@@ -38,7 +38,7 @@ def watch(module):
         before = time.perf_counter()
         shapes = [list((pixels.floats() if hasattr(pixels, "floats") else pixels).shape) for pixels in videos]
         found.update(bytes=size, floats_s=time.perf_counter() - before, shapes=shapes)
-        Path(os.environ["WINDOW_RESULT"]).write_text(json.dumps(found))
+        Path(os.environ["STEP_RESULT"]).write_text(json.dumps(found))
         raise SystemExit
 
     trainer_class._inner_training_loop, trainer_class.get_batch_samples = timed_loop, timed_fetch

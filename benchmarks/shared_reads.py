@@ -32,7 +32,7 @@ STEPS = {
 
 
 def run(videos, together):
-    """The seconds, and a checksum of each row's pixels."""
+    """Return the seconds that the step takes, and a checksum of each row's pixels."""
     with ReadingSession(Settings()) as session:
         if not together:  # workers know of each other only through its folder
             session.heartbeat.remove()
