@@ -4,7 +4,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 1
 
 unset PYTHONDONTWRITEBYTECODE # without bytecode, each start of a framework takes four times as long
 STACKS=(llamafactory swift old oldest newest)
-SIDE_PACKAGES=(deepspeed accelerate-1.7 s3 smolvlm jieba rouge-chinese transformers-5.8)
+SIDE_PACKAGES=(deepspeed accelerate-1.7 s3 smolvlm jieba rouge-chinese transformers-5.8 docs)
 VENVS=$PWD/.venvs
 UV=$VENVS/torch/bin/uv
 PYTHON=${PYTHON:-$(command -v python3.11 || command -v python3)}
@@ -55,6 +55,11 @@ install_stack() {
   printf '#!/bin/sh\nexec "$(dirname "$0")/python" -m torch.distributed.run "$@"\n' > "$venv/bin/torchrun"
   chmod +x "$venv/bin/torchrun"
   echo "$wanted" > "$venv/installed.txt"
+}
+
+# mkdocstrings reads the source without importing it, so this needs no stack.
+run_mkdocs() {
+  PYTHONPATH=$VENVS/side/docs NO_MKDOCS_2_WARNING=1 "$VENVS/torch/bin/python" -m mkdocs "$@"
 }
 
 install_ffmpeg() {

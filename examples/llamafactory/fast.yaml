@@ -1,12 +1,12 @@
-# Once a safe run has worked. Run `trainfeed prepare fast.yaml` first.
+# Once a safe run has worked. Run `trainfeed prepare llamafactory/fast.yaml` in examples/ first.
 # The commented lines are those that differ from safe.yaml.
 trainfeed:
   video_sampling: fast  # key frames where it can; the prompt gets their true times
   video_cache_dir: frame_cache  # each video is decoded once, not once an epoch
   video_cache_gb: 200  # `trainfeed prepare` says how much is needed
-per_device_train_batch_size: 2  # fuller kernels, if the report shows spare memory
+per_device_train_batch_size: 2  # better GPU utilization, if the report shows spare memory
 gradient_accumulation_steps: 4  # still 8 samples a step on each GPU
-disable_gradient_checkpointing: true  # no second forward pass; needs more memory
+disable_gradient_checkpointing: true  # faster, but needs more memory
 flash_attn: fa2  # needs the flash-attn package
 overwrite_cache: false  # a restart reuses the tokenized dataset
 

@@ -1,4 +1,4 @@
-# LoRA on video with Qwen3-VL-8B. Run: llamafactory-cli train qwen3vl_lora.yaml
+# LoRA on video with Qwen3-VL-8B. Run in examples/: llamafactory-cli train llamafactory/qwen3vl_lora.yaml
 trainfeed: true
 
 model_name_or_path: Qwen/Qwen3-VL-8B-Instruct

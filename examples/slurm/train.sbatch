@@ -4,7 +4,7 @@
 #   sbatch examples/slurm/train.sbatch llamafactory-cli train config.yaml
 #   NPROC_PER_NODE=8 sbatch examples/slurm/train.sbatch swift sft config.yaml
 #
-# Submit it from the repository's root. docs/clusters.md says what the config needs.
+# Submit it from the repository's root. docs/guides/preemption.md says what the config needs.
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8

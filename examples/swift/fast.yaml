@@ -1,15 +1,16 @@
-# Once a safe run has worked. Run `trainfeed prepare fast.yaml` first.
+# Once a safe run has worked. Run `trainfeed prepare swift/fast.yaml` first.
 # The commented lines are those that differ from safe.yaml.
-# Run: swift sft fast.yaml --custom_register_path "$(trainfeed swift-plugin)"
+# Run in examples/: swift sft swift/fast.yaml --custom_register_path "$(trainfeed swift-plugin)"
 ENV:
+  ROOT_IMAGE_DIR: data
   FPS_MAX_FRAMES: 64
   VIDEO_MAX_TOKEN_NUM: 144
   TRAINFEED_VIDEO_SAMPLING: fast  # key frames where it can; the prompt gets their true times
   TRAINFEED_VIDEO_CACHE_DIR: frame_cache  # each video is decoded once, not once an epoch
   TRAINFEED_VIDEO_CACHE_GB: 200  # `trainfeed prepare` says how much is needed
-per_device_train_batch_size: 2  # fuller kernels, if the report shows spare memory
+per_device_train_batch_size: 2  # better GPU utilization, if the report shows spare memory
 gradient_accumulation_steps: 4  # still 8 samples a step on each GPU
-gradient_checkpointing: false  # no second forward pass; needs more memory
+gradient_checkpointing: false  # faster, but needs more memory
 attn_impl: flash_attn  # needs the flash-attn package
 load_from_cache_file: true  # a restart reuses the mapped dataset
 

@@ -1,6 +1,7 @@
 # LoRA on video with Qwen3-VL-8B.
-# Run: swift sft qwen3vl_lora.yaml --custom_register_path "$(trainfeed swift-plugin)"
+# Run in examples/: swift sft swift/qwen3vl_lora.yaml --custom_register_path "$(trainfeed swift-plugin)"
 ENV:
+  ROOT_IMAGE_DIR: data
   FPS_MAX_FRAMES: 64
   VIDEO_MAX_TOKEN_NUM: 144
 

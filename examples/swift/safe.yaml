@@ -1,6 +1,7 @@
 # For a first run on new data or a new machine. The commented lines are those that differ from fast.yaml.
-# Run: swift sft safe.yaml --custom_register_path "$(trainfeed swift-plugin)"
+# Run in examples/: swift sft swift/safe.yaml --custom_register_path "$(trainfeed swift-plugin)"
 ENV:
+  ROOT_IMAGE_DIR: data
   FPS_MAX_FRAMES: 64
   VIDEO_MAX_TOKEN_NUM: 144
   TRAINFEED_VIDEO_SAMPLING: exact  # the same frames as inference picks

@@ -1,3 +1,6 @@
+"""The configs and scripts in examples/, with a tiny model in the real one's place."""
+
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,13 +11,14 @@ from support.run import json_lines
 from swift_ext.register import PLUGIN
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-TINY = ("model", "model_name_or_path", "model_type", "template", "dataset", "dataset_dir", "output_dir", "add_version")
+TINY = ("model", "model_name_or_path", "model_type", "template", "output_dir", "add_version")
 TINY += ("use_cpu", "use_hf", "check_model", "torch_dtype")
 
 
 @pytest.mark.parametrize("name", ["qwen3vl_lora", "fast", pytest.param("safe", marks=pytest.mark.slow("swift"))])
-def test_each_config_trains_with_the_tiny_model_swapped_in(lab, clip, name):
+def test_each_config_trains_on_the_sample_rows(lab, clip, name):
     tiny = lab.config(video_rows(clip, clip))
+    shutil.copytree(EXAMPLES / "data", lab.folder / "data", dirs_exist_ok=True)
     config = yaml.safe_load((EXAMPLES / lab.framework / f"{name}.yaml").read_text())
     config.update({key: tiny[key] for key in TINY if key in tiny}, bf16=False)
     config.update(
@@ -29,7 +33,7 @@ def test_each_config_trains_with_the_tiny_model_swapped_in(lab, clip, name):
         else ["llamafactory-cli", "train", path]
     )
     run = lab.run(command, config["output_dir"])
-    assert run.trained() == {0: 3, 1: 3}
+    assert [epoch["trained"] for epoch in run.lines("epochs")] == [2, 2, 2]
     assert run.checkpoints == [1, 2, 3]
     assert len(run.lines("videos")) == 6
     assert any(lab.folder.glob("frame_cache/trainfeed-v1/*")) == (name == "fast")
