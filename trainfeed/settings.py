@@ -154,7 +154,6 @@ class Settings:
         tune_loader: Whether to choose the loader's number of workers and prefetch factor, if you did not set them.
         linear_patch_embedding: Whether to run a Conv3d patch embedding as a matrix product. None means on torch 2.9.
         timing: Whether to time steps, measure resource use and detect stalls.
-        given: The names of the settings that you set. This is not a setting: `Settings.load` fills it in.
         max_lost_frames: A row is bad if its video has lost more than this fraction of its frames, from 0 to 1.
         save_on_signal: Whether SIGTERM and SIGUSR1 make all ranks finish the step, save and stop.
         light_batches: Whether batches hold Qwen-VL pixels as uint8, which are converted to floats on the device.
@@ -163,6 +162,7 @@ class Settings:
         video_archives: Glob patterns of zip, tar and tar.gz files. Media that is not on disk is looked for in them.
         fit_videos: Whether a row over the length limit keeps all its text, and gets fewer, then smaller, frames.
         video_archive_encoding: The text encoding of the file names in a zip that does not mark them as UTF-8.
+        given: The names of the settings that you set. This is not a setting: `Settings.load` fills it in.
     """
 
     video_backend: Backend | Literal["stock"] = field(default="auto", metadata=_rules(_backend, "video", off="stock"))
@@ -178,9 +178,7 @@ class Settings:
     tune_loader: bool = field(default=True, metadata=_rules(parse_boolean, "trainer", off=False))
     linear_patch_embedding: bool | None = field(default=None, metadata=_rules(parse_boolean))
     timing: bool = field(default=True, metadata=_rules(parse_boolean, "trainer", off=False))
-    # A default that cannot apply is only reported. A setting in `given` that cannot apply is an error.
-    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
-    _: KW_ONLY  # so that the released ones keep their positions
+    _: KW_ONLY  # add new settings below, since released programs pass the ones above by position
     max_lost_frames: float = field(default=0.1, metadata=_rules(_fraction, "video", "reader"))
     save_on_signal: bool = field(default=False, metadata=_rules(parse_boolean, "trainer", off=False))
     light_batches: bool = field(default=True, metadata=_rules(parse_boolean, "trainer", "reader", off=False))
@@ -188,6 +186,8 @@ class Settings:
     video_archives: tuple[str, ...] | None = field(default=None, metadata=_rules(_globs, "video", "reader"))
     fit_videos: bool = field(default=False, metadata=_rules(parse_boolean, "reader", off=False))
     video_archive_encoding: str = field(default="utf-8", metadata=_rules(_encoding))
+    # A default that cannot apply is only reported. A setting in `given` that cannot apply is an error.
+    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     @classmethod
     def load(cls, values: Mapping[str, Any] | None = None, environ: Mapping[str, str] | None = None) -> "Settings":
@@ -229,7 +229,7 @@ class Settings:
     def refuse(self, names: Iterable[str], because: str) -> None:
         """Raise `SettingsError` if the user turned on any of `names`. `because` says why they cannot apply."""
         for name in names:
-            if name in self.given and getattr(self, name) != _RULES[name]["off"]:
+            if getattr(self, name) != _RULES[name]["off"] and name in self.given:
                 raise SettingsError(f"The trainfeed setting {name} cannot apply, because {because}. Remove it.")
 
 
