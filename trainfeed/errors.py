@@ -3,6 +3,7 @@
 from typing import Literal
 
 Fault = Literal["file", "absent", "passing"]
+_CANNOT_READ = "Cannot read video {!r}: "
 
 
 class TrainfeedError(Exception):
@@ -39,6 +40,16 @@ class VideoError(TrainfeedError, RuntimeError):
         super().__init__(message)
         self.source = source
         self.fault: Fault = fault
+
+    @classmethod
+    def unreadable(cls, source: str, cause: str, fault: Fault = "file") -> "VideoError":
+        """Return an error with the usual message, which names the source and then the cause."""
+        return cls(_CANNOT_READ.format(source) + cause, source, fault=fault)
+
+    @property
+    def cause(self) -> str:
+        """The message without the name of the source."""
+        return str(self).removeprefix(_CANNOT_READ.format(self.source))
 
 
 class CheckpointError(TrainfeedError, ValueError):

@@ -63,8 +63,7 @@ def _read(reader: Reader, media: str, work: Callable[[Source, fragments.Span | N
     try:
         return reader.retries.run(name, one_try, place=lambda: source.data, deadline=source.deadline)
     except VideoError as error:
-        cause = str(error).removeprefix(str(source.error("")))
-        raise MediaError(f"Cannot read audio {name!r}: {cause}", "audio", name, error.fault) from error
+        raise MediaError(f"Cannot read audio {name!r}: {error.cause}", "audio", name, error.fault) from error
 
 
 def of_video(video: str, start: float | None = None, end: float | None = None) -> str:

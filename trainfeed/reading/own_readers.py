@@ -25,7 +25,7 @@ def noticing(session: ReadingSession, videos: Iterable[object]) -> Iterator[None
         if segment and before == (reader and reader.opened_segments):
             name, because = display_name(segment), _BECAUSE if reader else "video_backend is stock"
             cause = f"only trainfeed's reader knows the part after '#', and {because} (cut the video first)"
-            raise VideoError(f"Cannot read video {name!r}: {cause}", name)
+            raise VideoError.unreadable(name, cause)
 
     try:
         yield

@@ -231,5 +231,5 @@ def _local_path(place: str | bytes | Stored) -> str | None:
 def _cause(error: Exception) -> str:
     """Return an error's cause without the file's name, which the surrounding message gives."""
     if isinstance(error, VideoError):
-        return str(error).removeprefix(f"Cannot read video {error.source!r}: ")
+        return error.cause
     return places.scrubbed(getattr(error, "strerror", None) or str(error) or type(error).__name__)
