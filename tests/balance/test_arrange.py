@@ -15,11 +15,11 @@ any_rules = st.builds(BalanceRules, st.sampled_from(["samples", "batches"]), st.
 
 @st.composite
 def steps(draw):
-    """Lengths, with the empty places of an epoch's last step or of a resumed first one."""
-    passes, ranks, batch = (draw(st.integers(1, 5)) for _ in range(3))
-    samples = draw(st.integers(1, passes * ranks * batch))
+    """Draw a step's lengths, with the empty places of an epoch's last step or of a resumed first one."""
+    micro_batches, ranks, batch = (draw(st.integers(1, 5)) for _ in range(3))
+    samples = draw(st.integers(1, micro_batches * ranks * batch))
     layout = Layout(samples, ranks, batch, False, draw(st.booleans()))
-    positions = layout.positions(0, passes, draw(st.just(0) | st.integers(0, samples - 1)))
+    positions = layout.positions(0, micro_batches, draw(st.just(0) | st.integers(0, samples - 1)))
     lengths = np.random.default_rng(draw(st.integers(0, 999))).integers(1, draw(st.integers(2, 999)), positions.shape)
     return np.where(positions == EMPTY, 0, lengths)
 
@@ -45,7 +45,7 @@ def test_only_what_the_rules_allow_moves(lengths, rules):
 
 @seeded
 @given(steps(), any_rules, st.integers(0, 999), st.sampled_from([0.05, 0.5]))
-def test_a_step_whose_ranks_kept_in_step_as_it_was_dealt_still_does(lengths, rules, seed, rare):
+def test_ranks_that_called_the_towers_equally_often_still_do(lengths, rules, seed, rare):
     media = np.random.default_rng(seed).choice([2, 1, 0], lengths.shape, p=[1 - rare, rare / 2, rare / 2])
     media[lengths == 0] = 0
     places = arrange(lengths, rules, media)
@@ -53,14 +53,14 @@ def test_a_step_whose_ranks_kept_in_step_as_it_was_dealt_still_does(lengths, rul
     assert cost(lengths.ravel()[places], rules) <= cost(lengths, rules)
     if rules.moves == "batches":
         assert batches_of(places) == batches_of(np.arange(lengths.size).reshape(lengths.shape))
-    dealt, arranged = (np.bitwise_or.reduce(each, axis=2) for each in (media, media.ravel()[places]))
-    assert np.isin(arranged, dealt).all()
+    original, arranged = (np.bitwise_or.reduce(each, axis=2) for each in (media, media.ravel()[places]))
+    assert np.isin(arranged, original).all()
     for calls in map(np.array, itertools.product(range(3), repeat=4)):  # of a tower, by the kinds in a batch
-        if not np.ptp(calls[dealt], axis=1).any():
+        if not np.ptp(calls[original], axis=1).any():
             assert not np.ptp(calls[arranged], axis=1).any()
 
 
-def test_an_image_may_join_text_where_both_were_dealt_beside_video():
+def test_an_image_may_join_text_where_both_were_beside_video_before():
     lengths, media = np.reshape([90, 1, 9, 80], (2, 2, 1)), np.reshape([2, 0, 1, 2], (2, 2, 1))
     arranged = lengths.ravel()[arrange(lengths, BalanceRules("batches", "", lockstep=True), media)]
     assert batches_of(arranged[..., 0]) == [[1, 9], [80, 90]]
@@ -94,13 +94,13 @@ def test_in_lockstep_no_arrangement_is_faster(values, shape):
 
 @seeded
 @given(st.integers(0, 999), st.tuples(*[st.integers(1, 6)] * 3), st.booleans())
-def test_ranks_that_meet_once_end_within_one_batch_of_the_mean(seed, shape, pads):
+def test_ranks_that_synchronize_once_end_within_one_batch_of_the_mean(seed, shape, pads):
     rules, lengths = BalanceRules("samples", "", pads=pads), np.random.default_rng(seed).integers(1, 999, shape)
     tokens = batch_tokens(lengths.ravel()[arrange(lengths, rules)], rules)
     assert tokens.sum(axis=0).max() <= tokens.sum(axis=0).mean() + tokens.max()
 
 
-def test_ranks_that_meet_once_get_equal_totals_where_passes_that_are_alike_would_not():
+def test_ranks_that_synchronize_once_get_equal_totals_where_similar_micro_batches_would_not():
     rules, lengths = BalanceRules("samples", ""), np.reshape([9, 1, 5, 1, 5, 1], (3, 2, 1))
     assert lengths.ravel()[arrange(lengths, rules)].sum(axis=0).tolist() == [[11], [11]]
 
@@ -110,7 +110,7 @@ def test_joined_batches_get_equal_sums():
     assert batch_tokens(lengths.ravel()[arrange(lengths, rules)], rules).tolist() == [[10, 10]]
 
 
-def test_the_heaviest_pass_does_not_always_fall_to_one_loader_worker():
+def test_the_heaviest_micro_batch_does_not_always_fall_to_one_loader_worker():
     rules, random, heaviest = BalanceRules("samples", "", lockstep=True), np.random.default_rng(0), []
     for _ in range(200):
         lengths = random.integers(1, 999, (4, 4, 1))

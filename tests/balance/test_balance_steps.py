@@ -32,7 +32,7 @@ def note_gradients(note):
 
 @pytest.fixture
 def rows(lab):
-    """The answers differ in length too, so a mean of each batch depends on who shares it."""
+    """Return rows whose answers differ in length too, so that a batch's mean depends on which rows share it."""
     videos = {length: encode(lab.folder / f"{length}.mp4", indices=range(25 * length)) for length in set(SECONDS)}
     rows = [video_row(number, videos[length]) for number, length in enumerate(SECONDS)]
     for number, row in enumerate(rows):
@@ -41,7 +41,7 @@ def rows(lab):
 
 
 def waited_for(run):
-    """The busier rank's padded tokens in the first step."""
+    """Return the busier rank's padded tokens in the first step."""
     batches = run.batches()
     return max(sum(batch["input_ids"].size for batch in own[:2]) for own in (batches, batches[len(batches) // 2 :]))
 
@@ -66,28 +66,28 @@ def test_each_step_keeps_its_rows_and_its_gradient_and_takes_less(lab, rows):
     assert "balance_steps is off, because it is set to false" in off.log
 
 
-def resumed(lab, rows, whole, ranks, plugin=True, **changes):
-    checkpoint = str(whole.output / "checkpoint-1")
+def resumed(lab, rows, unbroken, ranks, plugin=True, **changes):
+    checkpoint = str(unbroken.output / "checkpoint-1")
     return lab.train(rows, plugin, ranks, resume_from_checkpoint=checkpoint, **{**SAVING, **changes})
 
 
-def assert_goes_on_as(whole, rest):
-    assert rows_of_steps(rest) == {step: rows for step, rows in rows_of_steps(whole).items() if step > 1}
-    assert rest.losses == pytest.approx(whole.losses[1:], rel=1e-4)
-    assert_same_weights(rest.weights(), whole.weights(), 2e-5)
+def assert_goes_on_as(unbroken, rest):
+    assert rows_of_steps(rest) == {step: rows for step, rows in rows_of_steps(unbroken).items() if step > 1}
+    assert rest.losses == pytest.approx(unbroken.losses[1:], rel=1e-4)
+    assert_same_weights(rest.weights(), unbroken.weights(), 2e-5)
 
 
 @pytest.mark.slow
 def test_a_resume_in_mid_epoch_is_exact_and_may_change_the_ranks_or_the_setting(lab, rows):
-    whole = lab.train(rows, True, 2, **SAVING)
-    rest = resumed(lab, rows, whole, 2)
-    assert whole.summary["plan"]["balance"]["saved"] > 0
-    assert rest.rows_by_step().items() < whole.rows_by_step().items()
-    assert rest.losses == whole.losses[1:]
-    assert_same_weights(rest.weights(), whole.weights(), 0)
+    unbroken = lab.train(rows, True, 2, **SAVING)
+    rest = resumed(lab, rows, unbroken, 2)
+    assert unbroken.summary["plan"]["balance"]["saved"] > 0
+    assert rest.rows_by_step().items() < unbroken.rows_by_step().items()
+    assert rest.losses == unbroken.losses[1:]
+    assert_same_weights(rest.weights(), unbroken.weights(), 0)
 
-    alone = resumed(lab, rows, whole, 1, {"balance_steps": False}, gradient_accumulation_steps=4)
-    assert_goes_on_as(whole, alone)
+    alone = resumed(lab, rows, unbroken, 1, {"balance_steps": False}, gradient_accumulation_steps=4)
+    assert_goes_on_as(unbroken, alone)
 
 
 @pytest.mark.slow
@@ -102,11 +102,11 @@ def test_a_checkpoint_of_the_first_release_resumes_into_balanced_steps_on_other_
 
 @pytest.mark.slow
 @pytest.mark.llamafactory
-def test_batches_with_other_media_are_not_brought_into_one_pass_of_zero_3(lab):
+def test_batches_with_other_media_are_not_brought_into_one_micro_batch_of_zero_3(lab):
     """A batch with an image and a video calls the tower twice, and one with only videos calls it once."""
     engines.use_side_packages(lab, "deepspeed")
     rows = engines.mixed_rows(lab.folder, "iviv" + "vvvv" + "vvvv" + "vvvv")
-    for long in (0, 4, 8, 12):  # so that the first batch of each pass is the long one
+    for long in (0, 4, 8, 12):  # so that the first rank's part of each micro-batch is the long one
         rows[long]["messages"][0]["content"] += "a" * 200
     run = lab.train(rows, True, 2, **merged(STEP, engines.zero(lab, 3), engines.TOWER_TRAINED))
     first, second = run.rows_by_step().values()

@@ -20,7 +20,7 @@ ON = {"balance_steps": True, "max_bad_rows": 9}
 
 @dataclass
 class Rows(toy.Rows):
-    """Of many lengths, with one label each."""
+    """Gives rows of many lengths, with one label each."""
 
     fetch_s: float = 0.0
 
@@ -100,9 +100,9 @@ class Untokenized(Rows):
 @pytest.mark.parametrize(
     ("rows", "prepare", "reason"),
     [
-        (Rows, own_loss, "cannot vouch that your compute_loss_func"),
-        (Rows, own_trainer, "cannot vouch that Mine.compute_loss"),
-        (Rows, batch_norm, "cannot vouch that a model with batch normalisation"),
+        (Rows, own_loss, "cannot be sure that your compute_loss_func"),
+        (Rows, own_trainer, "cannot be sure that Mine.compute_loss"),
+        (Rows, batch_norm, "cannot be sure that a model with batch normalisation"),
         (Untokenized, None, "no sample of the dataset gives input_ids"),
     ],
 )

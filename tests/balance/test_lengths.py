@@ -1,4 +1,4 @@
-"""Where each sample's length comes from, what is kept of it, and what a sample that fails costs."""
+"""Tests where each sample's length comes from, how it is cached, and what a sample that fails costs."""
 
 import errno
 import os
@@ -39,8 +39,8 @@ def lengths_of(tmp_path, monkeypatch):
     def lengths_of(dataset, rows=None, key="key"):
         catalog = RowCatalog()
         ids = catalog.add(DataSource(str(tmp_path / "rows.jsonl"), 6))
-        origins = SampleRowIds(catalog, ids[rows or list(range(len(dataset)))])
-        return Lengths(Session(Settings()), World(), Samples(dataset), origins, key)
+        row_ids = SampleRowIds(catalog, ids[rows or list(range(len(dataset)))])
+        return Lengths(Session(Settings()), World(), Samples(dataset), row_ids, key)
 
     return lengths_of
 
@@ -64,7 +64,7 @@ def test_a_column_that_only_has_the_name_is_not_taken_for_lengths(lengths_of):
     assert lengths_of(datasets.Dataset.from_dict({"length": ["long", "short"]})).is_lazy
 
 
-def test_lengths_are_kept_by_row_until_the_file_or_the_key_changes(lengths_of, tmp_path):
+def test_lengths_are_cached_by_row_until_the_file_or_the_key_changes(lengths_of, tmp_path):
     state = random.getstate()
     assert lengths_of(Lazy([5, 6, 7]), [0, 1, 2]).measure(np.arange(3), 60) == 3
     assert random.getstate() == state
@@ -87,15 +87,15 @@ def test_a_damaged_file_is_measured_again(lengths_of, tmp_path, text):
     assert lengths_of(Lazy([0])).tokens.tolist() == [6]
 
 
-def test_a_cache_that_cannot_be_written_costs_only_the_keeping(lengths_of, tmp_path, capsys):
+def test_a_cache_that_cannot_be_written_only_prints_a_message(lengths_of, tmp_path, capsys):
     (tmp_path / "cache").write_text("not a folder")
     lengths = lengths_of(Lazy([5]))
     lengths.measure(np.arange(1), 60)
     assert lengths.tokens.tolist() == [5]
-    assert "cannot be kept" in capsys.readouterr().err
+    assert "cannot be cached" in capsys.readouterr().err
 
 
-def test_a_sample_that_fails_or_crashes_gets_the_median_and_is_not_kept(lengths_of):
+def test_a_sample_that_fails_or_crashes_gets_the_median_and_is_not_cached(lengths_of):
     lengths = lengths_of(Lazy([2, lambda: 1 / 0, 4, 9, lambda: os._exit(1)]))
     assert lengths.measure(np.arange(5), 60) == 5
     assert lengths.estimates(np.arange(5)).tolist() == [2, 4, 4, 9, 4]

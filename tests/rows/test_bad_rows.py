@@ -1,3 +1,5 @@
+"""Tests that bad rows are reported and left out, through each framework's command line."""
+
 import os
 import shutil
 

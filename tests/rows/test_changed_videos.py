@@ -23,7 +23,7 @@ FILE_BYTES = 50_000
 
 
 def write_video(path, seconds):
-    """Whatever its length, it has the same number of frames and of bytes. With 8 frames taken, so have its tokens."""
+    """Write a video whose frame count and bytes do not depend on its length. With 8 frames taken, nor do its tokens."""
     data = encode(path, indices=range(64), fps=64 / seconds).read_bytes()
     spare = FILE_BYTES - len(data)
     path.write_bytes(data + spare.to_bytes(4, "big") + b"free" + b"\1" * (spare - 8))
@@ -70,7 +70,7 @@ def test_a_video_that_changed_unseen_by_the_cached_map_trains_once_it_is_tokeniz
 
 
 def tokenize_as_0_2_0(lab, rows, name, **arguments):
-    """Release 0.2.0 stored the same files, less the fingerprints."""
+    """Tokenize as release 0.2.0 did: it stored the same files, without the fingerprints."""
     tokens = lab.folder / name
     lab.trainfeed("prepare", rows, tokenized_path=str(tokens), **arguments)
     with np.load(tokens / "trainfeed_rows.npz") as stored:

@@ -19,7 +19,7 @@ QUICK = "-c:v libx264 -preset ultrafast -pix_fmt yuv420p -g 50"
 
 @pytest.fixture(scope="module")
 def media(tmp_path_factory):
-    """Each long one lasts 30 s."""
+    """Write the videos. Each long one lasts 30 s."""
     folder = tmp_path_factory.mktemp("fit")
     encode(folder / "long.mp4", QUICK, range(FRAMES), FPS)
     encode(folder / "short.mp4", QUICK, range(20), FPS)
@@ -37,13 +37,13 @@ def limited(lf=None, swift=None, env=None, **common):
 
 
 def assert_spans(codes, first, last, step=1):
-    """Evenly, to the nearest frame."""
+    """Assert that the frames are spread evenly from `first` to `last`, to the nearest frame."""
     assert np.abs(np.array(codes) - np.linspace(first, last, len(codes))).max() <= step
     assert (codes[0], codes[-1]) == (first, last)
 
 
 def length(batch):
-    """Without the padding, which LLaMA-Factory adds up to a multiple of 8."""
+    """Return a batch's length without the padding, which LLaMA-Factory adds up to a multiple of 8."""
     return batch["attention_mask"].sum() if "attention_mask" in batch else batch["input_ids"].size
 
 
@@ -197,7 +197,7 @@ def test_ms_swift_s_own_least_frame_size_gives_way_under_each_strategy(lab, medi
     assert times_in(batch["input_ids"])[-1] > 27
 
 
-def test_a_family_that_it_does_not_serve_is_refused(lab):
+def test_a_family_that_it_does_not_support_is_refused(lab):
     run = lab.train([{"messages": turns("q", 0)}], FIT, ok=False)
     assert (
         "fit_videos cannot apply, because it serves the Qwen-VL templates, and this run's template is qwen" in run.log
@@ -205,7 +205,7 @@ def test_a_family_that_it_does_not_serve_is_refused(lab):
 
 
 @pytest.mark.slow
-def test_a_loop_that_it_does_not_serve_is_refused_by_check_too(lab, media):
+def test_a_loop_that_it_does_not_support_is_refused_by_check_too(lab, media):
     arguments = limited(
         {"stage": "ppo", "reward_model": "none", "reward_model_type": "full"},
         {"rlhf_type": "grpo", "attn_impl": "sdpa"},

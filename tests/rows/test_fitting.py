@@ -1,4 +1,4 @@
-"""The search behind `fit_videos`, against a count of tokens that is Qwen3-VL's in form."""
+"""Tests the search behind `fit_videos`, with a token count of the same form as Qwen3-VL's."""
 
 import random
 
@@ -72,7 +72,7 @@ def test_a_name_carries_its_fit(video):
     assert fitted_names.split(fitted_names.marked(video, None)) == (video, None)
 
 
-def test_frames_that_are_spelled_as_text_stay_text_and_those_in_the_row_are_refused():
+def test_frames_that_are_encoded_as_text_stay_text_and_those_in_the_row_are_refused():
     fit = VideoShape(8, 64, 96)
     text = fitted_names.marked(frame_lists.as_text(["1.png", "2.png"]), fit)
     assert isinstance(text, str)

@@ -57,7 +57,7 @@ def test_a_loader_that_splits_batches_names_its_bad_rows_in_training_and_evaluat
     arguments["lf"].update(stage="dpo")
     arguments["swift"].update(rlhf_type="simpo", accelerator_config=json.dumps({"split_batches": True}))
     run = lab.train(rows, True, 2, **arguments)
-    assert "cannot see into this loader" in run.log
+    assert "does not know this kind of loader" in run.log
     assert {(line["row"], line.get("split")) for line in run.lines("rows")} == {(2, None), (2, "eval")}
     assert np.isfinite(run.logged("eval_loss")).all()
 
@@ -102,7 +102,7 @@ def test_a_validation_set_is_checked_against_its_own_limit_before_step_1(lab, sh
 
 
 def spoil_the_video(note):
-    """After tokenizing, so that the row is found bad only when it is read."""
+    """Damage the video after tokenizing, so that the row is found to be bad only when it is read."""
     from pathlib import Path
 
     import transformers

@@ -32,13 +32,13 @@ NOT_A_VIDEO = b"PRIVATE-BYTES" * 50
 
 @pytest.fixture(scope="module")
 def videos(tmp_path_factory):
-    """Their barcodes start at 0, 100, 200 and 300."""
+    """Write videos whose barcodes start at 0, 100, 200 and 300."""
     folder, options = tmp_path_factory.mktemp("videos"), f"-vf noise=alls=8:allf=t {H264} -preset ultrafast"
     return [encode(folder / f"{at}.mp4", options, range(100 * at, 100 * at + 40 + at)) for at in range(4)]
 
 
 def loaded(folder, values, kind=None, shards=1):
-    """As `datasets` gives it from parquet."""
+    """Return a dataset of these values, as `datasets` loads it from parquet."""
     table = pa.table({"video": pa.array(values, kind), "number": range(len(values))})
     files, size = [str(folder / f"{at}.parquet") for at in range(shards)], -(-len(values) // shards)
     for at, file in enumerate(files):
@@ -160,7 +160,7 @@ def test_bytes_that_nothing_reads_are_noticed_and_never_quoted(tmp_path, videos)
 
 
 def parquet_rows(lab, name, values, feature=None):
-    """Row N's answer is N."""
+    """Write a parquet file in which the answer of row N is N."""
     rows = [{"messages": turns("<video>q", number), "videos": value} for number, value in enumerate(values)]
     return table_file(lab, rows, f"{name}.parquet", feature)
 
@@ -219,7 +219,7 @@ def test_a_stream_of_bytes_trains_as_the_files_do(lab, videos):
 
 
 @pytest.mark.slow
-def test_check_and_prepare_serve_a_later_run(lab, videos):
+def test_check_and_prepare_help_a_later_run(lab, videos):
     file = parquet_rows(lab, "raw", [[record["bytes"]] for record in with_a_bad_one(videos)])
     settings = {"max_bad_rows": 1, "video_cache_dir": str(lab.folder / "frames"), "video_sampling": "fast"}
     cache, tokens = lab.folder / "cache", str(lab.folder / "tokens")
@@ -244,7 +244,7 @@ def test_references_in_json_lines_train_as_the_files_do(lab, videos):
 
 
 def own_preprocessor(note):
-    """As for FineVideo, whose rows have no turns. It sees the bytes."""
+    """Install a user's preprocessor, as FineVideo needs because its rows have no turns. It sees the bytes."""
     import sys
 
     core = next(module for name, module in sys.modules.items() if name.endswith("dataset.preprocessor.core"))

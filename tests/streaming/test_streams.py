@@ -22,7 +22,7 @@ def order(run, after=0):
 
 
 def trained(run, after, last):
-    """How often each row carried loss in those steps."""
+    """Return how often each row carried loss in those steps."""
     return Counter(row for batch in order(run, after) for row in batch) - Counter(
         row for batch in order(run, last) for row in batch
     )
@@ -46,7 +46,7 @@ def list_decodes(note):
 
 @pytest.fixture
 def own_videos(lab):
-    """Rows that each have a file of their own, named by the row's number. Rows in `absent` have none."""
+    """Return a maker of rows that each have their own file, named by the row's number. Rows in `absent` have none."""
     video = encode(lab.folder / "short.mp4", indices=range(50)).read_bytes()
 
     def make(count, absent=()):
@@ -63,7 +63,7 @@ def decoded(run):
 
 @pytest.mark.every_stack
 def test_each_row_carries_loss_once_a_pass_on_two_ranks_and_a_resume_changes_nothing(lab):
-    # 9 usable rows make 3 rounds, so the last round lacks a batch and the last window a round.
+    # 9 usable rows make 3 rounds, so the last round lacks a batch and the last step a round.
     rows = with_invalid(text_rows(11), 3, 10)
     arguments = {**STREAM, "gradient_accumulation_steps": 2, "max_steps": 4, "save_strategy": "steps", "save_steps": 1}
     arguments.update(lf=SHARDED, ranks=2)

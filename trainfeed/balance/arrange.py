@@ -1,4 +1,4 @@
-"""Arranges one step's samples among its ranks and passes, so that no rank waits long for another. Pure arithmetic."""
+"""Arranges the samples of one step among its ranks and micro-batches, so that no rank waits long for another."""
 
 import heapq
 from dataclasses import dataclass
@@ -15,34 +15,34 @@ Mask = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class BalanceRules:
-    """What may move within a step and leave its gradient as it is, and what a pass costs."""
+    """Says what may move within a step without changing its gradient, and what a micro-batch costs."""
 
     moves: Literal["samples", "batches", "nothing"]
     why: str  # completes "because ..."
     crosses_ranks: bool = True
-    lockstep: bool = False  # the ranks wait for each other in every pass, and not once a step
+    lockstep: bool = False  # the ranks wait for each other in every micro-batch, and not once a step
     pads: bool = True  # a batch is as long as its longest sample; otherwise its samples are joined
 
 
 def batch_tokens(lengths: Grid, rules: BalanceRules) -> Numbers:
-    """Padding included. The last axis of `lengths` runs through a batch, with 0 in an empty place."""
+    """Return each batch's tokens, with padding. The last axis of `lengths` is a batch, with 0 in an empty place."""
     tokens: Numbers = lengths.max(axis=-1) * np.count_nonzero(lengths, axis=-1) if rules.pads else lengths.sum(axis=-1)
     return tokens
 
 
 def cost(lengths: Grid, rules: BalanceRules) -> tuple[int, int]:
-    """The tokens that a step waits for, one after another; and those that all its ranks compute."""
+    """Return the tokens that decide how long a step takes (its critical path), and the tokens of all ranks together."""
     tokens = batch_tokens(lengths, rules)
     waited_for = tokens.max(axis=1).sum() if rules.lockstep else tokens.sum(axis=0).max()
     return int(waited_for), int(tokens.sum())
 
 
 def arrange(lengths: Grid, rules: BalanceRules, media: Grid | None = None) -> Grid:
-    """For each place, the flat index of the place whose sample it takes. What cannot be bettered stays as it is.
+    """Return, for each place, the flat index of the place whose sample it takes. A step changes only if it gains.
 
-    The batches keep their sizes, so a step has as many fillers as before. `media` has a bit for each kind that a place
-    holds, where the samples differ in that. Ranks that call a model's towers unequally often can hang, so batches
-    with other kinds share a pass only if the step as it was dealt shows that they may.
+    The batches keep their sizes, so a step has as many fillers as before. If the samples differ in their kinds of
+    media, `media` has a bit for each kind that a place holds. Ranks that call a model's towers unequally often can
+    hang, so batches of different kinds share a micro-batch only if the original step shows that they may.
     """
     given = np.arange(lengths.size).reshape(lengths.shape)
     if rules.moves == "nothing":
@@ -69,31 +69,33 @@ def _has_a_new_mix(media: Grid, places: Grid) -> bool:
 
 
 def _arranged(given: Grid, lengths: Numbers, rules: BalanceRules, groups: list[Mask]) -> Grid:
-    """A sample changes batches only with others of its group."""
+    """Return a new arrangement, in which a sample changes batches only with other samples of its group."""
     shares = [given] if rules.crosses_ranks else np.split(given, given.shape[1], axis=1)
     places = np.concatenate([_heaviest_first(share, lengths, rules, groups) for share in shares], axis=1)
-    # A loader's workers take turns, so the heaviest pass must not always come first. The shuffle says where it goes.
+    # Loader workers take turns, so the heaviest micro-batch must not always be first. The shuffle decides its place.
     return places[np.argsort(places[:, 0, 0])]
 
 
 def _heaviest_first(places: Grid, lengths: Numbers, rules: BalanceRules, groups: list[Mask]) -> Grid:
-    passes, ranks, batch_size = places.shape
+    micro_batches, ranks, batch_size = places.shape
     batches = places.reshape(-1, batch_size)
     if rules.moves == "samples" and batch_size > 1:
         batches = _regrouped(batches, lengths, rules, groups)
     tokens = batch_tokens(lengths[batches], rules)
-    falling = np.argsort(-tokens, kind="stable")
+    descending = np.argsort(-tokens, kind="stable")
     if rules.lockstep or ranks == 1:
-        by_pass = falling.reshape(passes, ranks)
-        by_pass[1::2] = by_pass[1::2, ::-1]  # so that the ranks' loaders have about the same to do
+        by_micro_batch = descending.reshape(micro_batches, ranks)
+        by_micro_batch[1::2] = by_micro_batch[1::2, ::-1]  # so that the ranks' loaders have about the same to do
     else:
-        by_pass = falling[np.argsort(_even_shares(tokens[falling], [passes] * ranks), kind="stable")]
-        by_pass = by_pass.reshape(ranks, passes).T
-    return batches[by_pass]
+        by_micro_batch = descending[
+            np.argsort(_even_shares(tokens[descending], [micro_batches] * ranks), kind="stable")
+        ]
+        by_micro_batch = by_micro_batch.reshape(ranks, micro_batches).T
+    return batches[by_micro_batch]
 
 
 def _regrouped(batches: Numbers, lengths: Numbers, rules: BalanceRules, groups: list[Mask]) -> Numbers:
-    """Padded batches get samples that are alike, and joined ones equal sums. Short batches get the longest samples."""
+    """Give padded batches samples of similar length, and unpadded ones equal sums. Short batches get the longest."""
     batches = batches[np.argsort(np.count_nonzero(lengths[batches], axis=1), kind="stable")]
     for group in groups:
         is_own = group[batches]
@@ -105,11 +107,11 @@ def _regrouped(batches: Numbers, lengths: Numbers, rules: BalanceRules, groups: 
     return batches
 
 
-def _even_shares(falling: Numbers, room: list[int]) -> list[int]:
-    """The share that each weight joins: the lightest so far that has room."""
+def _even_shares(descending: Numbers, room: list[int]) -> list[int]:
+    """Return the share that each weight joins, which is the lightest one so far that has room."""
     lightest = [(0, share, places) for share, places in enumerate(room) if places]
     chosen = []
-    for weight in falling.tolist():
+    for weight in descending.tolist():
         total, share, places = lightest[0]
         chosen.append(share)
         if places > 1:

@@ -1,4 +1,4 @@
-"""`balance_steps`: whether it is on, what it saves, and each step's arrangement."""
+"""Decides whether `balance_steps` is on, estimates what it saves, and arranges each step."""
 
 import dataclasses
 import time
@@ -17,7 +17,7 @@ from trainfeed.schedule.plan import Plan
 from trainfeed.schedule.position import Order
 from trainfeed.settings import Settings
 
-# Lazy samples are measured in stretches, ahead of training. The first comes before step 1.
+# Lazily encoded samples are measured ahead of training, in short stretches of time. The first is before step 1.
 LONGEST_STRETCH_S = 20.0
 SHORTEST_STRETCH_S = 5.0
 MOST_TIME_SHARE = 0.05  # of the run's time, for all the later stretches
@@ -26,7 +26,7 @@ _FORECAST_STEPS = 200
 
 @dataclass(frozen=True)
 class Forecast:
-    """In padded tokens, over the first steps."""
+    """Holds the padded tokens that the first steps wait for, before and after balancing."""
 
     steps: int
     before: int
@@ -39,16 +39,16 @@ class Forecast:
 
 @dataclass(frozen=True)
 class Balance:
-    """What the plan says of `balance_steps`."""
+    """Holds what the plan says about `balance_steps`."""
 
     rules: BalanceRules
-    is_told: bool  # a run on text that never names the setting hears nothing of it
+    is_told: bool  # false for a text-only run that does not use the setting: the plan then says nothing about it
     forecast: Forecast | None = None
     would_help: bool = False  # it is off, though the loss allows it and an arrangement could be faster
 
     @classmethod
     def decide(cls, settings: Settings, rules: BalanceRules, plan: Plan, has_media: bool) -> "Balance":
-        """Raises SettingsError if the user asks for it where it would change the gradient, or cannot work."""
+        """Decide whether to balance. Raise SettingsError if it is asked for, but is not exact or cannot work."""
         asked = settings.balance_steps
         if plan.batches is None:
             return cls.barred(settings, "a stream's samples are not known in advance", False)
@@ -64,7 +64,7 @@ class Balance:
 
     @classmethod
     def barred(cls, settings: Settings, why: str, has_media: bool) -> "Balance":
-        """Raises SettingsError if the user asks for it."""
+        """Return that balancing is off because of `why`. Raise SettingsError if the user asked for it."""
         settings.refuse(["balance_steps"], why)
         return cls(BalanceRules("nothing", why), has_media)
 
@@ -73,6 +73,7 @@ class Balance:
         return self.rules.moves != "nothing"
 
     def describe(self) -> list[str]:
+        """Return the lines that the plan prints."""
         rules, forecast = self.rules, self.forecast
         if not self.is_on:
             return [f"balance_steps is off, because {rules.why}"] if self.is_told else []
@@ -81,11 +82,11 @@ class Balance:
         lines = [f"balance_steps is on: {moved} move within {within}, because {rules.why}"]
         if forecast is None:
             return [*lines, "what it saves is not known, since too few samples have been measured"]
-        meeting = "in every pass" if rules.lockstep else "once a step"
+        when = "in every micro-batch" if rules.lockstep else "once a step"
         return [
             *lines,
             f"it saves {forecast.saved:.0%} of the padded tokens that a step waits for, "
-            f"over {count(forecast.steps, 'step')}, with ranks that meet {meeting}",
+            f"over {count(forecast.steps, 'step')}, with ranks that synchronize {when}",
         ]
 
     def as_dict(self) -> Record:
@@ -105,7 +106,7 @@ def _why_no_gain(rules: BalanceRules, plan: Plan) -> str | None:
 
 
 class Balancer:
-    """Each rank works out the same arrangement of a step, from the same lengths, and takes its own part."""
+    """Arranges each step. Every rank computes the same arrangement from the same lengths, and takes its own part."""
 
     def __init__(
         self, rules: BalanceRules, plan: Plan, lengths: Lengths, modalities: Numbers | None, world: World
@@ -114,12 +115,12 @@ class Balancer:
         self._modalities = modalities
         self.passes = plan.accumulation
         self._rules, self._plan, self._layout, self._lengths, self._world = rules, plan, plan.layout, lengths, world
-        self._time_share = 0.0  # that measuring may take
+        self._time_share = 0.0  # the share of the run's time that measuring may take
         self._began = time.monotonic()
         self._spent_s = 0.0
 
     def begin(self, order: Order, epoch: int, done: int, measures_later: bool) -> Forecast | None:
-        """A collective. The first stretch, from where the run starts."""
+        """Measure the first samples from where the run starts, and return the forecast. All ranks must call this."""
         if self._lengths.is_lazy:
             self._measure(self._ahead(order, epoch, done), LONGEST_STRETCH_S)
         forecast = self._world.broadcast_from_rank0(lambda: self.forecast(order, done))
@@ -129,7 +130,7 @@ class Balancer:
         return forecast
 
     def forecast(self, order: Order, done: int = 0) -> Forecast | None:
-        """Over the steps that follow the first `done` samples, as far as they have been measured."""
+        """Estimate the saving in the steps after the first `done` samples, as far as they have been measured."""
         steps = before = after = 0
         first_batch = done // self._plan.step_samples * self.passes
         for batch in range(first_batch, self._layout.batches, self.passes)[:_FORECAST_STEPS]:
@@ -144,7 +145,7 @@ class Balancer:
         return Forecast(steps, before, after) if steps else None
 
     def arranged(self, positions: Grid, order: Order, epoch: int) -> Grid:
-        """A collective, where the step has samples that are yet to be measured."""
+        """Return a step's positions in balanced order. All ranks must call this, since it may measure more samples."""
         if self._time_share and (first := self._first_untried(positions, order)) is not None:
             seconds = self._world.broadcast_from_rank0(self._seconds_earned)
             if seconds >= SHORTEST_STRETCH_S:
@@ -157,7 +158,7 @@ class Balancer:
             return None
         is_filled = positions != EMPTY
         media = np.where(is_filled, self._modalities[order[positions % len(order)]], 0)
-        # The dealer gives a batch that a resume has left empty the step's first sample, as a filler.
+        # If a resume leaves a batch empty, the batch sampler gives it the step's first sample as a filler.
         media[~is_filled.any(axis=-1)] = self._modalities[order[positions[is_filled].min()]]
         return media
 
@@ -167,12 +168,12 @@ class Balancer:
         return lengths
 
     def _first_untried(self, positions: Grid, order: Order) -> int | None:
-        """The step's first position, if one of its own samples has not been tried."""
+        """Return the step's first position if one of its samples has not been measured yet, or else None."""
         own = positions[(positions != EMPTY) & (positions < len(order))]
         return int(own.min()) if len(self._lengths.untried(order[own])) else None
 
     def _ahead(self, order: Order, epoch: int, first: int) -> Order:
-        """Up to the end of the epoch, or of the run."""
+        """Return the samples from position `first` to the end of the epoch, or of the run."""
         plan = self._plan
         steps = plan.total_steps - plan.step_offset - epoch * (plan.steps_per_epoch or 0)
         return order[first : max(steps, 0) * plan.step_samples]
@@ -187,5 +188,5 @@ class Balancer:
         self._spent_s += spent_s
         if measured:
             left = len(self._lengths.untried(indices))
-            later = f"; {left:,} more wait until training nears them" if left else ""
+            later = f"; {left:,} more will be measured during training" if left else ""
             console.say(f"balance_steps measured {count(measured, 'sample')} in {console.seconds(spent_s)}{later}.")

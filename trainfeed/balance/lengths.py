@@ -1,4 +1,4 @@
-"""How many tokens each sample has. These are estimates: a wrong one may cost time, and nothing else."""
+"""Finds how many tokens each sample has. These are estimates: a wrong one can only cost time."""
 
 import contextlib
 import hashlib
@@ -29,24 +29,27 @@ _COUNT_COLUMNS = ("lengths", "length")  # ms-swift 4's; ms-swift 3's and transfo
 
 
 class Lengths:
-    """A tokenized dataset has them all. Those of a lazy one are measured when they are asked for, and kept on disk.
+    """Holds each sample's length. A tokenized dataset has them all; a lazy one's are measured and cached on disk.
 
-    Every rank of `world` holds the same ones, so the constructor and `measure` are collectives.
+    Every rank of `world` holds the same lengths, so all ranks must call the constructor and `measure`.
     """
 
     def __init__(
-        self, session: Session, world: World, samples: Samples, origins: SampleRowIds, key: str | None
+        self, session: Session, world: World, samples: Samples, row_ids: SampleRowIds, key: str | None
     ) -> None:
-        """`origins` are those of `samples.base`. `key` covers whatever shapes tokens; with None, nothing is kept."""
-        self._session, self._world, self._samples, self._origins = session, world, samples, origins
-        self._key = None if samples.packed or origins.starts is not None else key
+        """Load the lengths that are already known.
+
+        `row_ids` belong to `samples.base`. `key` covers all that affects tokens; with None, nothing is cached.
+        """
+        self._session, self._world, self._samples, self._row_ids = session, world, samples, row_ids
+        self._key = None if samples.packed or row_ids.starts is not None else key
         stored = world.broadcast_from_rank0(lambda: _in_dataset(samples))
         self.is_lazy = stored is None
-        # By sample. What is not above 0 is not known.
-        self.tokens: Numbers = world.broadcast_from_rank0(self._kept) if stored is None else stored
+        # The length of each sample. A value of 0 or less means that it is not known.
+        self.tokens: Numbers = world.broadcast_from_rank0(self._read_cache) if stored is None else stored
 
     def estimates(self, indices: Numbers) -> Numbers:
-        """One that is not known is taken for the median of the others."""
+        """Return the lengths of these samples. An unknown length is replaced by the median of the others."""
         tokens = self.tokens[indices]
         is_known = tokens > 0
         if not is_known.all():
@@ -54,11 +57,12 @@ class Lengths:
         return tokens
 
     def untried(self, indices: Numbers) -> Numbers:
+        """Return those of `indices` that no rank has tried to measure."""
         untried: Numbers = indices[self.tokens[indices] == UNTRIED]
         return untried
 
     def measure(self, indices: Numbers, seconds: float) -> int:
-        """Those not yet tried, from the first on, shared among the ranks. Returns how many the time allowed."""
+        """Measure the untried samples in order, shared among the ranks. Return how many the time allowed."""
         own = self.untried(indices)[self._world.rank :: self._world.size]
         tokens = probe(self._session, self._samples, own, seconds) if len(own) else own
         is_tried = tokens != UNTRIED
@@ -69,37 +73,37 @@ class Lengths:
         return len(found)
 
     def learn(self, tokens: Mapping[int, int]) -> None:
-        """By sample. Every rank must be given the same."""
+        """Record lengths by sample index, and cache them. Every rank must be given the same ones."""
         if not tokens or not self.is_lazy:
             return
         self.tokens[list(tokens)] = list(tokens.values())
         if self._world.is_rank0:
             try:
-                self._keep()
+                self._write_cache()
             except OSError as error:
-                console.say(f"The samples' lengths cannot be kept, so the next run will measure them again: {error}")
+                console.say(f"The samples' lengths cannot be cached, so the next run will measure them again: {error}")
 
     def _by_source(self) -> Iterator[tuple[Path, DataSource, Numbers, Numbers]]:
-        """Each source's file of lengths, the source, its samples, and their rows in it."""
+        """Yield each source's cache file, the source, its samples, and their rows in it."""
         if self._key is None:
             return
-        numbers = self._origins.ids >> ROW_BITS
+        numbers = self._row_ids.ids >> ROW_BITS
         for number in np.unique(numbers).tolist():
-            source, samples = self._origins.catalog.sources[number], np.flatnonzero(numbers == number)
-            yield _file_of(source, self._key), source, samples, self._origins.ids[samples] - (number << ROW_BITS)
+            source, samples = self._row_ids.catalog.sources[number], np.flatnonzero(numbers == number)
+            yield _file_of(source, self._key), source, samples, self._row_ids.ids[samples] - (number << ROW_BITS)
 
-    def _kept(self) -> Numbers:
+    def _read_cache(self) -> Numbers:
         tokens = np.full(len(self._samples.dataset), UNTRIED, np.int64)
         for file, source, samples, rows in self._by_source():
             tokens[samples] = _read(file, source.rows)[rows]
         return tokens
 
-    def _keep(self) -> None:
-        """Beside those of the rows that only other runs use. A failure is not kept, since it may pass."""
+    def _write_cache(self) -> None:
+        """Add the lengths to the cache files, keeping other runs' rows. Failures may be transient, so are left out."""
         for file, source, samples, rows in self._by_source():
-            kept, is_known = _read(file, source.rows), self.tokens[samples] > 0
-            kept[rows[is_known]] = self.tokens[samples[is_known]]
-            json_files.write(file, {"source": source.name, "tokens": pack_counts(kept)})
+            cached, is_known = _read(file, source.rows), self.tokens[samples] > 0
+            cached[rows[is_known]] = self.tokens[samples[is_known]]
+            json_files.write(file, {"source": source.name, "tokens": pack_counts(cached)})
 
 
 def _file_of(source: DataSource, key: str) -> Path:
@@ -117,14 +121,14 @@ def _file_of(source: DataSource, key: str) -> Path:
 
 
 def _read(file: Path, rows: int) -> Numbers:
-    """A file that is missing or damaged holds none."""
+    """Read a cache file. If it is missing or damaged, all rows are untried."""
     with contextlib.suppress(OSError, TrainfeedError, ValueError):
         return unpack_counts(str((json_files.read(file) or {}).get("tokens")), rows)
     return np.full(rows, UNTRIED, np.int64)
 
 
 def _in_dataset(samples: Samples) -> Numbers | None:
-    """From the columns of a dataset that has been tokenized or measured."""
+    """Return the lengths from the columns of a tokenized or measured dataset, or None if it has no such column."""
     base = samples.base
     if not hasattr(base, "select_columns"):
         return None

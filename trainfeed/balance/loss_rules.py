@@ -1,4 +1,4 @@
-"""What each way of weighting a loss lets `balance_steps` move. Adapters say which their framework uses."""
+"""Says what `balance_steps` may move for each way of weighting a loss. Adapters say which their framework uses."""
 
 from typing import Protocol
 
@@ -6,7 +6,7 @@ from trainfeed.balance.arrange import BalanceRules
 
 
 class LossArguments(Protocol):
-    """What is read of the trainer's arguments."""
+    """Lists the trainer's arguments that these rules read."""
 
     average_tokens_across_devices: bool
     include_num_input_tokens_seen: bool | str
@@ -21,7 +21,7 @@ _OWN_COUNT = "each rank divides by its own count of tokens (average_tokens_acros
 
 
 def by_tokens(args: LossArguments) -> BalanceRules:
-    """For a loss that is a sum over the step's tokens, divided by their number."""
+    """Return the rules for a loss that is a sum over the step's tokens, divided by their number."""
     if args.neftune_noise_alpha:
         return by_batches(args, True, "NEFTune scales its noise by a batch's length")
     if not args.average_tokens_across_devices:
@@ -30,21 +30,28 @@ def by_tokens(args: LossArguments) -> BalanceRules:
 
 
 def by_batches(args: LossArguments, counts_tokens: bool, why: str = MEAN_OF_BATCHES) -> BalanceRules:
-    """For a loss that adds up a term for each batch. With `counts_tokens`, a term may depend on the step's tokens."""
+    """Return the rules for a sum of one term per batch. With `counts_tokens`, a term may use the step's token count."""
     if counts_tokens and not args.average_tokens_across_devices:
         return BalanceRules("batches", f"{why}, and {_OWN_COUNT}", crosses_ranks=False)
     return BalanceRules("batches", why)
 
 
 def unknown(what: str) -> BalanceRules:
-    return BalanceRules("nothing", f"trainfeed cannot vouch that {what} gives the same gradient in another arrangement")
+    """Return rules that move nothing, for a loss or model whose weighting we do not know."""
+    return BalanceRules(
+        "nothing", f"trainfeed cannot be sure that {what} gives the same gradient in another arrangement"
+    )
 
 
 def tied(what: str) -> BalanceRules:
-    """For a loss with a term that the ranks' batches of one pass share, or that runs on from pass to pass."""
-    return BalanceRules("nothing", f"{what} ties a batch's loss to the batches beside and before it")
+    """Return rules that move nothing, for a loss term that is shared by the ranks or carried between micro-batches."""
+    return BalanceRules("nothing", f"{what} makes a batch's loss depend on other ranks' or earlier batches")
 
 
 def meets_in_every_pass(args: LossArguments, zero_stage: int) -> bool:
-    """ZeRO-2 shares out each pass's gradients, and ZeRO-3 its weights too. A count of tokens is gathered there."""
+    """Return whether the ranks synchronize in every micro-batch.
+
+    ZeRO-2 shards each micro-batch's gradients, and ZeRO-3 its weights too. The count of tokens seen is also gathered
+    there.
+    """
     return zero_stage >= 2 or args.include_num_input_tokens_seen not in (False, "no")

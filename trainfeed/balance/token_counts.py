@@ -22,7 +22,7 @@ _GRACE_S = 10.0  # for the sample that a worker is on when the time is up
 
 
 def tokens_in(sample: Any) -> int:
-    """Of a pack, the sum. Of a pair, the longer half."""
+    """Return a sample's tokens: the sum for a pack, and the longer half for a preference pair."""
     if not isinstance(sample, Mapping):
         return sum(map(tokens_in, sample))
     if isinstance(sample, Prompt):
@@ -31,16 +31,16 @@ def tokens_in(sample: Any) -> int:
 
 
 def fitting_workers(local_ranks: int) -> int:
-    """How many processes one rank may have encoding samples. It can be 0."""
+    """Return how many processes one rank may use to encode samples. It can be 0."""
     fitting = machine.free_memory() // local_ranks // _WORKER_BYTES
     return min(machine.cores_per_rank(local_ranks), _MAX_WORKERS, fitting)
 
 
 def probe(session: Session, samples: Samples, indices: Numbers, seconds: float) -> Numbers:
-    """The tokens of `indices`, from the first on, for as many as `seconds` allow.
+    """Count the tokens of `indices` in order, for as many samples as `seconds` allow.
 
     Forked workers do it, so a file that crashes or hangs its reader costs only an estimate, and no random generator of
-    this process moves. Training meets that file again, and gives the verdict.
+    this process advances. Training reads that file again, and decides whether its row is bad.
     """
     forks, deadline = multiprocessing.get_context("fork"), time.monotonic() + seconds
     tokens = np.frombuffer(forks.RawArray("q", len(indices)), np.int64)

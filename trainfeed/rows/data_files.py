@@ -1,4 +1,4 @@
-"""From a row of a loaded dataset back to the user's own file."""
+"""Finds a loaded row in the user's own files, and explains why a data file cannot be read."""
 
 import bisect
 import functools
@@ -17,12 +17,12 @@ from trainfeed.errors import DataError, TrainfeedError
 
 _TEXT_LINES = (".jsonl", ".json", ".ndjson")
 _COUNTED_ROWS = 16
-_QUOTED = 20  # characters on each side of a flaw
+_QUOTED = 20  # characters on each side of a syntax error
 
 
 @contextmanager
 def named_if_unreadable(name: str) -> Iterator[None]:
-    """`datasets` does not say which file it failed on."""
+    """Turn an error in loading a dataset into a DataError that names it, which `datasets` does not do."""
     from datasets.exceptions import DatasetGenerationError
 
     try:
@@ -34,19 +34,19 @@ def named_if_unreadable(name: str) -> Iterator[None]:
         if not isinstance(error, DatasetGenerationError | ValueError) and not os.path.exists(name):
             raise
         cause = error.__cause__ or error
-        flaw = _flaw_in(name)
+        problem = _problem_in(name)
         if isinstance(cause, StopIteration):  # as a cause, contextlib would take it for its own and raise it again
-            raise DataError(f"Cannot read the dataset {name!r}: {flaw or 'it has no rows.'}") from None
-        flaw = flaw or f"{type(cause).__name__}: {str(cause).strip()}"
-        raise DataError(f"Cannot read the dataset {name!r}: {flaw}") from error
+            raise DataError(f"Cannot read the dataset {name!r}: {problem or 'it has no rows.'}") from None
+        problem = problem or f"{type(cause).__name__}: {str(cause).strip()}"
+        raise DataError(f"Cannot read the dataset {name!r}: {problem}") from error
 
 
-def _flaw_in(name: str) -> str | None:
-    """The first flaw of a file that the framework has refused, or of a folder's files."""
+def _problem_in(name: str) -> str | None:
+    """Describe the first problem in a file that the framework has refused, or in the files of a folder."""
     if os.path.isdir(name):
         for entry in sorted(os.scandir(name), key=lambda entry: entry.name):
-            if entry.is_file() and (flaw := _flaw_in(entry.path)):
-                return f"in {entry.name!r}, {flaw}"
+            if entry.is_file() and (problem := _problem_in(entry.path)):
+                return f"in {entry.name!r}, {problem}"
         return None
     if not name.lower().endswith((*_TEXT_LINES, ".csv")):
         return None
@@ -55,32 +55,32 @@ def _flaw_in(name: str) -> str | None:
         return f"its extension is {extension!r}. Rename it to end in {extension.lower()}."
     try:
         with open(name, encoding="utf-8-sig") as file:
-            return _flaw_in_csv(file) if name.endswith(".csv") else _flaw_in_json(file)
+            return _problem_in_csv(file) if name.endswith(".csv") else _problem_in_json(file)
     except UnicodeDecodeError:
         return "it is not UTF-8 text. Save it as UTF-8."
     except OSError as error:
         return error.strerror
 
 
-def _flaw_in_csv(file: TextIO) -> str | None:
-    """The framework's own message names a malformed line."""
+def _problem_in_csv(file: TextIO) -> str | None:
+    """Check only that the file has rows. The framework's own message names a malformed line."""
     filled = sum(1 for line in file if line.strip())
     return "it has no rows." if filled < 2 else None
 
 
-def _flaw_in_json(file: TextIO) -> str | None:
+def _problem_in_json(file: TextIO) -> str | None:
     filled = ((number, line.rstrip()) for number, line in enumerate(file, 1) if line.strip())
     first = next(filled, None)
     if first is None:
         return "it is empty."
     if first[1].lstrip().startswith("["):  # one document, not one a line
         file.seek(0)
-        return _flaw_in_document(file.read(), 1)
-    flaws = (_flaw_in_document(line, number) for number, line in itertools.chain([first], filled))
-    return next(filter(None, flaws), None)
+        return _problem_in_document(file.read(), 1)
+    problems = (_problem_in_document(line, number) for number, line in itertools.chain([first], filled))
+    return next(filter(None, problems), None)
 
 
-def _flaw_in_document(text: str, first_line: int) -> str | None:
+def _problem_in_document(text: str, first_line: int) -> str | None:
     try:
         json.loads(text)
     except json.JSONDecodeError as error:
@@ -91,7 +91,7 @@ def _flaw_in_document(text: str, first_line: int) -> str | None:
 
 @dataclass(frozen=True)
 class RowLocation:
-    """Where a row is in the user's files. Rows and lines count from 1, as editors do. A header is not a row."""
+    """Says where a row is in the user's files. Rows and lines count from 1, as editors do. A header is not a row."""
 
     file: str | None
     row: int | None
@@ -106,12 +106,15 @@ class RowLocation:
 
 @dataclass
 class DataSource:
+    """Describes one loaded dataset. The field names are stored in `trainfeed_tokens.json`."""
+
     name: str  # a file, a folder or a hub name
     rows: int
     files: list[str] = field(default_factory=list)  # a folder's, in the order loaded
     builder: str = "json"  # the format, as `load_dataset` names it
 
     def place(self, row: int) -> RowLocation:
+        """Return the file, row and line of the row at this index."""
         file, rows = self.name, self.rows
         if self._starts:
             which = bisect.bisect_right(self._starts, row) - 1
@@ -123,7 +126,7 @@ class DataSource:
         return RowLocation(file, row + 1, None if lines is None else int(lines[row]))
 
     def parts(self) -> list[tuple[str, int, int]]:
-        """Each file that `place` names, with its first row and the number of its rows."""
+        """Return each file that `place` can name, with the index of its first row and its number of rows."""
         if not self._starts:
             return [(self.name, 0, self.rows)]
         bounds = zip(self.files, itertools.pairwise(self._starts), strict=True)
@@ -135,17 +138,17 @@ class DataSource:
 
     @functools.cached_property
     def _starts(self) -> list[int]:
-        """The first row of each file, counted only once a row has to be named."""
+        """Return the index of each file's first row. The files are counted only when a row has to be named."""
         if len(self.files) < 2:
             return [0, self.rows] if self.files else []
         try:
             starts = [0, *itertools.accumulate(map(self._rows_in, self.files))]
-        except Exception:  # the row is then named by its place in the folder
+        except Exception:  # the row is then named by its position in the whole folder
             return []
         return starts if starts[-1] == self.rows else []
 
     def _rows_in(self, file: str) -> int:
-        """Without reading or decoding the videos that it may hold."""
+        """Count a file's rows without reading or decoding the videos that it may hold."""
         import pyarrow.parquet
         from datasets import load_dataset
 
@@ -156,7 +159,7 @@ class DataSource:
 
 
 def _line_numbers(file: str, rows: int) -> NDArray[np.int64] | None:
-    """Blank lines make them differ from row numbers. None unless the file has one row a line."""
+    """Return each row's line number, which blank lines shift. Return None unless the file has one row on each line."""
     if not file.lower().endswith(_TEXT_LINES):
         return None
     try:

@@ -1,4 +1,4 @@
-"""What happened to a row."""
+"""Defines `RowEvent`, which records what happened to a row, and the reasons that it can give."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -33,16 +33,18 @@ ASKED_FOR = (LEFT_OUT, HELD_OUT)  # the user chose not to train these rows
 
 @dataclass(frozen=True)
 class RowEvent:
+    """Records one thing that happened to a row, and why. The field names are stored in caches."""
+
     row: int | None  # an id from `provenance`; a stream's rows have none
     action: Action
-    reason: str  # one of a few, to count by
+    reason: str  # one of a few fixed texts, so that events can be counted by reason
     detail: str = ""
     video: str | None = None
     bad: bool = False  # counts toward max_bad_rows
-    excerpt: str | None = None  # stands in for the id
-    fault: Fault | None = None  # of reading a file
-    stamp: str | None = None  # of the file, if it is itself at fault
-    other_media: str | None = None  # the image, frame or audio file at fault
+    excerpt: str | None = None  # identifies a row that has no id
+    fault: Fault | None = None  # why a file could not be read
+    stamp: str | None = None  # identifies the file's version, if the file itself is bad
+    other_media: str | None = None  # the image, frame or audio file that caused the event
 
     @property
     def why(self) -> str:
@@ -50,18 +52,18 @@ class RowEvent:
 
     @property
     def media(self) -> str | None:
-        """The file at fault."""
+        """Return the media file that caused the event."""
         return self.video or self.other_media
 
     def still_holds(self) -> bool:
-        """Whether the row is sure to fail again, so that trying would only cost time."""
+        """Return whether the row is sure to fail again, so that a retry would only cost time."""
         if self.stamp is not None:
             return is_unchanged(self.stamp)
         return self.reason in (OVER_LENGTH, CUTS_MEDIA, CANNOT_FIT)
 
 
 def excerpt_of(row: Mapping[str, object]) -> str:
-    """Enough of a streamed row to search for it."""
+    """Return the start of a streamed row's text, so that the user can search for the row."""
     turns = next((value for name, value in row.items() if name.endswith(("messages", "_prompt"))), None)
     for turn in turns if isinstance(turns, list) else ():
         if isinstance(turn, Mapping) and turn.get("role") != "system":
@@ -70,21 +72,21 @@ def excerpt_of(row: Mapping[str, object]) -> str:
 
 
 def take_events(row: int | None, recording: Recording) -> list[RowEvent]:
-    """What was recorded, since the last call, of a row that is trained all the same."""
-    notes = [RowEvent(row, "cut", OVER_LENGTH, cut) for cut in dict.fromkeys(recording.cuts)]
-    notes += [RowEvent(row, "fitted", OVER_LENGTH, fit) for fit in recording.fits]
+    """Return the events recorded since the last call, for a row that is still trained, and clear them."""
+    events = [RowEvent(row, "cut", OVER_LENGTH, cut) for cut in dict.fromkeys(recording.cuts)]
+    events += [RowEvent(row, "fitted", OVER_LENGTH, fit) for fit in recording.fits]
     for video, lost in recording.damaged.items():
         detail = f"{count(lost, 'frame')} of {video!r} cannot be decoded"
-        notes.append(RowEvent(row, "damaged", "damaged video", detail, video))
+        events.append(RowEvent(row, "damaged", "damaged video", detail, video))
     for video, kind in recording.hdr.items():
         detail = f"{video!r} is {kind} and is not tone-mapped, so the model sees it paler than a player shows it"
-        notes.append(RowEvent(row, "flagged", HDR, detail, video))
+        events.append(RowEvent(row, "flagged", HDR, detail, video))
     for folder, fps in recording.assumed_fps.items():
         detail = f"{folder!r} is taken as {fps:g} frames a second, the framework's default (add #fps=RATE to its name)"
-        notes.append(RowEvent(row, "flagged", NO_RATE, detail, folder))
+        events.append(RowEvent(row, "flagged", NO_RATE, detail, folder))
     recording.cuts.clear()
     recording.fits.clear()
     recording.damaged.clear()
     recording.hdr.clear()
     recording.assumed_fps.clear()
-    return notes
+    return events

@@ -1,7 +1,4 @@
-"""How a streamed row is known: by its id where it has one, and by its start.
-
-A row as a message may quote it.
-"""
+"""Identifies a streamed row by its id, if it has one, and by the start of its text. Also quotes rows in messages."""
 
 import dataclasses
 import zlib
@@ -22,7 +19,7 @@ _MAX_TEXT = 200
 
 
 def start_of(row: Mapping[str, object]) -> str:
-    """As it prints, but with no bytes of media and no secret of a URL."""
+    """Return the start of a row's printed form, without media bytes and without the secrets in URLs."""
     return places.scrubbed(str(_without_bytes(row)))[:_MAX_TEXT]
 
 
@@ -35,22 +32,24 @@ def _without_bytes(value: object) -> object:
 
 
 _SHOWN_TOKENS = 32
-_ROWS, _ROWS_WITH_BYTES = 1000, 8  # that are numbered together, and so are in memory together
+_ROWS, _ROWS_WITH_BYTES = 1000, 8  # rows that are numbered at once, and so are in memory together
 
 
 class RowExcerpt(NamedTuple):
+    """Identifies a streamed row by its id and the start of its text. Either can be missing."""
+
     row: int | None
     excerpt: str | None
 
     @classmethod
     def take(cls, row: dict[str, object]) -> "RowExcerpt":
-        """Move the id out of the row. ms-swift puts a prefix on a stream's column names."""
+        """Remove the id from a row, and return the row's excerpt. ms-swift puts a prefix on a stream's column names."""
         ids = [row.pop(name) for name in list(row) if name.endswith(ROW)]
         return cls(ids[0] if ids and isinstance(ids[0], int) else None, excerpt_of(row))
 
     @classmethod
     def of_foreign(cls, sample: object) -> "RowExcerpt":
-        """Its text and first tokens. The rest may be large, or print as an address."""
+        """Identify a sample with no id by its text or first tokens. The rest may be large, or print as an address."""
         if not isinstance(sample, Mapping):
             return cls(None, None)
         shown = {name: value for name, value in sample.items() if isinstance(value, str) or name == "messages"}
@@ -59,20 +58,22 @@ class RowExcerpt(NamedTuple):
         return cls(None, excerpt_of(shown) if shown else None)
 
     def note(self, action: Action, reason: str) -> RowEvent:
+        """Return a new event for this row."""
         return RowEvent(self.row, action, reason, excerpt=self.excerpt)
 
-    def about(self, note: RowEvent) -> RowEvent:
-        return dataclasses.replace(note, row=self.row, excerpt=self.excerpt)
+    def about(self, event: RowEvent) -> RowEvent:
+        """Return a copy of the event that names this row."""
+        return dataclasses.replace(event, row=self.row, excerpt=self.excerpt)
 
 
-def digest(traces: Iterable[RowExcerpt]) -> int:
-    """The same in every process for the same rows in the same order."""
-    known = [trace.excerpt if trace.row is None else trace.row for trace in traces]
+def digest(excerpts: Iterable[RowExcerpt]) -> int:
+    """Return a checksum that is the same in every process for the same rows in the same order."""
+    known = [excerpt.excerpt if excerpt.row is None else excerpt.row for excerpt in excerpts]
     return zlib.crc32(ascii(known).encode())
 
 
 def numbered(stream: "datasets.IterableDataset", first: int) -> "datasets.IterableDataset":
-    """With ids from `first`. `datasets` counts in each worker, so the stream must have only one shard."""
+    """Add row ids to a stream, from `first` on. It must have one shard, since `datasets` counts in each worker."""
     import datasets
 
     stream = stream._resolve_features()

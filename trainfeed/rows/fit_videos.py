@@ -1,4 +1,4 @@
-"""`fit_videos`: the frames and sizes with which a row comes under the length limit.
+"""Implements `fit_videos`: finds the frame counts and sizes that bring a row under the length limit.
 
 The framework does all the counting, so this holds for whatever a template puts around a video.
 """
@@ -10,14 +10,14 @@ from typing import NamedTuple
 from trainfeed.rows.row_errors import CannotFitError
 from trainfeed.runtime.console import count
 
-# Below this many frames they get smaller first. Qwen-VL joins frames in pairs, so this leaves it four moments.
+# Frames are made smaller before their number goes below this. Qwen-VL joins frames in pairs, so it gets four pairs.
 ENOUGH_FRAMES = 8
 LEAST_CELLS = 4  # along a frame's longer side
-_AIMED_GUESSES = 4
+_INTERPOLATED_GUESSES = 4
 
 
 class VideoShape(NamedTuple):
-    """A video as the model gets it."""
+    """Holds the frame count and frame size of a video as the model gets it."""
 
     frames: int
     height: int
@@ -32,7 +32,7 @@ Fits = tuple[VideoShape | None, ...]  # for each of a row's videos. None leaves 
 
 @dataclass(frozen=True)
 class Cell:
-    """What one token stands for."""
+    """Describes the block of frames and pixels that one video token covers."""
 
     frames: int
     side: int  # in pixels
@@ -40,19 +40,22 @@ class Cell:
 
 @dataclass(frozen=True)
 class Limit:
+    """Holds the length limit in tokens, and the name of the setting that gives it."""
+
     setting: str  # the framework's name for it
     tokens: int
 
     def passed_by(self, tokens: int) -> str:
+        """Describe a length that is over the limit, for a message."""
         return f"{tokens:,} tokens, and {self.setting} is {self.tokens:,}"
 
 
 def fits_for(
     shapes: Sequence[VideoShape], tokens: int, cell: Cell, limit: Limit, tokens_with: Callable[[Fits], int]
 ) -> Fits:
-    """For a row that has too many `tokens` with videos of these shapes. Raises CannotFitError.
+    """Return the largest video shapes that bring a row of `tokens` tokens under the limit, or raise CannotFitError.
 
-    All its videos share one cap on frames and one on size, so the longest and the largest give way first.
+    All videos of the row share one cap on frames and one on size, so the longest and the largest shrink first.
     """
     known: dict[Fits, int] = {(None,) * len(shapes): tokens}
 
@@ -82,7 +85,7 @@ def fits_for(
             f"with only {least} it still has {limit.passed_by(tokens_at(1, least_cells))}. "
             "Raise it, or shorten the row's text"
         )
-    # Sizes come in coarse steps. What they leave of the limit goes back to frames.
+    # Sizes change in large steps. Any tokens that are left under the limit are used for more frames.
     return capped(_largest(least_steps, most_steps, lambda steps: tokens_at(steps, cells), limit.tokens), cells)
 
 
@@ -95,15 +98,15 @@ def _capped(shape: VideoShape, frames: int, cells: int, side: int) -> VideoShape
 
 
 def _largest(low: int, high: int, tokens_at: Callable[[int], int], limit: int) -> int:
-    """The largest number up to `high` that keeps to the limit, as `low` does.
+    """Return the largest number up to `high` whose tokens are within the limit. `low` must be within it.
 
-    Each try encodes the row. Tokens rise almost in a line, so aiming along it takes fewer tries than halving.
+    Each try encodes the row. Tokens grow almost linearly, so interpolation takes fewer tries than bisection.
     """
     before, last = (0, 0), (low, tokens_at(low))
     guesses = 0
     while low < high:
         guess, slope = (low + high + 1) // 2, (last[1] - before[1]) / (last[0] - before[0])
-        if guesses < _AIMED_GUESSES and slope > 0:
+        if guesses < _INTERPOLATED_GUESSES and slope > 0:
             guess = min(max(last[0] + int((limit - last[1]) // slope), low + 1), high)
         before, last = last, (guess, tokens_at(guess))
         guesses += 1
@@ -115,6 +118,6 @@ def _largest(low: int, high: int, tokens_at: Callable[[int], int], limit: int) -
 
 
 def describe(limit: Limit, before: int, after: int, videos: Iterable[tuple[VideoShape, VideoShape]]) -> str:
-    """For the ledger. `videos` has each one's shape before and after."""
+    """Describe a fit for the ledger. `videos` has the shape of each video before and after."""
     changes = [f"{old} stayed" if old == new else f"{old} became {new}" for old, new in videos]
     return f"{limit.passed_by(before)}. It now has {after:,}: {'; '.join(changes)}"

@@ -1,4 +1,4 @@
-"""What an error means for the row that raised it. `check`, `prepare` and the run all ask here."""
+"""Decides what an error means for the row that raised it. `check`, `prepare` and training all use this module."""
 
 import os
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _MAX_TEXT = 500
 
 
 class CutsMediaError(ValueError):
-    """What is left of the row has fewer tokens than its media need."""
+    """The truncated row has fewer tokens than its media need."""
 
 
 class NoLabelError(ValueError):
@@ -39,7 +39,7 @@ class CannotFitError(ValueError):
 
 @dataclass(frozen=True)
 class TagCount:
-    """How many tags and files of one kind of media a row has."""
+    """Counts the tags and the files that a row has for one kind of media."""
 
     kind: str
     tag: str
@@ -67,24 +67,24 @@ class TagError(ValueError):
 
 @dataclass(frozen=True)
 class MediaFolder:
-    """Where the framework seeks a relative path, besides the working folder."""
+    """Names the folder in which the framework looks for a relative path, besides the working folder."""
 
     setting: str  # the framework's name for it
     path: str  # empty if it is not set
 
 
 def is_a_bad_row(error: BaseException) -> bool:
-    """Whether the error is known to be the row's own, and so costs only that row."""
+    """Return whether the error is known to come from the row itself, so that only this row is lost."""
     return isinstance(error, VideoError | MediaError | CutsMediaError | CannotFitError | TagError | NoLabelError)
 
 
 def ends_the_run(error: BaseException) -> bool:
-    """Whether the error is known to be no row's: the installation or the settings are at fault."""
+    """Return whether the error is known to come from the installation or the settings, and not from a row."""
     return isinstance(error, ImportError | HookError | SettingsError)
 
 
 def judge(row: int | None, action: Action, error: BaseException, folder: MediaFolder | None = None) -> RowEvent:
-    """The note for a row that is lost to `error`."""
+    """Return the event for a row that is dropped or skipped because of `error`."""
     if isinstance(error, VideoError):
         stamp = error.stamp if isinstance(error, BadFileError) else None
         detail = str(error) + _places_tried(error.source, error.fault, folder)
@@ -111,11 +111,11 @@ def _places_tried(source: str | None, fault: Fault, folder: MediaFolder | None) 
     if source.startswith("<"):  # bytes of a row
         return ""
     if folder is not None and places.is_elsewhere(folder.path):
-        return f". It was sought under {places.shown(folder.path)!r}, the {folder.setting}."
+        return f". It was looked for under {places.shown(folder.path)!r}, the {folder.setting}."
     tried = [os.path.join(os.getcwd(), source)]
     advice = ""
     if folder is not None:
         if folder.path:
             tried.append(os.path.join(os.getcwd(), folder.path, source))
         advice = f" Set {folder.setting} to the folder that such paths start from."
-    return f". It was sought at {' and at '.join(map(repr, dict.fromkeys(tried)))}.{advice}"
+    return f". It was looked for at {' and at '.join(map(repr, dict.fromkeys(tried)))}.{advice}"

@@ -21,6 +21,7 @@ _MEDIA_BYTES = 1 << 16  # of media inside a table; reading all of them would tak
 
 
 def hash_row(row: dict[str, object]) -> int:
+    """Return a 64-bit hash of a row's content."""
     text = json.dumps(_normalized(row), sort_keys=True, default=str)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little", signed=True)
 
@@ -40,6 +41,7 @@ def _normalized(value: object) -> object:
 
 
 def encode(hashes: Hashes) -> str:
+    """Return the hashes as base64 text. `decode` reads it back."""
     return base64.b64encode(hashes.astype("<i8").tobytes()).decode()
 
 
@@ -48,7 +50,7 @@ def decode(text: str) -> Hashes:
 
 
 class RowHashes:
-    """The hashes of a run's rows. Each is computed when it is first needed, so the start of a run does not wait."""
+    """Holds the hashes of a run's rows. Each is computed when first needed, so the start of a run does not wait."""
 
     def __init__(self) -> None:
         self._tables: dict[int, datasets.Dataset] = {}  # by the number of the source
@@ -64,7 +66,7 @@ class RowHashes:
         return source in self._hashes
 
     def of(self, source: int, rows: Ids, world: World) -> Hashes:
-        """Return the hashes of some rows of a source. A collective: the ranks share the work."""
+        """Return the hashes of some rows of a source. All ranks must call this, since they share the work."""
         own = np.array_split(rows, world.size)[world.rank]
         hashes = np.concatenate(world.all_gather_list([world.run_and_share_errors(lambda: self._look_up(source, own))]))
         self._hashes[source][rows] = hashes

@@ -1,4 +1,4 @@
-"""Row ids: which row of which file each sample came from.
+"""Gives each row an id, so that every sample can be traced to a row of a file.
 
 Rows carry an id in an extra column through every map, shuffle and split. It is removed before training.
 """
@@ -23,33 +23,35 @@ ROW_BITS = 40  # an id is its source's number above these bits, and its row's be
 
 
 def column(dataset: "datasets.Dataset", name: str) -> "pyarrow.ChunkedArray":
-    """In the dataset's current order."""
+    """Return a column's values in the dataset's current order."""
     values = dataset.data.column(name)
     indices = getattr(dataset, "_indices", None)
     return values if indices is None else values.take(indices.column(0))
 
 
 def is_stream(dataset: object) -> bool:
-    """Whether it is one of `datasets`."""
+    """Return whether this is a `datasets.IterableDataset`."""
     return hasattr(dataset, "n_shards") and not hasattr(dataset, "__len__")
 
 
 def has_ids(dataset: object) -> bool:
+    """Return whether this is a map-style dataset with the column of row ids."""
     return hasattr(dataset, "__len__") and ROW in (getattr(dataset, "column_names", None) or ())
 
 
 @dataclass
 class RowCatalog:
-    """The sources of a run's rows. It gives out ids, and turns them back into places."""
+    """Lists the sources of a run's rows. It gives out row ids, and turns them back into locations in files."""
 
     sources: list[DataSource] = field(default_factory=list)
 
     def add(self, source: DataSource) -> Ids:
+        """Add a source, and return the ids of its rows."""
         self.sources.append(source)
         return self.ids_of(len(self.sources) - 1)
 
     def add_stream(self, name: str) -> int:
-        """Its length is not known. Returns the id of its first row."""
+        """Add a source of unknown length, and return the id of its first row."""
         self.sources.append(DataSource(name, 0))
         return (len(self.sources) - 1) << ROW_BITS
 
@@ -65,14 +67,15 @@ class RowCatalog:
     def name(self, row: int | None) -> str:
         return str(self.place(row))
 
-    def describe(self, note: RowEvent) -> str:
-        excerpt = f" starting {note.excerpt!r}" if note.excerpt else ""
-        return f"{self.name(note.row)}{excerpt}: {note.why}"
+    def describe(self, event: RowEvent) -> str:
+        """Describe an event for a message: which row, and why."""
+        excerpt = f" starting {event.excerpt!r}" if event.excerpt else ""
+        return f"{self.name(event.row)}{excerpt}: {event.why}"
 
 
 @dataclass
 class SampleRowIds:
-    """The rows in each sample of one dataset."""
+    """Holds the ids of the rows in each sample of one dataset."""
 
     catalog: RowCatalog
     ids: Ids
@@ -93,11 +96,12 @@ class SampleRowIds:
         return len(self.ids) if self.starts is None else len(self.starts) - 1
 
     def of(self, position: int) -> list[int]:
+        """Return the ids of the rows in the sample at this position."""
         start, stop = (position, position + 1) if self.starts is None else self.starts[position : position + 2]
         rows: list[int] = self.ids[start:stop].tolist()
         return rows
 
     def positions(self) -> Ids:
-        """The sample of each id."""
+        """Return, for each entry of `ids`, the position of the sample that holds it."""
         each = np.arange(len(self), dtype=np.int64)
         return each if self.starts is None else np.repeat(each, np.diff(self.starts))

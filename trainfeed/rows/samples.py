@@ -1,4 +1,4 @@
-"""A dataset as the batch builder sees it: samples, each made of rows. Adapters override what their framework hides."""
+"""Presents a dataset to the collator as samples that are made of rows."""
 
 import contextlib
 import functools
@@ -21,12 +21,14 @@ _MEDIA = {"images": "images", "videos": "video", "audios": "audio"}  # each colu
 
 
 class Prompt(dict[str, Any]):
-    """A row that the trainer will encode itself. `tokens` is its length in a trial of that encoding."""
+    """Holds a row that the trainer will encode itself. `tokens` is its length in a trial of that encoding."""
 
     tokens = 0
 
 
 class Samples:
+    """Gives access to a dataset's samples, rows and media. Adapters override what their framework hides."""
+
     packed = False  # a sample is a list of rows of `base`
     has_labels = True  # false where the trainer makes the tokens itself, as it generates
 
@@ -36,15 +38,15 @@ class Samples:
 
     @property
     def base(self) -> "datasets.Dataset":
-        """The dataset that holds the rows, under any lazy encoding or packing."""
+        """Return the dataset that holds the rows, under any lazy encoding or packing."""
         return self.dataset
 
     def members(self, index: int) -> Sequence[int]:
-        """The positions in `base` that make up a sample."""
+        """Return the positions in `base` that make up a sample."""
         return (index,)
 
     def origins(self, of_base: SampleRowIds) -> SampleRowIds:
-        """The rows in each sample, from those in each row of `base`."""
+        """Return the row ids of each sample, given those of each entry of `base`."""
         if not self.packed:
             return of_base
         packs = [self.rows(index, of_base) for index in range(len(self.dataset))]
@@ -59,7 +61,7 @@ class Samples:
 
     @property
     def can_split_packs(self) -> bool:
-        """Whether a sample that holds several rows can be built with only some of them."""
+        """Return whether a sample that holds several rows can be built with only some of them."""
         return self.packed
 
     @staticmethod
@@ -68,12 +70,12 @@ class Samples:
         return None
 
     def event_if_skippable(self, row: int | None, error: Exception) -> RowEvent | None:
-        """A note if the row may be skipped for this error; None if the error must end the run."""
+        """Return an event if the row may be skipped for this error, or None if the error must end the run."""
         return judge(row, "skipped", error) if is_a_bad_row(error) else None
 
     @functools.cached_property
     def _media(self) -> "datasets.Dataset":
-        """The media columns that hold anything."""
+        """Return the media columns that are not empty, or None if there are none."""
         import pyarrow as pa
         import pyarrow.compute as pc
 
@@ -95,7 +97,7 @@ class Samples:
         return self.has_media and "videos" in self._media.column_names
 
     def describe_media(self, of_base: SampleRowIds) -> list[str]:
-        """For the plan: how many rows have each kind of media, and which columns nothing reads."""
+        """Return lines for the plan: how many rows have each kind of media, and which columns nothing reads."""
         noun = "row" if of_base.starts is None else "sample"  # once packed, a row's media are its pack's
         names = self._media.column_names if self.has_media else ()
         counts = [f"{count(int(self._is_filled(name).sum()), noun)} with {_MEDIA[name]}" for name in names]
@@ -105,7 +107,7 @@ class Samples:
         return [summary, *map(str, dict.fromkeys(self._unread_columns))]
 
     def _is_filled(self, column: str) -> NDArray[np.bool_]:
-        """By row of `base`."""
+        """Return, for each row of `base`, whether it has a value in this column."""
         import pyarrow as pa
         import pyarrow.compute as pc
 
@@ -117,7 +119,7 @@ class Samples:
         return np.asarray(is_filled.fill_null(False))
 
     def modalities(self) -> NDArray[np.int64] | None:
-        """Each sample's, with a bit for each kind of media. None if all have the same."""
+        """Return a bit mask for each sample, with a bit for each kind of media. Return None if all are the same."""
         if not self.has_media:
             return None
         bits = np.zeros(len(self.base), np.int64)
@@ -128,6 +130,7 @@ class Samples:
         return bits if np.any(bits != bits[:1]) else None
 
     def modality(self, index: int) -> tuple[str, ...]:
+        """Return the names of the media columns that a sample uses."""
         if not self.has_media:
             return ()
         table = self._media[list(self.members(index))]

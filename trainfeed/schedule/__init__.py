@@ -1,1 +1,4 @@
-"""The arithmetic of a run: the layout of an epoch, the plan and the position. No I/O and no torch."""
+"""Computes the steps of a run, with no I/O and no torch.
+
+Read `layout` (one epoch's batches), `plan` (steps and saves), `position` (resuming), then `groups` (GRPO and GKD).
+"""

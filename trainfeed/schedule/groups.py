@@ -1,4 +1,4 @@
-"""How GRPO and GKD go through an epoch: they generate for a round of rows, and then train on the results."""
+"""Describes an epoch of GRPO or GKD: they generate for a round of rows, and then train on the results."""
 
 from dataclasses import dataclass
 
@@ -8,18 +8,18 @@ from trainfeed.schedule.layout import Layout
 
 @dataclass(frozen=True)
 class Groups:
-    """A group is the generations of one row. A round is the groups that all ranks generate at one time."""
+    """Holds the sizes of a group (the generations of one row) and of a round (the groups generated at one time)."""
 
     rows: int
     round_rows: int
     generations: int = 1  # in a group
-    passes: int = 1  # the batches on each rank that train on a round once
+    passes: int = 1  # the micro-batches that each rank needs to train on a round once
     iterations: int = 1  # how often a round is trained on
     copies: int = 1  # neighbouring processes that share each batch, under sequence parallelism
 
     @property
     def dropped(self) -> int:
-        """The rows of each epoch that do not fill a last round."""
+        """Return the number of rows in each epoch that do not fill a last round."""
         return self.rows % self.round_rows
 
     @property

@@ -1,4 +1,4 @@
-"""A run's steps and saves, worked out before the first one. Pure arithmetic."""
+"""Computes a run's steps and saves before the first step."""
 
 import dataclasses
 import itertools
@@ -21,12 +21,13 @@ _PRINTED_SAVES = 12
 
 
 def list_saves(saves: list[int]) -> str:
+    """Describe the steps at which a run saves, and shorten a long list."""
     shown = saves if len(saves) <= _PRINTED_SAVES else [*saves[: _PRINTED_SAVES - 2], "...", saves[-1]]
     return f"{count(len(saves), 'save')}, at step {', '.join(map(str, shown))}"
 
 
 class TrainingArguments(Protocol):
-    """What a plan reads of either framework's arguments."""
+    """Lists the arguments of either framework that a plan reads."""
 
     per_device_train_batch_size: int
     gradient_accumulation_steps: int
@@ -40,7 +41,9 @@ class TrainingArguments(Protocol):
 
 @dataclass(frozen=True)
 class Plan:
-    layout: Layout | None  # None for a stream, or a loader that we cannot see into
+    """Holds a run's batch sizes and limits, and computes its steps and saves. The fields are stored in the logs."""
+
+    layout: Layout | None  # None for a stream, or for a kind of loader that we do not know
     batches: int | None  # per rank and epoch; None for a stream
     ranks: int
     batch_size: int
@@ -54,7 +57,7 @@ class Plan:
     save_total_limit: int | None = None
     # After a resume with another global batch, steps go on rising from where they were.
     resumed_step: int = 0
-    step_offset: int = 0  # a step's number, less the one that it would have had with this batch from the start
+    step_offset: int = 0  # a step's number, minus the one that it would have had with this batch from the start
     added_steps: int = 0  # to the run's end, so that it ends at the same epoch
     groups: Groups | None = None  # with these, a sample is one generation
 
@@ -62,6 +65,7 @@ class Plan:
     def of(
         cls, args: TrainingArguments, layout: Layout | None, batches: int | None, ranks: int, every: float | None
     ) -> "Plan":
+        """Return the plan for the trainer's arguments. `every` is `save_every_epochs`."""
         return cls(
             layout,
             batches,
@@ -84,6 +88,7 @@ class Plan:
         return dataclasses.replace(self, layout=layout, groups=groups, **sizes)  # type: ignore[arg-type]
 
     def check(self) -> None:
+        """Raise if an epoch would have no step, or if `save_every_epochs` cannot apply."""
         if self.batches == 0:
             raise ScheduleError(self._why_no_steps())
         if self.save_every_epochs and self.batches is None:
@@ -91,7 +96,7 @@ class Plan:
                 "save_every_epochs cannot apply: a stream's epochs have no known length. Use save_steps."
             )
         if self.save_every_epochs and self.save_strategy == "best":
-            raise SettingsError("save_every_epochs cannot apply beside save_strategy: best. Remove one of them.")
+            raise SettingsError("save_every_epochs cannot apply with save_strategy: best. Remove one of them.")
 
     def _why_no_steps(self) -> str:
         if self.groups and self.groups.rows:
@@ -114,7 +119,7 @@ class Plan:
 
     @property
     def scheduled_steps(self) -> int:
-        """The step at which the learning rate's schedule ends."""
+        """Return the step at which the learning rate's schedule ends."""
         if self.max_steps > 0:
             return self.max_steps
         # In floating point, as the trainer does it: 1.1 epochs of 100 steps come to 111.
@@ -122,6 +127,7 @@ class Plan:
 
     @property
     def total_steps(self) -> int:
+        """Return the step at which the run ends. With `max_epochs`, that can be before the schedule ends."""
         if self.max_epochs is None or self.steps_per_epoch is None:
             return self.scheduled_steps
         return min(self.scheduled_steps, max(math.ceil(self.max_epochs), 1) * self.steps_per_epoch + self.step_offset)
@@ -142,7 +148,7 @@ class Plan:
 
     @property
     def last_step_samples(self) -> int | None:
-        """Of each epoch, without fillers."""
+        """Return the number of samples in the last step of each epoch, without fillers."""
         if self.layout is None or not self.steps_per_epoch:
             return None
         return self.layout.samples - self.layout.dropped - (self.steps_per_epoch - 1) * self.step_samples
@@ -151,7 +157,7 @@ class Plan:
         return bool(self.steps_per_epoch and (step - self.step_offset) % self.steps_per_epoch == 0)
 
     def is_epoch_multiple(self, step: int) -> bool:
-        """Whether this is the first step at or past a multiple of `save_every_epochs`."""
+        """Return whether this is the first step at or past a multiple of `save_every_epochs`."""
         if not (self.save_every_epochs and self.steps_per_epoch):
             return False
         interval, own_step = self._epoch_interval(), step - self.step_offset
@@ -162,7 +168,7 @@ class Plan:
         return max(epochs * (self.steps_per_epoch or 0), Fraction(1))
 
     def saves(self) -> Iterator[int]:
-        """Those still to come."""
+        """Yield the steps of the saves that are still to come."""
         series: list[tuple[int, Fraction]] = []  # where each starts, and its interval
         if self.save_every_epochs and self.steps_per_epoch:
             series.append((self.step_offset, self._epoch_interval()))
@@ -192,6 +198,7 @@ class Plan:
         return record
 
     def describe(self, padding_repeats: bool = False) -> list[str]:
+        """Return the lines that are printed before the first step."""
         noun = "generation" if self.groups else "sample"
         lines = [
             f"{count(self.ranks, 'rank')} x batch {self.batch_size} x accumulation {self.accumulation} "
@@ -203,11 +210,11 @@ class Plan:
         last = "" if self.last_step_samples is None else f"; the last has {count(self.last_step_samples, noun)}"
         lines.append(f"{count(self.steps_per_epoch, 'step')} an epoch{last}")
         if self.layout is None:
-            lines.append("trainfeed cannot see into this loader, so it cannot vouch for each row")
+            lines.append("trainfeed does not know this kind of loader, so it cannot check that each row is used once")
         elif self.groups:
             lines += self.groups.describe()
         elif self.layout.padding:
-            padding = count(self.layout.padding, "repeated sample" if padding_repeats else "no-loss filler")
+            padding = count(self.layout.padding, "repeated sample" if padding_repeats else "zero-loss filler")
             lines.append(f"{padding} an epoch to even out the ranks")
         elif self.layout.drop_last:
             lines.append(f"drop_last costs {count(self.layout.dropped, 'sample')} an epoch")

@@ -1,4 +1,4 @@
-"""Where a run stands, in samples and not in steps, so that any number of ranks and any batch can go on from there."""
+"""Measures a run's progress in samples and not in steps, so that it can resume with other ranks or batch sizes."""
 
 import base64
 import math
@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-Counts = NDArray[np.int64]  # how often each sample, or each row, has had its turn in this epoch
+Counts = NDArray[np.int64]  # how often each sample, or each row, has been drawn in this epoch
 Order = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """How a step's samples are split up."""
+    """Describes how the samples of a step are split among ranks and micro-batches."""
 
     ranks: int
     batch_size: int
@@ -27,16 +27,17 @@ class Geometry:
 
 @dataclass(frozen=True)
 class Curve:
-    """The steps that the learning rate's schedule counts in: those of the run's first start."""
+    """Maps progress to the steps of the learning rate's schedule, which are those of the run's first start."""
 
     steps_per_epoch: int
     step_share: float  # of an epoch's samples, in one full step
 
     def span(self, epochs: float) -> int:
+        """Return the number of steps in this many epochs."""
         return math.ceil(epochs * self.steps_per_epoch)
 
     def point(self, epoch: int, share_done: float) -> float:
-        """The step at which the first start would have been this far. `epoch` counts from 0."""
+        """Return the step at which the first start would have been this far. `epoch` counts from 0."""
         within = self.steps_per_epoch if share_done >= 1 else min(share_done / self.step_share, self.steps_per_epoch)
         return epoch * self.steps_per_epoch + round(within, 9)
 
@@ -48,7 +49,7 @@ def done_first(order: Order, done: Counts) -> Order:
 
 
 def has_had_its_turn(values: Order, turns: Counts) -> NDArray[np.bool_]:
-    """For each of `values`, whether it is among the first `turns` occurrences of that value."""
+    """Return, for each of `values`, whether it is among the first `turns` occurrences of that value."""
     by_value = np.argsort(values, kind="stable")
     ordered = values[by_value]
     earlier = np.empty(len(values), np.int64)
@@ -57,13 +58,13 @@ def has_had_its_turn(values: Order, turns: Counts) -> NDArray[np.bool_]:
 
 
 def pack_counts(counts: Counts) -> str:
-    """As text. Counts of 0 and 1 take a little over a bit each."""
+    """Encode counts as compact text. Counts of 0 and 1 take a little over one bit each."""
     planes = [np.packbits(counts >> bit & 1) for bit in range(int(counts.max(initial=0)).bit_length())]
     return base64.b64encode(zlib.compress(b"".join(plane.tobytes() for plane in planes))).decode()
 
 
 def unpack_counts(text: str, size: int) -> Counts:
-    """Raises ValueError if the text does not hold `size` counts."""
+    """Decode the text of `pack_counts`. Raise ValueError if it does not hold `size` counts."""
     try:
         data = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
     except zlib.error as error:

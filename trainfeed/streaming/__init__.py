@@ -1,1 +1,4 @@
-"""TODO."""
+"""Loads streaming datasets, so that each row is trained or reported, and a resume continues at the right row.
+
+Read `sharding` (who reads what), `batches` (in the workers), `rounds` (one batch for each rank), then `stream_loader`.
+"""

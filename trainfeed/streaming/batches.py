@@ -26,31 +26,33 @@ DROP_LAST = "drop_last"
 
 @dataclass
 class WorkerPosition:
-    """How far a reader's workers have come."""
+    """Records how far each worker of one reading process has come. The field names are stored in checkpoints."""
 
     marks: dict[int, StreamPosition | None] = field(default_factory=dict)  # by worker; None once it has ended
     next_worker: int = 0
 
-    def move(self, worker: int, mark: StreamPosition | None) -> None:
-        self.marks[worker] = mark
+    def move(self, worker: int, position: StreamPosition | None) -> None:
+        self.marks[worker] = position
         self.next_worker = worker + 1
 
 
 @dataclass
-class StreamBatch:
-    """What a worker sends along with a batch, or without one."""
+class StreamBatchInfo:
+    """Holds what a worker sends with a batch, or in place of one."""
 
     worker: int
-    mark: StreamPosition | None
+    position: StreamPosition | None  # None once the worker has ended
     takes_turn: bool = False  # it stands for one rank's batch, even if none of its rows can be used
-    tag: BatchMetadata = field(default_factory=BatchMetadata)
-    traces: list[RowExcerpt] = field(default_factory=list)  # of the rows in the batch
-    map_notes: list[RowEvent] = field(default_factory=list)  # every rank that reads the whole stream has these
+    metadata: BatchMetadata = field(default_factory=BatchMetadata)
+    excerpts: list[RowExcerpt] = field(default_factory=list)  # of the rows in the batch
+    map_events: list[RowEvent] = field(default_factory=list)  # every rank that reads the whole stream has these
     digest: int = 0  # of the rows of all ranks' slices
 
 
 @dataclass
 class StreamBatches(IterableDataset):
+    """Yields one worker's collated batches, without their bad rows, each with its `StreamBatchInfo`."""
+
     session: Session  # first, so that a spawned worker opens it before it unpickles the rest
     stream: Stream
     catalog: RowCatalog
@@ -62,37 +64,37 @@ class StreamBatches(IterableDataset):
     can_mask: bool
     drop_last: bool
     fills_up: bool  # evaluation gathers the ranks' outputs, so their batches must be of one size
-    drops_repeats: bool  # see `Builder`
+    drops_repeats: bool  # see `FaultTolerantCollator`
     start: WorkerPosition = field(default_factory=WorkerPosition)
     counts_only: bool = False  # nothing is collated or decoded
 
-    def __iter__(self) -> Iterator[tuple[Batch, StreamBatch | None]]:
-        info = get_worker_info()
-        worker = info.id if info else 0
-        if (mark := self.start.marks.get(worker, StreamPosition())) is None:
+    def __iter__(self) -> Iterator[tuple[Batch, StreamBatchInfo | None]]:
+        worker_info = get_worker_info()
+        worker = worker_info.id if worker_info else 0
+        if (position := self.start.marks.get(worker, StreamPosition())) is None:
             return
         if worker < self.start.next_worker:
-            yield None, None  # the loader starts with worker 0, whoever's turn it was
+            yield None, None  # the loader always starts with worker 0, so skip this worker's first turn
         self.stream.event_queue.take()  # left by the framework's look at the first rows
-        samples, size = self.stream.samples(mark, self.counts_only), self.batch_size * self.slices
+        samples, size = self.stream.samples(position, self.counts_only), self.batch_size * self.slices
         while True:
             started = time.perf_counter()
             group = self._next(samples, size)
-            notes, reads = self.stream.event_queue.take()
+            events, reads = self.stream.event_queue.take()
             own = group[self.own_slice * self.batch_size :][: self.batch_size]
             has_ended = len(group) < size
-            part = StreamBatch(
-                worker, None if has_ended else group[-1].mark, map_notes=notes, tag=BatchMetadata(reads=reads)
+            info = StreamBatchInfo(
+                worker, None if has_ended else group[-1].mark, map_events=events, metadata=BatchMetadata(reads=reads)
             )
-            part.takes_turn = bool(group) and not (has_ended and self.drop_last)
-            part.digest = digest(trace for one in group for trace in one.traces)
+            info.takes_turn = bool(group) and not (has_ended and self.drop_last)
+            info.digest = digest(excerpt for one in group for excerpt in one.traces)
             batch = None
-            if not part.takes_turn:
-                part.tag.notes += [trace.note("dropped", DROP_LAST) for one in own for trace in one.traces]
+            if not info.takes_turn:
+                info.metadata.notes += [excerpt.note("dropped", DROP_LAST) for one in own for excerpt in one.traces]
             elif own and not self.counts_only:
-                batch = self._build(own, part)
-            part.tag.build_s = time.perf_counter() - started
-            yield batch, part
+                batch = self._build(own, info)
+            info.metadata.build_s = time.perf_counter() - started
+            yield batch, info
             if has_ended:
                 return
 
@@ -108,8 +110,8 @@ class StreamBatches(IterableDataset):
         finally:
             event_queue.is_awaited = False
 
-    def _build(self, own: list[StreamedSample], part: StreamBatch) -> Batch:
-        tag, usable = part.tag, own
+    def _build(self, own: list[StreamedSample], info: StreamBatchInfo) -> Batch:
+        metadata, usable = info.metadata, own
         size = self.batch_size if self.fills_up else len(own)
         with self.session.sharing_reads(), recording.record(share=not self.can_mask) as record:
             try:
@@ -117,28 +119,29 @@ class StreamBatches(IterableDataset):
             except Exception as error:
                 if not is_a_bad_row(error):
                     raise
-                usable = [kept for one in own if (kept := self._usable_part(one, tag))]
+                usable = [kept for one in own if (kept := self._usable_part(one, metadata))]
                 take_events(None, record)  # some are of rows that are not trained
                 size = size if self.can_mask or self.fills_up else len(usable)
                 batch = self._filled(usable, size) if usable else None
-        tag.reads += record.reads
+        metadata.reads += record.reads
         if batch is None:
             return None
-        for note in take_events(None, record):  # the reader knows only the video
-            naming = [one for one in usable if one.traces and note.video in _videos(one.sample)]
-            tag.notes += [one.traces[0].about(note) for one in naming] or [note]
-        part.traces = [trace for one in usable for trace in one.traces]
-        tag.samples, tag.rows = len(usable), [trace.row for trace in part.traces]
+        for event in take_events(None, record):  # the reader knows only the video
+            naming = [one for one in usable if one.traces and event.video in _videos(one.sample)]
+            metadata.notes += [one.traces[0].about(event) for one in naming] or [event]
+        info.excerpts = [excerpt for one in usable for excerpt in one.traces]
+        metadata.samples, metadata.rows = len(usable), [excerpt.row for excerpt in info.excerpts]
         if self.can_mask:
-            tag.fillers = size - len(usable)
+            metadata.fillers = size - len(usable)
         else:
-            tag.repeats = size - len(usable)
-            tag.notes += [trace.note("repeated", "evens out the ranks") for trace in usable[0].traces] * tag.repeats
+            metadata.repeats = size - len(usable)
+            repeated = [excerpt.note("repeated", "evens out the ranks") for excerpt in usable[0].traces]
+            metadata.notes += repeated * metadata.repeats
         # On one rank a short last batch is stock's too, and keeps stock's weight.
-        tag.is_short = self.drops_repeats and size < (self.batch_size if self.session.world.size > 1 else len(own))
-        tag.count_tokens(batch, [one.sample for one in usable])
-        tag.count_media([one.sample for one in usable])
-        tag.contents = contents_of([one.sample for one in usable], [one.traces for one in usable], (), batch)
+        metadata.is_short = self.drops_repeats and size < (self.batch_size if self.session.world.size > 1 else len(own))
+        metadata.count_tokens(batch, [one.sample for one in usable])
+        metadata.count_media([one.sample for one in usable])
+        metadata.contents = contents_of([one.sample for one in usable], [one.traces for one in usable], (), batch)
         return batch
 
     def _filled(self, usable: list[StreamedSample], size: int) -> Batch:
@@ -156,8 +159,8 @@ class StreamBatches(IterableDataset):
         except StopIteration as error:  # to a loader's iterator it would mean that the data has ended
             raise DataError("The collator raised StopIteration. Do the tokens of a row match its media?") from error
 
-    def _usable_part(self, one: StreamedSample, tag: BatchMetadata) -> StreamedSample | None:
-        """Return a sample without its bad rows, or None if no row is left. The notes go to `tag`."""
+    def _usable_part(self, one: StreamedSample, metadata: BatchMetadata) -> StreamedSample | None:
+        """Return a sample without its bad rows, or None if no row is left. The events go to `metadata`."""
         try:
             self._collated([one.sample])
         except Exception as error:
@@ -165,9 +168,9 @@ class StreamBatches(IterableDataset):
                 raise
             places = range(len(one.traces))
             if len(places) > 1 and self._with_rows(one, [0]).sample is not None:
-                good = [at for at in places if self._usable_part(self._with_rows(one, [at]), tag)]
+                good = [at for at in places if self._usable_part(self._with_rows(one, [at]), metadata)]
                 return self._with_rows(one, good) if good else None
-            tag.notes += [trace.about(judge(None, "skipped", error)) for trace in one.traces]
+            metadata.notes += [excerpt.about(judge(None, "skipped", error)) for excerpt in one.traces]
             return None
         return one
 

@@ -1,4 +1,4 @@
-"""Lines a stream's batches up in rounds of one for each rank, up to the end of a pass."""
+"""Groups a stream's batches into rounds of one batch for each rank, and evens out the end of a pass."""
 
 import copy
 from collections import deque
@@ -15,70 +15,71 @@ from trainfeed.rows.preprocessing.streamed import StreamPosition
 from trainfeed.rows.row_ids import RowCatalog
 from trainfeed.runtime import console
 from trainfeed.runtime.distributed import World
-from trainfeed.streaming.batches import DROP_LAST, StreamBatch
+from trainfeed.streaming.batches import DROP_LAST, StreamBatchInfo
 
 _MOST_WITHOUT_A_BATCH = 1000  # rounds
-_REMEMBERED, _LISTED = 1000, 10  # notes
+_REMEMBERED, _LISTED = 1000, 10  # row events
 UNEVEN_END = "the stream ends before every rank has a batch"
 
 
 @dataclass
 class Round:
-    """The share of it that this process has read."""
+    """Holds the part of one round that this process has read."""
 
-    turns: list[tuple[Batch, StreamBatch]] = field(default_factory=list)
-    beside: BatchMetadata = field(default_factory=BatchMetadata)  # news that is of none of these batches
+    turns: list[tuple[Batch, StreamBatchInfo]] = field(default_factory=list)
+    extra: BatchMetadata = field(default_factory=BatchMetadata)  # events and reads of none of these batches
     moves: list[tuple[int, StreamPosition | None]] = field(default_factory=list)
     has_batch: list[float] = field(default_factory=list)  # by process
 
     def absorb(self, other: "Round") -> None:
-        self.beside.add_news(other.beside)
+        """Take over the events and positions of another round, but not its batches."""
+        self.extra.add_news(other.extra)
         self.moves += other.moves
 
 
 @dataclass
 class Rounds:
-    """Iterating is a collective over `world`, the processes that read."""
+    """Yields the rounds of one pass over a stream. All processes of `world`, which are the readers, must iterate."""
 
-    parts: Iterator[tuple[Batch, StreamBatch | None]]
+    parts: Iterator[tuple[Batch, StreamBatchInfo | None]]
     world: World
     catalog: RowCatalog
     width: int  # the ranks that this process reads for
     reads_all: bool  # every process reads the same rows
     is_traced: bool
-    tells_map_notes: bool
+    reports_map_events: bool
     drop_last: bool
     can_fill: bool  # whether the loop can take a batch that carries no loss
     can_mask: bool
-    window: int  # a pass is evened out to a multiple of this many rounds
-    untold: list[RowEvent] = field(default_factory=list)  # of a pass that had no batch to send them with
+    accumulation: int  # a pass is evened out to a multiple of this many rounds
+    unreported: list[RowEvent] = field(default_factory=list)  # events of a pass that had no batch to carry them
     _spare: tuple[Batch, int] | None = None  # a batch to make fillers of, and its samples
     _recent: deque[RowEvent] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
     _has_warned: bool = False
 
     def __iter__(self) -> Iterator[tuple[list[tuple[Batch, BatchMetadata]], Round]]:
         held: list[Round] = []  # until there is a batch to make fillers of
-        for count, (round_, is_last) in enumerate(self._with_the_end(), 1):
+        for count, (round_, is_last) in enumerate(self._with_is_last(), 1):
             held.append(round_)
             self._keep_a_spare(round_)
             if is_last:
-                held += [Round() for _ in range(-count % self.window)]
+                held += [Round() for _ in range(-count % self.accumulation)]
             if self._spare is not None:
                 for ready in held:
                     yield self._items(ready, is_last and ready is held[-1]), ready
                 held.clear()
             elif len(held) > _MOST_WITHOUT_A_BATCH:
-                raise self.nothing_usable(_notes_in(held))
-        self.untold += _notes_in(held)
+                raise self.nothing_usable(_events_in(held))
+        self.unreported += _events_in(held)
 
-    def nothing_usable(self, notes: list[RowEvent]) -> DataError:
-        return DataError(f"The stream gives no batch for each rank. Its first rows:{self._listed(notes)}")
+    def nothing_usable(self, events: list[RowEvent]) -> DataError:
+        return DataError(f"The stream gives no batch for each rank. Its first rows:{self._listed(events)}")
 
-    def _listed(self, notes: list[RowEvent]) -> str:
-        return "".join(f"\n  {console.plain(self.catalog.describe(note))}" for note in notes[:_LISTED])
+    def _listed(self, events: list[RowEvent]) -> str:
+        return "".join(f"\n  {console.plain(self.catalog.describe(event))}" for event in events[:_LISTED])
 
-    def _with_the_end(self) -> Iterator[tuple[Round, bool]]:
-        """One round ahead, so that the last is known as such, and takes along the notes that follow it."""
+    def _with_is_last(self) -> Iterator[tuple[Round, bool]]:
+        """Yield each round and whether it is the last. Read one ahead, so the last carries the events after it."""
         waiting, rest = None, Round()
         while True:
             round_, turns = self._read()
@@ -87,10 +88,10 @@ class Rounds:
                     yield waiting, False
                 waiting = round_
                 continue
-            for _, part in round_.turns:
+            for _, info in round_.turns:
                 reason = DROP_LAST if self.drop_last else UNEVEN_END
-                round_.beside.add_news(part.tag)
-                round_.beside.notes += [trace.note("dropped", reason) for trace in part.traces]
+                round_.extra.add_news(info.metadata)
+                round_.extra.notes += [excerpt.note("dropped", reason) for excerpt in info.excerpts]
             rest.absorb(round_)
             if not any(turns):
                 break
@@ -98,10 +99,10 @@ class Rounds:
             waiting.absorb(rest)
             yield waiting, True
         else:
-            self.untold += rest.beside.notes
+            self.unreported += rest.extra.notes
 
     def _read(self) -> tuple[Round, list[float]]:
-        """With the number of turns that each process has got."""
+        """Read a round, and return it with the number of turns that each process has got."""
         round_, digest, error = Round(), 0, None
         try:
             digest = self._fill(round_)
@@ -113,45 +114,45 @@ class Rounds:
         if any(failed):  # all ranks stop here, so that they can save together
             self.world.raise_on_all(error)
         if self.reads_all and len(set(zip(turns, digests, strict=True))) > 1:
-            self._disagree()
+            self._report_different_rows()
         return round_, turns
 
     def _fill(self, round_: Round) -> int:
         """Read this process's share of a round. Return the digest of its rows."""
         digest = 0
-        for batch, part in self.parts:
-            if part is None:
+        for batch, info in self.parts:
+            if info is None:
                 continue
-            round_.moves.append((part.worker, part.mark))
-            self._recent += [note for note in part.map_notes if note.action == "dropped"]
-            if self.tells_map_notes:
-                round_.beside.notes += part.map_notes
-            if not part.takes_turn:
-                round_.beside.add_news(part.tag)
+            round_.moves.append((info.worker, info.position))
+            self._recent += [event for event in info.map_events if event.action == "dropped"]
+            if self.reports_map_events:
+                round_.extra.notes += info.map_events
+            if not info.takes_turn:
+                round_.extra.add_news(info.metadata)
                 continue
-            round_.turns.append((batch, part))
-            digest = part.digest
+            round_.turns.append((batch, info))
+            digest = info.digest
             if len(round_.turns) == self.width:
                 break
         return digest
 
-    def _disagree(self) -> None:
+    def _report_different_rows(self) -> None:
         text = "Each rank reads the whole stream and keeps its slice, but the ranks have read different rows."
         if self.is_traced:
             each = self.world.all_gather_list([list(self._recent)])
-            odd = [note for notes in each for note in notes if not all(note in others for others in each)]
+            odd = [event for events in each for event in events if not all(event in others for others in each)]
             cause = f" Only some of them dropped:{self._listed(list(dict.fromkeys(odd)))}\n" if odd else " "
             raise DataError(
                 f"{text} Rows would be lost or trained twice.{cause}"
-                "See that every node has the same files, and resume from the last checkpoint."
+                "Check that every node has the same files, and resume from the last checkpoint."
             )
         if not self._has_warned:  # the user's own code may vary a row on purpose
             self._has_warned = True
             console.say(f"{text} Unless only their augmentation differs, rows are being lost or trained twice.")
 
     def _keep_a_spare(self, round_: Round) -> None:
-        own = [(batch, part.tag) for batch, part in round_.turns if batch is not None][-1:]
-        spares = [(_copied(batch), tag.samples + tag.fillers + tag.repeats) for batch, tag in own]
+        own = [(batch, info.metadata) for batch, info in round_.turns if batch is not None][-1:]
+        spares = [(_copied(batch), metadata.samples + metadata.fillers + metadata.repeats) for batch, metadata in own]
         if self._spare is None and any(round_.has_batch) and not all(round_.has_batch):
             lent = self.world.all_gather_list(spares if self.world.rank == round_.has_batch.index(1) else [])
             spares = spares or lent
@@ -159,20 +160,20 @@ class Rounds:
             self._spare = spares[0]
 
     def _items(self, round_: Round, ends_pass: bool) -> list[tuple[Batch, BatchMetadata]]:
-        items = [(batch, part.tag) for batch, part in round_.turns]
+        items = [(batch, info.metadata) for batch, info in round_.turns]
         items += [(None, BatchMetadata()) for _ in range(self.width - len(items))]
-        items[0][1].add_news(round_.beside)
-        for _, tag in items:
-            tag.ends_pass = ends_pass
-        return [(self._filler(tag) if batch is None else batch, tag) for batch, tag in items]
+        items[0][1].add_news(round_.extra)
+        for _, metadata in items:
+            metadata.ends_pass = ends_pass
+        return [(self._filler(metadata) if batch is None else batch, metadata) for batch, metadata in items]
 
-    def _filler(self, tag: BatchMetadata) -> Batch:
+    def _filler(self, metadata: BatchMetadata) -> Batch:
         assert self._spare is not None
-        batch, tag.fillers = _copied(self._spare[0]), self._spare[1]
+        batch, metadata.fillers = _copied(self._spare[0]), self._spare[1]
         if self.can_mask and isinstance(batch, Mapping) and torch.is_tensor(batch.get("labels")):
             batch.update(without_loss(batch))  # type: ignore[attr-defined]
-        tag.zero_loss = True
-        tag.count_tokens(batch)
+        metadata.zero_loss = True
+        metadata.count_tokens(batch)
         return batch
 
 
@@ -181,6 +182,8 @@ def _copied(batch: Batch) -> Batch:
     return copy.copy(batch) if isinstance(batch, Mapping) else copy.deepcopy(batch)
 
 
-def _notes_in(rounds: list[Round]) -> list[RowEvent]:
-    tags = [tag for round_ in rounds for tag in (round_.beside, *(part.tag for _, part in round_.turns))]
-    return [note for tag in tags for note in tag.notes]
+def _events_in(rounds: list[Round]) -> list[RowEvent]:
+    all_metadata = [
+        metadata for round_ in rounds for metadata in (round_.extra, *(info.metadata for _, info in round_.turns))
+    ]
+    return [event for metadata in all_metadata for event in metadata.notes]

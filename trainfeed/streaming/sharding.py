@@ -1,4 +1,4 @@
-"""How a stock loader would share a stream's batches among the ranks."""
+"""Finds out how a stock loader would share a stream's batches among the ranks."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,16 +22,18 @@ Readers = Literal["first", "all", "own"]
 
 @dataclass(frozen=True)
 class StreamSharding:
+    """Describes which ranks read a stream, and how the others get their batches."""
+
     readers: Readers
     ranks: int
     rank: int
     batch_size: int  # of one rank
     rows: Iterable[Row]  # what a reader reads
     device: torch.device | None
-    group: "ProcessGroup | None" = None  # that rank 0 sends over: the framework's own, which is the fast one
+    group: "ProcessGroup | None" = None  # rank 0 sends over the framework's own group, which is the fast one
 
     def scatter(self, each: list[T] | None) -> T:
-        """A collective. Rank 0 gives an item for each rank."""
+        """Send each rank its item of the list that rank 0 gives, and return it. All ranks must call this."""
         import torch.distributed as dist
 
         box: list[T] = [None]  # type: ignore[list-item]
@@ -41,7 +43,7 @@ class StreamSharding:
 
 
 def sharing_of(loader: DataLoader, world: World) -> StreamSharding | None:
-    """None unless the loader is a stream's, and of a kind that we know."""
+    """Return how a loader shards its stream, or None unless it is a stream's loader of a kind that we know."""
     from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
 
     base = base_loader(loader)

@@ -1,4 +1,4 @@
-"""Feeds from a stream: each rank gets the batches that the stock loader would give it, and the end loses no row."""
+"""Loads a stream. Each rank gets the batches that the stock loader would give it, and no row is lost at the end."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from trainfeed.rows.events import RowEvent
 from trainfeed.rows.preprocessing.streamed import StreamPosition
 from trainfeed.runtime.distributed import World
 from trainfeed.runtime.json_files import Record
-from trainfeed.streaming.batches import StreamBatch, StreamBatches, WorkerPosition
+from trainfeed.streaming.batches import StreamBatches, StreamBatchInfo, WorkerPosition
 from trainfeed.streaming.rounds import Rounds
 from trainfeed.streaming.sharding import StreamSharding
 
@@ -31,34 +31,36 @@ _LOADER_OPTIONS = (
 
 
 class StreamLoader(TrackedLoader):
-    """The stock loader only lends its settings. Each pass has a loader of its own."""
+    """Replaces the stock loader of a stream, and uses only its settings. Each pass gets a new DataLoader."""
 
     def __init__(
-        self, loader: DataLoader, sharing: StreamSharding, batches: StreamBatches, world: World, bad_rows: BadRows
+        self, loader: DataLoader, sharding: StreamSharding, batches: StreamBatches, world: World, bad_rows: BadRows
     ) -> None:
         super().__init__(loader, None)
-        self.sharing = sharing
-        self.window = 1  # the Trainer never steps for a short last window, so a pass is filled up to a whole one
+        self.sharing = sharding
+        # The Trainer takes no step for a short last group of micro-batches, so a pass is filled to a multiple of this.
+        self.window = 1
         self.can_fill = True
         self.has_ended = False  # the last batch of this pass has been handed out
         self._batches, self._world, self._bad_rows = batches, world, bad_rows
         self._place = WorkerPosition()  # after the last batch that was handed out
         self._stored: WorkerPosition | None = None
         self._turns_to_skip: int | None = None  # batches, of all ranks
-        self._untold: list[RowEvent] = []
+        self._unreported: list[RowEvent] = []
 
     @property
     def _shape(self) -> list[int]:
-        """What decides which rows each worker reads."""
+        """Return the numbers of readers and of their workers, which decide the rows that each worker reads."""
         readers = self.sharing.ranks if self.sharing.readers == "own" else 1
         return [readers, max(base_loader(self.loader).num_workers, 1)]
 
     def state_dict(self) -> Record:
-        """A collective."""
+        """Return the position of every worker, for a checkpoint. All ranks must call this."""
         places = self._world.all_gather_list([dataclasses.asdict(self._place)])[: self._shape[0]]
         return {**super().state_dict(), "stream": {"ended": self.has_ended, "shape": self._shape, "places": places}}
 
     def bookmark(self) -> Callable[[], None]:
+        """Return a function that restores the current position."""
         go_back, has_ended = super().bookmark(), self.has_ended
         place = WorkerPosition(dict(self._place.marks), self._place.next_worker)
 
@@ -69,7 +71,7 @@ class StreamLoader(TrackedLoader):
         return restore
 
     def load_state_dict(self, state: Record, batch_size: int) -> bool:
-        """Whether the checkpoint says where each worker was. If not, as many samples are skipped as it had trained."""
+        """Return whether each worker's position could be restored. If not, the trained samples are skipped by count."""
         old, stored = state["plan"], state.get("stream")
         if stored is None or stored["shape"] != self._shape:
             # Release 0.1.0 counted every process as a rank, even where several hold the same batches.
@@ -77,36 +79,37 @@ class StreamLoader(TrackedLoader):
             self._turns_to_skip = state["position"][1] * old["ranks"] * old["batch_size"] // (batch_size * copies)
             return False
         place = stored["places"][self.sharing.rank if self.sharing.readers == "own" else 0]
-        marks = {int(worker): mark and StreamPosition(**mark) for worker, mark in place["marks"].items()}
+        marks = {int(worker): position and StreamPosition(**position) for worker, position in place["marks"].items()}
         self._stored = WorkerPosition(marks, place["next_worker"])
         return True
 
     def items(self, skipped: int) -> Iterator[Item]:
+        """Yield this rank's batches with their metadata, after the first `skipped` batches."""
         from accelerate.utils import send_to_device
 
-        sharing, self.has_ended = self.sharing, False
+        sharding, self.has_ended = self.sharing, False
         non_blocking = getattr(self.loader, "_non_blocking", False)  # as accelerate's own loader would send
-        if sharing.readers == "first" and sharing.ranks > 1:
-            items = self._sent(skipped) if sharing.rank == 0 else self._received()
+        if sharding.readers == "first" and sharding.ranks > 1:
+            items = self._sent(skipped) if sharding.rank == 0 else self._received()
         else:
             items = (own for (own,) in self._rounds(skipped))
-        for batch, tag in items:
-            self.has_ended = tag.ends_pass
-            tag.recovered = [row for row in tag.rows if row is not None and row in self._bad_rows]
-            yield (batch if sharing.device is None else send_to_device(batch, sharing.device, non_blocking)), tag
+        for batch, metadata in items:
+            self.has_ended = metadata.ends_pass
+            metadata.recovered = [row for row in metadata.rows if row is not None and row in self._bad_rows]
+            yield (batch if sharding.device is None else send_to_device(batch, sharding.device, non_blocking)), metadata
 
     def _sent(self, skipped: int) -> Iterator[Item]:
-        sharing, rounds = self.sharing, self._rounds(skipped)
+        sharding, rounds = self.sharing, self._rounds(skipped)
         while True:
             try:
                 items = next(rounds, None)
             except Exception as error:
-                sharing.scatter([TrainfeedError(f"Rank 0 cannot read the stream: {error}")] * sharing.ranks)
+                sharding.scatter([TrainfeedError(f"Rank 0 cannot read the stream: {error}")] * sharding.ranks)
                 raise
             if items is None:
-                sharing.scatter([None] * sharing.ranks)
+                sharding.scatter([None] * sharding.ranks)
                 return
-            sharing.scatter([None, *items[1:]])
+            sharding.scatter([None, *items[1:]])
             yield items[0]
 
     def _received(self) -> Iterator[Item]:
@@ -117,32 +120,32 @@ class StreamLoader(TrackedLoader):
             yield item
 
     def _rounds(self, skipped: int) -> Iterator[list[Item]]:
-        sharing, batches = self.sharing, self._batches
+        sharding, batches = self.sharing, self._batches
         self._set_stream_epoch()
-        start = (self._stored or self._place_after(skipped)) if skipped else WorkerPosition()
+        start = (self._stored or self._position_after(skipped)) if skipped else WorkerPosition()
         self._place = WorkerPosition(dict(start.marks), start.next_worker)
         rounds = Rounds(
             parts=self._parts(dataclasses.replace(batches, start=start)),
-            world=World() if sharing.readers == "first" else self._world,
+            world=World() if sharding.readers == "first" else self._world,
             catalog=batches.catalog,
-            width=sharing.ranks if sharing.readers == "first" else 1,
-            reads_all=sharing.readers == "all",
+            width=sharding.ranks if sharding.readers == "first" else 1,
+            reads_all=sharding.readers == "all",
             is_traced=batches.stream.is_traced,
-            tells_map_notes=batches.own_slice == 0,
+            reports_map_events=batches.own_slice == 0,
             drop_last=batches.drop_last,
             can_fill=self.can_fill,
             can_mask=batches.can_mask,
-            window=self.window,
+            accumulation=self.window,
         )
         for items, round_ in rounds:
-            for worker, mark in round_.moves:
-                self._place.move(worker, mark)
-            items[0][1].notes += self._untold
-            self._untold = []
+            for worker, position in round_.moves:
+                self._place.move(worker, position)
+            items[0][1].notes += self._unreported
+            self._unreported = []
             yield items
-        self._untold += rounds.untold
-        if rounds.untold and not skipped:
-            raise rounds.nothing_usable(rounds.untold)
+        self._unreported += rounds.unreported
+        if rounds.unreported and not skipped:
+            raise rounds.nothing_usable(rounds.unreported)
 
     def _set_stream_epoch(self) -> None:
         rows = self._batches.stream.rows
@@ -151,20 +154,20 @@ class StreamLoader(TrackedLoader):
         elif self.sharing.readers == "all" and isinstance(getattr(rows, "generator", None), torch.Generator):
             rows.generator.manual_seed(self.epoch)  # type: ignore[attr-defined]  # how accelerate aligns the ranks
 
-    def _place_after(self, skipped: int) -> WorkerPosition:
-        """Found by going through the rounds again, with nothing collated or decoded."""
-        sharing, place = self.sharing, WorkerPosition()
-        turns = skipped * sharing.ranks if self._turns_to_skip is None else self._turns_to_skip
-        if sharing.readers != "first":
-            turns //= sharing.ranks
+    def _position_after(self, skipped: int) -> WorkerPosition:
+        """Find the position after `skipped` batches by reading the stream again, with nothing collated or decoded."""
+        sharding, place = self.sharing, WorkerPosition()
+        turns = skipped * sharding.ranks if self._turns_to_skip is None else self._turns_to_skip
+        if sharding.readers != "first":
+            turns //= sharding.ranks
         parts = self._parts(dataclasses.replace(self._batches, counts_only=True))
         while turns and (item := next(parts, None)):
-            if part := item[1]:
-                place.move(part.worker, part.mark)
-                turns -= part.takes_turn
+            if info := item[1]:
+                place.move(info.worker, info.position)
+                turns -= info.takes_turn
         return place
 
-    def _parts(self, batches: StreamBatches) -> Iterator[tuple[Batch, StreamBatch | None]]:
+    def _parts(self, batches: StreamBatches) -> Iterator[tuple[Batch, StreamBatchInfo | None]]:
         base = base_loader(self.loader)
         options = {name: getattr(base, name) for name in _LOADER_OPTIONS}
         # Not the global generator, which a resumed run would move at another moment than an unbroken one.

@@ -1,4 +1,4 @@
-"""Which rows cannot be used, and until when. Every rank keeps the same list."""
+"""Tracks the rows that cannot be used, and enforces `max_bad_rows`. Every rank keeps the same list."""
 
 import math
 from collections.abc import Iterable
@@ -17,18 +17,18 @@ _LEAST_STREAM_ROWS = 1000  # so that a stream's first bad rows do not end the ru
 
 
 class BadRows:
-    """The bad rows of one split. A row is listed from when it fails until it is next used."""
+    """Lists the bad rows of one split. A row is listed from when it fails until it is next used."""
 
     def __init__(
         self, catalog: RowCatalog, max_bad_rows: int | None, split: str = TRAINING, folder: Path = Path()
     ) -> None:
-        """`folder` holds the rows.jsonl that the error message points to."""
+        """Start an empty list. `folder` holds the rows.jsonl that the error message points to."""
         self.chosen: int | None = None  # the rows that the user wants trained; unknown for a stream
         self.streamed = 0
         self._catalog, self._split, self._folder = catalog, split, folder
         self._max_bad_rows = max_bad_rows
-        self._failures: dict[int, RowEvent] = {}  # the latest of each row, whether or not it counts
-        self._counted: dict[str, str] = {}  # what to say of each row that counts toward the limit
+        self._failures: dict[int, RowEvent] = {}  # each row's latest failure, whether or not it counts
+        self._counted: dict[str, str] = {}  # the message for each row that counts toward the limit
 
     def __len__(self) -> int:
         return len(self._counted)
@@ -38,6 +38,7 @@ class BadRows:
 
     @property
     def limit(self) -> int:
+        """Return `max_bad_rows`, which is 1% of the rows by default."""
         if self._max_bad_rows is not None:
             return self._max_bad_rows
         return math.ceil((self.chosen or max(self.streamed, _LEAST_STREAM_ROWS)) / 100)
@@ -46,13 +47,13 @@ class BadRows:
     def has_failures(self) -> bool:
         return bool(self._failures)
 
-    def add(self, notes: Iterable[RowEvent]) -> None:
-        for note in notes:
-            if note.action == "skipped" and note.row is not None:
-                self._failures[note.row] = note
-            if note.bad and note.action in LOSING:
-                text = redact_text(self._catalog.describe(note))  # as a checkpoint stores it
-                self._counted[text if note.row is None else str(note.row)] = text
+    def add(self, events: Iterable[RowEvent]) -> None:
+        for event in events:
+            if event.action == "skipped" and event.row is not None:
+                self._failures[event.row] = event
+            if event.bad and event.action in LOSING:
+                text = redact_text(self._catalog.describe(event))  # as a checkpoint stores it
+                self._counted[text if event.row is None else str(event.row)] = text
 
     def remove(self, rows: Iterable[int]) -> None:
         for row in rows:
@@ -71,6 +72,7 @@ class BadRows:
         return f"{count(len(self), 'row')}{where} cannot be used, and max_bad_rows is {self.limit}."
 
     def check(self) -> None:
+        """Raise a DataError that lists the bad rows, if there are more than the limit allows."""
         if self.is_over_limit:
             listed = [f"  {plain(text)}" for text in list(self._counted.values())[:_LISTED]]
             raise DataError(
@@ -82,7 +84,7 @@ class BadRows:
         return {"bad_rows": dict(self._counted), "streamed_rows": self.streamed}
 
     def load_state_dict(self, state: Record) -> None:
-        """Each row is tried again: its file may have been mended while the run was down."""
+        """Restore the list. Each row is tried again, since its file may have been fixed while the run was stopped."""
         for key, text in state["bad_rows"].items():
             self._counted[key] = text
             if key.isdecimal():

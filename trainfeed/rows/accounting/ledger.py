@@ -1,4 +1,4 @@
-"""The logs of every row that was not used as written, with separate totals and a separate limit for each data split.
+"""Logs every row that was not used as written, with separate totals and a separate limit for each data split.
 
 Every rank keeps the same totals. Only one writes the files.
 """
@@ -21,13 +21,14 @@ from trainfeed.runtime.session import Session
 _PRINTED, _PRINTED_BAD = 20, 1000
 
 
-def line_of(catalog: RowCatalog, note: RowEvent) -> Record:
-    place = catalog.place(note.row)
-    line: Record = {"action": note.action, "file": place.file, "row": place.row}
+def line_of(catalog: RowCatalog, event: RowEvent) -> Record:
+    """Return the line of rows.jsonl for an event."""
+    place = catalog.place(event.row)
+    line: Record = {"action": event.action, "file": place.file, "row": place.row}
     if place.line is not None:
         line["line"] = place.line
-    line.update(reason=note.reason, why=note.why, bad=note.bad)
-    optional = {"video": note.video, "media": note.media, "excerpt": note.excerpt, "fault": note.fault}
+    line.update(reason=event.reason, why=event.why, bad=event.bad)
+    optional = {"video": event.video, "media": event.media, "excerpt": event.excerpt, "fault": event.fault}
     for name, value in optional.items():
         if value:
             line[name] = value
@@ -38,7 +39,7 @@ class Ledger:
     """Owns the files that all splits of a run share: rows.jsonl, epochs.jsonl and splits.jsonl."""
 
     def __init__(self, session: Session, catalog: RowCatalog, output_dir: str, trains: bool) -> None:
-        """A run that does not train gets a subfolder, so that it leaves the logs of an earlier training whole."""
+        """Choose the files. A run that does not train gets a subfolder, so it keeps the logs of an earlier training."""
         self.folder = Path(output_dir, json_files.FOLDER, "" if trains else json_files.EVALUATION_FOLDER)
         self.catalog, self.max_bad_rows = catalog, session.settings.max_bad_rows
         names = ("rows", "epochs", "splits") if session.world.is_rank0 else ()
@@ -54,22 +55,22 @@ class Ledger:
         if self._logs:
             self._logs[log].append([line])
 
-    def append_notes(self, notes: list[RowEvent], fields: Record) -> None:
-        """Write a line for each note, with `fields` added, and print the notes that need the user's attention."""
-        if not self._logs or not notes:
+    def append_events(self, events: list[RowEvent], fields: Record) -> None:
+        """Write a line for each event, with `fields` added, and print the events that need the user's attention."""
+        if not self._logs or not events:
             return
-        self._logs["rows"].append({**line_of(self.catalog, note), **fields} for note in notes)
-        for note in notes:
-            if note.bad or note.action in ("skipped", "damaged", "flagged"):
-                self._print(note)
+        self._logs["rows"].append({**line_of(self.catalog, event), **fields} for event in events)
+        for event in events:
+            if event.bad or event.action in ("skipped", "damaged", "flagged"):
+                self._print(event)
 
-    def _print(self, note: RowEvent) -> None:
-        if len(self._printed) >= (_PRINTED_BAD if note.bad else _PRINTED):
+    def _print(self, event: RowEvent) -> None:
+        if len(self._printed) >= (_PRINTED_BAD if event.bad else _PRINTED):
             return
-        text = self.catalog.describe(note)
+        text = self.catalog.describe(event)
         if text not in self._printed:
             self._printed.add(text)
-            console.say(f"{note.action.capitalize()}: {text}")
+            console.say(f"{event.action.capitalize()}: {text}")
 
 
 class SplitLedger:
@@ -78,9 +79,9 @@ class SplitLedger:
     A pass is one training epoch, or one evaluation. Every rank must make the same calls with the same values.
     """
 
-    def __init__(self, ledger: Ledger, name: str, account: PreprocessingSummary | None = None) -> None:
+    def __init__(self, ledger: Ledger, name: str, preprocessing: PreprocessingSummary | None = None) -> None:
         self.name = name
-        self.account = account  # what preprocessing did; None for a stream
+        self.account = preprocessing  # what preprocessing did; None for a stream
         self.bad_rows = BadRows(ledger.catalog, ledger.max_bad_rows, name, ledger.folder)
         self.totals = EpochTotals()
         self._ledger = ledger
@@ -90,14 +91,14 @@ class SplitLedger:
 
     def record_preprocessing(self) -> None:
         """Write what preprocessing did to the rows. It holds for every pass."""
-        if (account := self.account) is None:
+        if (preprocessing := self.account) is None:
             return
         fields = {"epoch": None, **self._fields}
-        for reason, first, length in account.asked_for_runs():
-            self._ledger.append_notes([RowEvent(first, "dropped", reason)], {**fields, "rows": length})
-        self._ledger.append_notes(account.notes, fields)
-        self.bad_rows.chosen = account.chosen
-        self.bad_rows.add(account.notes)
+        for reason, first, length in preprocessing.asked_for_runs():
+            self._ledger.append_events([RowEvent(first, "dropped", reason)], {**fields, "rows": length})
+        self._ledger.append_events(preprocessing.notes, fields)
+        self.bad_rows.chosen = preprocessing.chosen
+        self.bad_rows.add(preprocessing.notes)
 
     def record(self, rows: RowCounts, epoch: int | None, step: int, checks_limit: bool = True) -> None:
         """Add some batches to the current pass.
@@ -105,29 +106,29 @@ class SplitLedger:
         Raises:
             DataError: Too many rows are bad. The batches are then logged, but are not in the totals.
         """
-        notes = [note for note in rows.notes if not (self.account and self.account.has_told(note))]
-        self._ledger.append_notes(self._to_write(notes), {"epoch": epoch, "step": step, **self._fields})
+        events = [event for event in rows.notes if not (self.account and self.account.already_has(event))]
+        self._ledger.append_events(self._to_write(events), {"epoch": epoch, "step": step, **self._fields})
         self.bad_rows.remove(rows.recovered)
-        self.bad_rows.add(notes)
+        self.bad_rows.add(events)
         if self.name == TRAINING:
             self.bad_rows.streamed += rows.used
         else:  # each evaluation reads the same rows again
             self.bad_rows.streamed = max(self.bad_rows.streamed, self.totals.trained + rows.used)
-        if checks_limit and notes:
+        if checks_limit and events:
             self.bad_rows.check()
         self.totals.add_batches(rows)
-        self.totals.add_notes(notes)
+        self.totals.add_events(events)
 
-    def _to_write(self, notes: list[RowEvent]) -> list[RowEvent]:
-        """Each evaluation meets the same rows, so only its new notes are written."""
+    def _to_write(self, events: list[RowEvent]) -> list[RowEvent]:
+        """Return the events to log. Each evaluation reads the same rows, so only its new events are written."""
         if self.name == TRAINING:
-            return notes
-        new = [note for note in dict.fromkeys(notes) if note not in self._written]
+            return events
+        new = [event for event in dict.fromkeys(events) if event not in self._written]
         self._written.update(new)
         return new
 
     def end_pass(self, epoch: int, step: int, is_whole: bool, expected: Ids | None) -> None:
-        """Log the totals of a pass. If it is whole, check that it accounts for the `expected` rows, each once."""
+        """Log the totals of a pass. If it is complete, check that it accounts for the `expected` rows, each once."""
         can_verify = is_whole and expected is not None
         summary = self.totals.summed_up(epoch, self.account if can_verify else None, is_whole)
         if self.name == TRAINING:
@@ -149,19 +150,19 @@ class SplitLedger:
 
 
 def stop_if_too_many_are_bad(
-    session: Session, catalog: RowCatalog, accounts: Mapping[str, PreprocessingSummary | None], output_dir: str
+    session: Session, catalog: RowCatalog, summaries: Mapping[str, PreprocessingSummary | None], output_dir: str
 ) -> None:
     """Check each split's limit as soon as preprocessing is done.
 
     If the run may go on, nothing is written or printed here: the run's own ledger does that later.
     """
-    ledger = Ledger(session, catalog, output_dir, trains=TRAINING in accounts)
-    for name, account in accounts.items():
-        if account is None:
+    ledger = Ledger(session, catalog, output_dir, trains=TRAINING in summaries)
+    for name, preprocessing in summaries.items():
+        if preprocessing is None:
             continue
-        split = SplitLedger(ledger, name, account)
-        split.bad_rows.chosen = account.chosen
-        split.bad_rows.add(account.notes)
+        split = SplitLedger(ledger, name, preprocessing)
+        split.bad_rows.chosen = preprocessing.chosen
+        split.bad_rows.add(preprocessing.notes)
         if split.bad_rows.is_over_limit:
             ledger.open(sys.maxsize)  # keep the steps of a run that was to be resumed
             split.record_preprocessing()

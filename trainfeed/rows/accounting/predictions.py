@@ -15,18 +15,18 @@ from trainfeed.rows.row_ids import Ids, RowCatalog, SampleRowIds
 
 @dataclass(frozen=True)
 class PredictionFile:
-    """A file of JSON lines in which a framework writes one line for each sample that it was given."""
+    """Describes a file of JSON lines in which a framework writes one line for each sample that it was given."""
 
     path: Path
     written_by: str  # the trainer's method
     appends: bool  # each evaluation adds its lines to those of the earlier ones
 
 
-def expected_order(origins: SampleRowIds, account: PreprocessingSummary, evaluation_rows: Ids) -> Ids:
+def expected_order(row_ids: SampleRowIds, preprocessing: PreprocessingSummary, evaluation_rows: Ids) -> Ids:
     """Return the rows of a split in the order that they would have if preprocessing had dropped none."""
-    given = evaluation_rows[np.isin(evaluation_rows, account.rows)]
-    order = given if np.isin(origins.ids, given).all() else origins.ids
-    dropped = [note.row for note in account.notes if note.action == "dropped" and note.row is not None]
+    given = evaluation_rows[np.isin(evaluation_rows, preprocessing.rows)]
+    order = given if np.isin(row_ids.ids, given).all() else row_ids.ids
+    dropped = [event.row for event in preprocessing.notes if event.action == "dropped" and event.row is not None]
     missing = np.setdiff1d(np.array(dropped, np.int64), order)
     is_in_file_order = np.all(np.diff(order) >= 0)
     return np.insert(order, np.searchsorted(order, missing) if is_in_file_order else len(order), missing)
@@ -56,7 +56,7 @@ class PredictedRows:
         by_row: dict[int, deque[bytes]] = defaultdict(deque)
         for row, line in zip(self.given.tolist(), written, strict=False):
             by_row[row].append(line)
-        errors = {note.row: note.why for note in self.notes if note.action in LOSING}
+        errors = {event.row: event.why for event in self.notes if event.action in LOSING}
         empty = dict.fromkeys(json.loads(written[0])) if written else {}
         for row in self.expected.tolist():
             if row not in errors and by_row[row]:

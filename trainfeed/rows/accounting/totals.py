@@ -1,4 +1,4 @@
-"""One epoch's rows, added up, and checked against the rows that it had to hold."""
+"""Adds up the rows of one epoch, and checks them against the rows that the epoch should hold."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ _PRIME = 2**31 - 1
 
 
 def checksum(rows: Sequence[int] | Ids) -> int:
-    """The same for the same rows in any order. A count alone would miss one row trained in place of another."""
+    """Return a checksum of row ids that ignores their order. A count would miss one row trained in place of another."""
     if isinstance(rows, np.ndarray):
         residues = rows % _PRIME + 1
         return int((residues * residues % _PRIME * residues % _PRIME).sum()) % _PRIME
@@ -25,7 +25,7 @@ def checksum(rows: Sequence[int] | Ids) -> int:
 
 @dataclass
 class RowCounts:
-    """What some batches did with their rows, added up over the ranks."""
+    """Holds what happened to the rows of some batches, added up over the ranks."""
 
     notes: list[RowEvent]
     recovered: list[int] = field(default_factory=list)  # rows that were used, and had failed before
@@ -37,6 +37,8 @@ class RowCounts:
 
 @dataclass
 class EpochTotals:
+    """Holds the running totals of one epoch or evaluation. The field names are stored in checkpoints."""
+
     trained: int = 0
     skipped: int = 0
     dropped: int = 0  # in this epoch alone, as by drop_last
@@ -46,13 +48,13 @@ class EpochTotals:
     fillers: int = 0
     samples: int = 0  # trained; with packing, a sample has several rows
     checksum: int = 0  # of the rows trained, skipped and dropped
-    is_partial: bool = False  # which rows the epoch had done before a resume is not known
+    is_partial: bool = False  # it is not known which rows were done before a resume
     fitted: int = 0
     skipped_rows: list[int] = field(default_factory=list)  # a checkpoint stores these with the rows that are done
 
     @property
     def known_skipped_rows(self) -> list[int] | None:
-        """The skipped rows, unless a resume from an older checkpoint knew only their number."""
+        """Return the skipped rows, or None after a resume from an older checkpoint that stored only their number."""
         return self.skipped_rows if len(self.skipped_rows) == self.skipped else None
 
     def add_batches(self, rows: RowCounts) -> None:
@@ -61,16 +63,16 @@ class EpochTotals:
         self.fillers += rows.fillers
         self.checksum = (self.checksum + rows.checksum) % _PRIME
 
-    def add_notes(self, notes: Iterable[RowEvent]) -> None:
-        for note in notes:
-            if note.action == "repeated":
+    def add_events(self, events: Iterable[RowEvent]) -> None:
+        for event in events:
+            if event.action == "repeated":
                 self.repeats += 1
-            elif note.action != "flagged":
-                setattr(self, note.action, getattr(self, note.action) + 1)
-            if note.action in LOSING and note.row is not None:
-                self.checksum = (self.checksum + checksum([note.row])) % _PRIME
-                if note.action == "skipped":
-                    self.skipped_rows.append(note.row)
+            elif event.action != "flagged":
+                setattr(self, event.action, getattr(self, event.action) + 1)
+            if event.action in LOSING and event.row is not None:
+                self.checksum = (self.checksum + checksum([event.row])) % _PRIME
+                if event.action == "skipped":
+                    self.skipped_rows.append(event.row)
 
     def start_with(self, done: Ids | None, skipped: Ids | None) -> None:
         """Continue an epoch after a resume, given its finished rows and the skipped ones among them, where known."""
@@ -87,7 +89,7 @@ class EpochTotals:
         vars(self).update(vars(EpochTotals()))
 
     def verify(self, title: str, expected: Ids) -> None:
-        """Raise unless a whole pass, which messages call `title`, has accounted for each of the rows `expected`."""
+        """Raise unless a complete pass, which messages call `title`, has accounted for each `expected` row."""
         seen = self.trained + self.skipped + self.dropped
         if not self.is_partial and (seen, self.checksum) != (len(expected), checksum(expected)):
             raise ScheduleError(
@@ -96,8 +98,8 @@ class EpochTotals:
                 "seed and sampler?"
             )
 
-    def summed_up(self, epoch: int, account: PreprocessingSummary | None, is_whole: bool) -> "EpochSummary":
-        """With what preprocessing did, which holds for every epoch."""
+    def summed_up(self, epoch: int, preprocessing: PreprocessingSummary | None, is_whole: bool) -> "EpochSummary":
+        """Return the epoch's summary. A complete epoch also counts what preprocessing did, which holds for all."""
         summary = EpochSummary(
             epoch,
             is_whole and not self.is_partial,
@@ -112,16 +114,16 @@ class EpochTotals:
             since_resume=self.is_partial,
             fitted=self.fitted,
         )
-        if account is not None and summary.is_whole:
+        if preprocessing is not None and summary.is_whole:
             before = EpochTotals()
-            before.add_notes(note for note in account.notes if note.action in ("cut", "fitted", "damaged"))
-            summary.rows_in_files = account.in_files
-            summary.trained -= account.pieces + account.repeats
-            summary.dropped += account.in_files - account.kept
+            before.add_events(event for event in preprocessing.notes if event.action in ("cut", "fitted", "damaged"))
+            summary.rows_in_files = preprocessing.in_files
+            summary.trained -= preprocessing.pieces + preprocessing.repeats
+            summary.dropped += preprocessing.in_files - preprocessing.kept
             summary.cut += before.cut
             summary.fitted += before.fitted
             summary.damaged += before.damaged
-            summary.repeated += account.repeats
+            summary.repeated += preprocessing.repeats
         return summary
 
     def state_dict(self) -> Record:
@@ -134,7 +136,7 @@ class EpochTotals:
 
 @dataclass
 class EpochSummary:
-    """One line of epochs.jsonl. In a whole epoch of known files, trained + skipped + dropped = rows_in_files."""
+    """Holds a line of epochs.jsonl. In a full epoch of known files, trained + skipped + dropped = rows_in_files."""
 
     epoch: int
     is_whole: bool

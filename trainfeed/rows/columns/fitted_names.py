@@ -1,6 +1,6 @@
 """Writes a fitted video's shape before its name, for a framework that reads it again long after it counts tokens.
 
-In the name, it goes wherever the video goes: into packs, pairs, the cache of `datasets` and a `tokenized_path`.
+As part of the name, the shape follows the video into packs, pairs, the cache of `datasets` and a `tokenized_path`.
 """
 
 import re
@@ -15,7 +15,7 @@ MARK = r"^trainfeed-fit:(\d+)x(\d+)x(\d+):"
 
 
 def marked(video: object, fit: VideoShape | None) -> object:
-    """It keeps its type, since Arrow gives a column only one. A list of frames has the mark on its first."""
+    """Add the fit to a video's name, or to its first frame's. The type is kept, since an Arrow column has only one."""
     if fit is None:
         return video
     frames = frame_lists.restored(video)
@@ -29,7 +29,7 @@ def marked(video: object, fit: VideoShape | None) -> object:
 
 
 def split(video: T) -> tuple[T | str | list[object], VideoShape | None]:
-    """The video as its row gave it, and its fit. A list of frames must be a list, and not spelled as text."""
+    """Return the video as its row gave it, and its fit. A list of frames must be a list, and not encoded as text."""
     first = video[0] if isinstance(video, list) and video else video
     if not isinstance(first, str) or not (found := re.match(MARK, first)):
         return video, None

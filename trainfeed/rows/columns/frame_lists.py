@@ -1,4 +1,4 @@
-"""Lets frame lists and video files share a column. Arrow gives a column one type, so each list is spelled as text."""
+"""Lets frame lists and video files share a column. An Arrow column has one type, so each list is encoded as text."""
 
 import json
 from collections.abc import Sequence
@@ -14,11 +14,12 @@ _MARK = "trainfeed-frames:"
 
 
 def as_text(frames: Sequence[str]) -> str:
+    """Encode a list of frames as one string."""
     return _MARK + json.dumps(list(frames))
 
 
 def restored(video: T) -> T | list[str]:
-    """The frame list that `video` spells, or else `video` itself."""
+    """Return the frame list that `video` encodes, or else `video` itself."""
     if isinstance(video, str) and video.startswith(_MARK):
         frames: list[str] = json.loads(video.removeprefix(_MARK))
         return frames
@@ -26,15 +27,18 @@ def restored(video: T) -> T | list[str]:
 
 
 def made_joinable(datasets: Sequence["Dataset"], name: str) -> list["Dataset"]:
-    """Changes nothing unless the column `name` has files in one dataset and frame lists in another."""
+    """Encode frame lists as text, if the column `name` has files in one dataset and frame lists in another."""
     depths = [_depth(dataset, name) for dataset in datasets]
     if not {1, 2} <= set(depths):
         return list(datasets)
-    return [_spelled(dataset, name) if depth == 2 else dataset for dataset, depth in zip(datasets, depths, strict=True)]
+    return [
+        _with_lists_as_text(dataset, name) if depth == 2 else dataset
+        for dataset, depth in zip(datasets, depths, strict=True)
+    ]
 
 
 def _depth(dataset: "Dataset", name: str) -> int | None:
-    """How many lists lie around the column's paths. None for a stream, and where there are no paths."""
+    """Return how deeply the column's paths are nested in lists, or None for a stream or a column without paths."""
     import pyarrow as pa
 
     if not hasattr(dataset, "__len__") or name not in dataset.column_names:
@@ -45,6 +49,6 @@ def _depth(dataset: "Dataset", name: str) -> int | None:
     return depth if pa.types.is_string(kind) or pa.types.is_large_string(kind) else None
 
 
-def _spelled(dataset: "Dataset", name: str) -> "Dataset":
-    spelled = [videos and [as_text(frames) for frames in videos] for videos in column(dataset, name).to_pylist()]
-    return dataset.remove_columns(name).add_column(name, spelled)
+def _with_lists_as_text(dataset: "Dataset", name: str) -> "Dataset":
+    texts = [videos and [as_text(frames) for frames in videos] for videos in column(dataset, name).to_pylist()]
+    return dataset.remove_columns(name).add_column(name, texts)

@@ -21,13 +21,15 @@ _SUFFIXES = {
     "image": (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
     "audio": (".wav", ".mp3", ".flac", ".ogg", ".opus", ".m4a", ".aac"),
 }
-# MP4 and MOV but for sound and pictures, Matroska and WebM, AVI.
+# The first bytes of MP4 and MOV (except their audio and image formats), of Matroska and WebM, and of AVI.
 _VIDEO_START = re.compile(rb"....ftyp(?!M4A|avif|hei|mif)|\x1a\x45\xdf\xa3|RIFF....AVI ", re.DOTALL)
 _KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes}
 
 
 @dataclass(frozen=True)
 class UnreadColumn:
+    """Describes a column that the framework ignores, and how to have it read."""
+
     name: str
     why_it_matters: str  # such as "holds video paths"
     remedy: str  # in the framework's terms
@@ -58,7 +60,7 @@ def refuse_span_columns(dataset: "Dataset | IterableDataset", videos: Collection
 
 
 def kinds_in(rows: Iterable[Mapping[str, object]], read: Collection[str]) -> dict[str, str]:
-    """The kind of media in each column that holds any, but for those in `read`."""
+    """Return the kind of media in each column that holds any, except for the columns in `read`."""
     kinds = {}
     for row in rows:
         for name, value in row.items():
@@ -68,7 +70,7 @@ def kinds_in(rows: Iterable[Mapping[str, object]], read: Collection[str]) -> dic
 
 
 def kinds_in_dataset(dataset: "Dataset | IterableDataset", read: Collection[str]) -> dict[str, str]:
-    """From rows spread over the dataset, or from a stream's first."""
+    """Return `kinds_in` for rows spread over the dataset, or for the first row of a stream."""
     if not hasattr(dataset, "__len__"):
         return kinds_in(dataset.take(1), read)
     names = [name for name in dataset.column_names if name not in read]

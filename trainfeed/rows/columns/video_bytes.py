@@ -1,6 +1,6 @@
 """Turns videos that a dataset holds as bytes into references, before any map can copy them.
 
-`datasets` maps its Arrow files into memory as they are, so each video is one unbroken stretch of such a file.
+`datasets` maps its Arrow files into memory as they are, so each video is one contiguous range of such a file.
 """
 
 import bisect
@@ -41,11 +41,11 @@ def refer_to_videos(dataset: "datasets.Dataset", column: str) -> "datasets.Datas
     if column not in columns_with_bytes(dataset):
         others = ", ".join(map(repr, columns_with_bytes(dataset))) or "none"
         raise DataError(f"The dataset has no column {column!r} of bytes; it has {others}.")
-    return _referring(dataset, column, column)
+    return _with_references(dataset, column, column)
 
 
 def columns_with_bytes(dataset: "datasets.Dataset | datasets.IterableDataset") -> list[str]:
-    """Those of a type that can hold videos. A list of lists holds frames, which the frameworks read themselves."""
+    """Return the columns whose type can hold video bytes. A list of lists holds frames, which the frameworks read."""
     import pyarrow as pa
 
     def holds_bytes(kind: pa.DataType) -> bool:
@@ -59,7 +59,7 @@ def columns_with_bytes(dataset: "datasets.Dataset | datasets.IterableDataset") -
 
 
 def without_bytes(session: ReadingSession, dataset: Rows, columns: Collection[str], name: str) -> Rows:
-    """With references in those of `columns` that hold bytes. A stream's stay, undecoded, for `as_text`."""
+    """Replace the bytes in `columns` with references. A stream keeps its bytes, undecoded, for `as_text`."""
     for column in columns_with_bytes(dataset):
         if column not in columns:
             continue
@@ -69,7 +69,7 @@ def without_bytes(session: ReadingSession, dataset: Rows, columns: Collection[st
                 "Leave video_backend at its default."
             )
         if hasattr(dataset, "__len__"):
-            dataset = _referring(dataset, column, os.path.basename(name.rstrip("/")))
+            dataset = _with_references(dataset, column, os.path.basename(name.rstrip("/")))
         else:
             dataset = _undecoded(dataset, column)
     return dataset
@@ -83,7 +83,7 @@ def _undecoded(stream: "datasets.IterableDataset", column: str) -> "datasets.Ite
 
 
 def missing_file(dataset: "datasets.Dataset", column: str) -> str | None:
-    """An Arrow file that the column's references need, and that is gone or has changed."""
+    """Return an Arrow file that the column's references need and that is gone or has changed, if there is one."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -104,11 +104,12 @@ def missing_file(dataset: "datasets.Dataset", column: str) -> str | None:
 
 
 def is_record(video: object) -> bool:
+    """Return whether a video is given as bytes, or as a mapping with a "bytes" key."""
     return isinstance(video, bytes) or (isinstance(video, Mapping) and "bytes" in video)
 
 
 def as_text(video: object) -> object:
-    """For a streamed row, whose bytes are in no file. The frameworks take only a text for a video."""
+    """Turn a streamed row's video bytes, which are in no file, into text. The frameworks accept only text."""
     if not is_record(video):
         return video
     data, path = (video["bytes"], video.get("path")) if isinstance(video, Mapping) else (video, None)
@@ -120,7 +121,7 @@ def as_text(video: object) -> object:
 
 
 def _label(path: object, place: str) -> tuple[str, str]:
-    """With the fragment that ends the path, which stays one."""
+    """Return a video's label for messages, and separately the `#fragment` that ends its path."""
     base, fragment = fragments.split(path) if isinstance(path, str) else ("", "")
     return arrow_refs.label_of(base, place), fragment and f"#{fragment}"
 
@@ -131,7 +132,7 @@ def _is_list(kind: "pyarrow.DataType") -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
-def _referring(dataset: "datasets.Dataset", column: str, name: str) -> "datasets.Dataset":
+def _with_references(dataset: "datasets.Dataset", column: str, name: str) -> "datasets.Dataset":
     import pyarrow as pa
 
     files, values = _MappedFiles(), dataset.data.column(column)
@@ -160,7 +161,7 @@ def _lists(chunk: "pyarrow.Array", rows: list[str], files: "_MappedFiles") -> li
 
 
 def _singles(chunk: "pyarrow.Array", places: list[str], files: "_MappedFiles") -> list[str | None]:
-    """None where a row has no video at all."""
+    """Return a reference or a path for each value, or None where a row has no video."""
     import pyarrow as pa
 
     data, paths = chunk, [None] * len(chunk)
@@ -182,7 +183,7 @@ def _singles(chunk: "pyarrow.Array", places: list[str], files: "_MappedFiles") -
 
 
 def _extents(data: "pyarrow.Array") -> list[tuple[int, int]]:
-    """Each value's address in memory and its size, without touching its bytes."""
+    """Return each value's address in memory and its size, without reading its bytes."""
     import pyarrow as pa
 
     if pa.types.is_null(data.type) or not len(data):  # JSON lines give that type to bytes that are all null
@@ -196,7 +197,7 @@ def _extents(data: "pyarrow.Array") -> list[tuple[int, int]]:
     return list(zip((starts[:-1] + (0 if content is None else content.address)).tolist(), sizes.tolist(), strict=True))
 
 
-class _Mapping(NamedTuple):
+class _MemoryMapping(NamedTuple):
     start: int
     end: int
     offset: int
@@ -204,21 +205,21 @@ class _Mapping(NamedTuple):
 
 
 class _MappedFiles:
-    """Which file lies at an address of this process, from proc(5). Arrow does not say."""
+    """Finds the file that is mapped at an address of this process, from proc(5). Arrow does not say."""
 
     def __init__(self) -> None:
-        self._mappings: list[_Mapping] = []
+        self._mappings: list[_MemoryMapping] = []
         self._sizes: dict[str, int | None] = {}
         with open("/proc/self/maps", "rb") as lines:
             for line in lines:
                 extent, _, offset, _, _, *path = os.fsdecode(line).rstrip("\n").split(maxsplit=5)
                 if path and path[0].startswith("/"):
                     start, end = (int(address, 16) for address in extent.split("-"))
-                    self._mappings.append(_Mapping(start, end, int(offset, 16), path[0]))
+                    self._mappings.append(_MemoryMapping(start, end, int(offset, 16), path[0]))
         self._starts = [mapping.start for mapping in self._mappings]
 
     def find(self, address: int, size: int) -> tuple[str, int, int] | None:
-        """The file, its size and the offset in it. None for the heap, and for a file that has been deleted."""
+        """Return the file's path, its size and the offset in it. Return None for the heap or a deleted file."""
         mapping = self._mappings[bisect.bisect_right(self._starts, address) - 1]
         if not mapping.start <= address <= mapping.end - size:
             return None

@@ -19,7 +19,7 @@ _THREAD_SETTERS = {"torch": "set_num_threads", "cv2": "setNumThreads", "pyarrow"
 
 
 def _run_as_worker(session: Session, count: int, process: BaseProcess) -> None:
-    """Each library sizes its thread pool to all cores, in every worker."""
+    """Run a worker with one thread. Otherwise each library sizes its thread pool to all cores, in every worker."""
     session.map_workers = count
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     for module, setter in _THREAD_SETTERS.items():
@@ -30,7 +30,7 @@ def _run_as_worker(session: Session, count: int, process: BaseProcess) -> None:
 
 @contextmanager
 def watched(session: Session, count: int | None, catalog: RowCatalog, setting: str) -> Iterator[None]:
-    """Around a map of `count` workers. `setting` is the framework's name for that number."""
+    """Watch a map of `count` workers, and explain a killed one. `setting` is the framework's name for `count`."""
     started: list[BaseProcess] = []
 
     def start(original: Original, process: BaseProcess, /) -> None:
@@ -49,8 +49,8 @@ def watched(session: Session, count: int | None, catalog: RowCatalog, setting: s
             raise
         # Once one has died, the pool ends the others.
         killed = {process.pid for process in started if process.exitcode not in (None, 0, -signal.SIGTERM)}
-        last_words = [last for last in session.heartbeat.activities() if last.pid in killed and last.row_count]
-        held = " ".join(_describe(last, catalog) for last in last_words)
+        last_activities = [last for last in session.heartbeat.activities() if last.pid in killed and last.row_count]
+        held = " ".join(_describe(last, catalog) for last in last_activities)
         raise DataError(
             f"A worker of the dataset map was killed, most likely for memory. {held} "
             f"{machine.free_memory() / 2**30:.1f} GiB are free now, for {count} workers. Lower {setting}, "

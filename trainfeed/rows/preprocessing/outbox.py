@@ -1,4 +1,4 @@
-"""Where a stream's maps leave what they learn, until the next batch's tag takes it along."""
+"""Holds the row events and reads of a stream's maps, until they are sent with the next batch's metadata."""
 
 from dataclasses import dataclass, field
 
@@ -11,14 +11,15 @@ MOST_WAITING = 100_000
 
 @dataclass(eq=False)
 class EventQueue:
-    """A stream is mapped and collated in the same process, so each process has its own."""
+    """Queues events in one process. That is enough, since a stream is mapped and collated in the same process."""
 
     notes: list[RowEvent] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
-    is_awaited: bool = False  # a batch is being made, and it will take these along
+    is_awaited: bool = False  # a batch is being made, and these will be sent with it
 
-    def add(self, notes: list[RowEvent], reads: list[Read]) -> None:
-        self.notes += notes
+    def add(self, events: list[RowEvent], reads: list[Read]) -> None:
+        """Queue events and reads. Raise a DataError if too many arrive while one batch is being filled."""
+        self.notes += events
         self.reads += reads
         if self.is_awaited and len(self.notes) > MOST_WAITING:
             raise DataError(
@@ -29,6 +30,7 @@ class EventQueue:
         del self.notes[:-MOST_WAITING], self.reads[:-MOST_WAITING]
 
     def take(self) -> tuple[list[RowEvent], list[Read]]:
+        """Return all events and reads, and empty the queue."""
         taken = self.notes, self.reads
         self.notes, self.reads = [], []
         return taken

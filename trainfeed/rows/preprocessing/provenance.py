@@ -1,4 +1,4 @@
-"""What is known of a run's rows before the trainer gets them: their ids, and what preprocessing did."""
+"""Keeps what is known about a run's rows before the trainer gets them: their ids, and what preprocessing did."""
 
 import dataclasses
 import itertools
@@ -23,28 +23,30 @@ if TYPE_CHECKING:
     import datasets
 
 
-class _Known(NamedTuple):
+class _KnownDataset(NamedTuple):
     dataset: object
-    origins: SampleRowIds
+    row_ids: SampleRowIds
     is_for_training: bool
 
 
 @dataclass
 class Provenance:
+    """Adds row ids to datasets as they load, removes them before training, and remembers each sample's rows."""
+
     catalog: RowCatalog = field(default_factory=RowCatalog)
     notes: list[RowEvent] = field(default_factory=list)
     spread: Ids = field(default_factory=lambda: np.empty(0, np.int64))  # rows that became several samples
     video_seconds: list[NDArray[np.float32]] = field(default_factory=list)
     event_queue: EventQueue = field(default_factory=EventQueue)
     hashes: RowHashes = field(default_factory=RowHashes)
-    # What each kind of split was given, before a map dropped any of it.
+    # The rows that evaluation was given, and the sources that training was given, before a map dropped any rows.
     evaluation_rows: Ids = field(default_factory=lambda: np.empty(0, np.int64))
     _training_sources: set[int] = field(default_factory=set)
-    _known: list[_Known] = field(default_factory=list)
+    _known: list[_KnownDataset] = field(default_factory=list)
     _streams: list[tuple[object, Stream]] = field(default_factory=list)  # with the dataset that the trainer is given
 
     def tag(self, dataset: "datasets.Dataset", source: DataSource) -> "datasets.Dataset":
-        """Give each row its id."""
+        """Return the dataset with a column of row ids."""
         return dataset.add_column(ROW, self._add_source(dataset, source))
 
     def _add_source(self, dataset: object, source: DataSource) -> Ids:
@@ -62,7 +64,7 @@ class Provenance:
             self.evaluation_rows = _joined([self.evaluation_rows, ids])
 
     def tag_stream(self, stream: "datasets.IterableDataset", name: str) -> "datasets.IterableDataset":
-        """Give each row its id, if its place in the stream is its place in the source."""
+        """Add row ids to a stream of one shard. Only there is a row's position the same as in its source."""
         return numbered(stream, self.catalog.add_stream(name)) if stream.n_shards == 1 else stream
 
     def remember_stream(self, dataset: object, stream: Stream) -> None:
@@ -72,7 +74,7 @@ class Provenance:
         return next((stream for known, stream in self._streams if known is dataset), None)
 
     def untag(self, dataset: "datasets.Dataset", training: bool) -> "datasets.Dataset":
-        """Move the ids from the dataset to here."""
+        """Return the dataset without its column of row ids, and remember the ids here."""
         if is_stream(dataset) and self.stream_of(dataset) is None:
             bare = dataset.remove_columns(ROW)
             self.remember_stream(bare, TracedStream(dataset, self.event_queue))
@@ -83,62 +85,62 @@ class Provenance:
         self.remember(bare, SampleRowIds.read(self.catalog, dataset), training)
         return bare
 
-    def remember(self, dataset: object, origins: SampleRowIds, training: bool) -> None:
-        self._known.append(_Known(dataset, origins, training))
+    def remember(self, dataset: object, row_ids: SampleRowIds, training: bool) -> None:
+        self._known.append(_KnownDataset(dataset, row_ids, training))
 
     def knows(self, dataset: object) -> bool:
         return any(known.dataset is dataset for known in self._known) or self.stream_of(dataset) is not None
 
     def note_spread(self, before: SampleRowIds, after: SampleRowIds) -> None:
-        """A row that a map splits into several samples is not thereby repeated."""
+        """Record the rows that a map has split into several samples, so that they do not count as repeated."""
         rows_before, times_before = np.unique(before.ids, return_counts=True)
         rows, times = np.unique(after.ids, return_counts=True)
         self.spread = np.union1d(self.spread, rows[times > times_before[np.searchsorted(rows_before, rows)]])
 
     def origins(self, dataset: "datasets.Dataset", training: bool) -> SampleRowIds:
-        """For a dataset of unknown making, rows are named by their place in it."""
+        """Return a dataset's row ids. If trainfeed did not see it load, its rows are named by their position in it."""
         for known in self._known:
             if known.dataset is dataset:
-                return known.origins
+                return known.row_ids
         source = DataSource("train_dataset" if training else "eval_dataset", len(dataset))
-        origins = SampleRowIds(self.catalog, self._add_source(dataset, source))
-        self.remember(dataset, origins, training)
-        return origins
+        row_ids = SampleRowIds(self.catalog, self._add_source(dataset, source))
+        self.remember(dataset, row_ids, training)
+        return row_ids
 
     def account(self, split: SampleRowIds) -> PreprocessingSummary:
-        """Work out where the rows of one split went in preprocessing."""
+        """Return a summary of what preprocessing did to the rows of one split."""
         kept, times = np.unique(split.ids, return_counts=True)
         in_files, held_out = self._rows_of(split)
         absent = np.setdiff1d(in_files, kept, assume_unique=True)
         is_held = np.isin(absent, held_out)
         own = np.union1d(kept, absent[~is_held])
 
-        notes = list(dict.fromkeys(self.notes))
-        is_own = np.isin([-1 if note.row is None else note.row for note in notes], np.append(own, -1))
-        notes = list(itertools.compress(notes, is_own))
-        reasons = {note.row: note.reason for note in notes if note.action == "dropped" and note.row is not None}
-        has_note = np.isin(absent, list(reasons))
-        by_note = Counter(reasons[row] for row in absent[has_note].tolist())
-        asked_for = {HELD_OUT: absent[is_held], LEFT_OUT: absent[~is_held & ~has_note]}
+        events = list(dict.fromkeys(self.notes))
+        is_own = np.isin([-1 if event.row is None else event.row for event in events], np.append(own, -1))
+        events = list(itertools.compress(events, is_own))
+        reasons = {event.row: event.reason for event in events if event.action == "dropped" and event.row is not None}
+        has_event = np.isin(absent, list(reasons))
+        by_event = Counter(reasons[row] for row in absent[has_event].tolist())
+        asked_for = {HELD_OUT: absent[is_held], LEFT_OUT: absent[~is_held & ~has_event]}
 
         is_repeated = (times > 1) & ~np.isin(kept, self.spread)
         for row, number in zip(kept[is_repeated].tolist(), times[is_repeated].tolist(), strict=True):
-            notes.append(RowEvent(row, "repeated", OVERSAMPLED, f"{number} times an epoch"))
+            events.append(RowEvent(row, "repeated", OVERSAMPLED, f"{number} times an epoch"))
         repeats = int((times[is_repeated] - 1).sum())
         pieces = len(split.ids) - len(kept) - repeats
-        return PreprocessingSummary(in_files, len(kept), notes, dict(by_note), asked_for, repeats, pieces)
+        return PreprocessingSummary(in_files, len(kept), events, dict(by_event), asked_for, repeats, pieces)
 
     def _rows_of(self, split: SampleRowIds) -> tuple[Ids, Ids]:
         """Return the rows that a split has in its files, and those of them that evaluation takes from training."""
-        evaluations = [known.origins for known in self._known if not known.is_for_training]
-        held_out = np.unique(_joined([self.evaluation_rows, *(origins.ids for origins in evaluations)]))
-        others = _sources_of(_joined([known.origins.ids for known in self._known if known.origins is not split]))
-        if not any(origins is split for origins in evaluations):
+        evaluations = [known.row_ids for known in self._known if not known.is_for_training]
+        held_out = np.unique(_joined([self.evaluation_rows, *(row_ids.ids for row_ids in evaluations)]))
+        others = _sources_of(_joined([known.row_ids.ids for known in self._known if known.row_ids is not split]))
+        if not any(row_ids is split for row_ids in evaluations):
             foreign = (others | _sources_of(held_out)) - _sources_of(split.ids) - self._training_sources
             sources = set(range(len(self.catalog.sources))) - foreign
             return _joined([self.catalog.ids_of(number) for number in sorted(sources)]), held_out
 
-        trained = _sources_of(_joined([known.origins.ids for known in self._known if known.is_for_training]))
+        trained = _sources_of(_joined([known.row_ids.ids for known in self._known if known.is_for_training]))
         shared = trained | self._training_sources
         # A file that has lost all its rows belongs to the evaluation set that it was merged into.
         sources = _sources_of(split.ids) | (_sources_of(held_out) - (others - shared))
@@ -151,7 +153,7 @@ class Provenance:
     def state_dict(self) -> Record:
         return {
             "sources": [dataclasses.asdict(source) for source in self.catalog.sources],
-            "notes": [dataclasses.asdict(note) for note in self.notes],
+            "notes": [dataclasses.asdict(event) for event in self.notes],
             "row_hashes": self.hashes.state_dict(),
             "evaluation_rows": self.evaluation_rows.tolist(),
             "training_sources": sorted(self._training_sources),
@@ -159,7 +161,7 @@ class Provenance:
 
     def load_state_dict(self, state: Record) -> None:
         self.catalog.sources[:] = [DataSource(**source) for source in state["sources"]]
-        self.notes[:] = [RowEvent(**note) for note in state["notes"]]
+        self.notes[:] = [RowEvent(**event) for event in state["notes"]]
         # Releases 0.1.0 and 0.2.0 stored none of these.
         self.hashes.load_state_dict(state.get("row_hashes", {}))
         self.evaluation_rows = np.array(state.get("evaluation_rows", []), np.int64)

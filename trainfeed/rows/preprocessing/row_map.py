@@ -1,4 +1,4 @@
-"""The function that a dataset map calls, in whichever process it runs."""
+"""Defines the function that a dataset map calls, in the main process or in a worker."""
 
 import contextlib
 import dataclasses
@@ -28,19 +28,21 @@ Row = dict[str, Any]
 Columns = dict[str, list[Any]]
 RowIds = list[int | None]
 Made = tuple[Row, list[RowExcerpt]]  # a stream's sample, and the rows that start in it
-# The column of a `MapRecord`, as JSON on one row that survived. In the table, it is cached with the result.
+# This column holds a `MapRecord` as JSON, on one row that was kept. So it is cached with the map's result.
 RECORD = "trainfeed_record"
 _RECORD_VERSION = 2  # in the map's cache key. Raise it when a cached map would lack something that we now need
 _BEAT_S = 0.05
-_QUESTIONS_AT_ONCE = 32  # to servers
+_REQUESTS_AT_ONCE = 32  # to servers, for the sizes of videos
 
 
 class RowFailure(Exception):
-    """Its arguments are the row's id and the cause. Only the main process can name the row."""
+    """A row raised an error that ends the run. `args` are its id and the cause: only the main process can name it."""
 
 
 @dataclass
 class Outcome:
+    """Holds the samples that some rows became, and what was recorded while they were made."""
+
     samples: list[Row] = field(default_factory=list)  # each with ROW
     notes: list[RowEvent] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)  # each video's length
@@ -51,7 +53,7 @@ class Outcome:
 
 @dataclass
 class MapRecord:
-    """What happened to some rows of a map, and what that rested on."""
+    """Records what happened to some rows of a map, and the state of the media files at that time."""
 
     notes: list[RowEvent]
     seconds: list[float]
@@ -60,15 +62,16 @@ class MapRecord:
     fingerprints: list[Fingerprint]  # of each video
 
     def to_json(self) -> str:
-        return json.dumps({**vars(self), "notes": [dataclasses.asdict(note) for note in self.notes]})
+        return json.dumps({**vars(self), "notes": [dataclasses.asdict(event) for event in self.notes]})
 
     @classmethod
     def from_json(cls, text: str) -> "MapRecord":
         fields = json.loads(text)
-        return cls(**{**fields, "notes": [RowEvent(**note) for note in fields["notes"]]})
+        return cls(**{**fields, "notes": [RowEvent(**event) for event in fields["notes"]]})
 
 
 def rows_of(batch: Mapping[str, Any]) -> list[Row]:
+    """Turn a batch of columns into a list of rows. `columns_of` does the reverse."""
     columns = {name: batch[name] for name in batch}
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
@@ -79,12 +82,12 @@ def columns_of(rows: list[Row]) -> Columns:
 
 
 def _verdict_settings(settings: Settings) -> tuple[object, ...]:
-    """Those that decide whether a row can be used."""
+    """Return the settings that decide whether a row can be used."""
     return (settings.max_lost_frames,)
 
 
 class RowMap:
-    """Subclasses implement `transform`, or `run` where rows depend on each other.
+    """Maps rows to samples. Subclasses implement `transform`, or `run` if rows depend on each other.
 
     Its pickle is part of the `datasets` cache key, so it holds what shapes the result, and no session.
     """
@@ -106,14 +109,15 @@ class RowMap:
         return {**vars(self), "_unsent": Outcome(), "_columns": [], "_last_beat": 0.0}
 
     def transform(self, row: Row, row_id: int | None) -> list[Row] | RowEvent:
-        """The samples that a row becomes, or why it becomes none."""
+        """Return the samples that a row becomes, or an event that says why it becomes none."""
         raise NotImplementedError
 
     def event_if_skippable(self, row_id: int | None, error: Exception) -> RowEvent | None:
-        """None if the error must end the run."""
+        """Return an event if the row may be left out for this error, or None if the error must end the run."""
         raise NotImplementedError
 
     def run(self, rows: list[Row], ids: RowIds) -> Outcome:
+        """Transform each row, and return the samples with their events."""
         outcome = Outcome()
         # One recording serves all the rows. So a video that fails is not tried again for the next row that names it.
         with self.recording_into(outcome) as record:
@@ -121,12 +125,12 @@ class RowMap:
                 self.beat(ids, row_id)
                 record.shared = {}
                 result = self._transformed(row, row_id)
-                notes = take_events(row_id, record)
+                events = take_events(row_id, record)
                 if isinstance(result, RowEvent):
-                    notes = [result]
+                    events = [result]
                 else:
                     outcome.samples += [{**sample, ROW: row_id} for sample in result]
-                outcome.notes += notes
+                outcome.notes += events
         outcome.seconds, outcome.reads = record.durations, record.reads if self.purpose == "train" else []
         return outcome
 
@@ -139,7 +143,7 @@ class RowMap:
             yield record
 
     def beat(self, ids: RowIds, row_id: int | None) -> None:
-        """Say which rows this worker holds, in case it is killed."""
+        """Write to the heartbeat which rows this worker holds, in case it is killed."""
         session = ReadingSession.current()
         if session.map_workers and (row_id == ids[0] or time.monotonic() - self._last_beat > _BEAT_S):
             self._last_beat = time.monotonic()
@@ -152,9 +156,9 @@ class RowMap:
         try:
             return self.transform(row, row_id)
         except Exception as error:
-            if (note := self.event_if_skippable(row_id, error)) is None:
+            if (event := self.event_if_skippable(row_id, error)) is None:
                 raise RowFailure(row_id, places.scrubbed(repr(error))) from error
-            return note
+            return event
 
     def outcome_of(self, batch: Mapping[str, Any]) -> Outcome:
         rows = rows_of(batch)
@@ -185,23 +189,23 @@ class RowMap:
         return columns_of(samples)
 
     def streamed(self, rows: list[Row]) -> list[Made]:
-        """The samples of some rows of a stream. The notes go to the outbox."""
+        """Return the samples of some rows of a stream, and put their events in the event queue."""
         rows = [dict(row) for row in rows]
-        traces = [RowExcerpt.take(row) for row in rows]
+        excerpts = [RowExcerpt.take(row) for row in rows]
         try:
             outcome = self.run(rows, list(range(len(rows))))  # by position, since a row may have no id
         except RowFailure as failure:
-            trace, cause = traces[failure.args[0]], failure.args[1]
-            raise RowFailure(trace.row, f"{cause}. The row starts {trace.excerpt!r}") from failure
-        unseen = dict(enumerate(traces))
+            excerpt, cause = excerpts[failure.args[0]], failure.args[1]
+            raise RowFailure(excerpt.row, f"{cause}. The row starts {excerpt.excerpt!r}") from failure
+        unseen = dict(enumerate(excerpts))
         made = []
         for sample in outcome.samples:
             held = sample.pop(ROW)
             made.append((sample, [unseen.pop(at) for at in (held if type(held) is list else [held]) if at in unseen]))
-        lost = {note.row for note in outcome.notes if note.action in LOSING}
+        lost = {event.row for event in outcome.notes if event.action in LOSING}
         outcome.notes += [RowEvent(at, "dropped", INVALID, "no sample holds it") for at in unseen if at not in lost]
-        notes = [note if note.row is None else traces[note.row].about(note) for note in outcome.notes]
-        self._event_queue.add(notes, outcome.reads)
+        events = [event if event.row is None else excerpts[event.row].about(event) for event in outcome.notes]
+        self._event_queue.add(events, outcome.reads)
         return made
 
     def _attach_record(self, outcome: Outcome, samples: Columns) -> None:
@@ -211,8 +215,8 @@ class RowMap:
         unsent.fingerprints.update(outcome.fingerprints)
         if not samples:
             return
-        videos = [*unsent.seconds, *(note.media for note in unsent.notes if note.media)]
-        # A server is not asked again for what it has just said.
+        videos = [*unsent.seconds, *(event.media for event in unsent.notes if event.media)]
+        # A server is not asked again for a size that it has just given.
         sizes = {**self._sizes_of(name for name in videos if name not in outcome.remote_sizes), **outcome.remote_sizes}
         session = ReadingSession.current()
         record = MapRecord(unsent.notes, list(unsent.seconds.values()), sizes, session.id, list(unsent.fingerprints))
@@ -220,10 +224,10 @@ class RowMap:
         self._unsent = Outcome()
 
     def is_stale(self, record: MapRecord) -> bool:
-        """Whether a row of a cached batch might fare otherwise now."""
+        """Return whether a row of a cached batch might have a different result now."""
         if record.session == ReadingSession.current().id:
             return False
-        if any(note.fault == "passing" for note in record.notes):
+        if any(event.fault == "passing" for event in record.notes):
             return True
         return self._sizes_of(record.sizes) != record.sizes
 
@@ -231,11 +235,11 @@ class RowMap:
         names = list(dict.fromkeys(videos))
         if not any(map(places.is_elsewhere, [self.media_root, *names])):
             return {name: self._sizes(name) for name in names}
-        with ThreadPoolExecutor(_QUESTIONS_AT_ONCE) as pool:
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             return dict(zip(names, pool.map(self._sizes, names), strict=True))
 
     def _sizes(self, video: str) -> list[int]:
-        """Not the change times, which differ between each node's copy of the data."""
+        """Return a video's sizes in each place where it may be. Change times would differ between the nodes' copies."""
         sizes = []
         for path in dict.fromkeys(
             [video, video if places.is_elsewhere(video) else os.path.join(self.media_root, video)]

@@ -1,4 +1,4 @@
-"""A stream as one worker reads it: samples that know their rows, from any point that it has passed before."""
+"""Reads a stream in one worker. Each sample names its rows, and reading can resume from an earlier position."""
 
 import copy
 import itertools
@@ -17,7 +17,7 @@ from trainfeed.runtime.patching import Original
 if TYPE_CHECKING:
     import datasets
 
-# The steps of `datasets` whose state holds all that they know. A shuffle's leaves out the rows in its buffer.
+# The steps of `datasets` whose saved state is complete. The state of a shuffle leaves out the rows in its buffer.
 _RESTORABLE = {
     "ArrowExamplesIterable",
     "ExamplesIterable",
@@ -32,25 +32,27 @@ CHANGED = "The stream does not give the rows that it gave before the resume. Som
 
 @dataclass(frozen=True)
 class StreamPosition:
-    """A point in one worker's part of a stream."""
+    """Marks a position in one worker's part of a stream. The field names are stored in checkpoints."""
 
-    rows: int = 0  # that are done with
+    rows: int = 0  # how many rows are finished
     row_digest: int | None = None  # of the last of those
     samples: int = 0  # taken from the rows that follow
     sample_digest: int | None = None  # of the last of those
-    # The state of `datasets` after `state_rows`. That is before the last row, which is read again to prove the state.
+    # The state of `datasets` after `state_rows`. That is before the last row, which is read again to check the state.
     state: Record | None = None
     state_rows: int = 0
 
 
 class StreamedSample(NamedTuple):
+    """Holds a sample of a stream, with its rows and its position."""
+
     sample: Row | list[Row]  # a pack of ms-swift's is a list
     traces: list[RowExcerpt]  # the rows that start in it
-    mark: StreamPosition  # just after it
+    mark: StreamPosition  # the position just after this sample
 
 
 class Stream:
-    """One of unknown making, whose rows are its samples."""
+    """Reads a stream that trainfeed did not see being built. Each of its rows is one sample."""
 
     is_traced = False  # whether we made it, and so know that it is the same on every rank
     chunk = 1  # the rows that are made into samples together
@@ -59,19 +61,21 @@ class Stream:
         self.rows, self.event_queue = rows, event_queue
 
     def shard(self, count: int, index: int) -> "Stream":
-        """One rank's shards, as accelerate takes them."""
-        twin = copy.copy(self)
-        twin.rows = self.rows.shard(num_shards=count, index=index)  # type: ignore[attr-defined]
-        return twin
+        """Return one rank's shards, as accelerate takes them."""
+        sharded = copy.copy(self)
+        sharded.rows = self.rows.shard(num_shards=count, index=index)  # type: ignore[attr-defined]
+        return sharded
 
     def trace(self, row: Row) -> RowExcerpt:
+        """Return the excerpt that identifies a row."""
         return RowExcerpt.of_foreign(row)
 
     def make(self, rows: list[Row], counts_only: bool) -> list[Made]:
+        """Turn a chunk of rows into samples, each with the rows that start in it."""
         return [(row, [self.trace(row)]) for row in rows]
 
     def samples(self, start: StreamPosition, counts_only: bool) -> Iterator[StreamedSample]:
-        """With `counts_only` they will not be trained, so they need no pixels."""
+        """Yield the samples after `start`. With `counts_only` they will not be trained, so they need no pixels."""
         rows, before = self._rows_after(start), start
         keeps_state = _is_restorable(getattr(self.rows, "_ex_iterable", None))
         while True:
@@ -81,51 +85,51 @@ class Stream:
             last = digest([self.trace(chunk[-1])])
             after = StreamPosition(before.rows + len(chunk), last, state=state, state_rows=before.rows if state else 0)
             made = self.make(chunk, counts_only)
-            taken = self._taken(made, before)
-            for number, (sample, traces) in enumerate(made[taken:], taken + 1):
+            taken = self._samples_done(made, before)
+            for number, (sample, excerpts) in enumerate(made[taken:], taken + 1):
                 within = StreamPosition(
-                    before.rows, before.row_digest, number, digest(traces), before.state, before.state_rows
+                    before.rows, before.row_digest, number, digest(excerpts), before.state, before.state_rows
                 )
-                yield StreamedSample(sample, traces, after if number == len(made) else within)
+                yield StreamedSample(sample, excerpts, after if number == len(made) else within)
             before = after
 
-    def _taken(self, made: list[Made], mark: StreamPosition) -> int:
-        """How many of a chunk's samples came before a resume. A row may have gone bad since, or been mended."""
-        if not mark.samples:
+    def _samples_done(self, made: list[Made], position: StreamPosition) -> int:
+        """Return how many of a chunk's samples came before a resume. A row may have gone bad since, or been fixed."""
+        if not position.samples:
             return 0
-        self.event_queue.take()  # the ledger has these
-        matches = [number for number, (_, traces) in enumerate(made, 1) if digest(traces) == mark.sample_digest]
+        self.event_queue.take()  # these events are already in the ledger
+        matches = [number for number, (_, excerpts) in enumerate(made, 1) if digest(excerpts) == position.sample_digest]
         if not matches:
             console.say(CHANGED)
-        return min(matches, key=lambda number: abs(number - mark.samples), default=mark.samples)
+        return min(matches, key=lambda number: abs(number - position.samples), default=position.samples)
 
-    def _rows_after(self, mark: StreamPosition) -> Iterator[Row]:
-        if mark.state is not None and _is_restorable(getattr(self.rows, "_ex_iterable", None)):
+    def _rows_after(self, position: StreamPosition) -> Iterator[Row]:
+        if position.state is not None and _is_restorable(getattr(self.rows, "_ex_iterable", None)):
             try:
-                with _starting_from(self.rows, mark.state):
+                with _starting_from(self.rows, position.state):
                     rows = iter(self.rows)
-                    if self._passes_over(rows, mark.rows - mark.state_rows, mark):
+                    if self._skip_rows(rows, position.rows - position.state_rows, position):
                         return rows
             except LookupError:  # the state is of another version of `datasets`, or of other steps
                 pass
         rows = iter(self.rows)
-        if not self._passes_over(rows, mark.rows, mark):
+        if not self._skip_rows(rows, position.rows, position):
             console.say(CHANGED)
         return rows
 
-    def _passes_over(self, rows: Iterator[Row], count: int, mark: StreamPosition) -> bool:
-        """Whether the last of them is the mark's."""
+    def _skip_rows(self, rows: Iterator[Row], count: int, position: StreamPosition) -> bool:
+        """Skip `count` rows, and return whether the last of them is the one that `position` recorded."""
         if not count:
             return True
         last = None
         for row in itertools.islice(rows, count):
             last = row
-            self.event_queue.take()  # the ledger has these
-        return last is not None and digest([self.trace(last)]) == mark.row_digest
+            self.event_queue.take()  # these events are already in the ledger
+        return last is not None and digest([self.trace(last)]) == position.row_digest
 
 
 class TracedStream(Stream):
-    """Rows that carry their ids. We run their last map ourselves, so a resume can pass over rows without it."""
+    """Reads a stream whose rows carry ids. We run its last map ourselves, so a resume can skip rows without it."""
 
     is_traced = True
 
@@ -150,7 +154,7 @@ class TracedStream(Stream):
 
 @contextmanager
 def last_map(row_map: RowMap, event_queue: EventQueue, chunk: int | None = None) -> Iterator[list[TracedStream]]:
-    """Around the framework's call that maps a stream with `row_map`. Afterwards the list holds that stream."""
+    """Intercept the framework's call that maps a stream with `row_map`. The yielded list then holds that stream."""
     import datasets
 
     found: list[TracedStream] = []

@@ -1,4 +1,4 @@
-"""The main process's side of a map: it collects the notes, and accounts for every row that went in."""
+"""Runs a dataset map from the main process, collects its row events, and accounts for every row that went in."""
 
 import re
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from trainfeed.runtime.session import Session
 if TYPE_CHECKING:
     from datasets import Dataset
 
-# Has the framework map the dataset with the row map, ignoring its cache if asked. None if no row is left.
+# Makes the framework map the dataset with the row map, ignoring its cache if asked. Returns None if no row is left.
 Mapper = Callable[[bool], "Dataset | None"]
 _EXPLAINED = 10
 _WEB = re.compile(r"(https?|ftp)://", re.IGNORECASE)
@@ -30,38 +30,41 @@ _WEB = re.compile(r"(https?|ftp)://", re.IGNORECASE)
 class _Mapped:
     dataset: "Dataset | None"
     records: list[MapRecord]
-    # A record needs a surviving row to ride on, so a worker's last rows can lack one. They are tried again here.
+    # A record is stored on a row that was kept, so a worker's last rows can lack one. They are tried again here.
     unrecorded: Outcome
 
 
 @dataclass
 class TracedMap:
+    """Runs one of the framework's maps with a `RowMap`, and adds what happened to the rows to `provenance`."""
+
     session: Session
     row_map: RowMap
     provenance: Provenance
     workers: int | None
     workers_setting: str  # the framework's name for that number
-    notes_recur: bool = False  # training encodes each row again, and records its cuts and damage then
+    events_recur: bool = False  # training encodes each row again, and records its cuts and damage then
     any_rank: Callable[[bool], bool] = bool  # where all ranks must redo a map together
 
     def run(self, dataset: "Dataset", mapper: Mapper) -> "Dataset":
+        """Return the mapped dataset. Map it again if the cached result is out of date."""
         if not has_ids(dataset):
             return mapper(False)
         before = SampleRowIds.read(self.provenance.catalog, dataset)
-        mapped = self._attempt(dataset, before, mapper, afresh=False)
-        looks = self.session.world.local_rank == 0  # the others read the cache that it leaves
-        if self.any_rank(looks and self._is_stale(dataset, before, mapped)):
+        mapped = self._attempt(dataset, before, mapper, ignore_cache=False)
+        checks_cache = self.session.world.local_rank == 0  # the others read the cache that it leaves
+        if self.any_rank(checks_cache and self._is_stale(dataset, before, mapped)):
             console.say("A row's media have changed since the dataset was cached. Mapping it again.")
-            mapped = self._attempt(dataset, before, mapper, afresh=True)
+            mapped = self._attempt(dataset, before, mapper, ignore_cache=True)
         if mapped.dataset is None:
             raise self._nothing_left(mapped.unrecorded.notes, len(before))
 
-        notes = [note for record in mapped.records for note in record.notes]
-        notes += [note for note in mapped.unrecorded.notes if note.action == "dropped"]
+        events = [event for record in mapped.records for event in record.notes]
+        events += [event for event in mapped.unrecorded.notes if event.action == "dropped"]
         # These failed in the map and no longer do. The next start maps them again.
-        mended = dict.fromkeys(_rows_of(mapped.unrecorded))
-        notes += [RowEvent(row, "dropped", "unreadable while the dataset was mapped", bad=True) for row in mended]
-        self.provenance.notes += [note for note in notes if note.action == "dropped" or not self.notes_recur]
+        recovered = dict.fromkeys(_rows_of(mapped.unrecorded))
+        events += [RowEvent(row, "dropped", "unreadable while the dataset was mapped", bad=True) for row in recovered]
+        self.provenance.notes += [event for event in events if event.action == "dropped" or not self.events_recur]
         seconds = [length for record in mapped.records for length in record.seconds]
         self.provenance.video_seconds.append(np.array(seconds, np.float32))
         if self.row_map.trains_its_tokens and (reader := ReadingSession.current().reader):
@@ -73,20 +76,20 @@ class TracedMap:
         if mapped.unrecorded.samples or any(map(self.row_map.is_stale, mapped.records)):
             return True
         # A record leaves out a URL's signature and password, so only the row itself can ask the server again.
-        notes = [note for record in mapped.records if record.session != self.session.id for note in record.notes]
-        lost = [note.row for note in notes if note.action == "dropped" and _WEB.match(note.media or "")]
+        events = [event for record in mapped.records if record.session != self.session.id for event in record.notes]
+        lost = [event.row for event in events if event.action == "dropped" and _WEB.match(event.media or "")]
         positions = np.flatnonzero(np.isin(before.ids, np.array(lost, np.int64))).tolist()
         return any(self.row_map.outcome_of(dataset[at : at + 1]).samples for at in positions)
 
-    def _attempt(self, dataset: "Dataset", before: SampleRowIds, mapper: Mapper, afresh: bool) -> _Mapped:
+    def _attempt(self, dataset: "Dataset", before: SampleRowIds, mapper: Mapper, ignore_cache: bool) -> _Mapped:
         try:
             with map_workers.watched(self.session, self.workers, before.catalog, self.workers_setting):
-                result = mapper(afresh)
+                result = mapper(ignore_cache)
             if result is None or not has_ids(result) or not len(result):
                 return _Mapped(None, [], self._try_again(dataset, np.arange(len(dataset))))
             records = _records_in(result)
-            noted = [note.row for record in records for note in record.notes if note.row is not None]
-            accounted = np.union1d(SampleRowIds.read(before.catalog, result).ids, np.array(noted, np.int64))
+            with_events = [event.row for record in records for event in record.notes if event.row is not None]
+            accounted = np.union1d(SampleRowIds.read(before.catalog, result).ids, np.array(with_events, np.int64))
             return _Mapped(result, records, self._try_again(dataset, np.flatnonzero(~np.isin(before.ids, accounted))))
         except RowFailure as failure:
             row, cause = failure.args
@@ -101,8 +104,8 @@ class TracedMap:
             outcome.notes += alone.notes
         return outcome
 
-    def _nothing_left(self, notes: list[RowEvent], rows: int) -> DataError:
-        listed = "".join(f"\n  {console.plain(self.provenance.catalog.describe(note))}" for note in notes)
+    def _nothing_left(self, events: list[RowEvent], rows: int) -> DataError:
+        listed = "".join(f"\n  {console.plain(self.provenance.catalog.describe(event))}" for event in events)
         return DataError(f"None of the dataset's {rows:,} rows can be used. The first:{listed}")
 
 
@@ -114,5 +117,5 @@ def _records_in(dataset: "Dataset") -> list[MapRecord]:
 
 
 def _rows_of(outcome: Outcome) -> list[int]:
-    """A packed sample has a list of them."""
+    """Return the row ids of all samples. A packed sample has a list of them."""
     return [int(row) for sample in outcome.samples for row in np.ravel(sample[ROW])]

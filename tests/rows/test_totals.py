@@ -1,4 +1,4 @@
-"""The limit on bad rows, and totals that add up."""
+"""Tests the limit on bad rows, and that the totals add up."""
 
 import shutil
 from collections import Counter
@@ -53,8 +53,8 @@ def test_rows_of_a_cached_map_s_last_batch_train_once_they_are_restored(lab, sho
     assert (restored.summary["plan"]["rows"], restored.ledger("row")) == (1002, [])
 
 
-def test_another_stand_in_is_chosen_when_the_first_goes_bad(tmp_path):
-    # Row 0 is the first candidate. Row 5 needs a stand-in in every epoch.
+def test_fillers_are_copied_from_another_sample_when_the_first_goes_bad(tmp_path):
+    # Row 0 is the first candidate. Row 5 needs a filler in every epoch.
     rows = toy.Rows(8, {5: [1, 2], 0: [2]})
     run = toy.train(tmp_path, rows, num_train_epochs=2, settings={"max_bad_rows": 2})
     assert run.trained(2) == Counter({1, 2, 3, 4, 6, 7})
@@ -81,7 +81,7 @@ def lose_the_first_video_in_epoch_two(note):
 
 
 @pytest.mark.slow("swift")
-def test_the_stand_in_s_video_goes_bad_in_mid_run(lab, short):
+def test_the_video_that_fillers_are_copied_from_goes_bad_in_mid_run(lab, short):
     videos = [shutil.copy(short, lab.folder / f"{name}.mp4") for name in ("first", "second", "third")]
     lab.probe(lose_the_first_video_in_epoch_two)
     arguments = {"num_train_epochs": 3, "dataloader_num_workers": 0, "swift": {"dataset_shuffle": False}}
@@ -102,7 +102,7 @@ def test_a_callback_may_iterate_the_loader(tmp_path):
     assert [line["trained"] for line in run.lines("epochs")] == [10, 10]
 
 
-def test_ranks_that_deal_from_different_orders_stop_the_run(tmp_path):
+def test_ranks_that_shard_different_orders_stop_the_run(tmp_path):
     def seed_by_rank(trainer):
         trainer.accelerator.dataloader_config.data_seed = trainer.args.process_index
 
@@ -131,7 +131,7 @@ def test_one_word_for_each_thing_and_the_totals_add_up(lab, short, clips):
 
 
 @pytest.mark.swift
-def test_a_run_that_ends_in_its_warm_up_is_told(lab):
+def test_a_run_that_ends_in_its_warm_up_gets_a_warning(lab):
     run = lab.train(text_rows(16), max_epochs=1, max_steps=1000, warmup_ratio=0.05, per_device_train_batch_size=4)
     assert len(run.losses) == 4
     assert "spans 1,000 steps, and the run ends 0.4% of the way through it" in run.log
