@@ -1,8 +1,8 @@
 """Builds each sample as training would, in parallel, and keeps the results but not the tensors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import torch
 from rich.console import Console
@@ -17,18 +17,9 @@ from trainfeed.reading import recording
 from trainfeed.rows.events import RowEvent
 from trainfeed.rows.row_errors import judge
 from trainfeed.runtime.session import Session
-from trainfeed.schedule.layout import ceil_div
 
 _MAX_CHUNK = 64
 T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
-
-
-class Work(Protocol[T_co]):
-    """A task in chunks. Indexing does the work of one chunk."""
-
-    def __len__(self) -> int: ...
-    def __getitem__(self, chunk: int) -> T_co: ...
 
 
 @dataclass
@@ -43,27 +34,23 @@ class Seen:
     reads: list[recording.Read] = field(default_factory=list)
 
 
-class _Chunks:
-    def __init__(self, job: Job, name: str, samples: Sequence[int], purpose: recording.Purpose, reads: bool) -> None:
+class _Surveyor:
+    def __init__(self, job: Job, name: str, purpose: recording.Purpose, reads: bool) -> None:
         dataset, training = job.framework.samples(job.datasets[name]), name == "train"
         row_ids = job.framework.provenance.origins(dataset.base, training)
         self._batch_collator = FaultTolerantCollator(job.session, dataset, row_ids, self._collate, True, training)
-        self._samples, self._purpose = samples, purpose
+        self._purpose = purpose
         self._read_media, self._reads_videos = job.read_media, reads
-        self._size = chunk_size(len(samples))
         self._tokens = 0  # of the sample at hand, once it has been collated
-
-    def __len__(self) -> int:
-        return ceil_div(len(self._samples), self._size)
 
     def _collate(self, samples: list[Sample]) -> None:
         if self._read_media:
             self._read_media(samples[0], self._reads_videos)
         self._tokens = tokens_in(samples[0])
 
-    def __getitem__(self, chunk: int) -> Seen:
+    def build(self, chunk: Sequence[int]) -> Seen:
         seen = Seen()
-        for index in self._samples[chunk * self._size : (chunk + 1) * self._size]:
+        for index in chunk:
             with recording.record(self._purpose, share=True) as record:
                 try:
                     tried = self._batch_collator.try_alone(index)
@@ -81,26 +68,21 @@ class _Chunks:
         return seen
 
 
-def chunk_size(samples: int) -> int:
-    """Return how many samples a worker takes at a time."""
-    return max(min(samples // 100, _MAX_CHUNK), 1)
-
-
-def _as_is(result: T) -> T:
-    return result
-
-
 def survey(
     job: Job, name: str, samples: Sequence[int], purpose: recording.Purpose, reads: bool, title: str
 ) -> Iterator[Seen]:
     """Yield the result of each chunk of `samples`. With `reads`, also open videos that only the collator would open."""
-    return in_parallel(_Chunks(job, name, samples, purpose, reads), job.session, title)
+    return in_parallel(_Surveyor(job, name, purpose, reads).build, samples, job.session, title)
 
 
-def in_parallel(chunks: Work[T], session: Session, title: str) -> Iterator[T]:
-    """Run the chunks in forked workers under a progress bar, and yield their results in order."""
+def in_parallel(
+    work: Callable[[Sequence[int]], T], indices: Sequence[int], session: Session, title: str
+) -> Iterator[T]:
+    """Call `work` on chunks of `indices` in forked workers, under a progress bar. Yield the results in order."""
+    size = max(min(len(indices) // 100, _MAX_CHUNK), 1)
+    chunks = [indices[start : start + size] for start in range(0, len(indices), size)]
     workers = min(fitting_workers(session.world.local_size), len(chunks))
     options = {"num_workers": workers, "multiprocessing_context": "fork"} if workers > 1 else {}
-    loader = torch.utils.data.DataLoader(chunks, batch_size=None, collate_fn=_as_is, **options)
+    loader = torch.utils.data.DataLoader(chunks, batch_size=None, collate_fn=work, **options)
     # Forked before the bar starts its thread.
     yield from track(iter(loader), title, total=len(chunks), console=Console(stderr=True))

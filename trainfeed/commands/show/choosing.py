@@ -1,16 +1,17 @@
 """Chooses rows when `--rows` is not given: the shortest, a middle one, the longest, and the first with each problem."""
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from trainfeed.balance.token_counts import tokens_in
 from trainfeed.commands.show.encoder import Encoder, Split
-from trainfeed.commands.survey import chunk_size, in_parallel
+from trainfeed.commands.survey import in_parallel
 from trainfeed.errors import Fault
 from trainfeed.reading import recording
 from trainfeed.rows.events import Action, RowEvent
-from trainfeed.schedule.layout import ceil_div
 
 Chosen = dict[int, list[str]]  # why, by row id
 
@@ -21,32 +22,24 @@ class _Measured:
     events: list[RowEvent] = field(default_factory=list)
 
 
-class _RowChunks:
-    def __init__(self, encoder: Encoder, split: Split) -> None:
-        self._encoder, self._split = encoder, split
-        self._size = chunk_size(len(split.rows))
-
-    def __len__(self) -> int:
-        return ceil_div(len(self._split.rows), self._size)
-
-    def __getitem__(self, chunk: int) -> _Measured:
-        measured, split = _Measured(), self._split
-        for position in range(len(split.rows))[chunk * self._size : (chunk + 1) * self._size]:
-            row_id = split.origins.of(position)[0]
-            with recording.record("count"):
-                encoded = self._encoder.encode(split.rows[position], row_id)
-            measured.events += encoded.notes
-            if encoded.samples:
-                measured.lengths.append((tokens_in(encoded.samples), row_id))
-        return measured
+def _measure(encoder: Encoder, split: Split, positions: Sequence[int]) -> _Measured:
+    measured = _Measured()
+    for position in positions:
+        row_id = split.origins.of(position)[0]
+        with recording.record("count"):
+            encoded = encoder.encode(split.rows[position], row_id)
+        measured.events += encoded.notes
+        if encoded.samples:
+            measured.lengths.append((tokens_in(encoded.samples), row_id))
+    return measured
 
 
 def choose(encoder: Encoder) -> Chosen:
     """Return the rows to show, each with its reasons. This counts the tokens of every row, but decodes no video."""
     events, lengths = list(encoder.session.framework.provenance.notes), [np.empty((0, 2), np.int64)]
     for split in encoder.splits:
-        title = "Measuring every row (--rows is quicker)"
-        for measured in in_parallel(_RowChunks(encoder, split), encoder.session, title):
+        measure, title = functools.partial(_measure, encoder, split), "Measuring every row (--rows is quicker)"
+        for measured in in_parallel(measure, range(len(split.rows)), encoder.session, title):
             events += measured.events
             if split.is_trained:
                 lengths.append(np.array(measured.lengths, np.int64).reshape(-1, 2))
