@@ -8,7 +8,6 @@ import sys
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
-from typing import cast
 
 import yaml
 from rich.console import Console
@@ -66,7 +65,7 @@ def train(framework: str, config: Config, settings: Config, plugin: Path, variab
     summary = json_files.read(output / json_files.FOLDER / "summary.json")
     if process.returncode or summary is None:
         raise TrainfeedError(f"The run failed. Its log ends:\n{log.read_text(errors='replace')[-3000:]}")
-    return cast(Summary, summary)
+    return summary
 
 
 def _make_rows(folder: Path, seconds: int) -> Path:

@@ -1,8 +1,9 @@
 """Formats a run's summary as lines for the console."""
 
 from trainfeed.monitor.step_line import ROLLOUT_PARTS
-from trainfeed.report.records import StoredFinding, Summary
+from trainfeed.report.records import Summary
 from trainfeed.runtime.console import count, seconds
+from trainfeed.runtime.json_files import Record
 
 _ROLLOUT = dict(zip(ROLLOUT_PARTS, ("reading", "generating", "on rewards", "preparing", "updating"), strict=True))
 
@@ -22,7 +23,7 @@ def describe(summary: Summary, most: int | None = None) -> list[str]:
     return lines
 
 
-def describe_finding(finding: StoredFinding, label: str) -> list[str]:
+def describe_finding(finding: Record, label: str) -> list[str]:
     """Return the lines for one finding: its title, evidence and advice."""
     title = f"{label} {finding['title']}"
     if finding["cost_s"]:

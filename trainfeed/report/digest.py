@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainfeed.report.memory_trend import MemoryTrend
-from trainfeed.report.records import SplitTotals, VideoSummary
 from trainfeed.report.tallies import Marks, RankTally, Series, Tally
 from trainfeed.rows.accounting.bad_rows import TRAINING
 from trainfeed.rows.accounting.totals import EpochSummary
@@ -70,11 +69,11 @@ class Digest:
         self.last_resources: Record = {}
         self.memory = MemoryTrend()
         self.reads = Tally()
-        self._videos: dict[str, VideoSummary] = {}
+        self._videos: dict[str, Record] = {}
         self._read_times: Counter[int] = Counter()  # by quarter octave
         self.rows: Counter[RowGroup] = Counter()
         self._evaluation_rows: set[str] = set()
-        self.splits: dict[str, SplitTotals] = {}  # the latest pass over each
+        self.splits: dict[str, Record] = {}  # the latest pass over each
         self.row_lines: list[Record] = []
         self._asked_for_lines = 0
         self._lost: dict[int | None, Counter[RowGroup]] = defaultdict(Counter)  # by epoch; None for preprocessing
@@ -183,9 +182,7 @@ class Digest:
 
     def _add_split(self, line: Record) -> None:
         counts = {name: int(line.get(name, 0)) for name in _SPLIT_COUNTS}
-        self.splits[line["split"]] = SplitTotals(
-            step=line["step"], rows_in_files=line.get("rows_in_files"), rows=counts
-        )
+        self.splits[line["split"]] = {"step": line["step"], "rows_in_files": line.get("rows_in_files"), "rows": counts}
 
     def _add_epoch(self, line: Record) -> None:
         known = {field.name: line[field.name] for field in fields(EpochSummary) if field.name in line}
@@ -201,7 +198,7 @@ class Digest:
         if epoch.is_whole:
             self.epoch_ends.add(line["step"])
 
-    def slowest_videos(self, number: int) -> list[VideoSummary]:
+    def slowest_videos(self, number: int) -> list[Record]:
         """Return the videos with the slowest single reads, slowest first."""
         return sorted(self._videos.values(), key=lambda video: -video["slowest_s"])[:number]
 
@@ -240,18 +237,18 @@ def _is_lost(action: str, reason: str) -> bool:
     return action in LOSING and reason not in ASKED_FOR
 
 
-def _new_video_summary(line: Record) -> VideoSummary:
-    return VideoSummary(
-        video=line["video"],
-        codec=line["codec"],
-        duration_s=line["duration_s"],
-        width=line["width"],
-        height=line["height"],
-        frames=line["frames"],
-        reads=0,
-        total_s=0.0,
-        slowest_s=0.0,
-        open_s=0.0,
-        decode_s=0.0,
-        resize_s=0.0,
-    )
+def _new_video_summary(line: Record) -> Record:
+    return {
+        "video": line["video"],
+        "codec": line["codec"],
+        "duration_s": line["duration_s"],
+        "width": line["width"],
+        "height": line["height"],
+        "frames": line["frames"],
+        "reads": 0,
+        "total_s": 0.0,
+        "slowest_s": 0.0,  # of its slowest read, whose parts follow
+        "open_s": 0.0,
+        "decode_s": 0.0,
+        "resize_s": 0.0,
+    }

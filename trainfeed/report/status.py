@@ -3,24 +3,25 @@
 import time
 
 from trainfeed.monitor import process
-from trainfeed.report.records import RunStatus, Summary
+from trainfeed.report.records import Summary
 from trainfeed.report.rules.evidence import Evidence
 from trainfeed.runtime.console import seconds
+from trainfeed.runtime.json_files import Record
 
 UNSURE = "running, or killed"
 _SILENT_S = 120  # a run samples its resources every 5 s, even in a stall
 
 
-def current(seen: Evidence) -> RunStatus:
-    """Return the run's status at this moment."""
+def current(seen: Evidence) -> Record:
+    """Return the run's status at this moment. Unlike run.json's, its "state" tells a running run from a killed one."""
     state, left_s = _state(seen), seen.left_s
-    return RunStatus(
-        state=state,
-        written=round(time.time(), 1),
-        left_s=round(left_s, 1) if left_s is not None and state != "finished" else None,
-        last_save=seen.digest.saves.last,
-        free_memory_gib=seen.digest.last_resources.get("memory_free_gib"),
-    )
+    return {
+        "state": state,
+        "written": round(time.time(), 1),
+        "left_s": round(left_s, 1) if left_s is not None and state != "finished" else None,
+        "last_save": seen.digest.saves.last,  # a step
+        "free_memory_gib": seen.digest.last_resources.get("memory_free_gib"),
+    }
 
 
 def _state(seen: Evidence) -> str:

@@ -11,24 +11,12 @@ from trainfeed.monitor.facts import RUN_FILE, RunFile
 from trainfeed.monitor.step_line import ROLLOUT_PARTS
 from trainfeed.report import status
 from trainfeed.report.digest import PARTS, Digest
-from trainfeed.report.records import (
-    Charts,
-    Distribution,
-    Epochs,
-    LeastFree,
-    Marked,
-    PerVideo,
-    RankTimes,
-    Resource,
-    RowCount,
-    Rows,
-    Summary,
-    Totals,
-)
+from trainfeed.report.records import Summary
 from trainfeed.report.rules import findings
 from trainfeed.report.rules.evidence import Evidence
 from trainfeed.report.tallies import Marks, Tally
 from trainfeed.runtime import json_files
+from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.redaction import redact
 
 STEP_PARTS = ("wall_s", *PARTS, "forward_s", "backward_s", "optimizer_s", "save_s", "eval_s")
@@ -71,7 +59,7 @@ def summarize(run: RunFile, digest: Digest) -> Summary:
     parts = (*STEP_PARTS, *(ROLLOUT_PARTS if steady.sums["update_s"] else ()))
     return {
         "verdict": findings.verdict(seen, found),
-        "findings": findings.as_records(found),
+        "findings": [asdict(finding) for finding in found],
         **run,
         "phases": _phases(run, digest),
         "standing": status.current(seen),
@@ -85,31 +73,33 @@ def summarize(run: RunFile, digest: Digest) -> Summary:
         },
         "mean_step": {name: round(steady.sums[name] / max(steady.lines, 1), 5) for name in parts},
         "ranks": [
-            RankTimes(rank=rank, wait_s=round(wait_s, 3), forward_s=round(digest.forwards.seconds[rank], 3))
+            {"rank": rank, "wait_s": round(wait_s, 3), "forward_s": round(digest.forwards.seconds[rank], 3)}
             for rank, wait_s in sorted(digest.waits.seconds.items())
         ],
         "resources": {
-            name: Resource(mean=round(digest.resources.mean(name) or 0, 2), peak=peak)
+            name: {"mean": round(digest.resources.mean(name) or 0, 2), "peak": peak}
             for name, peak in digest.resources.peaks.items()
         },
         "slowest_videos": digest.slowest_videos(_SHOWN_VIDEOS),
-        "rows": Rows(
-            counts=[cast(RowCount, {**group._asdict(), "rows": rows}) for group, rows in digest.rows.most_common()],
-            first=digest.row_lines,
-        ),
-        "epochs": Epochs(
-            count=digest.epochs.lines,
-            totals={name: round(rows) for name, rows in digest.epochs.sums.items() if rows or name != "fitted"},
-            last=[asdict(epoch) for epoch in digest.last_epochs],
-        ),
+        "rows": {
+            "counts": [{**group._asdict(), "rows": rows} for group, rows in digest.rows.most_common()],
+            "first": digest.row_lines,
+        },
+        "epochs": {
+            "count": digest.epochs.lines,
+            "totals": {name: round(rows) for name, rows in digest.epochs.sums.items() if rows or name != "fitted"},
+            "last": [asdict(epoch) for epoch in digest.last_epochs],
+        },
         "splits": dict(digest.splits),
-        "series": Charts(
-            steps=digest.step_series.points(),
-            resources=digest.resource_series.points(),
-            loss=digest.losses["loss"].points(spread_of="loss"),
-            eval_loss=digest.losses["eval_loss"].points(spread_of="loss"),
-            eval_sets={name: digest.losses[key].points(spread_of="loss") for name, key in _eval_sets(digest).items()},
-        ),
+        "series": {
+            "steps": digest.step_series.points(),
+            "resources": digest.resource_series.points(),
+            "loss": digest.losses["loss"].points(spread_of="loss"),
+            "eval_loss": digest.losses["eval_loss"].points(spread_of="loss"),
+            "eval_sets": {
+                name: digest.losses[key].points(spread_of="loss") for name, key in _eval_sets(digest).items()
+            },
+        },
     }
 
 
@@ -130,36 +120,36 @@ def _phases(run: RunFile, digest: Digest) -> dict[str, float]:
     return {name: round(value, 3) for name, value in phases.items()}
 
 
-def _totals(seen: Evidence) -> Totals:
+def _totals(seen: Evidence) -> Record:
     digest = seen.digest
     sums, vision_share = digest.all.sums, digest.vision_share()
     wall = sums["wall_s"]
-    return Totals(
-        steps=digest.all.lines,
-        last_step=digest.last.get("step"),
-        epoch=digest.last.get("epoch"),
-        wall_s=round(wall, 3),
-        data_wait_s=round(sums["data_wait_s"], 3),
-        compute_s=round(sums["compute_s"], 3),
-        other_s=round(sums["other_s"], 3),
-        forward_s=round(sums["forward_s"], 3),
-        backward_s=round(sums["backward_s"], 3),
-        optimizer_s=round(sums["optimizer_s"], 3),
-        save_s=round(sums["save_s"], 3),
-        eval_s=round(sums["eval_s"], 3),
-        samples=round(sums["samples"]),
-        tokens=round(sums["tokens"]),
-        samples_per_s=round(sums["samples"] / wall, 3) if wall else None,
-        tokens_per_s=round(sums["tokens"] / wall, 1) if wall else None,
-        padding_share=round(1 - sums["tokens"] / sums["padded_tokens"], 4) if sums["padded_tokens"] else None,
-        vision_share=None if vision_share is None else round(vision_share, 4),
-        rank_wait_share=_rank_wait_share(seen),
-        loss=digest.last_losses.get("loss"),
-        eval_loss=digest.last_losses.get("eval_loss"),
-        eval_sets={name: digest.last_losses[key] for name, key in _eval_sets(digest).items()},
-        video_reads=digest.reads.lines,
-        cache_hits=round(digest.reads.sums["cache_hit"]),
-    )
+    return {
+        "steps": digest.all.lines,
+        "last_step": digest.last.get("step"),
+        "epoch": digest.last.get("epoch"),
+        "wall_s": round(wall, 3),
+        "data_wait_s": round(sums["data_wait_s"], 3),
+        "compute_s": round(sums["compute_s"], 3),
+        "other_s": round(sums["other_s"], 3),
+        "forward_s": round(sums["forward_s"], 3),
+        "backward_s": round(sums["backward_s"], 3),
+        "optimizer_s": round(sums["optimizer_s"], 3),
+        "save_s": round(sums["save_s"], 3),
+        "eval_s": round(sums["eval_s"], 3),
+        "samples": round(sums["samples"]),
+        "tokens": round(sums["tokens"]),
+        "samples_per_s": round(sums["samples"] / wall, 3) if wall else None,
+        "tokens_per_s": round(sums["tokens"] / wall, 1) if wall else None,
+        "padding_share": round(1 - sums["tokens"] / sums["padded_tokens"], 4) if sums["padded_tokens"] else None,
+        "vision_share": None if vision_share is None else round(vision_share, 4),
+        "rank_wait_share": _rank_wait_share(seen),
+        "loss": digest.last_losses.get("loss"),  # the last that was logged
+        "eval_loss": digest.last_losses.get("eval_loss"),
+        "eval_sets": {name: digest.last_losses[key] for name, key in _eval_sets(digest).items()},
+        "video_reads": digest.reads.lines,
+        "cache_hits": round(digest.reads.sums["cache_hit"]),
+    }
 
 
 def _rank_wait_share(seen: Evidence) -> float | None:
@@ -169,27 +159,30 @@ def _rank_wait_share(seen: Evidence) -> float | None:
     return round(seen.share(seen.total("data_wait_s") - seen.total("data_wait_mean_s") + seen.idle_in_compute_s), 4)
 
 
-def _per_video(digest: Digest) -> PerVideo:
+def _per_video(digest: Digest) -> Record:
+    """Return the least, mean and most frames and tokens of a video, as the model gets them."""
     steps, reads = digest.all, digest.reads
 
-    def in_batches(name: str) -> Distribution:
+    def in_batches(name: str) -> Record:
         mean = round(steps.sums[name] / steps.sums["videos"], 1)
-        return Distribution(least=steps.lows[f"least_{name}"], mean=mean, most=steps.peaks[f"most_{name}"])
+        return {"least": steps.lows[f"least_{name}"], "mean": mean, "most": steps.peaks[f"most_{name}"]}
 
     if steps.sums["videos"]:
-        return PerVideo(frames=in_batches("video_frames"), tokens=in_batches("video_tokens"))
+        return {"frames": in_batches("video_frames"), "tokens": in_batches("video_tokens")}
     frames = reads.mean("frames")  # for models whose batches do not say, as the reader gave them
     if frames is None:
-        return PerVideo(frames=None, tokens=None)
-    return PerVideo(
-        frames=Distribution(least=reads.lows["frames"], mean=round(frames, 1), most=reads.peaks["frames"]), tokens=None
-    )
+        return {"frames": None, "tokens": None}
+    return {
+        "frames": {"least": reads.lows["frames"], "mean": round(frames, 1), "most": reads.peaks["frames"]},
+        "tokens": None,
+    }
 
 
-def _least_free(resources: Tally) -> LeastFree:
+def _least_free(resources: Tally) -> Record:
+    """Return the least free memory and GPU memory on the first node, in GiB."""
     used, total = resources.peaks.get("gpu_memory_gib", 0), resources.peaks.get("gpu_total_gib")
-    return LeastFree(memory=resources.lows.get("memory_free_gib"), gpu_memory=round(total - used, 2) if total else None)
+    return {"memory": resources.lows.get("memory_free_gib"), "gpu_memory": round(total - used, 2) if total else None}
 
 
-def _marked(marks: Marks) -> Marked:
-    return Marked(count=marks.count, every=marks.every, steps=list(marks.steps))
+def _marked(marks: Marks) -> Record:
+    return {"count": marks.count, "every": marks.every, "steps": list(marks.steps)}

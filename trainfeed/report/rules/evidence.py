@@ -26,7 +26,7 @@ class Finding:
     estimated: bool = False  # the cost comes from a rule of thumb, not from a clock
 
 
-def group_of(run: RunFile, group: str) -> Mapping[str, object]:
+def group_of(run: Mapping[str, object], group: str) -> Mapping[str, object]:
     """Return one of run.json's objects, such as "settings". It is empty if the file has none."""
     values = run.get(group)
     return values if isinstance(values, Mapping) else {}

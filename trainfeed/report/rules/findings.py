@@ -2,15 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import cast
 
-from trainfeed.report.records import StoredFinding, Verdict
 from trainfeed.report.rules import batches, data, machine, model
 from trainfeed.report.rules.evidence import LEAST_SHARE, Evidence, Finding
 from trainfeed.report.rules.machine import MEMORY_GROWTH
 from trainfeed.rows.accounting.bad_rows import TRAINING
 from trainfeed.rows.events import ASKED_FOR, LOSING
 from trainfeed.runtime.console import count, seconds
+from trainfeed.runtime.json_files import Record
 
 _LONG_MAP_S = 60
 # The first wins in a run that has none of these times.
@@ -78,21 +77,21 @@ def find(seen: Evidence) -> list[Finding]:
     return [*found, *batches.tuning_findings(seen, found)]
 
 
-def verdict(seen: Evidence, found: list[Finding]) -> Verdict:
+def verdict(seen: Evidence, found: list[Finding]) -> Record:
     """Return the first finding that costs time, or else the part of the step that takes the most."""
     if not seen.run:
-        return Verdict(cause="unknown", text="No training step ran here, so this report has only the rows.")
+        return {"cause": "unknown", "text": "No training step ran here, so this report has only the rows."}
     if not seen.digest.steady.lines:
-        return Verdict(cause="unknown", text="Too few steps were timed to say where the time goes.")
+        return {"cause": "unknown", "text": "Too few steps were timed to say where the time goes."}
     if found and found[0].cause == MEMORY_GROWTH:
-        return Verdict(cause=MEMORY_GROWTH, text=f"{found[0].title}, before the run ends.")
+        return {"cause": MEMORY_GROWTH, "text": f"{found[0].title}, before the run ends."}
     if found and found[0].share >= LEAST_SHARE:
         first = found[0]
         about = "about " if first.estimated else ""
-        return Verdict(cause=first.cause, text=f"{first.title}: {about}{first.share:.0%} of the time.")
+        return {"cause": first.cause, "text": f"{first.title}: {about}{first.share:.0%} of the time."}
     shares = {part: seen.share(seen.total(f"{part}_s")) for part in ("compute", "data_wait", "other")}
     if shares["compute"] < max(shares.values()):
-        return Verdict(cause="unknown", text=f"No cause stands out in {seconds(seen.wall_s)} of steps.")
+        return {"cause": "unknown", "text": f"No cause stands out in {seconds(seen.wall_s)} of steps."}
     names = ("generation", "rewards", "prepare", "forward", "backward", "optimizer")
     parts = [part for part in names if seen.total(f"{part}_s")]
     split = ", ".join(f"{part} {seen.share(seen.total(f'{part}_s')):.0%}" for part in parts)
@@ -100,9 +99,4 @@ def verdict(seen: Evidence, found: list[Finding]) -> Verdict:
     text = f"{slowest} the pace: compute takes {shares['compute']:.0%} of the time"
     if split:
         text += f" ({split})"
-    return Verdict(cause="compute", text=f"{text}, and waiting for data {shares['data_wait']:.0%}.")
-
-
-def as_records(found: list[Finding]) -> list[StoredFinding]:
-    """Return the findings as summary.json stores them."""
-    return [cast(StoredFinding, dataclasses.asdict(finding)) for finding in found]
+    return {"cause": "compute", "text": f"{text}, and waiting for data {shares['data_wait']:.0%}."}
