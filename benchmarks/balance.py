@@ -1,10 +1,11 @@
 """Measure what `balance_steps` saves: in padded tokens, with the real batch sampler, and in time on two real ranks.
 
-The lengths are those of NExT-QA's videos (Xiao, Shang, Yao and Chua, CVPR 2021): see nextqa_video_sizes.LICENSE.
+The lengths come from the video sizes in --sizes. Without that file, the sizes are drawn with a fixed seed.
 """
 
 import argparse
 import contextlib
+import csv
 import io
 import itertools
 import json
@@ -34,11 +35,10 @@ from trainfeed.runtime.session import Session
 from trainfeed.schedule.layout import Layout
 from trainfeed.schedule.plan import Plan
 
-SIZES = np.loadtxt(Path(__file__).with_name("nextqa_video_sizes.csv"), np.int64, delimiter=",", skiprows=1)
 # Each framework's defaults for Qwen3-VL: the most frames, and the most pixels in one. Both take 2 frames a second.
 DEFAULTS = {"LLaMA-Factory": (128, 256 * 256), "ms-swift": (768, 768 * 32 * 32)}
 VIDEO_FPS, TOKEN_SIDE, TEXT_TOKENS = 30, 32, 50
-ROWS = 51_200
+ROWS, DRAWN_VIDEOS = 51_200, 1500
 ACCUMULATION = 8  # on two real ranks
 CASES = [
     ((8, 8, 1), BalanceRules("samples", "", lockstep=True)),
@@ -50,11 +50,22 @@ CASES = [
 ]
 
 
-def token_counts(framework):
+def video_sizes(file):
+    """Return the frames, width and height of each video: from a CSV file with those columns, or else drawn."""
+    if file:
+        with open(file, newline="") as lines:
+            return [[int(row[name]) for name in ("frames", "width", "height")] for row in csv.DictReader(lines)]
+    rng = np.random.default_rng(0)
+    seconds = rng.lognormal(math.log(35), 0.6, DRAWN_VIDEOS).clip(5, 180)
+    shapes = rng.choice([(640, 360), (640, 480), (360, 640)], DRAWN_VIDEOS)
+    return np.column_stack([seconds * VIDEO_FPS, shapes]).astype(int).tolist()
+
+
+def token_counts(sizes, framework):
     """Return each video's tokens at the framework's defaults. A token covers 32 x 32 pixels of two frames."""
     most_frames, most_pixels = DEFAULTS[framework]
     counts = []
-    for frames, width, height in SIZES.tolist():
+    for frames, width, height in sizes:
         pairs = max(min(frames * 2 // VIDEO_FPS, most_frames) // 2, 2)
         scale = min(math.sqrt(most_pixels / (width * height)), 1)
         counts.append(pairs * round(width * scale / TOKEN_SIDE) * round(height * scale / TOKEN_SIDE) + TEXT_TOKENS)
@@ -90,20 +101,20 @@ def waited_for(tokens, shape, rules, lockstep, strided):
     return by_step.max(axis=0).sum() if lockstep else by_step.sum(axis=2).max(axis=0).sum()
 
 
-def count_tokens():
+def count_tokens(sizes):
     print("| Ranks x accumulation x batch | Ranks meet | What moves |", " | ".join(DEFAULTS), "|")
     for shape, rules in CASES:
         cells = []
         for framework in DEFAULTS:
-            tokens, strided = np.resize(token_counts(framework), ROWS), framework == "ms-swift"
+            tokens, strided = np.resize(token_counts(sizes, framework), ROWS), framework == "ms-swift"
             before, after = (waited_for(tokens, shape, each, rules.lockstep, strided) for each in (None, rules))
             cells.append(f"{before / after:.2f} ({before * shape[0] / tokens.sum():.2f})")
         meeting = "in every micro-batch" if rules.lockstep else "once a step"
         print("|", " | ".join([" x ".join(map(str, shape)), meeting, rules.moves, *cells]), "|")
 
 
-def time_arranging():
-    videos = np.resize(token_counts("ms-swift"), ROWS)
+def time_arranging(sizes):
+    videos = np.resize(token_counts(sizes, "ms-swift"), ROWS)
     has_video = np.arange(ROWS) % 20 > 0
     kinds = {"video": (videos, None), "5% text": (np.where(has_video, videos, TEXT_TOKENS), has_video.astype(np.int64))}
     shapes, slowest = ((64, 8, 1), (8, 64, 1), (8, 8, 8), (2, 128, 2), (1, 64, 8)), {}
@@ -157,9 +168,9 @@ def step_seconds(dataset, lockstep, balanced, folder):
     return np.diff(stopwatch.marks)
 
 
-def as_one_rank(steps, repeats):
+def as_one_rank(sizes, steps, repeats):
     """Time the same steps in each turn. Other work on the machine only adds time, so each step's fastest counts."""
-    rows = [[1] * count for count in token_counts("ms-swift")[: steps * 2 * ACCUMULATION] // 32]
+    rows = [[1] * count for count in token_counts(sizes, "ms-swift")[: steps * 2 * ACCUMULATION] // 32]
     dataset = datasets.Dataset.from_dict({"input_ids": rows, "labels": rows})
     with tempfile.TemporaryDirectory() as folder:
         for lockstep in (True, False):
@@ -175,16 +186,21 @@ def as_one_rank(steps, repeats):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", type=Path, help="a CSV file with the columns frames (at 30 fps), width and height")
     parser.add_argument("--only", choices=["tokens", "arranging", "ranks"])
     parser.add_argument("--steps", type=int, default=8, help="of each run on two ranks")
     parser.add_argument("--repeats", type=int, default=4)
     options = parser.parse_args()
+    sizes = video_sizes(options.sizes)
     if "RANK" in os.environ:
-        as_one_rank(options.steps, options.repeats)
+        as_one_rank(sizes, options.steps, options.repeats)
         return
-    for name, part in {"tokens": count_tokens, "arranging": time_arranging, "ranks": launch_two_ranks}.items():
-        if options.only in (None, name):
-            part()
+    if options.only in (None, "tokens"):
+        count_tokens(sizes)
+    if options.only in (None, "arranging"):
+        time_arranging(sizes)
+    if options.only in (None, "ranks"):
+        launch_two_ranks()
 
 
 def launch_two_ranks():
