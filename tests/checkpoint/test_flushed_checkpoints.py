@@ -14,7 +14,7 @@ from trainfeed.runtime import json_files
 
 
 def watch_flushes(note):
-    """Notes each flush: the node, the path, and the names in that path's folder at the time."""
+    """Record each flush: the node, the path, and the names in that path's folder at the time."""
     import os
 
     fsync = os.fsync
@@ -58,15 +58,15 @@ def test_each_node_flushes_a_shared_folder(tmp_path):
     assert_flushed_in_order(flushes, run.checkpoint, nodes=2)
 
 
-@pytest.mark.parametrize(("code", "is_whole"), [(errno.EINVAL, True), (errno.EIO, False)])
-def test_storage_without_fsync_still_saves_and_lost_data_keeps_the_mark(tmp_path, code, is_whole):
+@pytest.mark.parametrize(("code", "is_complete"), [(errno.EINVAL, True), (errno.EIO, False)])
+def test_storage_without_fsync_still_saves_and_lost_data_keeps_the_mark(tmp_path, code, is_complete):
     def fail(descriptor):
-        if is_whole or os.readlink(f"/proc/self/fd/{descriptor}").endswith("optimizer.pt"):
+        if is_complete or os.readlink(f"/proc/self/fd/{descriptor}").endswith("optimizer.pt"):
             raise OSError(code, os.strerror(code))
 
-    run = toy.train(tmp_path, toy.Rows(2), prepare=lambda _: setattr(os, "fsync", fail), stop_at=1, ok=is_whole)
-    assert (run.checkpoint / MARK).exists() != is_whole
-    assert is_whole or f"Input/output error: '{run.checkpoint / 'optimizer.pt'}'" in run.log
+    run = toy.train(tmp_path, toy.Rows(2), prepare=lambda _: setattr(os, "fsync", fail), stop_at=1, ok=is_complete)
+    assert (run.checkpoint / MARK).exists() != is_complete
+    assert is_complete or f"Input/output error: '{run.checkpoint / 'optimizer.pt'}'" in run.log
 
 
 def test_a_document_is_flushed_before_it_gets_its_name(tmp_path, monkeypatch):

@@ -42,14 +42,14 @@ def assert_each_row_once_an_epoch(*parts, epochs=2):
 @pytest.mark.every_stack
 @pytest.mark.parametrize(("first", "second"), [((2, 2, 1), (1, 1, 4)), ((1, 2, 2), (2, 1, 2))])
 def test_other_ranks_with_the_same_global_batch_and_with_another(lab, first, second):
-    whole = start(lab, *first)
-    same = start(lab, *second, whole, 3)
-    assert steps_of(same) == steps_of(whole, first=4)
-    assert same.logged("learning_rate") == whole.logged("learning_rate")[3:]
+    unbroken = start(lab, *first)
+    same = start(lab, *second, unbroken, 3)
+    assert steps_of(same) == steps_of(unbroken, first=4)
+    assert same.logged("learning_rate") == unbroken.logged("learning_rate")[3:]
 
-    other = start(lab, second[0], 5, 1, whole, 3)
-    assert_each_row_once_an_epoch(steps_of(whole, last=3), steps_of(other))
-    before, after = whole.logged("learning_rate"), other.logged("learning_rate")
+    other = start(lab, second[0], 5, 1, unbroken, 3)
+    assert_each_row_once_an_epoch(steps_of(unbroken, last=3), steps_of(other))
+    before, after = unbroken.logged("learning_rate"), other.logged("learning_rate")
     assert before[2] > after[0] > before[5]  # ms-swift logs the next step's, and LLaMA-Factory this step's
     assert after == sorted(after, reverse=True) and after[-1] < before[-4]
     assert other.checkpoints == list(steps_of(other)) == other.summary["plan"]["saves"]
@@ -71,22 +71,22 @@ def test_three_resumes_in_a_row(lab):
 
 @pytest.mark.slow("swift")
 def test_shuffling_switched_off_and_edited_rows(lab):
-    whole = start(lab, 1, 4, 1)
+    unbroken = start(lab, 1, 4, 1)
     in_order = {
         "lf": {"disable_shuffling": True},
         "swift": {"train_dataloader_shuffle": False, "dataset_shuffle": False},
     }
-    rest = start(lab, 1, 4, 1, whole, 3, **in_order)
-    assert_each_row_once_an_epoch(steps_of(whole, last=3), steps_of(rest))
-    assert steps_of(rest) != steps_of(whole, first=4)
+    rest = start(lab, 1, 4, 1, unbroken, 3, **in_order)
+    assert_each_row_once_an_epoch(steps_of(unbroken, last=3), steps_of(rest))
+    assert steps_of(rest) != steps_of(unbroken, first=4)
 
     rows = text_rows(400)
-    whole = start(lab, 1, 50, 1, rows=rows, num_train_epochs=1)
+    unbroken = start(lab, 1, 50, 1, rows=rows, num_train_epochs=1)
     rows[201] = {"messages": turns("edited", 201)}  # no sample of a few rows would show it
-    edited = start(lab, 1, 50, 1, whole, 3, rows=rows, num_train_epochs=1)
+    edited = start(lab, 1, 50, 1, unbroken, 3, rows=rows, num_train_epochs=1)
     assert "rows.jsonl' changed since the checkpoint" in edited.log
     assert "Epoch 1: 400 rows trained" in edited.log
-    done = {row for rows in steps_of(whole, last=3).values() for row in rows}
+    done = {row for rows in steps_of(unbroken, last=3).values() for row in rows}
     assert edited.trained() == Counter(set(range(400)) - (done - {201}))
 
 
@@ -114,13 +114,13 @@ def test_no_row_that_is_done_is_fetched(tmp_path):
 @pytest.mark.parametrize("batch", [2, 8])
 def test_the_learning_rate_keeps_its_curve_and_saves_keep_their_epochs(tmp_path, batch):
     curve = {"num_train_epochs": 3, "lr_scheduler_type": "cosine", "warmup_steps": 12, "learning_rate": 1.0}
-    whole = toy.train(tmp_path / "whole", toy.Rows(32), 1, 4, **curve)
+    unbroken = toy.train(tmp_path / "whole", toy.Rows(32), 1, 4, **curve)
     first = toy.train(tmp_path, toy.Rows(32), 1, 4, stop_at=6, **curve)
     rest = toy.train(
         tmp_path, toy.Rows(32), 1, batch, resume=first.checkpoint, settings={"save_every_epochs": 1}, **curve
     )
 
-    rate_by_rows_done = {4 * (step - 1): about["rate"] for step, about in whole.steps.items()}
+    rate_by_rows_done = {4 * (step - 1): about["rate"] for step, about in unbroken.steps.items()}
     rates = {24 + batch * (step - 7): about["rate"] for step, about in rest.steps.items()}
     assert max(rates) == 3 * 32 - batch
     shared = rates.keys() & rate_by_rows_done.keys()
@@ -134,10 +134,10 @@ def test_the_learning_rate_keeps_its_curve_and_saves_keep_their_epochs(tmp_path,
 def test_a_resume_after_a_change_of_batch_equals_going_on(tmp_path):
     curve = {"num_train_epochs": 3, "lr_scheduler_type": "cosine", "warmup_steps": 3}
     first = toy.train(tmp_path / "a", toy.Rows(ROWS), 1, 4, stop_at=3, **curve)
-    whole = toy.train(tmp_path / "b", toy.Rows(ROWS), 1, 5, 2, resume=first.checkpoint, **curve)
+    unbroken = toy.train(tmp_path / "b", toy.Rows(ROWS), 1, 5, 2, resume=first.checkpoint, **curve)
     part = toy.train(tmp_path / "c", toy.Rows(ROWS), 1, 5, 2, resume=first.checkpoint, stop_at=6, **curve)
     rest = toy.train(tmp_path / "c", toy.Rows(ROWS), 1, 5, 2, resume=part.checkpoint, **curve)
-    assert {**part.steps, **rest.steps} == whole.steps
+    assert {**part.steps, **rest.steps} == unbroken.steps
 
 
 @EVERYWHERE

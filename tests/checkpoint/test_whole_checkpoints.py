@@ -64,10 +64,10 @@ def names(folder):
     return sorted(path.name for path in folder.glob("*checkpoint-*"))
 
 
-def test_a_checkpoint_that_is_being_overwritten_stays_whole(trainer, tmp_path, capsys):
+def test_a_checkpoint_that_is_being_overwritten_stays_complete(trainer, tmp_path, capsys):
     trainer().train()
     die_in_a_save(trainer(), 4, resume=str(tmp_path / "checkpoint-2"))
-    with pytest.raises(CheckpointError, match=r"The last whole one is .*replaced-checkpoint-4"):
+    with pytest.raises(CheckpointError, match=r"The last complete one is .*replaced-checkpoint-4"):
         trainer().train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
     trainer(num_train_epochs=2, save_steps=2).train(resume_from_checkpoint=True)
     assert "Resuming after step 4." in capsys.readouterr().err
@@ -85,15 +85,15 @@ def test_a_stock_checkpoint_that_was_cut_short_is_neither_resumed_nor_kept_inste
     assert (tmp_path / "checkpoint-4" / "trainfeed_plan.json").exists()
 
 
-def test_a_killed_first_save_starts_afresh(trainer, capsys):
+def test_a_killed_first_save_starts_from_the_beginning(trainer, capsys):
     with pytest.raises(ValueError, match="No valid checkpoint"):
         trainer().train(True)
     die_in_a_save(trainer(), 2)
     assert trainer().train(True).global_step == 4
-    assert "starts afresh" in capsys.readouterr().err
+    assert "starts from the beginning" in capsys.readouterr().err
 
 
-def test_a_signal_at_an_epochs_last_step_keeps_its_books_and_the_handlers_are_restored(trainer, tmp_path, capsys):
+def test_a_signal_at_an_epochs_last_step_keeps_its_logs_and_the_handlers_are_restored(trainer, tmp_path, capsys):
     before = signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGUSR1)
     signalled = trainer({"save_on_signal": True}, save_strategy="no", num_train_epochs=2)
     with pytest.raises(Stopped) as stopped:

@@ -29,7 +29,7 @@ from trainfeed.trainer import patch_embedding
 
 
 @on_each_device
-def test_ranks_train_each_row_once_an_epoch_and_keep_their_books_over_gloo(device, tmp_path):
+def test_ranks_train_each_row_once_an_epoch_and_exchange_their_counts_over_gloo(device, tmp_path):
     ranks = 2 if device == "cpu" else min(getattr(torch, device).device_count(), 2)
     launch = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", f"--master_port={free_port()}"]
     program = Path(__file__).with_name("train_on_ranks.py")
@@ -42,7 +42,7 @@ def test_ranks_train_each_row_once_an_epoch_and_keep_their_books_over_gloo(devic
     assert sorted(row for rank in seen for row in rank["trained"]) == sorted([*range(13)] * 2)
     assert [epoch["trained"] for epoch in json_lines(tmp_path / "trainfeed" / "epochs.jsonl")] == [13, 13]
     assert seen[0]["default"] == {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}[device]
-    assert seen[0]["books"] == ("gloo" if ranks > 1 else None)
+    assert seen[0]["trainfeed"] == ("gloo" if ranks > 1 else None)
     steps = json_lines(tmp_path / "trainfeed" / "steps.jsonl")
     assert [step["step"] for step in steps] == list(range(1, seen[0]["steps"] + 1))
     assert all(step["forward_s"] > 0 and step["other_s"] > -1e-4 for step in steps)
@@ -119,7 +119,7 @@ print(sampler.read()["gpu_memory_gib"] - before["gpu_memory_gib"])
 
 @pytest.mark.gpu
 def test_nvml_reads_the_gpu_that_is_visible(cuda):
-    """With two or more, the last one is not NVML's first."""
+    """With two or more GPUs, the last one is not NVML's first."""
     pytest.importorskip("pynvml")
     last = torch.cuda.get_device_properties(torch.cuda.device_count() - 1)
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": f"GPU-{last.uuid}"}
@@ -147,7 +147,7 @@ def test_the_patch_embedding_in_half_precision_equals_the_convolution(device, dt
 @on_each_device
 @pytest.mark.parametrize("resize", [False, True])
 def test_light_pixels_become_the_stock_floats_on_the_device(device, resize):
-    """It takes the loader's way: from a worker, pinned, moved, and only then turned into floats."""
+    """The batch goes as in a loader: from a worker, pinned, moved, and only then turned into floats."""
     from accelerate.utils import send_to_device
     from transformers import Qwen3VLVideoProcessor
 

@@ -31,7 +31,7 @@ def causal_model(trained):
 class Backends(transformers.TrainerCallback):
     def on_step_end(self, *args, **kwargs):
         group = Session.find().world.group
-        self.found = {"default": dist.get_backend(), "books": group and dist.get_backend(group)}
+        self.found = {"default": dist.get_backend(), "trainfeed": group and dist.get_backend(group)}
 
 
 def main(device, folder):

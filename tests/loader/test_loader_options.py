@@ -48,19 +48,19 @@ def test_persistent_workers_get_each_epoch_s_order_and_resume(lab):
 
 @pytest.mark.slow("swift")
 def test_ignore_data_skip_starts_the_epoch_again(lab):
-    whole = lab.train(text_rows(7), **EPOCHS)
-    checkpoint = str(whole.output / "checkpoint-6")
+    unbroken = lab.train(text_rows(7), **EPOCHS)
+    checkpoint = str(unbroken.output / "checkpoint-6")
     rest = lab.train(text_rows(7), resume_from_checkpoint=checkpoint, ignore_data_skip=True, **EPOCHS)
     assert "this epoch starts again from its first row" in rest.log
     assert list(rest.rows_by_step()) == [f"step {step}" for step in range(7, 13)]
-    assert order(rest) == order(whole)[4:10]
+    assert order(rest) == order(unbroken)[4:10]
     assert rest.summary["status"] == "finished"
 
 
 def test_the_tuned_workers_and_prefetch_reach_the_loader(lab):
     rows = video_rows(encode(lab.folder / "short.mp4", indices=range(25)))
     lab.probe(note_each_start_of_workers)
-    # A window this deep needs a longer queue than either framework's default.
+    # An accumulation this deep needs a longer queue than either framework's default.
     tuned = lab.train(rows, gradient_accumulation_steps=99)
     workers, prefetch = map(int, re.search(r"Loader: (\d+) workers?, prefetch (\d+)", tuned.log).groups())
     assert tuned.notes == [(workers, prefetch)]

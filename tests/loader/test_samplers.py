@@ -21,7 +21,7 @@ seeded = settings(derandomize=True, deadline=None, max_examples=60, database=Non
 shapes = given(st.integers(1, 3000), st.integers(1, 9) | st.integers(1, 1024), st.integers(1, 8), st.booleans())
 
 
-def dealt(sharding_spec):
+def sharded(sharding_spec):
     return list(ExactBatchSampler(sharding_spec, sharding_spec.layout.samples, World(), lambda index: ()))
 
 
@@ -36,7 +36,7 @@ def test_the_layout_is_accelerate_s(rows, ranks, batch, drop_last):
     for rank in some_ranks(ranks):
         stock = torch.utils.data.BatchSampler(order, batch, drop_last)
         stock = list(BatchSamplerShard(stock, ranks, rank) if ranks > 1 else stock)
-        ours = dealt(ShardingSpec(layout, rank, SimpleNamespace(set_epoch=None), lambda recipe: order))
+        ours = sharded(ShardingSpec(layout, rank, SimpleNamespace(set_epoch=None), lambda order_spec: order))
         assert len(ours) == len(stock) == layout.batches
         assert [[slot.index for slot in slots] for slots in ours] == stock
 
@@ -56,7 +56,7 @@ def test_the_layout_is_swift_s_with_its_lost_rows_restored(rows, ranks, batch, d
             sharding_spec = shard_dealing(sampler, rows)
             stock, ours, order = (
                 [index for indices in sampler for index in indices],
-                dealt(sharding_spec),
+                sharded(sharding_spec),
                 sharding_spec.order(OrderSpec()),
             )
         indices = [slot.index for slots in ours for slot in slots]
@@ -80,7 +80,7 @@ def test_every_position_falls_to_exactly_one_rank(rows, ranks, batch, drop_last)
         assert not (layout.padding if drop_last else layout.dropped)
 
 
-@pytest.mark.skipif(TRANSFORMERS < (4, 52), reason="it miscounts; the end-to-end tests show that mended")
+@pytest.mark.skipif(TRANSFORMERS < (4, 52), reason="it miscounts; the end-to-end tests show the fix")
 @seeded
 @given(
     st.integers(1, 3000),

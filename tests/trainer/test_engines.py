@@ -95,7 +95,7 @@ def benches():
 
 @pytest.fixture
 def bench(lab, benches, tmp_path_factory):
-    """One for each framework, so that its tests share their runs."""
+    """Return one bench for each framework, so that its tests share their runs."""
     if lab.framework not in benches:
         benches[lab.framework] = Bench(Lab(lab.framework, tmp_path_factory.mktemp("engines"), lab.model))
     return benches[lab.framework]
@@ -206,7 +206,7 @@ def test_zero_resumes_with_another_accumulation(bench, own_schedule):
 
 @pytest.mark.llamafactory
 @pytest.mark.parametrize("stage", [1, pytest.param(3, marks=pytest.mark.slow)])
-def test_bf16_passes_a_step_of_fillers_alone(bench, stage):
+def test_bf16_skips_a_step_of_fillers_alone(bench, stage):
     # At stage 1 this chooses BF16_Optimizer, which refuses a gradient of 0 in some versions, though not in 0.20.3.
     engine = engines.zero(bench.lab, stage, data_types={"grad_accum_dtype": "fp32"}, bf16={"enabled": True})
     run = bench.train(engine, bf16=True, num_train_epochs=1)

@@ -10,7 +10,7 @@ from support.lab import FRAMEWORKS, Lab
 
 
 def watch(note):
-    """Notes each step's gradient. A row that says BAD fails as its batch is built, as one with a lost video does."""
+    """Record each step's gradient. A row that says BAD fails as its batch is built, as one with a lost video does."""
     import functools
     import os
 
@@ -185,7 +185,7 @@ def moe_model(model, tmp_path_factory):
 
 
 def train(name, questions, ranks, request, settings=None, **arguments):
-    """At a learning rate of 0 all steps start from the same weights."""
+    """Train at a learning rate of 0, so that all steps start from the same weights."""
     case = CASES[name]
     folder = request.getfixturevalue("tmp_path_factory").mktemp("loss")
     lab = Lab(case.framework, folder, request.getfixturevalue("model"))
@@ -202,7 +202,7 @@ def train(name, questions, ranks, request, settings=None, **arguments):
 
 
 def gradients(name, questions, ranks, request, **arguments):
-    """Of each step."""
+    """Return the gradient of each step."""
     run = train(name, questions, ranks, request, **arguments)
     steps = run.lines("steps")
     assert [action for (action,) in run.ledger("action")].count("skipped") >= questions.count("BAD")

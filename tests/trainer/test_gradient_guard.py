@@ -1,4 +1,4 @@
-"""A gradient that stays non-finite ends the run, and one that passes does not."""
+"""A gradient that stays non-finite ends the run, and a transient one does not."""
 
 import pytest
 from support.data import text_rows
@@ -59,7 +59,7 @@ def test_without_clipping_the_last_step_is_checked_before_the_final_save(lab):
 @pytest.mark.swift
 def test_ms_swift_may_skip_a_step_but_not_go_on_skipping(lab):
     run = train(lab, 12, "2 5 6 7 8 9 10 11 12", ok=False)
-    assert "The gradient of step 2 is not finite, so it taught nothing" in run.log
+    assert "The gradient of step 2 is not finite, so its update was skipped" in run.log
     assert "The gradient of step 5 is not finite, and it has stayed so for 3 steps" in last_error(run)
     assert len(run.batches()) < 12
 

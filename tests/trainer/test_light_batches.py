@@ -1,4 +1,4 @@
-"""With `light_batches` on and off, the window's bytes differ, and nothing that a model gets does."""
+"""With `light_batches` on and off, the bytes of a step's batches differ, and nothing that a model gets does."""
 
 import pytest
 from support import engines
@@ -34,7 +34,7 @@ def note_the_pixels(note):
     def fetch(*args, **kwargs):
         batches, tokens = original(*args, **kwargs)
         for name, pixels in (item for batch in batches for item in batch.items() if "pixel_values" in item[0]):
-            note(("window", name, getattr(pixels, "held_bytes", None) or pixels.nbytes, pixels.numel()))
+            note(("step", name, getattr(pixels, "held_bytes", None) or pixels.nbytes, pixels.numel()))
         return batches, tokens
 
     Trainer.get_batch_samples = fetch
@@ -55,7 +55,7 @@ def compare(lab, rows, ranks=1, **arguments):
     assert light.logged("eval_loss") == plain.logged("eval_loss")
 
     def bytes_a_value(run):
-        held = (note[1:] for note in run.notes if note[0] == "window")
+        held = (note[1:] for note in run.notes if note[0] == "step")
         return {size / values for name, size, values in held if "videos" in name or TRANSFORMERS >= (5, 0)}
 
     assert bytes_a_value(light) == {1}

@@ -1,4 +1,4 @@
-"""Training loops that we do not serve, under names that we have never heard of."""
+"""Training loops that we do not support, under names that we have never heard of."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ import trainfeed
 
 
 def train_without_a_trainer(note):
-    """As LLaMA-Factory does with Megatron Bridge."""
+    """Train without a Trainer, as LLaMA-Factory does with Megatron Bridge."""
     import os
 
     import torch
@@ -34,7 +34,7 @@ def train_without_a_trainer(note):
 
 
 def replace_the_loop_of_the_trainer(note):
-    """As mcore-adapter's trainer does."""
+    """Replace the training loop, as mcore-adapter's trainer does."""
     from llamafactory.train.sft.trainer import CustomSeq2SeqTrainer
     from transformers.trainer_utils import TrainOutput
 
@@ -52,7 +52,7 @@ def test_a_loop_without_a_trainer_is_reported_and_refuses_a_setting_before_its_f
     lab.probe(train_without_a_trainer)
     run = lab.train(text_rows(2))
     assert run.notes == [0.75, 0.5]
-    assert run.log.count("will come, because this backend has a loop of its own") == 1
+    assert run.log.count("video check, because this backend has a loop of its own") == 1
     run = lab.train(text_rows(2), {"save_every_epochs": 1}, ok=False)
     assert "save_every_epochs cannot apply, because this backend has a training loop of its own" in run.log
     assert not run.notes

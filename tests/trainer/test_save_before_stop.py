@@ -102,7 +102,7 @@ def test_a_run_that_gives_up_on_its_storage_saves_first(tmp_path, monkeypatch):
 
 
 def storage_stays_away(note):
-    """From the end of step 1 until the run has said that it waits, which is after several timeouts."""
+    """Take the storage away from the end of step 1 until the run says that it waits, after several timeouts."""
     import os
     import threading
     import time

@@ -83,7 +83,7 @@ def bytes_as(counts, kind):
 
 
 def test_the_tests_for_a_gpu_pass_on_the_stand_in():
-    """So that they cannot rot between the rare times that a GPU runs them."""
+    """This keeps them working between the rare times that a GPU runs them."""
     command = [sys.executable, "-m", "pytest", "--gpu", "--stand-in", "-q", "-p", "no:cacheprovider", TESTS / "gpu"]
     environment = {**os.environ, "LAB_HIDE_VIDEO_LIBRARIES": "1"}
     done = subprocess.run([*command, "-k", "not fp16"], env=environment, capture_output=True, text=True)

@@ -26,7 +26,7 @@ def assert_stopped(run, name, code):
 
 
 def seeded_moments(seed, count):
-    """One in each stretch between two saves, half of them by each signal."""
+    """Choose a moment to stop in each stretch between two saves, half of them for each signal."""
     chance = random.Random(seed)
     signals = chance.sample(["SIGTERM", "SIGKILL"] * (count // 2), count)
     for save, signal in zip(sorted(chance.sample(range(2, STEPS, 2), count)), signals, strict=True):
@@ -40,7 +40,7 @@ def seeded_moments(seed, count):
 
 def survive(lab, moments, **changes):
     arguments = {**ARGUMENTS, **changes}
-    whole = lab.train(ROWS, True, 2, **arguments)
+    unbroken = lab.train(ROWS, True, 2, **arguments)
     arguments.update(kills.requeued(lab.folder / "out"))
     lab.probe(kills.strike)
     for moment in moments:
@@ -54,8 +54,8 @@ def survive(lab, moments, **changes):
             assert run.checkpoints == [step], moment
     last = lab.train(ROWS, ON, 2, **arguments)
     assert "Resuming after step" in last.log and status(last) == "finished"
-    assert last.checkpoints == whole.checkpoints and kills.same_weights(last, whole)
-    assert [line["step"] for line in last.lines("steps")] == [line["step"] for line in whole.lines("steps")]
+    assert last.checkpoints == unbroken.checkpoints and kills.same_weights(last, unbroken)
+    assert [line["step"] for line in last.lines("steps")] == [line["step"] for line in unbroken.lines("steps")]
     return last
 
 

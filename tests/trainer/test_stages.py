@@ -137,7 +137,7 @@ def test_sequence_parallel_ranks_count_as_one(lab):
 
 
 @pytest.mark.llamafactory
-def test_ppo_is_told_what_cannot_apply(lab):
+def test_ppo_reports_what_cannot_apply(lab):
     arguments = {"stage": "ppo", "reward_model": "none", "reward_model_type": "full", "ok": False}
     assert (
         "save_every_epochs cannot apply, because PPO"

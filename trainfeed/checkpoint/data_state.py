@@ -1,4 +1,4 @@
-"""The part of a checkpoint that says which data a run had, and which of its rows the epoch has finished.
+"""Records in a checkpoint which data a run had, and which of its rows the epoch has finished.
 
 Rows of an unchanged file are found again by their numbers, and rows of an edited file by their content.
 """
@@ -26,7 +26,7 @@ PartlyDone = Mapping[int, tuple[int, ...]]  # by pack, the places of its rows th
 
 @dataclass
 class Match:
-    """What a checkpoint's epoch had done, in terms of today's samples."""
+    """The work that a checkpoint's epoch had done, in terms of this run's samples."""
 
     done: Counts | None  # None: the checkpoint does not say
     is_same_data: bool  # the same rows in the same samples
@@ -40,8 +40,10 @@ class Match:
 
 
 class DataState:
+    """Identifies the training data, and converts between finished samples and a checkpoint's record of them."""
+
     def __init__(self, batch_collator: FaultTolerantCollator, hashes: RowHashes, world: World) -> None:
-        """A collective."""
+        """Take the fingerprints of the data. This is a collective."""
         self._catalog, self._hashes, self._world = batch_collator.origins.catalog, hashes, world
         self._can_split_packs = batch_collator.samples.can_split_packs
         self.origins = batch_collator.samples.origins(batch_collator.origins)  # by sample
@@ -58,12 +60,12 @@ class DataState:
 
     def rows_in(self, done: Counts, in_packs: PartlyDone) -> Ids:
         """Return the rows of the samples that are done, and the finished rows of the other packs."""
-        whole = np.repeat(self.origins.ids, done[self.origins.positions()])
+        finished = np.repeat(self.origins.ids, done[self.origins.positions()])
         partly = [self.origins.of(pack)[at] for pack, places in in_packs.items() if not done[pack] for at in places]
-        return np.concatenate([whole, np.array(partly, np.int64)])
+        return np.concatenate([finished, np.array(partly, np.int64)])
 
     def record(self, done: Counts, in_packs: PartlyDone, skipped: list[int] | None) -> Record:
-        """Describe what is done by sample, by row number, and by row content. A collective."""
+        """Return a record of what is done: by sample, by row number, and by row content. This is a collective."""
         rows, sources = self.rows_in(done, in_packs), []
         for number, content in zip(self._numbers, self._contents, strict=True):
             source, turns = self._catalog.sources[number], self._count_by_row(number, rows)
@@ -80,7 +82,7 @@ class DataState:
         return np.bincount(own, minlength=self._catalog.sources[number].rows)
 
     def match(self, stored: Record) -> Match:
-        """Find the checkpoint's finished rows among today's samples. A collective."""
+        """Find the checkpoint's finished rows among this run's samples. This is a collective."""
         if "sources" not in stored:  # release 0.1.0 kept only this
             return Match(None, stored.get("dataset") == self._dataset)
         contents = [old["content"] for old in stored["sources"]]
@@ -104,11 +106,11 @@ class DataState:
             match.done = was_done  # some samplers draw a sample more than once
         if all("skipped" in old for old in stored["sources"]):
             match.skipped = self.origins.ids[is_done][_among(keys[is_done], skipped)]
-        self._note_partly_done(np.flatnonzero(is_done & (match.done[samples] == 0)), samples, match)
+        self._record_partly_done(np.flatnonzero(is_done & (match.done[samples] == 0)), samples, match)
         return match
 
-    def _note_partly_done(self, places: Ids, samples: Ids, match: Match) -> None:
-        """`places` index the rows that are done, but share a sample with a row that is not."""
+    def _record_partly_done(self, places: Ids, samples: Ids, match: Match) -> None:
+        """Add to `match` the rows at `places`, which are done but share a sample with a row that is not."""
         if not self._can_split_packs or self.origins.starts is None:
             match.again = self.origins.ids[places].tolist()
             return
@@ -116,7 +118,7 @@ class DataState:
             match.in_packs[pack] = (*match.in_packs.get(pack, ()), int(at))
 
     def _keys(self, stored: list[Record], match: Match) -> tuple[Ids, Ids, Ids]:
-        """Return a key for each of today's rows, the keys of the rows that were done, and those of the skipped ones.
+        """Return a key for each row of this run, the keys of the rows that were done, and those of the skipped ones.
 
         A key is a row's id where its file is unchanged, and otherwise its hash.
         """
@@ -151,7 +153,7 @@ class DataState:
 
 
 def _among(keys: Ids, pool: Ids) -> NDArray[np.bool_]:
-    """For each key, whether the pool has it. A key that is there k times matches only its first k occurrences."""
+    """Return whether the pool has each key. A key that it has k times matches only its first k occurrences."""
     pool = np.sort(pool)
     return has_had_its_turn(keys, np.searchsorted(pool, keys, "right") - np.searchsorted(pool, keys, "left"))
 

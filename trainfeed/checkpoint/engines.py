@@ -1,4 +1,4 @@
-"""Which checkpoints their engine cannot load on another number of ranks. This is told from the files' names.
+"""Refuses a checkpoint that its engine cannot load on another number of ranks, judging by its file names.
 
 Plain, DDP and FSDP's full or sharded checkpoints load on any number.
 """
@@ -17,7 +17,7 @@ DeepSpeedConfig = Mapping[str, Any]
 
 
 def check_resume(args: TrainingArguments, world: World) -> None:
-    """A collective, once `args.resume_from_checkpoint` names a folder or nothing."""
+    """Check `args.resume_from_checkpoint`, which must name a folder or nothing by now. This is a collective."""
     # In the first case no shard is loaded. In the second, the folder holds those of one node.
     if getattr(args, "resume_only_model", False) or args.save_on_each_node or not args.resume_from_checkpoint:
         return
@@ -28,7 +28,7 @@ def check_resume(args: TrainingArguments, world: World) -> None:
 
 
 def refuse_other_ranks(checkpoint: Path, world_size: int, deepspeed: DeepSpeedConfig | None) -> None:
-    """Raise CheckpointError, saying what to do. Every rank's files must be in the folder."""
+    """Raise CheckpointError if the checkpoint needs another world size. Every rank's files must be in the folder."""
     if deepspeed is not None:
         _check_zero(checkpoint, world_size, deepspeed)
         return

@@ -14,14 +14,14 @@ _BLOCK_BYTES, _MOST_BLOCKS = 1 << 20, 1024
 _TEXT_COLUMNS = ("chosen_input_ids", "input_ids", "messages", "text")  # not the paths: data may move between machines
 
 
-def of_order(origins: SampleRowIds) -> str:
-    """Covers which rows each sample holds."""
-    return hashlib.sha256(origins.ids.tobytes() + origins.positions().tobytes()).hexdigest()[:16]
+def of_order(row_ids: SampleRowIds) -> str:
+    """Return a hash of which rows each sample holds."""
+    return hashlib.sha256(row_ids.ids.tobytes() + row_ids.positions().tobytes()).hexdigest()[:16]
 
 
-def of_dataset(dataset: "Dataset", origins: SampleRowIds, rows: int = 64) -> str:
-    """Covers the order of all rows, and the text of about `rows`. Those of `datasets` change between runs."""
-    digest = hashlib.sha256(origins.ids.tobytes())
+def of_dataset(dataset: "Dataset", row_ids: SampleRowIds, rows: int = 64) -> str:
+    """Hash the order of all rows and the text of about `rows`. The fingerprints of `datasets` change between runs."""
+    digest = hashlib.sha256(row_ids.ids.tobytes())
     if hasattr(dataset, "with_format") and len(dataset):
         table = dataset.with_format("arrow")[:: max(len(dataset) // rows, 1)]
         for name in _TEXT_COLUMNS:
@@ -31,7 +31,7 @@ def of_dataset(dataset: "Dataset", origins: SampleRowIds, rows: int = 64) -> str
 
 
 def of_source(source: DataSource) -> str | None:
-    """Covers every byte up to 1 GiB, and beyond that the sizes and 1 GiB spread evenly. None if it is not on disk."""
+    """Hash a source's files, or return None if they are not on disk. Above 1 GiB, hash the sizes and a 1 GiB sample."""
     files = source.files or [source.name]
     if not all(map(os.path.isfile, files)):
         return None

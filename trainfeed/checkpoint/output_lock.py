@@ -16,7 +16,7 @@ FILE = "run.lock"
 
 
 def hold(patches: Patches, output_dir: str, world: World) -> None:
-    """Lock the folder until `patches` is undone, or the process ends. A collective.
+    """Lock the folder until `patches` is undone, or the process ends. This is a collective.
 
     Raises:
         TrainfeedError: Another process holds the lock.

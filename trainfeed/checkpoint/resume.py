@@ -1,4 +1,4 @@
-"""The part of a checkpoint that says how far the Trainer's run has come, and how a resume goes on from there."""
+"""Records in a checkpoint how far the Trainer's run has come, and works out where a resume continues."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from trainfeed.schedule.plan import Plan
 from trainfeed.schedule.position import Curve, Geometry, unpack_counts
 from trainfeed.streaming.stream_loader import StreamLoader
 
-_TOLD_CHANGES = {
+_REPORTED_CHANGES = {
     "samples": "the number of samples",
     "ranks": "the number of ranks",
     "batch_size": "the batch size",
@@ -30,7 +30,7 @@ _UNKNOWN = "In epoch {}, some rows may be trained twice and others not at all. I
 
 @dataclass
 class Resumption:
-    """What the rest of the run must know of a resume."""
+    """The facts about a resume that the rest of the run needs."""
 
     lines: list[str]  # to tell the user
     done_rows: Ids | None = None  # None if they are not known
@@ -41,12 +41,12 @@ class Resumption:
 
 
 class Progress:
-    """Owns the plan, which a resume with another global batch shifts."""
+    """Saves and restores the run's position. It owns the plan, which shifts on a resume with another global batch."""
 
     def __init__(
         self,
         plan: Plan,
-        feed: TrackedLoader,
+        loader: TrackedLoader,
         data: DataState | None,
         totals: EpochTotals,
         seeds: Seeds,
@@ -56,44 +56,46 @@ class Progress:
         self.curve = plan.curve
         self.resumption: Resumption | None = None
         self.restarts_epoch = False  # `ignore_data_skip`
-        self.parts = 1  # that the loop gets of each of the feed's batches
+        self.parts = 1  # that the loop gets of each of the loader's batches
         self.splits_rows = False  # as pre-training's packing does
-        self._feed, self._data, self._seeds, self._in_groups = feed, data, seeds, in_groups
+        self._loader, self._data, self._seeds, self._in_groups = loader, data, seeds, in_groups
         self._totals = totals
 
     def state_dict(self) -> Record:
-        feed, plan = self._feed, self.plan
-        ends_epoch = feed.position == feed.batches
+        loader, plan = self._loader, self.plan
+        ends_epoch = loader.position == loader.batches
         record = {"ends_epoch": ends_epoch, "seed": list(self._seeds), "dataset": None, "order_state": None}
-        record.update(feed.state_dict())
+        record.update(loader.state_dict())
         if self._in_groups:  # "plan" counts in generations
             record["loader_plan"] = plan.as_dict()
-        if isinstance(feed, MapStyleLoader) and self._data and self.curve:
+        if isinstance(loader, MapStyleLoader) and self._data and self.curve:
             if ends_epoch:
                 record.update(self._data.record(np.zeros(len(self._data.origins), np.int64), {}, []))
             else:
-                done = feed.exact_sampler.done(feed.position)
-                record.update(self._data.record(done, feed.exact_sampler.partly_done, self._totals.known_skipped_rows))
-            record["order_state"] = feed.exact_sampler.generator_state(mid_epoch=not ends_epoch)
-            record["order_geometry"] = dataclasses.asdict(feed.exact_sampler.order_geometry or plan.geometry)
+                done = loader.exact_sampler.done(loader.position)
+                record.update(
+                    self._data.record(done, loader.exact_sampler.partly_done, self._totals.known_skipped_rows)
+                )
+            record["order_state"] = loader.exact_sampler.generator_state(mid_epoch=not ends_epoch)
+            record["order_geometry"] = dataclasses.asdict(loader.exact_sampler.order_geometry or plan.geometry)
             record["curve"] = dataclasses.asdict(self.curve)
         return record
 
     def load_state_dict(self, state: Record) -> None:
         state = {**state, "plan": state.get("loader_plan", state["plan"])}
-        feed, old, step = self._feed, state["plan"], state["step"]
+        loader, old, step = self._loader, state["plan"], state["step"]
         new = self.plan.as_dict()
         changes = [
-            f"{label} from {old[key]} to {new[key]}" for key, label in _TOLD_CHANGES.items() if old[key] != new[key]
+            f"{label} from {old[key]} to {new[key]}" for key, label in _REPORTED_CHANGES.items() if old[key] != new[key]
         ]
         if Seeds(*state["seed"]) != self._seeds:
             changes.append("the seed")
-        if isinstance(feed, MapStyleLoader) and self._data and old["samples"]:
+        if isinstance(loader, MapStyleLoader) and self._data and old["samples"]:
             match = self._data.match(state)
             if not match.is_same_data and old["samples"] == new["samples"]:
                 changes.append("the dataset's rows or their order")
-            self.resumption = self._deal_the_rest(feed, self._data, state, match)
-        elif feed.batches is None:
+            self.resumption = self._shard_the_rest(loader, self._data, state, match)
+        elif loader.batches is None:
             self.resumption = self._continue_stream(state, bool(changes))
         else:
             self.resumption = self._count_steps(step, state["epoch"], is_unchanged=not changes)
@@ -101,26 +103,27 @@ class Progress:
             self.resumption.lines.insert(0, f"Changed since the checkpoint: {'; '.join(changes)}.")
 
     def resume_without_state(self, step: int, epoch: float | None) -> None:
+        """Resume from a checkpoint that was made without trainfeed."""
         self.resumption = self._count_steps(step, epoch, is_unchanged=False)
         self.resumption.lines.insert(
             0, "The checkpoint was made without trainfeed, so changes to the batch or the data cannot be seen."
         )
 
     def _start_at(self, step: int, epoch: int, steps_done: int, trained_again: int | None) -> None:
-        """The run ends as many steps later as its numbers are ahead, less those that `ignore_data_skip` has spent.
+        """Set where the plan and the loader start, and move the run's last step by the offset of its step numbers.
 
-        With None for those, it ends where the trainer would end it.
+        `trained_again` steps, spent by `ignore_data_skip`, are not added. With None, it ends where the trainer would.
         """
         offset = 0
         if self.plan.steps_per_epoch:
             offset = step - epoch * self.plan.steps_per_epoch - steps_done
         added = 0 if trained_again is None else offset - trained_again
         self.plan = dataclasses.replace(self.plan, resumed_step=step, step_offset=offset, added_steps=added)
-        self._feed.resume_at = epoch, steps_done * self.plan.accumulation // self.parts
+        self._loader.resume_at = epoch, steps_done * self.plan.accumulation // self.parts
 
     def _count_steps(self, step: int, saved_epoch: float | None, is_unchanged: bool) -> Resumption:
-        """As the trainer does by itself: all that is left where rows cannot be seen."""
-        plan, feed = self.plan, self._feed
+        """Find the position from the step number, as the trainer does. This is the fallback when rows are not known."""
+        plan, loader = self.plan, self._loader
         epoch, steps_done = divmod(step, plan.steps_per_epoch or plan.scheduled_steps)
         steps_done = 0 if self.restarts_epoch else steps_done
         self._start_at(step, epoch, steps_done, None)
@@ -134,34 +137,34 @@ class Progress:
                 )
                 if steps_done:
                     lines.append(_UNKNOWN.format(epoch + 1))
-        if isinstance(feed, MapStyleLoader):
-            feed.exact_sampler.resumed = ResumePoint(epoch, steps_done * plan.step_samples, None)
+        if isinstance(loader, MapStyleLoader):
+            loader.exact_sampler.resumed = ResumePoint(epoch, steps_done * plan.step_samples, None)
         return Resumption(lines, starts_epoch=not steps_done, is_same_data=is_unchanged)
 
     def _continue_stream(self, state: Record, has_changed: bool) -> Resumption:
-        feed, (epoch, position) = self._feed, state["position"]
+        loader, (epoch, position) = self._loader, state["position"]
         is_exact = not has_changed
-        if isinstance(feed, StreamLoader):
-            knows_place = feed.load_state_dict(state, self.plan.batch_size)
+        if isinstance(loader, StreamLoader):
+            knows_place = loader.load_state_dict(state, self.plan.batch_size)
             if "stream" in state:  # release 0.1.0 stored only the position
                 is_exact = knows_place and Seeds(*state["seed"]) == self._seeds
                 if state["stream"]["ended"]:
                     epoch, position = epoch + 1, 0
         position = 0 if self.restarts_epoch else position
         self.plan = dataclasses.replace(self.plan, resumed_step=state["step"])
-        feed.epoch_offset = epoch - state["step"] // self.plan.scheduled_steps
-        feed.resume_at = epoch, position
+        loader.epoch_offset = epoch - state["step"] // self.plan.scheduled_steps
+        loader.resume_at = epoch, position
         lines = []
         if position and not is_exact:
             lines.append("The stream's order may have changed, so some of its rows may be trained twice, or missed.")
         return Resumption(lines, starts_epoch=not position, is_same_data=is_exact)
 
-    def _deal_the_rest(self, feed: MapStyleLoader, data: DataState, state: Record, match: Match) -> Resumption:
-        old, layout, step = state["plan"], feed.exact_sampler.layout, state["step"]
+    def _shard_the_rest(self, loader: MapStyleLoader, data: DataState, state: Record, match: Match) -> Resumption:
+        old, layout, step = state["plan"], loader.exact_sampler.layout, state["step"]
         then = Geometry(old["ranks"], old["batch_size"], old["accumulation"])
         keeps_batch = then.step_samples == self.plan.step_samples
         if keeps_batch:
-            feed.exact_sampler.order_geometry = (
+            loader.exact_sampler.order_geometry = (
                 Geometry(**state["order_geometry"]) if "order_geometry" in state else then
             )
         epoch, position = state["position"]
@@ -172,15 +175,15 @@ class Progress:
         elif self.restarts_epoch:
             start = ResumePoint(epoch, 0, None)
         else:
-            start = self._what_is_done(feed, state, match, result)
+            start = self._what_is_done(loader, state, match, result)
         if start.samples >= layout.samples - layout.dropped:
             start = ResumePoint(start.epoch + 1, 0, None)
         if Seeds(*state["seed"]) == self._seeds:
             start = dataclasses.replace(start, generator_state=state["order_state"])
-        feed.exact_sampler.resumed = start
+        loader.exact_sampler.resumed = start
         result.starts_epoch = not start.samples and not start.in_packs
         if start.which is not None and match.is_exact:
-            turns = np.minimum(start.which, 1) if feed.exact_sampler.repeats_in_groups else start.which
+            turns = np.minimum(start.which, 1) if loader.exact_sampler.repeats_in_groups else start.which
             result.done_rows, result.skipped_rows = data.rows_in(turns, start.in_packs), match.skipped
 
         keeps_steps = keeps_batch and old["steps_per_epoch"] == self.plan.steps_per_epoch
@@ -197,26 +200,26 @@ class Progress:
             result.lines.append(self._describe_new_steps(start))
         return result
 
-    def _what_is_done(self, feed: MapStyleLoader, state: Record, match: Match, result: Resumption) -> ResumePoint:
-        """For a checkpoint from the middle of an epoch."""
-        old, layout, (epoch, position) = state["plan"], feed.exact_sampler.layout, state["position"]
+    def _what_is_done(self, loader: MapStyleLoader, state: Record, match: Match, result: Resumption) -> ResumePoint:
+        """Return the resume point of a checkpoint from the middle of an epoch."""
+        old, layout, (epoch, position) = state["plan"], loader.exact_sampler.layout, state["position"]
         then = Geometry(old["ranks"], old["batch_size"], old["accumulation"])
-        dealt = position * then.ranks * then.batch_size
+        reached = position * then.ranks * then.batch_size
         is_unchanged = match.is_same_data and then == self.plan.geometry and Seeds(*state["seed"]) == self._seeds
         # A prompt's generations must stay together, so GRPO's order cannot be rearranged.
         if (self._in_groups and not is_unchanged) or (match.done is None and not match.is_same_data):
             result.lines.append(_UNKNOWN.format(epoch + 1))
-            whole_steps = dealt * layout.samples // old["samples"] // self.plan.step_samples
-            return ResumePoint(epoch, whole_steps * self.plan.step_samples, None)
+            full_steps = reached * layout.samples // old["samples"] // self.plan.step_samples
+            return ResumePoint(epoch, full_steps * self.plan.step_samples, None)
 
         if self._in_groups and match.done is not None:  # for the same reason, skipped rows wait for the next epoch
             match.done, match.skipped = unpack_counts(state["done"], len(match.done)), None
         done = match.done
         if done is None:
-            order = feed.exact_sampler.earlier_order(
+            order = loader.exact_sampler.earlier_order(
                 epoch, OrderSpec(then, Seeds(*state["seed"])), state["order_state"]
             )
-            done = np.bincount(order[:dealt], minlength=len(feed.batch_collator.samples.dataset))
+            done = np.bincount(order[:reached], minlength=len(loader.batch_collator.samples.dataset))
             result.lines.append(
                 "The checkpoint does not list its rows, so they are drawn again from its seed. "
                 "That holds if shuffling is set as it was."
@@ -240,8 +243,8 @@ class Progress:
         return ResumePoint(epoch, int(done.sum()), done, in_packs=match.in_packs)
 
     def _describe_new_steps(self, start: ResumePoint) -> str:
-        dealt = f"The rest of epoch {start.epoch + 1} is dealt anew. " if start.samples else ""
+        rest = f"The rest of epoch {start.epoch + 1} is split into new batches. " if start.samples else ""
         if self.plan.max_steps > 0:
-            return f"{dealt}The run ends at max_steps, which is now another epoch."
+            return f"{rest}The run ends at max_steps, which is now another epoch."
         end = f"The run ends at the same epoch, at step {self.plan.total_steps:,}"
-        return f"{dealt}{end}, and the learning rate keeps its curve."
+        return f"{rest}{end}, and the learning rate keeps its curve."

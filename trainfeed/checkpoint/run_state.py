@@ -1,4 +1,4 @@
-"""trainfeed_plan.json: what a checkpoint carries, so that a resume can go on with the right rows."""
+"""Writes and reads trainfeed_plan.json, the file in a checkpoint that lets a resume continue with the right rows."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,19 +14,21 @@ FILE = "trainfeed_plan.json"
 
 
 class Stateful(Protocol):
-    """Each part has fields of its own in the one record."""
+    """An object with state to save. Each has fields of its own in the one record."""
 
     def state_dict(self) -> Record: ...
     def load_state_dict(self, state: Record) -> None: ...
 
 
 class RunState:
+    """Saves and loads the state of all its `parts` as one file."""
+
     def __init__(self, world: World, parts: list[Stateful]) -> None:
         self.parts = parts
         self._world = world
 
     def save(self, checkpoint: Path, step: int, epoch: float | None) -> None:
-        """A collective. Only a process that sees the folder should write."""
+        """Write the file on rank 0, and on each other node that has the folder. This is a collective."""
         record: Record = {"step": step, "epoch": epoch}
         for part in self.parts:
             record.update(part.state_dict())
@@ -34,7 +36,7 @@ class RunState:
         self._world.run_and_share_errors(lambda: json_files.write(checkpoint / FILE, record) if writes else None)
 
     def load(self, checkpoint: Path) -> bool:
-        """A collective. False for a checkpoint that was made without trainfeed."""
+        """Load the file, or return False for a checkpoint that was made without trainfeed. This is a collective."""
         stored = self._world.broadcast_from_rank0(lambda: json_files.read(checkpoint / FILE))
         if stored is not None:
             with _named_if_damaged(checkpoint / FILE):

@@ -1,4 +1,4 @@
-"""Orders a trainer's save: mark the folder, write and flush it, lift the mark, and only then remove older ones."""
+"""Orders a trainer's save: mark the folder, write and flush it, remove the mark, and only then remove older ones."""
 
 import functools
 import os
@@ -16,8 +16,10 @@ from trainfeed.runtime.patching import Original, Patches
 
 
 class AtomicSaver:
+    """Wraps the saves of one training loop, so that a kill at any moment leaves the last complete checkpoint."""
+
     def __init__(self, trainer: Trainer, world: World) -> None:
-        self.last_checkpoint: Path | None = None  # the last whole one that this loop saved
+        self.last_checkpoint: Path | None = None  # the last complete one that this loop saved
         self.last_step: int | None = None
         self._trainer, self._world = trainer, world
         self._unfinished: Path | None = None
@@ -27,19 +29,19 @@ class AtomicSaver:
         self._callbacks_follow = False
 
     def install(self, patches: Patches, late_writers: tuple[type, ...]) -> None:
-        """Over the binding's wraps. `late_writers` are the callbacks whose `on_save` adds to a checkpoint."""
+        """Wrap the save, after the callback has. `late_writers` are the callbacks whose `on_save` adds files to it."""
         trainer = self._trainer
         if getattr(trainer.args, "use_flash_ckpt", False):  # DLRover writes in the background, and keeps its own mark
             return
         patches.wrap(trainer, "_save_checkpoint", self._save)
-        patches.wrap(trainer, "_maybe_log_save_evaluate", self._note_that_callbacks_follow)
+        patches.wrap(trainer, "_maybe_log_save_evaluate", self._record_that_callbacks_follow)
         patches.wrap(shutil, "rmtree", self._remove)
         writers = [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, late_writers)]
         if writers:
             self._has_late_writer = True
             patches.wrap(writers[-1], "on_save", self._finish_after)
 
-    def _note_that_callbacks_follow(self, original: Original, /, *args: object, **kwargs: object) -> object:
+    def _record_that_callbacks_follow(self, original: Original, /, *args: object, **kwargs: object) -> object:
         self._callbacks_follow = True
         try:
             return original(*args, **kwargs)
@@ -60,10 +62,10 @@ class AtomicSaver:
         world.run_and_share_errors(lambda: begin(save_id))
         self._unfinished, self._announcements, self._rotations = checkpoint, [], []
         with Patches() as patches:
-            _put_off(patches, trainer, "_push_from_checkpoint", self._announcements)
-            _put_off(patches, trainer, "_update_last_checkpoint_symlink", self._announcements)  # ms-swift 4
-            _put_off(patches, trainer, "_rotate_checkpoints", self._rotations)  # transformers 4
-            _put_off(patches, transformers.trainer, "rotate_checkpoints", self._rotations)
+            _defer(patches, trainer, "_push_from_checkpoint", self._announcements)
+            _defer(patches, trainer, "_update_last_checkpoint_symlink", self._announcements)  # ms-swift 4
+            _defer(patches, trainer, "_rotate_checkpoints", self._rotations)  # transformers 4
+            _defer(patches, transformers.trainer, "rotate_checkpoints", self._rotations)
             result = original(model, trial, *args, **kwargs)  # it ends with a collective, once the plan is written
         if not (self._has_late_writer and self._callbacks_follow):
             self._finish()
@@ -91,23 +93,23 @@ class AtomicSaver:
             self._rotate(checkpoint)
 
     def _rotate(self, newest: Path) -> None:
-        """The trainer's own rotation, but it counts only whole checkpoints, and takes this one for the newest."""
+        """Run the trainer's own rotation, but over complete checkpoints only, and with this one as the newest."""
 
-        def whole_ones(original: Original, /, *args: object, **kwargs: object) -> list[str]:
-            paths = [path for path in original(*args, **kwargs) if atomic.condition(Path(path)) == "whole"]
+        def complete_ones(original: Original, /, *args: object, **kwargs: object) -> list[str]:
+            paths = [path for path in original(*args, **kwargs) if atomic.condition(Path(path)) == "complete"]
             best = self._trainer.state.best_model_checkpoint
             return sorted(paths, key=lambda path: (Path(path) == newest, bool(best) and Path(path) == Path(best)))
 
         with Patches() as patches:
             if hasattr(self._trainer, "_sorted_checkpoints"):
-                patches.wrap(self._trainer, "_sorted_checkpoints", whole_ones)
+                patches.wrap(self._trainer, "_sorted_checkpoints", complete_ones)
             else:
-                patches.wrap(transformers.trainer_utils, "sort_checkpoints", whole_ones)
+                patches.wrap(transformers.trainer_utils, "sort_checkpoints", complete_ones)
             for rotate in self._rotations:
                 rotate()
 
     def _remove(self, original: Original, /, path: str | bytes, *args: object, **kwargs: object) -> None:
-        """The trainer removes checkpoints in its rotation, and once more when the loop ends."""
+        """Remove checkpoints safely. The trainer removes them in its rotation, and once more when the loop ends."""
         folder = Path(os.fsdecode(path))
         if atomic.is_checkpoint(folder) and folder.parent == Path(self._trainer.args.output_dir):
             atomic.remove(folder)
@@ -115,9 +117,9 @@ class AtomicSaver:
             original(path, *args, **kwargs)
 
 
-def _put_off(patches: Patches, owner: object, name: str, calls: list[Callable[[], object]]) -> None:
-    def note(original: Original, /, *args: object, **kwargs: object) -> None:
+def _defer(patches: Patches, owner: object, name: str, calls: list[Callable[[], object]]) -> None:
+    def record(original: Original, /, *args: object, **kwargs: object) -> None:
         calls.append(functools.partial(original, *args, **kwargs))
 
     if hasattr(owner, name):
-        patches.wrap(owner, name, note)
+        patches.wrap(owner, name, record)

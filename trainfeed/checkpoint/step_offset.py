@@ -1,7 +1,7 @@
-"""Lets the Trainer, which works its position out from the step's number, go on under another global batch.
+"""Lets the Trainer, which finds its position from the step number, resume with another global batch.
 
-It is shown the step that it would be at had it used this batch from the start. Once it has found its place, the true
-number is put back, so that steps, saves and logs go on rising.
+The Trainer is shown the step that it would be at if it had used this batch from the start. Once it has found its
+position, the true number is put back, so that the numbers of steps, saves and logs keep rising.
 """
 
 import transformers
@@ -15,8 +15,10 @@ from trainfeed.schedule.layout import ceil_div
 
 
 class StepOffset:
-    def __init__(self, trainer: transformers.Trainer, progress: Progress, feed: TrackedLoader) -> None:
-        self._trainer, self._progress, self._feed = trainer, progress, feed
+    """Shifts the step number while the loop starts, and keeps the learning rate on the earlier run's curve."""
+
+    def __init__(self, trainer: transformers.Trainer, progress: Progress, loader: TrackedLoader) -> None:
+        self._trainer, self._progress, self._loader = trainer, progress, loader
         plan = progress.plan
         self._curve = progress.curve if plan.max_steps <= 0 and progress.curve != plan.curve else None
         self.counted_by_trainer: int | None = None  # the steps that it would run by itself
@@ -45,6 +47,7 @@ class StepOffset:
         return state
 
     def begin(self, state: transformers.TrainerState) -> None:
+        """Undo the patches, and put the true step numbers into the trainer's state."""
         plan = self._progress.plan
         self._patches.undo()
         state.max_steps = plan.scheduled_steps
@@ -57,14 +60,17 @@ class StepOffset:
             self._curve = None
 
     def end_step(self) -> None:
-        feed = self._feed
-        if self._curve and isinstance(feed, MapStyleLoader):
-            layout = feed.exact_sampler.layout
-            share = feed.exact_sampler.samples_done(feed.position) / (layout.samples - layout.dropped)
-            self._move_schedule(min(self._curve.point(feed.epoch, share), self._curve.span(self._progress.plan.epochs)))
+        """Move the learning rate to the point of its curve that matches the samples done."""
+        loader = self._loader
+        if self._curve and isinstance(loader, MapStyleLoader):
+            layout = loader.exact_sampler.layout
+            share = loader.exact_sampler.samples_done(loader.position) / (layout.samples - layout.dropped)
+            self._move_schedule(
+                min(self._curve.point(loader.epoch, share), self._curve.span(self._progress.plan.epochs))
+            )
 
     def _move_schedule(self, point: float | None) -> bool:
-        """Return whether it can be done. These schedules are functions of their counter, which may be a fraction."""
+        """Set the schedule's counter to `point`, which may be a fraction. Return whether this schedule allows that."""
         schedule = getattr(self._trainer.lr_scheduler, "scheduler", self._trainer.lr_scheduler)  # under accelerate's
         if isinstance(schedule, LambdaLR):
             counter = "last_epoch"

@@ -35,7 +35,7 @@ _SMALL_QUEUE = 2  # batches. ms-swift's own loader holds as many
 
 @dataclass(frozen=True)
 class LoaderBudget:
-    """One rank's share."""
+    """The resources that one rank's loader may use."""
 
     cores: int
     memory: int
@@ -44,16 +44,17 @@ class LoaderBudget:
 
     @classmethod
     def measure(cls, local_ranks: int) -> "LoaderBudget":
+        """Return one rank's share of what is free on this machine now."""
         memory, shared_memory = machine.free_memory() // local_ranks, machine.free_shared_memory() // local_ranks
         return cls(machine.cores_per_rank(local_ranks), memory, shared_memory, machine.free_files() - SPARE_FILES)
 
 
 def choose(
-    budget: LoaderBudget, batch_bytes: int, window: int, workers: int | None, prefetch: int | None
+    budget: LoaderBudget, batch_bytes: int, accumulation: int, workers: int | None, prefetch: int | None
 ) -> tuple[int, int]:
-    """Return the workers and the prefetch depth; given values are kept.
+    """Return the number of workers and the prefetch depth. Values that are given are kept.
 
-    The trainer fetches a whole accumulation window at once, so the queue should hold one.
+    The trainer fetches all `accumulation` batches of a step at once, so the queue should hold that many.
     """
     batch_bytes *= _MARGIN
 
@@ -65,16 +66,16 @@ def choose(
 
     counts = range(machine.most_loader_workers(budget.cores), 0, -1) if workers is None else [workers]
     for number in counts:
-        depths = [prefetch] if prefetch else range(max(ceil_div(window, max(number, 1)), 2), 0, -1)
+        depths = [prefetch] if prefetch else range(max(ceil_div(accumulation, max(number, 1)), 2), 0, -1)
         if depth := next((depth for depth in depths if fits(number, depth)), None):
             return number, depth
     return workers or 0, prefetch or 1
 
 
-def size_loader(feed: MapStyleLoader, world: World, unset: Collection[str], window: int) -> None:
-    """A collective. Not for streams, whose order depends on their workers."""
-    base = base_loader(feed.loader)
-    has_media = feed.batch_collator.samples.has_media
+def size_loader(loader: MapStyleLoader, world: World, unset: Collection[str], accumulation: int) -> None:
+    """Set the workers and prefetch depth on all ranks (a collective). Not for streams: workers change their order."""
+    base = base_loader(loader.loader)
+    has_media = loader.batch_collator.samples.has_media
     # Text needs no workers, and a spawned one would copy the collator's model.
     context = base.multiprocessing_context or multiprocessing.get_context()
     can_start = context.get_start_method() == "fork" or base.num_workers
@@ -85,16 +86,16 @@ def size_loader(feed: MapStyleLoader, world: World, unset: Collection[str], wind
     budget = LoaderBudget.measure(world.local_size)
     batch_bytes = 0
     if has_media:
-        may_be_large = math.prod(choose(budget, 0, window, workers, prefetch)) > _SMALL_QUEUE
-        index, typical_share = _heaviest_sample(feed, world, any(world.all_gather_list([may_be_large])))
-        batch = None if index is None else _trial_batch(feed, index)
-        batch_bytes = _tensor_bytes(batch) * feed.exact_sampler.layout.batch_size
-        # The trainer holds one window while the workers fill the queue with the next.
-        budget = replace(budget, memory=budget.memory - int(window * batch_bytes * typical_share))
+        may_be_large = math.prod(choose(budget, 0, accumulation, workers, prefetch)) > _SMALL_QUEUE
+        index, typical_share = _heaviest_sample(loader, world, any(world.all_gather_list([may_be_large])))
+        batch = None if index is None else _trial_batch(loader, index)
+        batch_bytes = _tensor_bytes(batch) * loader.exact_sampler.layout.batch_size
+        # The trainer holds one step's batches while the workers fill the queue with the next step's.
+        budget = replace(budget, memory=budget.memory - int(accumulation * batch_bytes * typical_share))
         if workers is None and not base.num_workers and not _can_be_sent(batch):
             workers = 0
     # The same on every rank, so that one line describes the run.
-    workers, prefetch = min(world.all_gather_list([choose(budget, batch_bytes, window, workers, prefetch)]))
+    workers, prefetch = min(world.all_gather_list([choose(budget, batch_bytes, accumulation, workers, prefetch)]))
     vars(base).update(num_workers=workers, prefetch_factor=prefetch if workers else None)
     if not workers:
         vars(base).update(persistent_workers=False, _DataLoader__multiprocessing_context=None)
@@ -108,15 +109,15 @@ def size_loader(feed: MapStyleLoader, world: World, unset: Collection[str], wind
     )
 
 
-def _heaviest_sample(feed: MapStyleLoader, world: World, may_measure: bool) -> tuple[int | None, float]:
-    """Return the longest sample that is still to be trained, of video if any is, and the mean length over its length.
+def _heaviest_sample(loader: MapStyleLoader, world: World, may_measure: bool) -> tuple[int | None, float]:
+    """Return the longest untrained sample (with video, if any has it), and the mean length divided by its length.
 
-    A collective. Where samples are encoded only when they are fetched, it measures those that a short time allows.
+    This is a collective. If samples are encoded only when fetched, it measures as many as a short time allows.
     """
-    samples, waiting = feed.batch_collator.samples, feed.exact_sampler.waiting()
+    samples, waiting = loader.batch_collator.samples, loader.exact_sampler.waiting()
     if not len(waiting):
         return None, 0.0
-    lengths = Lengths(Session.current(), world, samples, feed.batch_collator.origins, None)
+    lengths = Lengths(Session.current(), world, samples, loader.batch_collator.origins, None)
     scanned = np.random.default_rng(0).choice(waiting, min(len(waiting), _SCANNED), replace=False)
     if lengths.is_lazy and may_measure:
         with_media = sorted(scanned.tolist(), key=lambda index: not samples.modality(index))
@@ -132,14 +133,14 @@ def _heaviest_sample(feed: MapStyleLoader, world: World, may_measure: bool) -> t
     return heaviest, min(float(tokens[waiting].mean() / tokens[heaviest]), 1.0)
 
 
-def _trial_batch(feed: MapStyleLoader, index: int) -> Batch:
-    """Build a batch of one sample, and disturb no random generator.
+def _trial_batch(loader: MapStyleLoader, index: int) -> Batch:
+    """Build a batch of one sample, and leave every random generator as it was.
 
     A framework's own collator is given blank frames, which saves a decode before the first step.
     """
     python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
-        return feed.batch_collator([BatchSlot(index)], "count" if feed.batch_collator.light else "train")[0]
+        return loader.batch_collator([BatchSlot(index)], "count" if loader.batch_collator.light else "train")[0]
     except TrainfeedError:  # training meets it again, and reports it in its place
         return None
     finally:

@@ -30,7 +30,7 @@ OUTAGE_S = 600.0
 
 
 class SlotDataset:
-    """Takes the place of a loader's dataset, so that rows are fetched by the builder, where errors can be handled."""
+    """Replaces a loader's dataset, so that rows are fetched in the collator, where errors can be handled."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -44,6 +44,8 @@ class SlotDataset:
 
 @dataclass
 class FetchedSample:
+    """One sample as it was fetched, with its usable rows and the events of its rows."""
+
     index: int
     sample: Sample = None  # None if nothing of it can be used
     rows: list[int] = field(default_factory=list)  # the ids in `sample`
@@ -52,18 +54,18 @@ class FetchedSample:
 
 @dataclass
 class _Failures:
-    """What has failed while one batch is built."""
+    """The rows and samples that have failed while one batch is built."""
 
     rows: dict[int | None, RowEvent] = field(default_factory=dict)
     samples: dict[int, list[RowEvent]] = field(default_factory=dict)  # those that have no usable row
 
 
-class _StorageIsAway(Exception):
-    """No row of a batch can be read, and neither can the rows that could stand in for them."""
+class _StorageOutage(Exception):
+    """No row of a batch can be read, and neither can the rows that a filler could be copied from."""
 
 
 class _CollatorMetBadRow(Exception):
-    """LLaMA-Factory reads a whole batch's media in its collator, which cannot say whose they were."""
+    """The collator met a bad row but cannot say which: LLaMA-Factory reads the media of a whole batch there."""
 
     def __init__(self, indices: list[int], error: Exception) -> None:
         self.indices = indices
@@ -71,7 +73,7 @@ class _CollatorMetBadRow(Exception):
 
 
 class FaultTolerantCollator:
-    """Takes the place of a loader's collator.
+    """Replaces a loader's collator. It fetches and collates samples, and returns the batch with its metadata.
 
     With `can_mask`, labels can switch a sample's loss off. With `light`, a batch may hold `LightPixels`.
     With `drops_repeats`, a batch is left short where it would otherwise repeat a sample with its loss.
@@ -81,7 +83,7 @@ class FaultTolerantCollator:
         self,
         session: Session,
         samples: Samples,
-        origins: SampleRowIds,
+        row_ids: SampleRowIds,
         collate: Collate,
         can_mask: bool,
         training: bool,
@@ -90,22 +92,24 @@ class FaultTolerantCollator:
     ) -> None:
         self._session = session  # first, so that a spawned worker opens it before it unpickles the rest
         self.samples = samples
-        self.origins = origins  # of `samples.base`
+        self.origins = row_ids  # of `samples.base`
         self._collate, self._can_mask, self._training = collate, can_mask, training
         self.light, self.drops_repeats = light, drops_repeats
         self._has_media = samples.has_media
-        self._stand_ins = FillerChooser(samples)
+        self._filler_chooser = FillerChooser(samples)
 
     def ids(self, index: int) -> list[int]:
+        """Return the ids of the rows in a sample."""
         return self.samples.rows(index, self.origins)
 
     def name(self, indices: list[int]) -> str:
+        """Return the names of the first few rows in these samples, for a message."""
         rows = [row for index in indices for row in self.ids(index)]
         more = " and more" if len(rows) > _NAMED_ROWS else ""
         return ", ".join(map(self.origins.catalog.name, rows[:_NAMED_ROWS])) + more
 
     def describe(self, indices: list[int]) -> str:
-        """The rows and their modality."""
+        """Return the names of these samples' rows, and their modality."""
         modality = sorted({kind for index in indices for kind in self.samples.modality(index)})
         return f"{self.name(indices)} ({', '.join(modality) or 'text'})"
 
@@ -113,33 +117,33 @@ class FaultTolerantCollator:
         started, heartbeat = time.perf_counter(), self._session.heartbeat
         heartbeat.begin(Activity(samples=[slot.index for slot in slots], evaluating=not self._training))
         with self._session.sharing_reads(), recording.record(purpose, not self._can_mask, self.light) as record:
-            batch, tag = self._build_through_outage(slots)
-        tag.reads, tag.build_s = record.reads, time.perf_counter() - started
+            batch, metadata = self._build_through_outage(slots)
+        metadata.reads, metadata.build_s = record.reads, time.perf_counter() - started
         heartbeat.begin()
-        return batch, tag
+        return batch, metadata
 
     def _build_through_outage(self, slots: list[BatchSlot]) -> tuple[Batch, BatchMetadata]:
         """Build a batch. While nothing at all can be read, wait and try its own rows again."""
         started, has_waited = time.monotonic(), False
         while True:
             try:
-                batch, tag = self._build_around_bad_rows(slots)
-            except _StorageIsAway as away:
+                batch, metadata = self._build_around_bad_rows(slots)
+            except _StorageOutage as outage:
                 names, waited = self.name([slot.index for slot in slots]), time.monotonic() - started
                 if waited > OUTAGE_S:
                     raise DataError(
                         f"No row could be read for {console.seconds(waited)}, so the run gives up at {names} "
-                        f"({away}). Resume it once the storage is back."
+                        f"({outage}). Resume it once the storage is back."
                     ) from None
                 if not has_waited:
                     limit = console.seconds(OUTAGE_S)
-                    console.say(f"No row can be read ({away}). The run waits up to {limit}.", every_rank=True)
+                    console.say(f"No row can be read ({outage}). The run waits up to {limit}.", every_rank=True)
                 has_waited = True
                 time.sleep(min(self._session.settings.video_timeout, 1.0))
             else:
                 # The storage may have come back after the batch's own rows were tried.
-                if not (has_waited and any(note.fault == "passing" for note in tag.notes)):
-                    return batch, tag
+                if not (has_waited and any(event.fault == "passing" for event in metadata.notes)):
+                    return batch, metadata
                 has_waited = False
             recording.current().failures.clear()
 
@@ -150,7 +154,7 @@ class FaultTolerantCollator:
                 return self._build(slots, failed)
             except _CollatorMetBadRow as failure:
                 trials = [self.try_alone(index) for index in dict.fromkeys(failure.indices)]
-                lost = {note.row: note for trial in trials for note in trial.notes if note.action in LOSING}
+                lost = {event.row: event for trial in trials for event in trial.notes if event.action in LOSING}
                 if lost.keys() <= failed.rows.keys():
                     raise DataError(
                         f"The collator failed on {self.name(failure.indices)}: {failure.error}"
@@ -159,62 +163,62 @@ class FaultTolerantCollator:
 
     def _build(self, slots: list[BatchSlot], failed: _Failures) -> tuple[Batch, BatchMetadata]:
         fetched = [self._fetch_slot(slot, failed) for slot in slots]
-        tag = self._tag(slots, fetched)
-        trained = list(itertools.compress(fetched, tag.real_slots))
-        extras = [at for at, is_real in enumerate(tag.real_slots) if not is_real]
-        has_no_loss = self._can_mask or self.drops_repeats or tag.zero_loss
-        tag.fillers, tag.repeats = (len(extras), 0) if has_no_loss else (0, len(extras))
+        metadata = self._metadata_of(slots, fetched)
+        trained = list(itertools.compress(fetched, metadata.real_slots))
+        extras = [at for at, is_real in enumerate(metadata.real_slots) if not is_real]
+        has_no_loss = self._can_mask or self.drops_repeats or metadata.zero_loss
+        metadata.fillers, metadata.repeats = (len(extras), 0) if has_no_loss else (0, len(extras))
         if self.drops_repeats and trained and extras:
-            fetched, extras, tag.is_short = trained, [], True
+            fetched, extras, metadata.is_short = trained, [], True
 
         usable = [one for one in fetched if one.sample is not None]
         for at in extras:
             if fetched[at].sample is None:  # a copy from the same batch needs no storage
-                twin = next(iter(trained + usable), None) or self._stand_in(slots[at].index, failed)
+                twin = next(iter(trained + usable), None) or self._filler_source(slots[at].index, failed)
                 fetched[at] = dataclasses.replace(twin)
             if self._can_mask:
                 fetched[at].sample = without_loss(fetched[at].sample)
             elif not has_no_loss:
                 reason = "stands in for a skipped row" if slots[at].role == "turn" else "evens out the ranks"
-                tag.notes += [RowEvent(row, "repeated", reason) for row in fetched[at].rows]
+                metadata.notes += [RowEvent(row, "repeated", reason) for row in fetched[at].rows]
 
         batch, samples = self._collated(fetched), [one.sample for one in fetched]
-        tag.notes += self._notes_from_collation(trained)
+        metadata.notes += self._events_from_collation(trained)
         rows = [[RowExcerpt(row, None) for row in one.rows] for one in fetched]
-        tag.contents = contents_of(samples, rows, extras, batch)
-        are_left_out = self._training and len(tag.contents) < len(samples)
-        tag.count_tokens(batch, [one.sample for one in trained] if are_left_out else samples)
-        self._count_media(tag, trained)
+        metadata.contents = contents_of(samples, rows, extras, batch)
+        are_left_out = self._training and len(metadata.contents) < len(samples)
+        metadata.count_tokens(batch, [one.sample for one in trained] if are_left_out else samples)
+        self._count_media(metadata, trained)
         if extras and self._can_mask:
             remove_loss(batch, samples, extras)
-        return batch, tag
+        return batch, metadata
 
-    def _count_media(self, tag: BatchMetadata, trained: list[FetchedSample]) -> None:
-        """An encoded sample no longer names its media, so the dataset's own columns are counted too."""
-        tag.count_media([one.sample for one in trained])
+    def _count_media(self, metadata: BatchMetadata, trained: list[FetchedSample]) -> None:
+        """Count the media in the samples and in the dataset's columns, since an encoded sample no longer names them."""
+        metadata.count_media([one.sample for one in trained])
         members = [(one, position) for one in trained for position in self.samples.members(one.index)]
         used = [position for one, position in members if set(self.origins.of(position)) <= set(one.rows)]
-        tag.videos = max(tag.videos, self.samples.count("videos", used))
-        tag.images = max(tag.images, self.samples.count("images", used))
+        metadata.videos = max(metadata.videos, self.samples.count("videos", used))
+        metadata.images = max(metadata.images, self.samples.count("images", used))
 
-    def _tag(self, slots: list[BatchSlot], fetched: list[FetchedSample]) -> BatchMetadata:
-        tag, has_padding = BatchMetadata(), False
+    def _metadata_of(self, slots: list[BatchSlot], fetched: list[FetchedSample]) -> BatchMetadata:
+        metadata, has_padding = BatchMetadata(), False
         for slot, one in zip(slots, fetched, strict=True):
-            tag.real_slots.append(slot.role == "turn" and one.sample is not None)
+            metadata.real_slots.append(slot.role == "turn" and one.sample is not None)
             if slot.role == "turn":
-                tag.indices.append(slot.index)
-                tag.rows += one.rows
-                tag.notes += one.notes
-                tag.recovered += [row for row in one.rows if any(note.row == row for note in slot.failures)]
+                metadata.indices.append(slot.index)
+                metadata.rows += one.rows
+                metadata.notes += one.notes
+                metadata.recovered += [row for row in one.rows if any(event.row == row for event in slot.failures)]
             has_padding |= slot.role == "padding" and one.sample is not None
-        tag.samples = sum(tag.real_slots)
-        tag.zero_loss = not tag.samples and (self._can_mask or self.drops_repeats or not has_padding)
-        return tag
+        metadata.samples = sum(metadata.real_slots)
+        metadata.zero_loss = not metadata.samples and (self._can_mask or self.drops_repeats or not has_padding)
+        return metadata
 
     def _fetch_slot(self, slot: BatchSlot, failed: _Failures) -> FetchedSample:
-        sure_to_fail = {note.row: note for note in slot.failures if note.still_holds()}
+        sure_to_fail = {event.row: event for event in slot.failures if event.still_holds()}
         fetched = self._fetch(slot.index, {**sure_to_fail, **failed.rows}, slot.done)
-        failed.rows.update({note.row: note for note in fetched.notes if note.action in LOSING})
+        failed.rows.update({event.row: event for event in fetched.notes if event.action in LOSING})
         if fetched.sample is None:
             failed.samples[slot.index] = fetched.notes
         return fetched
@@ -222,7 +226,7 @@ class FaultTolerantCollator:
     def _fetch(
         self, index: int, sure_to_fail: dict[int | None, RowEvent], left_out: Collection[int] = ()
     ) -> FetchedSample:
-        """Fetch a sample, without its rows that are sure to fail, and without those at the places `left_out`."""
+        """Fetch a sample, without its rows that are sure to fail and those at the positions `left_out`."""
         fetched, members, places = FetchedSample(index), [], itertools.count()
         if self._has_media:
             self._session.heartbeat.at_samples([index])
@@ -251,10 +255,10 @@ class FaultTolerantCollator:
         return fetched
 
     def _skip_events(self, rows: list[int], error: Exception, index: int) -> list[RowEvent]:
-        notes = [note for row in rows if (note := self.samples.event_if_skippable(row, error))]
-        if not notes:
+        events = [event for row in rows if (event := self.samples.event_if_skippable(row, error))]
+        if not events:
             raise DataError(f"Cannot load {self.name([index])}: {places.scrubbed(repr(error))}") from error
-        return notes
+        return events
 
     def _collated(self, fetched: list[FetchedSample]) -> Batch:
         indices = [one.index for one in fetched]
@@ -270,15 +274,15 @@ class FaultTolerantCollator:
             cause = places.scrubbed(repr(error))
             raise DataError(f"The collator failed on {self.name(indices)}: {cause}.") from error
 
-    def _notes_from_collation(self, fetched: list[FetchedSample]) -> list[RowEvent]:
-        """The reader knows only the video. Each note goes to the rows that name it."""
-        notes = []
-        for note in take_events(None, recording.current()):
+    def _events_from_collation(self, fetched: list[FetchedSample]) -> list[RowEvent]:
+        """Return the reader's events, each given to the rows that name its video. The reader knows only the video."""
+        events = []
+        for event in take_events(None, recording.current()):
             for position in (position for one in fetched for position in self.samples.members(one.index)):
                 videos = [fitted_names.split(video)[0] for video in self.samples.videos(position)]
-                if note.video in [display_name(video) for video in videos if isinstance(video, str)]:
-                    notes.append(dataclasses.replace(note, row=self.origins.of(position)[0]))
-        return notes
+                if event.video in [display_name(video) for video in videos if isinstance(video, str)]:
+                    events.append(dataclasses.replace(event, row=self.origins.of(position)[0]))
+        return events
 
     def try_alone(self, index: int, left_out: Collection[int] = ()) -> FetchedSample:
         """Fetch and collate one sample, to learn which of its rows can be used."""
@@ -290,29 +294,31 @@ class FaultTolerantCollator:
         except _CollatorMetBadRow as failure:
             if len(fetched.rows) > 1 and self.samples.can_split_packs:
                 return self._try_each_row(index)
-            notes = self._skip_events(fetched.rows, failure.error, index)
+            events = self._skip_events(fetched.rows, failure.error, index)
             # Which row of such a pack is bad is not known, so it counts toward the limit once.
-            return FetchedSample(index, notes=notes[:1] + [dataclasses.replace(note, bad=False) for note in notes[1:]])
-        fetched.notes += self._notes_from_collation([fetched])
+            return FetchedSample(
+                index, notes=events[:1] + [dataclasses.replace(event, bad=False) for event in events[1:]]
+            )
+        fetched.notes += self._events_from_collation([fetched])
         return fetched
 
     def _try_each_row(self, index: int) -> FetchedSample:
         places = set(range(len(self.ids(index))))
-        notes = [note for place in sorted(places) for note in self.try_alone(index, places - {place}).notes]
-        fetched = self._fetch(index, {note.row: note for note in notes if note.action in LOSING})
-        return dataclasses.replace(fetched, notes=notes)
+        events = [event for place in sorted(places) for event in self.try_alone(index, places - {place}).notes]
+        fetched = self._fetch(index, {event.row: event for event in events if event.action in LOSING})
+        return dataclasses.replace(fetched, notes=events)
 
-    def _stand_in(self, index: int, failed: _Failures) -> FetchedSample:
+    def _filler_source(self, index: int, failed: _Failures) -> FetchedSample:
         def trial(candidate: int) -> list[RowEvent] | None:
             tried = self.try_alone(candidate)
-            failed.rows.update({note.row: note for note in tried.notes if note.action in LOSING})
+            failed.rows.update({event.row: event for event in tried.notes if event.action in LOSING})
             return tried.notes if tried.sample is None else None
 
-        while (chosen := self._stand_ins.choose(index, failed.samples, trial)) is not None:
+        while (chosen := self._filler_chooser.choose(index, failed.samples, trial)) is not None:
             fetched = self._fetch_slot(BatchSlot(chosen), failed)
             if fetched.sample is not None:  # or else it has gone bad since it was chosen
                 return fetched
-        if transient := [note for note in failed.rows.values() if note.fault == "passing"]:
-            raise _StorageIsAway(transient[0].why)
+        if transient := [event for event in failed.rows.values() if event.fault == "passing"]:
+            raise _StorageOutage(transient[0].why)
         cause = failed.samples[index][0].why
-        raise DataError(f"No usable row was found to stand in for {self.name([index])} ({cause}).")
+        raise DataError(f"No usable row was found as a filler for {self.name([index])} ({cause}).")

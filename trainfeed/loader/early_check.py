@@ -16,15 +16,17 @@ from trainfeed.runtime.session import Session
 _SECONDS = 60.0
 
 
-def find_bad_rows(session: Session, world: World, samples: Samples, origins: SampleRowIds) -> list[RowEvent]:
-    """Open each row's media, with no decoding, and return a note for each bad row. A collective."""
+def find_bad_rows(session: Session, world: World, samples: Samples, row_ids: SampleRowIds) -> list[RowEvent]:
+    """Open each row's media without decoding, and return an event for each bad row. This is a collective."""
     console.say(f"Checking the media of {console.count(len(samples.dataset), 'evaluation row')}.")
     own = np.arange(len(samples.dataset))[world.rank :: world.size]
     suspects = own[probe(session, samples, own, _SECONDS) == FAILED] if len(own) else own
-    batch_collator = FaultTolerantCollator(session, samples, origins, lambda _: None, can_mask=True, training=False)
+    batch_collator = FaultTolerantCollator(session, samples, row_ids, lambda _: None, can_mask=True, training=False)
 
     def judge() -> list[RowEvent]:
         with recording.record("count"):
-            return [note for index in suspects.tolist() for note in batch_collator.try_alone(index).notes if note.bad]
+            return [
+                event for index in suspects.tolist() for event in batch_collator.try_alone(index).notes if event.bad
+            ]
 
     return world.all_gather_list(world.run_and_share_errors(judge))

@@ -1,7 +1,4 @@
-"""Chooses the sample that a filler is made from, where the slot's own cannot be used.
-
-How a sample's loss is switched off, so that it can stand in a batch and teach nothing.
-"""
+"""Makes fillers: switches a sample's loss off, and chooses the sample to copy when a slot's own cannot be used."""
 
 import itertools
 import math
@@ -27,7 +24,7 @@ class _Unlabelled(dict[str, object]):
 
 
 def without_loss(sample: Sample) -> Sample:
-    """Before collation, which may join samples into one sequence."""
+    """Return the sample with its labels ignored. Call it before collation, which may join samples into one sequence."""
     if isinstance(sample, list):
         return [without_loss(member) for member in sample]
     if not isinstance(sample, Mapping):
@@ -70,7 +67,7 @@ class RealSamplesOnly:
 
 
 def remove_loss(batch: Batch, samples: list[Sample], fillers: list[int]) -> None:
-    """After collation, since some collators make the labels themselves."""
+    """Ignore the labels of the samples at `fillers` after collation, since some collators make labels themselves."""
     if any(isinstance(sample, _Unlabelled) and sample.is_left_out for sample in samples):
         return
     labels: torch.Tensor = batch.get("labels") if isinstance(batch, Mapping) else None
@@ -98,12 +95,14 @@ Trial = Callable[[int], list[RowEvent] | None]  # why a sample cannot be used, o
 
 
 class FillerChooser:
+    """Finds a usable sample to copy a filler from, and remembers one for each modality."""
+
     def __init__(self, samples: Samples) -> None:
         self._samples = samples
         self._chosen: dict[Modality, int] = {}
 
     def choose(self, index: int, unusable: Collection[int], trial: Trial) -> int | None:
-        """Of the same modality if there is one: ranks that call the vision tower unequally often hang under ZeRO."""
+        """Return a usable sample, of the same modality if any: under ZeRO, uneven vision tower calls hang the ranks."""
         for modality in (self._samples.modality(index), None):
             chosen = self._chosen.get(modality)
             if chosen is None or chosen in unusable:
@@ -119,16 +118,16 @@ class FillerChooser:
         for candidate in itertools.islice(alike, _TRIED):
             if candidate in unusable:
                 continue
-            notes = trial(candidate)
-            if notes is None:
+            events = trial(candidate)
+            if events is None:
                 return candidate
-            outages += any(note.fault == "passing" for note in notes)
+            outages += any(event.fault == "passing" for event in events)
             if outages == _TRIED_IN_AN_OUTAGE:
                 break
         return None
 
     def _candidates(self) -> Iterator[int]:
-        """The same in every process, so that a resumed run is exact, and scattered, since bad rows come in runs."""
+        """Yield samples in a fixed order, so that a resume is exact. It is scattered, since bad rows come together."""
         size = len(self._samples.dataset)
         stride = next(n for n in itertools.count(max(round(size * 0.618), 1)) if math.gcd(n, size) == 1)
         return (n * stride % size for n in range(min(size, _SCANNED)))

@@ -1,4 +1,4 @@
-"""What the core asks of a framework. The defaults suit a plain `transformers.Trainer`."""
+"""Defines what trainfeed needs to know about a framework."""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 from trainfeed.balance.arrange import BalanceRules
 from trainfeed.balance.loss_rules import MODELS_OWN, LossArguments, by_batches
 from trainfeed.loader.generation import GenerationLoader
-from trainfeed.loader.sharding import ShardingSpec, accelerate_dealing
+from trainfeed.loader.sharding import ShardingSpec, accelerate_sharding
 from trainfeed.rows.accounting.predictions import PredictionFile
 from trainfeed.rows.accounting.preprocessing_summary import PreprocessingSummary
 from trainfeed.rows.preprocessing.provenance import Provenance
@@ -31,6 +31,8 @@ _TRL_MEANS = {"DPOTrainer", "KTOTrainer", "CPOTrainer", "ORPOTrainer", "RewardTr
 
 @dataclass
 class Framework:
+    """A framework's datasets, loaders and losses. Adapters subclass it; the defaults suit a plain `Trainer`."""
+
     name: str = "transformers"
     loss_kind: LossKind | None = None
     unset: Collection[str] = ()  # the loader arguments that the user left to the framework
@@ -41,6 +43,7 @@ class Framework:
     samples_class: ClassVar[type[Samples]] = Samples
 
     def samples(self, dataset: Dataset) -> Samples:
+        """Return the view through which the collator reads a dataset."""
         return self.samples_class(dataset)
 
     def account(self, dataset: Dataset | None, training: bool) -> PreprocessingSummary | None:
@@ -54,7 +57,7 @@ class Framework:
         return None
 
     def averages_over_samples(self, trainer: "Trainer") -> bool:
-        """Whether a batch's loss is a mean over its rows or pairs, so that the ranks' batches may differ in size."""
+        """Return whether a batch's loss is a mean over its rows or pairs, so that batches may differ in size."""
         from transformers import Trainer
 
         names = {kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}
@@ -62,14 +65,14 @@ class Framework:
         is_classifier = type(trainer.model).__name__.endswith("ForSequenceClassification")
         return bool(names & _TRL_MEANS) or (is_classifier and not has_own_loss)
 
-    def describe_media(self, origins: SampleRowIds, dataset: Dataset) -> list[str]:
-        """For the plan. A script's own collator may read any column, so nothing can be said of those."""
+    def describe_media(self, row_ids: SampleRowIds, dataset: Dataset) -> list[str]:
+        """Return the plan's lines about media. A script's own collator may read any column, so it may get none."""
         samples = self.samples(dataset)
-        return samples.describe_media(origins) if samples.has_media or self.options else []
+        return samples.describe_media(row_ids) if samples.has_media or self.options else []
 
     def sharding_spec(self, loader: DataLoader) -> ShardingSpec | None:
-        """How the loader shares rows among ranks, or None if we cannot tell."""
-        return accelerate_dealing(loader)
+        """Return how the loader shards rows among the ranks, or None if we cannot tell."""
+        return accelerate_sharding(loader)
 
     def groups_of(self, trainer: "Trainer", training: bool, sharding_spec: ShardingSpec) -> Groups | None:
         """Return the rounds of a loader whose rows the trainer generates from, or None if they are not known."""
@@ -88,26 +91,27 @@ class Framework:
         names = {"_generate": "generation", "_calculate_rewards": "rewards"}
         return names if self.loss_kind_of(trainer) == "groups" else {}
 
-    def follow_feed(self, trainer: "Trainer", feed: GenerationLoader, timed: Timed, patches: Patches) -> None:
-        """Make a generating trainer take all its rows from this feed, for as long as `patches` last."""
+    def follow_feed(self, trainer: "Trainer", loader: GenerationLoader, timed: Timed, patches: Patches) -> None:
+        """Make a generating trainer take all its rows from this loader, for as long as `patches` last."""
 
     def balance_rules(self, args: LossArguments, counts_tokens: bool) -> BalanceRules:
-        """What may move within a step. With `counts_tokens`, the trainer hands the loss the step's count of tokens."""
+        """Return what may move within a step. With `counts_tokens`, the loss is given the step's token count."""
         return by_batches(args, counts_tokens, MODELS_OWN)
 
     def lengths_key(self) -> str | None:
-        """Whatever shapes the tokens of a sample that is encoded lazily. None if that is not known."""
+        """Return a key for all that shapes the tokens of a lazily encoded sample, or None if that is not known."""
         return None
 
     def why_no_fit(self) -> str | None:
-        """Why `fit_videos` cannot apply to this run, if it cannot."""
+        """Return why `fit_videos` cannot apply to this run, or None if it can."""
         return "this script makes its tokens itself"
 
     def can_fit_videos(self, settings: Settings) -> bool:
-        """Whether `fit_videos` may be advised."""
+        """Return whether a message may advise `fit_videos`."""
         return settings.video is not None and not self.why_no_fit()
 
     def loss_kind_of(self, trainer: "Trainer") -> LossKind:
+        """Return the kind of loss that this trainer has, which decides how fillers are kept out of it."""
         if self.loss_kind:
             return self.loss_kind
         if hasattr(trainer, "num_generations"):

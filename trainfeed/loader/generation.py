@@ -1,4 +1,4 @@
-"""Feeds a trainer that generates from its rows, as GRPO does, and puts fillers in the place of bad rows."""
+"""Loads rows for a trainer that generates from them, as GRPO does, and replaces bad rows with fillers."""
 
 import copy
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ FILLER = "trainfeed_filler"  # the column that marks a filler, on its way throug
 
 
 class GenerationLoader(MapStyleLoader):
-    """The loader gives each round's rows again for every batch that trains on it. They are read and counted once.
+    """Reads and counts each round's rows once, though the stock loader repeats them for each batch of the round.
 
     The main process reads them, because the trainer needs the same frames there, and so decodes nothing again.
     """
@@ -39,52 +39,57 @@ class GenerationLoader(MapStyleLoader):
         vars(base_loader(loader)).update(collate_fn=list)
 
     def items(self, skipped: int) -> Iterator[tuple[Batch, BatchMetadata]]:
-        """A collective. After a resume within a round, the first batch reads that round again."""
+        """Yield each batch (a collective). After a resume within a round, the first batch reads that round again."""
         groups, world = self.groups, self.exact_sampler.world
         ranks = max(world.size // groups.copies, 1)
         for position, slots in enumerate(super().items(skipped), skipped):
-            tag, is_new = BatchMetadata(), position % (groups.passes * groups.iterations) == 0
+            metadata, is_new = BatchMetadata(), position % (groups.passes * groups.iterations) == 0
             if is_new or position == skipped:
-                rows, own, is_real = self._read_round(cast(list[BatchSlot], slots), tag, is_new)
+                rows, own, is_real = self._read_round(cast(list[BatchSlot], slots), metadata, is_new)
             size = len(is_real) // ranks // groups.passes
             start = (world.rank // groups.copies * groups.passes + position % groups.passes) * size
-            tag.real_slots = is_real[start : start + size]
-            tag.samples = sum(tag.real_slots)
-            tag.fillers, tag.zero_loss = size - tag.samples, self.keeps_order and not tag.samples
-            tag.indices, tag.contents, tag.videos, tag.images = own.indices, own.contents, own.videos, own.images
-            yield [copy.deepcopy(row) for row in rows], tag  # trainers change their rows in place
+            metadata.real_slots = is_real[start : start + size]
+            metadata.samples = sum(metadata.real_slots)
+            metadata.fillers, metadata.zero_loss = size - metadata.samples, self.keeps_order and not metadata.samples
+            metadata.indices, metadata.contents, metadata.videos, metadata.images = (
+                own.indices,
+                own.contents,
+                own.videos,
+                own.images,
+            )
+            yield [copy.deepcopy(row) for row in rows], metadata  # trainers change their rows in place
 
     def _read_round(
-        self, slots: list[BatchSlot], tag: BatchMetadata, is_new: bool
+        self, slots: list[BatchSlot], metadata: BatchMetadata, is_new: bool
     ) -> tuple[Batch, BatchMetadata, list[bool]]:
-        """Return this rank's rows, the builder's tag for them, and whether each generation of all ranks is real.
+        """Return this rank's rows, the collator's metadata for them, and whether each generation of all ranks is real.
 
-        A group can span ranks, and is skipped on all if one cannot read its row. Rank 0's `tag` gets the round's rows.
+        A group can span ranks, and all skip it if one cannot read its row. Rank 0's `metadata` gets the round's rows.
         """
         world, batch_collator, distinct = self.exact_sampler.world, self.batch_collator, list(dict.fromkeys(slots))
         with Session.current().sharing_reads(hold_all=True):
             built, own = world.run_and_share_errors(lambda: batch_collator(distinct))
         own.reads, self.other_reads = own.reads + self.other_reads, []
-        all_slots, tags = zip(*world.all_gather_list([(slots, own)]), strict=True)
-        notes = [note for other in tags for note in other.notes if note.action != "repeated"]
-        lost = {note.row: note for note in notes if note.action in LOSING}
+        all_slots, metadata_list = zip(*world.all_gather_list([(slots, own)]), strict=True)
+        events = [event for other in metadata_list for event in other.notes if event.action != "repeated"]
+        lost = {event.row: event for event in events if event.action in LOSING}
 
         def is_real(slot: BatchSlot) -> bool:
             return slot.role == "turn" and lost.keys().isdisjoint(batch_collator.ids(slot.index))
 
-        tag.build_s = own.build_s
+        metadata.build_s = own.build_s
         if world.is_rank0:
             turns = {slot.index: slot for batch in all_slots for slot in batch if slot.role == "turn"}
             ids = [row for index in turns for row in batch_collator.ids(index)]
-            tag.reads = [read for other in tags for read in other.reads]
+            metadata.reads = [read for other in metadata_list for read in other.reads]
             if is_new:
-                tag.rows = [row for row in ids if row not in lost]
-                tag.notes = [lost[row] for row in ids if row in lost]
-                tag.notes += dict.fromkeys(note for note in notes if note.row not in lost)
-                tag.recovered = list({row for other in tags for row in other.recovered} - lost.keys())
+                metadata.rows = [row for row in ids if row not in lost]
+                metadata.notes = [lost[row] for row in ids if row in lost]
+                metadata.notes += dict.fromkeys(event for event in events if event.row not in lost)
+                metadata.recovered = list({row for other in metadata_list for row in other.recovered} - lost.keys())
             else:  # the checkpoint's totals have these rows already
-                tag.notes = [
-                    RowEvent(row, "flagged", "left out after a resume", note.why) for row, note in lost.items()
+                metadata.notes = [
+                    RowEvent(row, "flagged", "left out after a resume", event.why) for row, event in lost.items()
                 ]
         by_slot = dict(zip(distinct, built, strict=True))
         rows = [{**by_slot[slot], **({} if is_real(slot) else {FILLER: True})} for slot in slots]

@@ -1,4 +1,4 @@
-"""The framework's own loader as the loop sees it: timed, counted, and with each batch's tag set aside."""
+"""Wraps the framework's own loader: times and counts its batches, and separates each from its metadata."""
 
 import functools
 import time
@@ -19,20 +19,20 @@ from trainfeed.runtime.json_files import Record
 
 
 def base_loader(loader: DataLoader) -> DataLoader:
-    """The plain one inside accelerate's or ms-swift's."""
+    """Return the plain `DataLoader` inside accelerate's or ms-swift's loader."""
     return getattr(loader, "base_dataloader", loader)
 
 
 @dataclass
 class FetchedBatch:
-    """What has been handed out."""
+    """The metadata of the batches that the loop fetched inside `TrackedLoader.taking`, and how long it waited."""
 
     tags: list[BatchMetadata] = field(default_factory=list)
     waited_s: float = 0.0
 
 
 class TrackedLoader:
-    """A subclass says in `items` where the batches and their tags come from."""
+    """A loader that knows its epoch and position. A subclass provides the batches and their metadata in `items`."""
 
     def __init__(self, loader: DataLoader, batches: int | None) -> None:
         self.loader = loader
@@ -43,15 +43,15 @@ class TrackedLoader:
         self.epoch_offset = 0  # the loop knows nothing of a stream's passes before a resume
         self.is_finished = False
         self.hides_skipped = False  # see `trainer.old_versions`
-        self.stays_light = False  # whether the loop itself turns each batch's pixels into floats, at its pass
+        self.stays_light = False  # whether the loop itself turns each batch's pixels into floats, in its micro-batch
         # Another loader of the same data, for anyone but the loop. This one's workers and position are the loop's.
         self.make_spare: Callable[[], TrackedLoader] | None = None
-        self.latest_tag = BatchMetadata()  # of the batch that the loop has fetched last
+        self.latest_metadata = BatchMetadata()  # of the batch that the loop has fetched last
         self._dataset = getattr(loader, "dataset", None)
         self._taken: FetchedBatch | None = None
 
     def items(self, skipped: int) -> Iterable[tuple[Batch, BatchMetadata]]:
-        """This epoch's, after the first `skipped`."""
+        """Return this epoch's batches with their metadata, without the first `skipped`."""
         raise NotImplementedError
 
     def state_dict(self) -> Record:
@@ -78,13 +78,14 @@ class TrackedLoader:
         return self.resume_at[1] if self.resume_at and self.resume_at[0] == self.epoch else 0
 
     def set_epoch(self, epoch: int) -> None:
+        """Start the epoch that the loop calls `epoch`."""
         self.epoch = epoch + self.epoch_offset
         if hasattr(self.loader, "set_epoch"):
             self.loader.set_epoch(self.epoch)
 
     @contextmanager
     def taking(self) -> Iterator[FetchedBatch]:
-        """Around the loop's own fetches. Only an iterator that starts in here counts as the loop's."""
+        """Record the batches that the loop fetches in this block. Only an iterator that starts here is the loop's."""
         self._taken = FetchedBatch()
         try:
             yield self._taken
@@ -98,11 +99,11 @@ class TrackedLoader:
             yield from self._for_the_loop()
 
     def _for_others(self) -> Iterator[Batch]:
-        feed = self
+        loader = self
         if self.make_spare:
-            feed = self.make_spare()
-            feed.set_epoch(self.epoch)
-        for batch, _ in feed.items(0):
+            loader = self.make_spare()
+            loader.set_epoch(self.epoch)
+        for batch, _ in loader.items(0):
             yield with_floats(batch)
 
     def _for_the_loop(self) -> Iterator[Batch]:
@@ -117,16 +118,16 @@ class TrackedLoader:
         if self.position < (self.batches or 1):
             expected = "at least one" if self.batches is None else self.batches
             raise DataError(
-                f"The data ended after {self.position} batches, where {expected} had to come. Either a row raised "
+                f"The data ended after {self.position} batches, but {expected} should have come. Either a row raised "
                 "StopIteration, or no row is usable, or there are too few for one batch on every rank."
             )
 
     def _counted(self, skipped: int) -> Iterator[Batch]:
         started = time.perf_counter()
-        for batch, tag in self.items(skipped):
-            self.position, self.latest_tag = self.position + 1, tag
+        for batch, metadata in self.items(skipped):
+            self.position, self.latest_metadata = self.position + 1, metadata
             if self._taken:
-                self._taken.tags.append(tag)
+                self._taken.tags.append(metadata)
                 self._taken.waited_s += time.perf_counter() - started
             yield batch if self.stays_light else with_floats(batch)
             started = time.perf_counter()
@@ -135,7 +136,7 @@ class TrackedLoader:
 
 
 class MapStyleLoader(TrackedLoader):
-    """A loader with our dealer and builder inside."""
+    """The framework's loader of a map-style dataset, with our batch sampler and collator inside."""
 
     def __init__(
         self, loader: DataLoader, exact_sampler: ExactBatchSampler, batch_collator: FaultTolerantCollator

@@ -1,7 +1,4 @@
-"""The tag: all that a worker tells the main process, sent along with each batch.
-
-What each sample of a batch weighs: its tokens, and its videos as the model gets them.
-"""
+"""Defines the metadata that a worker sends with each batch: its rows, events, tokens and video sizes."""
 
 import itertools
 import math
@@ -27,6 +24,8 @@ _SHOWN_SAMPLES, _SHOWN_PARTS = 16, 8
 
 @dataclass(frozen=True)
 class SampleStats:
+    """The size of one sample: its tokens, and its videos as the model gets them."""
+
     rows: list[RowExcerpt]
     tokens: int  # 0 where only the collator makes them
     videos: list[VideoShape]  # in the families that lay a video out as a grid
@@ -34,6 +33,7 @@ class SampleStats:
     is_filler: bool
 
     def describe(self, catalog: RowCatalog) -> str:
+        """Return one line with the sample's rows and size."""
         names = [
             f"a row starting {trace.excerpt!r}" if trace.row is None and trace.excerpt else catalog.name(trace.row)
             for trace in self.rows
@@ -50,11 +50,11 @@ class SampleStats:
 def contents_of(
     samples: Sequence[Sample], rows: Sequence[list[RowExcerpt]], fillers: Collection[int], batch: Batch
 ) -> list[SampleStats]:
-    """`fillers` are places in `samples`. This only serves messages, so a sample of an unknown form is just named."""
+    """Return each sample's size, or only its rows if its form is unknown. `fillers` are positions in `samples`."""
     try:
         return _measured(samples, rows, fillers, batch)
     except Exception:
-        return [SampleStats(traces, 0, [], 0, at in fillers) for at, traces in enumerate(rows)]
+        return [SampleStats(excerpts, 0, [], 0, at in fillers) for at, excerpts in enumerate(rows)]
 
 
 def _measured(
@@ -63,22 +63,22 @@ def _measured(
     is_left_out = 0 < len(fillers) < len(samples) and len(batch.get("input_ids", samples)) < len(samples)
     collated = iter(_videos_in(batch))
     contents = []
-    for at, (sample, traces) in enumerate(zip(samples, rows, strict=True)):
+    for at, (sample, excerpts) in enumerate(zip(samples, rows, strict=True)):
         if is_left_out and at in fillers:
             continue
         members = sample if isinstance(sample, list) else [sample]
         videos = [shape for member in members for shape in _videos_of(member, collated)]
-        contents.append(SampleStats(traces, tokens_in(members), videos, sum(map(_images_of, members)), at in fillers))
+        contents.append(SampleStats(excerpts, tokens_in(members), videos, sum(map(_images_of, members)), at in fillers))
     return contents
 
 
 def _videos_of(sample: Sample, collated: Iterator[VideoShape]) -> list[VideoShape]:
-    """ms-swift's samples hold their pixels. LLaMA-Factory's hold names, which its collator reads in order."""
+    """Return a sample's video shapes. ms-swift's hold pixels; LLaMA-Factory's hold names, which are read in order."""
     return _videos_in(sample) or list(itertools.islice(collated, len(sample.get("videos") or ())))
 
 
 def _videos_in(encoded: Mapping[str, Batch]) -> list[VideoShape]:
-    """Of a pair, the first half's."""
+    """Return the shapes of the videos in an encoded sample or batch. For a preference pair, use its first half."""
     name = next((name for name in encoded if name.endswith(_GRIDS)), None)
     if name is None:
         return []
@@ -99,11 +99,11 @@ def _some(texts: list[str]) -> str:
 
 
 def describe(contents: Sequence[SampleStats], reads: Sequence[Read], catalog: RowCatalog) -> list[str]:
-    """A line a sample, the longest first. In a family without grids, the reader says what it gave."""
-    falling = sorted(contents, key=lambda content: -content.tokens)
-    lines = [content.describe(catalog) for content in falling[:_SHOWN_SAMPLES]]
-    if len(falling) > _SHOWN_SAMPLES:
-        lines.append(f"and {count(len(falling) - _SHOWN_SAMPLES, 'more sample')}, none of them longer")
+    """Return a line for each sample, the longest first. For a model family without grids, add what the reader gave."""
+    longest_first = sorted(contents, key=lambda content: -content.tokens)
+    lines = [content.describe(catalog) for content in longest_first[:_SHOWN_SAMPLES]]
+    if len(longest_first) > _SHOWN_SAMPLES:
+        lines.append(f"and {count(len(longest_first) - _SHOWN_SAMPLES, 'more sample')}, none of them longer")
     if not any(content.videos for content in contents):
         videos = (
             f"video {read.video!r}: {count(read.frames, 'frame')}, from a picture of {read.width}x{read.height}"
@@ -119,6 +119,8 @@ _GRPO_MASKS = {"prompt_ids": "prompt_mask", "completion_ids": "completion_mask"}
 
 @dataclass
 class BatchMetadata:
+    """All that a worker tells the main process about one batch."""
+
     samples: int = 0  # trained for the first time this epoch
     rows: list[int | None] = field(default_factory=list)  # the ids in those samples; None for a row that has none
     indices: list[int] = field(default_factory=list)  # the samples whose turn it was, usable or not
@@ -140,6 +142,7 @@ class BatchMetadata:
     contents: list[SampleStats] = field(default_factory=list)  # for the message, should the batch not fit in memory
 
     def add_news(self, other: "BatchMetadata") -> None:
+        """Add the row events and video reads of `other`."""
         self.notes += other.notes
         self.reads += other.reads
 
@@ -170,16 +173,16 @@ class BatchMetadata:
 
     @classmethod
     def of_foreign(cls, batch: Batch) -> "BatchMetadata":
-        """For a batch that our builder did not make."""
+        """Return the metadata of a batch that our collator did not make."""
         from transformers.trainer_pt_utils import find_batch_size
 
         samples = len(batch) if isinstance(batch, list) else find_batch_size(batch) or 0
-        tag = cls(samples=samples, rows=[None] * samples)
-        tag.count_tokens(batch)
-        tag.count_media([batch])
+        metadata = cls(samples=samples, rows=[None] * samples)
+        metadata.count_tokens(batch)
+        metadata.count_media([batch])
         labels: torch.Tensor = batch.get("labels") if isinstance(batch, Mapping) else None
-        tag.zero_loss = torch.is_tensor(labels) and labels.dim() == 2 and not labels.ne(IGNORED).any()
-        return tag
+        metadata.zero_loss = torch.is_tensor(labels) and labels.dim() == 2 and not labels.ne(IGNORED).any()
+        return metadata
 
 
 def _how_many(media: object) -> int:
@@ -191,6 +194,6 @@ def _has_positions(sample: Sample) -> bool:
 
 
 def _unpadded_length(pack: Sample) -> int:
-    """A pack's padding comes last, and has position 0."""
+    """Return a pack's length without its padding, which comes last and has position 0."""
     padding = next((at for at, position in enumerate(reversed(pack["position_ids"])) if position != 0), 0)
     return len(pack["input_ids"]) - padding

@@ -1,4 +1,4 @@
-"""Feeds from loaders whose way of sharing rows among the ranks we do not know."""
+"""Wraps the loaders whose way of sharding rows among the ranks we do not know."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -21,31 +21,33 @@ from trainfeed.runtime.session import Session
 
 
 class PassthroughLoader(TrackedLoader):
+    """Keeps a loader's own sampler and dataset, and only guards its collator and counts its batches."""
+
     def __init__(self, loader: DataLoader, session: Session, event_queue: EventQueue, can_mask: bool) -> None:
         try:
             batches = len(loader)
         except TypeError:
             batches = None
         super().__init__(loader, batches)
-        self._untagging: _MetadataRemover | None = None
+        self._remover: _MetadataRemover | None = None
         base = base_loader(loader)
         if isinstance(base, DataLoader):
             vars(base).update(collate_fn=_GuardedCollator(session, event_queue, base.collate_fn, can_mask))
-            self._untagging = _MetadataRemover(base)
-            if base is not loader:  # the framework's layer may split or join batches, so it must not see tags
-                vars(loader).update(base_dataloader=self._untagging)
+            self._remover = _MetadataRemover(base)
+            if base is not loader:  # the framework's layer may split or join batches, so it must not see metadata
+                vars(loader).update(base_dataloader=self._remover)
 
     def items(self, skipped: int) -> Iterator[tuple[Batch, BatchMetadata]]:
-        is_bare = self._untagging is not None and self._untagging.base is self.loader
-        for batch in itertools.islice(self._untagging if is_bare else self.loader, skipped, None):  # type: ignore[arg-type]
-            tag = BatchMetadata.of_foreign(batch)
-            while self._untagging and self._untagging.tags:
-                tag.add_news(self._untagging.tags.pop(0))
-            yield batch, tag
+        is_bare = self._remover is not None and self._remover.base is self.loader
+        for batch in itertools.islice(self._remover if is_bare else self.loader, skipped, None):  # type: ignore[arg-type]
+            metadata = BatchMetadata.of_foreign(batch)
+            while self._remover and self._remover.pending:
+                metadata.add_news(self._remover.pending.pop(0))
+            yield batch, metadata
 
 
 class IndexedLoader(TrackedLoader):
-    """A loader that shares out its rows by itself, but asks for them by index, so that our builder can fetch them."""
+    """A loader that shards its rows itself, but asks for them by index, so that our collator can fetch them."""
 
     def __init__(self, loader: DataLoader, batch_collator: FaultTolerantCollator, bad_rows: BadRows) -> None:
         super().__init__(loader, len(loader))
@@ -54,9 +56,9 @@ class IndexedLoader(TrackedLoader):
         vars(base).update(dataset=_SlotsByIndex(len(base.dataset)), collate_fn=batch_collator)
 
     def items(self, skipped: int) -> Iterator[tuple[Batch, BatchMetadata]]:
-        for batch, tag in itertools.islice(self.loader, skipped, None):
-            tag.recovered = [row for row in tag.rows if row in self._bad_rows]
-            yield batch, tag
+        for batch, metadata in itertools.islice(self.loader, skipped, None):
+            metadata.recovered = [row for row in metadata.rows if row in self._bad_rows]
+            yield batch, metadata
 
 
 class _SlotsByIndex(SlotDataset):
@@ -67,7 +69,7 @@ class _SlotsByIndex(SlotDataset):
 class _MetadataRemover:
     def __init__(self, base: DataLoader) -> None:
         self.base = base
-        self.tags: list[BatchMetadata] = []
+        self.pending: list[BatchMetadata] = []
 
     def __getattr__(self, name: str) -> Any:
         if name == "base":
@@ -81,12 +83,14 @@ class _MetadataRemover:
         return len(self.base)
 
     def __iter__(self) -> Iterator[Batch]:
-        for batch, tag in self.base:
-            self.tags.append(tag)
+        for batch, metadata in self.base:
+            self.pending.append(metadata)
             yield batch
 
 
 class _GuardedCollator:
+    """Wraps a collator. Where labels can switch the loss off, it replaces bad samples with fillers."""
+
     def __init__(self, session: Session, event_queue: EventQueue, collate: Collate, can_mask: bool) -> None:
         self._session = session  # a spawned worker opens it as it unpickles this
         self._event_queue = event_queue
@@ -100,8 +104,8 @@ class _GuardedCollator:
                 batch = self._collate_usable(samples)
             except StopIteration as error:  # to a loader's iterator it would mean that the data has ended
                 raise DataError("The collator raised StopIteration. Do the tokens of a row match its media?") from error
-        notes, reads = self._event_queue.take()
-        return batch, BatchMetadata(notes=notes + take_events(None, record), reads=reads + record.reads)
+        events, reads = self._event_queue.take()
+        return batch, BatchMetadata(notes=events + take_events(None, record), reads=reads + record.reads)
 
     def _collate_usable(self, samples: list[Sample]) -> Batch:
         if not (self._can_mask and isinstance(samples, list) and all(_has_labels(sample) for sample in samples)):
@@ -112,9 +116,9 @@ class _GuardedCollator:
             if not is_a_bad_row(error):
                 raise
             usable = [sample for sample in samples if self._is_usable(sample)]
-            if (stand_in := usable[0] if usable else self._last_good) is None:
+            if (source := usable[0] if usable else self._last_good) is None:
                 raise
-            fillers = [without_loss(stand_in) for _ in samples[len(usable) :]]
+            fillers = [without_loss(source) for _ in samples[len(usable) :]]
             return self._collate([dict(sample) for sample in usable + fillers])
         if samples[0].get("videos") or self._last_good is None:
             self._last_good = samples[0]

@@ -1,4 +1,4 @@
-"""Deals each epoch's order to the ranks, in the framework's own pattern, and marks what only evens them out."""
+"""Shards each epoch's order among the ranks as the framework would, and marks the padding that evens them out."""
 
 import base64
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ Failures = Callable[[int], tuple[RowEvent, ...]]  # how a sample's rows have fai
 
 @dataclass(frozen=True)
 class BatchSlot:
-    """A place in a batch."""
+    """One position in a batch, and the sample that is to fill it."""
 
     index: int  # of the sample
     # turn: the sample's own. padding: it evens out the ranks. idle: a resume has left the whole batch nothing to train.
@@ -31,17 +31,17 @@ class BatchSlot:
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """What an epoch had done before a resume."""
+    """The samples that an epoch had finished before a resume."""
 
     epoch: int
     samples: int  # how many
     which: Counts | None  # None: the first of the order
     generator_state: str | None = None
-    in_packs: dict[int, tuple[int, ...]] = field(default_factory=dict)  # `Slot.done` of packs that are partly done
+    in_packs: dict[int, tuple[int, ...]] = field(default_factory=dict)  # `BatchSlot.done` of partly done packs
 
 
 class ExactBatchSampler:
-    """Takes the place of a loader's batch sampler. Runs in the main process."""
+    """Replaces a loader's batch sampler, so that each sample is trained once. It runs in the main process."""
 
     def __init__(self, sharding_spec: ShardingSpec, dataset_size: int, world: World, failures: Failures) -> None:
         self.layout = sharding_spec.layout
@@ -50,15 +50,11 @@ class ExactBatchSampler:
         self.resumed: ResumePoint | None = None
         self.order_geometry: Geometry | None = None  # of the run that is being continued
         self.balancer: Balancer | None = None
-        self.repeats_in_groups = False  # the sampler repeats each sample, and a `GroupFeed` counts it once
+        self.repeats_in_groups = False  # the sampler repeats each sample, and a `GenerationLoader` counts it once
         # accelerate reads these two to trim the padding from evaluation results.
         self.batch_size, self.num_processes = self.layout.batch_size, self.layout.ranks
-        self._sharding_spec, self._dataset_size, self.world, self._failures = (
-            sharding_spec,
-            dataset_size,
-            world,
-            failures,
-        )
+        self._sharding_spec, self._dataset_size = sharding_spec, dataset_size
+        self.world, self._failures = world, failures
         self._epoch = 0
         self.order: Order = np.empty(0, np.int64)  # this epoch's, once drawn
         self._drawn_from: str | None = None
@@ -104,33 +100,33 @@ class ExactBatchSampler:
         return self._resumed_now.in_packs
 
     def preview(self) -> tuple[ResumePoint, Order]:
-        """Before the first step: where the run starts, and the order that it should draw there."""
+        """Return where the run starts, and the order that it should draw there. Call it before the first step."""
         start = self.resumed or ResumePoint(0, 0, None)
         order = self.earlier_order(start.epoch, OrderSpec(self.order_geometry), start.generator_state)
         return start, order if start.which is None else done_first(order, start.which)
 
     def _draw(self, generator_state: str | None) -> Order:
-        """A collective, unless the sampler is seeded by the epoch."""
-        recipe, generator = OrderSpec(self.order_geometry), self._generator
+        """Draw this epoch's order. This is a collective, unless the sampler is seeded by the epoch."""
+        order_spec, generator = OrderSpec(self.order_geometry), self._generator
         if generator is None:
-            return np.array(self._sharding_spec.order(recipe), np.int64)
-        # Ranks whose generators have drifted apart, or a resumed run, would otherwise deal from different orders.
+            return np.array(self._sharding_spec.order(order_spec), np.int64)
+        # Ranks whose generators have drifted apart, or a resumed run, would otherwise shard different orders.
         own = _state_of(generator)
         self._drawn_from = self.world.broadcast_from_rank0(lambda: generator_state or own)
         _set_state(generator, self._drawn_from)
-        order = self._sharding_spec.order(recipe)
+        order = self._sharding_spec.order(order_spec)
         if self._drawn_from != own and generator is torch.default_generator:
             _set_state(generator, own)
         return np.array(order, np.int64)
 
-    def earlier_order(self, epoch: int, recipe: OrderSpec, generator_state: str | None) -> Order:
-        """The order that another run drew. It disturbs nothing."""
+    def earlier_order(self, epoch: int, order_spec: OrderSpec, generator_state: str | None) -> Order:
+        """Return the order that another run drew, and leave the sampler and its generator as they were."""
         generator, own_epoch = self._generator, self._epoch
         own_state = None if generator is None else _state_of(generator)
         self.set_epoch(epoch)
         if generator is not None and generator_state:
             _set_state(generator, generator_state)
-        order = self._sharding_spec.order(recipe)
+        order = self._sharding_spec.order(order_spec)
         if own_state:
             _set_state(generator, own_state)
         self.set_epoch(own_epoch)
@@ -138,39 +134,40 @@ class ExactBatchSampler:
 
     @property
     def _generator(self) -> "torch.Generator | None":
-        """Where a sampler that is not seeded by epoch takes its randomness from."""
+        """The random generator of a sampler that is not seeded by the epoch."""
         if hasattr(self.sampler, "set_epoch") or isinstance(self.sampler, torch.utils.data.SequentialSampler):
             return None
         return getattr(self.sampler, "generator", None) or torch.default_generator
 
     def generator_state(self, mid_epoch: bool) -> str | None:
-        """What a resumed run needs to draw the order that an unbroken one trains next."""
+        """Return the state with which a resumed run draws the order that an unbroken run would train next."""
         generator = self._generator
         if generator is None or (generator is torch.default_generator and not mid_epoch):
             return None  # the trainer restores the global generator itself
         return self._drawn_from if mid_epoch and self._drawn_from else _state_of(generator)
 
     def samples_done(self, batches: int) -> int:
-        """Once each rank has trained this many batches of the epoch."""
-        dealt = min(batches * self.layout.ranks * self.layout.batch_size, self.layout.samples)
-        return max(dealt, self._resumed_now.samples)
+        """Return how many samples are done once each rank has trained this many batches of the epoch."""
+        reached = min(batches * self.layout.ranks * self.layout.batch_size, self.layout.samples)
+        return max(reached, self._resumed_now.samples)
 
     def done(self, batches: int) -> Counts:
+        """Return how often each sample has been drawn once each rank has trained this many batches of the epoch."""
         return np.bincount(self.order[: self.samples_done(batches)], minlength=self._dataset_size)
 
     def waiting(self) -> Order:
-        """Before the first step, the samples that are not known to be done."""
+        """Return the samples that are not known to be done. Call it before the first step."""
         if self.resumed is None or self.resumed.which is None:
             return np.arange(self._dataset_size)
         return np.flatnonzero(self.resumed.which == 0)
 
     def left_out(self) -> list[int]:
-        """The samples that this epoch does not reach."""
+        """Return the samples that this epoch does not reach."""
         samples: list[int] = np.flatnonzero(self.done(self.layout.batches) == 0).tolist()
         return samples
 
-    def deals_each_once(self) -> bool:
-        """Whether this epoch's order is a shuffle, and not drawn with replacement or in unknown groups."""
+    def draws_each_once(self) -> bool:
+        """Return whether this epoch's order is a shuffle, and not drawn with replacement or in unknown groups."""
         is_shuffle = len(self.order) == self._dataset_size and bool(np.all(np.bincount(self.order) == 1))
         return is_shuffle or self.repeats_in_groups
 

@@ -1,4 +1,4 @@
-"""What a stock loader would do: the order of each epoch, and how it falls to the ranks."""
+"""Describes what a stock loader would do: each epoch's order, and how it is sharded among the ranks."""
 
 import copy
 from collections.abc import Callable
@@ -13,12 +13,14 @@ from trainfeed.schedule.position import Geometry
 
 
 class Seeds(NamedTuple):
+    """The trainer's arguments that decide the order of the samples."""
+
     seed: int
     data_seed: int | None
 
 
 class OrderSpec(NamedTuple):
-    """Which run's order to draw. What is None is this run's own."""
+    """Says which run's order to draw. A field that is None takes this run's value."""
 
     geometry: Geometry | None = None  # some samplers shuffle or group by it
     seeds: Seeds | None = None
@@ -26,15 +28,16 @@ class OrderSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class ShardingSpec:
+    """A loader's layout and sampler, and this process's rank in that layout."""
+
     layout: Layout
     rank: int
     sampler: Sampler
-    order: Callable[
-        [OrderSpec], list[int]
-    ]  # over all ranks, from the real sampler, for the epoch that it was last given
+    order: Callable[[OrderSpec], list[int]]  # the real sampler's, over all ranks, for the epoch that it was last given
 
 
-def accelerate_dealing(loader: DataLoader) -> ShardingSpec | None:
+def accelerate_sharding(loader: DataLoader) -> ShardingSpec | None:
+    """Return how a loader of accelerate shards its samples, or None if it is not of the usual kind."""
     from accelerate.data_loader import BatchSamplerShard, DataLoaderShard
     from transformers.trainer_pt_utils import LengthGroupedSampler
 
@@ -49,14 +52,16 @@ def accelerate_dealing(loader: DataLoader) -> ShardingSpec | None:
         return None
     sampler = batches.sampler
 
-    def order(recipe: OrderSpec) -> list[int]:
+    def order(order_spec: OrderSpec) -> list[int]:
         drawing = sampler
-        if recipe.geometry and isinstance(sampler, LengthGroupedSampler):
+        if order_spec.geometry and isinstance(sampler, LengthGroupedSampler):
             drawing = copy.copy(sampler)
-            drawing.batch_size = recipe.geometry.batch_size * recipe.geometry.accumulation
-        if recipe.seeds and hasattr(sampler, "initial_seed"):
+            drawing.batch_size = order_spec.geometry.batch_size * order_spec.geometry.accumulation
+        if order_spec.seeds and hasattr(sampler, "initial_seed"):
             drawing = copy.copy(sampler)
-            drawing.initial_seed = recipe.seeds.seed if recipe.seeds.data_seed is None else recipe.seeds.data_seed
+            drawing.initial_seed = (
+                order_spec.seeds.seed if order_spec.seeds.data_seed is None else order_spec.seeds.data_seed
+            )
         return list(drawing)
 
     return ShardingSpec(Layout(len(sampler), ranks, batches.batch_size, batches.drop_last), rank, sampler, order)

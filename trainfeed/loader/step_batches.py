@@ -1,4 +1,4 @@
-"""One optimizer step's batches, added up over the ranks."""
+"""Adds up the batches of one optimizer step over the ranks."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,8 +12,10 @@ from trainfeed.runtime.distributed import World
 
 
 class StepTotals(NamedTuple):
+    """The counts of one step, for one rank or for all. They are floats, so that one collective carries them all."""
+
     batches: float
-    weighty_batches: float  # those that carry loss
+    batches_with_loss: float
     short_batches: float  # those that lack some of their samples, since no repeat took the place
     samples: float
     rows: float
@@ -23,31 +25,34 @@ class StepTotals(NamedTuple):
     padded_tokens: float
     videos: float
     build_s: float
-    news: float  # notes and recovered rows
+    news: float  # row events and recovered rows
     reads: float
 
     @classmethod
-    def of(cls, tags: list[BatchMetadata]) -> "StepTotals":
-        rows = [row for tag in tags for row in tag.rows]
+    def of(cls, metadata_list: list[BatchMetadata]) -> "StepTotals":
+        """Add up the metadata of some batches."""
+        rows = [row for metadata in metadata_list for row in metadata.rows]
         return cls(
-            batches=len(tags),
-            weighty_batches=sum(not tag.zero_loss for tag in tags),
-            short_batches=sum(tag.is_short for tag in tags),
-            samples=sum(tag.samples for tag in tags),
+            batches=len(metadata_list),
+            batches_with_loss=sum(not metadata.zero_loss for metadata in metadata_list),
+            short_batches=sum(metadata.is_short for metadata in metadata_list),
+            samples=sum(metadata.samples for metadata in metadata_list),
             rows=len(rows),
             rows_checksum=checksum([row for row in rows if row is not None]),
-            fillers=sum(tag.fillers for tag in tags),
-            tokens=sum(tag.tokens for tag in tags),
-            padded_tokens=sum(tag.padded_tokens for tag in tags),
-            videos=sum(tag.videos for tag in tags),
-            build_s=sum(tag.build_s for tag in tags),
-            news=sum(len(tag.notes) + len(tag.recovered) for tag in tags),
-            reads=sum(len(tag.reads) for tag in tags),
+            fillers=sum(metadata.fillers for metadata in metadata_list),
+            tokens=sum(metadata.tokens for metadata in metadata_list),
+            padded_tokens=sum(metadata.padded_tokens for metadata in metadata_list),
+            videos=sum(metadata.videos for metadata in metadata_list),
+            build_s=sum(metadata.build_s for metadata in metadata_list),
+            news=sum(len(metadata.notes) + len(metadata.recovered) for metadata in metadata_list),
+            reads=sum(len(metadata.reads) for metadata in metadata_list),
         )
 
 
 @dataclass
 class StepBatches:
+    """The batches of one optimizer step: this rank's metadata, and the totals and row events of all ranks."""
+
     tags: list[BatchMetadata]  # this rank's
     waits: list[float]  # seconds, by rank
     by_rank: list[StepTotals]
@@ -60,50 +65,53 @@ class StepBatches:
     def exchange(
         cls,
         world: World,
-        tags: list[BatchMetadata],
+        metadata_list: list[BatchMetadata],
         waited_s: float,
         counts: bool,
         with_reads: bool,
         error: TrainfeedError | None = None,
     ) -> "StepBatches":
-        """Add up the ranks' batches. A collective.
+        """Add up the ranks' batches. This is a collective.
 
         Of the ranks that hold the same batches, as under tensor parallelism, only one `counts`. If any rank gives the
         `error` that kept it from fetching its batches, every rank raises one.
         """
-        own = tags if counts else []
+        own = metadata_list if counts else []
         failed, waits, *columns = world.all_gather_floats([error is not None, waited_s, *StepTotals.of(own)])
         if any(failed):
             world.raise_on_all(error)
         totals = StepTotals(*map(sum, columns))
-        window = cls(tags, waits, [StepTotals(*row) for row in zip(*columns, strict=True)], totals, [], [], [])
+        step_batches = cls(
+            metadata_list, waits, [StepTotals(*row) for row in zip(*columns, strict=True)], totals, [], [], []
+        )
         if totals.news:
-            for notes, recovered in world.all_gather_list([(tag.notes, tag.recovered) for tag in own]):
-                window.notes += notes
-                window.recovered += recovered
+            for events, recovered in world.all_gather_list([(metadata.notes, metadata.recovered) for metadata in own]):
+                step_batches.notes += events
+                step_batches.recovered += recovered
         if totals.reads and with_reads:
-            window.reads = world.gather_list_on_rank0([read for tag in own for read in tag.reads])
-        return window
+            step_batches.reads = world.gather_list_on_rank0([read for metadata in own for read in metadata.reads])
+        return step_batches
 
     @property
     def row_counts(self) -> RowCounts:
+        """The step's row events and counts, as the ledger takes them."""
         sums = self.totals
         numbers = sums.rows, sums.rows_checksum, sums.samples, sums.fillers
         return RowCounts(self.notes, self.recovered, *map(round, numbers))
 
     @property
-    def is_weightless(self) -> bool:
-        """Whether the whole step is fillers."""
-        return not self.totals.weighty_batches
+    def is_zero_loss(self) -> bool:
+        """Whether the step has only fillers, on all ranks."""
+        return not self.totals.batches_with_loss
 
-    def batch_scale(self, tag: BatchMetadata) -> float:
+    def batch_scale(self, metadata: BatchMetadata) -> float:
         """Return the factor that corrects one batch's part in a mean over batches, where some are short or empty."""
         if self.totals.short_batches:  # each batch's loss is a mean over its samples
-            return tag.samples * self.totals.batches / self.totals.samples
-        return self.totals.batches / max(self.totals.weighty_batches, 1)
+            return metadata.samples * self.totals.batches / self.totals.samples
+        return self.totals.batches / max(self.totals.batches_with_loss, 1)
 
     @property
     def rank_scale(self) -> float:
-        """The same for a mean over ranks."""
+        """The factor that corrects a mean over ranks, where some ranks have only fillers."""
         counting = sum(sums.batches > 0 for sums in self.by_rank)
-        return counting / max(sum(sums.weighty_batches > 0 for sums in self.by_rank), 1)
+        return counting / max(sum(sums.batches_with_loss > 0 for sums in self.by_rank), 1)

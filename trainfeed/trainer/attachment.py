@@ -1,4 +1,4 @@
-"""`attach`, and how the adapters reach the trainer that their framework builds."""
+"""Attaches trainfeed to a trainer: through `attach` in a script, or through an adapter's session in a framework."""
 
 import functools
 import inspect
@@ -32,7 +32,7 @@ _KEY = "_trainfeed"
 
 
 class _AttachSession(ReadingSession):
-    """At most one is open: that of the trainer which was last attached or used."""
+    """The session of `attach`. At most one is open: that of the trainer which was last attached or used."""
 
 
 def attach(trainer: Trainer, **settings: object) -> None:
@@ -87,14 +87,14 @@ class FrameworkSession(ReadingSession):
 
     framework: Framework
     late_writers: tuple[type, ...] = ()  # the framework's callbacks that add files to a checkpoint in `on_save`
-    _knows_loop = False  # whether it has told of a loop that we do not serve
+    _knows_loop = False  # whether it has reported a loop that we do not support
 
     def ranks_so_far(self, args: TrainingArguments) -> World:
-        """A collective. This process alone, if the framework has yet to start its process group."""
+        """Return the ranks (a collective), or this process alone if the process group has not started yet."""
         return self.join(args.ddp_timeout) if torch.distributed.is_initialized() else World()
 
     def before_model_loads(self, args: TrainingArguments) -> None:
-        """A collective. From here on, `args.resume_from_checkpoint` names a whole checkpoint, if it names any."""
+        """Lock output_dir, and make `args.resume_from_checkpoint` a complete one or none. This is a collective."""
         if self.settings.save_on_signal:
             stopping.refuse_conflicts(args)
         world = self.ranks_so_far(args)
@@ -103,7 +103,7 @@ class FrameworkSession(ReadingSession):
         engines.check_resume(args, world)
 
     def attach_to_every_trainer(self) -> None:
-        """Serve each trainer when it is first used. If an optimizer steps before that, the loop is another one."""
+        """Attach to each trainer when it is first used. If an optimizer steps before that, report an unknown loop."""
 
         def on_step(*_: object) -> None:
             if not self._knows_loop:
@@ -125,20 +125,20 @@ class FrameworkSession(ReadingSession):
             self.patches.wrap(transformers.Trainer, name, functools.partial(on_first_use, name == "train"))
 
     def tell_of_own_loop(self, name: str) -> None:
-        """Say that the run has a training loop that we do not serve, or end it if a setting needs ours."""
+        """Say that the run has a training loop that we do not support, or end the run if a setting needs ours."""
         self._knows_loop = True
         self.settings.refuse([*TRAINER_SETTINGS, "fit_videos"], f"{name} has a training loop of its own")
-        console.say(f"No plan, ledger, timing or check of the video will come, because {name} has a loop of its own.")
+        console.say(f"This run gets no plan, ledger, timing or video check, because {name} has a loop of its own.")
         self.tell_of_bad_rows()
 
     def tell_of_bad_rows(self) -> None:
-        """For a loop that keeps no ledger."""
+        """Print the bad rows that preprocessing dropped, for a loop that keeps no ledger."""
         provenance = self.framework.provenance
-        console.say(*(f"Dropped: {provenance.catalog.describe(note)}" for note in provenance.notes if note.bad))
+        console.say(*(f"Dropped: {provenance.catalog.describe(event)}" for event in provenance.notes if event.bad))
 
 
 def _has_own_loop(trainer: Trainer) -> bool:
-    """Whether a subclass has a loop that neither calls the Trainer's nor fetches its batches in the same way."""
+    """Return whether a subclass has a loop that neither calls the Trainer's nor fetches batches in the same way."""
     loop = inspect.unwrap(type(trainer)._inner_training_loop)
     is_stock = loop is inspect.unwrap(Trainer._inner_training_loop)
     return not is_stock and {"_inner_training_loop", "_run_epoch", "get_batch_samples"}.isdisjoint(
@@ -147,7 +147,7 @@ def _has_own_loop(trainer: Trainer) -> bool:
 
 
 def _framework_of(trainer: Trainer) -> Framework | None:
-    """Inside a run that is on already, the framework that made the trainer's data."""
+    """Return the framework that made the trainer's data, if this is inside a run that has trainfeed on."""
     session = FrameworkSession.find()
     if session and session.framework.provenance.knows(session.framework.samples(trainer.train_dataset).base):
         return session.framework
@@ -155,7 +155,7 @@ def _framework_of(trainer: Trainer) -> Framework | None:
 
 
 class Attachment:
-    """trainfeed on one trainer, which keeps it alive."""
+    """Holds trainfeed's patches on one trainer. The trainer keeps this object alive."""
 
     def __init__(self, trainer: Trainer, session: Session, framework: Framework) -> None:
         self._trainer, self._session, self._framework = trainer, session, framework
@@ -172,9 +172,9 @@ class Attachment:
         trainer, patches = self._trainer, self.patches
         if settings.save_on_signal:
             stopping.refuse_conflicts(trainer.args)
-        old_versions.mend(patches, trainer)
+        old_versions.install(patches, trainer)
         patches.set(trainer, _KEY, self)
-        patches.wrap(trainer, "train", self._resume_from_whole)
+        patches.wrap(trainer, "train", self._resume_from_complete)
         patches.wrap(trainer, "_inner_training_loop", self._train)
         patches.wrap(trainer, "evaluation_loop", self._guard.evaluate)  # first, so that it gets the loop's own loader
         self._evaluation.install(patches)
@@ -182,7 +182,7 @@ class Attachment:
             patches.replace(trainer.args, "dataloader_drop_last", settings.drop_last)
         elif settings.drop_last is False:
             console.say(
-                "drop_last: false does not reach GRPO or GKD, which need whole rounds. The plan says what that costs."
+                "drop_last: false does not apply to GRPO or GKD, which need full rounds. The plan says what is dropped."
             )
         for model in (trainer.model, getattr(trainer, "ref_model", None)):
             if model is not None:
@@ -195,13 +195,13 @@ class Attachment:
             self._session.close()
 
     def _session_in_force(self) -> Session:
-        """A collective, the first time."""
+        """Return the open session, with its ranks joined. The first call is a collective."""
         if not self._session.is_open:  # another trainer has been attached since, perhaps with other settings
             self._session = _open_own_session(self._session.settings)
         self._session.join(self._trainer.args.ddp_timeout)
         return self._session
 
-    def _resume_from_whole(self, original: Original, /, *args: Any, **kwargs: Any) -> object:
+    def _resume_from_complete(self, original: Original, /, *args: Any, **kwargs: Any) -> object:
         def resolve(asked: str | bool) -> str | bool | None:
             return atomic.resolve(asked, self._trainer.args.output_dir, self._session_in_force().world)
 

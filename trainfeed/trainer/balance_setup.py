@@ -20,6 +20,7 @@ _DECISIVE = ("compute_loss", "training_step", "get_batch_samples", "get_train_da
 
 
 def rules_of(trainer: Trainer, framework: Framework) -> BalanceRules:
+    """Return what `balance_steps` may move, given this trainer's loss, model and engine."""
     rules = _of_the_loss(trainer, framework)
     if rules.moves == "nothing":
         return rules
@@ -57,7 +58,7 @@ def _foreign_code(trainer: Trainer, packages: Collection[str]) -> str | None:
 
 
 def in_lockstep(trainer: Trainer, framework: Framework) -> bool:
-    """Whether the ranks wait for each other in every pass, and not only once a step."""
+    """Return whether the ranks wait for each other in every micro-batch, and not only once a step."""
     if _of_the_loss(trainer, framework).lockstep:
         return True
     accelerator = trainer.accelerator
@@ -67,23 +68,25 @@ def in_lockstep(trainer: Trainer, framework: Framework) -> bool:
     return loss_rules.meets_in_every_pass(trainer.args, plugin.zero_stage if plugin else 0)
 
 
-def switch_on(trainer: Trainer, session: Session, framework: Framework, feed: TrackedLoader, plan: Plan) -> Balance:
-    """A collective. Once the feed knows where it resumes, and how many workers it has."""
+def switch_on(trainer: Trainer, session: Session, framework: Framework, tracked: TrackedLoader, plan: Plan) -> Balance:
+    """Give the batch sampler a balancer if one applies (a collective). The loader must be resumed and sized first."""
     world, settings = session.world, session.settings
-    has_media = isinstance(feed, MapStyleLoader) and feed.batch_collator.samples.has_media
+    has_media = isinstance(tracked, MapStyleLoader) and tracked.batch_collator.samples.has_media
     balance = Balance.decide(settings, rules_of(trainer, framework), plan, has_media)
     if not balance.is_on:
         return balance
-    assert isinstance(feed, MapStyleLoader)
-    lengths = Lengths(session, world, feed.batch_collator.samples, feed.batch_collator.origins, framework.lengths_key())
-    balancer = Balancer(balance.rules, plan, lengths, feed.batch_collator.samples.modalities(), world)
-    # The dealer measures as the loader reads ahead, and all ranks must get there together.
-    loader = base_loader(feed.loader)
+    assert isinstance(tracked, MapStyleLoader)
+    lengths = Lengths(
+        session, world, tracked.batch_collator.samples, tracked.batch_collator.origins, framework.lengths_key()
+    )
+    balancer = Balancer(balance.rules, plan, lengths, tracked.batch_collator.samples.modalities(), world)
+    # The batch sampler measures as the loader reads ahead, and all ranks must get there together.
+    loader = base_loader(tracked.loader)
     reads_ahead_alike = len(set(world.all_gather_list([(loader.num_workers, loader.prefetch_factor)]))) == 1
-    start, order = feed.exact_sampler.preview()
+    start, order = tracked.exact_sampler.preview()
     forecast = balancer.begin(order, start.epoch, start.samples, reads_ahead_alike)
     # A script's own collator may be what makes the tokens.
     if not framework.knows_collator and lengths.tokens.any() and lengths.tokens.max() <= 0:
         return Balance.barred(settings, "no sample of the dataset gives input_ids", has_media)
-    feed.exact_sampler.balancer = balancer
+    tracked.exact_sampler.balancer = balancer
     return dataclasses.replace(balance, forecast=forecast)

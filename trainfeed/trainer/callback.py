@@ -1,4 +1,4 @@
-"""Has one loop of a `transformers.Trainer` drive the lifecycle, through wraps that last as long as the loop."""
+"""Makes one loop of a `transformers.Trainer` drive the lifecycle, through wraps that last as long as the loop."""
 
 import functools
 import itertools
@@ -31,6 +31,8 @@ from trainfeed.trainer.step.micro_batches import MicroBatchRunner
 
 
 class TrainfeedCallback(transformers.TrainerCallback):
+    """Connects one training loop to the lifecycle, the plan enforcer and the code around each micro-batch."""
+
     # These exist once the loop has asked for its loader.
     _plan_enforcer: PlanEnforcer
     _step_offset: StepOffset
@@ -42,12 +44,13 @@ class TrainfeedCallback(transformers.TrainerCallback):
         self._trainer, self._session, self._framework, self._checkpoint = trainer, session, framework, checkpoint
         self.lifecycle = Lifecycle(session, framework.provenance.catalog, trainer.args.output_dir, trainer.args.device)
         rollouts = framework.rollout_methods(trainer)
-        self.passes = MicroBatchRunner(trainer, self.lifecycle, framework.loss_kind_of(trainer), rollouts)
+        self.micro_batches = MicroBatchRunner(trainer, self.lifecycle, framework.loss_kind_of(trainer), rollouts)
         self._empty_steps = EmptySteps(trainer, framework.loss_kind_of(trainer))
         self._stack = ExitStack()
 
     @contextmanager
     def bound(self) -> Iterator[None]:
+        """Install this callback and its wraps for the length of the block, which runs the loop."""
         trainer, callbacks = self._trainer, self._trainer.callback_handler.callbacks
         with self._stack as stack:
             patches = stack.enter_context(Patches())
@@ -57,7 +60,7 @@ class TrainfeedCallback(transformers.TrainerCallback):
             patches.wrap(trainer, "_save_checkpoint", self._save)
             patches.wrap(transformers.trainer, "skip_first_batches", old_versions.skip_first_batches)
             patches.wrap(transformers.trainer, "load_fsdp_optimizer", old_versions.load_fsdp_optimizer)
-            self.passes.install(patches)
+            self.micro_batches.install(patches)
             self._empty_steps.install(patches)
             callbacks.insert(0, self)  # first, so that the others' time counts as other
             stack.callback(callbacks.remove, self)
@@ -73,58 +76,51 @@ class TrainfeedCallback(transformers.TrainerCallback):
         )
         if self._checkpoint:
             plan_enforcer.resume(self._checkpoint)
-        plan_enforcer.feed.stays_light = (
-            isinstance(plan_enforcer.feed, MapStyleLoader) and plan_enforcer.feed.batch_collator.light
-        )  # see `Passes`
-        if not plan_enforcer.feed.stays_light:
+        loader = plan_enforcer.loader
+        # `MicroBatchRunner` turns the pixels into floats.
+        loader.stays_light = isinstance(loader, MapStyleLoader) and loader.batch_collator.light
+        if not loader.stays_light:
             self._session.settings.refuse(
                 ["light_batches"], "this run has a stream, or a loader or collator of its own"
             )
-        if isinstance(plan_enforcer.feed, GenerationLoader):
+        if isinstance(loader, GenerationLoader):
             patches = self._stack.enter_context(Patches())
-            self._framework.follow_feed(self._trainer, plan_enforcer.feed, self.lifecycle.monitor.spans.of, patches)
+            self._framework.follow_feed(self._trainer, loader, self.lifecycle.monitor.spans.of, patches)
         plan_enforcer.size_loader()
         plan_enforcer.balance_steps()
-        self._step_offset = self._stack.enter_context(
-            StepOffset(self._trainer, plan_enforcer.progress, plan_enforcer.feed)
-        )
-        return plan_enforcer.feed
+        self._step_offset = self._stack.enter_context(StepOffset(self._trainer, plan_enforcer.progress, loader))
+        return loader
 
     def _fetch(
         self, original: Original, batches: Iterator[Batch], wanted: int, /, *args: object, **kwargs: object
     ) -> tuple[list[Batch], object]:
-        trainer, plan_enforcer = self._trainer, self._plan_enforcer
+        trainer, plan_enforcer, loader = self._trainer, self._plan_enforcer, self._plan_enforcer.loader
         self.lifecycle.begin_step()
-        if (
-            plan_enforcer.feed.batches is not None
-        ):  # 4.51 sizes an epoch's last window from its rows, and can miss batches
+        if loader.batches is not None:  # 4.51 sizes an epoch's last step from its rows, and can miss batches
             wanted = plan_enforcer.plan.accumulation
         fetched, error = [], None
         # A step can have several rounds, whose frames must all last until the trainer generates from them.
-        holding = (
-            self._session.sharing_reads(hold_all=True)
-            if isinstance(plan_enforcer.feed, GenerationLoader)
-            else nullcontext()
-        )
-        with plan_enforcer.feed.taking() as taken, holding:
+        holding = self._session.sharing_reads(hold_all=True) if isinstance(loader, GenerationLoader) else nullcontext()
+        with loader.taking() as taken, holding:
             try:
                 fetched = list(itertools.islice(batches, wanted))
             except TrainfeedError as own:
-                if isinstance(plan_enforcer.feed, PassthroughLoader) and self.lifecycle.world.size > 1:
+                if isinstance(loader, PassthroughLoader) and self.lifecycle.world.size > 1:
                     raise  # the other ranks may be waiting inside the loader, for a batch from this one
                 error = own
         with self.lifecycle.on_all_ranks():  # before the trainer counts the step's tokens over all ranks
-            window = plan_enforcer.admit(taken, trainer.state.global_step + 1, error)
+            step_batches = plan_enforcer.admit(taken, trainer.state.global_step + 1, error)
         samples, tokens = original(iter(fetched), wanted, *args, **kwargs)
         if not samples:
             return samples, tokens
-        self.passes.begin_step(window)
-        self._empty_steps.begin_step(window)
-        self.lifecycle.monitor.end_fetch(window, None if trainer.args.torch_compile else trainer.model)
-        # A window of fillers has no tokens to divide by.
+        self.micro_batches.begin_step(step_batches)
+        self._empty_steps.begin_step(step_batches)
+        self.lifecycle.monitor.end_fetch(step_batches, None if trainer.args.torch_compile else trainer.model)
+        # A step of fillers has no tokens to divide by.
         return samples, tokens.clamp(min=1) if torch.is_tensor(tokens) else tokens
 
     def rewind(self) -> None:
+        """Put the loader's position back to the end of the last finished step."""
         self._plan_enforcer.rewind()
 
     def _log(self, original: Original, /, logs: dict[str, float], *args: object, **kwargs: object) -> object:
@@ -138,14 +134,14 @@ class TrainfeedCallback(transformers.TrainerCallback):
         checkpoint = Path(trainer._get_output_dir(trial=trial)) / f"checkpoint-{state.global_step}"
         with self.lifecycle.monitor.pause("save_s", "saving"):
             result = original(model, trial, *args, **kwargs)
-            # `Saving` flushes again before the mark goes. Doing the bulk here counts it as time spent on the save.
+            # `AtomicSaver` flushes again before it removes the mark. Most is flushed here, to count as saving time.
             world.run_and_share_errors(lambda: atomic.flush(checkpoint) if world.local_rank == 0 else None)
         self.lifecycle.save(checkpoint, state.global_step, state.epoch)
         return result
 
-    def _about(self) -> facts.RunInfo:
-        args, model, loader = self._trainer.args, self._trainer.model, base_loader(self._plan_enforcer.feed.loader)
-        workers = 0 if isinstance(self._plan_enforcer.feed, GenerationLoader) else getattr(loader, "num_workers", 0)
+    def _run_info(self) -> facts.RunInfo:
+        args, model, loader = self._trainer.args, self._trainer.model, base_loader(self._plan_enforcer.loader.loader)
+        workers = 0 if isinstance(self._plan_enforcer.loader, GenerationLoader) else getattr(loader, "num_workers", 0)
         in_lockstep = balance_setup.in_lockstep(self._trainer, self._framework)
         return facts.RunInfo(
             self._framework.name,
@@ -162,7 +158,7 @@ class TrainfeedCallback(transformers.TrainerCallback):
         self._step_offset.begin(state)
         self._plan_enforcer.begin(state, control, self._step_offset.counted_by_trainer)
         self.lifecycle.begin(
-            state.global_step, self._checkpoint, self._plan_enforcer.progress.resumption, self._about()
+            state.global_step, self._checkpoint, self._plan_enforcer.progress.resumption, self._run_info()
         )
         self._evaluation.record_preprocessing()
 
@@ -170,7 +166,7 @@ class TrainfeedCallback(transformers.TrainerCallback):
         self._empty_steps.end_step()
         self._step_offset.end_step()
         self._plan_enforcer.end_step(state, control)
-        self.passes.end_step(self.lifecycle.world.rank % self._plan_enforcer.copies == 0)
+        self.micro_batches.end_step(self.lifecycle.world.rank % self._plan_enforcer.copies == 0)
         self.lifecycle.end_step(state.global_step, state.epoch)
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:

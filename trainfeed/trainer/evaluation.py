@@ -19,7 +19,7 @@ from trainfeed.trainer.evaluation_pass import EvaluationPass
 from trainfeed.trainer.lifecycle import Lifecycle
 from trainfeed.trainer.loader_setup import LoaderWrapper
 
-_FEED, _SPLIT = "trainfeed_feed", "trainfeed_split"
+_LOADER, _SPLIT = "trainfeed_feed", "trainfeed_split"
 _EVAL, _PREDICT = "eval", "predict"
 
 
@@ -31,8 +31,10 @@ def evaluation_sets(datasets: Dataset | Mapping[str, Dataset] | None) -> dict[st
 
 
 class Evaluation:
+    """Wraps a trainer's evaluation and prediction loaders and loops, for as long as trainfeed is attached."""
+
     def __init__(self, trainer: Trainer, session: Callable[[], Session], framework: Framework) -> None:
-        """`session` gives the one in force, with its ranks joined."""
+        """`session` returns the open session, with its ranks joined."""
         self._trainer, self._session, self._framework = trainer, session, framework
         self._lifecycle: Lifecycle | None = None  # while the trainer trains
         self._finished: Lifecycle | None = None  # of the latest training, once it has ended
@@ -49,13 +51,13 @@ class Evaluation:
             patches.wrap(self._trainer, self._file.written_by, functools.partial(self._complete_file, self._file))
 
     def follow(self, lifecycle: Lifecycle, is_training: bool) -> None:
-        """Evaluations write to the ledger of the latest training."""
+        """Make evaluations write to the ledger of this training run, which is the latest."""
         self._lifecycle, self._finished = (lifecycle, None) if is_training else (None, lifecycle)
         if self._ledger is not lifecycle.ledger:
             self._ledger, self._splits = lifecycle.ledger, {}
 
     def record_preprocessing(self) -> None:
-        """As training begins, name the rows that its evaluation sets have lost already."""
+        """Record the rows that preprocessing dropped from the evaluation sets. Call it when training begins."""
         if self._trainer.args.do_eval:
             for name, dataset in evaluation_sets(self._trainer.eval_dataset).items():
                 self._split(name, dataset)
@@ -92,27 +94,29 @@ class Evaluation:
         keeps_order = name == _PREDICT or getattr(trainer.args, "predict_with_generate", False)
         # A stream's outputs cannot be matched to its rows by position. Metrics by the batch need accelerate's own
         # loader to tell them which batch is the last.
-        is_served = len(loader) if hasattr(dataset, "__len__") else not (keeps_order or trainer.args.batch_eval_metrics)
-        if not is_served or (kind == "groups" and not (framework.knows_collator and hasattr(dataset, "__len__"))):
+        is_supported = (
+            len(loader) if hasattr(dataset, "__len__") else not (keeps_order or trainer.args.batch_eval_metrics)
+        )
+        if not is_supported or (kind == "groups" and not (framework.knows_collator and hasattr(dataset, "__len__"))):
             return loader
-        feed: TrackedLoader | None = vars(base).get(_FEED)  # the trainer reuses loaders with persistent workers
-        if feed is None:
+        tracked: TrackedLoader | None = vars(base).get(_LOADER)  # the trainer reuses loaders with persistent workers
+        if tracked is None:
             session = self._session()
-            adopter = LoaderWrapper(
+            wrapper = LoaderWrapper(
                 session, framework, split.bad_rows, kind == "tokens", False, keeps_order=keeps_order
             )
             # A script's own metrics may not have one output for each row, which a short batch needs.
             knows_outputs = framework.knows_collator or not (trainer.compute_metrics or keeps_order)
-            adopter.drops_repeats = kind == "samples" and knows_outputs and framework.averages_over_samples(trainer)
+            wrapper.drops_repeats = kind == "samples" and knows_outputs and framework.averages_over_samples(trainer)
             if kind == "groups":
-                adopter.groups_of = functools.partial(framework.groups_of, trainer, False)
-            feed = adopter.adopt(loader, dataset, session.world)
-            if isinstance(feed, MapStyleLoader):
-                feed.exact_sampler.world = World()  # a callback may iterate it on one rank alone
+                wrapper.groups_of = functools.partial(framework.groups_of, trainer, False)
+            tracked = wrapper.adopt(loader, dataset, session.world)
+            if isinstance(tracked, MapStyleLoader):
+                tracked.exact_sampler.world = World()  # a callback may iterate it on one rank alone
             if getattr(base, "persistent_workers", False):
-                vars(base)[_FEED] = feed
-        vars(feed)[_SPLIT] = split
-        return feed
+                vars(base)[_LOADER] = tracked
+        vars(tracked)[_SPLIT] = split
+        return tracked
 
     def _run(
         self, original: Original, loader: DataLoader | TrackedLoader, /, *args: object, **kwargs: object
@@ -140,10 +144,10 @@ class Evaluation:
             and isinstance(loader, MapStyleLoader)
             and (given := one_pass.rows_in_order()).size
         ):
-            origins = loader.batch_collator.origins
-            expected = expected_order(origins, split.account, self._framework.provenance.evaluation_rows)
-            notes = split.account.notes + one_pass.notes
-            self._unwritten = PredictedRows(origins.catalog, expected, given, notes), split
+            row_ids = loader.batch_collator.origins
+            expected = expected_order(row_ids, split.account, self._framework.provenance.evaluation_rows)
+            events = split.account.notes + one_pass.notes
+            self._unwritten = PredictedRows(row_ids.catalog, expected, given, events), split
         else:
             self._check_limit(split)
         return output

@@ -1,4 +1,4 @@
-"""One pass over an evaluation set. Fillers stay out of its loss, its metrics and its predictions."""
+"""Runs one pass over an evaluation set, and keeps fillers out of its loss, its metrics and its predictions."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -30,26 +30,26 @@ from trainfeed.trainer.step import losses
 Guard = Callable[[], AbstractContextManager[None]]
 
 
-class _LoaderInStep:
-    """A feed as the trainer's loop iterates it: if one rank cannot fetch a batch, every rank raises the error."""
+class _SynchronizedLoader:
+    """Wraps a loader for the trainer's loop: if one rank cannot fetch a batch, every rank raises the error."""
 
-    def __init__(self, feed: MapStyleLoader, world: World, on_all_ranks: Guard) -> None:
-        self._feed, self._world, self._on_all_ranks = feed, world, on_all_ranks
+    def __init__(self, loader: MapStyleLoader, world: World, on_all_ranks: Guard) -> None:
+        self._loader, self._world, self._on_all_ranks = loader, world, on_all_ranks
         self._has_begun = False
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._feed, name)
+        return getattr(self._loader, name)
 
     def __len__(self) -> int:
-        return len(self._feed)
+        return len(self._loader)
 
     def __iter__(self) -> Iterator[Batch]:
         if self._has_begun:  # a callback, perhaps on one rank alone
-            return iter(self._feed)
+            return iter(self._loader)
         self._has_begun = True
-        return self._in_step(iter(self._feed))
+        return self._synchronized(iter(self._loader))
 
-    def _in_step(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+    def _synchronized(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         while True:
             with self._on_all_ranks():
                 fetched = self._world.run_and_share_errors(lambda: [next(batches, None)])
@@ -59,36 +59,38 @@ class _LoaderInStep:
 
 
 class EvaluationPass:
+    """One run of the trainer's `evaluation_loop` over one of our loaders."""
+
     def __init__(
         self,
         trainer: Trainer,
         framework: Framework,
-        feed: TrackedLoader,
+        loader: TrackedLoader,
         split: SplitLedger,
         world: World,
         on_all_ranks: Guard,
     ) -> None:
         """`on_all_ranks` goes around code that raises on every rank or on none."""
         self.notes: list[RowEvent] = []  # of all ranks, once the pass has ended
-        self._trainer, self._feed, self._split, self._world = trainer, feed, split, world
+        self._trainer, self._loader, self._split, self._world = trainer, loader, split, world
         self._on_all_ranks, self._catalog = on_all_ranks, framework.provenance.catalog
-        has_labels = not isinstance(feed, MapStyleLoader) or feed.batch_collator.samples.has_labels
+        has_labels = not isinstance(loader, MapStyleLoader) or loader.batch_collator.samples.has_labels
         self._can_mask = framework.loss_kind_of(trainer) == "tokens" and has_labels
         self._loss = losses.EvaluationLoss()
         self._taken = FetchedBatch()
 
     def run(self, evaluation_loop: Original, *args: object, **kwargs: object) -> EvalLoopOutput:
-        """Run the trainer's loop on the feed, and account for its rows. A collective."""
-        feed, world = self._feed, self._world
+        """Run the trainer's loop on the loader, and record its rows in the ledger. This is a collective."""
+        tracked, world = self._loader, self._world
         out_of_memory = OutOfMemory(self._catalog, world)
-        with Patches() as patches, feed.taking() as self._taken, out_of_memory.evaluating(lambda: self._taken.tags):
-            loader: object = feed
-            if not isinstance(feed, PassthroughLoader):
+        with Patches() as patches, tracked.taking() as self._taken, out_of_memory.evaluating(lambda: self._taken.tags):
+            iterated: object = tracked
+            if not isinstance(tracked, PassthroughLoader):
                 self._leave_fillers_out(patches)
-            if isinstance(feed, MapStyleLoader):
-                patches.replace(feed.exact_sampler, "world", world)
-                loader = _LoaderInStep(feed, world, self._on_all_ranks)
-            output = evaluation_loop(loader, *args, **kwargs)
+            if isinstance(tracked, MapStyleLoader):
+                patches.replace(tracked.exact_sampler, "world", world)
+                iterated = _SynchronizedLoader(tracked, world, self._on_all_ranks)
+            output = evaluation_loop(iterated, *args, **kwargs)
 
         name = f"{kwargs.get('metric_key_prefix', 'eval')}_loss"
         corrected = self._loss.corrected(world)
@@ -103,25 +105,25 @@ class EvaluationPass:
 
     def rows_in_order(self) -> Ids:
         """Return the row of each gathered output, or nothing where outputs cannot be matched to rows."""
-        feed = self._feed
-        if not isinstance(feed, MapStyleLoader) or not self._is_in_order(feed):
+        loader = self._loader
+        if not isinstance(loader, MapStyleLoader) or not self._is_in_order(loader):
             return np.empty(0, np.int64)
-        origins = feed.batch_collator.samples.origins(feed.batch_collator.origins)
-        return origins.ids[:0] if origins.starts is not None else origins.ids[feed.exact_sampler.order]
+        row_ids = loader.batch_collator.samples.origins(loader.batch_collator.origins)
+        return row_ids.ids[:0] if row_ids.starts is not None else row_ids.ids[loader.exact_sampler.order]
 
-    def _is_in_order(self, feed: MapStyleLoader) -> bool:
-        """Whether gathering the ranks' outputs puts them in the order of the sampler."""
-        layout = feed.exact_sampler.layout
+    def _is_in_order(self, loader: MapStyleLoader) -> bool:
+        """Return whether gathering the ranks' outputs puts them in the order of the sampler."""
+        layout = loader.exact_sampler.layout
         return layout.ranks == self._world.size and (layout.ranks == 1 or not layout.strided)
 
     def _real_outputs(self) -> NDArray[np.bool_] | None:
-        """Return whether each gathered output is of its own row, or None if all are. A collective."""
-        feed = self._feed
-        if not isinstance(feed, MapStyleLoader) or not self._is_in_order(feed):
+        """Return whether each gathered output is of its own row, or None if all are. This is a collective."""
+        loader = self._loader
+        if not isinstance(loader, MapStyleLoader) or not self._is_in_order(loader):
             return None
-        by_rank = self._world.all_gather_list([[tag.real_slots for tag in self._taken.tags]])
+        by_rank = self._world.all_gather_list([[metadata.real_slots for metadata in self._taken.tags]])
         slots = [is_real for batches in zip(*by_rank, strict=True) for batch in batches for is_real in batch]
-        is_real = np.array(slots[: feed.exact_sampler.layout.samples], np.bool_)
+        is_real = np.array(slots[: loader.exact_sampler.layout.samples], np.bool_)
         return None if is_real.all() else is_real
 
     def _leave_fillers_out(self, patches: Patches) -> None:
@@ -135,26 +137,26 @@ class EvaluationPass:
             patches.wrap(trainer, "compute_metrics", self._compute_metrics_by_position)
 
     def _predict(self, original: Original, /, *args: object, **kwargs: object) -> object:
-        tag, world = self._taken.tags[-1], self._world
+        metadata, world = self._taken.tags[-1], self._world
         with Patches() as patches:
             may_be_short = (
-                isinstance(self._feed, MapStyleLoader | IndexedLoader) and self._feed.batch_collator.drops_repeats
+                isinstance(self._loader, MapStyleLoader | IndexedLoader) and self._loader.batch_collator.drops_repeats
             )
-            if may_be_short and world.size > 1 and any(world.all_gather_floats([tag.is_short])[0]):
+            if may_be_short and world.size > 1 and any(world.all_gather_floats([metadata.is_short])[0]):
                 gather = functools.partial(losses.gather_uneven, world)
                 patches.replace(self._trainer.accelerator, "gather_for_metrics", gather)
             loss, *outputs = original(*args, **kwargs)
-        self._loss.add(loss, tag.samples, tag.fillers + tag.repeats)
-        if tag.is_short:  # the loop gathers the ranks' outputs, so each slot needs one
-            places = (np.cumsum(tag.real_slots) - 1).clip(min=0).tolist()
+        self._loss.add(loss, metadata.samples, metadata.fillers + metadata.repeats)
+        if metadata.is_short:  # the loop gathers the ranks' outputs, so each slot needs one
+            places = (np.cumsum(metadata.real_slots) - 1).clip(min=0).tolist()
             outputs = losses.map_rows(
-                recursively_apply(torch.atleast_1d, outputs), tag.samples, lambda rows: rows[places]
+                recursively_apply(torch.atleast_1d, outputs), metadata.samples, lambda rows: rows[places]
             )
         return loss, *outputs
 
     def _compute_loss(self, original: Original, /, *args: object, **kwargs: object) -> object:
         by_tokens = losses.divides_by_tokens(self._trainer, kwargs.get("num_items_in_batch"))
-        is_round = isinstance(self._feed, GenerationLoader)  # its loss is scaled to the real generations of all ranks
+        is_round = isinstance(self._loader, GenerationLoader)  # its loss is scaled to the real generations of all ranks
         self._loss.is_global = is_round or (by_tokens and self._trainer.args.average_tokens_across_devices)
         return original(*args, **kwargs)
 
@@ -165,26 +167,25 @@ class EvaluationPass:
         return original(prediction)
 
     def _record(self) -> None:
-        feed, split, world, step = self._feed, self._split, self._world, self._trainer.state.global_step
-        dealt = feed if isinstance(feed, MapStyleLoader) else None
-        copies = (
-            max(world.size // dealt.exact_sampler.layout.ranks, 1) if dealt else 1
-        )  # ranks that hold the same batches
+        loader, split, world, step = self._loader, self._split, self._world, self._trainer.state.global_step
+        map_style = loader if isinstance(loader, MapStyleLoader) else None
+        # The number of ranks that hold the same batches.
+        copies = max(world.size // map_style.exact_sampler.layout.ranks, 1) if map_style else 1
         rows = StepBatches.exchange(world, self._taken.tags, 0.0, world.rank % copies == 0, with_reads=False).row_counts
-        rows.notes = [note for note in rows.notes if note.action != "repeated"]  # their outputs are left out
-        is_whole, expected = feed.batches in (None, feed.position), None
-        if dealt and is_whole:
-            rows.notes += rows_left_out(dealt)
-            if dealt.exact_sampler.deals_each_once():
-                expected = dealt.batch_collator.samples.origins(dealt.batch_collator.origins).ids
+        rows.notes = [event for event in rows.notes if event.action != "repeated"]  # their outputs are left out
+        is_complete, expected = loader.batches in (None, loader.position), None
+        if map_style and is_complete:
+            rows.notes += rows_left_out(map_style)
+            if map_style.exact_sampler.draws_each_once():
+                expected = map_style.batch_collator.samples.origins(map_style.batch_collator.origins).ids
         self.notes = rows.notes
         split.totals.reset()
         split.record(rows, None, step, checks_limit=False)
-        split.end_pass(0, step, is_whole, expected)
+        split.end_pass(0, step, is_complete, expected)
 
 
 def _blank(is_real: NDArray[np.bool_], outputs: NDArray[Any]) -> NDArray[Any]:
-    """A skipped row's place holds the output of the row that stood in for it, which must not pass for its own."""
+    """Return the outputs with those of fillers blanked, so that they are not taken for those of the skipped rows."""
     outputs = outputs.copy()
     outputs[~is_real] = {"f": np.nan, "i": IGNORED}.get(outputs.dtype.kind, 0)
     return outputs

@@ -1,4 +1,4 @@
-"""What happens at each point of a run, whichever loop drives it. Most methods are collectives."""
+"""Defines what happens at each point of a run, whichever loop drives it. Most methods are collectives."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -33,7 +33,10 @@ EARLY_STEPS, EARLY_S = 10, 30.0  # the early verdict waits for both
 
 
 class Lifecycle:
-    """In order: `resume` if need be, `begin`, then for each step `begin_step`, `admit` and `end_step`."""
+    """Keeps the ledger, the monitor, the report and the checkpoint's state in step with a training loop.
+
+    Call `resume` if needed, then `begin`, and then for each step `begin_step`, `admit` and `end_step`.
+    """
 
     def __init__(self, session: Session, catalog: RowCatalog, output_dir: str, device: torch.device) -> None:
         """The session's ranks must have joined."""
@@ -50,17 +53,17 @@ class Lifecycle:
         self._reporter = Reporter(folder, session.settings.timing) if world.is_rank0 else None
         self._state = RunState(world, [self])
         self._plan: Record = {}
-        self._stored_books: Record | None = None
+        self._stored_bad_rows: Record | None = None
         self._began: float | None = None  # until the early verdict is given
         self._steps = 0
         self._open_epoch: int | None = None  # one that has had steps, and has no line in the ledger yet
 
     def track(
-        self, position: Stateful, batch_collator: FaultTolerantCollator | None, account: PreprocessingSummary | None
+        self, position: Stateful, batch_collator: FaultTolerantCollator | None, summary: PreprocessingSummary | None
     ) -> None:
         """Say what the run trains on, and which part of a checkpoint holds the loop's position."""
         self._state.parts.append(position)
-        self.training.account, self._knows_rows = account, batch_collator is not None
+        self.training.account, self._knows_rows = summary, batch_collator is not None
         self.monitor.watchdog.batch_collator = batch_collator
 
     def state_dict(self) -> Record:
@@ -74,10 +77,10 @@ class Lifecycle:
         # Releases before 0.3.0 did not store the number.
         self.training.bad_rows.streamed = state.get("streamed_rows", state["step"] * state["plan"]["step_samples"])
         if not state.get("stopped"):  # or else the user has been asked to fix them
-            self._stored_books = {"bad_rows": dict(state["bad_rows"])}
+            self._stored_bad_rows = {"bad_rows": dict(state["bad_rows"])}
 
     def resume(self, checkpoint: Path) -> bool:
-        """False for a checkpoint that was made without trainfeed."""
+        """Load a checkpoint's state. Return False if it was made without trainfeed."""
         return self._state.load(checkpoint)
 
     def begin(
@@ -85,34 +88,35 @@ class Lifecycle:
         step: int,
         checkpoint: Path | None,
         resumption: Resumption | None,
-        about: RunInfo,
+        run_info: RunInfo,
         set_up: Sequence[str] = (),
     ) -> None:
-        """After `step`, which is 0 unless the run resumes. `set_up` has more lines for the console."""
-        self._plan, self.out_of_memory.about = about.plan, about
-        lines = [*self._session.describe(), *set_up, "Plan", *(f"  {line}" for line in about.plan["text"])]
+        """Print the plan and open the logs. `step` is 0 unless the run resumes. `set_up` has more lines to print."""
+        self._plan, self.out_of_memory.about = run_info.plan, run_info
+        lines = [*self._session.describe(), *set_up, "Plan", *(f"  {line}" for line in run_info.plan["text"])]
         if resumption:
             lines += [f"Resuming after step {step:,}.", *resumption.lines]
         if self._reporter:
-            console.block(f"Training in {about.framework}", [*lines, self._reporter.place])
+            console.block(f"Training in {run_info.framework}", [*lines, self._reporter.place])
         earlier = checkpoint.parent / json_files.FOLDER if checkpoint else None
         if resumption:
-            self._continue_books(resumption)
-        self.monitor.begin(step, earlier, about)
+            self._restore_totals(resumption)
+        self.monitor.begin(step, earlier, run_info)
         self._began = time.monotonic()
         self.ledger.open(step, earlier)
         self.training.record_preprocessing()
         self.training.bad_rows.check()
 
-    def _continue_books(self, resumption: Resumption) -> None:
+    def _restore_totals(self, resumption: Resumption) -> None:
         if resumption.starts_epoch:
             self._totals.reset()
         elif self._knows_rows or not resumption.is_same_data:  # an unchanged stream keeps its totals
             self._totals.start_with(resumption.done_rows, resumption.skipped_rows)
-        if self._stored_books and resumption.is_same_data:
-            self.training.bad_rows.load_state_dict(self._stored_books)
+        if self._stored_bad_rows and resumption.is_same_data:
+            self.training.bad_rows.load_state_dict(self._stored_bad_rows)
 
     def begin_step(self) -> None:
+        """Start timing a step's fetch, and keep the report up to date."""
         self.monitor.begin_fetch()
         if not self._reporter or not self.monitor.run:
             return
@@ -122,22 +126,23 @@ class Lifecycle:
         self._reporter.keep_current(self.monitor.run)
 
     def exchange(
-        self, tags: list[BatchMetadata], waited_s: float, counts: bool, error: TrainfeedError | None = None
+        self, metadata_list: list[BatchMetadata], waited_s: float, counts: bool, error: TrainfeedError | None = None
     ) -> StepBatches:
-        return StepBatches.exchange(self.world, tags, waited_s, counts, self._session.settings.timing, error)
+        """Add up one step's batches over the ranks. See `StepBatches.exchange`."""
+        return StepBatches.exchange(self.world, metadata_list, waited_s, counts, self._session.settings.timing, error)
 
-    def admit(self, window: StepBatches, epoch: int, step: int, checks_limit: bool = True) -> None:
-        """Account for a window's rows. `epoch` counts from 1. Raises DataError if too many are bad."""
-        self.training.record(window.row_counts, epoch, step, checks_limit)
+    def admit(self, step_batches: StepBatches, epoch: int, step: int, checks_limit: bool = True) -> None:
+        """Record a step's rows in the ledger. `epoch` counts from 1. Raise DataError if too many are bad."""
+        self.training.record(step_batches.row_counts, epoch, step, checks_limit)
         self._open_epoch = epoch
 
-    def note(self, notes: list[RowEvent], epoch: int, step: int) -> None:
-        """Account for rows that are in no batch. Every rank must be given the same notes."""
-        self.training.record(RowCounts(notes), epoch, step, checks_limit=False)
+    def note(self, events: list[RowEvent], epoch: int, step: int) -> None:
+        """Record rows that are in no batch. Every rank must be given the same events."""
+        self.training.record(RowCounts(events), epoch, step, checks_limit=False)
 
     @contextmanager
     def on_all_ranks(self) -> Iterator[None]:
-        """Around code that raises our errors on every rank or on none, so that the run can save before it stops."""
+        """Mark a block that raises our errors on every rank or on none, so that the run can save before it stops."""
         try:
             yield
         except TrainfeedError:
@@ -149,22 +154,23 @@ class Lifecycle:
         self.monitor.end_step(step, epoch)
 
     def begin_epoch(self) -> None:
-        """Not for the first, which may be resumed."""
+        """Reset the epoch's totals. Do not call it for the run's first epoch, which may be resumed."""
         self._totals.reset()
 
-    def end_epoch(self, epoch: int, step: int, is_whole: bool, expected: Ids | None) -> None:
-        """`expected` holds the rows that a whole epoch must account for, if the sampler promises any."""
+    def end_epoch(self, epoch: int, step: int, is_complete: bool, expected: Ids | None) -> None:
+        """Write the epoch's totals. `expected` has the rows that a complete epoch must cover, if they are known."""
         self._session.heartbeat.forget_the_dead()
         self._open_epoch = None
-        self.training.end_pass(epoch, step, is_whole, expected)
+        self.training.end_pass(epoch, step, is_complete, expected)
 
     def save(self, checkpoint: Path, step: int, epoch: float | None) -> None:
-        """Once the framework has written its own files."""
+        """Add our state to a checkpoint, after the framework has written its own files, and update the report."""
         self._state.save(checkpoint, step, epoch)
         self.monitor.close_step()  # a run resumed from this save keeps the lines up to it
         self.write_report()
 
     def write_report(self) -> None:
+        """Write the report on rank 0, once the run has begun."""
         if self._reporter and self.monitor.run:
             self._reporter.write(self.monitor.run)
 
@@ -173,14 +179,14 @@ class Lifecycle:
         if not self._reporter or not self.monitor.run:
             return
         open_epoch = []
-        # The books of a run that failed include the step that it did not finish.
+        # The totals of a run that failed include the step that it did not finish.
         if self._open_epoch and self._totals.samples and self.monitor.run["status"] != "failed":
             open_epoch.append(str(self._totals.summed_up(self._open_epoch, None, False)))
         self._reporter.tell_the_end(self.monitor.run, open_epoch)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around the loop, however it ends."""
+        """Hold the lock on output_dir around the loop, and close the logs however the loop ends."""
         with Patches() as patches:
             output_lock.hold(patches, self._output_dir, self.world)
             try:

@@ -1,4 +1,4 @@
-"""Turns the loader that a framework has built into a feed."""
+"""Turns the loader that a framework has built into the right kind of `TrackedLoader`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -26,25 +26,27 @@ from trainfeed.streaming.stream_loader import StreamLoader
 
 @dataclass
 class LoaderWrapper:
+    """The options with which a framework's loader is wrapped."""
+
     session: Session
     framework: Framework
     bad_rows: BadRows
     can_mask: bool  # whether labels can switch a sample's loss off
     training: bool
     drop_last: bool = False  # for a stream, whose stock loader is not told
-    drops_repeats: bool = False  # see `Builder`
+    drops_repeats: bool = False  # see `FaultTolerantCollator`
     keeps_order: bool = False  # outputs are matched to rows by position, so no sampler may reorder them
     groups_of: Callable[[ShardingSpec], Groups | None] | None = None  # for a trainer that generates in rounds
 
-    def adopt(self, loader: DataLoader, source: Dataset | None, world: World, may_deal: bool = True) -> TrackedLoader:
-        """`source` is the dataset as the trainer was given it; the loader may hold a copy with fewer columns."""
+    def adopt(self, loader: DataLoader, source: Dataset | None, world: World, may_shard: bool = True) -> TrackedLoader:
+        """Wrap a loader. `source` is the dataset that the trainer was given; the loader's may have fewer columns."""
         framework, base = self.framework, base_loader(loader)
-        if may_deal and (sharing := sharing_of(loader, self.session.world)):
-            batches = self._stream_batches(sharing, source, base.collate_fn)
-            return StreamLoader(loader, sharing, batches, world, self.bad_rows)
-        sharding_spec = framework.sharding_spec(loader) if may_deal else None
+        if may_shard and (sharding := sharing_of(loader, self.session.world)):
+            batches = self._stream_batches(sharding, source, base.collate_fn)
+            return StreamLoader(loader, sharding, batches, world, self.bad_rows)
+        sharding_spec = framework.sharding_spec(loader) if may_shard else None
         if sharding_spec is None:
-            if may_deal and self._asks_by_index(loader, source):
+            if may_shard and self._asks_by_index(loader, source):
                 return IndexedLoader(
                     loader, self._batch_collator(base, source, False, not self.groups_of), self.bad_rows
                 )
@@ -67,7 +69,7 @@ class LoaderWrapper:
         )
 
     def _asks_by_index(self, loader: DataLoader, source: Dataset | None) -> bool:
-        """Whether each rank builds its own batches from a framework's dataset. Outputs must not need their rows."""
+        """Return whether each rank builds its own batches from a framework's dataset, and no output needs its row."""
         from accelerate.data_loader import DataLoaderShard
 
         if type(loader) is not DataLoaderShard or loader.use_stateful_dataloader or self.keeps_order:
@@ -77,50 +79,54 @@ class LoaderWrapper:
     def _batch_collator(
         self, loader: DataLoader, source: Dataset, light: bool, may_skip: bool
     ) -> FaultTolerantCollator:
-        """`may_skip` is false for rounds of an unknown layout, where a filler would mix two rows in one group."""
-        origins = self.framework.provenance.origins(self.framework.samples(source).base, self.training)
+        """Make the collator. `may_skip` is false for unknown rounds, where a filler would mix two rows in a group."""
+        row_ids = self.framework.provenance.origins(self.framework.samples(source).base, self.training)
         samples = self.framework.samples(loader.dataset) if may_skip else Samples(loader.dataset)
         can_mask = self.can_mask and samples.has_labels
         return FaultTolerantCollator(
-            self.session, samples, origins, loader.collate_fn, can_mask, self.training, light, self.drops_repeats
+            self.session, samples, row_ids, loader.collate_fn, can_mask, self.training, light, self.drops_repeats
         )
 
-    def _stream_batches(self, sharing: StreamSharding, source: Dataset | None, collate: Collate) -> StreamBatches:
+    def _stream_batches(self, sharding: StreamSharding, source: Dataset | None, collate: Collate) -> StreamBatches:
         provenance = self.framework.provenance
-        stream = provenance.stream_of(sharing.rows)
-        if stream is None and sharing.readers == "own" and (whole := provenance.stream_of(source)):
-            stream = whole.shard(sharing.ranks, sharing.rank)
-        reads_all = sharing.readers == "all"
+        stream = provenance.stream_of(sharding.rows)
+        if stream is None and sharding.readers == "own" and (unsharded := provenance.stream_of(source)):
+            stream = unsharded.shard(sharding.ranks, sharding.rank)
+        reads_all = sharding.readers == "all"
         return StreamBatches(
             session=self.session,
-            stream=stream or Stream(sharing.rows, provenance.event_queue),
+            stream=stream or Stream(sharding.rows, provenance.event_queue),
             catalog=provenance.catalog,
             collate=collate,
             keep_rows=self.framework.samples_class.keep_rows,
-            batch_size=sharing.batch_size,
-            slices=sharing.ranks if reads_all else 1,
-            own_slice=sharing.rank if reads_all else 0,
+            batch_size=sharding.batch_size,
+            slices=sharding.ranks if reads_all else 1,
+            own_slice=sharding.rank if reads_all else 0,
             can_mask=self.can_mask,
             drop_last=self.drop_last,
-            fills_up=not self.training and sharing.ranks > 1,
+            fills_up=not self.training and sharding.ranks > 1,
             drops_repeats=self.drops_repeats and self.training,
         )
 
 
 def failures_of(batch_collator: FaultTolerantCollator, bad_rows: BadRows) -> Failures:
+    """Return a function that gives the earlier failures of a sample's rows."""
+
     def failures(index: int) -> tuple[RowEvent, ...]:
         return bad_rows.failures_of(batch_collator.ids(index)) if bad_rows.has_failures else ()
 
     return failures
 
 
-def rows_left_out(feed: MapStyleLoader, reason: str | None = None) -> list[RowEvent]:
-    """Return a note for each row that the current pass does not reach."""
-    reason = reason or ("drop_last" if feed.exact_sampler.deals_each_once() else "not drawn by the sampler")
-    notes = []
-    for index in feed.exact_sampler.left_out():
-        done = feed.exact_sampler.partly_done.get(index, ())
-        notes += [
-            RowEvent(row, "dropped", reason) for at, row in enumerate(feed.batch_collator.ids(index)) if at not in done
+def rows_left_out(loader: MapStyleLoader, reason: str | None = None) -> list[RowEvent]:
+    """Return an event for each row that the current pass over the dataset does not reach."""
+    reason = reason or ("drop_last" if loader.exact_sampler.draws_each_once() else "not drawn by the sampler")
+    events = []
+    for index in loader.exact_sampler.left_out():
+        done = loader.exact_sampler.partly_done.get(index, ())
+        events += [
+            RowEvent(row, "dropped", reason)
+            for at, row in enumerate(loader.batch_collator.ids(index))
+            if at not in done
         ]
-    return notes
+    return events

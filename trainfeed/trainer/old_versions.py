@@ -1,4 +1,4 @@
-"""Mends the training loop of older transformers and accelerate from outside."""
+"""Fixes the training loop of older transformers and accelerate versions from outside."""
 
 import inspect
 
@@ -20,10 +20,11 @@ def _is_before(version: str) -> bool:
     return Version(transformers.__version__).release < Version(version).release
 
 
-def mend(patches: Patches, trainer: transformers.Trainer) -> None:
+def install(patches: Patches, trainer: transformers.Trainer) -> None:
+    """Refuse a transformers that is too old, and fix the step count of 4.51."""
     if _is_before(OLDEST):
         raise HookError(
-            f"transformers {transformers.__version__} miscounts epochs in ways that trainfeed cannot mend. "
+            f"transformers {transformers.__version__} miscounts epochs in ways that trainfeed cannot fix. "
             "Run: pip install 'transformers>=4.51.3'"
         )
     if _is_before("4.52.0"):
@@ -31,8 +32,8 @@ def mend(patches: Patches, trainer: transformers.Trainer) -> None:
 
 
 class _RoundedUp:
-    def __init__(self, feed: TrackedLoader, length: int) -> None:
-        self.dataset = feed.dataset
+    def __init__(self, loader: TrackedLoader, length: int) -> None:
+        self.dataset = loader.dataset
         self._length = length
 
     def __len__(self) -> int:
@@ -42,15 +43,15 @@ class _RoundedUp:
 def _count_the_short_step(
     original: Original, args: transformers.TrainingArguments, loader: object, *rest: object
 ) -> object:
-    """The loop runs each epoch's short last step, but the total leaves it out, so the run ends early."""
+    """Count each epoch's short last step. The loop runs it, but the total leaves it out, so the run would end early."""
     if isinstance(loader, TrackedLoader) and loader.batches:
-        window = args.gradient_accumulation_steps
-        loader = _RoundedUp(loader, ceil_div(loader.batches, window) * window)
+        accumulation = args.gradient_accumulation_steps
+        loader = _RoundedUp(loader, ceil_div(loader.batches, accumulation) * accumulation)
     return original(args, loader, *rest)
 
 
 def weighing_a_short_step(trainer: transformers.Trainer, batches: int, token_count: object) -> Patches:
-    """Around a training step. Before 4.55 it divides the loss by the full accumulation, even in a short last step."""
+    """Return patches for one micro-batch. Before 4.55, even a short last step is divided by the full accumulation."""
     patches = Patches()
     is_mean_of_batches = token_count is None or not trainer.model_accepts_loss_kwargs
     if batches != trainer.args.gradient_accumulation_steps and is_mean_of_batches and _is_before("4.55.0"):
@@ -59,7 +60,7 @@ def weighing_a_short_step(trainer: transformers.Trainer, batches: int, token_cou
 
 
 def restarts_its_count() -> bool:
-    """Whether a resumed epoch counts its batches from 0, yet waits for the whole epoch's length to take its last step.
+    """Return whether a resumed epoch counts its batches from 0, yet needs the full length to take its last step.
 
     Such a loop must be told the length of what is left.
     """
@@ -67,7 +68,7 @@ def restarts_its_count() -> bool:
 
 
 def skip_first_batches(original: Original, loader: DataLoader, *args: object, **kwargs: object) -> object:
-    """A feed skips by itself. The loader that 4.x builds here would replay the first epoch's shuffle."""
+    """Leave our loader as it is: it skips by itself, and the one that 4.x builds would replay epoch 1's shuffle."""
     return loader if isinstance(loader, TrackedLoader) else original(loader, *args, **kwargs)
 
 
@@ -81,14 +82,15 @@ def load_fsdp_optimizer(
     *args: object,
     **kwargs: object,
 ) -> object:
-    """Under FSDP2, accelerate 1.11 reads from a sharded checkpoint only the entries that the optimizer has already.
+    """Load all of the optimizer's state from a sharded FSDP2 checkpoint.
 
-    A new optimizer has none, so the run would go on without its moments, and say nothing.
+    accelerate 1.11 reads only the entries that the optimizer has already. A new optimizer has none, so the run would
+    continue without its moments, and say nothing.
     """
     with Patches() as patches:
         is_sharded_fsdp2 = getattr(plugin, "fsdp_version", 1) == 2 and "SHARDED" in str(plugin.state_dict_type)
-        is_mended = "get_optimizer_state_dict" in inspect.unwrap(original).__code__.co_names
-        if is_sharded_fsdp2 and not is_mended:
+        is_fixed = "get_optimizer_state_dict" in inspect.unwrap(original).__code__.co_names
+        if is_sharded_fsdp2 and not is_fixed:
             from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
             entries = get_optimizer_state_dict(model, optimizer)

@@ -8,7 +8,7 @@ from trainfeed.runtime.patching import Patches
 
 
 class PatchProduct(torch.nn.Module):
-    """Only ever made from a Conv3d, whose parameters it keeps, so checkpoints do not change."""
+    """A Conv3d that runs as a matrix product. It keeps the Conv3d's parameters, so checkpoints do not change."""
 
     def forward(self, patches: torch.Tensor) -> torch.Tensor:
         if tuple(patches.shape[2:]) != tuple(self.kernel_size):  # a whole clip, where Qwen gives one patch a row
@@ -17,6 +17,7 @@ class PatchProduct(torch.nn.Module):
 
 
 def is_slow_torch() -> bool:
+    """Return whether this version of torch has the slow Conv3d."""
     return torch.__version__.split(".")[:2] == ["2", "9"]
 
 
@@ -31,12 +32,13 @@ def _convolutions(model: torch.nn.Module) -> list[torch.nn.Conv3d]:
 
 
 def has_slow_convolution(model: torch.nn.Module) -> bool:
-    mended_by_swift = hasattr(torch.nn.Conv3d, "_original_forward")
-    return is_slow_torch() and not mended_by_swift and bool(_convolutions(model))
+    """Return whether the model has a patch embedding that this torch runs slowly, and that nothing has fixed."""
+    fixed_by_swift = hasattr(torch.nn.Conv3d, "_original_forward")
+    return is_slow_torch() and not fixed_by_swift and bool(_convolutions(model))
 
 
 def apply(patches: Patches, model: torch.nn.Module, setting: bool | None) -> None:
-    """`setting` is `linear_patch_embedding`; None follows the torch version."""
+    """Convert the model's patch embeddings. `setting` is `linear_patch_embedding`; None follows the torch version."""
     if not (is_slow_torch() if setting is None else setting):
         return
     convolutions = _convolutions(model)

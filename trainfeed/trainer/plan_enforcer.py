@@ -1,4 +1,4 @@
-"""Holds one loop of a `transformers.Trainer` to its plan."""
+"""Makes one loop of a `transformers.Trainer` follow its plan."""
 
 import dataclasses
 import functools
@@ -32,6 +32,8 @@ from trainfeed.trainer.loader_setup import LoaderWrapper, rows_left_out
 
 
 class PlanEnforcer:
+    """Wraps the training loader, makes the plan, and checks the loop's steps, epochs and saves against it."""
+
     _balance: Balance  # once `balance_steps` has been called
 
     def __init__(
@@ -52,48 +54,54 @@ class PlanEnforcer:
 
         # DeepSpeed's sequence parallelism wraps the loader again and multiplies its length.
         parts = trainer.get_sp_size() if hasattr(trainer, "get_sp_size") else 1
-        adopter = LoaderWrapper(
+        wrapper = LoaderWrapper(
             session, framework, lifecycle.training.bad_rows, self.loss_kind == "tokens", training=True
         )
-        adopter.drop_last = args.dataloader_drop_last
-        adopter.drops_repeats = self.loss_kind == "samples" and framework.averages_over_samples(trainer)
+        wrapper.drop_last = args.dataloader_drop_last
+        wrapper.drops_repeats = self.loss_kind == "samples" and framework.averages_over_samples(trainer)
         if self.loss_kind == "groups":
-            adopter.groups_of = functools.partial(framework.groups_of, trainer, True)
-        may_deal = parts == 1 and (self.loss_kind != "groups" or hasattr(source, "__len__"))
-        self.feed = feed = adopter.adopt(make_loader(), source, self._world, may_deal)
+            wrapper.groups_of = functools.partial(framework.groups_of, trainer, True)
+        may_shard = parts == 1 and (self.loss_kind != "groups" or hasattr(source, "__len__"))
+        self.loader = loader = wrapper.adopt(make_loader(), source, self._world, may_shard)
         # Forgets the batches fetched since the last finished step, so that a checkpoint leaves them out.
-        self.rewind = feed.bookmark()
-        feed.make_spare = lambda: adopter.adopt(make_loader(), source, World(), may_deal)
+        self.rewind = loader.bookmark()
+        loader.make_spare = lambda: wrapper.adopt(make_loader(), source, World(), may_shard)
         ranks = self._world.size
-        if isinstance(feed, StreamLoader):
-            feed.window, ranks = args.gradient_accumulation_steps, feed.sharing.ranks
-        dealt = feed if isinstance(feed, MapStyleLoader) else None
-        batches = feed.batches and feed.batches * parts
+        if isinstance(loader, StreamLoader):
+            loader.window, ranks = args.gradient_accumulation_steps, loader.sharing.ranks
+        map_style = loader if isinstance(loader, MapStyleLoader) else None
+        batches = loader.batches and loader.batches * parts
         plan = Plan.of(
-            args, None if dealt is None else dealt.exact_sampler.layout, batches, ranks, settings.save_every_epochs
+            args,
+            None if map_style is None else map_style.exact_sampler.layout,
+            batches,
+            ranks,
+            settings.save_every_epochs,
         )
 
-        if dealt is None:
-            account = framework.account(source, training=True)
+        if map_style is None:
+            summary = framework.account(source, training=True)
         else:
-            account = framework.provenance.account(dealt.batch_collator.origins)
-        if feed.batches and dealt is None and settings.drop_last is False:
+            summary = framework.provenance.account(map_style.batch_collator.origins)
+        if loader.batches and map_style is None and settings.drop_last is False:
             settings.refuse(["drop_last"], "trainfeed cannot see how this loader shares rows among the ranks")
-        if feed.batches == 0 and account:
-            console.say(*account.describe(None))
-        self._groups = feed.groups if isinstance(feed, GenerationLoader) else None
+        if loader.batches == 0 and summary:
+            console.say(*summary.describe(None))
+        self._groups = loader.groups if isinstance(loader, GenerationLoader) else None
         (plan.in_groups(self._groups) if self._groups else plan).check()
 
         self._data = (
-            None if dealt is None else DataState(dealt.batch_collator, framework.provenance.hashes, self._world)
+            None if map_style is None else DataState(map_style.batch_collator, framework.provenance.hashes, self._world)
         )
         seeds, totals = Seeds(args.seed, args.data_seed), lifecycle.training.totals
-        self.progress = Progress(plan, feed, self._data, totals, seeds, self.loss_kind == "groups")
+        self.progress = Progress(plan, loader, self._data, totals, seeds, self.loss_kind == "groups")
         self.progress.restarts_epoch = args.ignore_data_skip
         self.progress.parts = parts
-        self.progress.splits_rows = bool(account and account.pieces)
-        lifecycle.track(self.progress, None if dealt is None else dealt.batch_collator, account)
-        self._media_lines = [] if dealt is None else framework.describe_media(dealt.batch_collator.origins, source)
+        self.progress.splits_rows = bool(summary and summary.pieces)
+        lifecycle.track(self.progress, None if map_style is None else map_style.batch_collator, summary)
+        self._media_lines = (
+            [] if map_style is None else framework.describe_media(map_style.batch_collator.origins, source)
+        )
         self._unset = framework.unset if settings.tune_loader else ()
 
     @property
@@ -103,57 +111,61 @@ class PlanEnforcer:
 
     @property
     def copies(self) -> int:
-        """How many ranks in a row hold the same batches."""
+        """The number of consecutive ranks that hold the same batches."""
         return max(self._world.size // self.plan.ranks, 1)
 
     def resume(self, checkpoint: Path) -> None:
-        """Before the trainer loads anything but the weights."""
-        feed, args = self.feed, self._trainer.args
+        """Restore the position from a checkpoint. Call it before the trainer loads anything but the weights."""
+        loader, args = self.loader, self._trainer.args
         saved = self._world.broadcast_from_rank0(lambda: _step_and_epoch(checkpoint))
         if saved is None:  # weights alone: the trainer starts from step 0
             return
         if not self._lifecycle.resume(checkpoint):
             self.progress.resume_without_state(*saved)
-        assert self.progress.resumption and feed.resume_at
+        assert self.progress.resumption and loader.resume_at
         if args.ignore_data_skip:
             self.progress.resumption.lines.append(
                 "ignore_data_skip is set, so this epoch starts again from its first row."
             )
-        feed.hides_skipped = old_versions.restarts_its_count()
+        loader.hides_skipped = old_versions.restarts_its_count()
         if self._groups:  # the trainer counts its batches to know when to generate, and would start from 0
-            self._trainer._step = feed.resume_at[1]
-        epoch, base = feed.resume_at[0], base_loader(feed.loader)
+            self._trainer._step = loader.resume_at[1]
+        epoch, base = loader.resume_at[0], base_loader(loader.loader)
         if epoch and getattr(base, "persistent_workers", False) and base.generator is None:
             # An unbroken run seeds such workers only once, so seeding them now must not move the global generator.
             base.generator = torch.Generator().manual_seed(args.seed + epoch)
 
     def size_loader(self) -> None:
-        if isinstance(self.feed, MapStyleLoader) and not self._groups:  # its workers read nothing
-            autosize.size_loader(self.feed, self._world, self._unset, self.plan.accumulation)
+        """Choose the workers and the prefetch depth, where the user left them unset."""
+        if isinstance(self.loader, MapStyleLoader) and not self._groups:  # its workers read nothing
+            autosize.size_loader(self.loader, self._world, self._unset, self.plan.accumulation)
 
     def balance_steps(self) -> None:
-        """After `resume` and `size_loader`."""
-        self._balance = balance_setup.switch_on(self._trainer, self._session, self._framework, self.feed, self.plan)
+        """Switch `balance_steps` on if it applies. Call it after `resume` and `size_loader`."""
+        self._balance = balance_setup.switch_on(self._trainer, self._session, self._framework, self.loader, self.plan)
 
     def describe(self) -> list[str]:
-        feed, account = self.feed, self._lifecycle.training.account
-        if not isinstance(feed, MapStyleLoader) or account is None:
-            return (account.describe(None) if account else []) + self.plan.describe() + self._balance.describe()
-        size = len(feed.batch_collator.samples.dataset)
-        repeats = self.loss_kind != "tokens" and not feed.batch_collator.drops_repeats
-        lines = account.describe(size) + self._media_lines + self.plan.describe(padding_repeats=repeats)
+        """Return the plan as lines for the console."""
+        loader, summary = self.loader, self._lifecycle.training.account
+        if not isinstance(loader, MapStyleLoader) or summary is None:
+            return (summary.describe(None) if summary else []) + self.plan.describe() + self._balance.describe()
+        size = len(loader.batch_collator.samples.dataset)
+        repeats = self.loss_kind != "tokens" and not loader.batch_collator.drops_repeats
+        lines = summary.describe(size) + self._media_lines + self.plan.describe(padding_repeats=repeats)
         if self.copies > 1:
             lines.append(f"{self.copies} processes share each rank's batches (sequence or tensor parallelism)")
         return lines + self._balance.describe()
 
     def as_dict(self) -> Record:
+        """Return the plan as it is stored in the logs and in checkpoints."""
         record = {**self.plan.as_dict(), "balance": self._balance.as_dict(), "text": self.describe()}
         record["can_fit_videos"] = self._framework.can_fit_videos(self._session.settings)
-        if account := self._lifecycle.training.account:
-            record.update(rows_in_files=account.in_files, rows=account.kept, removed=account.dropped)
+        if summary := self._lifecycle.training.account:
+            record.update(rows_in_files=summary.in_files, rows=summary.kept, removed=summary.dropped)
         return record
 
     def begin(self, state: TrainerState, control: TrainerControl, counted_by_trainer: int | None) -> None:
+        """Raise ScheduleError unless the trainer has counted as many steps as the plan."""
         if state.global_step:  # a resumed run takes this from its checkpoint
             self.progress.plan = dataclasses.replace(self.progress.plan, save_steps=state.save_steps or 0)
         expected = dataclasses.replace(self.plan, added_steps=0).scheduled_steps
@@ -163,50 +175,55 @@ class PlanEnforcer:
                 "Install a version from trainfeed's support table (`trainfeed doctor`)."
             )
         if state.global_step >= self.plan.total_steps:  # the loop would take one more step before it looks
-            self.feed.is_finished = control.should_training_stop = True
+            self.loader.is_finished = control.should_training_stop = True
 
-    def admit(self, taken: FetchedBatch, step: int, error: TrainfeedError | None) -> StepBatches:
-        """Account for the batches of `step` before they are trained. If any rank has an `error`, all raise one."""
-        feed, lifecycle, resumption = self.feed, self._lifecycle, self.progress.resumption
-        window = lifecycle.exchange(taken.tags, taken.waited_s, self._world.rank % self.copies == 0, error)
-        if not taken.tags:
-            return window
-        if self._counted_epoch is None and resumption and feed.resume_at and feed.resume_at[0] == feed.epoch:
-            lifecycle.note(resumption.notes, feed.epoch + 1, step)
-        elif self._counted_epoch != feed.epoch:
+    def admit(self, fetched: FetchedBatch, step: int, error: TrainfeedError | None) -> StepBatches:
+        """Record the batches of `step` before they are trained. If any rank has an `error`, all raise one."""
+        loader, lifecycle, resumption = self.loader, self._lifecycle, self.progress.resumption
+        step_batches = lifecycle.exchange(fetched.tags, fetched.waited_s, self._world.rank % self.copies == 0, error)
+        if not fetched.tags:
+            return step_batches
+        if self._counted_epoch is None and resumption and loader.resume_at and loader.resume_at[0] == loader.epoch:
+            lifecycle.note(resumption.notes, loader.epoch + 1, step)
+        elif self._counted_epoch != loader.epoch:
             lifecycle.begin_epoch()
-        self._counted_epoch = feed.epoch
-        lifecycle.admit(window, feed.epoch + 1, step)
-        if isinstance(feed, MapStyleLoader) and feed.position == feed.batches:
+        self._counted_epoch = loader.epoch
+        lifecycle.admit(step_batches, loader.epoch + 1, step)
+        if isinstance(loader, MapStyleLoader) and loader.position == loader.batches:
             reason = self._groups.why_dropped if self._groups else None
-            lifecycle.note(rows_left_out(feed, reason), feed.epoch + 1, step)
-        return window
+            lifecycle.note(rows_left_out(loader, reason), loader.epoch + 1, step)
+        return step_batches
 
     def end_step(self, state: TrainerState, control: TrainerControl) -> None:
-        feed, plan = self.feed, self.plan
+        """Correct the trainer's epoch number after a resume, and ask for a save if the plan has one here."""
+        loader, plan = self.loader, self.plan
         self._epoch_has_steps = True
-        self.rewind = feed.bookmark()
-        if feed.hides_skipped and feed.batches:
-            state.epoch = feed.epoch + feed.position / feed.batches
-        elif feed.epoch_offset:
-            state.epoch += feed.epoch_offset
+        self.rewind = loader.bookmark()
+        if loader.hides_skipped and loader.batches:
+            state.epoch = loader.epoch + loader.position / loader.batches
+        elif loader.epoch_offset:
+            state.epoch += loader.epoch_offset
         saves_anyway = plan.save_strategy == "epoch" and plan.ends_epoch(state.global_step)
         if plan.is_epoch_multiple(state.global_step) and not saves_anyway:
             control.should_save = True
 
     def end_epoch(self, state: TrainerState, control: TrainerControl) -> None:
+        """Write the totals of the epoch, if it had any steps."""
         self._stop_was_requested |= control.should_epoch_stop
-        feed = self.feed
+        loader = self.loader
         if self._epoch_has_steps:
-            is_whole = not control.should_training_stop if feed.batches is None else feed.position == feed.batches
-            if isinstance(feed, StreamLoader):
-                is_whole = feed.has_ended
-            has_each_once = isinstance(feed, MapStyleLoader) and feed.exact_sampler.deals_each_once()
+            is_complete = (
+                not control.should_training_stop if loader.batches is None else loader.position == loader.batches
+            )
+            if isinstance(loader, StreamLoader):
+                is_complete = loader.has_ended
+            has_each_once = isinstance(loader, MapStyleLoader) and loader.exact_sampler.draws_each_once()
             expected = self._data.origins.ids if self._data and has_each_once else None
-            self._lifecycle.end_epoch(feed.epoch + 1, state.global_step, is_whole, expected)
+            self._lifecycle.end_epoch(loader.epoch + 1, state.global_step, is_complete, expected)
         self._epoch_has_steps = False
 
     def end(self, state: TrainerState, control: TrainerControl) -> None:
+        """Raise ScheduleError if training ended before its last planned step, and nothing asked it to."""
         was_requested = control.should_training_stop or self._stop_was_requested
         if state.global_step < self.plan.total_steps and not was_requested:
             raise ScheduleError(

@@ -23,6 +23,7 @@ _CONFLICTS = {
 
 
 def refuse_conflicts(args: TrainingArguments) -> None:
+    """Raise SettingsError if an argument of the trainer cannot work with `save_on_signal`."""
     for name, because in _CONFLICTS.items():
         if getattr(args, name, False):
             raise SettingsError(f"save_on_signal cannot apply with {name}, because {because}. Remove one of the two.")
@@ -30,7 +31,7 @@ def refuse_conflicts(args: TrainingArguments) -> None:
 
 @contextmanager
 def listening(world: World) -> Iterator[SignalListener]:
-    """Around all that a stopped run still has to write."""
+    """Listen for signals in this block, which must cover all that a stopped run still has to write."""
     with SignalListener() as listener:
         try:
             yield listener
@@ -64,7 +65,7 @@ class SaveBeforeStop(TrainerCallback):
 
     @contextmanager
     def saving_before_an_error(self, rewind: Callable[[], None]) -> Iterator[None]:
-        """Around the loop. `rewind` puts the data's position back to the end of the last finished step."""
+        """Save if an error ends the loop on all ranks. `rewind` moves the loader back to the last finished step."""
         try:
             yield
         except TrainfeedError as error:

@@ -1,6 +1,6 @@
 """Stops a run whose video does not reach the model. Training and evaluation each check their first batch with video.
 
-Finds out whether anything computes with a tensor. That needs no knowledge of the model.
+The check watches whether anything computes with the video's tensors, so it needs no knowledge of the model.
 """
 
 import functools
@@ -31,7 +31,7 @@ _NO_USE = re.compile(
 
 
 class WatchedPixels(torch.Tensor):
-    """A plain tensor has this class until the first use of any watched tensor. Its data stays where it is."""
+    """Detects the use of a tensor. It has this class until any watched tensor is used, and its data is not copied."""
 
     was_used: ClassVar[bool] = False
     _watched: ClassVar[list["weakref.ref[torch.Tensor]"]] = []
@@ -39,7 +39,7 @@ class WatchedPixels(torch.Tensor):
     @classmethod
     @contextmanager
     def watching(cls, model: torch.nn.Module) -> Iterator[None]:
-        """Around one batch. torch.compile cannot trace this class, so a tensor that may go there counts as used."""
+        """Watch one batch. torch.compile cannot trace this class, so a tensor that may go there counts as used."""
 
         def before_forward(_: object, args: object, kwargs: object) -> None:
             if any(type(value) is cls for _, value in entries([args, kwargs])):
@@ -56,6 +56,7 @@ class WatchedPixels(torch.Tensor):
 
     @classmethod
     def watch(cls, tensor: torch.Tensor) -> None:
+        """Start watching a tensor."""
         if type(tensor) is torch.Tensor and not cls.was_used:
             tensor.__class__ = cls
             cls._watched.append(weakref.ref(tensor))
@@ -105,17 +106,19 @@ _UNUSED = "the model never computed with the batch's {}"
 class _Check:
     """Follows the video of one batch through its forward pass."""
 
-    def __init__(self, model: torch.nn.Module, tag: BatchMetadata, adds_blank_image: bool) -> None:
-        self._tag, self._model, self._adds_blank_image = tag, model, adds_blank_image
+    def __init__(self, model: torch.nn.Module, metadata: BatchMetadata, adds_blank_image: bool) -> None:
+        self._metadata, self._model, self._adds_blank_image = metadata, model, adds_blank_image
         self._names: set[str] = set()  # of the tensors that are watched
-        self.must_have_video = bool(tag.videos)
+        self.must_have_video = bool(metadata.videos)
 
     def see(self, batch: Batch) -> None:
         """Watch the tensors that hold the video, as far as their names tell."""
         held = [(name, value) for name, value in entries(batch) if not _NOT_PIXELS.search(name)]
         tensors = [(name, value) for name, value in held if torch.is_tensor(value) and value.dim() > 1]
         pixels = [(name, value) for name, value in tensors if value.is_floating_point() or value.dtype == torch.uint8]
-        videos = [(name, value) for name, value in pixels if "video" in name and ("pixel" in name or self._tag.images)]
+        videos = [
+            (name, value) for name, value in pixels if "video" in name and ("pixel" in name or self._metadata.images)
+        ]
         if not videos and not self._holds_only_images(batch):  # some families give frames as images
             videos = [(name, value) for name, value in pixels if self.must_have_video or "pixel" in name]
             videos += [(name, value) for name, value in tensors if "video" in name and value.shape[-1] > 3]  # tokens
@@ -123,15 +126,13 @@ class _Check:
             self._names.add(name)
             WatchedPixels.watch(tensor)
         others = [name for name, value in held if not isinstance(value, torch.Tensor | str | bytes)]
-        if any(
-            re.search("video|pixel|image|frame", name) for name in others
-        ):  # such as arrays, which cannot be watched
-            self.must_have_video = False
+        if any(re.search("video|pixel|image|frame", name) for name in others):
+            self.must_have_video = False  # it may be in arrays, for example, which cannot be watched
 
     def _holds_only_images(self, batch: Batch) -> bool:
-        """Whether a model that has an input for video is given no more pictures than the rows' images explain."""
+        """Return whether a model with an input for video gets no more pictures than the rows' images explain."""
         pictures = batch.get("image_grid_thw", batch.get("pixel_values")) if isinstance(batch, Mapping) else None
-        if pictures is None or len(pictures) > max(self._tag.images, self._adds_blank_image):
+        if pictures is None or len(pictures) > max(self._metadata.images, self._adds_blank_image):
             return False
         parts = (part for part in self._model.modules() if isinstance(part, PreTrainedModel))
         return any("pixel_values_videos" in inspect.signature(type(part).forward).parameters for part in parts)
@@ -146,8 +147,10 @@ class _Check:
 
 
 class VideoGuard:
+    """Checks one trainer's batches, until it has seen a video reach the model."""
+
     def __init__(self, trainer: Trainer, session: Callable[[], Session], framework: Framework) -> None:
-        """`session` gives the one in force, with its ranks joined."""
+        """`session` returns the open session, with its ranks joined."""
         self._trainer, self._session, self._framework = trainer, session, framework
         self._passed: set[str] = set()  # "training" and "evaluation", once their video has been seen to arrive
         self._trainer_callback: TrainfeedCallback | None = None  # while the trainer trains
@@ -155,15 +158,20 @@ class VideoGuard:
 
     @contextmanager
     def training(self, trainer_callback: TrainfeedCallback) -> Iterator[None]:
-        """Around the training loop, and outside the binding, which turns light pixels into floats."""
+        """Check the loop's batches. Enter it before the callback's `bound`, so that it sees pixels as floats."""
 
         def train_batch(
             original: Original, /, model: torch.nn.Module, inputs: Batch, *args: object, **kwargs: object
         ) -> object:
-            tag, window = ("training" not in self._passed and trainer_callback.passes.current()) or (None, None)
-            if not (tag and window and (window.totals.videos or window.totals.reads)):  # the same on all ranks
+            metadata, step_batches = ("training" not in self._passed and trainer_callback.micro_batches.current()) or (
+                None,
+                None,
+            )
+            if not (
+                metadata and step_batches and (step_batches.totals.videos or step_batches.totals.reads)
+            ):  # the same on all ranks
                 return original(model, inputs, *args, **kwargs)
-            with self._checking(model, tag, inputs, is_training=True):
+            with self._checking(model, metadata, inputs, is_training=True):
                 return original(model, inputs, *args, **kwargs)
 
         with Patches() as patches:
@@ -172,7 +180,7 @@ class VideoGuard:
             yield
 
     def evaluate(self, original: Original, loader: object, /, *args: object, **kwargs: object) -> object:
-        """Wraps the trainer's evaluation loop."""
+        """Run the trainer's evaluation loop, and check its batches."""
         numbers = itertools.count(1)
 
         def predict(
@@ -180,9 +188,9 @@ class VideoGuard:
         ) -> object:
             if "evaluation" in self._passed:
                 return original(model, inputs, *args, **kwargs)
-            tag = getattr(loader, "latest_tag", None) or BatchMetadata.of_foreign(inputs)
-            may_have_video = (tag.videos or tag.reads) and not self._verdicts
-            with self._checking(model, tag, inputs) if may_have_video else nullcontext():
+            metadata = getattr(loader, "latest_metadata", None) or BatchMetadata.of_foreign(inputs)
+            may_have_video = (metadata.videos or metadata.reads) and not self._verdicts
+            with self._checking(model, metadata, inputs) if may_have_video else nullcontext():
                 output = original(model, inputs, *args, **kwargs)
             # No rank knows whether the others have video, so they talk only after batches 1, 2, 4, 8 and so on.
             if next(numbers).bit_count() == 1 or self._session().world.size == 1:
@@ -199,17 +207,17 @@ class VideoGuard:
 
     @contextmanager
     def _checking(
-        self, model: torch.nn.Module, tag: BatchMetadata, batch: Batch, is_training: bool = False
+        self, model: torch.nn.Module, metadata: BatchMetadata, batch: Batch, is_training: bool = False
     ) -> Iterator[None]:
         trainer, framework = self._trainer, self._framework
-        check = _Check(trainer.model, tag, adds_blank_image=framework.knows_collator)
+        check = _Check(trainer.model, metadata, adds_blank_image=framework.knows_collator)
         check.must_have_video &= self._expects_pixels(batch)
-        is_watched = bool(tag.videos or tag.reads) and not tag.zero_loss
+        is_watched = bool(metadata.videos or metadata.reads) and not metadata.zero_loss
 
         @functools.cache
         def finish() -> None:
             if is_watched and (verdict := check.verdict()):
-                rows = [framework.provenance.catalog.name(row) for row in tag.rows[:3] if row is not None]
+                rows = [framework.provenance.catalog.name(row) for row in metadata.rows[:3] if row is not None]
                 self._verdicts.append((verdict, f"The batch with {', '.join(rows)}" if rows else "A batch"))
             if is_training:
                 self._agree("training")
@@ -238,9 +246,9 @@ class VideoGuard:
             finish()
 
     def _expects_pixels(self, batch: Batch) -> bool:
-        """Whether it is a fault if a batch whose rows have video gives the model no pixels."""
+        """Return whether it is an error if a batch whose rows have video gives the model no pixels."""
         trainer, is_known = self._trainer, self._framework.knows_collator
-        if isinstance(batch, list):  # rows, of which GRPO trains only some in each pass, or draws others
+        if isinstance(batch, list):  # rows, of which GRPO trains only some in each micro-batch, or draws others
             has_videos = all(isinstance(row, Mapping) and row.get("videos") for row in batch)
             return is_known and has_videos and not getattr(trainer, "dynamic_sample", False)
         if is_known:
@@ -250,7 +258,7 @@ class VideoGuard:
         return hasattr(getattr(trainer.model, "config", None), "vision_config") and not has_files
 
     def _agree(self, stage: str) -> None:
-        """A collective. Raises on all ranks if any has seen a video get lost."""
+        """Raise on all ranks if any rank has seen a video get lost. This is a collective."""
         verdicts, self._verdicts = self._session().world.all_gather_list(self._verdicts), []
         with self._trainer_callback.lifecycle.on_all_ranks() if self._trainer_callback else nullcontext():
             for verdict, batch in verdicts:

@@ -1,4 +1,4 @@
-"""DeepSpeed's engine takes the optimizer's step itself, inside the backward pass, and may own the schedule too."""
+"""Supports DeepSpeed's engine, which takes the optimizer's step inside the backward pass, and may own the schedule."""
 
 import functools
 from typing import Protocol
@@ -27,13 +27,13 @@ def _engine_of(trainer: Trainer) -> _Engine | None:
 
 
 def install(patches: Patches, trainer: Trainer, spans: Spans) -> None:
-    """Once the loop has built its engine. Does nothing under any other."""
+    """Patch the engine, once the loop has built it. Do nothing in a run without DeepSpeed."""
     engine = _engine_of(trainer)
     if engine is None:
         return
     patches.wrap(engine, "step", functools.partial(_timed_step, spans))
     if Version(packages.module("accelerate").__version__).release < (1, 8):
-        patches.wrap(trainer, "training_step", functools.partial(_tell_of_step_end, trainer, engine))
+        patches.wrap(trainer, "training_step", functools.partial(_set_accumulation_boundary, trainer, engine))
 
 
 def _timed_step(spans: Spans, original: Original, /, *args: object, **kwargs: object) -> object:
@@ -41,15 +41,15 @@ def _timed_step(spans: Spans, original: Original, /, *args: object, **kwargs: ob
         return original(*args, **kwargs)
 
 
-def _tell_of_step_end(
+def _set_accumulation_boundary(
     trainer: Trainer, engine: _Engine, original: Original, /, *args: object, **kwargs: object
 ) -> object:
-    """Left to count batches by itself, the engine carries an epoch's short last step over into the next epoch."""
+    """Tell the engine where a step ends. By its own count, it carries a short last step over into the next epoch."""
     engine.set_gradient_accumulation_boundary(trainer.accelerator.sync_gradients)
     return original(*args, **kwargs)
 
 
-def pass_over_step(trainer: Trainer) -> None:
+def count_skipped_step(trainer: Trainer) -> None:
     """Count a step that the engine did not take. It names its checkpoints by that count."""
     engine = _engine_of(trainer)
     if engine is None:

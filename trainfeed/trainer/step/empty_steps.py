@@ -1,4 +1,4 @@
-"""A step of fillers alone changes no weight and no optimizer state, and logs no loss. The schedule goes on."""
+"""Skips a step of only fillers: it changes no weight or optimizer state and logs no loss. The schedule goes on."""
 
 import torch
 from transformers import Trainer
@@ -14,7 +14,7 @@ def _do_nothing(*args: object, **kwargs: object) -> None:
 
 
 class EmptySteps:
-    """A gradient of zero would not do: weight decay and momentum move the weights all the same."""
+    """Skips the optimizer in such a step. With a zero gradient, weight decay and momentum would still move weights."""
 
     def __init__(self, trainer: Trainer, loss_kind: LossKind) -> None:
         self._trainer, self._loss_kind = trainer, loss_kind
@@ -27,8 +27,9 @@ class EmptySteps:
         patches.wrap(self._trainer, "log", self._log)
         patches.on_undo(self._for_one_step.undo)
 
-    def begin_step(self, window: StepBatches) -> None:
-        self._is_empty = window.is_weightless
+    def begin_step(self, step_batches: StepBatches) -> None:
+        """If the step has only fillers, switch off clipping and the optimizer until `end_step`."""
+        self._is_empty = step_batches.is_zero_loss
         if not self._is_empty:
             return
         accelerator, patches = self._trainer.accelerator, self._for_one_step
@@ -37,16 +38,17 @@ class EmptySteps:
             if hasattr(self._trainer, name):
                 patches.replace(self._trainer, name, _do_nothing)
         patches.replace(self._trainer.optimizer, "step", _do_nothing)
-        # This would still tell of the step before, and an overflow there would hold the schedule back twice.
+        # This would still describe the step before, and an overflow there would hold the schedule back twice.
         patches.replace(type(accelerator), "optimizer_step_was_skipped", False)
 
     def end_step(self) -> None:
+        """After a skipped step, undo its patches, and leave it out of the logged loss."""
         if not self._is_empty:
             return
         self._for_one_step.undo()
         self._is_empty = False
         self._count += 1
-        deepspeed_engine.pass_over_step(self._trainer)
+        deepspeed_engine.count_skipped_step(self._trainer)
         # The logged loss is a mean over the steps since this one. Where that leaves none, nothing is logged.
         self._trainer._globalstep_last_logged += 1
 

@@ -19,7 +19,7 @@ MAX_SKIPPED, MAX_SKIPPED_WITH_SCALING = 3, 100
 
 
 class _LateNumber:
-    """Copied from the device in the background, so that reading it a step later costs no wait."""
+    """A number that is copied from the device in the background, so that reading it a step later costs no wait."""
 
     def __init__(self, value: torch.Tensor | float) -> None:
         self._value, self._copied = value, None
@@ -45,6 +45,8 @@ class _Step:
 
 
 class GradientGuard(TrainerCallback):
+    """Reads each step's gradient norm late, and raises if the weights are not finite or too many steps are skipped."""
+
     def __init__(self, trainer: Trainer, lifecycle: Lifecycle) -> None:
         self._trainer, self._lifecycle = trainer, lifecycle
         self._indices: list[int] | None = None  # of the step under way, if it has a gradient
@@ -61,14 +63,19 @@ class GradientGuard(TrainerCallback):
         callbacks.insert(0, self)  # before those that save
         patches.on_undo(lambda: callbacks.remove(self))
 
-    def begin_step(self, window: StepBatches) -> None:
-        """A collective. The latest step stays unread, since the device may still be at work on it."""
-        self._indices = None if window.is_weightless else [index for tag in window.tags for index in tag.indices]
+    def begin_step(self, step_batches: StepBatches) -> None:
+        """Check earlier steps (a collective). The latest stays unread, since the device may still be working on it."""
+        self._indices = (
+            None
+            if step_batches.is_zero_loss
+            else [index for metadata in step_batches.tags for index in metadata.indices]
+        )
         self._losses = []
         while len(self._unread) > 1:
             self._judge(self._unread.popleft())
 
     def add_loss(self, loss: torch.Tensor) -> None:
+        """Keep one micro-batch's loss, to check it with its step."""
         self._losses.append(loss.detach())
 
     def on_pre_optimizer_step(
@@ -130,7 +137,9 @@ class GradientGuard(TrainerCallback):
         if len(self._streak) >= (MAX_SKIPPED_WITH_SCALING if self._scales_loss else MAX_SKIPPED):
             raise self._error(self._streak[0], f"it has stayed so for {len(self._streak)} steps")
         if not self._scales_loss:
-            console.say(f"The gradient of step {step.number:,} is not finite, so it taught nothing.{self._rows(step)}")
+            console.say(
+                f"The gradient of step {step.number:,} is not finite, so its update was skipped.{self._rows(step)}"
+            )
 
     @property
     def _scales_loss(self) -> bool:
@@ -160,12 +169,12 @@ class GradientGuard(TrainerCallback):
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's share of a DTensor."""
+    """Return this rank's shard of a DTensor, or any other tensor as it is."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def _largest(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """The largest magnitude in them, or NaN. Unlike a sum, it cannot overflow."""
+    """Return the largest magnitude in the tensors, or NaN. Unlike a sum, it cannot overflow."""
     parts = [_local(tensor).detach() for tensor in tensors]
     values = [part.coalesce().values() if part.is_sparse else part for part in parts if not part.is_meta]
     peaks = [torch.linalg.vector_norm(value, torch.inf).float().to(device) for value in values if value.numel()]

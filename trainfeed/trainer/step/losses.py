@@ -16,20 +16,20 @@ from trainfeed.runtime.patching import Original
 
 
 def divides_by_tokens(trainer: Trainer, token_count: object) -> bool:
-    """Whether the loss is a sum over the window's token count, rather than a mean of batch means."""
+    """Return whether the loss is a sum divided by the step's token count, rather than a mean of batch means."""
     return token_count is not None and bool(trainer.model_accepts_loss_kwargs or trainer.compute_loss_func)
 
 
 def training_scale(
-    trainer: Trainer, window: StepBatches, tag: BatchMetadata, token_count: object, loss_kind: LossKind
+    trainer: Trainer, step_batches: StepBatches, metadata: BatchMetadata, token_count: object, loss_kind: LossKind
 ) -> float:
-    """Return the factor for one batch's loss that undoes what the window's empty and short batches do to a mean."""
+    """Return the factor for one batch's loss that undoes what the step's empty and short batches do to a mean."""
     if _is_mean_of_batches(trainer, token_count, loss_kind):
-        return window.batch_scale(tag)
+        return step_batches.batch_scale(metadata)
     # The batches' losses are added up. The ranks' are averaged, unless the loss makes up for that.
     # LLaMA-Factory's ASFT takes a path of its own, which does not.
     is_asft = getattr(getattr(trainer, "finetuning_args", None), "use_asft_loss", False)
-    return 1.0 if trainer.args.average_tokens_across_devices and not is_asft else window.rank_scale
+    return 1.0 if trainer.args.average_tokens_across_devices and not is_asft else step_batches.rank_scale
 
 
 def _is_mean_of_batches(trainer: Trainer, token_count: object, loss_kind: LossKind) -> bool:
@@ -39,7 +39,7 @@ def _is_mean_of_batches(trainer: Trainer, token_count: object, loss_kind: LossKi
 
 
 class EvaluationLoss:
-    """The trainer weighs each batch as if it were full. With fillers, it must be weighed by its real rows."""
+    """Weighs each evaluation batch by its real rows. The trainer weighs each as if it had no fillers."""
 
     def __init__(self) -> None:
         self.is_global = False  # each rank's loss is its share of a mean over the tokens of all ranks
@@ -49,7 +49,7 @@ class EvaluationLoss:
         self._batches.append((loss, samples, fillers))
 
     def corrected(self, world: World) -> float | None:
-        """A collective. None if there were no fillers, so that the trainer's figure stands."""
+        """Return the mean loss (a collective), or None if there were no fillers and the trainer's value is right."""
         own = [(float(loss) if loss is not None and samples else 0.0, samples, n) for loss, samples, n in self._batches]
         losses, samples, fillers = np.array(world.all_gather_list([own])).reshape(world.size, -1, 3).transpose(2, 0, 1)
         if not fillers.any() or not samples.any():
@@ -79,7 +79,7 @@ def map_rows(outputs: Any, rows: int, change: Callable[[Any], Any]) -> Any:
 
 
 def gather_uneven(world: World, values: Any, **_: object) -> Any:
-    """Replaces accelerate's `gather_for_metrics` where the ranks' batches differ in size, which it cannot take."""
+    """Gather values from batches of different sizes, which accelerate's `gather_for_metrics` cannot do."""
     from accelerate.utils import recursively_apply
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:

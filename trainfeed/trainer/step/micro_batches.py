@@ -1,4 +1,4 @@
-"""Each batch's forward and backward pass: timed, and with fillers kept out of the loss."""
+"""Runs each micro-batch (one forward and backward pass): times it, and keeps fillers out of its loss."""
 
 import functools
 from collections.abc import Iterator
@@ -20,13 +20,15 @@ from trainfeed.trainer.step.gradient_guard import GradientGuard
 
 
 class MicroBatchRunner:
-    _window: StepBatches
+    """Wraps `training_step` and `compute_loss`, and matches each call with its batch's metadata."""
+
+    _step_batches: StepBatches
 
     def __init__(self, trainer: Trainer, lifecycle: Lifecycle, loss_kind: LossKind, rollouts: dict[str, str]) -> None:
         """`rollouts` is what `Framework.rollout_methods` gives. It is empty for a trainer that does not generate."""
         self._trainer, self._lifecycle, self._loss_kind, self._rollouts = trainer, lifecycle, loss_kind, rollouts
-        self._tags: Iterator[BatchMetadata] = iter(())
-        self._tag: BatchMetadata | None = None  # of the batch being trained
+        self._waiting: Iterator[BatchMetadata] = iter(())
+        self._metadata: BatchMetadata | None = None  # of the batch being trained
         self._guard = GradientGuard(trainer, lifecycle)
 
     def install(self, patches: Patches) -> None:
@@ -39,25 +41,26 @@ class MicroBatchRunner:
                 patches.wrap(self._trainer, method, functools.partial(self._timed, span))
         self._guard.install(patches)
 
-    def begin_step(self, window: StepBatches) -> None:
-        self._window, self._tags = window, iter(window.tags)
-        self._guard.begin_step(window)
+    def begin_step(self, step_batches: StepBatches) -> None:
+        """Take the batches of the next step. This is a collective."""
+        self._step_batches, self._waiting = step_batches, iter(step_batches.tags)
+        self._guard.begin_step(step_batches)
 
     def current(self) -> tuple[BatchMetadata, StepBatches] | None:
-        """Return the batch that is being trained, and its step."""
-        return (self._tag, self._window) if self._tag else None
+        """Return the metadata of the batch that is being trained, and the batches of its step."""
+        return (self._metadata, self._step_batches) if self._metadata else None
 
     def end_step(self, counts: bool) -> None:
-        """A collective. Of the ranks that hold the same batches, only one `counts`."""
+        """Recount a step's generated tokens (a collective). Of ranks with the same batches, only one `counts`."""
         if self._rollouts:
-            self._lifecycle.monitor.recount(self._window.tags if counts else [])
+            self._lifecycle.monitor.recount(self._step_batches.tags if counts else [])
 
     def _timed(self, span: str, original: Original, /, *args: object, **kwargs: object) -> object:
         with self._lifecycle.monitor.spans.of(span):
             return original(*args, **kwargs)
 
     def _make_loader(self, original: Original, /, *args: object, **kwargs: object) -> object:
-        """For training alone: an evaluation gathers its batches, which must be of one size on all ranks."""
+        """Leave fillers out of training batches. Not in evaluation, which gathers batches of one size on all ranks."""
         with replaced(self._trainer, "data_collator", RealSamplesOnly(self._trainer.data_collator)):
             return original(*args, **kwargs)
 
@@ -65,47 +68,49 @@ class MicroBatchRunner:
         self, original: Original, /, model: torch.nn.Module, inputs: Batch, *args: object, **kwargs: object
     ) -> torch.Tensor:
         spans = self._lifecycle.monitor.spans
-        self._tag = tag = next(self._tags, BatchMetadata())
-        naming_its_rows = self._lifecycle.out_of_memory.training(self._trainer.state.global_step + 1, lambda: [tag])
+        self._metadata = metadata = next(self._waiting, BatchMetadata())
+        naming_its_rows = self._lifecycle.out_of_memory.training(
+            self._trainer.state.global_step + 1, lambda: [metadata]
+        )
         try:
             with naming_its_rows, spans.of("passes"), ExitStack() as stack:
                 if self._rollouts:
                     spans.start("rollout")
-                if self._tag.zero_loss:
+                if self._metadata.zero_loss:
                     stack.enter_context(zero_loss.without_nan_gradients(self._trainer.model))
-                if self._window.totals.short_batches and self._lifecycle.world.size > 1:
+                if self._step_batches.totals.short_batches and self._lifecycle.world.size > 1:
                     gather = functools.partial(losses.gather_uneven, self._lifecycle.world)
                     stack.enter_context(replaced(self._trainer.accelerator, "gather_for_metrics", gather))
                 if self._loss_kind != "groups":  # GRPO counts its batches by the accumulation
                     tokens = args[0] if args else kwargs.get("num_items_in_batch")
                     stack.enter_context(
-                        old_versions.weighing_a_short_step(self._trainer, len(self._window.tags), tokens)
+                        old_versions.weighing_a_short_step(self._trainer, len(self._step_batches.tags), tokens)
                     )
-                # Here, so that the window's other batches stay light, and all of the trainer's own code sees floats.
+                # Here, so that the step's other batches stay light, and all of the trainer's own code sees floats.
                 loss: torch.Tensor = original(model, with_floats(inputs, self._trainer.args.device), *args, **kwargs)
             self._guard.add_loss(loss)
             return loss
         finally:
-            self._tag = None
+            self._metadata = None
             spans.start("optimizer")
 
     def _loss(
         self, original: Original, model: torch.nn.Module, inputs: Batch, /, *args: object, **kwargs: object
     ) -> object:
-        if self._tag is None:  # an evaluation
+        if self._metadata is None:  # an evaluation
             return original(model, inputs, *args, **kwargs)
         if self._rollouts:  # only now are there tokens
-            self._tag.count_tokens(inputs.get("model_inputs", inputs))
+            self._metadata.count_tokens(inputs.get("model_inputs", inputs))
             self._lifecycle.monitor.spans.stop("rollout")
         with self._lifecycle.monitor.spans.of("forward"):
             if self._loss_kind == "groups":  # the adapter weighs these fillers, as it knows where they have gone
                 return original(model, inputs, *args, **kwargs)
-            if self._tag.zero_loss:
+            if self._metadata.zero_loss:
                 compute_loss = functools.partial(original, model, inputs, *args, **kwargs)
                 return zero_loss.zero_loss(compute_loss, model, self._loss_kind == "tokens")
             loss = original(model, inputs, *args, **kwargs)
         tokens = kwargs.get("num_items_in_batch")
-        scale = losses.training_scale(self._trainer, self._window, self._tag, tokens, self._loss_kind)
+        scale = losses.training_scale(self._trainer, self._step_batches, self._metadata, tokens, self._loss_kind)
         if scale == 1:
             return loss
         return (loss[0] * scale, *loss[1:]) if isinstance(loss, tuple) else loss * scale

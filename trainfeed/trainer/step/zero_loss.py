@@ -1,4 +1,4 @@
-"""A batch that runs the same forward and backward pass as any other, and adds nothing to the gradient.
+"""Runs a batch through the usual forward and backward pass, but lets it add nothing to the gradient.
 
 Its loss is multiplied by zero, so each gradient behind it is zero or NaN. Hooks remove the NaN, whatever its cause.
 """
@@ -11,7 +11,7 @@ from torch.autograd.graph import Node
 
 
 def zero_loss(compute_loss: Callable[[], object], model: torch.nn.Module, is_masked: bool) -> torch.Tensor:
-    """A zero with the loss's own graph. With `is_masked`, the batch has no label."""
+    """Return a zero that has the loss's own graph. With `is_masked`, the batch has no label."""
     logits: list[torch.Tensor] = []
     whole_model: set[Node] = set()  # the graph's nodes whose gradient flows through all of the model
 
@@ -36,7 +36,7 @@ def zero_loss(compute_loss: Callable[[], object], model: torch.nn.Module, is_mas
 
 @contextmanager
 def without_nan_gradients(model: torch.nn.Module) -> Iterator[None]:
-    """Around the backward pass, for a loss that does not go through the model's outputs, such as a fused one.
+    """Remove NaN from the weights' gradients, for a loss that bypasses the model's outputs, such as a fused one.
 
     The hooks see this batch's share alone, before it is accumulated or sent to other ranks.
     """
