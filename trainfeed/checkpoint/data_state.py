@@ -3,23 +3,30 @@
 Rows of an unchanged file are found again by their numbers, and rows of an edited file by their content.
 """
 
+import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trainfeed.checkpoint import fingerprints
 from trainfeed.loader.collator import FaultTolerantCollator
 from trainfeed.rows import row_hashes
+from trainfeed.rows.data_files import DataSource
 from trainfeed.rows.row_hashes import RowHashes
-from trainfeed.rows.row_ids import ROW_BITS, Ids
+from trainfeed.rows.row_ids import ROW_BITS, Ids, SampleRowIds
 from trainfeed.runtime.distributed import World
 from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.redaction import redact_text
 from trainfeed.schedule.position import Counts, has_had_its_turn, pack_counts, unpack_counts
 
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+_BLOCK_BYTES, _MOST_BLOCKS = 1 << 20, 1024
+_TEXT_COLUMNS = ("chosen_input_ids", "input_ids", "messages", "text")  # not the paths: data may move between machines
 _SAMPLED_ROWS = 4096  # of a dataset that has no files to read
 PartlyDone = Mapping[int, tuple[int, ...]]  # by pack, the places of its rows that are done
 
@@ -48,13 +55,13 @@ class DataState:
         self._can_split_packs = batch_collator.samples.can_split_packs
         self.origins = batch_collator.samples.origins(batch_collator.origins)  # by sample
         self._numbers: list[int] = np.unique(self.origins.ids >> ROW_BITS).tolist()
-        self._order = fingerprints.of_order(self.origins)
+        self._order = _hash_order(self.origins)
 
         def fingerprint() -> tuple[str, list[str]]:
             dataset = batch_collator.samples.base
-            files = [fingerprints.of_source(self._catalog.sources[number]) for number in self._numbers]
-            sampled = "" if all(files) else fingerprints.of_dataset(dataset, batch_collator.origins, _SAMPLED_ROWS)
-            return fingerprints.of_dataset(dataset, batch_collator.origins), [file or sampled for file in files]
+            files = [_hash_source(self._catalog.sources[number]) for number in self._numbers]
+            sampled = "" if all(files) else _hash_dataset(dataset, batch_collator.origins, _SAMPLED_ROWS)
+            return _hash_dataset(dataset, batch_collator.origins), [file or sampled for file in files]
 
         self._dataset, self._contents = world.broadcast_from_rank0(fingerprint)
 
@@ -165,3 +172,39 @@ def _take(stored: list[Record], field_name: str, value: str, by_base_name: bool 
     if found:
         stored.remove(found)
     return found
+
+
+def _hash_order(row_ids: SampleRowIds) -> str:
+    """Return a hash of which rows each sample holds."""
+    return hashlib.sha256(row_ids.ids.tobytes() + row_ids.positions().tobytes()).hexdigest()[:16]
+
+
+def _hash_dataset(dataset: "Dataset", row_ids: SampleRowIds, rows: int = 64) -> str:
+    """Hash the order of all rows and the text of about `rows`. The fingerprints of `datasets` change between runs."""
+    digest = hashlib.sha256(row_ids.ids.tobytes())
+    if hasattr(dataset, "with_format") and len(dataset):
+        table = dataset.with_format("arrow")[:: max(len(dataset) // rows, 1)]
+        for name in _TEXT_COLUMNS:
+            if name in table.column_names:
+                digest.update(repr(table[name].to_pylist()).encode(errors="backslashreplace"))
+    return digest.hexdigest()[:16]
+
+
+def _hash_source(source: DataSource) -> str | None:
+    """Hash a source's files, or return None if they are not on disk. Above 1 GiB, hash the sizes and a 1 GiB sample."""
+    files = source.files or [source.name]
+    if not all(map(os.path.isfile, files)):
+        return None
+    digest = hashlib.sha256()
+    try:
+        sizes = [os.path.getsize(name) for name in files]
+        stride = max(sum(sizes) // _MOST_BLOCKS, _BLOCK_BYTES)
+        for name, size in zip(files, sizes, strict=True):
+            digest.update(str(size).encode())
+            with open(name, "rb") as file:
+                for start in range(0, size, stride):
+                    file.seek(start)
+                    digest.update(file.read(_BLOCK_BYTES))
+    except OSError:
+        return None
+    return digest.hexdigest()[:16]
