@@ -14,7 +14,7 @@ from trainfeed.rows.columns import video_bytes
 from trainfeed.rows.preprocessing.provenance import Provenance
 from trainfeed.rows.row_ids import SampleRowIds
 from trainfeed.rows.samples import Samples
-from trainfeed.runtime import console, json_files, packages
+from trainfeed.runtime import console, json_files, packages, upgrade
 from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.patching import Original, Patches
 
@@ -116,7 +116,7 @@ def restore(path: str, module: "DatasetModule", provenance: Provenance, processo
     """Load what `stamp` wrote. Refuse the path if an older release tokenized it wrongly."""
     if (stored := json_files.read(Path(path) / FILE)) is None:
         return
-    provenance.load_state_dict(stored)
+    provenance.load_state_dict(upgrade.tokenized_rows(stored))
     with np.load(Path(path) / IDS) as arrays:
         provenance.spread = arrays["spread"]
         if reader := ReadingSession.current().reader:

@@ -90,7 +90,7 @@ class DataState:
 
     def match(self, stored: Record) -> Match:
         """Find the checkpoint's finished rows among this run's samples. This is a collective."""
-        if "sources" not in stored:  # release 0.1.0 kept only this
+        if stored["sources"] is None:
             return Match(None, stored.get("dataset") == self._dataset)
         contents = [old["content"] for old in stored["sources"]]
         match = Match(None, stored["sample_rows"] == self._order and contents == self._contents)
@@ -98,7 +98,7 @@ class DataState:
         match.is_exact = not match.by_number
 
         # After an edit, or after a stop for bad rows, the rows that were skipped may well be fixed.
-        tries_again = len(skipped) and (match.edited or stored.get("stopped"))
+        tries_again = len(skipped) and (match.edited or stored["stopped"])
         if tries_again:
             done, skipped = done[~_among(done, skipped)], skipped[:0]
         samples, size = self.origins.positions(), len(self.origins)

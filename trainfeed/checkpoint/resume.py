@@ -12,6 +12,7 @@ from trainfeed.loader.sharding import OrderSpec, Seeds
 from trainfeed.rows.accounting.totals import EpochTotals
 from trainfeed.rows.events import RowEvent
 from trainfeed.rows.row_ids import Ids
+from trainfeed.runtime import upgrade
 from trainfeed.runtime.console import count
 from trainfeed.runtime.json_files import Record
 from trainfeed.schedule.plan import Plan
@@ -82,7 +83,7 @@ class Progress:
         return record
 
     def load_state_dict(self, state: Record) -> None:
-        state = {**state, "plan": state.get("loader_plan", state["plan"])}
+        state = upgrade.checkpoint_position(state)
         loader, old, step = self._loader, state["plan"], state["step"]
         new = self.plan.as_dict()
         changes = [
@@ -146,7 +147,7 @@ class Progress:
         is_exact = not has_changed
         if isinstance(loader, StreamLoader):
             knows_place = loader.load_state_dict(state, self.plan.batch_size)
-            if "stream" in state:  # release 0.1.0 stored only the position
+            if state["stream"]:
                 is_exact = knows_place and Seeds(*state["seed"]) == self._seeds
                 if state["stream"]["ended"]:
                     epoch, position = epoch + 1, 0
@@ -164,9 +165,7 @@ class Progress:
         then = Geometry(old["ranks"], old["batch_size"], old["accumulation"])
         keeps_batch = then.step_samples == self.plan.step_samples
         if keeps_batch:
-            loader.exact_sampler.order_geometry = (
-                Geometry(**state["order_geometry"]) if "order_geometry" in state else then
-            )
+            loader.exact_sampler.order_geometry = Geometry(**state["order_geometry"])
         epoch, position = state["position"]
         result = Resumption([], is_same_data=match.is_same_data)
 
@@ -190,12 +189,11 @@ class Progress:
         steps_done = start.samples // self.plan.step_samples
         trained_again = 0
         if keeps_steps:
-            trained_again = old.get("step_offset", 0) - old.get("added_steps", 0)
+            trained_again = old["step_offset"] - old["added_steps"]
             if self.restarts_epoch and start.epoch == epoch:
                 trained_again += position // then.accumulation
         self._start_at(step, start.epoch, steps_done, trained_again)
-        old_curve = Curve(old["steps_per_epoch"], then.step_samples / (old["samples"] - old["dropped"]))
-        self.curve = Curve(**state["curve"]) if "curve" in state else old_curve
+        self.curve = Curve(**state["curve"])
         if not keeps_steps:
             result.lines.append(self._describe_new_steps(start))
         return result

@@ -15,9 +15,8 @@ from trainfeed.report.records import Summary
 from trainfeed.report.rules import findings
 from trainfeed.report.rules.evidence import Evidence
 from trainfeed.report.tallies import Marks, Tally
-from trainfeed.runtime import json_files
+from trainfeed.runtime import json_files, upgrade
 from trainfeed.runtime.json_files import Record
-from trainfeed.runtime.redaction import redact
 
 STEP_PARTS = ("wall_s", *PARTS, "forward_s", "backward_s", "optimizer_s", "save_s", "eval_s")
 _SHOWN_VIDEOS = 10
@@ -47,7 +46,7 @@ def has_row_logs(folder: Path) -> bool:
 
 def load(folder: Path) -> Summary:
     """Read the logs in a folder, and return the run's summary."""
-    run = cast(RunFile, redact(json_files.read(folder / RUN_FILE) or {}))  # older releases left secrets in it
+    run = cast(RunFile, upgrade.run_file(json_files.read(folder / RUN_FILE) or {}))
     return summarize(run, Digest(folder).update())
 
 

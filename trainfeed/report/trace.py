@@ -123,7 +123,7 @@ def _step_parts(line: Record, own_wait_s: float) -> dict[str, float]:
 
 
 def _reads(folder: Path, steps: range, tracks: _Tracks) -> Iterator[Record]:
-    """Yield the slices of the video reads. Reads logged by release 0.1.0 have no time, and are left out."""
+    """Yield the slices of the video reads. A read that was logged without a time is left out."""
     for line in _lines(folder / "videos.jsonl", steps):
         start, rank = _micros(line["time"] - line["open_s"]), line["rank"]
         decode = "from the cache" if line["cache_hit"] else "decode"

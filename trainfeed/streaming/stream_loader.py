@@ -13,6 +13,7 @@ from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.rows.accounting.bad_rows import BadRows
 from trainfeed.rows.events import RowEvent
 from trainfeed.rows.preprocessing.streamed import StreamPosition
+from trainfeed.runtime import upgrade
 from trainfeed.runtime.distributed import World
 from trainfeed.runtime.json_files import Record
 from trainfeed.streaming.batches import StreamBatches, StreamBatchInfo, WorkerPosition
@@ -72,11 +73,10 @@ class StreamLoader(TrackedLoader):
 
     def load_state_dict(self, state: Record, batch_size: int) -> bool:
         """Return whether each worker's position could be restored. If not, the trained samples are skipped by count."""
-        old, stored = state["plan"], state.get("stream")
+        stored = state["stream"]
         if stored is None or stored["shape"] != self._shape:
-            # Release 0.1.0 counted every process as a rank, even where several hold the same batches.
-            copies = 1 if stored else max(self._world.size // self.sharing.ranks, 1)
-            self._turns_to_skip = state["position"][1] * old["ranks"] * old["batch_size"] // (batch_size * copies)
+            ranks = upgrade.stream_ranks(state, copies=max(self._world.size // self.sharing.ranks, 1))
+            self._turns_to_skip = int(state["position"][1] * ranks * state["plan"]["batch_size"] // batch_size)
             return False
         place = stored["places"][self.sharing.rank if self.sharing.readers == "own" else 0]
         marks = {int(worker): position and StreamPosition(**position) for worker, position in place["marks"].items()}

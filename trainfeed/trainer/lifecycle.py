@@ -23,7 +23,7 @@ from trainfeed.rows.accounting.preprocessing_summary import PreprocessingSummary
 from trainfeed.rows.accounting.totals import RowCounts
 from trainfeed.rows.events import RowEvent
 from trainfeed.rows.row_ids import Ids, RowCatalog
-from trainfeed.runtime import console, json_files
+from trainfeed.runtime import console, json_files, upgrade
 from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.patching import Patches
 from trainfeed.runtime.session import Session
@@ -71,12 +71,12 @@ class Lifecycle:
         return {"plan": self._plan, "stopped": self.is_stopping, **self._totals.state_dict(), **bad_rows}
 
     def load_state_dict(self, state: Record) -> None:
-        if "epoch_totals" not in state:  # release 0.1.0 kept no totals in Megatron-SWIFT's checkpoints
+        state = upgrade.checkpoint_totals(state)
+        if state["epoch_totals"] is None:
             return
         self._totals.load_state_dict(state)
-        # Releases before 0.3.0 did not store the number.
-        self.training.bad_rows.streamed = state.get("streamed_rows", state["step"] * state["plan"]["step_samples"])
-        if not state.get("stopped"):  # or else the user has been asked to fix them
+        self.training.bad_rows.streamed = state["streamed_rows"]
+        if not state["stopped"]:  # or else the user has been asked to fix them
             self._stored_bad_rows = {"bad_rows": dict(state["bad_rows"])}
 
     def resume(self, checkpoint: Path) -> bool:

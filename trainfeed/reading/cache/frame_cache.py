@@ -18,13 +18,15 @@ from typing import TypeVar
 import numpy as np
 from filelock import FileLock
 
+from trainfeed.runtime.upgrade import UNCHECKED_FRAME_CACHE_MAGIC
+
 logger = logging.getLogger("trainfeed")
 T = TypeVar("T")
 Gather = Callable[[Iterable[memoryview], int], memoryview]  # joins pieces, given their total size
 
 FORMAT_VERSION = 1
 _HEADER = struct.Struct("<4s32sIQI")  # magic, key, bytes of JSON, bytes of payload, CRC-32 of both
-_MAGIC, _UNCHECKED = b"TFC2", b"TFC1"  # releases up to 0.2.0 wrote the second, also on frames of damaged files
+_MAGIC = b"TFC2"
 _OWN_NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{32}\.part|\.entry)")
 _MAX_PEEK_BYTES = 1 << 20
 _PIECE_BYTES = 512 << 10  # it stays in the core's cache from being read to being checked and copied
@@ -45,7 +47,7 @@ def _header(file: io.BufferedReader, key: str) -> tuple[int, int, int, bool]:
     """Return the bytes of JSON, the bytes of payload, the checksum, and whether the entry has been checked."""
     magic, stored_key, meta_bytes, payload_bytes, checksum = _HEADER.unpack(file.read(_HEADER.size))
     is_complete = os.fstat(file.fileno()).st_size == _HEADER.size + meta_bytes + payload_bytes
-    if not is_complete or magic not in (_MAGIC, _UNCHECKED) or stored_key.hex() != key:
+    if not is_complete or magic not in (_MAGIC, UNCHECKED_FRAME_CACHE_MAGIC) or stored_key.hex() != key:
         raise ValueError("not this key's entry")
     return meta_bytes, payload_bytes, checksum, magic == _MAGIC
 

@@ -103,11 +103,7 @@ class Evidence:
     def can_balance(self) -> bool:
         """Return whether `balance_steps` is off, and would make this run faster."""
         balance = self.fact("plan", "balance")
-        if isinstance(balance, Mapping):
-            return bool(balance.get("would_help"))
-        # Release 0.1.0 did not say. A stream's steps are not known ahead, and Megatron shards its own.
-        batches = self.number("plan", "ranks") * self.number("plan", "accumulation")
-        return batches > 1 and bool(self.fact("plan", "samples")) and self.run.get("framework") != "Megatron-SWIFT"
+        return isinstance(balance, Mapping) and bool(balance.get("would_help"))
 
     @property
     def has_config(self) -> bool:

@@ -162,10 +162,9 @@ class Provenance:
     def load_state_dict(self, state: Record) -> None:
         self.catalog.sources[:] = [DataSource(**source) for source in state["sources"]]
         self.notes[:] = [RowEvent(**event) for event in state["notes"]]
-        # Releases 0.1.0 and 0.2.0 stored none of these.
-        self.hashes.load_state_dict(state.get("row_hashes", {}))
-        self.evaluation_rows = np.array(state.get("evaluation_rows", []), np.int64)
-        self._training_sources = set(state.get("training_sources", []))
+        self.hashes.load_state_dict(state["row_hashes"])
+        self.evaluation_rows = np.array(state["evaluation_rows"], np.int64)
+        self._training_sources = set(state["training_sources"])
 
 
 def _sources_of(ids: Ids) -> set[int]:

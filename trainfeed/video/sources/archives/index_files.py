@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
+from trainfeed.runtime.upgrade import DOUBTFUL_ARCHIVE_NAME
 from trainfeed.video.sources.archives.entries import Listing, Packing, Parts, SeekPoint, parts_of, read_at
 from trainfeed.video.sources.archives.volumes import JoinedFile, Volumes
 from trainfeed.video.sources.stored import Stamp
@@ -20,9 +21,6 @@ FORMAT_VERSION = 1
 UTF_8 = "utf-8"  # macOS and many Linux tools write a zip's names in UTF-8 without setting its flag
 _TAIL_BYTES = 4096  # a gzip file ends in its checksum
 _PARENT = "substr(key, instr(key, '/') + 1)"
-# Release 0.2.0 read no Unicode Path field, so it may have misread a zip's name that is not plain ASCII.
-_DOUBTFUL_NAME = """SELECT 1 FROM members WHERE (SELECT packing FROM members) IN ('stored', 'deflated')
-    AND (key GLOB '*[^ -~]*' OR instr(key, '?')) LIMIT 1"""
 _FILES_MAY_BE_LOST = "the archive is cut short, so files of this folder may be lost (download the archive again)"
 
 
@@ -57,8 +55,8 @@ class Archive:
         """Describe the archive in `volumes`, and choose the path of its index."""
         path, stamp = volumes.paths[0], joint_stamp(volumes.stamps)
         key = [os.path.realpath(path), stamp]
-        index = cache_folder() / f"{digest_of(key)}.index"  # as release 0.2.0 named it
-        if not is_complete(index) or _query(index, _DOUBTFUL_NAME):
+        index = cache_folder() / f"{digest_of(key)}.index"
+        if not is_complete(index) or _query(index, DOUBTFUL_ARCHIVE_NAME):
             index = index.with_stem(digest_of([*key, encoding]))
         return cls(path, volumes, stamp, index, encoding)
 
