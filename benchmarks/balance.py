@@ -79,7 +79,7 @@ def batch_samplers(tokens, shape, rules, strided, modalities=None):
     order = np.random.default_rng(0).permutation(len(tokens)).tolist()
     dataset = datasets.Dataset.from_dict({"length": tokens})
     lengths = Lengths(
-        Session(trainfeed.Settings()), World(), Samples(dataset), Provenance().origins(dataset, True), None
+        Session(trainfeed.Settings()), World(), Samples(dataset), Provenance().row_ids_of(dataset, True), None
     )
     for rank in range(ranks):
         exact_sampler = ExactBatchSampler(

@@ -205,13 +205,15 @@ def _prepare_dataset(session: SwiftSession, original: Original, pipeline: "Swift
     if not session.has_ledger:
         return datasets
     framework, (train, validation) = session.framework, datasets
-    summaries = {TRAINING: framework.account(train, training=True)}
+    summaries = {TRAINING: framework.summarize(train, training=True)}
     args = getattr(pipeline.args, "training_args", None)  # Megatron-SWIFT has none
-    if (args is None or args.do_eval) and (summary := framework.account(validation, training=False)):
+    if (args is None or args.do_eval) and (summary := framework.summarize(validation, training=False)):
         samples = framework.samples(validation)
         if args and samples.has_media and (pipeline.args.lazy_tokenize or not samples.has_labels):
             world = session.ranks_so_far(args)
-            summary.notes += find_bad_rows(session, world, samples, framework.provenance.origins(samples.base, False))
+            summary.events += find_bad_rows(
+                session, world, samples, framework.provenance.row_ids_of(samples.base, False)
+            )
         summaries["eval"] = summary
     stop_if_too_many_are_bad(session, framework.provenance.catalog, summaries, pipeline.args.output_dir)
     return datasets

@@ -44,8 +44,8 @@ class _LlamaFactoryEncoder(Encoder):
             datasets = setup.datasets()
         self.splits = []
         for name, dataset in datasets.items():
-            rows = provenance.untag(dataset, name == "train")
-            self.splits.append(Split(rows, provenance.origins(rows, name == "train"), name == "train"))
+            rows = provenance.take_ids(dataset, name == "train")
+            self.splits.append(Split(rows, provenance.row_ids_of(rows, name == "train"), name == "train"))
 
         self._row_map = self._new_row_map()
         self._collator = self._new_collator()
@@ -96,8 +96,8 @@ class _LlamaFactoryEncoder(Encoder):
             except Exception as error:
                 if not is_a_bad_row(error):
                     raise self._failure(row_id, places.scrubbed(repr(error))) from error
-                return Encoded(notes=[judge(row_id, "skipped", error)])
-            encoded.notes += take_events(row_id, recording.current())
+                return Encoded(events=[judge(row_id, "skipped", error)])
+            encoded.events += take_events(row_id, recording.current())
         return encoded
 
     def _tokenized(self, row: Row, row_id: int) -> Encoded:
@@ -107,7 +107,7 @@ class _LlamaFactoryEncoder(Encoder):
             raise self._failure(row_id, failure.args[1]) from failure
         for sample in outcome.samples:
             del sample[ROW]
-        return Encoded(list(map(_unpadded, outcome.samples)), outcome.notes)
+        return Encoded(list(map(_unpadded, outcome.samples)), outcome.events)
 
     def _failure(self, row_id: int, cause: str) -> DataError:
         return DataError(f"Cannot preprocess {self.session.framework.provenance.catalog.name(row_id)}: {cause}")

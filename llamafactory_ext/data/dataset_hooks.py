@@ -83,10 +83,10 @@ class LlamaFactoryDatasetHooks:
         # Here, since a local file is about to become a stream if the run streams.
         dataset = video_bytes.without_bytes(self._session, dataset, self._video_columns, name)
         if is_stream(dataset) and dataset.features:  # guessing them could refuse rows that stock takes
-            return self.provenance.tag_stream(dataset, name)
+            return self.provenance.add_stream_ids(dataset, name)
         if not hasattr(dataset, "__len__"):
             return dataset
-        return self.provenance.tag(dataset, DataSource(name, len(dataset), files if len(files) > 1 else [], path))
+        return self.provenance.add_ids(dataset, DataSource(name, len(dataset), files if len(files) > 1 else [], path))
 
     def _align(
         self, original: Original, /, dataset: "Rows", dataset_attr: "DatasetAttr", *args: object, **kwargs: object
@@ -99,7 +99,7 @@ class LlamaFactoryDatasetHooks:
         if has_ids(dataset):
             return aligned.add_column(ROW, column(dataset, ROW).to_numpy())
         if hasattr(aligned, "__len__"):  # from a hub or a cloud file
-            return self.provenance.tag(aligned, DataSource(dataset_attr.dataset_name, len(aligned)))
+            return self.provenance.add_ids(aligned, DataSource(dataset_attr.dataset_name, len(aligned)))
         return aligned
 
     def _tokenize(
@@ -147,7 +147,7 @@ class LlamaFactoryDatasetHooks:
             result = traced.run(dataset, mapped)
         if isinstance(row_map, Pretraining) and row_map.keeps_tail and has_ids(result):
             result = self._pack(result, stock, not data_args.overwrite_cache or training_args.local_process_index != 0)
-        result = self.provenance.untag(result, training=not kwargs.get("is_eval", False))
+        result = self.provenance.take_ids(result, training=not kwargs.get("is_eval", False))
         if seen:
             stock.print_data_example(result[0] if hasattr(result, "__len__") else seen[0])
         return result
@@ -189,5 +189,5 @@ class LlamaFactoryDatasetHooks:
         if args.do_eval or args.do_predict:
             sets = evaluation_sets(module.get("eval_dataset"))
             splits.update(sets if args.do_eval else {"predict": sets.get("eval")})
-        summaries = {name: self._framework.account(dataset, name == TRAINING) for name, dataset in splits.items()}
+        summaries = {name: self._framework.summarize(dataset, name == TRAINING) for name, dataset in splits.items()}
         stop_if_too_many_are_bad(self._session, self.provenance.catalog, summaries, args.output_dir)

@@ -56,7 +56,7 @@ class Pretraining(RowMap):
                 length = len(self._documents([row])[0]) + len(_first_token(self.processor.tokenizer))
                 if length > limit:
                     detail = f"{length:,} tokens, and cutoff_len is {limit:,}"
-                    outcome.notes.append(RowEvent(row_id, "cut", OVER_LENGTH, detail))
+                    outcome.events.append(RowEvent(row_id, "cut", OVER_LENGTH, detail))
         return outcome
 
     def _stock_blocks(self, rows: list[Row], ids: RowIds, blocks: list[Row]) -> Outcome:
@@ -67,7 +67,7 @@ class Pretraining(RowMap):
                 block[ROW].append(row_id)
             if (lost := end - max(start, len(blocks) * size)) > 0:
                 detail = f"{lost:,} tokens are lost, because keep_packing_tail is off"
-                outcome.notes.append(
+                outcome.events.append(
                     RowEvent(row_id, "dropped" if lost == end - start else "cut", PACKING_TAIL, detail)
                 )
         return outcome

@@ -74,7 +74,7 @@ def stamp(
     """Write the video settings, row ids and video fingerprints into a new `tokenized_path`."""
     arrays: dict[str, Any] = {"spread": provenance.spread}
     for name, dataset in splits(module).items():
-        row_ids = provenance.origins(dataset, name == "train")
+        row_ids = provenance.row_ids_of(dataset, name == "train")
         arrays[f"{name}.ids"] = row_ids.ids
         if row_ids.starts is not None:
             arrays[f"{name}.starts"] = row_ids.starts

@@ -164,7 +164,7 @@ class Tokenizing(RowMap):
         if outcome.samples and (self._packs or self._mixes_rows):
             kept, batch = outcome.samples, columns_of([one["row"] for one in outcome.samples])
             with self.recording_into(outcome):
-                outcome.samples = self._packed(kept, batch) if self._packs else self._mixed(kept, batch, outcome.notes)
+                outcome.samples = self._packed(kept, batch) if self._packs else self._mixed(kept, batch, outcome.events)
         return outcome
 
     def _refuse_an_unusable_stream(self, outcome: Outcome, rows: int) -> None:

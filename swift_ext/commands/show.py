@@ -33,7 +33,7 @@ class _SwiftEncoder(Encoder):
             patches.replace(pipeline, "_post_process_datasets", lambda datasets: datasets)
             train, evaluation = setup.datasets()
         self.splits = [
-            Split(rows, provenance.origins(rows, is_trained), is_trained)
+            Split(rows, provenance.row_ids_of(rows, is_trained), is_trained)
             for rows, is_trained in ((train, True), (evaluation, False))
             if rows is not None
         ]
@@ -75,7 +75,7 @@ class _SwiftEncoder(Encoder):
             if ends_the_run(error):
                 name = self.session.framework.provenance.catalog.name(row_id)
                 raise DataError(f"Cannot load {name}: {places.scrubbed(repr(error))}") from error
-            return Encoded(notes=[event_of(row_id, self._action, error)])
+            return Encoded(events=[event_of(row_id, self._action, error)])
         return Encoded(encoded if isinstance(encoded, list) else [encoded], take_events(row_id, recording.current()))
 
     def collate(self, sample: Row) -> Batch:

@@ -76,10 +76,10 @@ class SwiftDatasetHooks:
     def _with_ids(self, dataset: "Rows") -> "Rows":
         if self._loading and is_stream(dataset) and not self._has_numbered:
             self._has_numbered = True  # only before the first map, which may drop rows
-            return self._provenance.tag_stream(dataset, self._loading)
+            return self._provenance.add_stream_ids(dataset, self._loading)
         if self._loading is None or has_ids(dataset) or not hasattr(dataset, "__len__"):
             return dataset
-        return self._provenance.tag(dataset, DataSource(self._loading, len(dataset)))
+        return self._provenance.add_ids(dataset, DataSource(self._loading, len(dataset)))
 
     def _without_bytes(self, dataset: "Rows", names: list[str]) -> "Rows":
         if self._loading is None:
@@ -159,19 +159,19 @@ class SwiftDatasetHooks:
             return result
         if len(result) == len(dataset):
             return result.add_column(ROW, column(dataset, ROW).to_numpy())
-        return self._provenance.tag(result, DataSource("a custom preprocessor's output", len(result)))
+        return self._provenance.add_ids(result, DataSource("a custom preprocessor's output", len(result)))
 
     def _select(self, original: Original, /, *args: object) -> "Rows":
         kept, full = original(*args), next(value for value in args if has_ids(value))
         dropped = np.setdiff1d(column(full, ROW).to_numpy(), column(kept, ROW).to_numpy())
-        self._provenance.notes += [RowEvent(row, "dropped", OVER_LENGTH) for row in dropped.tolist()]
+        self._provenance.events += [RowEvent(row, "dropped", OVER_LENGTH) for row in dropped.tolist()]
         return kept
 
     def _save_without_ids(self, original: Original, pipeline: "SwiftSft", /, dataset: "Rows") -> "Rows":
         return original(pipeline, dataset.remove_columns(ROW) if has_ids(dataset) else dataset)
 
     def _without_ids(self, datasets: "list[Rows | None]") -> "list[Rows | None]":
-        return [self._provenance.untag(dataset, training=at == 0) for at, dataset in enumerate(datasets)]
+        return [self._provenance.take_ids(dataset, training=at == 0) for at, dataset in enumerate(datasets)]
 
     def _show(self, original: Original, pipeline: "SwiftSft", /, train: "Rows", *rest: object) -> None:
         """Print the example row. If it is bad, training reports it; stock would print a traceback or a wrong cause."""

@@ -31,7 +31,7 @@ class Draws:
         """Start counting after `consumed` samples, over all epochs. All ranks must call this."""
         self._plan, self._batch_collator, self._world = plan, batch_collator, world
         self._data = DataState(batch_collator, hashes, world)
-        self._times = np.zeros(len(self._data.origins), np.int32)  # in this epoch, on this rank
+        self._times = np.zeros(len(self._data.row_ids), np.int32)  # in this epoch, on this rank
         self._starts_epoch = consumed % plan.epoch_samples == 0
         self._epoch = consumed / plan.epoch_samples
         self._has_seen_all = self._starts_epoch
@@ -56,7 +56,7 @@ class Draws:
         for index in np.flatnonzero(times != 1).tolist():
             for row in self._batch_collator.ids(index):
                 events.append(RowEvent(row, "repeated", SAMPLER) if times[index] else RowEvent(row, "dropped", reason))
-        return events, self._data.origins.ids if times.max() <= 1 else None
+        return events, self._data.row_ids.ids if times.max() <= 1 else None
 
     def state_dict(self) -> Record:
         """Return the plan and the counts of all ranks. All ranks must call this."""

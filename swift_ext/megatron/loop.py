@@ -88,8 +88,8 @@ class MegatronRun:
         self._draws: Draws | None = None
         if self._batch_collator:
             self._draws = Draws(self.plan, self._batch_collator, provenance.hashes, self._world, self._consumed)
-            self._lifecycle.track(self._draws, self._batch_collator, provenance.account(self._batch_collator.origins))
-        summary = session.framework.account(validation, training=False)
+            self._lifecycle.track(self._draws, self._batch_collator, provenance.summarize(self._batch_collator.row_ids))
+        summary = session.framework.summarize(validation, training=False)
         self._validation = SplitLedger(self._lifecycle.ledger, "eval", summary)
         self._error: DataError | None = None  # raised once the run has saved
         self._pass = 1  # through a stream
@@ -99,7 +99,7 @@ class MegatronRun:
     def _new_collator(self, dataset: Dataset, training: bool) -> FaultTolerantCollator:
         framework = self._session.framework
         samples = framework.samples(dataset)
-        row_ids = framework.provenance.origins(samples.base, training)
+        row_ids = framework.provenance.row_ids_of(samples.base, training)
         return FaultTolerantCollator(self._session, samples, row_ids, self._trainer.data_collator, True, training)
 
     def watch(self, train: Callable[[], object]) -> object:
@@ -163,10 +163,10 @@ class MegatronRun:
         original(event, **kwargs)
 
     def _run_info(self) -> facts.RunInfo:
-        args, summary = self._trainer.args, self._lifecycle.training.account
+        args, summary = self._trainer.args, self._lifecycle.training.preprocessing
         lines = summary.describe(self.plan.samples) if summary else []
         if self._batch_collator:
-            lines += self._batch_collator.samples.describe_media(self._batch_collator.origins)
+            lines += self._batch_collator.samples.describe_media(self._batch_collator.row_ids)
         balance = Balance(IN_MEGATRON, is_told=bool(self._batch_collator and self._batch_collator.samples.has_media))
         lines += self.plan.describe() + balance.describe()
         if not self._masks and not args.streaming:

@@ -47,7 +47,7 @@ def make_loader(size, early=(), late=(), unreadable=(), batch=2, chunk=3, shuffl
     rows = datasets.Dataset.from_dict({"n": list(range(size))}).to_iterable_dataset(num_shards=shards)
     first, last = Dropping(session, provenance.event_queue, early), Dropping(session, provenance.event_queue, late)
     first.streams = True
-    rows = provenance.tag_stream(rows, "rows")
+    rows = provenance.add_stream_ids(rows, "rows")
     rows = rows.map(first, batched=True, batch_size=4, remove_columns=list(rows.features))
     rows = rows.shuffle(seed=1, buffer_size=5) if shuffles else rows
     with last_map(last, provenance.event_queue) as found:
@@ -72,7 +72,7 @@ def steps_of(stream_loader):
     with stream_loader.taking() as taken:
         for batch in stream_loader:
             rows = [row for row in batch["labels"].ravel().tolist() if row >= 0]
-            events = [(event.row, event.excerpt, event.action) for event in taken.tags[-1].notes]
+            events = [(event.row, event.excerpt, event.action) for event in taken.tags[-1].events]
             steps.append((rows, events, json.loads(json.dumps(stream_loader.state_dict()))))
     return steps
 
@@ -140,7 +140,7 @@ def test_row_events_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(outbox, "MOST_WAITING", 5)
     stream_loader, _, last = make_loader(20, late=range(19))
     assert len(list(stream_loader.dataset)) == 1
-    assert len(last._event_queue.notes) == 5
+    assert len(last._event_queue.events) == 5
     with pytest.raises(DataError, match="went by without filling a batch"):
         steps_of(stream_loader)
 

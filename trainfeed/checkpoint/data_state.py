@@ -51,24 +51,24 @@ class DataState:
 
     def __init__(self, batch_collator: FaultTolerantCollator, hashes: RowHashes, world: World) -> None:
         """Take the fingerprints of the data. This is a collective."""
-        self._catalog, self._hashes, self._world = batch_collator.origins.catalog, hashes, world
+        self._catalog, self._hashes, self._world = batch_collator.row_ids.catalog, hashes, world
         self._can_split_packs = batch_collator.samples.can_split_packs
-        self.origins = batch_collator.samples.origins(batch_collator.origins)  # by sample
-        self._numbers: list[int] = np.unique(self.origins.ids >> ROW_BITS).tolist()
-        self._order = _hash_order(self.origins)
+        self.row_ids = batch_collator.samples.row_ids_of(batch_collator.row_ids)  # by sample
+        self._numbers: list[int] = np.unique(self.row_ids.ids >> ROW_BITS).tolist()
+        self._order = _hash_order(self.row_ids)
 
         def fingerprint() -> tuple[str, list[str]]:
             dataset = batch_collator.samples.base
             files = [_hash_source(self._catalog.sources[number]) for number in self._numbers]
-            sampled = "" if all(files) else _hash_dataset(dataset, batch_collator.origins, _SAMPLED_ROWS)
-            return _hash_dataset(dataset, batch_collator.origins), [file or sampled for file in files]
+            sampled = "" if all(files) else _hash_dataset(dataset, batch_collator.row_ids, _SAMPLED_ROWS)
+            return _hash_dataset(dataset, batch_collator.row_ids), [file or sampled for file in files]
 
         self._dataset, self._contents = world.broadcast_from_rank0(fingerprint)
 
     def rows_in(self, done: Counts, in_packs: PartlyDone) -> Ids:
         """Return the rows of the samples that are done, and the finished rows of the other packs."""
-        finished = np.repeat(self.origins.ids, done[self.origins.positions()])
-        partly = [self.origins.of(pack)[at] for pack, places in in_packs.items() if not done[pack] for at in places]
+        finished = np.repeat(self.row_ids.ids, done[self.row_ids.positions()])
+        partly = [self.row_ids.of(pack)[at] for pack, places in in_packs.items() if not done[pack] for at in places]
         return np.concatenate([finished, np.array(partly, np.int64)])
 
     def record(self, done: Counts, in_packs: PartlyDone, skipped: list[int] | None) -> Record:
@@ -101,7 +101,7 @@ class DataState:
         tries_again = len(skipped) and (match.edited or stored["stopped"])
         if tries_again:
             done, skipped = done[~_among(done, skipped)], skipped[:0]
-        samples, size = self.origins.positions(), len(self.origins)
+        samples, size = self.row_ids.positions(), len(self.row_ids)
         was_done = unpack_counts(stored["done"], size) if match.is_same_data else np.zeros(size, np.int64)
         order = np.argsort(was_done[samples] == 0, kind="stable")  # of a row's copies, prefer those that were done
         is_done = np.empty(len(keys), np.bool_)
@@ -112,16 +112,16 @@ class DataState:
         if match.is_same_data and not tries_again:
             match.done = was_done  # some samplers draw a sample more than once
         if all("skipped" in old for old in stored["sources"]):
-            match.skipped = self.origins.ids[is_done][_among(keys[is_done], skipped)]
+            match.skipped = self.row_ids.ids[is_done][_among(keys[is_done], skipped)]
         self._record_partly_done(np.flatnonzero(is_done & (match.done[samples] == 0)), samples, match)
         return match
 
     def _record_partly_done(self, places: Ids, samples: Ids, match: Match) -> None:
         """Add to `match` the rows at `places`, which are done but share a sample with a row that is not."""
-        if not self._can_split_packs or self.origins.starts is None:
-            match.again = self.origins.ids[places].tolist()
+        if not self._can_split_packs or self.row_ids.starts is None:
+            match.again = self.row_ids.ids[places].tolist()
             return
-        for pack, at in zip(samples[places].tolist(), places - self.origins.starts[samples[places]], strict=True):
+        for pack, at in zip(samples[places].tolist(), places - self.row_ids.starts[samples[places]], strict=True):
             match.in_packs[pack] = (*match.in_packs.get(pack, ()), int(at))
 
     def _keys(self, stored: list[Record], match: Match) -> tuple[Ids, Ids, Ids]:
@@ -129,7 +129,7 @@ class DataState:
 
         A key is a row's id where its file is unchanged, and otherwise its hash.
         """
-        keys, unmatched = self.origins.ids.copy(), list(stored)
+        keys, unmatched = self.row_ids.ids.copy(), list(stored)
         contents = zip(self._numbers, self._contents, strict=True)
         same = {number: _take(unmatched, "content", content) for number, content in contents}
         match.edited = [old["name"] for old in unmatched]
@@ -143,7 +143,7 @@ class DataState:
                 continue
             pairs += [(None, old)] if old else []
             if self._hashes.covers(number):
-                is_own = self.origins.ids >> ROW_BITS == number
+                is_own = self.row_ids.ids >> ROW_BITS == number
                 keys[is_own] = self._hashes.of(number, keys[is_own] - (number << ROW_BITS), self._world)
         match.by_number += [old["name"] for old in unmatched if "hashes" not in old]  # gone, or renamed and edited
         pairs += [(None, old) for old in unmatched if "hashes" in old]

@@ -37,7 +37,7 @@ class Resumption:
     done_rows: Ids | None = None  # None if they are not known
     starts_epoch: bool = False
     is_same_data: bool = False
-    notes: list[RowEvent] = dataclasses.field(default_factory=list)
+    events: list[RowEvent] = dataclasses.field(default_factory=list)
     skipped_rows: Ids | None = None  # those of `done_rows` that were skipped, if known
 
 
@@ -71,7 +71,7 @@ class Progress:
             record["loader_plan"] = plan.as_dict()
         if isinstance(loader, MapStyleLoader) and self._data and self.curve:
             if ends_epoch:
-                record.update(self._data.record(np.zeros(len(self._data.origins), np.int64), {}, []))
+                record.update(self._data.record(np.zeros(len(self._data.row_ids), np.int64), {}, []))
             else:
                 done = loader.exact_sampler.done(loader.position)
                 record.update(
@@ -236,7 +236,7 @@ class Progress:
             match.is_exact = False
             result.lines.append(f"The blocks are cut differently now. {_UNKNOWN.format(epoch + 1)}")
         elif match.again:
-            result.notes = [RowEvent(row, "repeated", "packed anew after a resume") for row in match.again]
+            result.events = [RowEvent(row, "repeated", "packed anew after a resume") for row in match.again]
             result.lines.append(f"{count(len(match.again), 'row')} will be trained again, in packs that are new.")
         return ResumePoint(epoch, int(done.sum()), done, in_packs=match.in_packs)
 

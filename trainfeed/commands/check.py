@@ -114,7 +114,7 @@ def check(job: Job, ranks: int, deep: bool) -> Checked:
     provenance, train = job.framework.provenance, job.framework.samples(job.datasets["train"])
     summary = outlook.preprocessing_summary(job)
     purpose: Purpose = "train" if deep else "count"
-    events, tokens, durations = list(provenance.notes), [], []
+    events, tokens, durations = list(provenance.events), [], []
     stop, by_sample = None, dict[int, int]()
     for name, dataset in job.datasets.items():
         for seen in survey(job, name, range(len(dataset)), purpose, deep or job.from_disk, f"Checking {name}"):
@@ -132,7 +132,7 @@ def check(job: Job, ranks: int, deep: bool) -> Checked:
     lengths = job.lengths()
     lengths.learn({index: by_sample.get(index, FAILED) for index in range(len(train.dataset))})
     plan, steps, heaviest = _plan(job, ranks, lengths, by_sample)
-    media = train.describe_media(provenance.origins(train.base, True))
+    media = train.describe_media(provenance.row_ids_of(train.base, True))
     return Checked(
         provenance.catalog,
         summary.in_files,

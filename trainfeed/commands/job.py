@@ -76,7 +76,7 @@ class Job:
     def lengths(self) -> Lengths:
         """Return the token counts of the training samples."""
         samples = self.framework.samples(self.datasets["train"])
-        row_ids = self.framework.provenance.origins(samples.base, True)
+        row_ids = self.framework.provenance.row_ids_of(samples.base, True)
         return Lengths(self.session, World(), samples, row_ids, self.framework.lengths_key())
 
 

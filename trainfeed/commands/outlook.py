@@ -13,7 +13,7 @@ from trainfeed.rows.events import HELD_OUT, LOSING, OVER_LENGTH, RowEvent
 def preprocessing_summary(job: Job) -> PreprocessingSummary:
     """Return what preprocessing did to the training rows."""
     provenance = job.framework.provenance
-    return provenance.account(provenance.origins(job.framework.samples(job.datasets["train"]).base, True))
+    return provenance.summarize(provenance.row_ids_of(job.framework.samples(job.datasets["train"]).base, True))
 
 
 def why_training_stops(job: Job, events: list[RowEvent]) -> str | None:
@@ -22,7 +22,7 @@ def why_training_stops(job: Job, events: list[RowEvent]) -> str | None:
         return "Training will stop at the first row that fails, because strict is true."
     provenance = job.framework.provenance
     for name, dataset in job.datasets.items():
-        summary = provenance.account(provenance.origins(job.framework.samples(dataset).base, name == TRAINING))
+        summary = provenance.summarize(provenance.row_ids_of(job.framework.samples(dataset).base, name == TRAINING))
         bad_rows = BadRows(provenance.catalog, job.session.settings.max_bad_rows, name)
         if job.streams:
             bad_rows.streamed = summary.chosen

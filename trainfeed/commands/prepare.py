@@ -54,7 +54,7 @@ def prepare(job: Job, share: Share) -> None:
         if job.reuse_tokens
         else "The tokenized cache is ready."
     )
-    events = list(dict.fromkeys(job.framework.provenance.notes))
+    events = list(dict.fromkeys(job.framework.provenance.events))
     if share.rank == 0:  # every process knows these
         _report_bad_rows(job, events)
     video = job.session.settings.video

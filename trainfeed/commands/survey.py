@@ -37,7 +37,7 @@ class Seen:
 class _Surveyor:
     def __init__(self, job: Job, name: str, purpose: recording.Purpose, reads: bool) -> None:
         dataset, training = job.framework.samples(job.datasets[name]), name == "train"
-        row_ids = job.framework.provenance.origins(dataset.base, training)
+        row_ids = job.framework.provenance.row_ids_of(dataset.base, training)
         self._batch_collator = FaultTolerantCollator(job.session, dataset, row_ids, self._collate, True, training)
         self._purpose = purpose
         self._read_media, self._reads_videos = job.read_media, reads
@@ -54,7 +54,7 @@ class _Surveyor:
             with recording.record(self._purpose, share=True) as record:
                 try:
                     tried = self._batch_collator.try_alone(index)
-                    seen.events += tried.notes
+                    seen.events += tried.events
                     if tried.sample is not None:
                         seen.usable.append(index)
                         seen.tokens.append(self._tokens)

@@ -117,7 +117,7 @@ def _heaviest_sample(loader: MapStyleLoader, world: World, may_measure: bool) ->
     samples, waiting = loader.batch_collator.samples, loader.exact_sampler.waiting()
     if not len(waiting):
         return None, 0.0
-    lengths = Lengths(Session.current(), world, samples, loader.batch_collator.origins, None)
+    lengths = Lengths(Session.current(), world, samples, loader.batch_collator.row_ids, None)
     scanned = np.random.default_rng(0).choice(waiting, min(len(waiting), _SCANNED), replace=False)
     if lengths.is_lazy and may_measure:
         with_media = sorted(scanned.tolist(), key=lambda index: not samples.modality(index))

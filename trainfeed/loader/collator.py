@@ -49,7 +49,7 @@ class FetchedSample:
     index: int
     sample: Sample = None  # None if nothing of it can be used
     rows: list[int] = field(default_factory=list)  # the ids in `sample`
-    notes: list[RowEvent] = field(default_factory=list)
+    events: list[RowEvent] = field(default_factory=list)
 
 
 @dataclass
@@ -92,7 +92,7 @@ class FaultTolerantCollator:
     ) -> None:
         self._session = session  # first, so that a spawned worker opens it before it unpickles the rest
         self.samples = samples
-        self.origins = row_ids  # of `samples.base`
+        self.row_ids = row_ids  # of `samples.base`
         self._collate, self._can_mask, self._training = collate, can_mask, training
         self.light, self.drops_repeats = light, drops_repeats
         self._has_media = samples.has_media
@@ -100,13 +100,13 @@ class FaultTolerantCollator:
 
     def ids(self, index: int) -> list[int]:
         """Return the ids of the rows in a sample."""
-        return self.samples.rows(index, self.origins)
+        return self.samples.rows(index, self.row_ids)
 
     def name(self, indices: list[int]) -> str:
         """Return the names of the first few rows in these samples, for a message."""
         rows = [row for index in indices for row in self.ids(index)]
         more = " and more" if len(rows) > _NAMED_ROWS else ""
-        return ", ".join(map(self.origins.catalog.name, rows[:_NAMED_ROWS])) + more
+        return ", ".join(map(self.row_ids.catalog.name, rows[:_NAMED_ROWS])) + more
 
     def describe(self, indices: list[int]) -> str:
         """Return the names of these samples' rows, and their modality."""
@@ -142,7 +142,7 @@ class FaultTolerantCollator:
                 time.sleep(min(self._session.settings.video_timeout, 1.0))
             else:
                 # The storage may have come back after the batch's own rows were tried.
-                if not (has_waited and any(event.fault == "passing" for event in metadata.notes)):
+                if not (has_waited and any(event.fault == "passing" for event in metadata.events)):
                     return batch, metadata
                 has_waited = False
             recording.current().failures.clear()
@@ -154,7 +154,7 @@ class FaultTolerantCollator:
                 return self._build(slots, failed)
             except _CollatorMetBadRow as failure:
                 trials = [self.try_alone(index) for index in dict.fromkeys(failure.indices)]
-                lost = {event.row: event for trial in trials for event in trial.notes if event.action in LOSING}
+                lost = {event.row: event for trial in trials for event in trial.events if event.action in LOSING}
                 if lost.keys() <= failed.rows.keys():
                     raise DataError(
                         f"The collator failed on {self.name(failure.indices)}: {failure.error}"
@@ -180,10 +180,10 @@ class FaultTolerantCollator:
                 fetched[at].sample = without_loss(fetched[at].sample)
             elif not has_no_loss:
                 reason = "stands in for a skipped row" if slots[at].role == "turn" else "evens out the ranks"
-                metadata.notes += [RowEvent(row, "repeated", reason) for row in fetched[at].rows]
+                metadata.events += [RowEvent(row, "repeated", reason) for row in fetched[at].rows]
 
         batch, samples = self._collated(fetched), [one.sample for one in fetched]
-        metadata.notes += self._events_from_collation(trained)
+        metadata.events += self._events_from_collation(trained)
         rows = [[RowExcerpt(row, None) for row in one.rows] for one in fetched]
         metadata.contents = contents_of(samples, rows, extras, batch)
         are_left_out = self._training and len(metadata.contents) < len(samples)
@@ -197,7 +197,7 @@ class FaultTolerantCollator:
         """Count the media in the samples and in the dataset's columns, since an encoded sample no longer names them."""
         metadata.count_media([one.sample for one in trained])
         members = [(one, position) for one in trained for position in self.samples.members(one.index)]
-        used = [position for one, position in members if set(self.origins.of(position)) <= set(one.rows)]
+        used = [position for one, position in members if set(self.row_ids.of(position)) <= set(one.rows)]
         metadata.videos = max(metadata.videos, self.samples.count("videos", used))
         metadata.images = max(metadata.images, self.samples.count("images", used))
 
@@ -208,7 +208,7 @@ class FaultTolerantCollator:
             if slot.role == "turn":
                 metadata.indices.append(slot.index)
                 metadata.rows += one.rows
-                metadata.notes += one.notes
+                metadata.events += one.events
                 metadata.recovered += [row for row in one.rows if any(event.row == row for event in slot.failures)]
             has_padding |= slot.role == "padding" and one.sample is not None
         metadata.samples = sum(metadata.real_slots)
@@ -218,9 +218,9 @@ class FaultTolerantCollator:
     def _fetch_slot(self, slot: BatchSlot, failed: _Failures) -> FetchedSample:
         sure_to_fail = {event.row: event for event in slot.failures if event.still_holds()}
         fetched = self._fetch(slot.index, {**sure_to_fail, **failed.rows}, slot.done)
-        failed.rows.update({event.row: event for event in fetched.notes if event.action in LOSING})
+        failed.rows.update({event.row: event for event in fetched.events if event.action in LOSING})
         if fetched.sample is None:
-            failed.samples[slot.index] = fetched.notes
+            failed.samples[slot.index] = fetched.events
         return fetched
 
     def _fetch(
@@ -231,9 +231,9 @@ class FaultTolerantCollator:
         if self._has_media:
             self._session.heartbeat.at_samples([index])
         for position in self.samples.members(index):
-            held = self.origins.of(position)
+            held = self.row_ids.of(position)
             wanted = [at for at in range(len(held)) if next(places) not in left_out]
-            fetched.notes += [sure_to_fail[held[at]] for at in wanted if held[at] in sure_to_fail]
+            fetched.events += [sure_to_fail[held[at]] for at in wanted if held[at] in sure_to_fail]
             kept = [at for at in wanted if held[at] not in sure_to_fail]
             rows = [held[at] for at in kept]
             if held and not rows:
@@ -242,14 +242,14 @@ class FaultTolerantCollator:
                 member = self.samples.fetch(position)
             except Exception as error:
                 take_events(None, recording.current())  # they are of a row that is not trained
-                fetched.notes += self._skip_events(rows, error, index)
+                fetched.events += self._skip_events(rows, error, index)
                 continue
             if len(rows) < len(held) and (member := self.samples.keep_rows(member, kept)) is None:
-                fetched.notes += [RowEvent(row, "skipped", IN_A_BAD_PACK) for row in rows]
+                fetched.events += [RowEvent(row, "skipped", IN_A_BAD_PACK) for row in rows]
                 continue
             members.append(member)
             fetched.rows += rows
-            fetched.notes += take_events(rows[0] if rows else None, recording.current())
+            fetched.events += take_events(rows[0] if rows else None, recording.current())
         if members:
             fetched.sample = members if self.samples.packed else members[0]
         return fetched
@@ -281,7 +281,7 @@ class FaultTolerantCollator:
             for position in (position for one in fetched for position in self.samples.members(one.index)):
                 videos = [fitted_names.split(video)[0] for video in self.samples.videos(position)]
                 if event.video in [display_name(video) for video in videos if isinstance(video, str)]:
-                    events.append(dataclasses.replace(event, row=self.origins.of(position)[0]))
+                    events.append(dataclasses.replace(event, row=self.row_ids.of(position)[0]))
         return events
 
     def try_alone(self, index: int, left_out: Collection[int] = ()) -> FetchedSample:
@@ -297,22 +297,22 @@ class FaultTolerantCollator:
             events = self._skip_events(fetched.rows, failure.error, index)
             # Which row of such a pack is bad is not known, so it counts toward the limit once.
             return FetchedSample(
-                index, notes=events[:1] + [dataclasses.replace(event, bad=False) for event in events[1:]]
+                index, events=events[:1] + [dataclasses.replace(event, bad=False) for event in events[1:]]
             )
-        fetched.notes += self._events_from_collation([fetched])
+        fetched.events += self._events_from_collation([fetched])
         return fetched
 
     def _try_each_row(self, index: int) -> FetchedSample:
         places = set(range(len(self.ids(index))))
-        events = [event for place in sorted(places) for event in self.try_alone(index, places - {place}).notes]
+        events = [event for place in sorted(places) for event in self.try_alone(index, places - {place}).events]
         fetched = self._fetch(index, {event.row: event for event in events if event.action in LOSING})
-        return dataclasses.replace(fetched, notes=events)
+        return dataclasses.replace(fetched, events=events)
 
     def _filler_source(self, index: int, failed: _Failures) -> FetchedSample:
         def trial(candidate: int) -> list[RowEvent] | None:
             tried = self.try_alone(candidate)
-            failed.rows.update({event.row: event for event in tried.notes if event.action in LOSING})
-            return tried.notes if tried.sample is None else None
+            failed.rows.update({event.row: event for event in tried.events if event.action in LOSING})
+            return tried.events if tried.sample is None else None
 
         while (chosen := self._filler_chooser.choose(index, failed.samples, trial)) is not None:
             fetched = self._fetch_slot(BatchSlot(chosen), failed)

@@ -26,7 +26,7 @@ def find_bad_rows(session: Session, world: World, samples: Samples, row_ids: Sam
     def judge() -> list[RowEvent]:
         with recording.record("count"):
             return [
-                event for index in suspects.tolist() for event in batch_collator.try_alone(index).notes if event.bad
+                event for index in suspects.tolist() for event in batch_collator.try_alone(index).events if event.bad
             ]
 
     return world.all_gather_list(world.run_and_share_errors(judge))

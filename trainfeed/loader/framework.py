@@ -46,11 +46,11 @@ class Framework:
         """Return the view through which the collator reads a dataset."""
         return self.samples_class(dataset)
 
-    def account(self, dataset: Dataset | None, training: bool) -> PreprocessingSummary | None:
+    def summarize(self, dataset: Dataset | None, training: bool) -> PreprocessingSummary | None:
         """Return what preprocessing did to a dataset's rows. None for a stream, or if the framework did not make it."""
         if not hasattr(dataset, "__len__") or not self.provenance.knows(rows := self.samples(dataset).base):
             return None
-        return self.provenance.account(self.provenance.origins(rows, training))
+        return self.provenance.summarize(self.provenance.row_ids_of(rows, training))
 
     def prediction_file(self, trainer: "Trainer") -> PredictionFile | None:
         """Return the file in which this trainer writes its predictions, if it has one."""

@@ -71,7 +71,7 @@ class GenerationLoader(MapStyleLoader):
             built, own = world.run_and_share_errors(lambda: batch_collator(distinct))
         own.reads, self.other_reads = own.reads + self.other_reads, []
         all_slots, metadata_list = zip(*world.all_gather_list([(slots, own)]), strict=True)
-        events = [event for other in metadata_list for event in other.notes if event.action != "repeated"]
+        events = [event for other in metadata_list for event in other.events if event.action != "repeated"]
         lost = {event.row: event for event in events if event.action in LOSING}
 
         def is_real(slot: BatchSlot) -> bool:
@@ -84,11 +84,11 @@ class GenerationLoader(MapStyleLoader):
             metadata.reads = [read for other in metadata_list for read in other.reads]
             if is_new:
                 metadata.rows = [row for row in ids if row not in lost]
-                metadata.notes = [lost[row] for row in ids if row in lost]
-                metadata.notes += dict.fromkeys(event for event in events if event.row not in lost)
+                metadata.events = [lost[row] for row in ids if row in lost]
+                metadata.events += dict.fromkeys(event for event in events if event.row not in lost)
                 metadata.recovered = list({row for other in metadata_list for row in other.recovered} - lost.keys())
             else:  # the checkpoint's totals have these rows already
-                metadata.notes = [
+                metadata.events = [
                     RowEvent(row, "flagged", "left out after a resume", event.why) for row, event in lost.items()
                 ]
         by_slot = dict(zip(distinct, built, strict=True))

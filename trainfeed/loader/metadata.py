@@ -135,7 +135,7 @@ class BatchMetadata:
     images: int = 0  # the same
     build_s: float = 0.0
     zero_loss: bool = False  # nothing in it may carry loss
-    notes: list[RowEvent] = field(default_factory=list)
+    events: list[RowEvent] = field(default_factory=list)
     recovered: list[int] = field(default_factory=list)  # rows that had failed before
     reads: list[Read] = field(default_factory=list)
     ends_pass: bool = False  # of a stream
@@ -143,7 +143,7 @@ class BatchMetadata:
 
     def add_news(self, other: "BatchMetadata") -> None:
         """Add the row events and video reads of `other`."""
-        self.notes += other.notes
+        self.events += other.events
         self.reads += other.reads
 
     def count_tokens(self, batch: Batch, samples: Sequence[Sample] = ()) -> None:

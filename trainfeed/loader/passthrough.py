@@ -105,7 +105,7 @@ class _GuardedCollator:
             except StopIteration as error:  # to a loader's iterator it would mean that the data has ended
                 raise DataError("The collator raised StopIteration. Do the tokens of a row match its media?") from error
         events, reads = self._event_queue.take()
-        return batch, BatchMetadata(notes=events + take_events(None, record), reads=reads + record.reads)
+        return batch, BatchMetadata(events=events + take_events(None, record), reads=reads + record.reads)
 
     def _collate_usable(self, samples: list[Sample]) -> Batch:
         if not (self._can_mask and isinstance(samples, list) and all(_has_labels(sample) for sample in samples)):
@@ -130,7 +130,7 @@ class _GuardedCollator:
         except Exception as error:
             if not is_a_bad_row(error):
                 raise
-            self._event_queue.notes.append(judge(None, "skipped", error))
+            self._event_queue.events.append(judge(None, "skipped", error))
             return False
         return True
 

@@ -44,7 +44,7 @@ class StepTotals(NamedTuple):
             padded_tokens=sum(metadata.padded_tokens for metadata in metadata_list),
             videos=sum(metadata.videos for metadata in metadata_list),
             build_s=sum(metadata.build_s for metadata in metadata_list),
-            news=sum(len(metadata.notes) + len(metadata.recovered) for metadata in metadata_list),
+            news=sum(len(metadata.events) + len(metadata.recovered) for metadata in metadata_list),
             reads=sum(len(metadata.reads) for metadata in metadata_list),
         )
 
@@ -57,7 +57,7 @@ class StepBatches:
     waits: list[float]  # seconds, by rank
     by_rank: list[StepTotals]
     totals: StepTotals
-    notes: list[RowEvent]
+    events: list[RowEvent]
     recovered: list[int]
     reads: list[Read]  # every rank's, on rank 0
 
@@ -85,8 +85,8 @@ class StepBatches:
             metadata_list, waits, [StepTotals(*row) for row in zip(*columns, strict=True)], totals, [], [], []
         )
         if totals.news:
-            for events, recovered in world.all_gather_list([(metadata.notes, metadata.recovered) for metadata in own]):
-                step_batches.notes += events
+            for events, recovered in world.all_gather_list([(metadata.events, metadata.recovered) for metadata in own]):
+                step_batches.events += events
                 step_batches.recovered += recovered
         if totals.reads and with_reads:
             step_batches.reads = world.gather_list_on_rank0([read for metadata in own for read in metadata.reads])
@@ -97,7 +97,7 @@ class StepBatches:
         """The step's row events and counts, as the ledger takes them."""
         sums = self.totals
         numbers = sums.rows, sums.rows_checksum, sums.samples, sums.fillers
-        return RowCounts(self.notes, self.recovered, *map(round, numbers))
+        return RowCounts(self.events, self.recovered, *map(round, numbers))
 
     @property
     def is_zero_loss(self) -> bool:

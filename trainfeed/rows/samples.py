@@ -45,7 +45,7 @@ class Samples:
         """Return the positions in `base` that make up a sample."""
         return (index,)
 
-    def origins(self, of_base: SampleRowIds) -> SampleRowIds:
+    def row_ids_of(self, of_base: SampleRowIds) -> SampleRowIds:
         """Return the row ids of each sample, given those of each entry of `base`."""
         if not self.packed:
             return of_base

@@ -90,7 +90,7 @@ class StreamBatches(IterableDataset):
             info.digest = digest(excerpt for one in group for excerpt in one.traces)
             batch = None
             if not info.takes_turn:
-                info.metadata.notes += [excerpt.note("dropped", DROP_LAST) for one in own for excerpt in one.traces]
+                info.metadata.events += [excerpt.note("dropped", DROP_LAST) for one in own for excerpt in one.traces]
             elif own and not self.counts_only:
                 batch = self._build(own, info)
             info.metadata.build_s = time.perf_counter() - started
@@ -128,7 +128,7 @@ class StreamBatches(IterableDataset):
             return None
         for event in take_events(None, record):  # the reader knows only the video
             naming = [one for one in usable if one.traces and event.video in _videos(one.sample)]
-            metadata.notes += [one.traces[0].about(event) for one in naming] or [event]
+            metadata.events += [one.traces[0].about(event) for one in naming] or [event]
         info.excerpts = [excerpt for one in usable for excerpt in one.traces]
         metadata.samples, metadata.rows = len(usable), [excerpt.row for excerpt in info.excerpts]
         if self.can_mask:
@@ -136,7 +136,7 @@ class StreamBatches(IterableDataset):
         else:
             metadata.repeats = size - len(usable)
             repeated = [excerpt.note("repeated", "evens out the ranks") for excerpt in usable[0].traces]
-            metadata.notes += repeated * metadata.repeats
+            metadata.events += repeated * metadata.repeats
         # On one rank a short last batch is stock's too, and keeps stock's weight.
         metadata.is_short = self.drops_repeats and size < (self.batch_size if self.session.world.size > 1 else len(own))
         metadata.count_tokens(batch, [one.sample for one in usable])
@@ -170,7 +170,7 @@ class StreamBatches(IterableDataset):
             if len(places) > 1 and self._with_rows(one, [0]).sample is not None:
                 good = [at for at in places if self._usable_part(self._with_rows(one, [at]), metadata)]
                 return self._with_rows(one, good) if good else None
-            metadata.notes += [excerpt.about(judge(None, "skipped", error)) for excerpt in one.traces]
+            metadata.events += [excerpt.about(judge(None, "skipped", error)) for excerpt in one.traces]
             return None
         return one
 

@@ -91,7 +91,7 @@ class Rounds:
             for _, info in round_.turns:
                 reason = DROP_LAST if self.drop_last else UNEVEN_END
                 round_.extra.add_news(info.metadata)
-                round_.extra.notes += [excerpt.note("dropped", reason) for excerpt in info.excerpts]
+                round_.extra.events += [excerpt.note("dropped", reason) for excerpt in info.excerpts]
             rest.absorb(round_)
             if not any(turns):
                 break
@@ -99,7 +99,7 @@ class Rounds:
             waiting.absorb(rest)
             yield waiting, True
         else:
-            self.unreported += rest.extra.notes
+            self.unreported += rest.extra.events
 
     def _read(self) -> tuple[Round, list[float]]:
         """Read a round, and return it with the number of turns that each process has got."""
@@ -126,7 +126,7 @@ class Rounds:
             round_.moves.append((info.worker, info.position))
             self._recent += [event for event in info.map_events if event.action == "dropped"]
             if self.reports_map_events:
-                round_.extra.notes += info.map_events
+                round_.extra.events += info.map_events
             if not info.takes_turn:
                 round_.extra.add_news(info.metadata)
                 continue
@@ -186,4 +186,4 @@ def _events_in(rounds: list[Round]) -> list[RowEvent]:
     all_metadata = [
         metadata for round_ in rounds for metadata in (round_.extra, *(info.metadata for _, info in round_.turns))
     ]
-    return [event for metadata in all_metadata for event in metadata.notes]
+    return [event for metadata in all_metadata for event in metadata.events]

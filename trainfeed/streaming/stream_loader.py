@@ -140,7 +140,7 @@ class StreamLoader(TrackedLoader):
         for items, round_ in rounds:
             for worker, position in round_.moves:
                 self._place.move(worker, position)
-            items[0][1].notes += self._unreported
+            items[0][1].events += self._unreported
             self._unreported = []
             yield items
         self._unreported += rounds.unreported

@@ -134,7 +134,7 @@ class FrameworkSession(ReadingSession):
     def tell_of_bad_rows(self) -> None:
         """Print the bad rows that preprocessing dropped, for a loop that keeps no ledger."""
         provenance = self.framework.provenance
-        console.say(*(f"Dropped: {provenance.catalog.describe(event)}" for event in provenance.notes if event.bad))
+        console.say(*(f"Dropped: {provenance.catalog.describe(event)}" for event in provenance.events if event.bad))
 
 
 def _has_own_loop(trainer: Trainer) -> bool:

@@ -77,7 +77,7 @@ def switch_on(trainer: Trainer, session: Session, framework: Framework, tracked:
         return balance
     assert isinstance(tracked, MapStyleLoader)
     lengths = Lengths(
-        session, world, tracked.batch_collator.samples, tracked.batch_collator.origins, framework.lengths_key()
+        session, world, tracked.batch_collator.samples, tracked.batch_collator.row_ids, framework.lengths_key()
     )
     balancer = Balancer(balance.rules, plan, lengths, tracked.batch_collator.samples.modalities(), world)
     # The batch sampler measures as the loader reads ahead, and all ranks must get there together.

@@ -68,9 +68,9 @@ class Evaluation:
             self._ledger = Ledger(self._session(), catalog, self._trainer.args.output_dir, trains=False)
             self._ledger.open()
         if (name, id(dataset)) not in self._splits:
-            split = SplitLedger(self._ledger, name, self._framework.account(dataset, training=False))
+            split = SplitLedger(self._ledger, name, self._framework.summarize(dataset, training=False))
             split.record_preprocessing()
-            if split.account is None and hasattr(dataset, "__len__"):
+            if split.preprocessing is None and hasattr(dataset, "__len__"):
                 split.bad_rows.chosen = len(dataset)
             self._splits[name, id(dataset)] = dataset, split
         return self._splits[name, id(dataset)][1]
@@ -140,13 +140,13 @@ class Evaluation:
         has_file = self._file and (split.name == _PREDICT or self._file.written_by == "evaluation_loop")
         if (
             has_file
-            and split.account
+            and split.preprocessing
             and isinstance(loader, MapStyleLoader)
             and (given := one_pass.rows_in_order()).size
         ):
-            row_ids = loader.batch_collator.origins
-            expected = expected_order(row_ids, split.account, self._framework.provenance.evaluation_rows)
-            events = split.account.notes + one_pass.notes
+            row_ids = loader.batch_collator.row_ids
+            expected = expected_order(row_ids, split.preprocessing, self._framework.provenance.evaluation_rows)
+            events = split.preprocessing.events + one_pass.events
             self._unwritten = PredictedRows(row_ids.catalog, expected, given, events), split
         else:
             self._check_limit(split)

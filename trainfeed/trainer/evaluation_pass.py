@@ -71,7 +71,7 @@ class EvaluationPass:
         on_all_ranks: Guard,
     ) -> None:
         """`on_all_ranks` goes around code that raises on every rank or on none."""
-        self.notes: list[RowEvent] = []  # of all ranks, once the pass has ended
+        self.events: list[RowEvent] = []  # of all ranks, once the pass has ended
         self._trainer, self._loader, self._split, self._world = trainer, loader, split, world
         self._on_all_ranks, self._catalog = on_all_ranks, framework.provenance.catalog
         has_labels = not isinstance(loader, MapStyleLoader) or loader.batch_collator.samples.has_labels
@@ -108,7 +108,7 @@ class EvaluationPass:
         loader = self._loader
         if not isinstance(loader, MapStyleLoader) or not self._is_in_order(loader):
             return np.empty(0, np.int64)
-        row_ids = loader.batch_collator.samples.origins(loader.batch_collator.origins)
+        row_ids = loader.batch_collator.samples.row_ids_of(loader.batch_collator.row_ids)
         return row_ids.ids[:0] if row_ids.starts is not None else row_ids.ids[loader.exact_sampler.order]
 
     def _is_in_order(self, loader: MapStyleLoader) -> bool:
@@ -172,13 +172,13 @@ class EvaluationPass:
         # The number of ranks that hold the same batches.
         copies = max(world.size // map_style.exact_sampler.layout.ranks, 1) if map_style else 1
         rows = StepBatches.exchange(world, self._taken.tags, 0.0, world.rank % copies == 0, with_reads=False).row_counts
-        rows.notes = [event for event in rows.notes if event.action != "repeated"]  # their outputs are left out
+        rows.events = [event for event in rows.events if event.action != "repeated"]  # their outputs are left out
         is_complete, expected = loader.batches in (None, loader.position), None
         if map_style and is_complete:
-            rows.notes += rows_left_out(map_style)
+            rows.events += rows_left_out(map_style)
             if map_style.exact_sampler.draws_each_once():
-                expected = map_style.batch_collator.samples.origins(map_style.batch_collator.origins).ids
-        self.notes = rows.notes
+                expected = map_style.batch_collator.samples.row_ids_of(map_style.batch_collator.row_ids).ids
+        self.events = rows.events
         split.totals.reset()
         split.record(rows, None, step, checks_limit=False)
         split.end_pass(0, step, is_complete, expected)

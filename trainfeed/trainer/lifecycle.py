@@ -63,7 +63,7 @@ class Lifecycle:
     ) -> None:
         """Say what the run trains on, and which part of a checkpoint holds the loop's position."""
         self._state.parts.append(position)
-        self.training.account, self._knows_rows = summary, batch_collator is not None
+        self.training.preprocessing, self._knows_rows = summary, batch_collator is not None
         self.monitor.watchdog.batch_collator = batch_collator
 
     def state_dict(self) -> Record:

@@ -80,7 +80,7 @@ class LoaderWrapper:
         self, loader: DataLoader, source: Dataset, light: bool, may_skip: bool
     ) -> FaultTolerantCollator:
         """Make the collator. `may_skip` is false for unknown rounds, where a filler would mix two rows in a group."""
-        row_ids = self.framework.provenance.origins(self.framework.samples(source).base, self.training)
+        row_ids = self.framework.provenance.row_ids_of(self.framework.samples(source).base, self.training)
         samples = self.framework.samples(loader.dataset) if may_skip else Samples(loader.dataset)
         can_mask = self.can_mask and samples.has_labels
         return FaultTolerantCollator(

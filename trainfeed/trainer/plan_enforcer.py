@@ -80,9 +80,9 @@ class PlanEnforcer:
         )
 
         if map_style is None:
-            summary = framework.account(source, training=True)
+            summary = framework.summarize(source, training=True)
         else:
-            summary = framework.provenance.account(map_style.batch_collator.origins)
+            summary = framework.provenance.summarize(map_style.batch_collator.row_ids)
         if loader.batches and map_style is None and settings.drop_last is False:
             settings.refuse(["drop_last"], "trainfeed cannot see how this loader shares rows among the ranks")
         if loader.batches == 0 and summary:
@@ -100,7 +100,7 @@ class PlanEnforcer:
         self.progress.splits_rows = bool(summary and summary.pieces)
         lifecycle.track(self.progress, None if map_style is None else map_style.batch_collator, summary)
         self._media_lines = (
-            [] if map_style is None else framework.describe_media(map_style.batch_collator.origins, source)
+            [] if map_style is None else framework.describe_media(map_style.batch_collator.row_ids, source)
         )
         self._unset = framework.unset if settings.tune_loader else ()
 
@@ -146,7 +146,7 @@ class PlanEnforcer:
 
     def describe(self) -> list[str]:
         """Return the plan as lines for the console."""
-        loader, summary = self.loader, self._lifecycle.training.account
+        loader, summary = self.loader, self._lifecycle.training.preprocessing
         if not isinstance(loader, MapStyleLoader) or summary is None:
             return (summary.describe(None) if summary else []) + self.plan.describe() + self._balance.describe()
         size = len(loader.batch_collator.samples.dataset)
@@ -160,7 +160,7 @@ class PlanEnforcer:
         """Return the plan as it is stored in the logs and in checkpoints."""
         record = {**self.plan.as_dict(), "balance": self._balance.as_dict(), "text": self.describe()}
         record["can_fit_videos"] = self._framework.can_fit_videos(self._session.settings)
-        if summary := self._lifecycle.training.account:
+        if summary := self._lifecycle.training.preprocessing:
             record.update(rows_in_files=summary.in_files, rows=summary.kept, removed=summary.dropped)
         return record
 
@@ -184,7 +184,7 @@ class PlanEnforcer:
         if not fetched.tags:
             return step_batches
         if self._counted_epoch is None and resumption and loader.resume_at and loader.resume_at[0] == loader.epoch:
-            lifecycle.note(resumption.notes, loader.epoch + 1, step)
+            lifecycle.note(resumption.events, loader.epoch + 1, step)
         elif self._counted_epoch != loader.epoch:
             lifecycle.begin_epoch()
         self._counted_epoch = loader.epoch
@@ -218,7 +218,7 @@ class PlanEnforcer:
             if isinstance(loader, StreamLoader):
                 is_complete = loader.has_ended
             has_each_once = isinstance(loader, MapStyleLoader) and loader.exact_sampler.draws_each_once()
-            expected = self._data.origins.ids if self._data and has_each_once else None
+            expected = self._data.row_ids.ids if self._data and has_each_once else None
             self._lifecycle.end_epoch(loader.epoch + 1, state.global_step, is_complete, expected)
         self._epoch_has_steps = False
 

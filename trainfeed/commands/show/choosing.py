@@ -25,10 +25,10 @@ class _Measured:
 def _measure(encoder: Encoder, split: Split, positions: Sequence[int]) -> _Measured:
     measured = _Measured()
     for position in positions:
-        row_id = split.origins.of(position)[0]
+        row_id = split.row_ids.of(position)[0]
         with recording.record("count"):
             encoded = encoder.encode(split.rows[position], row_id)
-        measured.events += encoded.notes
+        measured.events += encoded.events
         if encoded.samples:
             measured.lengths.append((tokens_in(encoded.samples), row_id))
     return measured
@@ -36,7 +36,7 @@ def _measure(encoder: Encoder, split: Split, positions: Sequence[int]) -> _Measu
 
 def choose(encoder: Encoder) -> Chosen:
     """Return the rows to show, each with its reasons. This counts the tokens of every row, but decodes no video."""
-    events, lengths = list(encoder.session.framework.provenance.notes), [np.empty((0, 2), np.int64)]
+    events, lengths = list(encoder.session.framework.provenance.events), [np.empty((0, 2), np.int64)]
     for split in encoder.splits:
         measure, title = functools.partial(_measure, encoder, split), "Measuring every row (--rows is quicker)"
         for measured in in_parallel(measure, range(len(split.rows)), encoder.session, title):

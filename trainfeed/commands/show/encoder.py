@@ -25,7 +25,7 @@ class Split:
     """The rows of one data split, after the same sampling, mixing and splitting as in training."""
 
     rows: "Dataset"
-    origins: SampleRowIds
+    row_ids: SampleRowIds
     is_trained: bool
 
 
@@ -42,7 +42,7 @@ class Encoded:
     """The samples that one row gives, and its row events."""
 
     samples: list[Sample] = field(default_factory=list)  # none if the row is lost, and several if it is split
-    notes: list[RowEvent] = field(default_factory=list)
+    events: list[RowEvent] = field(default_factory=list)
 
 
 class Encoder(Protocol):

@@ -45,7 +45,7 @@ def show_row(encoder: Encoder, row_id: int, why: list[str], picture_bytes: int) 
     shown = ShownRow(wording.quoted(provenance.catalog.name(row_id)), why)
     events = _known_events(encoder, row_id)
     for split in encoder.splits:
-        if len(positions := split.origins.positions()[split.origins.ids == row_id]):
+        if len(positions := split.row_ids.positions()[split.row_ids.ids == row_id]):
             events = _fill(shown, encoder, split, int(positions[0]), row_id, picture_bytes)
             if not split.is_trained:
                 shown.verdict = HELD_OUT
@@ -68,7 +68,7 @@ def show_row(encoder: Encoder, row_id: int, why: list[str], picture_bytes: int) 
 
 def _known_events(encoder: Encoder, row_id: int) -> list[RowEvent]:
     """Return the row's events that were found while loading the data, or were stored with its tokens."""
-    return [event for event in encoder.session.framework.provenance.notes if event.row == row_id]
+    return [event for event in encoder.session.framework.provenance.events if event.row == row_id]
 
 
 def _some(lines: list[str]) -> list[str]:
@@ -82,7 +82,7 @@ def _fill(
     """Add the row's text and media to `shown`, and return its events."""
     row = split.rows[position]
     contents = encoder.contents(row)
-    if others := [other for other in split.origins.of(position) if other != row_id]:
+    if others := [other for other in split.row_ids.of(position) if other != row_id]:
         shown.remarks.append(f"It was stored in a pack with {count(len(others), 'other row')}. The full pack is shown.")
     with recording.record(share=True) as record, readings.watched() as read:
         encoded = encoder.encode(split.rows[position], row_id)  # a copy of its own, which it may change
@@ -92,8 +92,8 @@ def _fill(
             if not is_a_bad_row(error):
                 raise DataError(f"The collator failed on {shown.place}: {places.scrubbed(repr(error))}") from error
             batches = []
-            encoded.notes.append(judge(row_id, "skipped", error))
-        events = _known_events(encoder, row_id) + encoded.notes + take_events(row_id, record)
+            encoded.events.append(judge(row_id, "skipped", error))
+        events = _known_events(encoder, row_id) + encoded.events + take_events(row_id, record)
     if not batches:
         shown.as_given = _as_given(contents)
         return events

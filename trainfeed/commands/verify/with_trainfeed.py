@@ -88,7 +88,7 @@ class FirstRun:
             dict.fromkeys(recorder.world.broadcast_from_rank0(lambda: self._sharding_spec.order(OrderSpec())))
         )
         provenance, usable = self._session.framework.provenance, list[int]()
-        for event in provenance.notes:
+        for event in provenance.events:
             self._earlier_actions.setdefault(event.row, []).append(event.action)
         while candidates := list(itertools.islice(waiting, wanted - len(usable))):
             samples = recorder.record_samples(lambda index: self._build(batch_collator, index), candidates)
@@ -102,7 +102,7 @@ class FirstRun:
             (recorder.channel.folder.parent / ROWS_FILE).write_bytes(pickle.dumps((self._order, rows)))
             is_encoded = "input_ids" in rows[usable[0]][0]
             chosen = {"order": self._order, "step_samples": self._step_samples, "shares_tokens": is_encoded}
-            dropped = [provenance.catalog.describe(event) for event in provenance.notes if event.bad]
+            dropped = [provenance.catalog.describe(event) for event in provenance.events if event.bad]
             recorder.channel.tell(chosen={**chosen, "dropped": dropped, "level": self._level()})
 
     def _level(self) -> float:
@@ -126,11 +126,11 @@ class FirstRun:
 
         with patching.wrapped(RunVideo, "frames", watch):
             batch, metadata = batch_collator([BatchSlot(index)])
-        if lost := next((event for event in metadata.notes if event.action in LOSING), None):
+        if lost := next((event for event in metadata.events if event.action in LOSING), None):
             built.error = lost.why
             return built, None
         rows = batch_collator.ids(index)
-        built.causes += [event.action for event in metadata.notes if event.action in causes.CAUSES]
+        built.causes += [event.action for event in metadata.events if event.action in causes.CAUSES]
         built.causes += [action for row in rows for action in self._earlier_actions.get(row, ())]
         built.causes += ["several videos"] * (len(videos) > len(rows))
         model_type = getattr(self._recorder.trainer.model.config, "model_type", "")

@@ -81,7 +81,7 @@ class SplitLedger:
 
     def __init__(self, ledger: Ledger, name: str, preprocessing: PreprocessingSummary | None = None) -> None:
         self.name = name
-        self.account = preprocessing  # what preprocessing did; None for a stream
+        self.preprocessing = preprocessing  # what preprocessing did; None for a stream
         self.bad_rows = BadRows(ledger.catalog, ledger.max_bad_rows, name, ledger.folder)
         self.totals = EpochTotals()
         self._ledger = ledger
@@ -91,14 +91,14 @@ class SplitLedger:
 
     def record_preprocessing(self) -> None:
         """Write what preprocessing did to the rows. It holds for every pass."""
-        if (preprocessing := self.account) is None:
+        if (preprocessing := self.preprocessing) is None:
             return
         fields = {"epoch": None, **self._fields}
         for reason, first, length in preprocessing.asked_for_runs():
             self._ledger.append_events([RowEvent(first, "dropped", reason)], {**fields, "rows": length})
-        self._ledger.append_events(preprocessing.notes, fields)
+        self._ledger.append_events(preprocessing.events, fields)
         self.bad_rows.chosen = preprocessing.chosen
-        self.bad_rows.add(preprocessing.notes)
+        self.bad_rows.add(preprocessing.events)
 
     def record(self, rows: RowCounts, epoch: int | None, step: int, checks_limit: bool = True) -> None:
         """Add some batches to the current pass.
@@ -106,7 +106,7 @@ class SplitLedger:
         Raises:
             DataError: Too many rows are bad. The batches are then logged, but are not in the totals.
         """
-        events = [event for event in rows.notes if not (self.account and self.account.already_has(event))]
+        events = [event for event in rows.events if not (self.preprocessing and self.preprocessing.already_has(event))]
         self._ledger.append_events(self._to_write(events), {"epoch": epoch, "step": step, **self._fields})
         self.bad_rows.remove(rows.recovered)
         self.bad_rows.add(events)
@@ -130,7 +130,7 @@ class SplitLedger:
     def end_pass(self, epoch: int, step: int, is_whole: bool, expected: Ids | None) -> None:
         """Log the totals of a pass. If it is complete, check that it accounts for the `expected` rows, each once."""
         can_verify = is_whole and expected is not None
-        summary = self.totals.summed_up(epoch, self.account if can_verify else None, is_whole)
+        summary = self.totals.summed_up(epoch, self.preprocessing if can_verify else None, is_whole)
         if self.name == TRAINING:
             console.say(str(summary))
             self._ledger.append("epochs", {"step": step, **asdict(summary)})
@@ -162,7 +162,7 @@ def stop_if_too_many_are_bad(
             continue
         split = SplitLedger(ledger, name, preprocessing)
         split.bad_rows.chosen = preprocessing.chosen
-        split.bad_rows.add(preprocessing.notes)
+        split.bad_rows.add(preprocessing.events)
         if split.bad_rows.is_over_limit:
             ledger.open(sys.maxsize)  # keep the steps of a run that was to be resumed
             split.record_preprocessing()

@@ -26,7 +26,7 @@ def expected_order(row_ids: SampleRowIds, preprocessing: PreprocessingSummary, e
     """Return the rows of a split in the order that they would have if preprocessing had dropped none."""
     given = evaluation_rows[np.isin(evaluation_rows, preprocessing.rows)]
     order = given if np.isin(row_ids.ids, given).all() else row_ids.ids
-    dropped = [event.row for event in preprocessing.notes if event.action == "dropped" and event.row is not None]
+    dropped = [event.row for event in preprocessing.events if event.action == "dropped" and event.row is not None]
     missing = np.setdiff1d(np.array(dropped, np.int64), order)
     is_in_file_order = np.all(np.diff(order) >= 0)
     return np.insert(order, np.searchsorted(order, missing) if is_in_file_order else len(order), missing)
@@ -39,7 +39,7 @@ class PredictedRows:
     catalog: RowCatalog
     expected: Ids  # the rows that need a line, in order
     given: Ids  # the rows that the framework wrote lines for. Any further lines only even out the ranks
-    notes: list[RowEvent]
+    events: list[RowEvent]
 
     def complete(self, path: Path, start: int) -> None:
         """Rewrite the file from byte `start` on. The lines of good rows stay as the framework wrote them."""
@@ -56,7 +56,7 @@ class PredictedRows:
         by_row: dict[int, deque[bytes]] = defaultdict(deque)
         for row, line in zip(self.given.tolist(), written, strict=False):
             by_row[row].append(line)
-        errors = {event.row: event.why for event in self.notes if event.action in LOSING}
+        errors = {event.row: event.why for event in self.events if event.action in LOSING}
         empty = dict.fromkeys(json.loads(written[0])) if written else {}
         for row in self.expected.tolist():
             if row not in errors and by_row[row]:

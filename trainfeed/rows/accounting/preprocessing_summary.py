@@ -24,7 +24,7 @@ class PreprocessingSummary:
 
     rows: Ids  # all rows that the split has in its files
     kept: int
-    notes: list[RowEvent]
+    events: list[RowEvent]
     dropped_by_event: dict[str, int]  # by reason
     asked_for: dict[str, Ids]  # the rows that the user chose not to train, by reason
     repeats: int  # further copies, from oversampling
@@ -46,7 +46,7 @@ class PreprocessingSummary:
 
     @cached_property
     def _remarks(self) -> set[tuple[int | None, Action, str | None]]:
-        return {(event.row, event.action, event.media) for event in self.notes if event.action in _REMARKS}
+        return {(event.row, event.action, event.media) for event in self.events if event.action in _REMARKS}
 
     def already_has(self, event: RowEvent) -> bool:
         """Return whether preprocessing reported this too. A video that training reads again shows its problem again."""
@@ -63,9 +63,9 @@ class PreprocessingSummary:
         """Return the lines that the plan prints about the rows."""
         lines = [f"{count(self.in_files, 'row')} in the files"]
         lines += [f"  {number:,} dropped: {reason}" for reason, number in self.dropped.items()]
-        if cut := sum(event.action == "cut" for event in self.notes):
+        if cut := sum(event.action == "cut" for event in self.events):
             lines.append(f"  {cut:,} cut to the length limit")
-        if fitted := sum(event.action == "fitted" for event in self.notes):
+        if fitted := sum(event.action == "fitted" for event in self.events):
             lines.append(f"  {fitted:,} fitted to the length limit, with fewer or smaller frames")
         if self.repeats:
             lines.append(f"  {count(self.repeats, 'repeat')} from oversampling")

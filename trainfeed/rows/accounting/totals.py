@@ -27,7 +27,7 @@ def checksum(rows: Sequence[int] | Ids) -> int:
 class RowCounts:
     """Holds what happened to the rows of some batches, added up over the ranks."""
 
-    notes: list[RowEvent]
+    events: list[RowEvent]
     recovered: list[int] = field(default_factory=list)  # rows that were used, and had failed before
     used: int = 0
     checksum: int = 0  # of the rows that were used
@@ -116,7 +116,7 @@ class EpochTotals:
         )
         if preprocessing is not None and summary.is_whole:
             before = EpochTotals()
-            before.add_events(event for event in preprocessing.notes if event.action in ("cut", "fitted", "damaged"))
+            before.add_events(event for event in preprocessing.events if event.action in ("cut", "fitted", "damaged"))
             summary.rows_in_files = preprocessing.in_files
             summary.trained -= preprocessing.pieces + preprocessing.repeats
             summary.dropped += preprocessing.in_files - preprocessing.kept

@@ -13,26 +13,26 @@ MOST_WAITING = 100_000
 class EventQueue:
     """Queues events in one process. That is enough, since a stream is mapped and collated in the same process."""
 
-    notes: list[RowEvent] = field(default_factory=list)
+    events: list[RowEvent] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
     is_awaited: bool = False  # a batch is being made, and these will be sent with it
 
     def add(self, events: list[RowEvent], reads: list[Read]) -> None:
         """Queue events and reads. Raise a DataError if too many arrive while one batch is being filled."""
-        self.notes += events
+        self.events += events
         self.reads += reads
-        if self.is_awaited and len(self.notes) > MOST_WAITING:
+        if self.is_awaited and len(self.events) > MOST_WAITING:
             raise DataError(
                 f"More than {MOST_WAITING:,} rows of the stream went by without filling a batch. "
-                f"The last was {self.notes[-1].action}: {self.notes[-1].why}. `trainfeed check CONFIG` lists them."
+                f"The last was {self.events[-1].action}: {self.events[-1].why}. `trainfeed check CONFIG` lists them."
             )
         # A loop that is not ours never collects them.
-        del self.notes[:-MOST_WAITING], self.reads[:-MOST_WAITING]
+        del self.events[:-MOST_WAITING], self.reads[:-MOST_WAITING]
 
     def take(self) -> tuple[list[RowEvent], list[Read]]:
         """Return all events and reads, and empty the queue."""
-        taken = self.notes, self.reads
-        self.notes, self.reads = [], []
+        taken = self.events, self.reads
+        self.events, self.reads = [], []
         return taken
 
     def __deepcopy__(self, memo: object) -> "EventQueue":

@@ -34,7 +34,7 @@ class Provenance:
     """Adds row ids to datasets as they load, removes them before training, and remembers each sample's rows."""
 
     catalog: RowCatalog = field(default_factory=RowCatalog)
-    notes: list[RowEvent] = field(default_factory=list)
+    events: list[RowEvent] = field(default_factory=list)
     spread: Ids = field(default_factory=lambda: np.empty(0, np.int64))  # rows that became several samples
     video_seconds: list[NDArray[np.float32]] = field(default_factory=list)
     event_queue: EventQueue = field(default_factory=EventQueue)
@@ -45,7 +45,7 @@ class Provenance:
     _known: list[_KnownDataset] = field(default_factory=list)
     _streams: list[tuple[object, Stream]] = field(default_factory=list)  # with the dataset that the trainer is given
 
-    def tag(self, dataset: "datasets.Dataset", source: DataSource) -> "datasets.Dataset":
+    def add_ids(self, dataset: "datasets.Dataset", source: DataSource) -> "datasets.Dataset":
         """Return the dataset with a column of row ids."""
         return dataset.add_column(ROW, self._add_source(dataset, source))
 
@@ -63,7 +63,7 @@ class Provenance:
         else:
             self.evaluation_rows = _joined([self.evaluation_rows, ids])
 
-    def tag_stream(self, stream: "datasets.IterableDataset", name: str) -> "datasets.IterableDataset":
+    def add_stream_ids(self, stream: "datasets.IterableDataset", name: str) -> "datasets.IterableDataset":
         """Add row ids to a stream of one shard. Only there is a row's position the same as in its source."""
         return numbered(stream, self.catalog.add_stream(name)) if stream.n_shards == 1 else stream
 
@@ -73,7 +73,7 @@ class Provenance:
     def stream_of(self, dataset: object) -> Stream | None:
         return next((stream for known, stream in self._streams if known is dataset), None)
 
-    def untag(self, dataset: "datasets.Dataset", training: bool) -> "datasets.Dataset":
+    def take_ids(self, dataset: "datasets.Dataset", training: bool) -> "datasets.Dataset":
         """Return the dataset without its column of row ids, and remember the ids here."""
         if is_stream(dataset) and self.stream_of(dataset) is None:
             bare = dataset.remove_columns(ROW)
@@ -97,7 +97,7 @@ class Provenance:
         rows, times = np.unique(after.ids, return_counts=True)
         self.spread = np.union1d(self.spread, rows[times > times_before[np.searchsorted(rows_before, rows)]])
 
-    def origins(self, dataset: "datasets.Dataset", training: bool) -> SampleRowIds:
+    def row_ids_of(self, dataset: "datasets.Dataset", training: bool) -> SampleRowIds:
         """Return a dataset's row ids. If trainfeed did not see it load, its rows are named by their position in it."""
         for known in self._known:
             if known.dataset is dataset:
@@ -107,7 +107,7 @@ class Provenance:
         self.remember(dataset, row_ids, training)
         return row_ids
 
-    def account(self, split: SampleRowIds) -> PreprocessingSummary:
+    def summarize(self, split: SampleRowIds) -> PreprocessingSummary:
         """Return a summary of what preprocessing did to the rows of one split."""
         kept, times = np.unique(split.ids, return_counts=True)
         in_files, held_out = self._rows_of(split)
@@ -115,7 +115,7 @@ class Provenance:
         is_held = np.isin(absent, held_out)
         own = np.union1d(kept, absent[~is_held])
 
-        events = list(dict.fromkeys(self.notes))
+        events = list(dict.fromkeys(self.events))
         is_own = np.isin([-1 if event.row is None else event.row for event in events], np.append(own, -1))
         events = list(itertools.compress(events, is_own))
         reasons = {event.row: event.reason for event in events if event.action == "dropped" and event.row is not None}
@@ -153,7 +153,7 @@ class Provenance:
     def state_dict(self) -> Record:
         return {
             "sources": [dataclasses.asdict(source) for source in self.catalog.sources],
-            "notes": [dataclasses.asdict(event) for event in self.notes],
+            "notes": [dataclasses.asdict(event) for event in self.events],
             "row_hashes": self.hashes.state_dict(),
             "evaluation_rows": self.evaluation_rows.tolist(),
             "training_sources": sorted(self._training_sources),
@@ -161,7 +161,7 @@ class Provenance:
 
     def load_state_dict(self, state: Record) -> None:
         self.catalog.sources[:] = [DataSource(**source) for source in state["sources"]]
-        self.notes[:] = [RowEvent(**event) for event in state["notes"]]
+        self.events[:] = [RowEvent(**event) for event in state["notes"]]
         self.hashes.load_state_dict(state["row_hashes"])
         self.evaluation_rows = np.array(state["evaluation_rows"], np.int64)
         self._training_sources = set(state["training_sources"])

@@ -44,7 +44,7 @@ class Outcome:
     """Holds the samples that some rows became, and what was recorded while they were made."""
 
     samples: list[Row] = field(default_factory=list)  # each with ROW
-    notes: list[RowEvent] = field(default_factory=list)
+    events: list[RowEvent] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)  # each video's length
     reads: list[Read] = field(default_factory=list)
     fingerprints: set[Fingerprint] = field(default_factory=set)  # these two are as in a `Recording`
@@ -55,19 +55,21 @@ class Outcome:
 class MapRecord:
     """Records what happened to some rows of a map, and the state of the media files at that time."""
 
-    notes: list[RowEvent]
+    events: list[RowEvent]
     seconds: list[float]
     sizes: dict[str, list[int]]  # of each video, in each place where it may be
     session: str
     fingerprints: list[Fingerprint]  # of each video
 
     def to_json(self) -> str:
-        return json.dumps({**vars(self), "notes": [dataclasses.asdict(event) for event in self.notes]})
+        fields = dict(vars(self))
+        events = [dataclasses.asdict(event) for event in fields.pop("events")]
+        return json.dumps({"notes": events, **fields})  # cached maps store the events under this key
 
     @classmethod
     def from_json(cls, text: str) -> "MapRecord":
         fields = json.loads(text)
-        return cls(**{**fields, "notes": [RowEvent(**event) for event in fields["notes"]]})
+        return cls([RowEvent(**event) for event in fields.pop("notes")], **fields)
 
 
 def rows_of(batch: Mapping[str, Any]) -> list[Row]:
@@ -130,7 +132,7 @@ class RowMap:
                     events = [result]
                 else:
                     outcome.samples += [{**sample, ROW: row_id} for sample in result]
-                outcome.notes += events
+                outcome.events += events
         outcome.seconds, outcome.reads = record.durations, record.reads if self.purpose == "train" else []
         return outcome
 
@@ -202,24 +204,24 @@ class RowMap:
         for sample in outcome.samples:
             held = sample.pop(ROW)
             made.append((sample, [unseen.pop(at) for at in (held if type(held) is list else [held]) if at in unseen]))
-        lost = {event.row for event in outcome.notes if event.action in LOSING}
-        outcome.notes += [RowEvent(at, "dropped", INVALID, "no sample holds it") for at in unseen if at not in lost]
-        events = [event if event.row is None else excerpts[event.row].about(event) for event in outcome.notes]
+        lost = {event.row for event in outcome.events if event.action in LOSING}
+        outcome.events += [RowEvent(at, "dropped", INVALID, "no sample holds it") for at in unseen if at not in lost]
+        events = [event if event.row is None else excerpts[event.row].about(event) for event in outcome.events]
         self._event_queue.add(events, outcome.reads)
         return made
 
     def _attach_record(self, outcome: Outcome, samples: Columns) -> None:
         unsent = self._unsent
-        unsent.notes += outcome.notes
+        unsent.events += outcome.events
         unsent.seconds.update(outcome.seconds)
         unsent.fingerprints.update(outcome.fingerprints)
         if not samples:
             return
-        videos = [*unsent.seconds, *(event.media for event in unsent.notes if event.media)]
+        videos = [*unsent.seconds, *(event.media for event in unsent.events if event.media)]
         # A server is not asked again for a size that it has just given.
         sizes = {**self._sizes_of(name for name in videos if name not in outcome.remote_sizes), **outcome.remote_sizes}
         session = ReadingSession.current()
-        record = MapRecord(unsent.notes, list(unsent.seconds.values()), sizes, session.id, list(unsent.fingerprints))
+        record = MapRecord(unsent.events, list(unsent.seconds.values()), sizes, session.id, list(unsent.fingerprints))
         samples[RECORD] = [record.to_json()] + [""] * (len(outcome.samples) - 1)
         self._unsent = Outcome()
 
@@ -227,7 +229,7 @@ class RowMap:
         """Return whether a row of a cached batch might have a different result now."""
         if record.session == ReadingSession.current().id:
             return False
-        if any(event.fault == "passing" for event in record.notes):
+        if any(event.fault == "passing" for event in record.events):
             return True
         return self._sizes_of(record.sizes) != record.sizes
 

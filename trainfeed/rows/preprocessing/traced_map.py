@@ -57,14 +57,14 @@ class TracedMap:
             console.say("A row's media have changed since the dataset was cached. Mapping it again.")
             mapped = self._attempt(dataset, before, mapper, ignore_cache=True)
         if mapped.dataset is None:
-            raise self._nothing_left(mapped.unrecorded.notes, len(before))
+            raise self._nothing_left(mapped.unrecorded.events, len(before))
 
-        events = [event for record in mapped.records for event in record.notes]
-        events += [event for event in mapped.unrecorded.notes if event.action == "dropped"]
+        events = [event for record in mapped.records for event in record.events]
+        events += [event for event in mapped.unrecorded.events if event.action == "dropped"]
         # These failed in the map and no longer do. The next start maps them again.
         recovered = dict.fromkeys(_rows_of(mapped.unrecorded))
         events += [RowEvent(row, "dropped", "unreadable while the dataset was mapped", bad=True) for row in recovered]
-        self.provenance.notes += [event for event in events if event.action == "dropped" or not self.events_recur]
+        self.provenance.events += [event for event in events if event.action == "dropped" or not self.events_recur]
         seconds = [length for record in mapped.records for length in record.seconds]
         self.provenance.video_seconds.append(np.array(seconds, np.float32))
         if self.row_map.trains_its_tokens and (reader := ReadingSession.current().reader):
@@ -76,7 +76,7 @@ class TracedMap:
         if mapped.unrecorded.samples or any(map(self.row_map.is_stale, mapped.records)):
             return True
         # A record leaves out a URL's signature and password, so only the row itself can ask the server again.
-        events = [event for record in mapped.records if record.session != self.session.id for event in record.notes]
+        events = [event for record in mapped.records if record.session != self.session.id for event in record.events]
         lost = [event.row for event in events if event.action == "dropped" and _WEB.match(event.media or "")]
         positions = np.flatnonzero(np.isin(before.ids, np.array(lost, np.int64))).tolist()
         return any(self.row_map.outcome_of(dataset[at : at + 1]).samples for at in positions)
@@ -88,7 +88,7 @@ class TracedMap:
             if result is None or not has_ids(result) or not len(result):
                 return _Mapped(None, [], self._try_again(dataset, np.arange(len(dataset))))
             records = _records_in(result)
-            with_events = [event.row for record in records for event in record.notes if event.row is not None]
+            with_events = [event.row for record in records for event in record.events if event.row is not None]
             accounted = np.union1d(SampleRowIds.read(before.catalog, result).ids, np.array(with_events, np.int64))
             return _Mapped(result, records, self._try_again(dataset, np.flatnonzero(~np.isin(before.ids, accounted))))
         except RowFailure as failure:
@@ -101,7 +101,7 @@ class TracedMap:
         for position in positions[: _EXPLAINED if len(positions) == len(dataset) else None].tolist():
             alone = self.row_map.outcome_of(dataset[position : position + 1])
             outcome.samples += alone.samples
-            outcome.notes += alone.notes
+            outcome.events += alone.events
         return outcome
 
     def _nothing_left(self, events: list[RowEvent], rows: int) -> DataError:

@@ -102,7 +102,7 @@ class Probe:
     def _keep_step_batches(self, original: Original, /, *args: object, **kwargs: object) -> StepBatches:
         self._step_batches = original(*args, **kwargs)
         # A run skips a row that it has no memory to read, and continues. A trial counts that as out of memory.
-        if starved := next((event for event in self._step_batches.notes if NO_MEMORY.search(event.detail)), None):
+        if starved := next((event for event in self._step_batches.events if NO_MEMORY.search(event.detail)), None):
             self.channel.end(self._session.world, starved=starved.detail)
         return self._step_batches
 
@@ -154,7 +154,7 @@ class Probe:
         assert self.batch_collator
         session, batch_collator = self._session, self.batch_collator
         lengths = Lengths(
-            session, session.world, batch_collator.samples, batch_collator.origins, session.framework.lengths_key()
+            session, session.world, batch_collator.samples, batch_collator.row_ids, session.framework.lengths_key()
         )
         everything = np.arange(len(lengths.tokens))
         if lengths.is_lazy:  # in any order, so that a part of the data stands for all of it
