@@ -26,8 +26,7 @@ import trainfeed
 from trainfeed.balance.arrange import BalanceRules
 from trainfeed.balance.balancer import Balancer
 from trainfeed.balance.lengths import Lengths
-from trainfeed.loader.sampler import ExactBatchSampler
-from trainfeed.loader.sharding import ShardingSpec
+from trainfeed.loader.sampler import ExactBatchSampler, ShardingSpec
 from trainfeed.rows.preprocessing.provenance import Provenance
 from trainfeed.rows.samples import Samples
 from trainfeed.runtime.distributed import World
@@ -82,20 +81,20 @@ def batch_samplers(tokens, shape, rules, strided, modalities=None):
         Session(trainfeed.Settings()), World(), Samples(dataset), Provenance().row_ids_of(dataset, True), None
     )
     for rank in range(ranks):
-        exact_sampler = ExactBatchSampler(
+        sampler = ExactBatchSampler(
             ShardingSpec(layout, rank, order, lambda _: order), len(tokens), World(), lambda _: ()
         )
         if rules:
             plan = Plan(layout, layout.batches, ranks, batch_size, accumulation, 1)
-            exact_sampler.balancer = Balancer(rules, plan, lengths, modalities, World())
-        yield exact_sampler
+            sampler.balancer = Balancer(rules, plan, lengths, modalities, World())
+        yield sampler
 
 
 def waited_for(tokens, shape, rules, lockstep, strided):
     """Return the padded tokens that the steps wait for, counted from the batches that each rank gets."""
     padded = [
-        [len(batch) * max(tokens[slot.index] for slot in batch) for batch in exact_sampler]
-        for exact_sampler in batch_samplers(tokens, shape, rules, strided)
+        [len(batch) * max(tokens[slot.index] for slot in batch) for batch in sampler]
+        for sampler in batch_samplers(tokens, shape, rules, strided)
     ]
     by_step = np.reshape(padded, (shape[0], -1, shape[1]))
     return by_step.max(axis=0).sum() if lockstep else by_step.sum(axis=2).max(axis=0).sum()
@@ -122,11 +121,11 @@ def time_arranging(sizes):
         tokens, modalities = kinds[kind]
         for lockstep, pads in itertools.product((True, False), repeat=2):
             rules = BalanceRules("samples", "", lockstep=lockstep, pads=pads)
-            exact_sampler = next(batch_samplers(tokens, shape, rules, True, modalities))
-            order, seconds = exact_sampler.preview()[1], []
-            for first_batch in range(0, exact_sampler.layout.batches, shape[1]):
+            sampler = next(batch_samplers(tokens, shape, rules, True, modalities))
+            order, seconds = sampler.preview()[1], []
+            for first_batch in range(0, sampler.layout.batches, shape[1]):
                 started = time.perf_counter()
-                exact_sampler.balancer.arranged(exact_sampler.layout.positions(first_batch, shape[1]), order, 0)
+                sampler.balancer.arranged(sampler.layout.positions(first_batch, shape[1]), order, 0)
                 seconds.append(time.perf_counter() - started)
             slowest[shape, kind] = max(slowest.get((shape, kind), 0), statistics.median(seconds))
     for (shape, kind), seconds in slowest.items():

@@ -19,9 +19,11 @@ def rules_of(options: Mapping[str, object], args: LossArguments, counts_tokens: 
     if stage in ("sft", "pt") and counts_tokens:
         return loss_rules.by_batches(args, True, loss_rules.MODELS_OWN)
     if stage == "dpo" and options.get("pref_bco_weight"):
-        return loss_rules.tied("BCO's running mean")
+        return loss_rules.coupled("BCO's running mean")
     if stage == "dpo" and options["pref_loss"] not in _LOSSES_OF_ONE_BATCH:
         return loss_rules.unknown(f"pref_loss {options['pref_loss']}")
     if stage in ("sft", "pt", "dpo", "rm"):
         return loss_rules.by_batches(args, False)
-    return loss_rules.tied("KTO's estimate of the KL term") if stage == "kto" else loss_rules.unknown(f"stage {stage}")
+    return (
+        loss_rules.coupled("KTO's estimate of the KL term") if stage == "kto" else loss_rules.unknown(f"stage {stage}")
+    )

@@ -40,12 +40,10 @@ def start_first_run(session: LlamaFactorySession) -> None:
     def positions() -> dict[int, int]:
         return {row: at for at, row in enumerate(column(converted[0], ROW).to_pylist())}
 
-    def rows_in(batch_collator: FaultTolerantCollator, index: int) -> list[Row]:
+    def rows_in(collator: FaultTolerantCollator, index: int) -> list[Row]:
         if not converted:
-            return [batch_collator.samples.fetch(index)]
-        return [
-            _with_media_dir(converted[0][positions()[row]], session.archived.root) for row in batch_collator.ids(index)
-        ]
+            return [collator.samples.fetch(index)]
+        return [_with_media_dir(converted[0][positions()[row]], session.archived.root) for row in collator.ids(index)]
 
     session.patches.wrap(packages.module("llamafactory.data.loader"), "_get_preprocessed_dataset", keep)
     FirstRun(session, rows_in, lambda trainer: getattr(trainer.data_collator, "processor", None)).install()

@@ -18,7 +18,7 @@ from trainfeed.balance.arrange import BalanceRules
 from trainfeed.balance.loss_rules import LossArguments
 from trainfeed.loader.framework import Framework, LossKind, Timed
 from trainfeed.loader.generation import GenerationLoader
-from trainfeed.loader.sharding import OrderSpec, ShardingSpec
+from trainfeed.loader.sampler import OrderSpec, ShardingSpec
 from trainfeed.rows.accounting.predictions import PredictionFile
 from trainfeed.rows.columns.unread import UnreadColumn
 from trainfeed.rows.events import RowEvent
@@ -146,7 +146,7 @@ class SwiftFramework(Framework):
             return {"_generate_completions": "generation", "_compute_rewards_per_func": "rewards"}
         return dict.fromkeys(("generate_on_policy_outputs", "_fast_infer") if kind == "gkd" else (), "generation")
 
-    def follow_feed(self, trainer: Trainer, loader: GenerationLoader, timed: Timed, patches: Patches) -> None:
+    def follow_loader(self, trainer: Trainer, loader: GenerationLoader, timed: Timed, patches: Patches) -> None:
         rollouts.follow_loader(trainer, loader, timed, patches)
 
     def sharding_spec(self, loader: DataLoader) -> ShardingSpec | None:

@@ -49,11 +49,11 @@ def _of_causal_lm(options: Mapping[str, object], args: LossArguments, counts_tok
 def _of_rlhf(options: Mapping[str, object], args: LossArguments) -> BalanceRules:
     kind = options["rlhf_type"]
     if kind == "kto":
-        return loss_rules.tied("KTO's estimate of the KL term")
+        return loss_rules.coupled("KTO's estimate of the KL term")
     if kind not in _PAIRED:
         return loss_rules.unknown(f"rlhf_type {kind}")
     if "bco" in str(options.get("loss_type")):
-        return loss_rules.tied("BCO's running mean")
+        return loss_rules.coupled("BCO's running mean")
     return dataclasses.replace(loss_rules.by_batches(args, False), lockstep=True)  # micro-batches gather metrics
 
 

@@ -64,7 +64,7 @@ def _resampled_rows(trainer: _Trainer, loader: GenerationLoader, timed: Timed) -
     with replaced(trainer.args, "seed", trainer.args.seed + 1):
         spare = loader.make_spare()
     assert isinstance(spare, GenerationLoader)
-    spare.exact_sampler.world = loader.exact_sampler.world
+    spare.slots.world = loader.slots.world
     spare.groups = dataclasses.replace(spare.groups, passes=1, iterations=1)  # generate for each draw
     batches = itertools.chain.from_iterable(map(spare.items, itertools.repeat(0)))
     while True:

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 def start_first_run(session: SwiftSession) -> None:
     """Record the run with trainfeed, and keep its samples' rows for the reference run."""
 
-    def rows_in(batch_collator: FaultTolerantCollator, index: int) -> list[Row]:
-        return [batch_collator.samples.base[position] for position in batch_collator.samples.members(index)]
+    def rows_in(collator: FaultTolerantCollator, index: int) -> list[Row]:
+        return [collator.samples.base[position] for position in collator.samples.members(index)]
 
     FirstRun(session, rows_in, lambda trainer: trainer.template.processor).install()
 

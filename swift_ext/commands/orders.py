@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, Sampler
 from swift_ext.framework import shard_dealing
 from swift_ext.modules import is_version_3, swift_module
 from trainfeed.commands.job import Config, Described, Orders, trainer_orders
-from trainfeed.loader.sharding import OrderSpec
+from trainfeed.loader.sampler import OrderSpec
 from trainfeed.runtime import packages
 from trainfeed.schedule.position import Geometry, Order
 from trainfeed.settings import parse_boolean

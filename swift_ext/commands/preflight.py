@@ -20,8 +20,7 @@ from trainfeed.commands.balancing import under_engine
 from trainfeed.commands.job import STREAMED, Config, Described, Job, require_known_extension, trainer_plan
 from trainfeed.errors import ScheduleError
 from trainfeed.runtime import machine, packages, patching
-from trainfeed.schedule.groups import Groups
-from trainfeed.schedule.layout import ceil_div
+from trainfeed.schedule.layout import Groups, ceil_div
 from trainfeed.schedule.plan import Plan
 from trainfeed.settings import parse_boolean
 

@@ -30,7 +30,7 @@ class _Sampler:
     def __iter__(self) -> Iterator[list[int] | list[BatchSlot]]:
         for batch in self._stock:
             if self._failures:
-                yield [BatchSlot(index, "turn", self._failures(index)) for index in batch]
+                yield [BatchSlot(index, "own", self._failures(index)) for index in batch]
             else:
                 self.pending.append(list(batch))
                 yield batch
@@ -42,20 +42,20 @@ class MegatronLoader:
     def __init__(
         self,
         loader: DataLoader | StreamLoader,
-        batch_collator: FaultTolerantCollator | None,
+        collator: FaultTolerantCollator | None,
         bad_rows: BadRows,
         builds: bool,
     ) -> None:
         """Wrap `loader`. Without `builds`, the collator is used only to count rows. A stream has no collator."""
-        self._loader, self._batch_collator, self._builds = loader, batch_collator, builds
+        self._loader, self._collator, self._builds = loader, collator, builds
         self._taken = FetchedBatch()
-        if batch_collator is None:
+        if collator is None:
             return
-        self._sampler = _Sampler(loader.batch_sampler, failures_of(batch_collator, bad_rows) if builds else None)
+        self._sampler = _Sampler(loader.batch_sampler, failures_of(collator, bad_rows) if builds else None)
         # DataLoader refuses plain assignment once it is built.
         vars(loader).update(batch_sampler=self._sampler)
         if builds:
-            vars(loader).update(dataset=SlotDataset(len(loader.dataset)), collate_fn=batch_collator)
+            vars(loader).update(dataset=SlotDataset(len(loader.dataset)), collate_fn=collator)
 
     def set_epoch(self, epoch: int) -> None:
         if hasattr(self._loader, "set_epoch"):
@@ -63,7 +63,7 @@ class MegatronLoader:
 
     def metadata(self) -> list[BatchMetadata]:
         """Return the metadata of the batches that were yielded since the last `take`."""
-        return self._taken.tags
+        return self._taken.metadata
 
     def take(self) -> FetchedBatch:
         """Return the metadata and the waiting time since the last call, and reset them."""
@@ -73,7 +73,7 @@ class MegatronLoader:
     def __iter__(self) -> Iterator[Batch]:
         started = time.perf_counter()
         for batch, metadata in self._items():
-            self._taken.tags.append(metadata)
+            self._taken.metadata.append(metadata)
             self._taken.waited_s += time.perf_counter() - started
             yield batch
             started = time.perf_counter()
@@ -86,8 +86,8 @@ class MegatronLoader:
 
     def _metadata_of(self, batch: Batch) -> BatchMetadata:
         metadata = BatchMetadata.of_foreign(batch)
-        if self._batch_collator:
+        if self._collator:
             metadata.indices = self._sampler.pending.popleft()
             metadata.samples = len(metadata.indices)
-            metadata.rows = [row for index in metadata.indices for row in self._batch_collator.ids(index)]
+            metadata.rows = [row for index in metadata.indices for row in self._collator.ids(index)]
         return metadata

@@ -26,11 +26,11 @@ class Draws:
     """Holds the number of times that each sample was drawn in this epoch."""
 
     def __init__(
-        self, plan: MegatronPlan, batch_collator: FaultTolerantCollator, hashes: RowHashes, world: World, consumed: int
+        self, plan: MegatronPlan, collator: FaultTolerantCollator, hashes: RowHashes, world: World, consumed: int
     ) -> None:
         """Start counting after `consumed` samples, over all epochs. All ranks must call this."""
-        self._plan, self._batch_collator, self._world = plan, batch_collator, world
-        self._data = DataState(batch_collator, hashes, world)
+        self._plan, self._collator, self._world = plan, collator, world
+        self._data = DataState(collator, hashes, world)
         self._times = np.zeros(len(self._data.row_ids), np.int32)  # in this epoch, on this rank
         self._starts_epoch = consumed % plan.epoch_samples == 0
         self._epoch = consumed / plan.epoch_samples
@@ -54,7 +54,7 @@ class Draws:
             return [], None
         events = []
         for index in np.flatnonzero(times != 1).tolist():
-            for row in self._batch_collator.ids(index):
+            for row in self._collator.ids(index):
                 events.append(RowEvent(row, "repeated", SAMPLER) if times[index] else RowEvent(row, "dropped", reason))
         return events, self._data.row_ids.ids if times.max() <= 1 else None
 

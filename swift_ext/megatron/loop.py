@@ -24,8 +24,7 @@ from trainfeed.monitor import facts
 from trainfeed.rows.accounting.ledger import SplitLedger
 from trainfeed.runtime import console, packages
 from trainfeed.runtime.patching import Original, Patches
-from trainfeed.streaming.sharding import sharing_of
-from trainfeed.streaming.stream_loader import StreamLoader
+from trainfeed.streaming.stream_loader import StreamLoader, sharding_of
 from trainfeed.trainer.attachment import FrameworkSession
 from trainfeed.trainer.lifecycle import Lifecycle
 from trainfeed.trainer.loader_setup import LoaderWrapper
@@ -84,11 +83,11 @@ class MegatronRun:
         provenance = session.framework.provenance
         self._lifecycle = Lifecycle(session, provenance.catalog, args.output_dir, self._device)
         self._consumed = trainer.state.consumed_train_samples
-        self._batch_collator = self._new_collator(dataset, training=True) if is_sized else None
+        self._collator = self._new_collator(dataset, training=True) if is_sized else None
         self._draws: Draws | None = None
-        if self._batch_collator:
-            self._draws = Draws(self.plan, self._batch_collator, provenance.hashes, self._world, self._consumed)
-            self._lifecycle.track(self._draws, self._batch_collator, provenance.summarize(self._batch_collator.row_ids))
+        if self._collator:
+            self._draws = Draws(self.plan, self._collator, provenance.hashes, self._world, self._consumed)
+            self._lifecycle.track(self._draws, self._collator, provenance.summarize(self._collator.row_ids))
         summary = session.framework.summarize(validation, training=False)
         self._validation = SplitLedger(self._lifecycle.ledger, "eval", summary)
         self._error: DataError | None = None  # raised once the run has saved
@@ -126,9 +125,7 @@ class MegatronRun:
         loader, evaluation = original(*args, **kwargs)
         bad_rows = self._validation.bad_rows
         loader, evaluation = self._streamed(loader, training=True), self._streamed(evaluation, training=False)
-        self._loaders.append(
-            MegatronLoader(loader, self._batch_collator, self._lifecycle.training.bad_rows, self._masks)
-        )
+        self._loaders.append(MegatronLoader(loader, self._collator, self._lifecycle.training.bad_rows, self._masks))
         if isinstance(evaluation, StreamLoader):
             evaluation = MegatronLoader(evaluation, None, bad_rows, False)
             self._eval_loaders.append(evaluation)
@@ -141,7 +138,7 @@ class MegatronRun:
 
     def _streamed(self, loader: DataLoader | None, training: bool) -> DataLoader | StreamLoader | None:
         args, session = self._trainer.args, self._session
-        if loader is None or args.rlhf_type in ("grpo", "gkd") or not sharing_of(loader, self._world):
+        if loader is None or args.rlhf_type in ("grpo", "gkd") or not sharding_of(loader, self._world):
             return loader
         masks = args.task_type == "causal_lm" and not args.rlhf_type
         split = self._lifecycle.training if training else self._validation
@@ -165,9 +162,9 @@ class MegatronRun:
     def _run_info(self) -> facts.RunInfo:
         args, summary = self._trainer.args, self._lifecycle.training.preprocessing
         lines = summary.describe(self.plan.samples) if summary else []
-        if self._batch_collator:
-            lines += self._batch_collator.samples.describe_media(self._batch_collator.row_ids)
-        balance = Balance(IN_MEGATRON, is_told=bool(self._batch_collator and self._batch_collator.samples.has_media))
+        if self._collator:
+            lines += self._collator.samples.describe_media(self._collator.row_ids)
+        balance = Balance(IN_MEGATRON, is_shown=bool(self._collator and self._collator.samples.has_media))
         lines += self.plan.describe() + balance.describe()
         if not self._masks and not args.streaming:
             lines.append("in this stage ms-swift still swaps a row that fails for another")
@@ -200,7 +197,7 @@ class MegatronRun:
     def _on_step_end(self) -> None:
         state, plan, lifecycle = self._trainer.state, self.plan, self._lifecycle
         taken = [loader.take() for loader in self._loaders]
-        step_batches = lifecycle.exchange(taken[0].tags, sum(part.waited_s for part in taken), self._counts)
+        step_batches = lifecycle.exchange(taken[0].metadata, sum(part.waited_s for part in taken), self._counts)
         step_batches.totals = step_batches.totals._replace(
             build_s=step_batches.totals.build_s * (self._world.size // plan.ranks)
         )
@@ -221,9 +218,9 @@ class MegatronRun:
     def _admit_by_pass(self, step_batches: StepBatches) -> None:
         """Record a step's rows under their pass through the stream. A step can span the end of a stream."""
         lifecycle, step = self._lifecycle, self._trainer.state.iteration
-        ends = [number for number, metadata in enumerate(step_batches.tags, 1) if metadata.ends_pass]
-        for start, stop in itertools.pairwise([0, *ends, len(step_batches.tags)]):
-            part = lifecycle.exchange(step_batches.tags[start:stop], 0.0, self._counts) if ends else step_batches
+        ends = [number for number, metadata in enumerate(step_batches.metadata, 1) if metadata.ends_pass]
+        for start, stop in itertools.pairwise([0, *ends, len(step_batches.metadata)]):
+            part = lifecycle.exchange(step_batches.metadata[start:stop], 0.0, self._counts) if ends else step_batches
             lifecycle.admit(part, self._pass, step, checks_limit=False)
             if start < stop and stop in ends:
                 lifecycle.end_epoch(self._pass, step, True, None)
@@ -232,7 +229,7 @@ class MegatronRun:
 
     def _admit_by_epoch(self, draws: Draws, step_batches: StepBatches, consumed: int) -> None:
         """Record a step's rows under their epoch. A step can span the end of an epoch."""
-        plan, remaining = self.plan, step_batches.tags
+        plan, remaining = self.plan, step_batches.metadata
         while consumed < self._consumed:
             epoch, done = divmod(consumed, plan.epoch_samples)
             samples = min(plan.epoch_samples - done, self._consumed - consumed)
@@ -260,7 +257,7 @@ class MegatronRun:
         if not self._eval_loaders:
             return
         taken = [loader.take() for loader in self._eval_loaders]
-        step_batches = self._lifecycle.exchange(taken[0].tags, 0.0, self._counts)
+        step_batches = self._lifecycle.exchange(taken[0].metadata, 0.0, self._counts)
         step, split = self._trainer.state.iteration, self._validation
         split.totals.reset()
         split.record(step_batches.row_counts, None, step, checks_limit=False)

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from trainfeed import Settings
-from trainfeed.balance import token_counts
 from trainfeed.balance.lengths import Lengths
 from trainfeed.reading import recording
 from trainfeed.rows.data_files import DataSource
@@ -33,7 +32,7 @@ class Lazy(list):
 @pytest.fixture
 def lengths_of(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(token_counts, "fitting_workers", lambda _: 2)
+    monkeypatch.setattr("trainfeed.balance.lengths.max_encoders", lambda _: 2)
     (tmp_path / "rows.jsonl").write_text("rows")
 
     def lengths_of(dataset, rows=None, key="key"):
@@ -127,7 +126,7 @@ def test_each_samples_media_are_known_in_the_datasets_own_order():
 
 
 def test_a_sample_that_hangs_does_not_hold_up_the_run(lengths_of, monkeypatch):
-    monkeypatch.setattr(token_counts, "_GRACE_S", 0)
+    monkeypatch.setattr("trainfeed.balance.lengths._GRACE_S", 0)
     lengths = lengths_of(Lazy([lambda: time.sleep(3600), 3, 4]))
     lengths.measure(np.arange(3), 1)
     assert lengths.tokens[0] <= 0

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from support.lab import TRANSFORMERS
 from transformers import Trainer
 
-from trainfeed.loader.sampler import ExactBatchSampler
-from trainfeed.loader.sharding import OrderSpec, ShardingSpec
+from trainfeed.loader.sampler import ExactBatchSampler, OrderSpec, ShardingSpec
 from trainfeed.runtime.distributed import World
 from trainfeed.schedule.layout import EMPTY, Layout
 from trainfeed.schedule.plan import Plan

@@ -72,7 +72,7 @@ def steps_of(stream_loader):
     with stream_loader.taking() as taken:
         for batch in stream_loader:
             rows = [row for row in batch["labels"].ravel().tolist() if row >= 0]
-            events = [(event.row, event.excerpt, event.action) for event in taken.tags[-1].events]
+            events = [(event.row, event.excerpt, event.action) for event in taken.metadata[-1].events]
             steps.append((rows, events, json.loads(json.dumps(stream_loader.state_dict()))))
     return steps
 

@@ -1,4 +1,4 @@
 """Implements `balance_steps`: moves samples within an optimizer step, so that ranks wait less for each other.
 
-Read `arrange` (the algorithm), `loss_rules` (what may move), `lengths` and `token_counts` (its input), then `balancer`.
+Read `arrange` (the algorithm), `loss_rules` (what may move), `lengths` (its input), then `balancer`.
 """

@@ -42,7 +42,7 @@ class Balance:
     """Holds what the plan says about `balance_steps`."""
 
     rules: BalanceRules
-    is_told: bool  # false for a text-only run that does not use the setting: the plan then says nothing about it
+    is_shown: bool  # false for a text-only run that does not use the setting: the plan then says nothing about it
     forecast: Forecast | None = None
     would_help: bool = False  # it is off, though the loss allows it and an arrangement could be faster
 
@@ -51,19 +51,21 @@ class Balance:
         """Decide whether to balance. Raise SettingsError if it is asked for, but is not exact or cannot work."""
         asked = settings.balance_steps
         if plan.batches is None:
-            return cls.barred(settings, "a stream's samples are not known in advance", False)
+            return cls.ruled_out(settings, "a stream's samples are not known in advance", False)
         if plan.layout is None:
-            return cls.barred(settings, "trainfeed cannot see how this loader shares rows among the ranks", has_media)
+            return cls.ruled_out(
+                settings, "trainfeed cannot see how this loader shares rows among the ranks", has_media
+            )
         if rules.moves == "nothing":
-            return cls.barred(settings, rules.why, has_media)
-        is_told, why_no_gain = has_media or asked is not None, _why_no_gain(rules, plan)
+            return cls.ruled_out(settings, rules.why, has_media)
+        is_shown, why_no_gain = has_media or asked is not None, _why_no_gain(rules, plan)
         if asked is False or not (asked or has_media):
             why = "it is set to false" if asked is False else "no row has media"
-            return cls(BalanceRules("nothing", why), is_told, would_help=why_no_gain is None)
-        return cls(BalanceRules("nothing", why_no_gain) if why_no_gain else rules, is_told)
+            return cls(BalanceRules("nothing", why), is_shown, would_help=why_no_gain is None)
+        return cls(BalanceRules("nothing", why_no_gain) if why_no_gain else rules, is_shown)
 
     @classmethod
-    def barred(cls, settings: Settings, why: str, has_media: bool) -> "Balance":
+    def ruled_out(cls, settings: Settings, why: str, has_media: bool) -> "Balance":
         """Return that balancing is off because of `why`. Raise SettingsError if the user asked for it."""
         settings.refuse(["balance_steps"], why)
         return cls(BalanceRules("nothing", why), has_media)
@@ -76,7 +78,7 @@ class Balance:
         """Return the lines that the plan prints."""
         rules, forecast = self.rules, self.forecast
         if not self.is_on:
-            return [f"balance_steps is off, because {rules.why}"] if self.is_told else []
+            return [f"balance_steps is off, because {rules.why}"] if self.is_shown else []
         moved = "samples" if rules.moves == "samples" else "whole batches"
         within = "a step" if rules.crosses_ranks else "each rank's share of a step"
         lines = [f"balance_steps is on: {moved} move within {within}, because {rules.why}"]
@@ -113,7 +115,7 @@ class Balancer:
     ) -> None:
         assert plan.layout is not None
         self._modalities = modalities
-        self.passes = plan.accumulation
+        self.accumulation = plan.accumulation
         self._rules, self._plan, self._layout, self._lengths, self._world = rules, plan, plan.layout, lengths, world
         self._time_share = 0.0  # the share of the run's time that measuring may take
         self._began = time.monotonic()
@@ -132,9 +134,9 @@ class Balancer:
     def forecast(self, order: Order, done: int = 0) -> Forecast | None:
         """Estimate the saving in the steps after the first `done` samples, as far as they have been measured."""
         steps = before = after = 0
-        first_batch = done // self._plan.step_samples * self.passes
-        for batch in range(first_batch, self._layout.batches, self.passes)[:_FORECAST_STEPS]:
-            positions = self._layout.positions(batch, self.passes, done)
+        first_batch = done // self._plan.step_samples * self.accumulation
+        for batch in range(first_batch, self._layout.batches, self.accumulation)[:_FORECAST_STEPS]:
+            positions = self._layout.positions(batch, self.accumulation, done)
             if self._first_untried(positions, order) is not None:
                 break
             lengths = self._lengths_at(positions, order)

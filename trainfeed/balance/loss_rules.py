@@ -43,12 +43,12 @@ def unknown(what: str) -> BalanceRules:
     )
 
 
-def tied(what: str) -> BalanceRules:
+def coupled(what: str) -> BalanceRules:
     """Return rules that move nothing, for a loss term that is shared by the ranks or carried between micro-batches."""
     return BalanceRules("nothing", f"{what} makes a batch's loss depend on other ranks' or earlier batches")
 
 
-def meets_in_every_pass(args: LossArguments, zero_stage: int) -> bool:
+def syncs_every_micro_batch(args: LossArguments, zero_stage: int) -> bool:
     """Return whether the ranks synchronize in every micro-batch.
 
     ZeRO-2 shards each micro-batch's gradients, and ZeRO-3 its weights too. The count of tokens seen is also gathered

@@ -20,7 +20,7 @@ from trainfeed.rows.row_ids import ROW_BITS, Ids, SampleRowIds
 from trainfeed.runtime.distributed import World
 from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.redaction import redact_text
-from trainfeed.schedule.position import Counts, has_had_its_turn, pack_counts, unpack_counts
+from trainfeed.schedule.position import Counts, among_first, pack_counts, unpack_counts
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -49,19 +49,19 @@ class Match:
 class DataState:
     """Identifies the training data, and converts between finished samples and a checkpoint's record of them."""
 
-    def __init__(self, batch_collator: FaultTolerantCollator, hashes: RowHashes, world: World) -> None:
+    def __init__(self, collator: FaultTolerantCollator, hashes: RowHashes, world: World) -> None:
         """Take the fingerprints of the data. This is a collective."""
-        self._catalog, self._hashes, self._world = batch_collator.row_ids.catalog, hashes, world
-        self._can_split_packs = batch_collator.samples.can_split_packs
-        self.row_ids = batch_collator.samples.row_ids_of(batch_collator.row_ids)  # by sample
+        self._catalog, self._hashes, self._world = collator.row_ids.catalog, hashes, world
+        self._can_split_packs = collator.samples.can_split_packs
+        self.row_ids = collator.samples.row_ids_of(collator.row_ids)  # by sample
         self._numbers: list[int] = np.unique(self.row_ids.ids >> ROW_BITS).tolist()
         self._order = _hash_order(self.row_ids)
 
         def fingerprint() -> tuple[str, list[str]]:
-            dataset = batch_collator.samples.base
+            dataset = collator.samples.base
             files = [_hash_source(self._catalog.sources[number]) for number in self._numbers]
-            sampled = "" if all(files) else _hash_dataset(dataset, batch_collator.row_ids, _SAMPLED_ROWS)
-            return _hash_dataset(dataset, batch_collator.row_ids), [file or sampled for file in files]
+            sampled = "" if all(files) else _hash_dataset(dataset, collator.row_ids, _SAMPLED_ROWS)
+            return _hash_dataset(dataset, collator.row_ids), [file or sampled for file in files]
 
         self._dataset, self._contents = world.broadcast_from_rank0(fingerprint)
 
@@ -162,7 +162,7 @@ class DataState:
 def _among(keys: Ids, pool: Ids) -> NDArray[np.bool_]:
     """Return whether the pool has each key. A key that it has k times matches only its first k occurrences."""
     pool = np.sort(pool)
-    return has_had_its_turn(keys, np.searchsorted(pool, keys, "right") - np.searchsorted(pool, keys, "left"))
+    return among_first(keys, np.searchsorted(pool, keys, "right") - np.searchsorted(pool, keys, "left"))
 
 
 def _take(stored: list[Record], field_name: str, value: str, by_base_name: bool = False) -> Record | None:

@@ -7,8 +7,7 @@ import numpy as np
 
 from trainfeed.checkpoint.data_state import DataState, Match
 from trainfeed.loader.loaders import MapStyleLoader, TrackedLoader
-from trainfeed.loader.sampler import ResumePoint
-from trainfeed.loader.sharding import OrderSpec, Seeds
+from trainfeed.loader.sampler import OrderSpec, ResumePoint, Seeds
 from trainfeed.rows.accounting.totals import EpochTotals
 from trainfeed.rows.events import RowEvent
 from trainfeed.rows.row_ids import Ids
@@ -73,12 +72,10 @@ class Progress:
             if ends_epoch:
                 record.update(self._data.record(np.zeros(len(self._data.row_ids), np.int64), {}, []))
             else:
-                done = loader.exact_sampler.done(loader.position)
-                record.update(
-                    self._data.record(done, loader.exact_sampler.partly_done, self._totals.known_skipped_rows)
-                )
-            record["order_state"] = loader.exact_sampler.generator_state(mid_epoch=not ends_epoch)
-            record["order_geometry"] = dataclasses.asdict(loader.exact_sampler.order_geometry or plan.geometry)
+                done = loader.slots.done(loader.position)
+                record.update(self._data.record(done, loader.slots.partly_done, self._totals.known_skipped_rows))
+            record["order_state"] = loader.slots.generator_state(mid_epoch=not ends_epoch)
+            record["order_geometry"] = dataclasses.asdict(loader.slots.order_geometry or plan.geometry)
             record["curve"] = dataclasses.asdict(self.curve)
         return record
 
@@ -139,7 +136,7 @@ class Progress:
                 if steps_done:
                     lines.append(_UNKNOWN.format(epoch + 1))
         if isinstance(loader, MapStyleLoader):
-            loader.exact_sampler.resumed = ResumePoint(epoch, steps_done * plan.step_samples, None)
+            loader.slots.resumed = ResumePoint(epoch, steps_done * plan.step_samples, None)
         return Resumption(lines, starts_epoch=not steps_done, is_same_data=is_unchanged)
 
     def _continue_stream(self, state: Record, has_changed: bool) -> Resumption:
@@ -161,11 +158,11 @@ class Progress:
         return Resumption(lines, starts_epoch=not position, is_same_data=is_exact)
 
     def _shard_the_rest(self, loader: MapStyleLoader, data: DataState, state: Record, match: Match) -> Resumption:
-        old, layout, step = state["plan"], loader.exact_sampler.layout, state["step"]
+        old, layout, step = state["plan"], loader.slots.layout, state["step"]
         then = Geometry(old["ranks"], old["batch_size"], old["accumulation"])
         keeps_batch = then.step_samples == self.plan.step_samples
         if keeps_batch:
-            loader.exact_sampler.order_geometry = Geometry(**state["order_geometry"])
+            loader.slots.order_geometry = Geometry(**state["order_geometry"])
         epoch, position = state["position"]
         result = Resumption([], is_same_data=match.is_same_data)
 
@@ -179,10 +176,10 @@ class Progress:
             start = ResumePoint(start.epoch + 1, 0, None)
         if Seeds(*state["seed"]) == self._seeds:
             start = dataclasses.replace(start, generator_state=state["order_state"])
-        loader.exact_sampler.resumed = start
+        loader.slots.resumed = start
         result.starts_epoch = not start.samples and not start.in_packs
-        if start.which is not None and match.is_exact:
-            turns = np.minimum(start.which, 1) if loader.exact_sampler.repeats_in_groups else start.which
+        if start.counts is not None and match.is_exact:
+            turns = np.minimum(start.counts, 1) if loader.slots.repeats_in_groups else start.counts
             result.done_rows, result.skipped_rows = data.rows_in(turns, start.in_packs), match.skipped
 
         keeps_steps = keeps_batch and old["steps_per_epoch"] == self.plan.steps_per_epoch
@@ -200,7 +197,7 @@ class Progress:
 
     def _what_is_done(self, loader: MapStyleLoader, state: Record, match: Match, result: Resumption) -> ResumePoint:
         """Return the resume point of a checkpoint from the middle of an epoch."""
-        old, layout, (epoch, position) = state["plan"], loader.exact_sampler.layout, state["position"]
+        old, layout, (epoch, position) = state["plan"], loader.slots.layout, state["position"]
         then = Geometry(old["ranks"], old["batch_size"], old["accumulation"])
         reached = position * then.ranks * then.batch_size
         is_unchanged = match.is_same_data and then == self.plan.geometry and Seeds(*state["seed"]) == self._seeds
@@ -214,10 +211,8 @@ class Progress:
             match.done, match.skipped = unpack_counts(state["done"], len(match.done)), None
         done = match.done
         if done is None:
-            order = loader.exact_sampler.earlier_order(
-                epoch, OrderSpec(then, Seeds(*state["seed"])), state["order_state"]
-            )
-            done = np.bincount(order[:reached], minlength=len(loader.batch_collator.samples.dataset))
+            order = loader.slots.earlier_order(epoch, OrderSpec(then, Seeds(*state["seed"])), state["order_state"])
+            done = np.bincount(order[:reached], minlength=len(loader.collator.samples.dataset))
             result.lines.append(
                 "The checkpoint does not list its rows, so they are drawn again from its seed. "
                 "That holds if shuffling is set as it was."

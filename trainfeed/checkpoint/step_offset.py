@@ -63,8 +63,8 @@ class StepOffset:
         """Move the learning rate to the point of its curve that matches the samples done."""
         loader = self._loader
         if self._curve and isinstance(loader, MapStyleLoader):
-            layout = loader.exact_sampler.layout
-            share = loader.exact_sampler.samples_done(loader.position) / (layout.samples - layout.dropped)
+            layout = loader.slots.layout
+            share = loader.slots.samples_done(loader.position) / (layout.samples - layout.dropped)
             self._move_schedule(
                 min(self._curve.point(loader.epoch, share), self._curve.span(self._progress.plan.epochs))
             )

@@ -9,7 +9,7 @@ import numpy as np
 from trainfeed.balance.arrange import BalanceRules
 from trainfeed.balance.balancer import Balance, Balancer
 from trainfeed.balance.lengths import Lengths
-from trainfeed.balance.loss_rules import LossArguments, meets_in_every_pass
+from trainfeed.balance.loss_rules import LossArguments, syncs_every_micro_batch
 from trainfeed.commands.job import Config, Described, Job, read_config
 from trainfeed.errors import TrainfeedError
 from trainfeed.runtime.distributed import World
@@ -18,7 +18,7 @@ from trainfeed.schedule.plan import Plan
 
 def under_engine(rules: BalanceRules, args: LossArguments, config: Config) -> BalanceRules:
     """Return `rules` adjusted for DeepSpeed or FSDP. Commands load no engine, so this reads the user's config."""
-    in_lockstep = bool(config.get("fsdp")) or meets_in_every_pass(args, _zero_stage(config.get("deepspeed") or {}))
+    in_lockstep = bool(config.get("fsdp")) or syncs_every_micro_batch(args, _zero_stage(config.get("deepspeed") or {}))
     return dataclasses.replace(rules, lockstep=rules.lockstep or in_lockstep)
 
 
@@ -36,7 +36,7 @@ def balance_of(job: Job, plan: Described, lengths: Lengths) -> Balance:
     """Return how the run would balance, with a forecast from a fixed shuffle. Raise SettingsError if the run would."""
     settings, samples = job.session.settings, job.framework.samples(job.datasets["train"])
     if not isinstance(plan, Plan):
-        return Balance.barred(settings, job.balance_rules.why, samples.has_media)
+        return Balance.ruled_out(settings, job.balance_rules.why, samples.has_media)
     balance = Balance.decide(settings, job.balance_rules, plan, samples.has_media)
     balancer = balancer_of(job, plan, lengths, balance)
     if balancer is None:

@@ -6,8 +6,7 @@ from dataclasses import asdict, astuple, dataclass, fields
 import numpy as np
 from numpy.typing import ArrayLike
 
-from trainfeed.balance.lengths import Lengths
-from trainfeed.balance.token_counts import FAILED
+from trainfeed.balance.lengths import FAILED, Lengths
 from trainfeed.commands import outlook
 from trainfeed.commands.balancing import balance_of, balancer_of
 from trainfeed.commands.heaviest import Heaviest, heaviest_batch

@@ -146,10 +146,10 @@ def _with_contents(job: Job, found: Heaviest, tokens: Numbers) -> Heaviest:
                 raise
             return {}  # in a video that only --deep would have opened
 
-    batch_collator = FaultTolerantCollator(
-        job.session, samples, provenance.row_ids_of(samples.base, True), collate, True, True, light=True
+    collator = FaultTolerantCollator(
+        job.session, samples, provenance.row_ids_of(samples.base, True), collate, True, True, uint8=True
     )
-    collated = [batch_collator([BatchSlot(index)], "count")[1] for index in found.samples if tokens[index]]
+    collated = [collator([BatchSlot(index)], "count")[1] for index in found.samples if tokens[index]]
     held = [content for batch in collated for content in batch.contents]
     rows = [
         {

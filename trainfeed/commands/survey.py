@@ -8,7 +8,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from trainfeed.balance.token_counts import fitting_workers, tokens_in
+from trainfeed.balance.lengths import max_encoders, tokens_in
 from trainfeed.commands.job import Job
 from trainfeed.errors import DataError
 from trainfeed.loader.collator import FaultTolerantCollator
@@ -38,7 +38,7 @@ class _Surveyor:
     def __init__(self, job: Job, name: str, purpose: recording.Purpose, reads: bool) -> None:
         dataset, training = job.framework.samples(job.datasets[name]), name == "train"
         row_ids = job.framework.provenance.row_ids_of(dataset.base, training)
-        self._batch_collator = FaultTolerantCollator(job.session, dataset, row_ids, self._collate, True, training)
+        self._collator = FaultTolerantCollator(job.session, dataset, row_ids, self._collate, True, training)
         self._purpose = purpose
         self._read_media, self._reads_videos = job.read_media, reads
         self._tokens = 0  # of the sample at hand, once it has been collated
@@ -53,7 +53,7 @@ class _Surveyor:
         for index in chunk:
             with recording.record(self._purpose, share=True) as record:
                 try:
-                    tried = self._batch_collator.try_alone(index)
+                    tried = self._collator.try_alone(index)
                     seen.events += tried.events
                     if tried.sample is not None:
                         seen.usable.append(index)
@@ -61,7 +61,7 @@ class _Surveyor:
                 except DataError as error:  # it would end the run, so it is worth listing
                     seen.fatal.append(str(error))
                     seen.events += [
-                        judge(row, "skipped", error.__cause__ or error) for row in self._batch_collator.ids(index)
+                        judge(row, "skipped", error.__cause__ or error) for row in self._collator.ids(index)
                     ]
             seen.seconds += record.durations.values()
             seen.reads += record.reads
@@ -81,7 +81,7 @@ def in_parallel(
     """Call `work` on chunks of `indices` in forked workers, under a progress bar. Yield the results in order."""
     size = max(min(len(indices) // 100, _MAX_CHUNK), 1)
     chunks = [indices[start : start + size] for start in range(0, len(indices), size)]
-    workers = min(fitting_workers(session.world.local_size), len(chunks))
+    workers = min(max_encoders(session.world.local_size), len(chunks))
     options = {"num_workers": workers, "multiprocessing_context": "fork"} if workers > 1 else {}
     loader = torch.utils.data.DataLoader(chunks, batch_size=None, collate_fn=work, **options)
     # Forked before the bar starts its thread.

@@ -75,7 +75,7 @@ def choose(
 def size_loader(loader: MapStyleLoader, world: World, unset: Collection[str], accumulation: int) -> None:
     """Set the workers and prefetch depth on all ranks (a collective). Not for streams: workers change their order."""
     base = base_loader(loader.loader)
-    has_media = loader.batch_collator.samples.has_media
+    has_media = loader.collator.samples.has_media
     # Text needs no workers, and a spawned one would copy the collator's model.
     context = base.multiprocessing_context or multiprocessing.get_context()
     can_start = context.get_start_method() == "fork" or base.num_workers
@@ -89,7 +89,7 @@ def size_loader(loader: MapStyleLoader, world: World, unset: Collection[str], ac
         may_be_large = math.prod(choose(budget, 0, accumulation, workers, prefetch)) > _SMALL_QUEUE
         index, typical_share = _heaviest_sample(loader, world, any(world.all_gather_list([may_be_large])))
         batch = None if index is None else _trial_batch(loader, index)
-        batch_bytes = _tensor_bytes(batch) * loader.exact_sampler.layout.batch_size
+        batch_bytes = _tensor_bytes(batch) * loader.slots.layout.batch_size
         # The trainer holds one step's batches while the workers fill the queue with the next step's.
         budget = replace(budget, memory=budget.memory - int(accumulation * batch_bytes * typical_share))
         if workers is None and not base.num_workers and not _can_be_sent(batch):
@@ -114,10 +114,10 @@ def _heaviest_sample(loader: MapStyleLoader, world: World, may_measure: bool) ->
 
     This is a collective. If samples are encoded only when fetched, it measures as many as a short time allows.
     """
-    samples, waiting = loader.batch_collator.samples, loader.exact_sampler.waiting()
+    samples, waiting = loader.collator.samples, loader.slots.waiting()
     if not len(waiting):
         return None, 0.0
-    lengths = Lengths(Session.current(), world, samples, loader.batch_collator.row_ids, None)
+    lengths = Lengths(Session.current(), world, samples, loader.collator.row_ids, None)
     scanned = np.random.default_rng(0).choice(waiting, min(len(waiting), _SCANNED), replace=False)
     if lengths.is_lazy and may_measure:
         with_media = sorted(scanned.tolist(), key=lambda index: not samples.modality(index))
@@ -140,7 +140,7 @@ def _trial_batch(loader: MapStyleLoader, index: int) -> Batch:
     """
     python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
-        return loader.batch_collator([BatchSlot(index)], "count" if loader.batch_collator.light else "train")[0]
+        return loader.collator([BatchSlot(index)], "count" if loader.collator.uint8 else "train")[0]
     except TrainfeedError:  # training meets it again, and reports it in its place
         return None
     finally:

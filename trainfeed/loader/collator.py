@@ -6,6 +6,9 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from trainfeed.balance.lengths import FAILED, probe
 from trainfeed.errors import DataError
 from trainfeed.loader.fillers import Batch, FillerChooser, Sample, remove_loss, without_loss
 from trainfeed.loader.metadata import BatchMetadata, contents_of
@@ -19,6 +22,7 @@ from trainfeed.rows.row_errors import is_a_bad_row
 from trainfeed.rows.row_ids import SampleRowIds
 from trainfeed.rows.samples import Samples
 from trainfeed.runtime import console
+from trainfeed.runtime.distributed import World
 from trainfeed.runtime.heartbeat import Activity
 from trainfeed.runtime.session import Session
 from trainfeed.video.sources import places
@@ -27,6 +31,8 @@ Collate = Callable[[list[Sample]], Batch]
 _NAMED_ROWS = 8
 # How long a batch waits for storage. It is less than the 30 minutes after which the other ranks give up by default.
 OUTAGE_S = 600.0
+# Rows that this leaves untried are judged at the first evaluation, which saves before it stops the run.
+_SECONDS = 60.0
 
 
 class SlotDataset:
@@ -75,7 +81,7 @@ class _CollatorMetBadRow(Exception):
 class FaultTolerantCollator:
     """Replaces a loader's collator. It fetches and collates samples, and returns the batch with its metadata.
 
-    With `can_mask`, labels can switch a sample's loss off. With `light`, a batch may hold `LightPixels`.
+    With `can_mask`, labels can switch a sample's loss off. With `uint8`, a batch may hold `LightPixels`.
     With `drops_repeats`, a batch is left short where it would otherwise repeat a sample with its loss.
     """
 
@@ -87,14 +93,14 @@ class FaultTolerantCollator:
         collate: Collate,
         can_mask: bool,
         training: bool,
-        light: bool = False,
+        uint8: bool = False,
         drops_repeats: bool = False,
     ) -> None:
         self._session = session  # first, so that a spawned worker opens it before it unpickles the rest
         self.samples = samples
         self.row_ids = row_ids  # of `samples.base`
         self._collate, self._can_mask, self._training = collate, can_mask, training
-        self.light, self.drops_repeats = light, drops_repeats
+        self.uint8, self.drops_repeats = uint8, drops_repeats
         self._has_media = samples.has_media
         self._filler_chooser = FillerChooser(samples)
 
@@ -116,7 +122,7 @@ class FaultTolerantCollator:
     def __call__(self, slots: list[BatchSlot], purpose: recording.Purpose = "train") -> tuple[Batch, BatchMetadata]:
         started, heartbeat = time.perf_counter(), self._session.heartbeat
         heartbeat.begin(Activity(samples=[slot.index for slot in slots], evaluating=not self._training))
-        with self._session.sharing_reads(), recording.record(purpose, not self._can_mask, self.light) as record:
+        with self._session.sharing_reads(), recording.record(purpose, not self._can_mask, self.uint8) as record:
             batch, metadata = self._build_through_outage(slots)
         metadata.reads, metadata.build_s = record.reads, time.perf_counter() - started
         heartbeat.begin()
@@ -179,7 +185,7 @@ class FaultTolerantCollator:
             if self._can_mask:
                 fetched[at].sample = without_loss(fetched[at].sample)
             elif not has_no_loss:
-                reason = "stands in for a skipped row" if slots[at].role == "turn" else "evens out the ranks"
+                reason = "stands in for a skipped row" if slots[at].role == "own" else "evens out the ranks"
                 metadata.events += [RowEvent(row, "repeated", reason) for row in fetched[at].rows]
 
         batch, samples = self._collated(fetched), [one.sample for one in fetched]
@@ -204,8 +210,8 @@ class FaultTolerantCollator:
     def _metadata_of(self, slots: list[BatchSlot], fetched: list[FetchedSample]) -> BatchMetadata:
         metadata, has_padding = BatchMetadata(), False
         for slot, one in zip(slots, fetched, strict=True):
-            metadata.real_slots.append(slot.role == "turn" and one.sample is not None)
-            if slot.role == "turn":
+            metadata.real_slots.append(slot.role == "own" and one.sample is not None)
+            if slot.role == "own":
                 metadata.indices.append(slot.index)
                 metadata.rows += one.rows
                 metadata.events += one.events
@@ -322,3 +328,17 @@ class FaultTolerantCollator:
             raise _StorageOutage(transient[0].why)
         cause = failed.samples[index][0].why
         raise DataError(f"No usable row was found as a filler for {self.name([index])} ({cause}).")
+
+
+def find_bad_rows(session: Session, world: World, samples: Samples, row_ids: SampleRowIds) -> list[RowEvent]:
+    """Open each row's media without decoding, and return an event for each bad row. This is a collective."""
+    console.say(f"Checking the media of {console.count(len(samples.dataset), 'evaluation row')}.")
+    own = np.arange(len(samples.dataset))[world.rank :: world.size]
+    suspects = own[probe(session, samples, own, _SECONDS) == FAILED] if len(own) else own
+    collator = FaultTolerantCollator(session, samples, row_ids, lambda _: None, can_mask=True, training=False)
+
+    def judge() -> list[RowEvent]:
+        with recording.record("count"):
+            return [event for index in suspects.tolist() for event in collator.try_alone(index).events if event.bad]
+
+    return world.all_gather_list(world.run_and_share_errors(judge))

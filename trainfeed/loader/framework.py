@@ -10,14 +10,14 @@ from torch.utils.data import DataLoader, Dataset
 from trainfeed.balance.arrange import BalanceRules
 from trainfeed.balance.loss_rules import MODELS_OWN, LossArguments, by_batches
 from trainfeed.loader.generation import GenerationLoader
-from trainfeed.loader.sharding import ShardingSpec, accelerate_sharding
+from trainfeed.loader.sampler import ShardingSpec, accelerate_sharding
 from trainfeed.rows.accounting.predictions import PredictionFile
 from trainfeed.rows.accounting.preprocessing_summary import PreprocessingSummary
 from trainfeed.rows.preprocessing.provenance import Provenance
 from trainfeed.rows.row_ids import SampleRowIds
 from trainfeed.rows.samples import Samples
 from trainfeed.runtime.patching import Patches
-from trainfeed.schedule.groups import Groups
+from trainfeed.schedule.layout import Groups
 from trainfeed.settings import Settings
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class Framework:
         names = {"_generate": "generation", "_calculate_rewards": "rewards"}
         return names if self.loss_kind_of(trainer) == "groups" else {}
 
-    def follow_feed(self, trainer: "Trainer", loader: GenerationLoader, timed: Timed, patches: Patches) -> None:
+    def follow_loader(self, trainer: "Trainer", loader: GenerationLoader, timed: Timed, patches: Patches) -> None:
         """Make a generating trainer take all its rows from this loader, for as long as `patches` last."""
 
     def balance_rules(self, args: LossArguments, counts_tokens: bool) -> BalanceRules:

@@ -14,7 +14,7 @@ from trainfeed.loader.sampler import BatchSlot, ExactBatchSampler
 from trainfeed.reading.recording import Read
 from trainfeed.rows.events import LOSING, RowEvent
 from trainfeed.runtime.session import Session
-from trainfeed.schedule.groups import Groups
+from trainfeed.schedule.layout import Groups
 
 FILLER = "trainfeed_filler"  # the column that marks a filler, on its way through generation and rewards
 
@@ -28,19 +28,19 @@ class GenerationLoader(MapStyleLoader):
     def __init__(
         self,
         loader: DataLoader,
-        exact_sampler: ExactBatchSampler,
-        batch_collator: FaultTolerantCollator,
+        sampler: ExactBatchSampler,
+        collator: FaultTolerantCollator,
         groups: Groups,
     ) -> None:
-        super().__init__(loader, exact_sampler, batch_collator)
-        self.groups, exact_sampler.repeats_in_groups = groups, True
+        super().__init__(loader, sampler, collator)
+        self.groups, sampler.repeats_in_groups = groups, True
         self.keeps_order = True  # false if the trainer moves generations to other batches, or replaces them
         self.other_reads: list[Read] = []  # this rank's, for rows that the trainer has drawn by itself
         vars(base_loader(loader)).update(collate_fn=list)
 
     def items(self, skipped: int) -> Iterator[tuple[Batch, BatchMetadata]]:
         """Yield each batch (a collective). After a resume within a round, the first batch reads that round again."""
-        groups, world = self.groups, self.exact_sampler.world
+        groups, world = self.groups, self.slots.world
         ranks = max(world.size // groups.copies, 1)
         for position, slots in enumerate(super().items(skipped), skipped):
             metadata, is_new = BatchMetadata(), position % (groups.passes * groups.iterations) == 0
@@ -66,21 +66,21 @@ class GenerationLoader(MapStyleLoader):
 
         A group can span ranks, and all skip it if one cannot read its row. Rank 0's `metadata` gets the round's rows.
         """
-        world, batch_collator, distinct = self.exact_sampler.world, self.batch_collator, list(dict.fromkeys(slots))
+        world, collator, distinct = self.slots.world, self.collator, list(dict.fromkeys(slots))
         with Session.current().sharing_reads(hold_all=True):
-            built, own = world.run_and_share_errors(lambda: batch_collator(distinct))
+            built, own = world.run_and_share_errors(lambda: collator(distinct))
         own.reads, self.other_reads = own.reads + self.other_reads, []
         all_slots, metadata_list = zip(*world.all_gather_list([(slots, own)]), strict=True)
         events = [event for other in metadata_list for event in other.events if event.action != "repeated"]
         lost = {event.row: event for event in events if event.action in LOSING}
 
         def is_real(slot: BatchSlot) -> bool:
-            return slot.role == "turn" and lost.keys().isdisjoint(batch_collator.ids(slot.index))
+            return slot.role == "own" and lost.keys().isdisjoint(collator.ids(slot.index))
 
         metadata.build_s = own.build_s
         if world.is_rank0:
-            turns = {slot.index: slot for batch in all_slots for slot in batch if slot.role == "turn"}
-            ids = [row for index in turns for row in batch_collator.ids(index)]
+            turns = {slot.index: slot for batch in all_slots for slot in batch if slot.role == "own"}
+            ids = [row for index in turns for row in collator.ids(index)]
             metadata.reads = [read for other in metadata_list for read in other.reads]
             if is_new:
                 metadata.rows = [row for row in ids if row not in lost]

@@ -27,7 +27,7 @@ def base_loader(loader: DataLoader) -> DataLoader:
 class FetchedBatch:
     """The metadata of the batches that the loop fetched inside `TrackedLoader.taking`, and how long it waited."""
 
-    tags: list[BatchMetadata] = field(default_factory=list)
+    metadata: list[BatchMetadata] = field(default_factory=list)
     waited_s: float = 0.0
 
 
@@ -43,7 +43,7 @@ class TrackedLoader:
         self.epoch_offset = 0  # the loop knows nothing of a stream's passes before a resume
         self.is_finished = False
         self.hides_skipped = False  # see `trainer.old_versions`
-        self.stays_light = False  # whether the loop itself turns each batch's pixels into floats, in its micro-batch
+        self.keeps_uint8 = False  # whether the loop itself turns each batch's pixels into floats, in its micro-batch
         # Another loader of the same data, for anyone but the loop. This one's workers and position are the loop's.
         self.make_spare: Callable[[], TrackedLoader] | None = None
         self.latest_metadata = BatchMetadata()  # of the batch that the loop has fetched last
@@ -127,9 +127,9 @@ class TrackedLoader:
         for batch, metadata in self.items(skipped):
             self.position, self.latest_metadata = self.position + 1, metadata
             if self._taken:
-                self._taken.tags.append(metadata)
+                self._taken.metadata.append(metadata)
                 self._taken.waited_s += time.perf_counter() - started
-            yield batch if self.stays_light else with_floats(batch)
+            yield batch if self.keeps_uint8 else with_floats(batch)
             started = time.perf_counter()
         if self._taken:
             self._taken.waited_s += time.perf_counter() - started
@@ -138,22 +138,18 @@ class TrackedLoader:
 class MapStyleLoader(TrackedLoader):
     """The framework's loader of a map-style dataset, with our batch sampler and collator inside."""
 
-    def __init__(
-        self, loader: DataLoader, exact_sampler: ExactBatchSampler, batch_collator: FaultTolerantCollator
-    ) -> None:
-        super().__init__(loader, exact_sampler.layout.batches)
-        self.exact_sampler, self.batch_collator = exact_sampler, batch_collator
+    def __init__(self, loader: DataLoader, sampler: ExactBatchSampler, collator: FaultTolerantCollator) -> None:
+        super().__init__(loader, sampler.layout.batches)
+        self.slots, self.collator = sampler, collator
         base = base_loader(loader)
         # DataLoader refuses plain assignment once it is built.
-        vars(base).update(
-            dataset=SlotDataset(len(base.dataset)), batch_sampler=exact_sampler, collate_fn=batch_collator
-        )
+        vars(base).update(dataset=SlotDataset(len(base.dataset)), batch_sampler=sampler, collate_fn=collator)
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
-        self.exact_sampler.set_epoch(self.epoch)
+        self.slots.set_epoch(self.epoch)
 
     def items(self, skipped: int) -> Iterable[tuple[Batch, BatchMetadata]]:
-        self.exact_sampler.skip = skipped
+        self.slots.skip = skipped
         items: Iterable[tuple[Batch, BatchMetadata]] = self.loader
         return items

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from trainfeed.balance.token_counts import tokens_in
+from trainfeed.balance.lengths import tokens_in
 from trainfeed.loader.fillers import IGNORED, Batch, Sample
 from trainfeed.reading.recording import Read
 from trainfeed.rows.events import RowEvent
@@ -141,7 +141,7 @@ class BatchMetadata:
     ends_pass: bool = False  # of a stream
     contents: list[SampleStats] = field(default_factory=list)  # for the message, should the batch not fit in memory
 
-    def add_news(self, other: "BatchMetadata") -> None:
+    def add_events(self, other: "BatchMetadata") -> None:
         """Add the row events and video reads of `other`."""
         self.events += other.events
         self.reads += other.reads

@@ -42,18 +42,18 @@ class PassthroughLoader(TrackedLoader):
         for batch in itertools.islice(self._remover if is_bare else self.loader, skipped, None):  # type: ignore[arg-type]
             metadata = BatchMetadata.of_foreign(batch)
             while self._remover and self._remover.pending:
-                metadata.add_news(self._remover.pending.pop(0))
+                metadata.add_events(self._remover.pending.pop(0))
             yield batch, metadata
 
 
 class IndexedLoader(TrackedLoader):
     """A loader that shards its rows itself, but asks for them by index, so that our collator can fetch them."""
 
-    def __init__(self, loader: DataLoader, batch_collator: FaultTolerantCollator, bad_rows: BadRows) -> None:
+    def __init__(self, loader: DataLoader, collator: FaultTolerantCollator, bad_rows: BadRows) -> None:
         super().__init__(loader, len(loader))
-        self.batch_collator, self._bad_rows = batch_collator, bad_rows
+        self.collator, self._bad_rows = collator, bad_rows
         base = base_loader(loader)
-        vars(base).update(dataset=_SlotsByIndex(len(base.dataset)), collate_fn=batch_collator)
+        vars(base).update(dataset=_SlotsByIndex(len(base.dataset)), collate_fn=collator)
 
     def items(self, skipped: int) -> Iterator[tuple[Batch, BatchMetadata]]:
         for batch, metadata in itertools.islice(self.loader, skipped, None):

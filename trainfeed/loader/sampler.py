@@ -1,21 +1,77 @@
 """Shards each epoch's order among the ranks as the framework would, and marks the padding that evens them out."""
 
 import base64
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader, Sampler
 
 from trainfeed.balance.balancer import Balancer
-from trainfeed.loader.sharding import OrderSpec, ShardingSpec
 from trainfeed.rows.events import RowEvent
 from trainfeed.runtime.distributed import World
-from trainfeed.schedule.layout import EMPTY
+from trainfeed.schedule.layout import EMPTY, Layout
 from trainfeed.schedule.position import Counts, Geometry, Order, done_first
 
 Failures = Callable[[int], tuple[RowEvent, ...]]  # how a sample's rows have failed before
+
+
+class Seeds(NamedTuple):
+    """The trainer's arguments that decide the order of the samples."""
+
+    seed: int
+    data_seed: int | None
+
+
+class OrderSpec(NamedTuple):
+    """Says which run's order to draw. A field that is None takes this run's value."""
+
+    geometry: Geometry | None = None  # some samplers shuffle or group by it
+    seeds: Seeds | None = None
+
+
+@dataclass(frozen=True)
+class ShardingSpec:
+    """A loader's layout and sampler, and this process's rank in that layout."""
+
+    layout: Layout
+    rank: int
+    sampler: Sampler
+    order: Callable[[OrderSpec], list[int]]  # the real sampler's, over all ranks, for the epoch that it was last given
+
+
+def accelerate_sharding(loader: DataLoader) -> ShardingSpec | None:
+    """Return how a loader of accelerate shards its samples, or None if it is not of the usual kind."""
+    from accelerate.data_loader import BatchSamplerShard, DataLoaderShard
+    from transformers.trainer_pt_utils import LengthGroupedSampler
+
+    if type(loader) is not DataLoaderShard or loader.use_stateful_dataloader:
+        return None
+    batches, ranks, rank = loader.batch_sampler, 1, 0
+    if type(batches) is BatchSamplerShard and batches.even_batches and not batches.split_batches:
+        batches, ranks, rank = batches.batch_sampler, batches.num_processes, batches.process_index
+    if type(batches) is not torch.utils.data.BatchSampler or not hasattr(loader.dataset, "__len__"):
+        return None
+    if isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        return None
+    sampler = batches.sampler
+
+    def order(order_spec: OrderSpec) -> list[int]:
+        drawing = sampler
+        if order_spec.geometry and isinstance(sampler, LengthGroupedSampler):
+            drawing = copy.copy(sampler)
+            drawing.batch_size = order_spec.geometry.batch_size * order_spec.geometry.accumulation
+        if order_spec.seeds and hasattr(sampler, "initial_seed"):
+            drawing = copy.copy(sampler)
+            drawing.initial_seed = (
+                order_spec.seeds.seed if order_spec.seeds.data_seed is None else order_spec.seeds.data_seed
+            )
+        return list(drawing)
+
+    return ShardingSpec(Layout(len(sampler), ranks, batches.batch_size, batches.drop_last), rank, sampler, order)
 
 
 @dataclass(frozen=True)
@@ -24,7 +80,7 @@ class BatchSlot:
 
     index: int  # of the sample
     # turn: the sample's own. padding: it evens out the ranks. idle: a resume has left the whole batch nothing to train.
-    role: Literal["turn", "padding", "idle"] = "turn"
+    role: Literal["own", "padding", "idle"] = "own"
     failures: tuple[RowEvent, ...] = ()
     done: tuple[int, ...] = ()  # the places in a pack whose rows were trained before a resume
 
@@ -35,7 +91,7 @@ class ResumePoint:
 
     epoch: int
     samples: int  # how many
-    which: Counts | None  # None: the first of the order
+    counts: Counts | None  # None: the first of the order
     generator_state: str | None = None
     in_packs: dict[int, tuple[int, ...]] = field(default_factory=dict)  # `BatchSlot.done` of partly done packs
 
@@ -78,10 +134,10 @@ class ExactBatchSampler:
     def __iter__(self) -> Iterator[list[BatchSlot]]:
         layout, resumed = self.layout, self._resumed_now
         order = self._draw(resumed.generator_state)
-        self.order = order = order if resumed.which is None else done_first(order, resumed.which)
-        passes = self.balancer.passes if self.balancer else 1
-        for first_batch in range(self.skip, layout.batches, passes):  # a resume skips whole steps
-            positions = layout.positions(first_batch, passes, resumed.samples)
+        self.order = order = order if resumed.counts is None else done_first(order, resumed.counts)
+        accumulation = self.balancer.accumulation if self.balancer else 1
+        for first_batch in range(self.skip, layout.batches, accumulation):  # a resume skips whole steps
+            positions = layout.positions(first_batch, accumulation, resumed.samples)
             if self.balancer:
                 positions = self.balancer.arranged(positions, order, self._epoch)
             for batch in positions[:, self._sharding_spec.rank].tolist():
@@ -92,7 +148,7 @@ class ExactBatchSampler:
         index = int(order[position % self.layout.samples])
         if position >= self.layout.samples:
             return BatchSlot(index, "padding", self._failures(index))
-        return BatchSlot(index, "turn", self._failures(index), self.partly_done.get(index, ()))
+        return BatchSlot(index, "own", self._failures(index), self.partly_done.get(index, ()))
 
     @property
     def partly_done(self) -> dict[int, tuple[int, ...]]:
@@ -103,7 +159,7 @@ class ExactBatchSampler:
         """Return where the run starts, and the order that it should draw there. Call it before the first step."""
         start = self.resumed or ResumePoint(0, 0, None)
         order = self.earlier_order(start.epoch, OrderSpec(self.order_geometry), start.generator_state)
-        return start, order if start.which is None else done_first(order, start.which)
+        return start, order if start.counts is None else done_first(order, start.counts)
 
     def _draw(self, generator_state: str | None) -> Order:
         """Draw this epoch's order. This is a collective, unless the sampler is seeded by the epoch."""
@@ -157,9 +213,9 @@ class ExactBatchSampler:
 
     def waiting(self) -> Order:
         """Return the samples that are not known to be done. Call it before the first step."""
-        if self.resumed is None or self.resumed.which is None:
+        if self.resumed is None or self.resumed.counts is None:
             return np.arange(self._dataset_size)
-        return np.flatnonzero(self.resumed.which == 0)
+        return np.flatnonzero(self.resumed.counts == 0)
 
     def left_out(self) -> list[int]:
         """Return the samples that this epoch does not reach."""

@@ -53,7 +53,7 @@ class StepTotals(NamedTuple):
 class StepBatches:
     """The batches of one optimizer step: this rank's metadata, and the totals and row events of all ranks."""
 
-    tags: list[BatchMetadata]  # this rank's
+    metadata: list[BatchMetadata]  # this rank's
     waits: list[float]  # seconds, by rank
     by_rank: list[StepTotals]
     totals: StepTotals

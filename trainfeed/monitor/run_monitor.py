@@ -110,9 +110,9 @@ class Monitor:
         if not self.is_timing:
             return
         self.clock.end_fetch(step_batches.waits, step_batches.totals, is_interleaved)
-        self.watchdog.doing = Computing(self._step, step_batches.tags, self.spans)
+        self.watchdog.doing = Computing(self._step, step_batches.metadata, self.spans)
         if step_batches.by_rank[self._world.rank].batches:  # or else another rank counts the same batches
-            self._load_counts = self._load_counter.count(step_batches.tags)
+            self._load_counts = self._load_counter.count(step_batches.metadata)
         if step_batches.reads:
             self._videos.append(_video_line(self._step, read) for read in step_batches.reads)
         if model is not None and self._writes and self._taken % _VISION_EVERY in _VISION_STEPS:

@@ -35,7 +35,7 @@ class Watchdog:
 
     def __init__(self, rank: int, heartbeat: Heartbeat) -> None:
         self.doing: str | Computing = "starting"
-        self.batch_collator: FaultTolerantCollator | None = None  # it can name the rows of a training sample
+        self.collator: FaultTolerantCollator | None = None  # it can name the rows of a training sample
         self._heartbeat = heartbeat
         self._rank = rank
         self._recent: deque[float] = deque(maxlen=25)
@@ -85,8 +85,8 @@ class Watchdog:
         if batch > batches:
             return place
         current = doing.metadata[batch - 1]
-        if current.indices and self.batch_collator:
-            return f"{place}: {self.batch_collator.describe(current.indices)}"
+        if current.indices and self.collator:
+            return f"{place}: {self.collator.describe(current.indices)}"
         if current.zero_loss:
             return f"{place}: only fillers"
         return place
@@ -95,7 +95,7 @@ class Watchdog:
         if not activity.samples:
             return f"reading video {activity.video!r}" if activity.video else "idle"
         rows = "a batch for evaluation"
-        if self.batch_collator and not activity.evaluating:
-            rows = self.batch_collator.describe(activity.samples)
+        if self.collator and not activity.evaluating:
+            rows = self.collator.describe(activity.samples)
         video = f", video {activity.video!r}" if activity.video else ""
         return f"{rows}{video}, for {console.seconds(time.time() - activity.since)}"

@@ -1,4 +1,4 @@
 """Computes the steps of a run, with no I/O and no torch.
 
-Read `layout` (one epoch's batches), `plan` (steps and saves), `position` (resuming), then `groups` (GRPO and GKD).
+Read `layout` (one epoch's batches), `plan` (steps and saves), then `position` (resuming).
 """

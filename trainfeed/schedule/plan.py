@@ -12,8 +12,7 @@ from typing import Protocol
 from trainfeed.errors import ScheduleError, SettingsError
 from trainfeed.runtime.console import count
 from trainfeed.runtime.json_files import Record
-from trainfeed.schedule.groups import Groups
-from trainfeed.schedule.layout import Layout, ceil_div
+from trainfeed.schedule.layout import Groups, Layout, ceil_div
 from trainfeed.schedule.position import Curve, Geometry
 
 LISTED_SAVES = 1000

@@ -44,11 +44,11 @@ class Curve:
 
 def done_first(order: Order, done: Counts) -> Order:
     """Move the samples that are done to the front. The others keep their order."""
-    is_done = has_had_its_turn(order, done[order])
+    is_done = among_first(order, done[order])
     return np.concatenate([order[is_done], order[~is_done]])
 
 
-def has_had_its_turn(values: Order, turns: Counts) -> NDArray[np.bool_]:
+def among_first(values: Order, turns: Counts) -> NDArray[np.bool_]:
     """Return, for each of `values`, whether it is among the first `turns` occurrences of that value."""
     by_value = np.argsort(values, kind="stable")
     ordered = values[by_value]

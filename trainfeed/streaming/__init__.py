@@ -1,4 +1,4 @@
 """Loads streaming datasets, so that each row is trained or reported, and a resume continues at the right row.
 
-Read `sharding` (who reads what), `batches` (in the workers), `rounds` (one batch for each rank), then `stream_loader`.
+Read `batches` (in the workers), `rounds` (one batch for each rank), then `stream_loader` (which ranks read).
 """

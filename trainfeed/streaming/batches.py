@@ -42,7 +42,7 @@ class StreamBatchInfo:
 
     worker: int
     position: StreamPosition | None  # None once the worker has ended
-    takes_turn: bool = False  # it stands for one rank's batch, even if none of its rows can be used
+    counts_as_batch: bool = False  # it stands for one rank's batch, even if none of its rows can be used
     metadata: BatchMetadata = field(default_factory=BatchMetadata)
     excerpts: list[RowExcerpt] = field(default_factory=list)  # of the rows in the batch
     map_events: list[RowEvent] = field(default_factory=list)  # every rank that reads the whole stream has these
@@ -86,10 +86,10 @@ class StreamBatches(IterableDataset):
             info = StreamBatchInfo(
                 worker, None if has_ended else group[-1].mark, map_events=events, metadata=BatchMetadata(reads=reads)
             )
-            info.takes_turn = bool(group) and not (has_ended and self.drop_last)
+            info.counts_as_batch = bool(group) and not (has_ended and self.drop_last)
             info.digest = digest(excerpt for one in group for excerpt in one.traces)
             batch = None
-            if not info.takes_turn:
+            if not info.counts_as_batch:
                 info.metadata.events += [excerpt.note("dropped", DROP_LAST) for one in own for excerpt in one.traces]
             elif own and not self.counts_only:
                 batch = self._build(own, info)

@@ -33,7 +33,7 @@ class Round:
 
     def absorb(self, other: "Round") -> None:
         """Take over the events and positions of another round, but not its batches."""
-        self.extra.add_news(other.extra)
+        self.extra.add_events(other.extra)
         self.moves += other.moves
 
 
@@ -90,7 +90,7 @@ class Rounds:
                 continue
             for _, info in round_.turns:
                 reason = DROP_LAST if self.drop_last else UNEVEN_END
-                round_.extra.add_news(info.metadata)
+                round_.extra.add_events(info.metadata)
                 round_.extra.events += [excerpt.note("dropped", reason) for excerpt in info.excerpts]
             rest.absorb(round_)
             if not any(turns):
@@ -127,8 +127,8 @@ class Rounds:
             self._recent += [event for event in info.map_events if event.action == "dropped"]
             if self.reports_map_events:
                 round_.extra.events += info.map_events
-            if not info.takes_turn:
-                round_.extra.add_news(info.metadata)
+            if not info.counts_as_batch:
+                round_.extra.add_events(info.metadata)
                 continue
             round_.turns.append((batch, info))
             digest = info.digest
@@ -162,7 +162,7 @@ class Rounds:
     def _items(self, round_: Round, ends_pass: bool) -> list[tuple[Batch, BatchMetadata]]:
         items = [(batch, info.metadata) for batch, info in round_.turns]
         items += [(None, BatchMetadata()) for _ in range(self.width - len(items))]
-        items[0][1].add_news(round_.extra)
+        items[0][1].add_events(round_.extra)
         for _, metadata in items:
             metadata.ends_pass = ends_pass
         return [(self._filler(metadata) if batch is None else batch, metadata) for batch, metadata in items]

@@ -1,10 +1,12 @@
 """Loads a stream. Each rank gets the batches that the stock loader would give it, and no row is lost at the end."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from trainfeed.errors import TrainfeedError
 from trainfeed.loader.fillers import Batch
@@ -12,13 +14,16 @@ from trainfeed.loader.loaders import TrackedLoader, base_loader
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.rows.accounting.bad_rows import BadRows
 from trainfeed.rows.events import RowEvent
+from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.preprocessing.streamed import StreamPosition
 from trainfeed.runtime import upgrade
 from trainfeed.runtime.distributed import World
 from trainfeed.runtime.json_files import Record
 from trainfeed.streaming.batches import StreamBatches, StreamBatchInfo, WorkerPosition
 from trainfeed.streaming.rounds import Rounds
-from trainfeed.streaming.sharding import StreamSharding
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 Item = tuple[Batch, BatchMetadata]
 _LOADER_OPTIONS = (
@@ -29,6 +34,61 @@ _LOADER_OPTIONS = (
     "multiprocessing_context",
     "prefetch_factor",
 )
+T = TypeVar("T")
+# first: rank 0 reads, and sends the others their batches. all: each rank reads every row, and keeps its slice.
+# own: each rank reads shards of its own.
+Readers = Literal["first", "all", "own"]
+
+
+@dataclass(frozen=True)
+class StreamSharding:
+    """Describes which ranks read a stream, and how the others get their batches."""
+
+    readers: Readers
+    ranks: int
+    rank: int
+    batch_size: int  # of one rank
+    rows: Iterable[Row]  # what a reader reads
+    device: torch.device | None
+    group: "ProcessGroup | None" = None  # rank 0 sends over the framework's own group, which is the fast one
+
+    def scatter(self, each: list[T] | None) -> T:
+        """Send each rank its item of the list that rank 0 gives, and return it. All ranks must call this."""
+        import torch.distributed as dist
+
+        box: list[T] = [None]  # type: ignore[list-item]
+        source = 0 if self.group is None else dist.get_global_rank(self.group, 0)
+        dist.scatter_object_list(box, each, source, group=self.group)
+        return box[0]
+
+
+def sharding_of(loader: DataLoader, world: World) -> StreamSharding | None:
+    """Return how a loader shards its stream, or None unless it is a stream's loader of a kind that we know."""
+    from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
+
+    base = base_loader(loader)
+    if not isinstance(base, DataLoader):
+        return None
+    shard = base.dataset
+    rows = shard.dataset if isinstance(shard, IterableDatasetShard) else shard
+    if not isinstance(rows, IterableDataset) or hasattr(rows, "__len__") or base.batch_size is None:
+        return None
+    if getattr(loader, "use_stateful_dataloader", False):
+        return None
+    if type(loader) is DataLoaderShard:
+        if shard is rows:
+            return StreamSharding("own", world.size, world.rank, base.batch_size, rows, loader.device)
+        return StreamSharding("all", shard.num_processes, shard.process_index, base.batch_size, rows, loader.device)
+    if type(loader) is DataLoaderDispatcher:
+        if loader.submesh_tp or (loader.split_batches and base.num_workers > 1):
+            return None
+        state = loader.state
+        batch_size = base.batch_size // state.num_processes if loader.split_batches else base.batch_size
+        return StreamSharding("first", state.num_processes, state.process_index, batch_size, rows, state.device)
+    if hasattr(loader, "_scatter_object_list"):  # ms-swift's dispatchers
+        group = loader.group if loader.world_size > 1 else None
+        return StreamSharding("first", loader.world_size, loader.rank, base.batch_size, rows, loader.device, group)
+    return None
 
 
 class StreamLoader(TrackedLoader):
@@ -38,9 +98,9 @@ class StreamLoader(TrackedLoader):
         self, loader: DataLoader, sharding: StreamSharding, batches: StreamBatches, world: World, bad_rows: BadRows
     ) -> None:
         super().__init__(loader, None)
-        self.sharing = sharding
+        self.sharding = sharding
         # The Trainer takes no step for a short last group of micro-batches, so a pass is filled to a multiple of this.
-        self.window = 1
+        self.accumulation = 1
         self.can_fill = True
         self.has_ended = False  # the last batch of this pass has been handed out
         self._batches, self._world, self._bad_rows = batches, world, bad_rows
@@ -52,7 +112,7 @@ class StreamLoader(TrackedLoader):
     @property
     def _shape(self) -> list[int]:
         """Return the numbers of readers and of their workers, which decide the rows that each worker reads."""
-        readers = self.sharing.ranks if self.sharing.readers == "own" else 1
+        readers = self.sharding.ranks if self.sharding.readers == "own" else 1
         return [readers, max(base_loader(self.loader).num_workers, 1)]
 
     def state_dict(self) -> Record:
@@ -75,10 +135,10 @@ class StreamLoader(TrackedLoader):
         """Return whether each worker's position could be restored. If not, the trained samples are skipped by count."""
         stored = state["stream"]
         if stored is None or stored["shape"] != self._shape:
-            ranks = upgrade.stream_ranks(state, copies=max(self._world.size // self.sharing.ranks, 1))
+            ranks = upgrade.stream_ranks(state, copies=max(self._world.size // self.sharding.ranks, 1))
             self._turns_to_skip = int(state["position"][1] * ranks * state["plan"]["batch_size"] // batch_size)
             return False
-        place = stored["places"][self.sharing.rank if self.sharing.readers == "own" else 0]
+        place = stored["places"][self.sharding.rank if self.sharding.readers == "own" else 0]
         marks = {int(worker): position and StreamPosition(**position) for worker, position in place["marks"].items()}
         self._stored = WorkerPosition(marks, place["next_worker"])
         return True
@@ -87,7 +147,7 @@ class StreamLoader(TrackedLoader):
         """Yield this rank's batches with their metadata, after the first `skipped` batches."""
         from accelerate.utils import send_to_device
 
-        sharding, self.has_ended = self.sharing, False
+        sharding, self.has_ended = self.sharding, False
         non_blocking = getattr(self.loader, "_non_blocking", False)  # as accelerate's own loader would send
         if sharding.readers == "first" and sharding.ranks > 1:
             items = self._sent(skipped) if sharding.rank == 0 else self._received()
@@ -99,7 +159,7 @@ class StreamLoader(TrackedLoader):
             yield (batch if sharding.device is None else send_to_device(batch, sharding.device, non_blocking)), metadata
 
     def _sent(self, skipped: int) -> Iterator[Item]:
-        sharding, rounds = self.sharing, self._rounds(skipped)
+        sharding, rounds = self.sharding, self._rounds(skipped)
         while True:
             try:
                 items = next(rounds, None)
@@ -114,13 +174,13 @@ class StreamLoader(TrackedLoader):
 
     def _received(self) -> Iterator[Item]:
         item: Item | TrainfeedError | None
-        while (item := self.sharing.scatter(None)) is not None:
+        while (item := self.sharding.scatter(None)) is not None:
             if isinstance(item, TrainfeedError):
                 raise item
             yield item
 
     def _rounds(self, skipped: int) -> Iterator[list[Item]]:
-        sharding, batches = self.sharing, self._batches
+        sharding, batches = self.sharding, self._batches
         self._set_stream_epoch()
         start = (self._stored or self._position_after(skipped)) if skipped else WorkerPosition()
         self._place = WorkerPosition(dict(start.marks), start.next_worker)
@@ -135,7 +195,7 @@ class StreamLoader(TrackedLoader):
             drop_last=batches.drop_last,
             can_fill=self.can_fill,
             can_mask=batches.can_mask,
-            accumulation=self.window,
+            accumulation=self.accumulation,
         )
         for items, round_ in rounds:
             for worker, position in round_.moves:
@@ -149,14 +209,14 @@ class StreamLoader(TrackedLoader):
 
     def _set_stream_epoch(self) -> None:
         rows = self._batches.stream.rows
-        if hasattr(self.loader, "set_epoch") and hasattr(self.sharing.rows, "set_epoch"):  # ms-swift 3 has neither
+        if hasattr(self.loader, "set_epoch") and hasattr(self.sharding.rows, "set_epoch"):  # ms-swift 3 has neither
             rows.set_epoch(self.epoch)  # type: ignore[attr-defined]
-        elif self.sharing.readers == "all" and isinstance(getattr(rows, "generator", None), torch.Generator):
+        elif self.sharding.readers == "all" and isinstance(getattr(rows, "generator", None), torch.Generator):
             rows.generator.manual_seed(self.epoch)  # type: ignore[attr-defined]  # how accelerate aligns the ranks
 
     def _position_after(self, skipped: int) -> WorkerPosition:
         """Find the position after `skipped` batches by reading the stream again, with nothing collated or decoded."""
-        sharding, place = self.sharing, WorkerPosition()
+        sharding, place = self.sharding, WorkerPosition()
         turns = skipped * sharding.ranks if self._turns_to_skip is None else self._turns_to_skip
         if sharding.readers != "first":
             turns //= sharding.ranks
@@ -164,7 +224,7 @@ class StreamLoader(TrackedLoader):
         while turns and (item := next(parts, None)):
             if info := item[1]:
                 place.move(info.worker, info.position)
-                turns -= info.takes_turn
+                turns -= info.counts_as_batch
         return place
 
     def _parts(self, batches: StreamBatches) -> Iterator[tuple[Batch, StreamBatchInfo | None]]:

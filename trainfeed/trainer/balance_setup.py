@@ -65,28 +65,26 @@ def in_lockstep(trainer: Trainer, framework: Framework) -> bool:
     plugin = getattr(accelerator.state, "deepspeed_plugin", None)
     if accelerator.gradient_state.plugin_kwargs.get("sync_each_batch") or trainer.is_fsdp_enabled:
         return True
-    return loss_rules.meets_in_every_pass(trainer.args, plugin.zero_stage if plugin else 0)
+    return loss_rules.syncs_every_micro_batch(trainer.args, plugin.zero_stage if plugin else 0)
 
 
 def switch_on(trainer: Trainer, session: Session, framework: Framework, tracked: TrackedLoader, plan: Plan) -> Balance:
     """Give the batch sampler a balancer if one applies (a collective). The loader must be resumed and sized first."""
     world, settings = session.world, session.settings
-    has_media = isinstance(tracked, MapStyleLoader) and tracked.batch_collator.samples.has_media
+    has_media = isinstance(tracked, MapStyleLoader) and tracked.collator.samples.has_media
     balance = Balance.decide(settings, rules_of(trainer, framework), plan, has_media)
     if not balance.is_on:
         return balance
     assert isinstance(tracked, MapStyleLoader)
-    lengths = Lengths(
-        session, world, tracked.batch_collator.samples, tracked.batch_collator.row_ids, framework.lengths_key()
-    )
-    balancer = Balancer(balance.rules, plan, lengths, tracked.batch_collator.samples.modalities(), world)
+    lengths = Lengths(session, world, tracked.collator.samples, tracked.collator.row_ids, framework.lengths_key())
+    balancer = Balancer(balance.rules, plan, lengths, tracked.collator.samples.modalities(), world)
     # The batch sampler measures as the loader reads ahead, and all ranks must get there together.
     loader = base_loader(tracked.loader)
     reads_ahead_alike = len(set(world.all_gather_list([(loader.num_workers, loader.prefetch_factor)]))) == 1
-    start, order = tracked.exact_sampler.preview()
+    start, order = tracked.slots.preview()
     forecast = balancer.begin(order, start.epoch, start.samples, reads_ahead_alike)
     # A script's own collator may be what makes the tokens.
     if not framework.knows_collator and lengths.tokens.any() and lengths.tokens.max() <= 0:
-        return Balance.barred(settings, "no sample of the dataset gives input_ids", has_media)
-    tracked.exact_sampler.balancer = balancer
+        return Balance.ruled_out(settings, "no sample of the dataset gives input_ids", has_media)
+    tracked.slots.balancer = balancer
     return dataclasses.replace(balance, forecast=forecast)

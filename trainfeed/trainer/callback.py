@@ -78,14 +78,14 @@ class TrainfeedCallback(transformers.TrainerCallback):
             plan_enforcer.resume(self._checkpoint)
         loader = plan_enforcer.loader
         # `MicroBatchRunner` turns the pixels into floats.
-        loader.stays_light = isinstance(loader, MapStyleLoader) and loader.batch_collator.light
-        if not loader.stays_light:
+        loader.keeps_uint8 = isinstance(loader, MapStyleLoader) and loader.collator.uint8
+        if not loader.keeps_uint8:
             self._session.settings.refuse(
                 ["light_batches"], "this run has a stream, or a loader or collator of its own"
             )
         if isinstance(loader, GenerationLoader):
             patches = self._stack.enter_context(Patches())
-            self._framework.follow_feed(self._trainer, loader, self.lifecycle.monitor.spans.of, patches)
+            self._framework.follow_loader(self._trainer, loader, self.lifecycle.monitor.spans.of, patches)
         plan_enforcer.size_loader()
         plan_enforcer.balance_steps()
         self._step_offset = self._stack.enter_context(StepOffset(self._trainer, plan_enforcer.progress, loader))

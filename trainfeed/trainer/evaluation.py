@@ -112,7 +112,7 @@ class Evaluation:
                 wrapper.groups_of = functools.partial(framework.groups_of, trainer, False)
             tracked = wrapper.adopt(loader, dataset, session.world)
             if isinstance(tracked, MapStyleLoader):
-                tracked.exact_sampler.world = World()  # a callback may iterate it on one rank alone
+                tracked.slots.world = World()  # a callback may iterate it on one rank alone
             if getattr(base, "persistent_workers", False):
                 vars(base)[_LOADER] = tracked
         vars(tracked)[_SPLIT] = split
@@ -144,7 +144,7 @@ class Evaluation:
             and isinstance(loader, MapStyleLoader)
             and (given := one_pass.rows_in_order()).size
         ):
-            row_ids = loader.batch_collator.row_ids
+            row_ids = loader.collator.row_ids
             expected = expected_order(row_ids, split.preprocessing, self._framework.provenance.evaluation_rows)
             events = split.preprocessing.events + one_pass.events
             self._unwritten = PredictedRows(row_ids.catalog, expected, given, events), split

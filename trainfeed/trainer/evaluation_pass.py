@@ -74,7 +74,7 @@ class EvaluationPass:
         self.events: list[RowEvent] = []  # of all ranks, once the pass has ended
         self._trainer, self._loader, self._split, self._world = trainer, loader, split, world
         self._on_all_ranks, self._catalog = on_all_ranks, framework.provenance.catalog
-        has_labels = not isinstance(loader, MapStyleLoader) or loader.batch_collator.samples.has_labels
+        has_labels = not isinstance(loader, MapStyleLoader) or loader.collator.samples.has_labels
         self._can_mask = framework.loss_kind_of(trainer) == "tokens" and has_labels
         self._loss = losses.EvaluationLoss()
         self._taken = FetchedBatch()
@@ -83,12 +83,16 @@ class EvaluationPass:
         """Run the trainer's loop on the loader, and record its rows in the ledger. This is a collective."""
         tracked, world = self._loader, self._world
         out_of_memory = OutOfMemory(self._catalog, world)
-        with Patches() as patches, tracked.taking() as self._taken, out_of_memory.evaluating(lambda: self._taken.tags):
+        with (
+            Patches() as patches,
+            tracked.taking() as self._taken,
+            out_of_memory.evaluating(lambda: self._taken.metadata),
+        ):
             iterated: object = tracked
             if not isinstance(tracked, PassthroughLoader):
                 self._leave_fillers_out(patches)
             if isinstance(tracked, MapStyleLoader):
-                patches.replace(tracked.exact_sampler, "world", world)
+                patches.replace(tracked.slots, "world", world)
                 iterated = _SynchronizedLoader(tracked, world, self._on_all_ranks)
             output = evaluation_loop(iterated, *args, **kwargs)
 
@@ -108,12 +112,12 @@ class EvaluationPass:
         loader = self._loader
         if not isinstance(loader, MapStyleLoader) or not self._is_in_order(loader):
             return np.empty(0, np.int64)
-        row_ids = loader.batch_collator.samples.row_ids_of(loader.batch_collator.row_ids)
-        return row_ids.ids[:0] if row_ids.starts is not None else row_ids.ids[loader.exact_sampler.order]
+        row_ids = loader.collator.samples.row_ids_of(loader.collator.row_ids)
+        return row_ids.ids[:0] if row_ids.starts is not None else row_ids.ids[loader.slots.order]
 
     def _is_in_order(self, loader: MapStyleLoader) -> bool:
         """Return whether gathering the ranks' outputs puts them in the order of the sampler."""
-        layout = loader.exact_sampler.layout
+        layout = loader.slots.layout
         return layout.ranks == self._world.size and (layout.ranks == 1 or not layout.strided)
 
     def _real_outputs(self) -> NDArray[np.bool_] | None:
@@ -121,9 +125,9 @@ class EvaluationPass:
         loader = self._loader
         if not isinstance(loader, MapStyleLoader) or not self._is_in_order(loader):
             return None
-        by_rank = self._world.all_gather_list([[metadata.real_slots for metadata in self._taken.tags]])
+        by_rank = self._world.all_gather_list([[metadata.real_slots for metadata in self._taken.metadata]])
         slots = [is_real for batches in zip(*by_rank, strict=True) for batch in batches for is_real in batch]
-        is_real = np.array(slots[: loader.exact_sampler.layout.samples], np.bool_)
+        is_real = np.array(slots[: loader.slots.layout.samples], np.bool_)
         return None if is_real.all() else is_real
 
     def _leave_fillers_out(self, patches: Patches) -> None:
@@ -137,10 +141,10 @@ class EvaluationPass:
             patches.wrap(trainer, "compute_metrics", self._compute_metrics_by_position)
 
     def _predict(self, original: Original, /, *args: object, **kwargs: object) -> object:
-        metadata, world = self._taken.tags[-1], self._world
+        metadata, world = self._taken.metadata[-1], self._world
         with Patches() as patches:
             may_be_short = (
-                isinstance(self._loader, MapStyleLoader | IndexedLoader) and self._loader.batch_collator.drops_repeats
+                isinstance(self._loader, MapStyleLoader | IndexedLoader) and self._loader.collator.drops_repeats
             )
             if may_be_short and world.size > 1 and any(world.all_gather_floats([metadata.is_short])[0]):
                 gather = functools.partial(losses.gather_uneven, world)
@@ -170,14 +174,16 @@ class EvaluationPass:
         loader, split, world, step = self._loader, self._split, self._world, self._trainer.state.global_step
         map_style = loader if isinstance(loader, MapStyleLoader) else None
         # The number of ranks that hold the same batches.
-        copies = max(world.size // map_style.exact_sampler.layout.ranks, 1) if map_style else 1
-        rows = StepBatches.exchange(world, self._taken.tags, 0.0, world.rank % copies == 0, with_reads=False).row_counts
+        copies = max(world.size // map_style.slots.layout.ranks, 1) if map_style else 1
+        rows = StepBatches.exchange(
+            world, self._taken.metadata, 0.0, world.rank % copies == 0, with_reads=False
+        ).row_counts
         rows.events = [event for event in rows.events if event.action != "repeated"]  # their outputs are left out
         is_complete, expected = loader.batches in (None, loader.position), None
         if map_style and is_complete:
             rows.events += rows_left_out(map_style)
-            if map_style.exact_sampler.draws_each_once():
-                expected = map_style.batch_collator.samples.row_ids_of(map_style.batch_collator.row_ids).ids
+            if map_style.slots.draws_each_once():
+                expected = map_style.collator.samples.row_ids_of(map_style.collator.row_ids).ids
         self.events = rows.events
         split.totals.reset()
         split.record(rows, None, step, checks_limit=False)

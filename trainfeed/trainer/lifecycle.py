@@ -59,12 +59,12 @@ class Lifecycle:
         self._open_epoch: int | None = None  # one that has had steps, and has no line in the ledger yet
 
     def track(
-        self, position: Stateful, batch_collator: FaultTolerantCollator | None, summary: PreprocessingSummary | None
+        self, position: Stateful, collator: FaultTolerantCollator | None, summary: PreprocessingSummary | None
     ) -> None:
         """Say what the run trains on, and which part of a checkpoint holds the loop's position."""
         self._state.parts.append(position)
-        self.training.preprocessing, self._knows_rows = summary, batch_collator is not None
-        self.monitor.watchdog.batch_collator = batch_collator
+        self.training.preprocessing, self._knows_rows = summary, collator is not None
+        self.monitor.watchdog.collator = collator
 
     def state_dict(self) -> Record:
         bad_rows = self.training.bad_rows.state_dict()

@@ -10,18 +10,16 @@ from trainfeed.loader.framework import Framework
 from trainfeed.loader.generation import GenerationLoader
 from trainfeed.loader.loaders import MapStyleLoader, TrackedLoader, base_loader
 from trainfeed.loader.passthrough import IndexedLoader, PassthroughLoader
-from trainfeed.loader.sampler import ExactBatchSampler, Failures
-from trainfeed.loader.sharding import ShardingSpec
+from trainfeed.loader.sampler import ExactBatchSampler, Failures, ShardingSpec
 from trainfeed.rows.accounting.bad_rows import BadRows
 from trainfeed.rows.events import RowEvent
 from trainfeed.rows.preprocessing.streamed import Stream
 from trainfeed.rows.samples import Samples
 from trainfeed.runtime.distributed import World
 from trainfeed.runtime.session import Session
-from trainfeed.schedule.groups import Groups
+from trainfeed.schedule.layout import Groups
 from trainfeed.streaming.batches import StreamBatches
-from trainfeed.streaming.sharding import StreamSharding, sharing_of
-from trainfeed.streaming.stream_loader import StreamLoader
+from trainfeed.streaming.stream_loader import StreamLoader, StreamSharding, sharding_of
 
 
 @dataclass
@@ -41,15 +39,13 @@ class LoaderWrapper:
     def adopt(self, loader: DataLoader, source: Dataset | None, world: World, may_shard: bool = True) -> TrackedLoader:
         """Wrap a loader. `source` is the dataset that the trainer was given; the loader's may have fewer columns."""
         framework, base = self.framework, base_loader(loader)
-        if may_shard and (sharding := sharing_of(loader, self.session.world)):
+        if may_shard and (sharding := sharding_of(loader, self.session.world)):
             batches = self._stream_batches(sharding, source, base.collate_fn)
             return StreamLoader(loader, sharding, batches, world, self.bad_rows)
         sharding_spec = framework.sharding_spec(loader) if may_shard else None
         if sharding_spec is None:
             if may_shard and self._asks_by_index(loader, source):
-                return IndexedLoader(
-                    loader, self._batch_collator(base, source, False, not self.groups_of), self.bad_rows
-                )
+                return IndexedLoader(loader, self._collator(base, source, False, not self.groups_of), self.bad_rows)
             return PassthroughLoader(
                 loader, self.session, framework.provenance.event_queue, self.can_mask and self.training
             )
@@ -60,12 +56,10 @@ class LoaderWrapper:
             source = base.dataset
         groups = self.groups_of and self.groups_of(sharding_spec)
         light = framework.knows_collator and self.session.settings.light_batches
-        batch_collator = self._batch_collator(base, source, light, bool(groups or not self.groups_of))
-        exact_sampler = ExactBatchSampler(sharding_spec, size, world, failures_of(batch_collator, self.bad_rows))
+        collator = self._collator(base, source, light, bool(groups or not self.groups_of))
+        sampler = ExactBatchSampler(sharding_spec, size, world, failures_of(collator, self.bad_rows))
         return (
-            GenerationLoader(loader, exact_sampler, batch_collator, groups)
-            if groups
-            else MapStyleLoader(loader, exact_sampler, batch_collator)
+            GenerationLoader(loader, sampler, collator, groups) if groups else MapStyleLoader(loader, sampler, collator)
         )
 
     def _asks_by_index(self, loader: DataLoader, source: Dataset | None) -> bool:
@@ -76,9 +70,7 @@ class LoaderWrapper:
             return False
         return hasattr(source, "__len__") and self.framework.provenance.knows(self.framework.samples(source).base)
 
-    def _batch_collator(
-        self, loader: DataLoader, source: Dataset, light: bool, may_skip: bool
-    ) -> FaultTolerantCollator:
+    def _collator(self, loader: DataLoader, source: Dataset, light: bool, may_skip: bool) -> FaultTolerantCollator:
         """Make the collator. `may_skip` is false for unknown rounds, where a filler would mix two rows in a group."""
         row_ids = self.framework.provenance.row_ids_of(self.framework.samples(source).base, self.training)
         samples = self.framework.samples(loader.dataset) if may_skip else Samples(loader.dataset)
@@ -109,24 +101,22 @@ class LoaderWrapper:
         )
 
 
-def failures_of(batch_collator: FaultTolerantCollator, bad_rows: BadRows) -> Failures:
+def failures_of(collator: FaultTolerantCollator, bad_rows: BadRows) -> Failures:
     """Return a function that gives the earlier failures of a sample's rows."""
 
     def failures(index: int) -> tuple[RowEvent, ...]:
-        return bad_rows.failures_of(batch_collator.ids(index)) if bad_rows.has_failures else ()
+        return bad_rows.failures_of(collator.ids(index)) if bad_rows.has_failures else ()
 
     return failures
 
 
 def rows_left_out(loader: MapStyleLoader, reason: str | None = None) -> list[RowEvent]:
     """Return an event for each row that the current pass over the dataset does not reach."""
-    reason = reason or ("drop_last" if loader.exact_sampler.draws_each_once() else "not drawn by the sampler")
+    reason = reason or ("drop_last" if loader.slots.draws_each_once() else "not drawn by the sampler")
     events = []
-    for index in loader.exact_sampler.left_out():
-        done = loader.exact_sampler.partly_done.get(index, ())
+    for index in loader.slots.left_out():
+        done = loader.slots.partly_done.get(index, ())
         events += [
-            RowEvent(row, "dropped", reason)
-            for at, row in enumerate(loader.batch_collator.ids(index))
-            if at not in done
+            RowEvent(row, "dropped", reason) for at, row in enumerate(loader.collator.ids(index)) if at not in done
         ]
     return events

@@ -18,7 +18,7 @@ from trainfeed.loader import autosize
 from trainfeed.loader.framework import Framework
 from trainfeed.loader.generation import GenerationLoader
 from trainfeed.loader.loaders import FetchedBatch, MapStyleLoader, base_loader
-from trainfeed.loader.sharding import Seeds
+from trainfeed.loader.sampler import Seeds
 from trainfeed.loader.step_batches import StepBatches
 from trainfeed.runtime import console
 from trainfeed.runtime.distributed import World
@@ -68,12 +68,12 @@ class PlanEnforcer:
         loader.make_spare = lambda: wrapper.adopt(make_loader(), source, World(), may_shard)
         ranks = self._world.size
         if isinstance(loader, StreamLoader):
-            loader.window, ranks = args.gradient_accumulation_steps, loader.sharing.ranks
+            loader.accumulation, ranks = args.gradient_accumulation_steps, loader.sharding.ranks
         map_style = loader if isinstance(loader, MapStyleLoader) else None
         batches = loader.batches and loader.batches * parts
         plan = Plan.of(
             args,
-            None if map_style is None else map_style.exact_sampler.layout,
+            None if map_style is None else map_style.slots.layout,
             batches,
             ranks,
             settings.save_every_epochs,
@@ -82,7 +82,7 @@ class PlanEnforcer:
         if map_style is None:
             summary = framework.summarize(source, training=True)
         else:
-            summary = framework.provenance.summarize(map_style.batch_collator.row_ids)
+            summary = framework.provenance.summarize(map_style.collator.row_ids)
         if loader.batches and map_style is None and settings.drop_last is False:
             settings.refuse(["drop_last"], "trainfeed cannot see how this loader shares rows among the ranks")
         if loader.batches == 0 and summary:
@@ -91,17 +91,15 @@ class PlanEnforcer:
         (plan.in_groups(self._groups) if self._groups else plan).check()
 
         self._data = (
-            None if map_style is None else DataState(map_style.batch_collator, framework.provenance.hashes, self._world)
+            None if map_style is None else DataState(map_style.collator, framework.provenance.hashes, self._world)
         )
         seeds, totals = Seeds(args.seed, args.data_seed), lifecycle.training.totals
         self.progress = Progress(plan, loader, self._data, totals, seeds, self.loss_kind == "groups")
         self.progress.restarts_epoch = args.ignore_data_skip
         self.progress.parts = parts
         self.progress.splits_rows = bool(summary and summary.pieces)
-        lifecycle.track(self.progress, None if map_style is None else map_style.batch_collator, summary)
-        self._media_lines = (
-            [] if map_style is None else framework.describe_media(map_style.batch_collator.row_ids, source)
-        )
+        lifecycle.track(self.progress, None if map_style is None else map_style.collator, summary)
+        self._media_lines = [] if map_style is None else framework.describe_media(map_style.collator.row_ids, source)
         self._unset = framework.unset if settings.tune_loader else ()
 
     @property
@@ -149,8 +147,8 @@ class PlanEnforcer:
         loader, summary = self.loader, self._lifecycle.training.preprocessing
         if not isinstance(loader, MapStyleLoader) or summary is None:
             return (summary.describe(None) if summary else []) + self.plan.describe() + self._balance.describe()
-        size = len(loader.batch_collator.samples.dataset)
-        repeats = self.loss_kind != "tokens" and not loader.batch_collator.drops_repeats
+        size = len(loader.collator.samples.dataset)
+        repeats = self.loss_kind != "tokens" and not loader.collator.drops_repeats
         lines = summary.describe(size) + self._media_lines + self.plan.describe(padding_repeats=repeats)
         if self.copies > 1:
             lines.append(f"{self.copies} processes share each rank's batches (sequence or tensor parallelism)")
@@ -180,8 +178,10 @@ class PlanEnforcer:
     def admit(self, fetched: FetchedBatch, step: int, error: TrainfeedError | None) -> StepBatches:
         """Record the batches of `step` before they are trained. If any rank has an `error`, all raise one."""
         loader, lifecycle, resumption = self.loader, self._lifecycle, self.progress.resumption
-        step_batches = lifecycle.exchange(fetched.tags, fetched.waited_s, self._world.rank % self.copies == 0, error)
-        if not fetched.tags:
+        step_batches = lifecycle.exchange(
+            fetched.metadata, fetched.waited_s, self._world.rank % self.copies == 0, error
+        )
+        if not fetched.metadata:
             return step_batches
         if self._counted_epoch is None and resumption and loader.resume_at and loader.resume_at[0] == loader.epoch:
             lifecycle.note(resumption.events, loader.epoch + 1, step)
@@ -217,7 +217,7 @@ class PlanEnforcer:
             )
             if isinstance(loader, StreamLoader):
                 is_complete = loader.has_ended
-            has_each_once = isinstance(loader, MapStyleLoader) and loader.exact_sampler.draws_each_once()
+            has_each_once = isinstance(loader, MapStyleLoader) and loader.slots.draws_each_once()
             expected = self._data.row_ids.ids if self._data and has_each_once else None
             self._lifecycle.end_epoch(loader.epoch + 1, state.global_step, is_complete, expected)
         self._epoch_has_steps = False

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trainfeed.balance.token_counts import tokens_in
+from trainfeed.balance.lengths import tokens_in
 from trainfeed.commands.show.encoder import Encoder, Split
 from trainfeed.commands.survey import in_parallel
 from trainfeed.errors import Fault

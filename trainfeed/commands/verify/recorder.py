@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
-from trainfeed.balance.token_counts import fitting_workers
+from trainfeed.balance.lengths import max_encoders
 from trainfeed.commands.tune.trial import channel
 from trainfeed.commands.tune.trial.in_trainer import start_loss_scale_at
 from trainfeed.commands.tune.trial.memory import Meter
@@ -50,7 +50,7 @@ def in_workers(work: Callable[[int], T], indices: Sequence[int], world: World) -
         own,
         batch_size=None,
         collate_fn=lambda index: pickle.dumps(work(index)),
-        num_workers=max(min(fitting_workers(world.local_size), _MOST_WORKERS, len(own)), 1),
+        num_workers=max(min(max_encoders(world.local_size), _MOST_WORKERS, len(own)), 1),
         prefetch_factor=1,
         multiprocessing_context="fork",
         generator=torch.Generator(),  # it would draw from the global one

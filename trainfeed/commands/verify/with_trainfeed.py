@@ -14,8 +14,7 @@ from trainfeed.commands.verify.recorder import ROWS_FILE, Built, Recorder
 from trainfeed.loader.collator import FaultTolerantCollator
 from trainfeed.loader.fillers import Batch
 from trainfeed.loader.loaders import MapStyleLoader
-from trainfeed.loader.sampler import BatchSlot
-from trainfeed.loader.sharding import OrderSpec, ShardingSpec
+from trainfeed.loader.sampler import BatchSlot, OrderSpec, ShardingSpec
 from trainfeed.reading.reader import RunVideo
 from trainfeed.rows.columns import frame_lists
 from trainfeed.rows.events import LOSING
@@ -83,7 +82,7 @@ class FirstRun:
 
     def _choose(self, loader: MapStyleLoader) -> None:
         """Choose and record the samples, and save their rows for the second run. All ranks must call this."""
-        recorder, batch_collator, wanted = self._recorder, loader.batch_collator, loader.exact_sampler.layout.samples
+        recorder, collator, wanted = self._recorder, loader.collator, loader.slots.layout.samples
         waiting = iter(
             dict.fromkeys(recorder.world.broadcast_from_rank0(lambda: self._sharding_spec.order(OrderSpec())))
         )
@@ -91,14 +90,14 @@ class FirstRun:
         for event in provenance.events:
             self._earlier_actions.setdefault(event.row, []).append(event.action)
         while candidates := list(itertools.islice(waiting, wanted - len(usable))):
-            samples = recorder.record_samples(lambda index: self._build(batch_collator, index), candidates)
+            samples = recorder.record_samples(lambda index: self._build(collator, index), candidates)
             failed = {built.index for built in samples if built.error}
             usable += [index for index in candidates if index not in failed]
         if not usable:
             recorder.channel.refuse("No row can be used. `trainfeed check` says why.")
         self._order = list(itertools.islice(itertools.cycle(usable), wanted))
         if recorder.world.is_rank0:
-            rows = {index: list(map(_as_stock_has_it, self._rows_of(batch_collator, index))) for index in usable}
+            rows = {index: list(map(_as_stock_has_it, self._rows_of(collator, index))) for index in usable}
             (recorder.channel.folder.parent / ROWS_FILE).write_bytes(pickle.dumps((self._order, rows)))
             is_encoded = "input_ids" in rows[usable[0]][0]
             chosen = {"order": self._order, "step_samples": self._step_samples, "shares_tokens": is_encoded}
@@ -111,8 +110,8 @@ class FirstRun:
         spread = getattr(images, "image_std", None)
         return 1 / 255 / float(min(spread) if isinstance(spread, list | tuple) else _USUAL_STD)
 
-    def _build(self, batch_collator: FaultTolerantCollator, index: int) -> tuple[Built, Batch]:
-        built, videos = Built(index, name=batch_collator.name([index])), set()
+    def _build(self, collator: FaultTolerantCollator, index: int) -> tuple[Built, Batch]:
+        built, videos = Built(index, name=collator.name([index])), set()
 
         def watch(original: Original, video: RunVideo, frames: Sized, /, *args: object, **kwargs: object) -> object:
             pixels = original(video, frames, *args, **kwargs)
@@ -125,11 +124,11 @@ class FirstRun:
             return pixels
 
         with patching.wrapped(RunVideo, "frames", watch):
-            batch, metadata = batch_collator([BatchSlot(index)])
+            batch, metadata = collator([BatchSlot(index)])
         if lost := next((event for event in metadata.events if event.action in LOSING), None):
             built.error = lost.why
             return built, None
-        rows = batch_collator.ids(index)
+        rows = collator.ids(index)
         built.causes += [event.action for event in metadata.events if event.action in causes.CAUSES]
         built.causes += [action for row in rows for action in self._earlier_actions.get(row, ())]
         built.causes += ["several videos"] * (len(videos) > len(rows))

@@ -68,7 +68,7 @@ class GradientGuard(TrainerCallback):
         self._indices = (
             None
             if step_batches.is_zero_loss
-            else [index for metadata in step_batches.tags for index in metadata.indices]
+            else [index for metadata in step_batches.metadata for index in metadata.indices]
         )
         self._losses = []
         while len(self._unread) > 1:
@@ -155,9 +155,9 @@ class GradientGuard(TrainerCallback):
         return not all(self._lifecycle.world.all_gather_floats([is_finite])[0])
 
     def _rows(self, step: _Step) -> str:
-        batch_collator = self._lifecycle.monitor.watchdog.batch_collator
+        collator = self._lifecycle.monitor.watchdog.collator
         names = self._lifecycle.world.all_gather_list(
-            [batch_collator.name(step.indices)] if batch_collator and step.indices else []
+            [collator.name(step.indices)] if collator and step.indices else []
         )
         return f" Its rows: {'; '.join(dict.fromkeys(names))}." if names else ""
 

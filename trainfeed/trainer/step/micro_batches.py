@@ -43,7 +43,7 @@ class MicroBatchRunner:
 
     def begin_step(self, step_batches: StepBatches) -> None:
         """Take the batches of the next step. This is a collective."""
-        self._step_batches, self._waiting = step_batches, iter(step_batches.tags)
+        self._step_batches, self._waiting = step_batches, iter(step_batches.metadata)
         self._guard.begin_step(step_batches)
 
     def current(self) -> tuple[BatchMetadata, StepBatches] | None:
@@ -53,7 +53,7 @@ class MicroBatchRunner:
     def end_step(self, counts: bool) -> None:
         """Recount a step's generated tokens (a collective). Of ranks with the same batches, only one `counts`."""
         if self._rollouts:
-            self._lifecycle.monitor.recount(self._step_batches.tags if counts else [])
+            self._lifecycle.monitor.recount(self._step_batches.metadata if counts else [])
 
     def _timed(self, span: str, original: Original, /, *args: object, **kwargs: object) -> object:
         with self._lifecycle.monitor.spans.of(span):
@@ -84,7 +84,7 @@ class MicroBatchRunner:
                 if self._loss_kind != "groups":  # GRPO counts its batches by the accumulation
                     tokens = args[0] if args else kwargs.get("num_items_in_batch")
                     stack.enter_context(
-                        old_versions.weighing_a_short_step(self._trainer, len(self._step_batches.tags), tokens)
+                        old_versions.weighing_a_short_step(self._trainer, len(self._step_batches.metadata), tokens)
                     )
                 # Here, so that the step's other batches stay light, and all of the trainer's own code sees floats.
                 loss: torch.Tensor = original(model, with_floats(inputs, self._trainer.args.device), *args, **kwargs)

@@ -62,14 +62,14 @@ class _Driver(transformers.TrainerCallback):
             )
         if args.n_gpu > 1:
             self._probe.channel.refuse(SEVERAL_GPUS)
-        layout = loader.exact_sampler.layout
+        layout = loader.slots.layout
         geometry = layout.ranks, layout.batch_size, args.gradient_accumulation_steps, layout.samples - layout.dropped
         self._probe.begin(Loop(args.device, [trainer.model], *geometry, layout.drop_last, *self._weighting(loader)))
         self._session.patches.wrap(ExactBatchSampler, "__iter__", self._with_heavy_batches)
 
     def _weighting(self, loader: MapStyleLoader) -> tuple[Weighting, str]:
         """Return what has equal weight in a step's loss, and why."""
-        trainer, layout = self._trainer, loader.exact_sampler.layout
+        trainer, layout = self._trainer, loader.slots.layout
         rules = balance_setup.rules_of(trainer, self._session.framework)
         has_router = getattr(trainer.model.config, "output_router_logits", False)
         if rules.why.startswith(loss_rules.MODELS_OWN) and not has_router:
@@ -82,14 +82,14 @@ class _Driver(transformers.TrainerCallback):
             return "tokens", rules.why
         if rules.why == loss_rules.MEAN_OF_BATCHES:
             by_samples = self._session.framework.loss_kind_of(trainer) == "samples"
-            if by_samples or _has_equal_labels(loader.batch_collator.samples):
+            if by_samples or _has_equal_labels(loader.collator.samples):
                 return "samples", rules.why
         return "batches", rules.why
 
-    def _with_heavy_batches(self, original: Original, exact_sampler: ExactBatchSampler, /) -> Iterator[list[BatchSlot]]:
+    def _with_heavy_batches(self, original: Original, sampler: ExactBatchSampler, /) -> Iterator[list[BatchSlot]]:
         stress = self._probe.stress
-        steps_before = next(self._epochs) * ceil_div(len(exact_sampler), stress.accumulation)
-        for number, slots in enumerate(original(exact_sampler)):
+        steps_before = next(self._epochs) * ceil_div(len(sampler), stress.accumulation)
+        for number, slots in enumerate(original(sampler)):
             step, place = divmod(number, stress.accumulation)
             heavy = stress.samples(steps_before + step + 1, place)
             yield slots if heavy is None else [BatchSlot(index) for index in heavy]

@@ -62,7 +62,7 @@ class Probe:
 
     # These exist once the loop has begun.
     stress: Stress
-    batch_collator: FaultTolerantCollator | None
+    collator: FaultTolerantCollator | None
     _run_info: RunInfo
     _step_batches: StepBatches
     _meter: Meter
@@ -88,12 +88,12 @@ class Probe:
         original: Original,
         lifecycle: Lifecycle,
         position: object,
-        batch_collator: FaultTolerantCollator | None,
+        collator: FaultTolerantCollator | None,
         /,
         *args: object,
     ) -> None:
-        self.batch_collator = batch_collator
-        original(lifecycle, position, batch_collator, *args)
+        self.collator = collator
+        original(lifecycle, position, collator, *args)
 
     def _keep_run_info(self, original: Original, /, *args: object, **kwargs: object) -> None:
         (self._run_info,) = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, RunInfo))
@@ -108,8 +108,8 @@ class Probe:
 
     def begin(self, loop: Loop) -> None:
         """Report the run's facts and start measuring. Call this after `Lifecycle.begin`, before the first batch."""
-        assert self.batch_collator
-        session, run_info, samples = self._session, self._run_info, self.batch_collator.samples
+        assert self.collator
+        session, run_info, samples = self._session, self._run_info, self.collator.samples
         heavy, unmeasured = (self._orders.heavy, 0) if self._orders.heavy else self._heaviest(loop)
         self._loop, self.stress = loop, Stress(heavy, loop.batch, loop.accumulation, loop.ranks, loop.epoch_samples)
         self._last_yardstick_s = yardstick.read(loop.device)
@@ -138,7 +138,7 @@ class Probe:
             has_dropout=bool(self._without_dropout.names),
             is_half_precision=channel.reduced_precision(run_info.options, loop.models) is not None,
             heavy=heavy,
-            heaviest_rows=self.batch_collator.name(heavy[:1]),
+            heaviest_rows=self.collator.name(heavy[:1]),
             unmeasured=unmeasured,
             yardstick_s=self._usual_yardstick_s,
             experts=loop.experts,
@@ -151,11 +151,9 @@ class Probe:
 
     def _heaviest(self, loop: Loop) -> tuple[list[int], int]:
         """Return the values for `Facts.heavy` and `Facts.unmeasured`."""
-        assert self.batch_collator
-        session, batch_collator = self._session, self.batch_collator
-        lengths = Lengths(
-            session, session.world, batch_collator.samples, batch_collator.row_ids, session.framework.lengths_key()
-        )
+        assert self.collator
+        session, collator = self._session, self.collator
+        lengths = Lengths(session, session.world, collator.samples, collator.row_ids, session.framework.lengths_key())
         everything = np.arange(len(lengths.tokens))
         if lengths.is_lazy:  # in any order, so that a part of the data stands for all of it
             lengths.measure(np.random.default_rng(0).permutation(everything), self._orders.measuring_s)
@@ -195,11 +193,11 @@ class Probe:
         """Return the step's measurements, which are the same on every rank."""
         batches, video = self._step_batches, self._session.settings.video
         has_cache = video is not None and video.cache_dir is not None
-        missed = any(not read.cache_hit for metadata in batches.tags for read in metadata.reads)
+        missed = any(not read.cache_hit for metadata in batches.metadata for read in metadata.reads)
         before_s, self._last_yardstick_s = self._last_yardstick_s, yardstick.read(self._loop.device)
         yardstick_s = (before_s + self._last_yardstick_s) / 2
         own = _Share(
-            seconds, yardstick_s, [row for metadata in batches.tags for row in metadata.rows], has_cache and missed
+            seconds, yardstick_s, [row for metadata in batches.metadata for row in metadata.rows], has_cache and missed
         )
         shares = self._session.world.all_gather_list([own])
         rows = sorted({row for share in shares for row in share.rows if row is not None})
