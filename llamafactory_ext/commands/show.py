@@ -119,10 +119,10 @@ class _LlamaFactoryEncoder(Encoder):
         return batch
 
     def limits(self, row: Row, reading: Reading, size: Size) -> list[str]:
-        return [self._limit_of_frames(reading), self._limit_of_size(reading.part.index.picture.size, size)]
+        return [self._limit_of_frames(reading), self._limit_of_size(reading.segment.index.picture.size, size)]
 
     def _limit_of_frames(self, reading: Reading) -> str:
-        index, taken, args = reading.part.index, len(reading.frames), self._setup.model_args
+        index, taken, args = reading.segment.index, len(reading.frames), self._setup.model_args
         rate, by_rate = f"video_fps: {args.video_fps:g}", max(math.floor(float(index.duration) * args.video_fps), 1)
         if taken == by_rate:
             return f"Frames: set by {rate}."

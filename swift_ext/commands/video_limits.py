@@ -45,7 +45,7 @@ def _by_the_row(own: Row, names: tuple[str, ...]) -> str | None:
 
 
 def _frames(rules: ModuleType, reading: Reading) -> str:
-    index, taken, step = reading.part.index, len(reading.frames), rules.FRAME_FACTOR
+    index, taken, step = reading.segment.index, len(reading.frames), rules.FRAME_FACTOR
     rate, by_rate = f"FPS={rules.FPS:g}", rules.floor_by_factor(len(index) / float(index.fps) * rules.FPS, step)
     if taken == by_rate:
         return f"set by {rate}"
@@ -60,7 +60,7 @@ def _frames(rules: ModuleType, reading: Reading) -> str:
 
 def _size(rules: ModuleType, reading: Reading, size: Size, side: int) -> str:
     """Say which variable gave the frames their size. `side` is the side of a token, in pixels."""
-    source, token = reading.part.index.picture.size, side * side
+    source, token = reading.segment.index.picture.size, side * side
     least, most = rules.VIDEO_MIN_TOKEN_NUM * token, rules.VIDEO_MAX_TOKEN_NUM * token
     share = rules.MODEL_SEQ_LEN * token * _SHARE_OF_SEQUENCE / len(reading.frames) * rules.FRAME_FACTOR
     cap = max(min(most, share), int(least * _OVER_THE_LEAST))

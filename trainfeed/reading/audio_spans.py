@@ -44,9 +44,9 @@ def of_track(reader: Reader, audio: str, video: str, default_fps: float) -> str:
     if fragments.split(audio)[1] or not fragments.split(video)[1]:
         return whole_track(reader, video) if audio == video else audio
     with reader.open(video, "first", default_fps) as opened:
-        span, part = opened.fragment.span, opened.part
+        span, segment = opened.fragment.span, opened.segment
     seconds = _read(reader, audio, lambda source, _: measure_sound(source)[0])
-    is_uncut = abs(seconds - part.whole.duration) < abs(seconds - part.index.duration)
+    is_uncut = abs(seconds - segment.whole.duration) < abs(seconds - segment.index.duration)
     return of_video(audio, float(span.start), float(span.end or 0) or None) if span and is_uncut else audio
 
 

@@ -264,13 +264,13 @@ class RunVideo(Video):
         return self._with_retries(lambda: self._guarded(lambda: self._current_identity_of(frames)))
 
     def _current_identity_of(self, frames: Ints) -> object:
-        return self.source.identity() if self.folder is None else self.folder.identities(frames + self.part.first)
+        return self.source.identity() if self.folder is None else self.folder.identities(frames + self.segment.first)
 
     def _frames_key(self, content: object, frames: Ints, size: Size) -> str | None:
         if content is None:
             return None
         shape = frames.tolist(), size, self._settings.backend, self._settings.cache_format
-        span = () if self.part.is_whole else (self.part.first, self._expected_frames)
+        span = () if self.segment.is_whole else (self.segment.first, self._expected_frames)
         return key_of("frames", READER_VERSION, content, self._choice, *shape, *span)
 
     def _frames_header(self, meta: object, shape: Shape) -> RawFrames:
@@ -321,11 +321,11 @@ class RunVideo(Video):
 
     def _refresh_index(self) -> None:
         """Index the file again, since it may have been replaced. If the index matches, all frames come from it."""
-        original, part = self.part, self._guarded(self._find_part)
-        is_same_size = part.index.picture.size == original.index.picture.size
-        if not is_same_size or not np.array_equal(part.times_in_whole, original.times_in_whole):
+        original, current = self.segment, self._guarded(self._find_segment)
+        is_same_size = current.index.picture.size == original.index.picture.size
+        if not is_same_size or not np.array_equal(current.times_in_whole, original.times_in_whole):
             raise _VideoReplacedError
-        self.part = part
+        self.segment = current
 
     def _discard_cached_index(self) -> None:
         """Drop the cached index and build it again, so that a stale index is not mistaken for a damaged file."""
@@ -346,13 +346,13 @@ class RunVideo(Video):
             return _Decoded(*self.read(frames, size, self._settings.backend))
         except DamagedVideoError:
             self._discard_cached_index()
-        original, expected_frames = self.part, self._expected_frames
+        original, expected_frames = self.segment, self._expected_frames
         try:
             # Tokens were counted from the first index, so each lost frame becomes the nearest readable one.
             self.reindex()
-            times = self.part.times_in_whole
+            times = self.segment.times_in_whole
             nearest = np.searchsorted((times[:-1] + times[1:]) / 2, original.times_in_whole[frames])
             lost_frames = max(expected_frames - len(times), self.index.lost_frames)
             return _Decoded(*self.read(nearest, size, "pyav"), min(lost_frames, expected_frames))
         finally:
-            self.part = original
+            self.segment = original

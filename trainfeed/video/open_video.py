@@ -104,12 +104,12 @@ class Video:
             raise
 
     def _load_index(self) -> None:
-        self.part: Segment = self._guarded(self._find_part)
+        self.segment: Segment = self._guarded(self._find_segment)
 
     @property
     def index(self) -> Index:
         """Return the index of the span that the name gives, or of the whole video."""
-        return self.part.index
+        return self.segment.index
 
     def start_over(self) -> None:
         """Close the video and forget any failed read, so that it can be read again. The deadline stays."""
@@ -152,7 +152,7 @@ class Video:
         self._track = Track(self.source, self._choice, threads)
         return self._track
 
-    def _find_part(self) -> Segment:
+    def _find_segment(self) -> Segment:
         text = point_at_file(self.source, self._given, self._locate)
         self.identity, self.folder = None, FrameFolder.at(self.source)
         if self.folder is not None:
@@ -242,7 +242,7 @@ class Video:
         """After a DamagedVideoError, replace the index with what decoding shows."""
         whole = self._guarded(self._index_by_decoding)
         with self._as_bad_request():
-            self.part = cut(whole, self.fragment.span)
+            self.segment = cut(whole, self.fragment.span)
 
     def choose(self, frames: Sequence[int] | Ints, sampling: Sampling) -> Ints:
         """Return the frames to read in place of `frames`. Raise VideoError if one is out of range."""
@@ -268,7 +268,7 @@ class Video:
             )
         pixels = self.allocate(len(frames) * height * width * 3).reshape(len(frames), height, width, 3)
         slots: dict[int, list[int]] = {}  # where in `pixels` each frame of the whole video goes
-        for slot, frame in enumerate((frames + self.part.first).tolist()):
+        for slot, frame in enumerate((frames + self.segment.first).tolist()):
             slots.setdefault(frame, []).append(slot)
 
         def work() -> str:
@@ -286,7 +286,7 @@ class Video:
 
     def verify(self, frames: Ints) -> None:
         """Raise VideoError if a file that holds these frames fails its checksum, as a member of a zip can."""
-        files = [self.folder.pictures[n] for n in frames + self.part.first] if self.folder else [self.source.data]
+        files = [self.folder.pictures[n] for n in frames + self.segment.first] if self.folder else [self.source.data]
         for file in files:
             if isinstance(file, Stored):
                 self._guarded(file.verify)
@@ -296,14 +296,16 @@ class Video:
         try:
             self.verify(frames)
             if self.folder is None:
-                self._guarded(lambda: self._decode(set((frames + self.part.first).tolist()), lambda: lambda *_: None))
+                self._guarded(
+                    lambda: self._decode(set((frames + self.segment.first).tolist()), lambda: lambda *_: None)
+                )
         except VideoError:
             self.start_over()
             return False
-        return not self.part.whole.lost_frames
+        return not self.segment.whole.lost_frames
 
     def _read_with(self, backend: str, slots: dict[int, list[int]], size: Size, pixels: Pixels) -> bool:
-        track, whole, frames = self._open(), self.part.whole, sorted(slots)
+        track, whole, frames = self._open(), self.segment.whole, sorted(slots)
         if not backends.suits(backend, track, whole):
             return False
         decoded = backends.decode(backend, self.source, track.stream.index, whole, frames, self._threads)
@@ -342,7 +344,7 @@ class Video:
         self.resize_s += max(spent, default=0.0)
 
     def _decode(self, wanted: set[int], new_sink: Callable[[], Sink]) -> None:
-        packets = self.part.whole.packets
+        packets = self.segment.whole.packets
         if packets is not None:
             try:
                 runs = plan_runs(packets, np.array(list(wanted)))
@@ -350,7 +352,7 @@ class Video:
                 return
             except UnexpectedFrames:
                 logger.debug("Seeking in %r gave unexpected frames; decoding it in order.", self.source.name)
-        healthy = packets is None and not self.part.whole.lost_frames
+        healthy = packets is None and not self.segment.whole.lost_frames
         try:
             decode_in_order(self._from_start(self._threads if healthy else 1), packets, wanted, new_sink())
         except UnexpectedFrames:

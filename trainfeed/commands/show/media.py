@@ -188,7 +188,7 @@ def _medium(found: Found, shown: int, bytes_each: int, limits: Limits) -> Medium
     medium.is_from_batch = found.is_from_batch
     medium.model = VideoExtent(wording.size_of(pictures.size), pictures.count, tokens=pictures.tokens)
     if reading:
-        index = reading.part.index
+        index = reading.segment.index
         seconds = float(index.duration)
         medium.source = VideoExtent(wording.size_of(index.picture.size), len(index), float(index.fps), seconds)
         medium.model = dataclasses.replace(medium.model, fps=pictures.count / seconds, seconds=seconds)
@@ -212,7 +212,9 @@ def _frame(found: Found, pictures: Pictures, at: int, most_bytes: int) -> Frame:
     last = len(reading.frames) - 1
     frame = int(reading.frames[min(at, last)])
     is_repeat = at > last or (at > 0 and frame == reading.frames[at - 1])
-    return Frame(picture, reading.part.first + frame, float(reading.part.index.timestamps[frame]), stamp, is_repeat)
+    return Frame(
+        picture, reading.segment.first + frame, float(reading.segment.index.timestamps[frame]), stamp, is_repeat
+    )
 
 
 def _remarks(found: Found, pictures: Pictures, frames: list[Frame]) -> list[str]:
@@ -227,13 +229,13 @@ def _remarks(found: Found, pictures: Pictures, frames: list[Frame]) -> list[str]
     elif found.kind == "video" and reading is None:
         remarks.append("trainfeed's reader did not read it, so its source and its frames' true times are not known.")
     if reading:
-        part = reading.part
+        segment = reading.segment
         if not _is_as_read(pictures, reading):
             remarks.append(f"The processor sampled again from the {len(reading.frames):,} frames that were read.")
         if reading.is_folder:
             remarks.append("It is a folder of frames.")
-        if not part.is_whole:
-            start, whole = part.times_in_whole[0], float(part.whole.duration)
+        if not segment.is_whole:
+            start, whole = segment.times_in_whole[0], float(segment.whole.duration)
             remarks.append(f"It is a segment that starts at {start:.2f} s of {whole:.2f} s. Times count from there.")
     if any(frame.prompt_time is not None for frame in frames):
         remarks.append(f"The prompt has one timestamp for every {pictures.together} frames.")

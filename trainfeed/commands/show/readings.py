@@ -17,7 +17,7 @@ class Reading:
     """The frames that one read of a video returned."""
 
     name: str
-    part: Segment
+    segment: Segment
     is_folder: bool
     frames: Ints  # counted within the part
     pixels: Pixels
@@ -31,7 +31,7 @@ def watched() -> Iterator[list[Reading]]:
     def keep(original: Original, video: RunVideo, /, frames: Ints, *args: object, **kwargs: object) -> Pixels | None:
         pixels: Pixels | None = original(video, frames, *args, **kwargs)
         if pixels is not None:
-            readings.append(Reading(video.source.name, video.part, video.folder is not None, frames, pixels))
+            readings.append(Reading(video.source.name, video.segment, video.folder is not None, frames, pixels))
         return pixels
 
     with patching.wrapped(RunVideo, "frames", keep):
