@@ -104,7 +104,6 @@ from trainfeed.balance.arrange import BalanceRules
 from trainfeed.balance.loss_rules import LossArguments
 from trainfeed.loader import autosize
 from trainfeed.loader.framework import Framework
-from trainfeed.reading import own_readers
 from trainfeed.rows.accounting.predictions import PredictionFile
 from trainfeed.rows.columns.unread import UnreadColumn
 from trainfeed.rows.data_files import named_if_unreadable
@@ -211,7 +210,7 @@ def switch_on(
 
 
 def _collate(session: LlamaFactorySession, original: Original, collator: object, /, features: list[Row]) -> object:
-    with own_readers.noticing(session, [video for feature in features for video in feature.get("videos") or ()]):
+    with session.checking_reader([video for feature in features for video in feature.get("videos") or ()]):
         return original(collator, features)
 
 

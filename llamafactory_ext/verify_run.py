@@ -9,7 +9,7 @@ from trainfeed.commands.tune.records import Side
 from trainfeed.commands.verify import reference
 from trainfeed.commands.verify.with_trainfeed import FirstRun
 from trainfeed.loader.collator import FaultTolerantCollator
-from trainfeed.reading import on_disk
+from trainfeed.reading import media_files
 from trainfeed.rows.preprocessing.row_map import Row, columns_of, rows_of
 from trainfeed.rows.row_ids import ROW, column
 from trainfeed.runtime import packages
@@ -53,7 +53,7 @@ def _with_media_dir(row: Row, root: str) -> Row:
     """Add `media_dir` to segments and frame folders. LLaMA-Factory's conversion adds it only to plain files."""
 
     def found(video: object) -> object:
-        is_under = isinstance(video, str) and not os.path.isfile(video) and on_disk.is_under(root, video)
+        is_under = isinstance(video, str) and not os.path.isfile(video) and media_files.is_under(root, video)
         return os.path.join(root, str(video)) if is_under else video
 
     return {**row, "_videos": row["_videos"] and list(map(found, row["_videos"]))}

@@ -117,8 +117,8 @@ from swift_ext.modules import swift_module
 from swift_ext.video import decode_helpers, families, fit_videos, media_hooks, segment_hooks, video_hooks
 from trainfeed.loader import autosize
 from trainfeed.loader.collator import find_bad_rows
-from trainfeed.rows.accounting.bad_rows import TRAINING
 from trainfeed.rows.accounting.ledger import stop_if_too_many_are_bad
+from trainfeed.rows.accounting.totals import TRAINING
 from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Original
 from trainfeed.settings import Settings

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypedDict
 
 from trainfeed.errors import DataError
-from trainfeed.rows.columns import frame_lists, video_bytes
+from trainfeed.rows.columns import video_bytes, video_names
 from trainfeed.rows.columns.unread import UnreadColumn, kinds_in_dataset, refuse_span_columns
-from trainfeed.rows.excerpts import start_of
 from trainfeed.rows.preprocessing.row_map import Row
-from trainfeed.rows.row_ids import ROW
+from trainfeed.rows.row_ids import ROW, start_of
 from trainfeed.runtime import packages, patching
 from trainfeed.runtime.console import count
 from trainfeed.runtime.patching import Original, Patches
@@ -43,7 +42,7 @@ def install(patches: Patches, unread: list[UnreadColumn]) -> None:
 
 
 def _merge(original: Original, /, datasets: list["Dataset"], *args: object, **kwargs: object) -> "Dataset":
-    return original(frame_lists.made_joinable(datasets, "_videos"), *args, **kwargs)
+    return original(video_names.made_joinable(datasets, "_videos"), *args, **kwargs)
 
 
 def _mapped_columns(attr: "DatasetAttr") -> list[str]:

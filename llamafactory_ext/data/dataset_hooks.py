@@ -11,8 +11,8 @@ from llamafactory_ext.data.pretraining import Packer, Pretraining
 from llamafactory_ext.data.tokenizing import Tokenizing
 from trainfeed.loader.framework import Framework
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows.accounting.bad_rows import TRAINING
 from trainfeed.rows.accounting.ledger import stop_if_too_many_are_bad
+from trainfeed.rows.accounting.totals import TRAINING
 from trainfeed.rows.columns import video_bytes
 from trainfeed.rows.data_files import DataSource, named_if_unreadable
 from trainfeed.rows.preprocessing.row_map import Row

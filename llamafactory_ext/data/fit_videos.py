@@ -10,7 +10,7 @@ from llamafactory_ext.video.media_hooks import with_frame_lists
 from trainfeed.reading import recording
 from trainfeed.report.framework_terms import advise_fitting
 from trainfeed.rows import fit_videos
-from trainfeed.rows.columns import fitted_names, frame_lists
+from trainfeed.rows.columns import video_names
 from trainfeed.rows.fit_videos import Cell, Fits, Limit, VideoShape
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.row_errors import CannotFitError
@@ -63,7 +63,7 @@ def encode(processor: "DatasetProcessor", fields: Row) -> Encoded:
     tried: dict[Fits, Encoded] = {}
 
     def marked(fits: Fits) -> list[object]:
-        return [fitted_names.marked(video, fit) for video, fit in zip(videos, fits, strict=True)]
+        return [video_names.with_fit(video, fit) for video, fit in zip(videos, fits, strict=True)]
 
     def tokens_with(fits: Fits) -> int:
         tried[fits] = _encoded(unlimited, {**fields, "videos": marked(fits)})
@@ -109,7 +109,7 @@ def _shapes(processor: "DatasetProcessor", videos: Sequence[object]) -> list[Vid
     plugin, tools = processor.template.mm_plugin, processor.processor
     frames, side = tools.video_processor.temporal_patch_size, tools.video_processor.patch_size
     shapes = []
-    for video in map(frame_lists.restored, videos):
+    for video in map(video_names.restore_frames, videos):
         counted = getattr(plugin, COUNTS_TOKENS)([video], tools) if hasattr(plugin, COUNTS_TOKENS) else None
         [(steps, rows, columns)] = (counted or plugin._get_mm_inputs([], [video], [], tools))["video_grid_thw"].tolist()
         shapes.append(VideoShape(steps * frames, rows * side, columns * side))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from trainfeed.errors import VideoError
 from trainfeed.reading import audio_spans, recording
-from trainfeed.reading.other_media import MediaError
+from trainfeed.reading.media_files import MediaError
 from trainfeed.reading.reader import Reader, display_name
 from trainfeed.video.formats.frame_folder import DEFAULT_FPS
 from trainfeed.video.track import Track

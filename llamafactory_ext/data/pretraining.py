@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from llamafactory_ext.data.fit_videos import without_limit
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows.events import OVER_LENGTH, RowEvent
-from trainfeed.rows.preprocessing.outbox import EventQueue
+from trainfeed.rows.events import OVER_LENGTH, EventQueue, RowEvent
 from trainfeed.rows.preprocessing.row_map import Columns, Outcome, Row, RowIds, RowMap, columns_of, rows_of
 from trainfeed.rows.row_ids import ROW
 

@@ -12,11 +12,10 @@ from llamafactory_ext.data.fit_videos import ENCODE, Encoded, limited_length, wi
 from llamafactory_ext.video.media_hooks import PACK, with_frame_lists
 from trainfeed.errors import DataError
 from trainfeed.loader.fillers import IGNORED
-from trainfeed.reading import on_disk, recording
+from trainfeed.reading import media_files, recording
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows.columns import frame_lists
-from trainfeed.rows.events import INVALID, OVER_LENGTH, RowEvent, take_events
-from trainfeed.rows.preprocessing.outbox import EventQueue
+from trainfeed.rows.columns import video_names
+from trainfeed.rows.events import INVALID, OVER_LENGTH, EventQueue, RowEvent, take_events
 from trainfeed.rows.preprocessing.row_map import Columns, Outcome, Row, RowIds, RowMap, columns_of, rows_of
 from trainfeed.rows.row_errors import (
     CutsMediaError,
@@ -119,15 +118,15 @@ class Tokenizing(RowMap):
             return [self._found(each) for each in media]
         if not isinstance(media, str):
             return media
-        frames = frame_lists.restored(media)
+        frames = video_names.restore_frames(media)
         if isinstance(frames, list):
-            return frame_lists.as_text([self._found_file(frame) for frame in frames])
+            return video_names.frames_as_text([self._found_file(frame) for frame in frames])
         return self._found_file(media)
 
     def _found_file(self, path: str) -> str:
         if os.path.isfile(path):
             return path
-        return os.path.join(self.media_root, path) if on_disk.is_under(self.media_root, path) else path
+        return os.path.join(self.media_root, path) if media_files.is_under(self.media_root, path) else path
 
     @contextmanager
     def _quiet(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ import torch
 
 from llamafactory_ext.video import av_facade
 from llamafactory_ext.video.media_hooks import Regularized
-from trainfeed.rows.columns import fitted_names
+from trainfeed.rows.columns import video_names
 from trainfeed.rows.fit_videos import VideoShape
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.runtime import packages
@@ -32,7 +32,7 @@ def install(patches: Patches) -> None:
 
 def _read(original: Original, plugin: "Qwen2VLPlugin", /, videos: Sequence[object], **options: float) -> Regularized:
     joined: Regularized = original(plugin, [], **options)
-    for video, fit in map(fitted_names.split, videos):
+    for video, fit in map(video_names.split_fit, videos):
         if fit is None:
             read = original(plugin, [video], **options)
         elif isinstance(video, list):
@@ -67,7 +67,7 @@ def _count(
 ) -> Row | None:
     """Return the token grids of the fitted videos, or None to make the plugin count from the frames themselves."""
     counts = []
-    for video, fit in map(fitted_names.split, videos):
+    for video, fit in map(video_names.split_fit, videos):
         if fit is None:
             counts.append(original(plugin, [video], processor))
             continue

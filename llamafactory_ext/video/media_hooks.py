@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from trainfeed.reading import other_media, recording
+from trainfeed.reading import media_files, recording
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows.columns import frame_lists
+from trainfeed.rows.columns import video_names
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.row_errors import TagCount, TagError
 from trainfeed.runtime import packages
@@ -51,7 +51,7 @@ def with_frame_lists(fields: Row) -> Row:
     """Return the fields, with each list of frames that was stored as text turned back into a list."""
     if not fields.get("videos"):
         return fields
-    return {**fields, "videos": [frame_lists.restored(video) for video in fields["videos"]]}
+    return {**fields, "videos": [video_names.restore_frames(video) for video in fields["videos"]]}
 
 
 def _collate(original: Original, collator: object, /, features: list[Row]) -> object:
@@ -74,7 +74,7 @@ def _read_images(
     if all(isinstance(image, Image.Image) for image in images):  # a video's frames
         return original(plugin, images, **kwargs)
     return {
-        "images": [other_media.read(session.retries, "image", one, functools.partial(decoded, one)) for one in images]
+        "images": [media_files.read(session.retries, "image", one, functools.partial(decoded, one)) for one in images]
     }
 
 
@@ -89,7 +89,7 @@ def _read_audios(
 
     joined: Regularized = original(plugin, [], *args, **kwargs)
     for audio in audios:
-        for name, values in other_media.read(
+        for name, values in media_files.read(
             session.retries, "audio", audio, functools.partial(decoded, audio)
         ).items():
             joined[name] += values
@@ -108,7 +108,7 @@ def _find_frames(
     def find(frame: object) -> object:
         if not isinstance(frame, str):
             return frame
-        return other_media.read(session.retries, "frame", frame, functools.partial(path_or_image, frame))
+        return media_files.read(session.retries, "frame", frame, functools.partial(path_or_image, frame))
 
     videos = [list(map(find, video)) if isinstance(video, list) else video for video in videos]
     return original(plugin, videos, **kwargs)

@@ -8,7 +8,7 @@ from typing import Any
 from llamafactory_ext.families import omni as qwen3_omni
 from llamafactory_ext.video import av_facade
 from trainfeed.reading import audio_spans
-from trainfeed.reading.hooks import omni
+from trainfeed.reading.hooks import model_fixes
 from trainfeed.reading.reader import Reader
 from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Original, Patches
@@ -23,7 +23,7 @@ def install(patches: Patches, reader: Reader) -> None:
     patches.wrap(plugins.MMPluginMixin, "_regularize_audios", functools.partial(_cut_audios, reader))
     patches.wrap(plugins.MMPluginMixin, "_validate_messages", _pair_audios)
     patches.wrap(plugins.Qwen2OmniPlugin, "process_messages", functools.partial(_pair_tracks, reader))
-    omni.install(patches)
+    model_fixes.install_omni(patches)
     qwen3_omni.install(patches)
     for kind in [kind for kind in vars(plugins).values() if isinstance(kind, type)]:
         if "_regularize_videos" in vars(kind):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from swift_ext.modules import swift_module
-from trainfeed.rows.columns import frame_lists, video_bytes
+from trainfeed.rows.columns import video_bytes, video_names
 from trainfeed.rows.columns.unread import UnreadColumn, kinds_in, kinds_in_dataset, refuse_span_columns
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.row_errors import TagCount, TagError
@@ -28,7 +28,7 @@ def install(patches: Patches, catalog: RowCatalog, unread: list[UnreadColumn], l
 
 
 def _join(original: Original, /, datasets: list["Dataset"], *args: object, **kwargs: object) -> "Dataset | None":
-    return original(frame_lists.made_joinable(datasets, "videos"), *args, **kwargs)
+    return original(video_names.made_joinable(datasets, "videos"), *args, **kwargs)
 
 
 def _unread(kinds: Mapping[str, str], dataset: str | None = None) -> list[UnreadColumn]:

@@ -12,10 +12,9 @@ from swift_ext.video import fit_videos
 from trainfeed.loader.fillers import IGNORED
 from trainfeed.monitor.facts import video_variables
 from trainfeed.reading import recording
-from trainfeed.reading.other_media import MediaError
+from trainfeed.reading.media_files import MediaError
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows.events import INVALID, OVER_LENGTH, Action, RowEvent
-from trainfeed.rows.preprocessing.outbox import EventQueue
+from trainfeed.rows.events import INVALID, OVER_LENGTH, Action, EventQueue, RowEvent
 from trainfeed.rows.preprocessing.row_map import Outcome, Row, RowIds, RowMap, columns_of, rows_of
 from trainfeed.rows.row_errors import CutsMediaError, MediaFolder, ends_the_run, judge
 from trainfeed.runtime import patching

@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Any
 from swift_ext.data.preprocessing import event_of
 from trainfeed.reading.recording import Purpose, Read
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows.events import INVALID, OVER_LENGTH, RowEvent
-from trainfeed.rows.excerpts import RowExcerpt, digest
-from trainfeed.rows.preprocessing.outbox import EventQueue
+from trainfeed.rows.events import INVALID, OVER_LENGTH, EventQueue, RowEvent
 from trainfeed.rows.preprocessing.row_map import Row, RowFailure, RowMap
 from trainfeed.rows.preprocessing.streamed import CHANGED, StreamedSample, StreamPosition, TracedStream
+from trainfeed.rows.row_ids import RowExcerpt, digest
 from trainfeed.runtime import console
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from PIL import Image
 
 from swift_ext.modules import swift_module
 from swift_ext.video import video_hooks
-from trainfeed.reading import other_media
+from trainfeed.reading import media_files
 from trainfeed.reading.retries import Retries
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows.columns import frame_lists
+from trainfeed.rows.columns import video_names
 from trainfeed.runtime.patching import Original
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def _local_path(media: object) -> str | None:
 
 
 def _load(
-    session: ReadingSession, kind: other_media.Kind, original: Original, /, *args: object, **kwargs: object
+    session: ReadingSession, kind: media_files.Kind, original: Original, /, *args: object, **kwargs: object
 ) -> object:
     media, rest = (args[0], args[1:]) if args else (kwargs.pop(kind, None), ())
     path = _local_path(media)
@@ -60,7 +60,7 @@ def _load(
             result.load()  # PIL would put it off until code that knows no names
         return result
 
-    return other_media.read(session.retries, kind, media, decoded, path)
+    return media_files.read(session.retries, kind, media, decoded, path)
 
 
 def _fetch_frame(
@@ -69,12 +69,12 @@ def _fetch_frame(
     """Read a frame with retries, and name it in errors. A row's images are loaded by now, so a path is a frame."""
     fetch = functools.partial(original, element, *args, **kwargs)
     frame = element.get("image")
-    return other_media.read(retries, "frame", frame, fetch) if isinstance(frame, str) else fetch()
+    return media_files.read(retries, "frame", frame, fetch) if isinstance(frame, str) else fetch()
 
 
 def _restore_frame_lists(
     original: Original, template: "Template", /, inputs: "StdTemplateInputs", *args: object, **kwargs: object
 ) -> object:
     if inputs.videos:
-        inputs.videos = [frame_lists.restored(video) for video in inputs.videos]
+        inputs.videos = [video_names.restore_frames(video) for video in inputs.videos]
     return original(template, inputs, *args, **kwargs)

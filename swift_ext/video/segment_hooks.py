@@ -8,7 +8,7 @@ from swift_ext.modules import swift_module
 from swift_ext.video import omni_v3
 from trainfeed.errors import VideoError
 from trainfeed.reading import audio_spans
-from trainfeed.reading.hooks import omni
+from trainfeed.reading.hooks import model_fixes
 from trainfeed.reading.reader import Reader, display_name
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.video.sources import fragments
@@ -23,7 +23,7 @@ def install(patches: Patches, reader: Reader) -> None:
     patches.wrap_everywhere(swift_module("vision"), "load_file", _refuse_a_span)
     patches.wrap(swift_module("template").Template, "_preprocess_inputs", _pair_audios)
     patches.wrap(swift_module("qwen_templates").Qwen2_5OmniTemplate, "replace_tag", _limit_audio)
-    omni.install(patches)
+    model_fixes.install_omni(patches)
     omni_v3.install(patches, functools.partial(_cut_video_audio, reader))
 
 

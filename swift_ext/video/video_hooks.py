@@ -6,12 +6,11 @@ from typing import Any
 import torch
 
 from swift_ext.modules import swift_module
-from trainfeed.reading import own_readers
 from trainfeed.reading.hooks import qwen_utils
 from trainfeed.reading.session import ReadingSession
 from trainfeed.reading.uint8.processors import PROCESSORS
 from trainfeed.reading.uint8.tensor import is_light
-from trainfeed.rows.columns import frame_lists
+from trainfeed.rows.columns import video_names
 from trainfeed.runtime.patching import Original
 from trainfeed.video.sources import places
 from trainfeed.video.sources.source import SourceLike
@@ -23,7 +22,7 @@ _LEAST_BASE64 = 256  # characters; no video is shorter
 def encode(session: ReadingSession, original: Original, template: Any, /, inputs: Any) -> object:
     """Encode a row, and notice if another reader opens its videos. Text models and inference engines are exempt."""
     is_read_here = template.model_meta.is_multimodal and template.mode not in ("vllm", "lmdeploy", "sglang")
-    with own_readers.noticing(session, map(frame_lists.restored, inputs.videos) if is_read_here else ()):
+    with session.checking_reader(map(video_names.restore_frames, inputs.videos) if is_read_here else ()):
         return original(template, inputs)
 
 

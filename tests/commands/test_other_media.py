@@ -9,7 +9,7 @@ from PIL import Image
 from support.lab import FRAMEWORKS
 
 from trainfeed import Settings
-from trainfeed.reading.other_media import MediaError
+from trainfeed.reading.media_files import MediaError
 from trainfeed.rows.row_errors import is_a_bad_row, judge
 
 pytestmark = pytest.mark.contract

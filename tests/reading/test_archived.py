@@ -16,8 +16,8 @@ from support.data import barcodes_in, turns, video_rows
 from support.lab import FRAMEWORKS
 
 from trainfeed import Settings
-from trainfeed.reading import archive_media, recording, retries
-from trainfeed.reading.other_media import MediaError
+from trainfeed.reading import media_files, recording, retries
+from trainfeed.reading.media_files import MediaError
 from trainfeed.reading.session import ReadingSession
 
 
@@ -85,7 +85,7 @@ def test_the_libraries_of_a_plain_script_see_archives(tmp_path, clip, monkeypatc
     assert seen("v/a.mp4", "p/5.png") == seen(str(clip), str(image))
     with pytest.raises(MediaError, match=r"image 'q/5.png': there is no such file.*nearest is 'p/5.png'"):
         image_utils.load_image("q/5.png")
-    monkeypatch.setattr(archive_media, "MAX_WHOLE_BYTES", 9)
+    monkeypatch.setattr(media_files, "MAX_WHOLE_BYTES", 9)
     with pytest.raises(MediaError, match="over the limit"):
         image_utils.load_image("p/5.png")
 

@@ -12,12 +12,12 @@ def note_each_decode(note):
     import os
     import time
 
-    from trainfeed.reading.cache import recent_reads
+    from trainfeed.reading.cache import shared_reads
     from trainfeed.video.open_video import Video
 
     original = Video.read
     if "AS_IF_LARGE" in os.environ:
-        recent_reads.MAX_BYTES = 0
+        shared_reads.MAX_BYTES = 0
 
     def read(video, *args):
         note(os.path.basename(video.source.name))

@@ -21,9 +21,8 @@ from torch.utils.data import DataLoader
 
 from trainfeed import Settings, read_video
 from trainfeed.reading import recording
-from trainfeed.reading.cache import coordination, recent_reads
-from trainfeed.reading.cache.coordination import SpareCores
-from trainfeed.reading.cache.recent_reads import RecentReads
+from trainfeed.reading.cache import shared_reads
+from trainfeed.reading.cache.shared_reads import RecentReads, SpareCores
 from trainfeed.reading.hooks import qwen_utils
 from trainfeed.reading.session import ReadingSession
 from trainfeed.runtime import machine
@@ -79,13 +78,13 @@ class Frames:
 
 def test_memory_stays_within_the_limits_or_else_holds_only_what_is_asked():
     recent, alive, rng = RecentReads(), weakref.WeakSet(), random.Random(0)
-    sizes = [rng.randrange(2 * recent_reads.MAX_BYTES >> rng.choice([0, 6])) for _ in range(30)]
+    sizes = [rng.randrange(2 * shared_reads.MAX_BYTES >> rng.choice([0, 6])) for _ in range(30)]
     decoded = []
 
     def decode(key, held):
         decoded.append(key)
         alive.add(frames := Frames(key, sizes[key]))
-        fits = sum(one.size for one in alive) <= recent_reads.MAX_BYTES and len(alive) <= recent_reads.MAX_READS
+        fits = sum(one.size for one in alive) <= shared_reads.MAX_BYTES and len(alive) <= shared_reads.MAX_READS
         assert fits or {one.key for one in alive} <= {key, *held}
         return frames
 
@@ -132,18 +131,18 @@ def test_a_worker_takes_another_s_read_or_else_does_its_own(tmp_path, end, expec
 
     if not (child := os.fork()):
         try:
-            coordination.read_once(path, theirs, 0)
+            shared_reads.read_once(path, theirs, 0)
         finally:
             os._exit(0)
     os.read(begun, 1)
     try:
-        assert coordination.read_once(path, lambda: "own", 0.05 if end == "hangs" else 60) == expected
+        assert shared_reads.read_once(path, lambda: "own", 0.05 if end == "hangs" else 60) == expected
     finally:
         os.kill(child, 9)
         os.waitpid(child, 0)
-    assert coordination.read_once(path, lambda: "next", 0) == "next"
+    assert shared_reads.read_once(path, lambda: "next", 0) == "next"
     assert not path.exists()
-    assert coordination.read_once(tmp_path / "no" / "folder" / "key", lambda: "alone", 0) == "alone"
+    assert shared_reads.read_once(tmp_path / "no" / "folder" / "key", lambda: "alone", 0) == "alone"
 
 
 @pytest.fixture

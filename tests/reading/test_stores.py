@@ -22,7 +22,7 @@ from support.fence import REFUSED
 from support.servers import Server
 
 from trainfeed import SettingsError, VideoError, probe_video, read_video
-from trainfeed.reading import on_disk, recording
+from trainfeed.reading import changed_videos, recording
 from trainfeed.reading.session import ReadingSession
 from trainfeed.rows.preprocessing.row_map import RECORD, MapRecord, RowMap
 from trainfeed.rows.row_ids import ROW
@@ -380,10 +380,10 @@ def test_a_wait_that_makes_no_sense_is_ignored(web, twins, header):
 
 def test_a_cached_map_can_tell_that_an_object_has_changed(s3, twins):
     url = s3.put("mapped.mp4", twins[0])
-    before = on_disk.sizes(url)
-    assert on_disk.sizes(f"{url}#t=1,2") == before
+    before = changed_videos.sizes_of(url)
+    assert changed_videos.sizes_of(f"{url}#t=1,2") == before
     s3.put("mapped.mp4", twins[1])
-    assert on_disk.sizes(url) != before
+    assert changed_videos.sizes_of(url) != before
 
 
 @pytest.mark.slow

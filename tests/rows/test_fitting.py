@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from trainfeed.rows.columns import fitted_names, frame_lists
+from trainfeed.rows.columns import video_names
 from trainfeed.rows.fit_videos import ENOUGH_FRAMES, Cell, Limit, VideoShape, fits_for
 from trainfeed.rows.row_errors import CannotFitError
 
@@ -68,14 +68,14 @@ def test_a_row_that_cannot_fit_says_how_far_it_got():
 @pytest.mark.parametrize("video", ["a:b.mp4#t=1,2", "s3://bucket/a.mp4", ["1.png", "2.png"]])
 def test_a_name_carries_its_fit(video):
     fit = VideoShape(8, 64, 96)
-    assert fitted_names.split(fitted_names.marked(video, fit)) == (video, fit)
-    assert fitted_names.split(fitted_names.marked(video, None)) == (video, None)
+    assert video_names.split_fit(video_names.with_fit(video, fit)) == (video, fit)
+    assert video_names.split_fit(video_names.with_fit(video, None)) == (video, None)
 
 
 def test_frames_that_are_encoded_as_text_stay_text_and_those_in_the_row_are_refused():
     fit = VideoShape(8, 64, 96)
-    text = fitted_names.marked(frame_lists.as_text(["1.png", "2.png"]), fit)
+    text = video_names.with_fit(video_names.frames_as_text(["1.png", "2.png"]), fit)
     assert isinstance(text, str)
-    assert fitted_names.split(frame_lists.restored(text)) == (["1.png", "2.png"], fit)
+    assert video_names.split_fit(video_names.restore_frames(text)) == (["1.png", "2.png"], fit)
     with pytest.raises(CannotFitError, match="stored in the row"):
-        fitted_names.marked([{"bytes": b"png"}], fit)
+        video_names.with_fit([{"bytes": b"png"}], fit)

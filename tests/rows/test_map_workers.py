@@ -5,7 +5,7 @@ import pyarrow
 import torch
 
 from trainfeed import Settings
-from trainfeed.rows.preprocessing import map_workers
+from trainfeed.rows.preprocessing import traced_map
 from trainfeed.rows.row_ids import RowCatalog
 from trainfeed.runtime import machine
 from trainfeed.runtime.session import Session
@@ -21,7 +21,7 @@ def test_a_worker_keeps_to_its_share_of_the_cores(monkeypatch):
     own = torch.get_num_threads(), pyarrow.cpu_count()
     torch.set_num_threads(8)
     pyarrow.set_cpu_count(8)
-    with Session(Settings()) as session, map_workers.watched(session, 56, RowCatalog(), "workers"):
+    with Session(Settings()) as session, traced_map.watching_workers(session, 56, RowCatalog(), "workers"):
         receiving, sending = multiprocess.Pipe()
         multiprocess.get_context("fork").Process(target=lambda: sending.send(pools())).start()
         seen = receiving.recv()

@@ -23,7 +23,7 @@ from trainfeed.reading.session import ReadingSession
 from trainfeed.rows.columns import video_bytes
 from trainfeed.rows.columns.unread import kinds_in_dataset
 from trainfeed.rows.data_files import DataSource
-from trainfeed.rows.excerpts import start_of
+from trainfeed.rows.row_ids import start_of
 from trainfeed.settings import Settings
 from trainfeed.video.sources import places
 

@@ -15,10 +15,10 @@ import trainfeed
 from trainfeed.errors import DataError, VideoError
 from trainfeed.loader.framework import Framework
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows.accounting.bad_rows import BadRows
+from trainfeed.rows import events as row_events
+from trainfeed.rows.accounting.ledger import BadRows
 from trainfeed.rows.events import RowEvent
-from trainfeed.rows.excerpts import numbered
-from trainfeed.rows.preprocessing import outbox
+from trainfeed.rows.preprocessing.provenance import numbered
 from trainfeed.rows.preprocessing.row_map import RowMap
 from trainfeed.rows.preprocessing.streamed import last_map
 from trainfeed.rows.row_ids import ROW
@@ -137,7 +137,7 @@ def test_a_stream_with_no_usable_row_names_its_first():
 
 
 def test_row_events_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr(outbox, "MOST_WAITING", 5)
+    monkeypatch.setattr(row_events, "MOST_WAITING", 5)
     stream_loader, _, last = make_loader(20, late=range(19))
     assert len(list(stream_loader.dataset)) == 1
     assert len(last._event_queue.events) == 5

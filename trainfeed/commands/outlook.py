@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 
 from trainfeed.commands.job import Job
-from trainfeed.rows.accounting.bad_rows import TRAINING, BadRows
-from trainfeed.rows.accounting.preprocessing_summary import PreprocessingSummary
+from trainfeed.rows.accounting.ledger import BadRows
+from trainfeed.rows.accounting.totals import TRAINING, PreprocessingSummary
 from trainfeed.rows.events import HELD_OUT, LOSING, OVER_LENGTH, RowEvent
 
 

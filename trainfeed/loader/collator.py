@@ -15,11 +15,10 @@ from trainfeed.loader.metadata import BatchMetadata, contents_of
 from trainfeed.loader.sampler import BatchSlot
 from trainfeed.reading import recording
 from trainfeed.reading.reader import display_name
-from trainfeed.rows.columns import fitted_names
+from trainfeed.rows.columns import video_names
 from trainfeed.rows.events import IN_A_BAD_PACK, LOSING, RowEvent, take_events
-from trainfeed.rows.excerpts import RowExcerpt
 from trainfeed.rows.row_errors import is_a_bad_row
-from trainfeed.rows.row_ids import SampleRowIds
+from trainfeed.rows.row_ids import RowExcerpt, SampleRowIds
 from trainfeed.rows.samples import Samples
 from trainfeed.runtime import console
 from trainfeed.runtime.distributed import World
@@ -285,7 +284,7 @@ class FaultTolerantCollator:
         events = []
         for event in take_events(None, recording.current()):
             for position in (position for one in fetched for position in self.samples.members(one.index)):
-                videos = [fitted_names.split(video)[0] for video in self.samples.videos(position)]
+                videos = [video_names.split_fit(video)[0] for video in self.samples.videos(position)]
                 if event.video in [display_name(video) for video in videos if isinstance(video, str)]:
                     events.append(dataclasses.replace(event, row=self.row_ids.of(position)[0]))
         return events

@@ -12,7 +12,7 @@ from trainfeed.balance.loss_rules import MODELS_OWN, LossArguments, by_batches
 from trainfeed.loader.generation import GenerationLoader
 from trainfeed.loader.sampler import ShardingSpec, accelerate_sharding
 from trainfeed.rows.accounting.predictions import PredictionFile
-from trainfeed.rows.accounting.preprocessing_summary import PreprocessingSummary
+from trainfeed.rows.accounting.totals import PreprocessingSummary
 from trainfeed.rows.preprocessing.provenance import Provenance
 from trainfeed.rows.row_ids import SampleRowIds
 from trainfeed.rows.samples import Samples

@@ -12,9 +12,8 @@ from trainfeed.balance.lengths import tokens_in
 from trainfeed.loader.fillers import IGNORED, Batch, Sample
 from trainfeed.reading.recording import Read
 from trainfeed.rows.events import RowEvent
-from trainfeed.rows.excerpts import RowExcerpt
 from trainfeed.rows.fit_videos import VideoShape
-from trainfeed.rows.row_ids import RowCatalog
+from trainfeed.rows.row_ids import RowCatalog, RowExcerpt
 from trainfeed.runtime.console import count
 
 _GRIDS, _PIXELS = "video_grid_thw", "pixel_values_videos"

@@ -13,9 +13,8 @@ from trainfeed.loader.loaders import TrackedLoader, base_loader
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.sampler import BatchSlot
 from trainfeed.reading import recording
-from trainfeed.rows.accounting.bad_rows import BadRows
-from trainfeed.rows.events import take_events
-from trainfeed.rows.preprocessing.outbox import EventQueue
+from trainfeed.rows.accounting.ledger import BadRows
+from trainfeed.rows.events import EventQueue, take_events
 from trainfeed.rows.row_errors import is_a_bad_row, judge
 from trainfeed.runtime.session import Session
 

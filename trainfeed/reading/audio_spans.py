@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import TypeVar
 
 from trainfeed.errors import VideoError
-from trainfeed.reading.other_media import MediaError
+from trainfeed.reading.media_files import MediaError
 from trainfeed.reading.reader import Reader, display_name
 from trainfeed.runtime.patching import Original
 from trainfeed.video.audio import cut_sound, measure_sound

@@ -12,13 +12,12 @@ import numpy as np
 from trainfeed.errors import VideoError
 from trainfeed.reading import recording
 from trainfeed.reading.cache import entries
-from trainfeed.reading.cache.coordination import WorkerCoordinator
 from trainfeed.reading.cache.entries import RawFrames, Shape
 from trainfeed.reading.cache.frame_cache import FrameCache, Gather, gather_private, key_of
-from trainfeed.reading.cache.recent_reads import RecentReads
+from trainfeed.reading.cache.shared_reads import RecentReads, WorkerCoordinator
+from trainfeed.reading.changed_videos import TokenizedVideos, fingerprint
 from trainfeed.reading.recording import Read, Recording
 from trainfeed.reading.retries import BadFileError, Retries
-from trainfeed.reading.tokenized_videos import TokenizedVideos, fingerprint
 from trainfeed.runtime.session import Session
 from trainfeed.settings import VideoSettings
 from trainfeed.video.convert import Pixels, Size

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from trainfeed.errors import VideoError
-from trainfeed.reading.tokenized_videos import Fingerprint
+from trainfeed.reading.changed_videos import Fingerprint
 from trainfeed.runtime.distributed import World
 from trainfeed.video.convert import Pixels
 
@@ -57,7 +57,9 @@ class Recording:
     # By video. Finding the row at fault reads each video again, and a second timeout would cost as much as the first.
     failures: dict[str, VideoError] = field(default_factory=dict)
     fingerprints: set[Fingerprint] | None = None  # one for each video, only while a dataset is mapped ahead of training
-    remote_sizes: dict[str, list[int]] = field(default_factory=dict)  # by URL, what `on_disk.sizes` would ask for
+    remote_sizes: dict[str, list[int]] = field(
+        default_factory=dict
+    )  # by URL, what `sizes_of` would ask for
     shared: dict[str, Pixels] | None = None  # decoded frames, kept while both halves of a pair are built
 
 

@@ -1,21 +1,26 @@
 """Defines the session that installs our reader in the video libraries of both frameworks and of plain scripts."""
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
-from trainfeed.reading.archive_media import ArchivedMedia
-from trainfeed.reading.hooks import glm4v_frames, hf_decoders, qwen_utils, time_positions
-from trainfeed.reading.reader import READER_VERSION, Locate, Reader
+from trainfeed.errors import TrainfeedError, VideoError
+from trainfeed.reading.changed_videos import TokenizedVideos
+from trainfeed.reading.hooks import hf_decoders, model_fixes, qwen_utils
+from trainfeed.reading.media_files import ArchivedMedia
+from trainfeed.reading.reader import READER_VERSION, Locate, Reader, display_name
 from trainfeed.reading.retries import KnownFolders, Retries
-from trainfeed.reading.tokenized_videos import TokenizedVideos
 from trainfeed.reading.uint8 import processors
+from trainfeed.runtime import console
 from trainfeed.runtime.session import Session
-from trainfeed.settings import Settings
+from trainfeed.settings import VIDEO_SETTINGS, Settings
 from trainfeed.video import backends
+from trainfeed.video.sources import fragments
 
-# Increase when `rows.fit_videos` would fit a row differently, or `rows.columns.fitted_names` would name it differently.
+# Increase when `rows.fit_videos` would fit a row differently, or `rows.columns.video_names` would name it differently.
 FIT_VERSION = 1
+_OWN_READER = "this model's template does not read video through trainfeed"
 
 
 class ReadingSession(Session):
@@ -67,10 +72,34 @@ class ReadingSession(Session):
         patches.when_imported(
             "transformers.video_processing_utils", functools.partial(hf_decoders.patch_processors, patches)
         )
-        for fix in (time_positions, glm4v_frames):
-            for module in fix.MODELS:
-                patches.when_imported(module, functools.partial(fix.install, patches))
+        model_fixes.install(patches)
         processors.install(patches)
+
+    @contextmanager
+    def checking_reader(self, videos: Iterable[object]) -> Iterator[None]:
+        """Detect a template that reads `videos` without our reader. Raise for a segment, which it would read whole."""
+        reader, names = self.reader, [video for video in videos if isinstance(video, str)]
+        segment = next((name for name in names if fragments.split(name)[1] and not os.path.exists(name)), None)
+        before = reader and reader.opened_segments
+
+        def refuse_an_unread_segment() -> None:
+            if segment and before == (reader and reader.opened_segments):
+                name, because = display_name(segment), _OWN_READER if reader else "video_backend is stock"
+                cause = f"only trainfeed's reader knows the part after '#', and {because} (cut the video first)"
+                raise VideoError.unreadable(name, cause)
+
+        try:
+            yield
+        except Exception as error:
+            if segment and not isinstance(error, TrainfeedError) and fragments.split(segment)[1] in str(error):
+                refuse_an_unread_segment()  # that reader took the fragment for a part of the file's name
+            raise
+        refuse_an_unread_segment()
+        if names and reader and not reader.opened:
+            is_first_time, self.is_bypassed = not self.is_bypassed, True
+            self.settings.refuse(VIDEO_SETTINGS, _OWN_READER)
+            if is_first_time:
+                console.say(f"The stock video reader stays in use, because {_OWN_READER}.")
 
 
 def _unpickle(

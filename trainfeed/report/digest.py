@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from trainfeed.report.memory_trend import MemoryTrend
 from trainfeed.report.tallies import Marks, RankTally, Series, Tally
-from trainfeed.rows.accounting.bad_rows import TRAINING
-from trainfeed.rows.accounting.totals import EpochSummary
+from trainfeed.rows.accounting.totals import TRAINING, EpochSummary
 from trainfeed.rows.events import ASKED_FOR, CUTS_MEDIA, LOSING, OVER_LENGTH
 from trainfeed.runtime.json_files import JsonLinesLog, Record
 

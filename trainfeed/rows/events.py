@@ -1,18 +1,16 @@
-"""Defines `RowEvent`, which records what happened to a row, and the reasons that it can give."""
+"""Defines `RowEvent`, which records what happened to a row, its reasons, and the queue for a stream's events."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from trainfeed.errors import Fault
-from trainfeed.reading.recording import Recording
+from trainfeed.errors import DataError, Fault
+from trainfeed.reading.recording import Read, Recording
 from trainfeed.reading.retries import is_unchanged
 from trainfeed.runtime.console import count
 
 # dropped: it is in no batch. skipped: a filler took its place in one. With the others, the row is trained.
 Action = Literal["dropped", "skipped", "cut", "fitted", "repeated", "damaged", "flagged"]
 LOSING: tuple[Action, ...] = ("dropped", "skipped")
-_MAX_EXCERPT = 200
 
 UNREADABLE = "unreadable video"
 UNREADABLE_IMAGE = "unreadable image"  # or frame of a frame list
@@ -29,6 +27,7 @@ LEFT_OUT = "left out by a sample limit or by mixing datasets"
 HELD_OUT = "held out for evaluation"
 OVERSAMPLED = "repeated by a sample count or by mixing datasets"
 ASKED_FOR = (LEFT_OUT, HELD_OUT)  # the user chose not to train these rows
+MOST_WAITING = 100_000
 
 
 @dataclass(frozen=True)
@@ -62,15 +61,6 @@ class RowEvent:
         return self.reason in (OVER_LENGTH, CUTS_MEDIA, CANNOT_FIT)
 
 
-def excerpt_of(row: Mapping[str, object]) -> str:
-    """Return the start of a streamed row's text, so that the user can search for the row."""
-    turns = next((value for name, value in row.items() if name.endswith(("messages", "_prompt"))), None)
-    for turn in turns if isinstance(turns, list) else ():
-        if isinstance(turn, Mapping) and turn.get("role") != "system":
-            return str(turn.get("content"))[:_MAX_EXCERPT]
-    return str(row)[:_MAX_EXCERPT]
-
-
 def take_events(row: int | None, recording: Recording) -> list[RowEvent]:
     """Return the events recorded since the last call, for a row that is still trained, and clear them."""
     events = [RowEvent(row, "cut", OVER_LENGTH, cut) for cut in dict.fromkeys(recording.cuts)]
@@ -90,3 +80,33 @@ def take_events(row: int | None, recording: Recording) -> list[RowEvent]:
     recording.hdr.clear()
     recording.assumed_fps.clear()
     return events
+
+
+@dataclass(eq=False)
+class EventQueue:
+    """Queues events in one process. That is enough, since a stream is mapped and collated in the same process."""
+
+    events: list[RowEvent] = field(default_factory=list)
+    reads: list[Read] = field(default_factory=list)
+    is_awaited: bool = False  # a batch is being made, and these will be sent with it
+
+    def add(self, events: list[RowEvent], reads: list[Read]) -> None:
+        """Queue events and reads. Raise a DataError if too many arrive while one batch is being filled."""
+        self.events += events
+        self.reads += reads
+        if self.is_awaited and len(self.events) > MOST_WAITING:
+            raise DataError(
+                f"More than {MOST_WAITING:,} rows of the stream went by without filling a batch. "
+                f"The last was {self.events[-1].action}: {self.events[-1].why}. `trainfeed check CONFIG` lists them."
+            )
+        # A loop that is not ours never collects them.
+        del self.events[:-MOST_WAITING], self.reads[:-MOST_WAITING]
+
+    def take(self) -> tuple[list[RowEvent], list[Read]]:
+        """Return all events and reads, and empty the queue."""
+        taken = self.events, self.reads
+        self.events, self.reads = [], []
+        return taken
+
+    def __deepcopy__(self, memo: object) -> "EventQueue":
+        return self  # `datasets` copies a stream's functions

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainfeed.errors import Fault, HookError, SettingsError, VideoError
-from trainfeed.reading.other_media import MediaError
+from trainfeed.reading.media_files import MediaError
 from trainfeed.reading.retries import BadFileError
 from trainfeed.rows.events import (
     CANNOT_FIT,

@@ -1,16 +1,21 @@
 """Gives each row an id, so that every sample can be traced to a row of a file.
 
-Rows carry an id in an extra column through every map, shuffle and split. It is removed before training.
+Rows carry an id in an extra column through every map, shuffle and split. It is removed before training. A streamed row
+may have no id, so it is also known by the start of its text.
 """
 
+import dataclasses
+import zlib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trainfeed.rows.data_files import DataSource, RowLocation
-from trainfeed.rows.events import RowEvent
+from trainfeed.rows.events import Action, RowEvent
+from trainfeed.video.sources import places
 
 if TYPE_CHECKING:
     import datasets
@@ -20,6 +25,8 @@ Ids = NDArray[np.int64]
 
 ROW = "trainfeed_row"  # an id, or a list of them once rows are packed
 ROW_BITS = 40  # an id is its source's number above these bits, and its row's below
+_MAX_TEXT = 200  # characters that are quoted from a row
+_SHOWN_TOKENS = 32
 
 
 def column(dataset: "datasets.Dataset", name: str) -> "pyarrow.ChunkedArray":
@@ -105,3 +112,62 @@ class SampleRowIds:
         """Return, for each entry of `ids`, the position of the sample that holds it."""
         each = np.arange(len(self), dtype=np.int64)
         return each if self.starts is None else np.repeat(each, np.diff(self.starts))
+
+
+def start_of(row: Mapping[str, object]) -> str:
+    """Return the start of a row's printed form, without media bytes and without the secrets in URLs."""
+    return places.scrubbed(str(_without_bytes(row)))[:_MAX_TEXT]
+
+
+def _without_bytes(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {name: _without_bytes(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_without_bytes(each) for each in value[:_MAX_TEXT]]
+    return f"<{len(value):,} bytes>" if isinstance(value, bytes) else value
+
+
+class RowExcerpt(NamedTuple):
+    """Identifies a streamed row by its id and the start of its text. Either can be missing."""
+
+    row: int | None
+    excerpt: str | None
+
+    @classmethod
+    def take(cls, row: dict[str, object]) -> "RowExcerpt":
+        """Remove the id from a row, and return the row's excerpt. ms-swift puts a prefix on a stream's column names."""
+        ids = [row.pop(name) for name in list(row) if name.endswith(ROW)]
+        return cls(ids[0] if ids and isinstance(ids[0], int) else None(row))
+
+    @classmethod
+    def of_foreign(cls, sample: object) -> "RowExcerpt":
+        """Identify a sample with no id by its text or first tokens. The rest may be large, or print as an address."""
+        if not isinstance(sample, Mapping):
+            return cls(None, None)
+        shown = {name: value for name, value in sample.items() if isinstance(value, str) or name == "messages"}
+        if not shown and "input_ids" in sample:
+            shown = {"input_ids": sample["input_ids"][:_SHOWN_TOKENS]}
+        return cls(None(shown) if shown else None)
+
+    def note(self, action: Action, reason: str) -> RowEvent:
+        """Return a new event for this row."""
+        return RowEvent(self.row, action, reason, excerpt=self.excerpt)
+
+    def about(self, event: RowEvent) -> RowEvent:
+        """Return a copy of the event that names this row."""
+        return dataclasses.replace(event, row=self.row, excerpt=self.excerpt)
+
+
+def digest(excerpts: Iterable[RowExcerpt]) -> int:
+    """Return a checksum that is the same in every process for the same rows in the same order."""
+    known = [excerpt.excerpt if excerpt.row is None else excerpt.row for excerpt in excerpts]
+    return zlib.crc32(ascii(known).encode())
+
+
+def _excerpt_of(row: Mapping[str, object]) -> str:
+    """Return the start of a streamed row's text, so that the user can search for the row."""
+    turns = next((value for name, value in row.items() if name.endswith(("messages", "_prompt"))), None)
+    for turn in turns if isinstance(turns, list) else ():
+        if isinstance(turn, Mapping) and turn.get("role") != "system":
+            return str(turn.get("content"))[:_MAX_TEXT]
+    return str(row)[:_MAX_TEXT]

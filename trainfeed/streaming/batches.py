@@ -12,13 +12,12 @@ from trainfeed.loader.collator import Collate
 from trainfeed.loader.fillers import Batch, Sample, remove_loss, without_loss
 from trainfeed.loader.metadata import BatchMetadata, contents_of
 from trainfeed.reading import recording
-from trainfeed.rows.columns import fitted_names
+from trainfeed.rows.columns import video_names
 from trainfeed.rows.events import RowEvent, take_events
-from trainfeed.rows.excerpts import RowExcerpt, digest
 from trainfeed.rows.preprocessing.row_map import RowFailure
 from trainfeed.rows.preprocessing.streamed import Stream, StreamedSample, StreamPosition
 from trainfeed.rows.row_errors import is_a_bad_row, judge
-from trainfeed.rows.row_ids import RowCatalog
+from trainfeed.rows.row_ids import RowCatalog, RowExcerpt, digest
 from trainfeed.runtime.session import Session
 
 DROP_LAST = "drop_last"
@@ -180,4 +179,4 @@ class StreamBatches(IterableDataset):
 
 def _videos(sample: Sample) -> list[object]:
     videos = sample.get("videos") if isinstance(sample, Mapping) else None
-    return [fitted_names.split(video)[0] for video in videos] if isinstance(videos, list) else []
+    return [video_names.split_fit(video)[0] for video in videos] if isinstance(videos, list) else []

@@ -17,10 +17,8 @@ from trainfeed.loader.step_batches import StepBatches
 from trainfeed.monitor.facts import RunInfo
 from trainfeed.monitor.run_monitor import Monitor
 from trainfeed.report.reporter import Reporter
-from trainfeed.rows.accounting.bad_rows import TRAINING
 from trainfeed.rows.accounting.ledger import Ledger, SplitLedger
-from trainfeed.rows.accounting.preprocessing_summary import PreprocessingSummary
-from trainfeed.rows.accounting.totals import RowCounts
+from trainfeed.rows.accounting.totals import TRAINING, PreprocessingSummary, RowCounts
 from trainfeed.rows.events import RowEvent
 from trainfeed.rows.row_ids import Ids, RowCatalog
 from trainfeed.runtime import console, json_files, upgrade

@@ -11,7 +11,7 @@ from trainfeed.loader.generation import GenerationLoader
 from trainfeed.loader.loaders import MapStyleLoader, TrackedLoader, base_loader
 from trainfeed.loader.passthrough import IndexedLoader, PassthroughLoader
 from trainfeed.loader.sampler import ExactBatchSampler, Failures, ShardingSpec
-from trainfeed.rows.accounting.bad_rows import BadRows
+from trainfeed.rows.accounting.ledger import BadRows
 from trainfeed.rows.events import RowEvent
 from trainfeed.rows.preprocessing.streamed import Stream
 from trainfeed.rows.samples import Samples

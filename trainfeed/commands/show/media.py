@@ -15,9 +15,9 @@ from trainfeed.commands.show import layouts, wording
 from trainfeed.commands.show.encoder import BatchContents, Encoder, Kind
 from trainfeed.commands.show.layouts import Pictures
 from trainfeed.commands.show.readings import Reading
-from trainfeed.reading.other_media import path_of
+from trainfeed.reading.media_files import path_of
 from trainfeed.reading.reader import display_name
-from trainfeed.rows.columns import fitted_names, frame_lists
+from trainfeed.rows.columns import video_names
 from trainfeed.runtime.console import count
 from trainfeed.video.convert import Pixels, Size
 
@@ -47,7 +47,7 @@ class Found:
 
     @property
     def is_list(self) -> bool:
-        return isinstance(frame_lists.restored(self.given), list)
+        return isinstance(video_names.restore_frames(self.given), list)
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Medium:
 
 def name_of(given: object) -> str:
     """Return a short name for an entry of a row's videos, images or audios."""
-    frames, _ = fitted_names.split(frame_lists.restored(given))
+    frames, _ = video_names.split_fit(video_names.restore_frames(given))
     if isinstance(frames, list):
         return f"a list of {count(len(frames), 'picture')}" + (f", from {name_of(frames[0])}" if frames else "")
     path = path_of(frames)

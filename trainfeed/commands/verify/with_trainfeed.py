@@ -16,7 +16,7 @@ from trainfeed.loader.fillers import Batch
 from trainfeed.loader.loaders import MapStyleLoader
 from trainfeed.loader.sampler import BatchSlot, OrderSpec, ShardingSpec
 from trainfeed.reading.reader import RunVideo
-from trainfeed.rows.columns import frame_lists
+from trainfeed.rows.columns import video_names
 from trainfeed.rows.events import LOSING
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.runtime import patching
@@ -140,4 +140,4 @@ class FirstRun:
 def _as_stock_has_it(row: Row) -> Row:
     """Return the row with its frame lists as lists again. trainfeed stores them as text."""
     videos = {name: value for name, value in row.items() if name in ("videos", "_videos") and value}
-    return {**row, **{name: list(map(frame_lists.restored, value)) for name, value in videos.items()}}
+    return {**row, **{name: list(map(video_names.restore_frames, value)) for name, value in videos.items()}}

@@ -1,5 +1,5 @@
 """Avoids decoding the same frames twice.
 
-A read tries `recent_reads` (this process's memory), then `frame_cache` (on disk, in the format of `entries`), and then
-`coordination` (another worker that is decoding the same frames now).
+A read tries this process's last reads (`shared_reads`), then `frame_cache` (on disk, in the format of `entries`), and
+then another worker that is decoding the same frames now (`shared_reads` again).
 """

@@ -1,5 +1,5 @@
-"""Patches the libraries that both frameworks use for video.
+"""Patches the libraries that both frameworks use for video. The table in `reading.session` lists every patch.
 
-`qwen_utils` and `hf_decoders` make qwen-vl-utils and transformers use our reader. `time_positions`, `glm4v_frames` and
-`omni` each fix how a model family in transformers handles video tokens.
+`qwen_utils` and `hf_decoders` make qwen-vl-utils and transformers use our reader. `model_fixes` fixes how some model
+families in transformers handle video tokens.
 """

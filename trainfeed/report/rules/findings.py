@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from trainfeed.report.rules import batches, data, machine, model
 from trainfeed.report.rules.evidence import LEAST_SHARE, Evidence, Finding
 from trainfeed.report.rules.machine import MEMORY_GROWTH
-from trainfeed.rows.accounting.bad_rows import TRAINING
+from trainfeed.rows.accounting.totals import TRAINING
 from trainfeed.rows.events import ASKED_FOR, LOSING
 from trainfeed.runtime.console import count, seconds
 from trainfeed.runtime.json_files import Record

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainfeed.rows.accounting.preprocessing_summary import PreprocessingSummary
+from trainfeed.rows.accounting.totals import PreprocessingSummary
 from trainfeed.rows.events import LOSING, RowEvent
 from trainfeed.rows.row_ids import Ids, RowCatalog, SampleRowIds
 

@@ -1,1 +1,1 @@
-"""Handles media columns. Read in any order: `video_bytes`, `frame_lists`, `fitted_names` and `unread`."""
+"""Handles media columns. Read in any order: `video_bytes`, `video_names` and `unread`."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from trainfeed.errors import DataError, SettingsError
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows.columns import fitted_names
+from trainfeed.rows.columns import video_names
 from trainfeed.video.sources import arrow_refs, fragments
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def missing_file(dataset: "datasets.Dataset", column: str) -> str | None:
 
     if column not in dataset.column_names or dataset.data.schema.field(column).type != pa.list_(pa.string()):
         return None
-    texts = pc.replace_substring_regex(pc.list_flatten(dataset.data.column(column)), fitted_names.MARK, "")
+    texts = pc.replace_substring_regex(pc.list_flatten(dataset.data.column(column)), video_names.FIT_MARK, "")
     files = {}
     for text in texts.filter(pc.starts_with(texts, arrow_refs.MARK)):
         found = arrow_refs.resolved(fragments.split(text.as_py())[0])

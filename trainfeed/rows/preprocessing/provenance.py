@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trainfeed.rows.accounting.preprocessing_summary import PreprocessingSummary
+from trainfeed.rows.accounting.totals import PreprocessingSummary
+from trainfeed.rows.columns.video_bytes import columns_with_bytes
 from trainfeed.rows.data_files import DataSource
-from trainfeed.rows.events import HELD_OUT, LEFT_OUT, OVERSAMPLED, RowEvent
-from trainfeed.rows.excerpts import numbered
-from trainfeed.rows.preprocessing.outbox import EventQueue
+from trainfeed.rows.events import HELD_OUT, LEFT_OUT, OVERSAMPLED, EventQueue, RowEvent
 from trainfeed.rows.preprocessing.streamed import Stream, TracedStream
 from trainfeed.rows.row_hashes import RowHashes
 from trainfeed.rows.row_ids import ROW, ROW_BITS, Ids, RowCatalog, SampleRowIds, has_ids, is_stream
@@ -21,6 +20,9 @@ from trainfeed.runtime.json_files import Record
 
 if TYPE_CHECKING:
     import datasets
+    import pyarrow
+
+_ROWS, _ROWS_WITH_BYTES = 1000, 8  # rows of a stream that are numbered at once, and so are in memory together
 
 
 class _KnownDataset(NamedTuple):
@@ -173,3 +175,23 @@ def _sources_of(ids: Ids) -> set[int]:
 
 def _joined(parts: list[Ids]) -> Ids:
     return np.concatenate([np.empty(0, np.int64), *parts])
+
+
+def numbered(stream: "datasets.IterableDataset", first: int) -> "datasets.IterableDataset":
+    """Add row ids to a stream, from `first` on. It must have one shard, since `datasets` counts in each worker."""
+    import datasets
+
+    stream = stream._resolve_features()
+    features = datasets.Features({**stream.features, ROW: datasets.Value("int64")})
+    # As tables, so that no value is decoded or converted on the way.
+    tables = stream.with_format("arrow")
+    size = _ROWS_WITH_BYTES if columns_with_bytes(stream) else _ROWS
+    tables = tables.map(_with_ids, batched=True, batch_size=size, with_indices=True, fn_kwargs={"first": first})
+    # Given to the map, the features would stop later maps from getting decoded values.
+    return tables.with_format(None).cast(features)
+
+
+def _with_ids(table: "pyarrow.Table", indices: list[int], first: int) -> "pyarrow.Table":
+    import pyarrow as pa
+
+    return table.append_column(ROW, pa.array([first + index for index in indices], pa.int64()))

@@ -12,14 +12,12 @@ from typing import Any
 
 import psutil
 
-from trainfeed.reading import on_disk, recording
+from trainfeed.reading import changed_videos, recording
+from trainfeed.reading.changed_videos import Fingerprint
 from trainfeed.reading.recording import Purpose, Read, Recording
 from trainfeed.reading.session import ReadingSession
-from trainfeed.reading.tokenized_videos import Fingerprint
-from trainfeed.rows.events import INVALID, LOSING, RowEvent, take_events
-from trainfeed.rows.excerpts import RowExcerpt
-from trainfeed.rows.preprocessing.outbox import EventQueue
-from trainfeed.rows.row_ids import ROW
+from trainfeed.rows.events import INVALID, LOSING, EventQueue, RowEvent, take_events
+from trainfeed.rows.row_ids import ROW, RowExcerpt
 from trainfeed.runtime.heartbeat import Activity
 from trainfeed.settings import Settings
 from trainfeed.video.sources import places
@@ -247,5 +245,5 @@ class RowMap:
             [video, video if places.is_elsewhere(video) else os.path.join(self.media_root, video)]
         ):
             with contextlib.suppress(OSError, ValueError):
-                sizes += on_disk.sizes(path)
+                sizes += changed_videos.sizes_of(path)
         return sizes

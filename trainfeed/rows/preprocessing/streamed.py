@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from trainfeed.rows.excerpts import RowExcerpt, digest
-from trainfeed.rows.preprocessing.outbox import EventQueue
+from trainfeed.rows.events import EventQueue
 from trainfeed.rows.preprocessing.row_map import Made, Row, RowMap
+from trainfeed.rows.row_ids import RowExcerpt, digest
 from trainfeed.runtime import console, patching
 from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.patching import Original

@@ -1,8 +1,14 @@
-"""Runs a dataset map from the main process, collects its row events, and accounts for every row that went in."""
+"""Runs a dataset map from the main process: watches its workers, and accounts for every row that went in."""
 
+import functools
+import os
 import re
-from collections.abc import Callable
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,11 +16,12 @@ import numpy as np
 from trainfeed.errors import DataError
 from trainfeed.reading.session import ReadingSession
 from trainfeed.rows.events import RowEvent
-from trainfeed.rows.preprocessing import map_workers
 from trainfeed.rows.preprocessing.provenance import Provenance
 from trainfeed.rows.preprocessing.row_map import RECORD, MapRecord, Outcome, RowFailure, RowMap
-from trainfeed.rows.row_ids import ROW, Ids, SampleRowIds, column, has_ids
-from trainfeed.runtime import console
+from trainfeed.rows.row_ids import ROW, Ids, RowCatalog, SampleRowIds, column, has_ids
+from trainfeed.runtime import console, machine, packages, patching
+from trainfeed.runtime.heartbeat import Activity
+from trainfeed.runtime.patching import Original
 from trainfeed.runtime.session import Session
 
 if TYPE_CHECKING:
@@ -24,6 +31,7 @@ if TYPE_CHECKING:
 Mapper = Callable[[bool], "Dataset | None"]
 _EXPLAINED = 10
 _WEB = re.compile(r"(https?|ftp)://", re.IGNORECASE)
+_THREAD_SETTERS = {"torch": "set_num_threads", "cv2": "setNumThreads", "pyarrow": "set_cpu_count"}
 
 
 @dataclass
@@ -83,7 +91,7 @@ class TracedMap:
 
     def _attempt(self, dataset: "Dataset", before: SampleRowIds, mapper: Mapper, ignore_cache: bool) -> _Mapped:
         try:
-            with map_workers.watched(self.session, self.workers, before.catalog, self.workers_setting):
+            with watching_workers(self.session, self.workers, before.catalog, self.workers_setting):
                 result = mapper(ignore_cache)
             if result is None or not has_ids(result) or not len(result):
                 return _Mapped(None, [], self._try_again(dataset, np.arange(len(dataset))))
@@ -119,3 +127,51 @@ def _records_in(dataset: "Dataset") -> list[MapRecord]:
 def _rows_of(outcome: Outcome) -> list[int]:
     """Return the row ids of all samples. A packed sample has a list of them."""
     return [int(row) for sample in outcome.samples for row in np.ravel(sample[ROW])]
+
+
+def _run_as_worker(session: Session, count: int, process: BaseProcess) -> None:
+    """Run a worker with one thread. Otherwise each library sizes its thread pool to all cores, in every worker."""
+    session.map_workers = count
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    for module, setter in _THREAD_SETTERS.items():
+        if module in sys.modules:
+            getattr(sys.modules[module], setter)(1)  # not this worker's share: OpenMP's pool does not survive the fork
+    type(process).run(process)
+
+
+@contextmanager
+def watching_workers(session: Session, count: int | None, catalog: RowCatalog, setting: str) -> Iterator[None]:
+    """Watch a map of `count` workers, and explain a killed one. `setting` is the framework's name for `count`."""
+    started: list[BaseProcess] = []
+
+    def start(original: Original, process: BaseProcess, /) -> None:
+        # The session goes with the process, and not with the map's function, whose pickle is the cache key.
+        vars(process)["run"] = functools.partial(_run_as_worker, session, count or 1, process)
+        started.append(process)
+        original(process)
+
+    session.heartbeat.forget_the_dead()
+    processes = packages.module("multiprocess.process").BaseProcess  # the library that `datasets` maps with
+    try:
+        with patching.wrapped(processes, "start", start):
+            yield
+    except RuntimeError as error:
+        if "abruptly died" not in str(error):
+            raise
+        # Once one has died, the pool ends the others.
+        killed = {process.pid for process in started if process.exitcode not in (None, 0, -signal.SIGTERM)}
+        last_activities = [last for last in session.heartbeat.activities() if last.pid in killed and last.row_count]
+        held = " ".join(_describe(last, catalog) for last in last_activities)
+        raise DataError(
+            f"A worker of the dataset map was killed, most likely for memory. {held} "
+            f"{machine.free_memory() / 2**30:.1f} GiB are free now, for {count} workers. Lower {setting}, "
+            "or look at that row's media."
+        ) from error
+
+
+def _describe(last: Activity, catalog: RowCatalog) -> str:
+    video = f", video {last.video!r}" if last.video else ""
+    return (
+        f"It held {last.row_count:,} rows, from {catalog.name(last.first_row)} to {catalog.name(last.last_row)}, "
+        f"and was last seen at {catalog.name(last.row)}{video}, using {last.memory / 2**30:.1f} GiB."
+    )

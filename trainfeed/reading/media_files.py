@@ -1,26 +1,84 @@
-"""Finds a row's videos, images and audio in the archives of `video_archives`."""
+"""Finds a row's media on disk or in the archives of `video_archives`, and reads images, frames and audio.
+
+The framework still decodes those itself. `read` adds retries, and an error that names the file.
+"""
 
 import functools
 import io
 import os
+from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from PIL import Image
 
-from trainfeed.reading import other_media
+from trainfeed.errors import Fault, TrainfeedError
+from trainfeed.reading.reader import display_name
 from trainfeed.reading.retries import Retries
 from trainfeed.runtime import console
 from trainfeed.runtime.patching import Original, Patches
+from trainfeed.video.sources import fragments, places
 from trainfeed.video.sources.archives.lookup import Archives
 from trainfeed.video.sources.archives.members import Missing
 from trainfeed.video.sources.names import Locate
+from trainfeed.video.sources.read_errors import fault_of
 from trainfeed.video.sources.source import SourceLike
 from trainfeed.video.sources.stored import Stored
 
 T = TypeVar("T")
+Kind = Literal["image", "frame", "audio"]
 
+# These point to a problem in the code or its settings, not in the file.
+_PROGRAMMING_ERRORS = (ImportError, NameError, AttributeError, TypeError)
 MAX_WHOLE_BYTES = 1 << 30  # the limit for an image or an audio file, which is read into memory
+
+
+class MediaError(TrainfeedError, RuntimeError):
+    """Raised when an image, a frame or an audio file cannot be read. `source` is None for bytes stored in the row."""
+
+    def __init__(self, message: str, kind: Kind = "image", source: str | None = None, fault: Fault = "file") -> None:
+        super().__init__(message)
+        self.kind: Kind = kind
+        self.source = source
+        self.fault: Fault = fault
+
+
+def path_of(media: object) -> str | None:
+    """Return the path in a row's media value, or None. In a `datasets` mapping, bytes take priority over the path."""
+    if isinstance(media, Mapping) and not media.get("bytes"):
+        media = media.get("path")
+    return media if isinstance(media, str) else None
+
+
+def read(retries: Retries, kind: Kind, media: object, work: Callable[[], T], place: str | None = None) -> T:
+    """Call `work` to read `media`, a value in a row, with retries. `place` is its path, if that is not its name."""
+    path = path_of(media)
+    name = None if path is None else display_name(path)
+    try:
+        if name is None:
+            return work()
+        return retries.run(name, work, place=lambda: place or name)
+    except _PROGRAMMING_ERRORS:
+        raise
+    except Exception as raised:
+        # Where `work` has named the file already, this caller knows better what kind it is.
+        error = raised.__cause__ if isinstance(raised, MediaError) and raised.__cause__ else raised
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        if type(error).__name__ == "UnidentifiedImageError":  # its text holds an address in memory
+            cause = "it is not an image in any known format"
+        what = f"the {kind} stored in the row" if name is None else f"{kind} {name!r}"
+        failure = MediaError(f"Cannot read {what}: {places.scrubbed(cause)}", kind, name, fault_of(error))
+        raise failure from (error if places.scrubbed(str(error)) == str(error) else None)  # it may quote a secret
+
+
+def is_under(root: str, name: str) -> bool:
+    """Return whether `name`, relative to `root`, is a file or a folder, with or without its fragment."""
+    base, _ = fragments.split(name)
+    if places.is_elsewhere(name) or not base.strip():  # joined to the root, an empty name would be the root
+        return False
+    if places.is_elsewhere(root):  # only reading it will tell
+        return not any(map(os.path.exists, {name, base}))
+    return any(os.path.exists(os.path.join(root, each)) for each in {name, base})
 
 
 class ArchivedMedia:
@@ -53,7 +111,7 @@ class ArchivedMedia:
         return self._find(text) or located
 
     def _find(self, media: object) -> Stored | None:
-        path = other_media.path_of(media)
+        path = path_of(media)
         return None if self._archives is None or path is None else self._archives.find(path, self.root)
 
     def file_or_itself(self, media: T) -> T | io.BytesIO:
@@ -84,7 +142,7 @@ class ArchivedMedia:
             return
 
         def found(image: object) -> object:
-            return other_media.read(retries, "image", image, functools.partial(self.image_or_itself, image))
+            return read(retries, "image", image, functools.partial(self.image_or_itself, image))
 
         def fetch(original: Original, /, ele: dict[str, object], *args: object, **kwargs: object) -> object:
             image = ele.get("image", ele.get("image_url"))
