@@ -8,7 +8,7 @@ import glob
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -178,7 +178,6 @@ class Settings:
     tune_loader: bool = field(default=True, metadata=_rules(parse_boolean, "trainer", off=False))
     linear_patch_embedding: bool | None = field(default=None, metadata=_rules(parse_boolean))
     timing: bool = field(default=True, metadata=_rules(parse_boolean, "trainer", off=False))
-    _: KW_ONLY  # add new settings below, since released programs pass the ones above by position
     max_lost_frames: float = field(default=0.1, metadata=_rules(_fraction, "video", "reader"))
     save_on_signal: bool = field(default=False, metadata=_rules(parse_boolean, "trainer", off=False))
     light_batches: bool = field(default=True, metadata=_rules(parse_boolean, "trainer", "reader", off=False))

@@ -109,7 +109,7 @@ from support import absent
 absent.import_trainfeed()
 from trainfeed.monitor import resources
 
-sampler = resources.Sampler(None, int, resources.gpu_sources(torch.device("cuda", 0), 1))
+sampler = resources.ResourceSampler(None, int, resources.gpu_sources(torch.device("cuda", 0), 1))
 torch.ones(1, device="cuda").item()
 before = sampler.read()
 held = torch.ones(2**30, dtype=torch.uint8, device="cuda")

@@ -9,7 +9,7 @@ from support.run import json_lines
 
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.step_batches import StepBatches, StepTotals
-from trainfeed.monitor import device_timer, facts, run_monitor
+from trainfeed.monitor import facts, run_monitor
 from trainfeed.runtime.distributed import World
 from trainfeed.runtime.heartbeat import Heartbeat
 from trainfeed.settings import Settings
@@ -62,7 +62,7 @@ class Event:
 
 @pytest.fixture(autouse=True)
 def _fake_device(monkeypatch):
-    monkeypatch.setattr(device_timer, "time", SimpleNamespace(perf_counter=lambda: _own.device.now))
+    monkeypatch.setattr("trainfeed.monitor.spans.time", SimpleNamespace(perf_counter=lambda: _own.device.now))
     monkeypatch.setattr(run_monitor, "device_module", lambda device: device)
 
 

@@ -24,6 +24,9 @@ def test_a_source_that_fails_leaves_only_a_gap():
         "gpu_total_gib": 49,
     }
     assert "cpu_idle" in reading
+
+
+def test_a_gpu_that_cannot_be_read_has_no_sources():
     assert resources.gpu_sources(SimpleNamespace(type="cuda"), 1) == []
 
 

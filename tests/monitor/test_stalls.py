@@ -3,8 +3,7 @@
 from types import SimpleNamespace
 
 from trainfeed.loader.metadata import BatchMetadata
-from trainfeed.monitor.device_timer import Timer
-from trainfeed.monitor.spans import Spans
+from trainfeed.monitor.spans import Spans, Timer
 from trainfeed.monitor.stalls import Computing, Watchdog
 from trainfeed.runtime.heartbeat import Heartbeat
 

@@ -71,7 +71,7 @@ def test_a_slow_model_is_compute_and_nothing_else_is_blamed(lab):
     assert usual(run, "compute_s") > usual(run, "forward_s") >= 0.15
     assert_no_time_is_counted_twice(run)
     assert (run.summary["verdict"]["cause"], causes(run)) == ("compute", [])
-    assert "After 10 steps: The model sets the pace" in run.log
+    assert "After 10 steps: The model is the bottleneck" in run.log
     idle = [sample["cpu_idle"] for sample in run.lines("resources")]
     assert run.summary["resources"]["cpu_idle"] == pytest.approx(
         {"mean": statistics.fmean(idle), "peak": max(idle)}, abs=0.01

@@ -107,13 +107,27 @@ def test_a_slow_rank_with_the_same_tokens_is_a_straggler(judge):
     assert list(by_cause(judge(step=step, **TWO_RANKS))) == ["straggler"]
 
 
-@pytest.mark.parametrize(
-    "plan", [{"balance": {"on": True, "would_help": False}}, {"samples": None}, {"accumulation": 1}]
-)
-def test_balance_steps_is_not_advised_where_it_is_on_or_cannot_help(judge, plan):
+@pytest.mark.parametrize("would_help", [False, True])
+def test_balance_steps_is_advised_only_where_the_plan_says_that_it_would_help(judge, would_help):
+    plan = {"balance": {"on": not would_help, "would_help": would_help}}
     advice = by_cause(judge(step={"tokens": 16_000}, plan=plan))["uneven_steps"]
     assert "50% of all tokens are padding" in advice
-    assert "BALANCE" not in advice
+    assert ("BALANCE" in advice) == would_help
+
+
+@pytest.mark.parametrize(
+    ("case", "is_advised"),
+    [
+        ({}, True),
+        ({"plan": {"samples": None}}, False),
+        ({"plan": {"accumulation": 1}}, False),
+        ({"framework": "Megatron-SWIFT"}, False),
+    ],
+)
+def test_an_old_plan_without_a_balance_field_is_upgraded_on_loading(judge, case, is_advised):
+    advice = by_cause(judge(step={"tokens": 16_000}, **case))["uneven_steps"]
+    assert "50% of all tokens are padding" in advice
+    assert ("BALANCE" in advice) == is_advised
 
 
 TOO_LONG = [{"action": "dropped", "reason": OVER_LENGTH, "why": "", "epoch": None}] * 3
@@ -153,6 +167,17 @@ def test_too_many_workers_or_threads_count_once_the_loop_waits_for_a_core(judge,
     found = by_cause(judge(readings=[{**HEALTHY_GPU, "core_wait": core_wait}], **case))
     assert ("crowded_cores" in found, "tune" in found) == (bool(advice), "workers" in str(advice))
     assert advice is None or advice in found["crowded_cores"]
+
+
+@pytest.mark.parametrize("workers", [0, 4])
+def test_a_node_that_swaps_is_told_of_loader_settings_only_if_it_has_workers(judge, workers):
+    found = by_cause(judge(readings=[{**HEALTHY_GPU, "swap_gib": 8}], loader={"workers": workers}))
+    assert ("dataloader_prefetch_factor" in found["swap"]) == bool(workers)
+
+
+@pytest.mark.parametrize(("name", "advises_check"), [("ms-swift", True), ("transformers", False)])
+def test_check_is_advised_for_lost_rows_where_there_is_a_config(judge, name, advises_check):
+    assert ("trainfeed check" in by_cause(judge(rows=TOO_LONG, framework=name))["rows_lost"]) == advises_check
 
 
 @pytest.mark.parametrize(("name", "causes"), [("ms-swift", ["tune"]), ("transformers", [])])
@@ -208,6 +233,9 @@ def test_rows_held_out_or_flagged_are_not_lost_and_hide_no_other_line(judge):
     assert result["findings"] == []
     assert [count["rows"] for count in result["rows"]["counts"]] == [300, 1]
     assert "7 and the next 2" in page.render(result)
+
+
+def test_a_skipped_row_is_lost_and_the_page_gives_its_fault(judge):
     absent = {"action": "skipped", "reason": "unreadable video", "why": "gone", "epoch": 1, "fault": "absent"}
     result = judge(rows=[absent])
     assert result["findings"][0]["title"] == "Epoch 1 misses 1 training row"
@@ -250,9 +278,12 @@ def test_memory_does_not_grow_with_the_steps(tmp_path):
     assert digest.all.sums["compute_s"] == 40_000
 
 
-def test_a_folder_without_a_run_or_from_a_newer_release_is_explained(tmp_path):
+def test_a_folder_without_a_run_is_explained(tmp_path):
     with pytest.raises(TrainfeedError, match="holds no trainfeed run"):
         summary.find_run(tmp_path)
+
+
+def test_a_run_from_a_newer_release_is_explained(tmp_path):
     (tmp_path / "run.json").write_text('{"format_version": 99}')
     with pytest.raises(TrainfeedError, match="from a newer trainfeed"):
         summary.load(tmp_path)

@@ -5,8 +5,8 @@ import random
 import pytest
 from support import logs
 
-from trainfeed.report.memory_trend import MemoryTrend
 from trainfeed.report.reporter import Reporter
+from trainfeed.report.tallies import MemoryTrend
 from trainfeed.runtime import json_files
 
 HOUR = 3600
@@ -20,9 +20,9 @@ def readings(free_gib, seconds, seed=0, start=0):
     ]
 
 
-def judge(folder, lines, total_steps=50_000, status="running"):
+def judge(folder, lines, total_steps=50_000, status="running", **facts):
     steps = [logs.step(number) for number in range(1, 11)]
-    return logs.write(folder, {"steps": steps, "resources": lines}, status, plan={"total_steps": total_steps})
+    return logs.write(folder, {"steps": steps, "resources": lines}, status, plan={"total_steps": total_steps}, **facts)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +68,12 @@ def test_healthy_memory_is_at_no_time_taken_for_a_leak(free_gib, from_s, seed):
 @pytest.mark.parametrize("run", [{"total_steps": 100}, {"status": "finished"}])
 def test_a_leak_that_the_run_outlasts_is_no_finding(tmp_path, run):
     assert judge(tmp_path, readings(lambda at: 100 - at / 20, 200), **run)["findings"] == []
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+def test_persistent_workers_are_named_only_if_they_are_on(tmp_path, is_set):
+    result = judge(tmp_path, readings(lambda at: 100 - at / 20, 200), options={"dataloader_persistent_workers": is_set})
+    assert ("persistent_workers" in logs.by_cause(result)["memory_growth"]) == is_set
 
 
 def test_a_resume_starts_the_trend_afresh(tmp_path):

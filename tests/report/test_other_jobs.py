@@ -11,7 +11,7 @@ from support import logs, toy
 from support.logs import by_cause, read
 
 from trainfeed import cli
-from trainfeed.monitor import other_jobs
+from trainfeed.monitor import resources
 from trainfeed.report import summary
 from trainfeed.report.rules import evidence
 from trainfeed.runtime import machine
@@ -30,14 +30,19 @@ def judge(folder, reading, wait=1.0, compute=2.0, steps=20, **facts):
     return logs.write(folder, lines, **{"loader": {"workers": 1}, "plan": {"accumulation": 1}, **facts})
 
 
-def test_the_cause_is_named_no_saving_is_promised_and_a_comparison_shows_it(tmp_path, capsys):
+def test_the_cause_is_named_and_no_saving_is_promised(tmp_path):
     assert "CACHE" in by_cause(judge(tmp_path / "free", FREE))["data_bound"]
     result = judge(tmp_path / "busy", BUSY, machine={"torch_threads": 128})
     assert list(by_cause(result)) == ["other_jobs"]
-    assert result["verdict"]["text"] == "Other jobs hold the cores: about 67% of the time."
+    assert result["verdict"]["text"] == "Other jobs use the cores: about 67% of the time."
+
+
+def test_a_comparison_says_which_run_was_slowed(tmp_path, capsys):
+    judge(tmp_path / "free", FREE)
+    judge(tmp_path / "busy", BUSY, machine={"torch_threads": 128})
     assert cli.main(["report", str(tmp_path / "busy"), str(tmp_path / "free")]) == 0
     said = capsys.readouterr().out
-    assert "the loop waits for a core: 76% -> 1%\n  held by other jobs: 88% -> 2%" in said
+    assert "the training loop waits for a core: 76% -> 1%\n  used by other jobs: 88% -> 2%" in said
     assert "slowed the first run" in said and "slowed the second run" not in said
 
 
@@ -88,14 +93,14 @@ class Slow(toy.Rows):
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_real_jobs_on_the_runs_core_are_found(tmp_path, monkeypatch, workers):
     monkeypatch.setattr(evidence, "_OTHER_JOBS_S", 1)  # so that a short run is enough
-    monkeypatch.setattr(other_jobs, "_TIMES_ITS_COST", 0)
+    monkeypatch.setattr(resources, "_TIMES_ITS_COST", 0)
     core = min(os.sched_getaffinity(0))
     toy.train(tmp_path / "warm", toy.Rows(1))  # the imports, before the core is taken
     with spinning(core, 3):
         arguments = {"num_train_epochs": 1, "dataloader_num_workers": workers, "settings": {"timing": True}}
         run = toy.train(tmp_path, Slow(20), prepare=lambda _: os.sched_setaffinity(0, [core]), **arguments)
     result = summary.load(run.output / "trainfeed")
-    assert "other_jobs" in by_cause(result) and "Other jobs hold the cores" in run.log
+    assert "other_jobs" in by_cause(result) and "Other jobs use the cores" in run.log
     assert result["resources"]["worker_core_wait" if workers else "core_wait"]["peak"] > 50
     assert "less time per step" not in run.log
 
@@ -103,7 +108,7 @@ def test_real_jobs_on_the_runs_core_are_found(tmp_path, monkeypatch, workers):
 @pytest.mark.skipif(machine.cores() != os.cpu_count(), reason="cpu_idle must be of the run's own cores")
 def test_the_runs_own_ranks_and_workers_are_not_other_jobs(tmp_path, monkeypatch):
     """However busy the machine is, what the workers of both ranks use is neither idle nor another job's."""
-    monkeypatch.setattr(other_jobs, "_TIMES_ITS_COST", 0)
+    monkeypatch.setattr(resources, "_TIMES_ITS_COST", 0)
     arguments = {"num_train_epochs": 1, "dataloader_num_workers": 2, "settings": {"timing": True}}
     run = toy.train(tmp_path, Slow(120), 2, **arguments)
     used = 100 * sum(run.trained(1).values()) * 0.05 / machine.cores() / sum(s["wall_s"] for s in run.lines("steps"))
@@ -113,8 +118,8 @@ def test_the_runs_own_ranks_and_workers_are_not_other_jobs(tmp_path, monkeypatch
 
 def test_a_containers_quota_that_is_spent_while_the_run_sleeps_went_to_other_jobs(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(other_jobs, "_TIMES_ITS_COST", 0)
-    sampler = other_jobs.OtherJobs(1, 1)
+    monkeypatch.setattr(resources, "_TIMES_ITS_COST", 0)
+    sampler = resources.OtherJobs(1, 1)
     for periods in (100, 110):
         (tmp_path / "cpu.stat").write_text(f"nr_periods {periods}\nnr_throttled {periods - 50}\n")
         time.sleep(0.5)

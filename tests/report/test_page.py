@@ -8,8 +8,8 @@ import pytest
 from support import logs
 
 from trainfeed import cli
-from trainfeed.monitor import process
-from trainfeed.report import page, status, trace
+from trainfeed.monitor.facts import own_process
+from trainfeed.report import console_text, page, trace
 from trainfeed.rows.accounting.totals import EpochSummary
 
 
@@ -43,8 +43,8 @@ def test_any_losses_can_be_drawn(tmp_path, losses):
 def test_the_time_left_follows_the_latest_start(tmp_path):
     before = [logs.step(n, 0, 9.0) for n in range(1, 21)]
     after = [logs.step(21, 50, 2.0, first=True), *(logs.step(n, 0, 3.0) for n in range(22, 41))]
-    result = logs.write(tmp_path, {"steps": before + after}, "running", process=process.own())
-    assert status.describe(result) == "running, at step 40 of 100, with about 3 min left"
+    result = logs.write(tmp_path, {"steps": before + after}, "running", process=own_process())
+    assert console_text.describe_status(result) == "running, at step 40 of 100, with about 3 min left"
     assert 'http-equiv="refresh"' in page.render(result)
 
 
@@ -52,17 +52,17 @@ def ended_process():
     child = multiprocessing.get_context("fork").Process(target=int)
     child.start()
     child.join()
-    return {**process.own(), "pid": child.pid}
+    return {**own_process(), "pid": child.pid}
 
 
 @pytest.mark.parametrize(
     ("writer", "silent_s", "state"),
     [
-        (process.own, 9000, "running"),
+        (own_process, 9000, "running"),
         (ended_process, 1, "killed"),
-        (lambda: {**process.own(), "seen": 0}, 1, "killed"),  # the id is another process's now
-        (lambda: {**process.own(), "place": "another node"}, 1, "running"),
-        (lambda: {**process.own(), "place": "another node"}, 9000, "killed"),
+        (lambda: {**own_process(), "seen": 0}, 1, "killed"),  # the id is another process's now
+        (lambda: {**own_process(), "place": "another node"}, 1, "running"),
+        (lambda: {**own_process(), "place": "another node"}, 9000, "killed"),
         (None, 9000, "killed"),  # release 0.1.0
         (None, None, "running, or killed"),
     ],

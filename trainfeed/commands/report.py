@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainfeed.report import compare, console_text, page, status, summary, trace
-from trainfeed.report.records import Summary
+from trainfeed.report import console_text, page, summary, trace
+from trainfeed.report.summary import Summary
 from trainfeed.runtime import json_files
 
 
@@ -13,7 +13,7 @@ def report(runs: list[Path], with_trace: bool, steps: range | None) -> Iterator[
     summaries = []
     for path, folder in [(path, summary.find_run(path)) for path in runs]:
         summaries.append(loaded := summary.load(folder))
-        yield f"{str(path)!r}: {status.describe(loaded)}"
+        yield f"{str(path)!r}: {console_text.describe_status(loaded)}"
         yield from (f"  {line}" for line in loaded.get("error", "").splitlines())
         yield from console_text.describe(loaded)
         yield from console_text.of_rows(loaded)
@@ -28,7 +28,7 @@ def report(runs: list[Path], with_trace: bool, steps: range | None) -> Iterator[
             yield f"The report cannot be written to {str(folder)!r}: {error.strerror}"
         yield ""
     if len(summaries) == 2:
-        yield from compare.describe(*summaries)
+        yield from console_text.compare(*summaries)
 
 
 def _trace(folder: Path, loaded: Summary, asked: range | None) -> Iterator[str]:

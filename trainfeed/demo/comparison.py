@@ -16,7 +16,7 @@ from rich.table import Table
 from trainfeed.demo.configs import Config, tiny_config, write_rows
 from trainfeed.demo.videos import make_video, repeat_video
 from trainfeed.errors import TrainfeedError
-from trainfeed.report.records import Summary
+from trainfeed.report.summary import Summary
 from trainfeed.runtime import console, json_files, packages
 
 _VIDEOS, _SCENE_S, _SIZE, _FRAMES = 6, 10, (360, 640), 8

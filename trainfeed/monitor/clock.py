@@ -13,8 +13,7 @@ from itertools import islice
 from statistics import fmean
 
 from trainfeed.loader.step_batches import StepTotals
-from trainfeed.monitor import loads
-from trainfeed.monitor.device_timer import TimePoint, Timer, TimeSpan, seconds_by_name
+from trainfeed.monitor.spans import TimePoint, Timer, TimeSpan, seconds_by_name
 from trainfeed.monitor.step_line import ROLLOUT_PARTS, StepLine, listed, slowest
 from trainfeed.runtime.console import never_fatal
 from trainfeed.runtime.distributed import World
@@ -33,7 +32,7 @@ class _Fetch:
 
 
 @dataclass
-class _Step:
+class _EndedStep:
     """A step that the host has ended."""
 
     number: int
@@ -41,7 +40,7 @@ class _Step:
     fetch: _Fetch
     spans: list[TimeSpan]
     ended: TimePoint
-    load_counts: list[list[float]] = field(default_factory=list)  # for `loads.add_to_line`
+    load_counts: list[list[float]] = field(default_factory=list)  # for `StepLine.set_loads`
     is_measured: bool = False
     line: StepLine | None = None  # once it is measured, unless that failed
     forwards: list[float] | None = None  # by rank, once all have measured it
@@ -55,7 +54,7 @@ class _Step:
 class _ClosedStep:
     """A step whose logging, evaluation and saving are over too."""
 
-    step: _Step
+    step: _EndedStep
     opened: TimePoint
     closed: TimePoint
     pauses: list[TimeSpan]
@@ -63,32 +62,34 @@ class _ClosedStep:
     is_first: bool
 
 
-@dataclass
 class _Unlogged:
     """Holds the sums over the steps since the framework last logged."""
 
-    steps: int = 0
-    ranks: int = 1
-    data_wait_s: float = 0.0
-    data_wait_mean_s: float = 0.0
-    compute_s: float = 0.0
-    other_s: float = 0.0
-    samples: int = 0
-    tokens: int = 0
-    wait_by_slowest_rank: dict[int, float] = field(default_factory=lambda: defaultdict(float))
-    rollout: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    def __init__(self) -> None:
+        self.steps, self.ranks = 0, 1
+        self.sums: dict[str, float] = defaultdict(float)  # by the field of StepLine
+        self._wait_by_slowest_rank: dict[int, float] = defaultdict(float)
 
     def add(self, line: StepLine, ranks: int) -> None:
-        self.steps += 1
-        self.ranks = ranks
-        self.data_wait_s += line.data_wait_s
-        self.data_wait_mean_s += line.data_wait_mean_s
-        self.compute_s += line.compute_s
-        self.samples += line.samples
-        self.tokens += line.tokens
-        self.wait_by_slowest_rank[line.slowest_rank] += line.data_wait_s
-        for name in ROLLOUT_PARTS if line.update_s is not None else ():
-            self.rollout[name] += getattr(line, name)
+        self.steps, self.ranks = self.steps + 1, ranks
+        self._wait_by_slowest_rank[line.slowest_rank] += line.data_wait_s
+        for name in ("data_wait_s", "data_wait_mean_s", "compute_s", "samples", "tokens", *ROLLOUT_PARTS):
+            if getattr(line, name) is not None:
+                self.sums[name] += getattr(line, name)
+
+    def averages(self) -> dict[str, float]:
+        """Return the figures for the framework's log, or nothing if no step has been measured."""
+        sums, waits = self.sums, self._wait_by_slowest_rank
+        wall_s = sums["data_wait_s"] + sums["compute_s"] + sums["other_s"]
+        if not self.steps or wall_s <= 0:
+            return {}
+        figures = {name: sums[name] / self.steps for name in ("data_wait_s", "compute_s", "other_s")}
+        figures.update(samples_per_s=sums["samples"] / wall_s, tokens_per_s=sums["tokens"] / wall_s)
+        figures.update({name: sums[name] / self.steps for name in ROLLOUT_PARTS if name in sums})
+        if self.ranks > 1:
+            figures["data_wait_mean_s"] = sums["data_wait_mean_s"] / self.steps
+            figures["slowest_rank"] = max(waits, key=lambda rank: waits[rank])
+        return {name: round(value, 4) for name, value in figures.items()}
 
 
 class StepClock:
@@ -100,10 +101,10 @@ class StepClock:
         self._opened = self._fetch_began = timer.mark()
         self._fetch: _Fetch | None = None
         self._pauses: list[TimeSpan] = []
-        self._unclosed: _Step | None = None
+        self._unclosed: _EndedStep | None = None
         self._is_first = True
-        self._unmeasured: deque[_Step] = deque()
-        self._unshared: deque[_Step] = deque()  # the same steps on every rank, whatever their devices have done
+        self._unmeasured: deque[_EndedStep] = deque()
+        self._unshared: deque[_EndedStep] = deque()  # the same steps on every rank, whatever their devices have done
         self._unfinished: deque[_ClosedStep] = deque()
         self._finished: list[StepLine] = []
         self._unlogged = _Unlogged()
@@ -124,7 +125,7 @@ class StepClock:
     def end_step(self, number: int, epoch: float | None, spans: list[TimeSpan], load_counts: list[float]) -> None:
         """End a step, and exchange its load counts and the forward times measured so far. Call it on every rank."""
         fetch = self._fetch or _Fetch(self._fetch_began, self._fetch_began, [0.0], StepTotals.of([]), False)
-        step = _Step(number, epoch, fetch, spans, self._timer.mark())
+        step = _EndedStep(number, epoch, fetch, spans, self._timer.mark())
         self._fetch, self._unclosed = None, step
         self._unmeasured.append(step)
         self._unshared.append(step)
@@ -144,9 +145,8 @@ class StepClock:
         if self._unclosed is None:
             return
         now = self._timer.mark()
-        self._unfinished.append(
-            _ClosedStep(self._unclosed, self._opened, now, self._pauses, time.time(), self._is_first)
-        )
+        closed = _ClosedStep(self._unclosed, self._opened, now, self._pauses, time.time(), self._is_first)
+        self._unfinished.append(closed)
         self._unclosed, self._opened, self._pauses, self._is_first = None, now, [], False
 
     def catch_up(self) -> None:
@@ -175,24 +175,10 @@ class StepClock:
         """
         self._measure_reached()
         self._finish_reached()
-        sums = self._unlogged
-        wall = sums.data_wait_s + sums.compute_s + sums.other_s
-        if not sums.steps or wall <= 0:
-            return {}
-        self._unlogged = _Unlogged()
-        figures = {
-            "data_wait_s": sums.data_wait_s / sums.steps,
-            "compute_s": sums.compute_s / sums.steps,
-            "other_s": sums.other_s / sums.steps,
-            "samples_per_s": sums.samples / wall,
-            "tokens_per_s": sums.tokens / wall,
-            **{name: seconds / sums.steps for name, seconds in sums.rollout.items()},
-        }
-        if sums.ranks > 1:
-            waits = sums.wait_by_slowest_rank
-            figures["data_wait_mean_s"] = sums.data_wait_mean_s / sums.steps
-            figures["slowest_rank"] = max(waits, key=lambda rank: waits[rank])
-        return {name: round(value, 4) for name, value in figures.items()}
+        figures = self._unlogged.averages()
+        if figures:
+            self._unlogged = _Unlogged()
+        return figures
 
     def _store_forwards(self, forwards_by_step: list[list[float]]) -> None:
         """Store the forward times of the oldest unshared steps. All ranks get the same values, so they stay in sync."""
@@ -228,16 +214,16 @@ class StepClock:
             line.eval_s, line.save_s = pauses.get("eval_s"), pauses.get("save_s")
             line.set_forwards(forwards)
             if oldest.step.load_counts:
-                loads.add_to_line(line, oldest.step.load_counts)
+                line.set_loads(oldest.step.load_counts)
             line.set_wall(oldest.opened.seconds_until(oldest.closed))
             line.time = oldest.time
             if oldest.is_first:
                 line.first = True
-            self._unlogged.other_s += line.other_s
+            self._unlogged.sums["other_s"] += line.other_s
             self._finished.append(line)
 
 
-def _measure(step: _Step) -> StepLine:
+def _measure(step: _EndedStep) -> StepLine:
     fetch, totals = step.fetch, step.fetch.totals
     fetch_s = fetch.began.seconds_until(fetch.ended)
     waits = fetch.waits

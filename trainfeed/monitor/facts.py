@@ -1,15 +1,17 @@
-"""Collects what stays the same through a run, for run.json: versions, options and facts about the model."""
+"""Collects what stays the same through a run, for run.json: its process, versions, options and model."""
 
 import importlib.util
 import os
 import platform
 import re
+import socket
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol, TypedDict
+
+import psutil
 
 from trainfeed._version import __version__
-from trainfeed.monitor.process import Process
 from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.packages import version_of
 
@@ -23,13 +25,8 @@ _SECRET = re.compile(r"token$|secret|passw|api_?key|webhook", re.IGNORECASE)
 _MAX_OPTION = 500  # characters
 _LINEAR_ATTENTION = ("qwen3_5", "qwen3_next")
 _KERNELS = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}
-
-
-class Device(Protocol):
-    """The part of `torch.device` that we use. Reports import this module, and must work without torch."""
-
-    @property
-    def type(self) -> str: ...
+_PID_NAMESPACE = "/proc/self/ns/pid"
+_CLOCK_SLACK_S = 60
 
 
 @dataclass
@@ -73,39 +70,35 @@ class RunInfo:
     options: Record
 
 
-class MachineFacts(TypedDict):
-    """The run's ranks, and the cores and threads that each one has."""
-
-    ranks: int
-    cores_per_rank: int
-    torch_threads: int  # of rank 0's training loop
+def _place() -> str:
+    """Return the host name and the pid namespace. A container can share its host's name, but not its pids."""
+    namespace = os.readlink(_PID_NAMESPACE) if os.path.islink(_PID_NAMESPACE) else ""
+    return f"{socket.gethostname()} {namespace}".strip()
 
 
-class RunFile(TypedDict, total=False):
-    """The contents of run.json. Any field can be missing, since the file may be from another release."""
+def own_process() -> Record:
+    """Return the identity of this process: where its pid is valid, the pid, and a time at which it ran."""
+    return {"place": _place(), "pid": os.getpid(), "seen": round(time.time(), 1)}
 
-    status: str  # running, finished, stopped or failed
-    error: str
-    process: Process
-    framework: str
-    settings: Record
-    versions: dict[str, str]
-    machine: MachineFacts
-    plan: Record
-    loader: Record  # LoaderFacts
-    model: Record  # ModelFacts
-    options: Record
-    phases: dict[str, float]  # seconds
+
+def is_alive(process: Record) -> bool | None:
+    """Return whether a process from `own_process` still runs, or None if that cannot be seen from here."""
+    if process["place"] != _place():
+        return None
+    try:
+        found = psutil.Process(process["pid"])
+        is_the_same = found.create_time() <= process["seen"] + _CLOCK_SLACK_S  # pids are used again
+        return is_the_same and found.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.AccessDenied:
+        return None
 
 
 def versions() -> dict[str, str]:
     """Return the versions of Python, trainfeed and the installed `PACKAGES`."""
-    found = {"trainfeed": __version__, "python": platform.python_version()}
-    for name in PACKAGES:
-        version = version_of(name)
-        if version:
-            found[name] = version
-    return found
+    installed = {name: version for name in PACKAGES if (version := version_of(name))}
+    return {"trainfeed": __version__, "python": platform.python_version(), **installed}
 
 
 def video_variables() -> dict[str, str]:
@@ -119,16 +112,13 @@ def options(*groups: Mapping[str, object]) -> Record:
     for group in groups:
         for name, value in group.items():
             merged[name] = getattr(value, "value", value)  # of an enum
-    return {name: value for name, value in merged.items() if _is_plain(value) and not _is_private(name)}
+    public = (name for name in merged if not name.startswith("_") and not _SECRET.search(name))
+    return {name: merged[name] for name in public if _is_plain(merged[name])}
 
 
 def _is_plain(value: object) -> bool:
     parts = value if isinstance(value, list | tuple) else [value]
     return all(part is None or isinstance(part, str | int | float) for part in parts) and len(str(value)) < _MAX_OPTION
-
-
-def _is_private(name: str) -> bool:
-    return name.startswith("_") or _SECRET.search(name) is not None
 
 
 def missing_kernels(model_type: str) -> list[str]:
@@ -144,17 +134,17 @@ def video_patch(config: object) -> VideoPatch | None:
     return VideoPatch(frames, merge) if isinstance(frames, int) and isinstance(merge, int) else None
 
 
-def of_model(model: object, device: Device, has_slow_convolution: bool, in_lockstep: bool = False) -> ModelFacts:
+def of_model(model: object, device_type: str, has_slow_convolution: bool, in_lockstep: bool = False) -> ModelFacts:
     """Return the facts about a transformers model."""
     config = getattr(model, "config", None)
     model_type = str(getattr(config, "model_type", ""))
     return ModelFacts(
         type=model_type,
-        device=device.type,
+        device=device_type,
         attention=getattr(config, "_attn_implementation", None),
         recomputation="full" if getattr(model, "is_gradient_checkpointing", False) else None,
         missing_kernels=missing_kernels(model_type),
-        slow_conv3d=device.type == "cuda" and has_slow_convolution,
+        slow_conv3d=device_type == "cuda" and has_slow_convolution,
         video_patch=video_patch(config),
         in_lockstep=in_lockstep,
     )

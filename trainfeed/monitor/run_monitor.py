@@ -11,12 +11,11 @@ import torch
 
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.step_batches import StepBatches
-from trainfeed.monitor import facts, loads, process, resources
+from trainfeed.monitor import facts, resources
 from trainfeed.monitor.clock import StepClock
-from trainfeed.monitor.device_timer import Timer, TimeSpan, device_module
-from trainfeed.monitor.other_jobs import OtherJobs
-from trainfeed.monitor.spans import Spans
+from trainfeed.monitor.spans import Spans, Timer, TimeSpan, device_module
 from trainfeed.monitor.stalls import Computing, Watchdog
+from trainfeed.monitor.step_line import LoadCounter
 from trainfeed.reading.recording import Read
 from trainfeed.runtime import json_files, machine
 from trainfeed.runtime.console import never_fatal
@@ -38,14 +37,14 @@ class Monitor:
         self.clock = StepClock(self._timer, session.world)
         self.spans = Spans(self._timer)
         self.watchdog = Watchdog(session.world.rank, session.heartbeat)
-        self.run: facts.RunFile = {}  # on rank 0
+        self.run: Record = {}  # the contents of run.json, on rank 0
         self._session, self._world, self._folder, self._device = session, session.world, folder, device
         self._writes = session.world.is_rank0
         self._steps = JsonLinesLog(folder / "steps.jsonl")
         self._videos = JsonLinesLog(folder / "videos.jsonl")
         self._resources = JsonLinesLog(folder / "resources.jsonl")
         self._losses = JsonLinesLog(folder / "losses.jsonl")
-        self._load_counter = loads.LoadCounter(0, None)
+        self._load_counter = LoadCounter(0, None)
         self._load_counts: list[float] | None = None  # of the step under way
         self._sampler: resources.ResourceSampler | None = None
         self._step = 0  # the one under way
@@ -57,7 +56,7 @@ class Monitor:
         self._step = step + 1
         micro_batches = run_info.plan.get("accumulation", 0) if self._world.size > 1 else 0
         # Set before anything can fail on one rank alone.
-        self._load_counter = loads.LoadCounter(micro_batches, run_info.model.video_patch)
+        self._load_counter = LoadCounter(micro_batches, run_info.model.video_patch)
         if self.is_timing:
             self.watchdog.start()
         if self._writes:
@@ -65,24 +64,20 @@ class Monitor:
         self.clock = StepClock(self._timer, self._world)
 
     def _start_files(self, step: int, earlier: Path | None, run_info: facts.RunInfo) -> None:
-        world = self._world
+        world, cores = self._world, machine.cores_per_rank(self._world.local_size)
         for log in (self._steps, self._videos, self._resources, self._losses):
             log.restart(step, earlier)
         if self.is_timing:
             gpus = resources.gpu_sources(self._device, world.local_size)
-            others = OtherJobs(world.local_size, machine.cores_per_rank(world.local_size))
+            others = resources.OtherJobs(world.local_size, cores)
             self._sampler = resources.ResourceSampler(self._resources, lambda: self._step, [others.read, *gpus])
             self._sampler.start()
         self.run = {
-            "status": "running",
-            "process": process.own(),
+            "status": "running",  # and later finished, stopped or failed
+            "process": facts.own_process(),
             "settings": self._session.settings.as_dict(),
             "versions": facts.versions(),
-            "machine": {
-                "ranks": world.size,
-                "cores_per_rank": machine.cores_per_rank(world.local_size),
-                "torch_threads": torch.get_num_threads(),
-            },
+            "machine": {"ranks": world.size, "cores_per_rank": cores, "torch_threads": torch.get_num_threads()},
             "framework": run_info.framework,
             "plan": dict(run_info.plan),
             "loader": dataclasses.asdict(run_info.loader),
@@ -90,10 +85,7 @@ class Monitor:
             "options": dict(run_info.options),
             "phases": dict(self._session.phases),
         }
-        self._write_run()
-
-    def _write_run(self) -> None:
-        json_files.write(self._folder / facts.RUN_FILE, dict(self.run))
+        json_files.write(self._folder / facts.RUN_FILE, self.run)
 
     def begin_fetch(self) -> None:
         """Close the previous step, and start timing the wait for data."""
@@ -192,9 +184,10 @@ class Monitor:
         if error is None:
             self.run["status"] = "finished"
         else:
-            self.run["status"] = _status_after(error)
+            status = getattr(error, "status", None)  # `Stopped` names its own; an HTTP error has a number here
+            self.run["status"] = status if isinstance(status, str) else "failed"
             self.run["error"] = redact_text(f"{type(error).__name__}: {error}")[:_MAX_ERROR]  # a cut can hide a URL
-        self._write_run()
+        json_files.write(self._folder / facts.RUN_FILE, self.run)
 
     @never_fatal
     def _catch_up_at_the_end(self) -> None:
@@ -203,13 +196,5 @@ class Monitor:
 
 
 def _video_line(step: int, read: Read) -> Record:
-    line: Record = {"step": step}
-    for name, value in vars(read).items():
-        line[name] = round(value, 5) if isinstance(value, float) else value
-    return line
-
-
-def _status_after(error: BaseException) -> str:
-    """Return "failed", or the status that the error names, as a stop by a signal does. HTTP codes are ignored."""
-    status = getattr(error, "status", None)
-    return status if isinstance(status, str) else "failed"
+    fields = {name: round(value, 5) if isinstance(value, float) else value for name, value in vars(read).items()}
+    return {"step": step, **fields}

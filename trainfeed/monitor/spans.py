@@ -1,11 +1,13 @@
-"""Marks the parts of a step, and knows which of them the host is in."""
+"""Times the parts of a step on the device's own clock. A point is set without waiting, and read once it is reached."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from types import ModuleType
 
 import torch
 
-from trainfeed.monitor.device_timer import TimePoint, Timer, TimeSpan
 from trainfeed.runtime.console import never_fatal
 
 _TOWER_NAMES = ("visual", "vision_tower", "vision_model", "vision_encoder", "vpm", "vit")
@@ -13,8 +15,74 @@ _TOWER_NAMES = ("visual", "vision_tower", "vision_model", "vision_encoder", "vpm
 _INSIDE = {"vision": "forward", "generation": "rollout", "rewards": "rollout", "reading": "rollout"}
 
 
+def device_module(device: torch.device) -> ModuleType | None:
+    """Return torch's module for the device, or None if the device has no queue of work, as on a CPU."""
+    module = getattr(torch, device.type, None)
+    return module if device.type != "cpu" and hasattr(module, "Event") else None
+
+
+@dataclass(slots=True)
+class TimePoint:
+    """A point that the device reaches after all the work queued before it. An idle device reaches it at once."""
+
+    host_s: float  # when it was set
+    event: "torch.cuda.Event | None" = None  # without one, the host's clock is used
+
+    def is_reached(self) -> bool:
+        """Return whether the device has reached this point, without waiting."""
+        return self.event is None or self.event.query()
+
+    def wait(self) -> None:
+        """Block until the device has reached this point."""
+        if self.event is not None:
+            self.event.synchronize()
+
+    def seconds_until(self, later: "TimePoint") -> float:
+        """Return the seconds from this point to a later one. The device must have reached both."""
+        if self.event is None or later.event is None:
+            return later.host_s - self.host_s
+        return self.event.elapsed_time(later.event) / 1000
+
+
+@dataclass(slots=True)
+class TimeSpan:
+    """A named interval between two time points."""
+
+    name: str
+    start: TimePoint
+    stop: TimePoint
+
+
+def seconds_by_name(spans: list[TimeSpan]) -> dict[str, float]:
+    """Return the total seconds of the spans that have each name."""
+    seconds: dict[str, float] = {}
+    for span in spans:
+        seconds[span.name] = seconds.get(span.name, 0.0) + span.start.seconds_until(span.stop)
+    return seconds
+
+
+class Timer:
+    """Sets time points on a device's clock, or on the host's clock if there is no device."""
+
+    def __init__(self, device: ModuleType | None) -> None:
+        self._device = device
+
+    def mark(self) -> TimePoint:
+        """Return a time point that follows all the work queued so far."""
+        mark = TimePoint(time.perf_counter())
+        if self._device is not None:
+            self._record(self._device, mark)
+        return mark
+
+    @never_fatal
+    def _record(self, device: ModuleType, mark: TimePoint) -> None:
+        event = device.Event(enable_timing=True)
+        event.record()
+        mark.event = event
+
+
 class Spans:
-    """Records the named time spans of the current step. These names are used:
+    """Records the time spans of the current step, and knows which one the host is in. These names are used:
 
     - "passes": one micro-batch, forward and backward.
     - "forward", inside "passes", and "vision" inside that.
@@ -72,9 +140,7 @@ class Spans:
             return "in the backward pass"
         if "passes" in self._open or not self.batch:
             return "before the forward pass"
-        if self.batch < batches:
-            return "after the backward pass"
-        return "in the optimizer"
+        return "after the backward pass" if self.batch < batches else "in the optimizer"
 
     @never_fatal
     def watch_vision(self, model: torch.nn.Module) -> None:

@@ -6,8 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import NamedTuple
 
-from trainfeed.report.memory_trend import MemoryTrend
-from trainfeed.report.tallies import Marks, RankTally, Series, Tally
+from trainfeed.report.tallies import Marks, MemoryTrend, RankTally, Series, Tally
 from trainfeed.rows.accounting.totals import TRAINING, EpochSummary
 from trainfeed.rows.events import ASKED_FOR, CUTS_MEDIA, LOSING, OVER_LENGTH
 from trainfeed.runtime.json_files import JsonLinesLog, Record
@@ -57,10 +56,9 @@ class Digest:
         self.idle = Tally()  # what the steady steps lost to ranks that were not even
         self.first_batch_s = 0.0
         self.latest_time = 0.0  # of any line
-        self.saves, self.epoch_ends = Marks(), Marks()
+        self.marks = {"epoch_ends": Marks(), "saves": Marks(), "not_finite": Marks()}
         self.losses: dict[str, Series] = defaultdict(Series)  # "loss", "eval_loss" and each "eval_SET_loss"
         self.last_losses: dict[str, float | None] = {}
-        self.not_finite = Marks()
         self.step_series, self.resource_series = Series(), Series()
         self.vision = Tally()
         self.waits, self.forwards = RankTally(), RankTally()
@@ -76,7 +74,7 @@ class Digest:
         self.row_lines: list[Record] = []
         self._asked_for_lines = 0
         self._lost: dict[int | None, Counter[RowGroup]] = defaultdict(Counter)  # by epoch; None for preprocessing
-        self._too_long: Counter[int | None] = Counter()
+        self._too_long: Counter[int | None] = Counter()  # likewise
         self.epochs = Tally()
         self.last_epochs: deque[EpochSummary] = deque(maxlen=_SHOWN_EPOCHS)
 
@@ -97,7 +95,7 @@ class Digest:
         self.latest_time = max(self.latest_time, line.get("time", 0))
         self.all.add(numbers)
         if "save_s" in line:
-            self.saves.add(line["step"])
+            self.marks["saves"].add(line["step"])
         if line.get("first"):
             self.first_batch_s += line["data_wait_s"]
             self.pace = Tally()
@@ -128,7 +126,7 @@ class Digest:
     def _add_loss(self, line: Record) -> None:
         for name in (name for name in line if name.endswith("loss")):
             if line[name] is None:
-                self.not_finite.add(line["step"])
+                self.marks["not_finite"].add(line["step"])
             else:
                 self.losses[name].add({"step": float(line["step"]), "loss": float(line[name])})
             self.last_losses[name] = line[name]
@@ -147,15 +145,14 @@ class Digest:
         self.reads.add({**_numbers(line), "total_s": seconds, "fast_decode_s": line["decode_s"] * line["fast_share"]})
         self._read_times[round(4 * math.log2(max(seconds, 1e-4)))] += 1
         if line["video"] not in self._videos:
-            self._videos[line["video"]] = _new_video_summary(line)
+            about = {name: line[name] for name in ("video", "codec", "duration_s", "width", "height", "frames")}
+            self._videos[line["video"]] = {**about, "reads": 0, "total_s": 0.0, "slowest_s": -math.inf}
         video = self._videos[line["video"]]
         video["reads"] += 1
         video["total_s"] = round(video["total_s"] + seconds, 6)
         if seconds >= video["slowest_s"]:
             video["slowest_s"] = round(seconds, 6)
-            video["open_s"] = line["open_s"]
-            video["decode_s"] = line["decode_s"]
-            video["resize_s"] = line["resize_s"]
+            video.update({name: line[name] for name in ("open_s", "decode_s", "resize_s")})  # of the slowest read
         if len(self._videos) > 2 * _KEPT_VIDEOS:
             self._videos = {video["video"]: video for video in self.slowest_videos(_KEPT_VIDEOS)}
 
@@ -168,7 +165,8 @@ class Digest:
                 return
             self._evaluation_rows.add(key)
         self.rows[group] += line.get("rows", 1)
-        if split == TRAINING and _is_lost(line["action"], line["reason"]):
+        # Rows that the user chose not to train, such as held-out ones, are not lost.
+        if split == TRAINING and line["action"] in LOSING and line["reason"] not in ASKED_FOR:
             self._lost[line["epoch"]][group] += 1
         if split == TRAINING and line["reason"] in (OVER_LENGTH, CUTS_MEDIA):
             self._too_long[line["epoch"]] += 1
@@ -195,7 +193,7 @@ class Digest:
         self.epochs.add(counts)
         self.last_epochs.append(epoch)
         if epoch.is_whole:
-            self.epoch_ends.add(line["step"])
+            self.marks["epoch_ends"].add(line["step"])
 
     def slowest_videos(self, number: int) -> list[Record]:
         """Return the videos with the slowest single reads, slowest first."""
@@ -218,36 +216,10 @@ class Digest:
 
     def long_rows(self) -> int:
         """Return how many rows of one epoch a length limit cut, or kept from training."""
-        return _in_one_epoch(self._too_long)
+        in_worst_epoch = max((rows for epoch, rows in self._too_long.items() if epoch is not None), default=0)
+        return self._too_long[None] + in_worst_epoch
 
     def vision_share(self) -> float | None:
         """Return the vision tower's share of the forward pass, or None if it was not timed."""
         sums = self.vision.sums
         return sums["vision_forward_s"] / sums["forward_s"] if sums["forward_s"] else None
-
-
-def _in_one_epoch(by_epoch: Counter[int | None]) -> int:
-    """Return the count of preprocessing, plus that of the worst epoch."""
-    return by_epoch[None] + max((rows for epoch, rows in by_epoch.items() if epoch is not None), default=0)
-
-
-def _is_lost(action: str, reason: str) -> bool:
-    """Return whether a row is lost. Rows that the user chose not to train, such as held-out ones, are not."""
-    return action in LOSING and reason not in ASKED_FOR
-
-
-def _new_video_summary(line: Record) -> Record:
-    return {
-        "video": line["video"],
-        "codec": line["codec"],
-        "duration_s": line["duration_s"],
-        "width": line["width"],
-        "height": line["height"],
-        "frames": line["frames"],
-        "reads": 0,
-        "total_s": 0.0,
-        "slowest_s": 0.0,  # of its slowest read, whose parts follow
-        "open_s": 0.0,
-        "decode_s": 0.0,
-        "resize_s": 0.0,
-    }

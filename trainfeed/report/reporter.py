@@ -3,12 +3,11 @@
 import time
 from pathlib import Path
 
-from trainfeed.monitor.facts import RunFile
-from trainfeed.report import console_text, page, status, summary
+from trainfeed.report import console_text, page, summary
 from trainfeed.report.digest import Digest
-from trainfeed.report.records import Summary
-from trainfeed.report.rules.machine import MEMORY_GROWTH
+from trainfeed.report.rules.hardware import MEMORY_GROWTH
 from trainfeed.runtime import console
+from trainfeed.runtime.json_files import Record
 
 EVERY_S = 30.0
 _TIMES_ITS_COST = 200  # so that slow storage gets fewer updates, and not slower steps
@@ -29,13 +28,13 @@ class Reporter:
         """Return the console line that says where the report is."""
         return f"Report: {str(self._folder / page.PAGE)!r}"
 
-    def keep_current(self, run: RunFile) -> None:
+    def keep_current(self, run: Record) -> None:
         """Update the report if an update is due. Call it between steps."""
         if time.monotonic() >= self._due:
             self.write(run)
 
     @console.never_fatal
-    def write(self, run: RunFile) -> None:
+    def write(self, run: Record) -> None:
         """Update the report now, and warn if memory is running out."""
         written = self._update(run)
         leak = next((finding for finding in written["findings"] if finding["cause"] == MEMORY_GROWTH), None)
@@ -44,7 +43,7 @@ class Reporter:
             console.say(*console_text.describe_finding(leak, "Warning:"))
 
     @console.never_fatal
-    def tell_early(self, run: RunFile, steps: int) -> None:
+    def tell_early(self, run: Record, steps: int) -> None:
         """Update the report, and print a first verdict and the time left."""
         written = self._update(run)
         left_s = written["standing"]["left_s"]
@@ -54,17 +53,17 @@ class Reporter:
             console.say(f"After {steps} steps: {written['verdict']['text']}{left}{advice}")
 
     @console.never_fatal
-    def tell_the_end(self, run: RunFile, open_epoch: list[str]) -> None:
+    def tell_the_end(self, run: Record, open_epoch: list[str]) -> None:
         """Update the report, and print the final summary. `open_epoch` describes an epoch not yet in the ledger."""
         written = self._update(run)
         lines = []
         if self._is_timing:
             verdict, *details = console_text.describe(written, _SHOWN_FINDINGS)
             lines = [f"Verdict: {verdict}", *details]
-        title = status.describe(written).capitalize()
+        title = console_text.describe_status(written).capitalize()
         console.block(title, [*lines, *console_text.of_rows(written), *open_epoch, self.place])
 
-    def _update(self, run: RunFile) -> Summary:
+    def _update(self, run: Record) -> summary.Summary:
         self._due = time.monotonic() + EVERY_S  # also if this fails
         written = summary.summarize(run, self._digest.update())
         started = time.monotonic()

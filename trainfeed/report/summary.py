@@ -2,24 +2,24 @@
 
 import os
 import re
+import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import cast
 
 from trainfeed.errors import TrainfeedError
-from trainfeed.monitor.facts import RUN_FILE, RunFile
+from trainfeed.monitor.facts import RUN_FILE, is_alive
 from trainfeed.monitor.step_line import ROLLOUT_PARTS
-from trainfeed.report import status
 from trainfeed.report.digest import PARTS, Digest
-from trainfeed.report.records import Summary
 from trainfeed.report.rules import findings
 from trainfeed.report.rules.evidence import Evidence
-from trainfeed.report.tallies import Marks, Tally
+from trainfeed.report.tallies import Tally
 from trainfeed.runtime import json_files, upgrade
 from trainfeed.runtime.json_files import Record
 
+Summary = Record  # the contents of summary.json: the fields of run.json, and those that `summarize` adds
 STEP_PARTS = ("wall_s", *PARTS, "forward_s", "backward_s", "optimizer_s", "save_s", "eval_s")
 _SHOWN_VIDEOS = 10
+_SILENT_S = 120  # a run samples its resources every 5 s, even in a stall
 
 
 def find_run(path: Path) -> Path:
@@ -46,30 +46,27 @@ def has_row_logs(folder: Path) -> bool:
 
 def load(folder: Path) -> Summary:
     """Read the logs in a folder, and return the run's summary."""
-    run = cast(RunFile, upgrade.run_file(json_files.read(folder / RUN_FILE) or {}))
+    run = upgrade.run_file(json_files.read(folder / RUN_FILE) or {})
     return summarize(run, Digest(folder).update())
 
 
-def summarize(run: RunFile, digest: Digest) -> Summary:
+def summarize(run: Record, digest: Digest) -> Summary:
     """Return the summary of a run, from its run.json and the digest of its logs."""
     seen = Evidence(run, digest)
     found = findings.find(seen)
     steady = digest.steady if digest.steady.lines else digest.all
     parts = (*STEP_PARTS, *(ROLLOUT_PARTS if steady.sums["update_s"] else ()))
+    eval_curves = {name: digest.losses[key].points(spread_of="loss") for name, key in _eval_sets(digest).items()}
     return {
         "verdict": findings.verdict(seen, found),
         "findings": [asdict(finding) for finding in found],
         **run,
         "phases": _phases(run, digest),
-        "standing": status.current(seen),
+        "standing": _current_status(seen),
         "totals": _totals(seen),
         "per_video": _per_video(digest),
         "least_free": _least_free(digest.resources),
-        "marks": {
-            "epoch_ends": _marked(digest.epoch_ends),
-            "saves": _marked(digest.saves),
-            "not_finite": _marked(digest.not_finite),
-        },
+        "marks": {name: marks.as_record() for name, marks in digest.marks.items()},
         "mean_step": {name: round(steady.sums[name] / max(steady.lines, 1), 5) for name in parts},
         "ranks": [
             {"rank": rank, "wait_s": round(wait_s, 3), "forward_s": round(digest.forwards.seconds[rank], 3)}
@@ -95,11 +92,34 @@ def summarize(run: RunFile, digest: Digest) -> Summary:
             "resources": digest.resource_series.points(),
             "loss": digest.losses["loss"].points(spread_of="loss"),
             "eval_loss": digest.losses["eval_loss"].points(spread_of="loss"),
-            "eval_sets": {
-                name: digest.losses[key].points(spread_of="loss") for name, key in _eval_sets(digest).items()
-            },
+            "eval_sets": eval_curves,
         },
     }
+
+
+def _current_status(seen: Evidence) -> Record:
+    """Return the run's status at this moment. Unlike run.json's, its "state" tells a running run from a killed one."""
+    state, left_s = _state(seen), seen.left_s
+    return {
+        "state": state,
+        "written": round(time.time(), 1),
+        "left_s": round(left_s, 1) if left_s is not None and state != "finished" else None,
+        "last_save": seen.digest.marks["saves"].last,  # a step
+        "free_memory_gib": seen.digest.last_resources.get("memory_free_gib"),
+    }
+
+
+def _state(seen: Evidence) -> str:
+    """Return the run's state. A killed run cannot record its end, and stays "running" in run.json."""
+    status = seen.run.get("status", "running") if seen.run else "no training"
+    if status != "running":
+        return status
+    alive = is_alive(seen.run["process"]) if "process" in seen.run else None
+    if alive is None and seen.digest.last_resources.get("time"):
+        alive = time.time() - seen.digest.latest_time < _SILENT_S
+    if alive is None:
+        return "running, or killed"
+    return "running" if alive else "killed"
 
 
 def _eval_sets(digest: Digest) -> dict[str, str]:
@@ -107,7 +127,7 @@ def _eval_sets(digest: Digest) -> dict[str, str]:
     return {found[1]: key for key in digest.last_losses if (found := re.fullmatch("eval_(.+)_loss", key))}
 
 
-def _phases(run: RunFile, digest: Digest) -> dict[str, float]:
+def _phases(run: Record, digest: Digest) -> dict[str, float]:
     sums = digest.all.sums
     phases = {
         **run.get("phases", {}),
@@ -127,15 +147,7 @@ def _totals(seen: Evidence) -> Record:
         "steps": digest.all.lines,
         "last_step": digest.last.get("step"),
         "epoch": digest.last.get("epoch"),
-        "wall_s": round(wall, 3),
-        "data_wait_s": round(sums["data_wait_s"], 3),
-        "compute_s": round(sums["compute_s"], 3),
-        "other_s": round(sums["other_s"], 3),
-        "forward_s": round(sums["forward_s"], 3),
-        "backward_s": round(sums["backward_s"], 3),
-        "optimizer_s": round(sums["optimizer_s"], 3),
-        "save_s": round(sums["save_s"], 3),
-        "eval_s": round(sums["eval_s"], 3),
+        **{name: round(sums[name], 3) for name in STEP_PARTS},
         "samples": round(sums["samples"]),
         "tokens": round(sums["tokens"]),
         "samples_per_s": round(sums["samples"] / wall, 3) if wall else None,
@@ -171,17 +183,11 @@ def _per_video(digest: Digest) -> Record:
     frames = reads.mean("frames")  # for models whose batches do not say, as the reader gave them
     if frames is None:
         return {"frames": None, "tokens": None}
-    return {
-        "frames": {"least": reads.lows["frames"], "mean": round(frames, 1), "most": reads.peaks["frames"]},
-        "tokens": None,
-    }
+    as_read = {"least": reads.lows["frames"], "mean": round(frames, 1), "most": reads.peaks["frames"]}
+    return {"frames": as_read, "tokens": None}
 
 
 def _least_free(resources: Tally) -> Record:
     """Return the least free memory and GPU memory on the first node, in GiB."""
     used, total = resources.peaks.get("gpu_memory_gib", 0), resources.peaks.get("gpu_total_gib")
     return {"memory": resources.lows.get("memory_free_gib"), "gpu_memory": round(total - used, 2) if total else None}
-
-
-def _marked(marks: Marks) -> Record:
-    return {"count": marks.count, "every": marks.every, "steps": list(marks.steps)}

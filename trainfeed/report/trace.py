@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainfeed.report.records import Summary
+from trainfeed.report.summary import Summary
 from trainfeed.runtime import json_files
 from trainfeed.runtime.json_files import JsonLinesLog, Record
 from trainfeed.runtime.redaction import redact

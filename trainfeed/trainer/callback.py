@@ -147,7 +147,7 @@ class TrainfeedCallback(transformers.TrainerCallback):
             self._framework.name,
             self._plan_enforcer.as_dict(),
             facts.LoaderFacts(workers, getattr(loader, "prefetch_factor", None)),
-            facts.of_model(model, args.device, patch_embedding.has_slow_convolution(model), in_lockstep),
+            facts.of_model(model, args.device.type, patch_embedding.has_slow_convolution(model), in_lockstep),
             facts.options(self._framework.options, vars(args)),
         )
 

@@ -9,7 +9,7 @@ from trainfeed.commands.tune import compare
 from trainfeed.commands.tune.records import Choice, Trial
 from trainfeed.commands.tune.space import BATCH, OFFER, QUEUE, RECOMPUTATION, WORKERS
 from trainfeed.commands.tune.standings import Standings, margin
-from trainfeed.report.rules.model import UNFUSED
+from trainfeed.report.rules.hardware import UNFUSED
 
 _DATA_BOUND = 0.10  # of the time, spent waiting
 _MOST_GAIN_WITHOUT_CHECKPOINTING = 1.6

@@ -1,5 +1,5 @@
 """Finds the causes of lost time in a run's logs. Each finding has a cost, its evidence, and advice.
 
 Read `evidence` first: every rule takes an `Evidence`, named `seen`. `findings` runs the rules and gives the verdict.
-The rules are in `data` (waiting), `batches` (what they hold), `model` (the GPU) and `machine` (memory and cores).
+The rules are in `data` (waiting), `batches` (what they hold) and `hardware` (memory, cores and GPUs).
 """

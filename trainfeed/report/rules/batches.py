@@ -18,22 +18,15 @@ _TUNED = {  # the causes whose remedies `trainfeed tune` tries
 GENERATING = ("ppo", "grpo", "gkd")  # kinds of RLHF whose rows differ from run to run, which `trainfeed tune` refuses
 
 
-def batch_findings(seen: Evidence) -> Iterator[Finding]:
-    """Yield the findings about uneven steps, and about rows that are too long."""
-    for rule in (_uneven_steps, _long_rows):
-        finding = rule(seen)
-        if finding:
-            yield finding
-
-
-def _uneven_steps(seen: Evidence) -> Finding | None:
+def uneven_steps(seen: Evidence) -> Iterator[Finding]:
+    """Yield a finding if padding, or waiting for a rank with more tokens, costs time."""
     # Tokens must explain the wait, and where it can be timed, the clock must show it.
     waiting_s = min(seen.uneven_s, seen.idle_in_compute_s)
     padded = seen.total("padded_tokens")
     padding = 1 - seen.total("tokens") / padded if padded else 0
     padding_s = padding * ((seen.total("update_s") or seen.total("compute_s")) - seen.total("optimizer_s") - waiting_s)
     if not seen.matters(waiting_s + padding_s):
-        return None
+        return
     evidence = []
     if seen.share(waiting_s) >= _WORTH_SAYING:
         evidence.append(f"Ranks wait about {seen.share(waiting_s):.0%} of the time for a rank that has more tokens.")
@@ -41,23 +34,24 @@ def _uneven_steps(seen: Evidence) -> Finding | None:
         evidence.append(f"{padding:.0%} of all tokens are padding.")
     advice = []
     if seen.can_balance:
-        advice.append(f"Set {seen.spell('balance_steps')}. Each step keeps its rows, split evenly across the ranks.")
+        advice.append(f"Set {seen.spell('balance_steps')}. Each step keeps its rows, and ranks get equal work.")
     if not seen.fact("options", "packing"):
         advice.append(f"If your stage allows it, {seen.spell('packing')}. This changes which rows share a step.")
     if seen.digest.reads.lines:
         advice.append(f"To shorten the longest rows, train with {seen.spell('frames')}.")
-    return seen.finding("uneven_steps", "Steps are uneven", waiting_s + padding_s, evidence, advice, estimated=True)
+    yield seen.finding("uneven_steps", "Steps are uneven", waiting_s + padding_s, evidence, advice, estimated=True)
 
 
-def _long_rows(seen: Evidence) -> Finding | None:
+def long_rows(seen: Evidence) -> Iterator[Finding]:
+    """Yield the advice to set `fit_videos`, if the length limit cut or dropped rows."""
     rows = seen.digest.long_rows()
     if not rows or not seen.digest.reads.lines or not seen.has_config or seen.fact("settings", "fit_videos"):
-        return None
+        return
     if seen.fact("plan", "can_fit_videos") is False:  # the run would refuse it
-        return None
+        return
     evidence = [f"These rows are over {seen.spell('length')}, so they are cut or not trained. rows.jsonl lists them."]
     advice = [f"Set {seen.spell('fit_videos')}. Rows with a video then get fewer frames, and keep all their text."]
-    return seen.finding("long_rows", f"The length limit is too low for {count(rows, 'row')}", 0, evidence, advice)
+    yield seen.finding("long_rows", f"The length limit is too low for {count(rows, 'row')}", 0, evidence, advice)
 
 
 def tuning_findings(seen: Evidence, found: list[Finding]) -> Iterator[Finding]:

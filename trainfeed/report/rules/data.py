@@ -17,22 +17,19 @@ _WORTH_SAYING = 0.02
 def data_findings(seen: Evidence) -> Iterator[Finding]:
     """Yield the findings about a slow rank, slow videos, and a loader that cannot keep up."""
     wait = max(seen.total("data_wait_s") - seen.other_jobs_s, 0)
-    slow_gpu = _straggler(
-        seen, seen.digest.forwards, "in the forward pass", "its GPU's clocks and temperature, and other jobs on it"
-    )
-    if slow_gpu:
+    gpu_causes = "its GPU's clocks and temperature, and other jobs on it"
+    if slow_gpu := _straggler(seen, seen.digest.forwards, "in the forward pass", gpu_causes):
         yield slow_gpu
-    culprit = _slow_files(seen, wait)
-    if culprit is None:
-        culprit = _straggler(seen, seen.digest.waits, "to get its data", "its node's storage, free cores and memory")
-    if culprit:
-        yield culprit
-        wait -= culprit.cost_s
+    node_causes = "its node's storage, free cores and memory"
+    cause = _slow_files(seen, wait) or _straggler(seen, seen.digest.waits, "to get its data", node_causes)
+    if cause:
+        yield cause
+        wait -= cause.cost_s
     if seen.matters(wait):
         yield _too_little_prefetch(seen, wait) or _data_bound(seen, wait)
 
 
-def _straggler(seen: Evidence, part: RankTally, what: str, suspects: str) -> Finding | None:
+def _straggler(seen: Evidence, part: RankTally, what: str, causes: str) -> Finding | None:
     digest, ranks = seen.digest, seen.number("machine", "ranks")
     if ranks < 2 or digest.steady.lines < _LEAST_STEPS or not part.slowest_steps:
         return None
@@ -41,7 +38,7 @@ def _straggler(seen: Evidence, part: RankTally, what: str, suspects: str) -> Fin
     if steps < _STRAGGLER_STEPS * digest.steady.lines or not seen.matters(cost):
         return None
     evidence = [f"It was the slowest {what} in {steps:,} of {digest.steady.lines:,} steps, which cost {seconds(cost)}."]
-    return seen.finding("straggler", f"Rank {rank} delays the others", cost, evidence, [f"Check {suspects}."])
+    return seen.finding("straggler", f"Rank {rank} delays the others", cost, evidence, [f"Check {causes}."])
 
 
 def _slow_files(seen: Evidence, wait: float) -> Finding | None:
@@ -83,10 +80,8 @@ def _data_bound(seen: Evidence, wait: float) -> Finding:
     digest, workers = seen.digest, int(seen.number("loader", "workers"))
     evidence = [_waited(seen), f"Each rank has {count(workers, 'loader worker')}."]
     if digest.reads.lines:
-        parts = ", ".join(
-            f"{seconds(digest.reads.mean(f'{part}_s') or 0)} to {part}" for part in ("open", "decode", "resize")
-        )
-        evidence.append(f"A video takes {parts}.")
+        times = {part: seconds(digest.reads.mean(f"{part}_s") or 0) for part in ("open", "decode", "resize")}
+        evidence.append(f"A video takes {', '.join(f'{time} to {part}' for part, time in times.items())}.")
     use, idle, iowait = (digest.resources.mean(name) for name in ("gpu_use", "cpu_idle", "iowait"))
     if use is not None:
         evidence.append(f"The GPU is in use {use:.0f}% of the time.")
@@ -126,10 +121,8 @@ def _remedies(seen: Evidence, workers: int) -> Iterator[tuple[float, str]]:
     wanted = min(max(math.ceil(1.5 * build / max(busy, 1e-9)), workers + 1), most)
     if wanted > workers and not seen.fact("plan", "groups"):  # GRPO reads in the main process
         depth = max(math.ceil(seen.number("plan", "accumulation") / wanted), 2)
-        yield (
-            wait - max(build / wanted - busy, 0),
-            f"Set {seen.spell('workers', wanted)} and {seen.spell('prefetch', depth)}",
-        )
+        saved_s = wait - max(build / wanted - busy, 0)
+        yield saved_s, f"Set {seen.spell('workers', wanted)} and {seen.spell('prefetch', depth)}"
     scale = _one_ranks_share(seen) / max(workers, 1)
     reads = digest.reads.sums
     if seen.fact("settings", "video_sampling") != "fast":

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from trainfeed.monitor.facts import RunFile
 from trainfeed.report import framework_terms
 from trainfeed.report.digest import Digest
+from trainfeed.runtime.json_files import Record
 
 # Below either, a cause is not worth a user's attention.
 LEAST_SHARE, LEAST_S = 0.1, 1.0
@@ -26,7 +26,7 @@ class Finding:
     estimated: bool = False  # the cost comes from a rule of thumb, not from a clock
 
 
-def group_of(run: Mapping[str, object], group: str) -> Mapping[str, object]:
+def group_of(run: Record, group: str) -> Mapping[str, object]:
     """Return one of run.json's objects, such as "settings". It is empty if the file has none."""
     values = run.get(group)
     return values if isinstance(values, Mapping) else {}
@@ -36,7 +36,7 @@ def group_of(run: Mapping[str, object], group: str) -> Mapping[str, object]:
 class Evidence:
     """The facts and the log totals of a run. Times are of the steady steps: all but the first of each start."""
 
-    run: RunFile
+    run: Record  # run.json. Any field can be missing, since it may be from another release
     digest: Digest
 
     def total(self, name: str) -> float:

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Iterator
 
-from trainfeed.report.rules import batches, data, machine, model
+from trainfeed.report.rules import batches, data, hardware
 from trainfeed.report.rules.evidence import LEAST_SHARE, Evidence, Finding
-from trainfeed.report.rules.machine import MEMORY_GROWTH
+from trainfeed.report.rules.hardware import MEMORY_GROWTH
 from trainfeed.rows.accounting.totals import TRAINING
 from trainfeed.rows.events import ASKED_FOR, LOSING
 from trainfeed.runtime.console import count, seconds
@@ -13,12 +13,10 @@ from trainfeed.runtime.json_files import Record
 
 _LONG_MAP_S = 60
 # The first wins in a run that has none of these times.
-_PACE_SETTERS = {"update_s": "The model sets", "generation_s": "Generation sets", "rewards_s": "The rewards set"}
+_BOTTLENECKS = {"update_s": "The model is", "generation_s": "Generation is", "rewards_s": "The rewards are"}
 # The advice for these rests on times that other jobs stretch, so it would promise savings that do not come.
 _NEED_FREE_CORES = ("data_bound", "prefetch", "slow_files")
-_CORES_FIRST = (
-    "Free the cores first, and then read this report again. Until then, the times cannot show what would help."
-)
+_CORES_FIRST = "Free the cores first, and then read this report again. Until then, the times are not reliable."
 
 
 def _pauses(seen: Evidence) -> Iterator[Finding]:
@@ -38,10 +36,8 @@ def _long_map(seen: Evidence) -> Iterator[Finding]:
         return
     share = cost / (cost + planned)
     if share >= LEAST_SHARE:
-        evidence, advice = f"It took {seconds(cost)} before the first step.", f"To shorten it, {seen.spell('map')}."
-        yield Finding(
-            "dataset_map", "Data preprocessing is slow", round(cost, 3), round(share, 4), [evidence], [advice]
-        )
+        evidence, advice = [f"It took {seconds(cost)} before the first step."], [f"To shorten it, {seen.spell('map')}."]
+        yield Finding("dataset_map", "Data preprocessing is slow", round(cost, 3), round(share, 4), evidence, advice)
 
 
 def _lost_rows(seen: Evidence) -> Iterator[Finding]:
@@ -57,17 +53,21 @@ def _lost_rows(seen: Evidence) -> Iterator[Finding]:
     title = f"{'Each epoch' if epoch is None else f'Epoch {epoch}'} misses {count(lost.total(), 'training row')}"
     if all(actions.values()):
         title += f": {actions['skipped']:,} skipped and {actions['dropped']:,} dropped"
-    advice = ["rows.jsonl lists them. `trainfeed check CONFIG` finds them before a run."]
-    yield seen.finding("rows_lost", title, 0, evidence, advice)
+    check = " `trainfeed check CONFIG` finds them before a run." if seen.has_config else ""
+    yield seen.finding("rows_lost", title, 0, evidence, [f"rows.jsonl lists them.{check}"])
+
+
+# Findings of the same cost keep this order.
+_RULES = (
+    *(data.data_findings, hardware.gpu_findings, _pauses, _long_map),
+    *(hardware.memory_growth, hardware.swap, hardware.other_jobs, hardware.crowded_cores),
+    *(_lost_rows, batches.uneven_steps, batches.long_rows),
+)
 
 
 def find(seen: Evidence) -> list[Finding]:
     """Return all findings. One that would end the run comes first, and then those that cost the most time."""
-    rules = (
-        *(data.data_findings, model.gpu_findings, _pauses, _long_map),
-        *(machine.node_findings, _lost_rows, batches.batch_findings),
-    )
-    found = [finding for rule in rules for finding in rule(seen)]
+    found = [finding for rule in _RULES for finding in rule(seen)]
     if seen.other_jobs_s:
         found = [
             dataclasses.replace(finding, advice=[_CORES_FIRST]) if finding.cause in _NEED_FREE_CORES else finding
@@ -91,12 +91,12 @@ def verdict(seen: Evidence, found: list[Finding]) -> Record:
         return {"cause": first.cause, "text": f"{first.title}: {about}{first.share:.0%} of the time."}
     shares = {part: seen.share(seen.total(f"{part}_s")) for part in ("compute", "data_wait", "other")}
     if shares["compute"] < max(shares.values()):
-        return {"cause": "unknown", "text": f"No cause stands out in {seconds(seen.wall_s)} of steps."}
+        return {"cause": "unknown", "text": f"No main cause was found in {seconds(seen.wall_s)} of training."}
     names = ("generation", "rewards", "prepare", "forward", "backward", "optimizer")
     parts = [part for part in names if seen.total(f"{part}_s")]
     split = ", ".join(f"{part} {seen.share(seen.total(f'{part}_s')):.0%}" for part in parts)
-    slowest = _PACE_SETTERS[max(_PACE_SETTERS, key=seen.total)]
-    text = f"{slowest} the pace: compute takes {shares['compute']:.0%} of the time"
+    slowest = _BOTTLENECKS[max(_BOTTLENECKS, key=seen.total)]
+    text = f"{slowest} the bottleneck: compute takes {shares['compute']:.0%} of the time"
     if split:
         text += f" ({split})"
     return {"cause": "compute", "text": f"{text}, and waiting for data {shares['data_wait']:.0%}."}
