@@ -7,7 +7,7 @@ import typing
 from collections.abc import Mapping, Sequence
 from types import ModuleType, NoneType, UnionType
 
-from trainfeed.commands.tune import ORDERS_VARIABLE
+from trainfeed.commands.tune import TRIAL_VARIABLE
 from trainfeed.commands.tune.records import side_of_verify
 from trainfeed.errors import SettingsError
 from trainfeed.runtime import packages, patching
@@ -94,7 +94,7 @@ def _switch_on(settings: Settings, given: Given, *groups: typing.Any) -> None:
     resume.install(session, groups[2])
     if side:
         verify_run.start_first_run(session)
-    elif ORDERS_VARIABLE in os.environ:
+    elif TRIAL_VARIABLE in os.environ:
         from trainfeed.commands.tune.trial import in_trainer
 
         in_trainer.install(session)

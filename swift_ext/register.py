@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from trainfeed.commands.tune import ORDERS_VARIABLE
+from trainfeed.commands.tune import TRIAL_VARIABLE
 from trainfeed.commands.tune.records import side_of_verify
 from trainfeed.runtime import packages, patching
 from trainfeed.runtime.patching import Original
@@ -74,7 +74,7 @@ def _switch_on(settings: Settings, args: Any) -> None:
         resume.install(session)
     if side:
         verify_run.start_first_run(session)
-    elif ORDERS_VARIABLE in os.environ:
+    elif TRIAL_VARIABLE in os.environ:
         from swift_ext.megatron import trial
         from trainfeed.commands.tune.trial import in_trainer
 

@@ -87,7 +87,7 @@ def _prepare(args: argparse.Namespace) -> int:
     with doing("Starting"):
         from trainfeed.commands import prepare
 
-    share = prepare.Share.take()
+    share = prepare.WorkShare.take()
     with _job(args, only_checks=False) as job, doing("Preparing the caches"):
         prepare.prepare(job, share)
     return 0
@@ -96,11 +96,11 @@ def _prepare(args: argparse.Namespace) -> int:
 def _show(args: argparse.Namespace) -> int:
     with doing("Starting"):
         from trainfeed.commands import job
-        from trainfeed.commands.show import command, destination, request
+        from trainfeed.commands.show import command, selection
 
-    wanted = None if args.rows is None else request.parse(args.rows)
+    wanted = None if args.rows is None else selection.parse(args.rows)
     framework = _installed_framework(args.config)
-    destination.check(args.out)
+    command.check_out_path(args.out)
     with tempfile.TemporaryDirectory(prefix="trainfeed-") as folder:
         with _loading(args.config), job.framework_errors(args.config):
             if framework == "llamafactory":
@@ -117,8 +117,7 @@ def _show(args: argparse.Namespace) -> int:
 def adapter_of(config: Path, overrides: Iterable[str] = ()) -> "type[TuneAdapter]":
     """Return the tune adapter for the framework that a config is written for."""
     from llamafactory_ext.commands.tune import LlamaFactoryTuneAdapter
-    from swift_ext.commands.tune import SwiftTuneAdapter
-    from swift_ext.commands.tune_megatron import MegatronTuneAdapter, arguments_of, is_megatron
+    from swift_ext.commands.tune import MegatronTuneAdapter, SwiftTuneAdapter, arguments_of, is_megatron
     from trainfeed.commands import job
 
     if job.framework_of(config) == "llamafactory":

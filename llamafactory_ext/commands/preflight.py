@@ -8,8 +8,7 @@ from llamafactory_ext.data import tokenized_path
 from llamafactory_ext.key import KEY, add_key, settings_from
 from llamafactory_ext.patches import NAME, LlamaFactorySession
 from llamafactory_ext.video.media_hooks import with_frame_lists
-from trainfeed.commands.balancing import under_engine
-from trainfeed.commands.job import STREAMED, Job, require_known_extension, trainer_orders, trainer_plan
+from trainfeed.commands.job import STREAMED, Job, require_known_extension, trainer_orders, trainer_plan, under_engine
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.runtime import machine, packages, patching
 from trainfeed.schedule.plan import Plan
@@ -79,11 +78,8 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
     def plan(ranks: int) -> Plan:
         return trainer_plan(training_args, session.settings, None if streams else len(datasets["train"]), ranks)
 
-    reuse = None
-    if streams:
-        reuse = "streaming: false"
-    elif setup.data_args.overwrite_cache and not setup.given.get("tokenized_path"):
-        reuse = "overwrite_cache: false"
+    tokenizes_again = setup.data_args.overwrite_cache and not setup.given.get("tokenized_path")
+    reuse = "overwrite_cache: false" if tokenizes_again else None
     rules = session.framework.balance_rules(training_args, counts_tokens=setup.tools["processor"] is None)
     rules = under_engine(rules, training_args, setup.given)
     orders = trainer_orders(training_args, len(datasets["train"]), not setup.finetuning_args.disable_shuffling)
@@ -91,15 +87,4 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
         orders = STREAMED
     elif setup.data_args.packing and not setup.from_disk:
         orders = "which rows share a pack depends on preprocessing_num_workers"
-    return Job(
-        session,
-        session.framework,
-        datasets,
-        setup.read_media,
-        plan,
-        reuse,
-        setup.from_disk,
-        streams,
-        balance_rules=rules,
-        orders=orders,
-    )
+    return Job(session, datasets, plan, rules, orders, reuse, streams, setup.read_media, setup.from_disk)

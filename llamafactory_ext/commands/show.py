@@ -10,9 +10,8 @@ from llamafactory_ext.data.converting import REMARKS
 from llamafactory_ext.data.fit_videos import without_limit
 from llamafactory_ext.data.pretraining import Pretraining
 from llamafactory_ext.data.tokenizing import Tokenizing
-from trainfeed.commands.show.encoder import KINDS, BatchContents, Encoded, Encoder, Split
-from trainfeed.commands.show.readings import Reading
-from trainfeed.commands.show.wording import size_of
+from trainfeed.commands.show.encoder import KINDS, Encoded, Encoder, Reading, RowContents, Split
+from trainfeed.commands.show.text import size_of
 from trainfeed.errors import DataError
 from trainfeed.loader.collator import Collate
 from trainfeed.loader.fillers import Batch
@@ -80,12 +79,12 @@ class _LlamaFactoryEncoder(Encoder):
         kind = packages.require(packages.module("llamafactory.data.collator"), name)
         return kind(template=self._setup.template, **self._setup.tools)
 
-    def contents(self, row: Row) -> BatchContents:
+    def contents(self, row: Row) -> RowContents:
         prefix = "" if self._setup.from_disk else "_"
         turns = [*(row.get("_prompt") or ()), *(row.get("_response") or ())]
         if row.get(REMARKS, {}).get("flaw"):  # the conversion has put the start of the row in place of its turns
             turns = [{**turns[0], "role": "row"}]
-        return BatchContents(turns, {kind: row.get(f"{prefix}{kind}s") or () for kind in KINDS})
+        return RowContents(turns, {kind: row.get(f"{prefix}{kind}s") or () for kind in KINDS})
 
     def encode(self, row: Row, row_id: int) -> Encoded:
         encoded = Encoded([row]) if self._setup.from_disk else self._tokenized(row, row_id)

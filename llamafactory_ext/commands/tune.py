@@ -1,12 +1,11 @@
 """Maps what `trainfeed tune` tries to LLaMA-Factory's arguments. It imports nothing from the framework."""
 
-import sys
 from pathlib import Path
 
 import yaml
 
 from llamafactory_ext.key import KEY, only_switches_on, settings_from
-from trainfeed.commands.tune.adapter import KEPT, RECOMPUTED, Knob, TuneAdapter, is_installed
+from trainfeed.commands.tune.adapter import SAVES_MEMORY, SAVES_TIME, Knob, TuneAdapter, is_installed, trainer_knobs
 from trainfeed.commands.tune.config_text import Change
 from trainfeed.commands.tune.records import Facts
 from trainfeed.errors import TrainfeedError
@@ -25,6 +24,7 @@ class LlamaFactoryTuneAdapter(TuneAdapter):
     """Writes the trial configs and command lines of LLaMA-Factory."""
 
     name = "LLaMA-Factory"
+    program, module = "llamafactory-cli", "llamafactory_ext"  # the module needs no start-up hook
     length_limit = "cutoff_len"
 
     @staticmethod
@@ -41,11 +41,8 @@ class LlamaFactoryTuneAdapter(TuneAdapter):
         # `trainfeed=true` would replace the config's block of settings. Where there is none, `switch_on` adds it.
         return [change for change in changes if not (change.key == KEY and only_switches_on(change.value))]
 
-    def command(self) -> list[str]:
-        return [sys.executable, "-m", "llamafactory_ext", "train"]  # it needs no start-up hook
-
-    def typed_command(self) -> list[str]:
-        return ["llamafactory-cli", "train"]
+    def arguments(self) -> list[str]:
+        return ["train"]
 
     def refuse_what_cannot_be_tuned(self) -> None:
         super().refuse_what_cannot_be_tuned()
@@ -69,22 +66,16 @@ class LlamaFactoryTuneAdapter(TuneAdapter):
 
     def knobs(self, facts: Facts) -> dict[str, Knob]:
         checkpointing = {
-            "on": [Change("disable_gradient_checkpointing", False, RECOMPUTED)],
-            "off": [Change("disable_gradient_checkpointing", True, KEPT)],
+            "on": [Change("disable_gradient_checkpointing", False, SAVES_MEMORY)],
+            "off": [Change("disable_gradient_checkpointing", True, SAVES_TIME)],
         }
         if self.is_set("gradient_checkpointing"):  # the trainer's own switch would turn it on again
-            checkpointing["off"].append(Change("gradient_checkpointing", False, KEPT))
+            checkpointing["off"].append(Change("gradient_checkpointing", False, SAVES_TIME))
         backends = ["sdpa", "eager"] if facts.device == "cpu" else ["sdpa"]
         if facts.device != "cpu" and is_installed("flash_attn"):
             backends.insert(0, "flash_attention_2")
         attention = {name: [Change("flash_attn", _ATTENTION[name], f"{name} attention")] for name in backends}
-        knobs = {
-            "recomputation": Knob("on" if facts.recomputation else "off", checkpointing),
-            "attention": Knob(str(facts.attention), attention),
-        }
-        if facts.device != "cpu" and is_installed("liger_kernel") and not facts.options.get("enable_liger_kernel"):
-            knobs["liger"] = Knob("off", {"on": [Change("enable_liger_kernel", True, "fused kernels")]})
-        return knobs
+        return trainer_knobs(facts, checkpointing, attention, "enable_liger_kernel")
 
     def fast_sampling(self) -> list[Change]:
         return [Change(f"{KEY}.video_sampling", "fast"), Change("tokenized_path", None)]

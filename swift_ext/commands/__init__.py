@@ -1,4 +1,1 @@
-"""ms-swift's part of the commands.
-
-Read `preflight` and `orders` (`check`, `prepare`), then `show` and `video_limits`, then `tune` and `tune_megatron`.
-"""
+"""ms-swift's part of the commands. Read `preflight` (for `check` and `prepare`), then `show` and `tune`."""

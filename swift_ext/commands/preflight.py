@@ -1,31 +1,47 @@
-"""Loads a config's data as `swift sft` would, with no weights and no GPU."""
+"""Loads a config's data as `swift sft` would, with no weights and no GPU, and predicts the run's plan and order."""
 
 import dataclasses
+import itertools
 import json
+import runpy
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
+from torch.utils.data import Dataset, Sampler
 
 from swift_ext import loss_rules
-from swift_ext.commands import orders
-from swift_ext.commands.tune_megatron import arguments_of, is_megatron
-from swift_ext.framework import has_rounds
+from swift_ext.commands.tune import arguments_of, is_megatron
+from swift_ext.framework import has_rounds, shard_dealing
 from swift_ext.megatron.steps import MegatronPlan
-from swift_ext.modules import swift_module
+from swift_ext.modules import is_version_3, swift_module
 from swift_ext.patches import NAME, SwiftSession
 from swift_ext.register import PLUGIN
 from swift_ext.video import fit_videos
-from trainfeed.commands.balancing import under_engine
-from trainfeed.commands.job import STREAMED, Config, Described, Job, require_known_extension, trainer_plan
+from trainfeed.commands.job import (
+    STREAMED,
+    AnyPlan,
+    Config,
+    EpochOrders,
+    Job,
+    require_known_extension,
+    trainer_orders,
+    trainer_plan,
+    under_engine,
+)
 from trainfeed.errors import ScheduleError
+from trainfeed.loader.sampler import OrderSpec
 from trainfeed.runtime import machine, packages, patching
 from trainfeed.schedule.layout import Groups, ceil_div
 from trainfeed.schedule.plan import Plan
+from trainfeed.schedule.position import Geometry, Order
 from trainfeed.settings import parse_boolean
 
 if TYPE_CHECKING:
     from datasets import Dataset
+    from swift.arguments import SftArguments
     from swift.pipelines.train.sft import SwiftSft
 
 _NEEDS_A_GPU_OR_A_MODEL = (
@@ -33,6 +49,7 @@ _NEEDS_A_GPU_OR_A_MODEL = (
     *("resume_from_checkpoint", "push_to_hub", "use_ray", "logging_dir", "callbacks"),
 )
 _PAIRED = ("dpo", "orpo", "simpo", "cpo", "kto", "rm")
+_WITH_THE_TRAINERS_SAMPLER = ("orpo", "simpo", "cpo", "kto", "rm")
 
 
 def _as_arguments(config: Config, folder: str) -> list[str]:
@@ -101,10 +118,9 @@ def set_up(path: Path, overrides: list[str], only_checks: bool, folder: str) -> 
     args, pipeline.train_msg = pipeline.args, {}
     args.attn_impl = None  # packing demands flash_attn, with which no model can be built on a CPU
     needs_model = getattr(loss_rules.template_class(args.template), "use_model", False)
+    without_weights = {"return_dummy_model": True} if needs_model else {"load_model": False}
     with torch.device("meta"):
-        swift_module("sft").SwiftSft._prepare_model_tokenizer(
-            pipeline, **{"return_dummy_model": True} if needs_model else {"load_model": False}
-        )
+        swift_module("sft").SwiftSft._prepare_model_tokenizer(pipeline, **without_weights)
     if given.get("rlhf_type") in ("grpo", "gkd"):  # so that rows stay as they are, and need no answer
         args.rlhf_type, args.lmbda = given["rlhf_type"], float(given.get("lmbda", 0.5))
         vars(args).update({name: parse_boolean(given.get(name) or False) for name in ("use_vllm", "seq_kd")})
@@ -122,7 +138,7 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
     streams, is_strict, in_megatron = setup.is_on("streaming"), setup.is_on("strict"), is_megatron(given)
     train, evaluation = setup.datasets()
 
-    def plan(ranks: int) -> Described:
+    def plan(ranks: int) -> AnyPlan:
         samples = None if streams else len(train)
         if in_megatron:
             return _megatron_plan(given, samples, ranks, session.settings.save_every_epochs)
@@ -132,34 +148,16 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
             found = dataclasses.replace(found, accumulation=ceil_div(16, found.batch_size * ranks))
         return _in_rounds(found, given, samples, ranks, copies) if samples and has_rounds(kind) else found
 
-    reuse = None
-    if streams:
-        reuse = "streaming: false"
-    elif not args.load_from_cache_file:
-        reuse = "load_from_cache_file: true"
-    datasets = {"train": train}
-    if evaluation is not None:
-        datasets["eval"] = evaluation
+    reuse = None if args.load_from_cache_file else "load_from_cache_file: true"
+    datasets = {"train": train} if evaluation is None else {"train": train, "eval": evaluation}
     options = {**vars(args), "rlhf_type": given.get("rlhf_type")}
     if in_megatron:
         rules = dataclasses.replace(loss_rules.IN_MEGATRON, pads=not parse_boolean(given.get("padding_free", True)))
     else:
         rules = loss_rules.rules_of(options, args.training_args, True)
     rules = under_engine(rules, args.training_args, given)
-    drawn = STREAMED if streams else (orders.of_megatron if in_megatron else orders.of_trainer)(args, given, train)
-    return Job(
-        session,
-        session.framework,
-        datasets,
-        None,
-        plan,
-        reuse,
-        False,
-        streams,
-        is_strict,
-        balance_rules=rules,
-        orders=drawn,
-    )
+    orders = STREAMED if streams else (_megatron_orders if in_megatron else _trainer_orders)(args, given, train)
+    return Job(session, datasets, plan, rules, orders, reuse, streams, is_strict=is_strict)
 
 
 def _in_rounds(plan: Plan, given: Config, rows: int, processes: int, copies: int) -> Plan:
@@ -192,3 +190,55 @@ def _megatron_plan(config: Config, samples: int | None, ranks: int, every: float
     if samples and (epochs := number("num_train_epochs", 0)):
         return dataclasses.replace(plan, total_steps=plan.epoch_samples * epochs // plan.step_samples)
     return plan
+
+
+def _trainer_orders(args: "SftArguments", given: Config, dataset: Dataset) -> EpochOrders | str:
+    """Return a function that yields each epoch's order under a Trainer, or the reason why it is not known."""
+    kind, training = given.get("rlhf_type"), args.training_args
+    if int(given.get("sequence_parallel_size") or 1) > 1:
+        return "the sampler of sequence parallelism needs its ranks"
+    if kind in _WITH_THE_TRAINERS_SAMPLER:
+        return trainer_orders(training, len(dataset), shuffles=True)
+    if kind not in (None, "dpo"):
+        return f"rlhf_type {kind} generates its answers, whose tokens are not counted here"
+    is_grouped = getattr(training, "group_by_length", False)
+    grouping = {"group_by_length": True, "lengths": list(dataset["lengths"])} if is_grouped else {}
+
+    def orders(plan: AnyPlan) -> Iterator[Order]:
+        shuffles, size = training.train_dataloader_shuffle, len(dataset)
+        sampler_class = swift_module("shard").BatchSamplerShard
+        sampler = sampler_class(size, plan.batch_size, shuffles, False, training.data_seed, **grouping)
+        for epoch in itertools.count():
+            sampler.set_epoch(epoch)
+            yield np.array(shard_dealing(sampler, size).order(OrderSpec(Geometry(plan.ranks, plan.batch_size, 1))))
+
+    return orders
+
+
+def _megatron_orders(args: "SftArguments", given: Config, dataset: Dataset) -> EpochOrders | str:
+    """Return a function that yields each epoch's order in Megatron-SWIFT, or the reason why it is not known."""
+    if is_version_3() or given.get("rlhf_type") in ("grpo", "gkd"):
+        return "this loop has a sampler of its own"
+    # Run alone, since its package cannot be imported without CUDA.
+    file = Path(packages.module("swift").__path__[0], "megatron", "trainers", "batch_sampler.py")
+    kind = runpy.run_path(str(file))["MegatronPretrainingRandomSampler"]
+    options = {
+        "data_sharding": parse_boolean(given.get("data_sharding", False)),
+        "shuffle": parse_boolean(given.get("train_dataloader_shuffle", True)),
+        "group_by_length": parse_boolean(given.get("group_by_length", False)),
+        "seed": args.data_seed,
+    }
+
+    def orders(plan: AnyPlan) -> Iterator[Order]:
+        size, ranks = len(dataset), plan.ranks
+        samplers = [kind(dataset, size, 0, plan.batch_size, rank, ranks, **options) for rank in range(ranks)]
+        rounds = zip(*map(_without_end, samplers), strict=False)
+        while True:
+            yield np.array(list(itertools.islice(rounds, size // (ranks * plan.batch_size)))).ravel()
+
+    return orders
+
+
+def _without_end(sampler: Sampler) -> Iterator[list[int]]:
+    while True:
+        yield from sampler

@@ -1,13 +1,13 @@
-"""Maps what `trainfeed tune` tries to ms-swift's arguments. It imports nothing from the framework."""
+"""Maps what `trainfeed tune` tries to ms-swift's and Megatron-SWIFT's arguments. It imports neither of them."""
 
-import sys
 from pathlib import Path
 
 from swift_ext.modules import is_version_3
 from swift_ext.register import PLUGIN, PLUGIN_KEYS
-from trainfeed.commands.tune.adapter import KEPT, RECOMPUTED, Knob, TuneAdapter, is_installed
-from trainfeed.commands.tune.config_text import Change, as_mapping
-from trainfeed.commands.tune.records import Facts
+from trainfeed.commands.job import Config, read_config
+from trainfeed.commands.tune.adapter import SAVES_MEMORY, SAVES_TIME, Knob, TuneAdapter, is_installed, trainer_knobs
+from trainfeed.commands.tune.config_text import Change, as_mapping, with_changes
+from trainfeed.commands.tune.records import MOST_STEPS, Facts
 from trainfeed.errors import TrainfeedError
 from trainfeed.report.rules.batches import GENERATING
 
@@ -17,6 +17,11 @@ _FLASH = {
     "flash_attention_2": ("flash_attn", "flash_attn"),
 }
 _FRAME_DEFAULTS = {"FPS": 2.0, "FPS_MAX_FRAMES": 768}  # of qwen-vl-utils
+_OWN_ARGUMENTS = {
+    *("micro_batch_size", "global_batch_size", "mcore_model", "mcore_adapter", "train_iters", "recompute_granularity"),
+    *(f"{kind}_parallel_size" for kind in ("tensor_model", "pipeline_model", "expert_model", "context")),
+}
+_LAYERS = ("recompute_method", "recompute_num_layers")
 
 
 def _value_of(word: str) -> object:
@@ -47,15 +52,9 @@ class SwiftTuneAdapter(TuneAdapter):
                 values.append(_value_of(word))
         return [Change(key, found if len(found) > 1 else [*found, True][0]) for key, found in given.items()]
 
-    def _arguments(self) -> list[str]:
+    def arguments(self) -> list[str]:
         action = "rlhf" if self.config.get("rlhf_type") else "sft"
         return [action, "--config"] if is_version_3() else [action]
-
-    def command(self) -> list[str]:
-        return [sys.executable, "-m", self.module, *self._arguments()]
-
-    def typed_command(self) -> list[str]:
-        return [self.program, *self._arguments()]
 
     def flags_to_switch_on(self) -> str:
         if any(Path(plugin).name == PLUGIN.name for key in PLUGIN_KEYS for plugin in self._listed(key)):
@@ -100,22 +99,17 @@ class SwiftTuneAdapter(TuneAdapter):
 
     def knobs(self, facts: Facts) -> dict[str, Knob]:
         checkpointing = {
-            "on": [Change("gradient_checkpointing", True, RECOMPUTED)],
-            "off": [Change("gradient_checkpointing", False, KEPT)],
+            "on": [Change("gradient_checkpointing", True, SAVES_MEMORY)],
+            "off": [Change("gradient_checkpointing", False, SAVES_TIME)],
         }
         if self.is_set("vit_gradient_checkpointing"):
-            checkpointing["off"].append(Change("vit_gradient_checkpointing", False, KEPT))
+            checkpointing["off"].append(Change("vit_gradient_checkpointing", False, SAVES_TIME))
         backends = {"sdpa": "sdpa", "eager": "eager"}
         if facts.device != "cpu":
             backends = {name: own for name, (own, module) in _FLASH.items() if is_installed(module)}
             backends.update({} if facts.options.get("padding_free") else {"sdpa": "sdpa"})
         attention = {name: [Change("attn_impl", own, f"{name} attention")] for name, own in backends.items()}
-        knobs = {
-            "recomputation": Knob("on" if facts.recomputation else "off", checkpointing),
-            "attention": Knob(str(facts.attention), attention),
-        }
-        if facts.device != "cpu" and is_installed("liger_kernel") and not facts.options.get("use_liger_kernel"):
-            knobs["liger"] = Knob("off", {"on": [Change("use_liger_kernel", True, "fused kernels")]})
+        knobs = trainer_knobs(facts, checkpointing, attention, "use_liger_kernel")
         if set(backends) & set(_FLASH) and not facts.options.get("padding_free"):
             knobs["padding-free"] = Knob("off", {"on": [Change("padding_free", True, "a batch needs no padding")]})
         return knobs
@@ -140,3 +134,86 @@ class SwiftTuneAdapter(TuneAdapter):
             return []
         has_flash = facts.attention in _FLASH
         return [Change("packing", True), *([] if has_flash else [Change("attn_impl", "flash_attn")])]
+
+
+def is_megatron(config: Config) -> bool:
+    """Return whether these arguments, with the command line's overrides applied, are Megatron-SWIFT's."""
+    return any(config.get(name) is not None for name in _OWN_ARGUMENTS)
+
+
+def arguments_of(path: Path, overrides: list[str]) -> Config:
+    """Read an ms-swift config, and apply the command line's overrides to it."""
+    return with_changes(read_config(path), SwiftTuneAdapter.overrides(overrides))
+
+
+class MegatronTuneAdapter(SwiftTuneAdapter):
+    """Writes the trial configs and command lines of Megatron-SWIFT."""
+
+    name = "Megatron-SWIFT"
+    has_a_trainer = False
+    program, module = "megatron", "swift.cli._megatron.main"
+
+    def for_a_trial(self, output: Path, is_first: bool) -> list[Change]:
+        return [
+            Change("output_dir", str(output)),
+            Change("report_to", "tensorboard"),  # it has no "none"
+            Change("tensorboard_dir", str(output / "runs")),
+            Change("train_iters", 2 * MOST_STEPS),
+            Change("num_train_epochs", None),
+            Change("finetune", True),  # start from step 0, whatever the checkpoint says
+            *(Change(name, None) for name in ("lr_warmup_iters", "lr_decay_iters")),  # they could lie past its end
+            *self.common_trial_changes(is_first),
+        ]
+
+    def batch(self, size: int, facts: Facts) -> list[Change]:
+        why = "better GPU utilization" if size > facts.batch else "less memory"
+        return [Change("micro_batch_size", size, f"{why}, at the same global_batch_size")]
+
+    def why_batch_matters(self, size: int, facts: Facts) -> str | None:
+        if facts.samples % size != facts.samples % facts.batch:
+            return "Megatron's sampler shuffles only the rows that fill whole micro-batches"
+        return super().why_batch_matters(size, facts)
+
+    def step_of_packs(self, packs: int, facts: Facts) -> list[Change]:
+        return [Change("micro_batch_size", 1), Change("global_batch_size", packs * facts.ranks)]
+
+    def knobs(self, facts: Facts) -> dict[str, Knob]:
+        def partly(granularity: str, why: str) -> list[Change]:
+            layers = [Change(name, None, "used only with recompute_granularity: full") for name in _LAYERS]
+            return [Change("recompute_granularity", granularity, why), *layers]
+
+        checkpointing = {
+            "full": [
+                Change("recompute_granularity", "full", SAVES_MEMORY),
+                Change("recompute_method", "uniform", "needed with recompute_granularity: full"),
+                Change("recompute_num_layers", 1, "needed with recompute_granularity: full"),
+            ],
+            "selective": partly("selective", "only the attention is computed again"),
+            "none": partly("none", SAVES_TIME),
+        }
+        backends = ["flash", "fused"] if is_installed("flash_attn") else ["fused"]
+        attention = {name: [Change("attention_backend", name, f"{name} attention")] for name in backends}
+        knobs = {
+            "recomputation": Knob(facts.recomputation or "none", checkpointing),
+            "attention": Knob(str(facts.attention), attention),
+        }
+        if facts.experts:
+            knobs["expert parallelism"] = self._expert_parallelism(facts)
+            if not facts.options.get("moe_permute_fusion"):
+                knobs["permute fusion"] = Knob("off", {"on": [Change("moe_permute_fusion", True, "a fused kernel")]})
+        return knobs
+
+    def _expert_parallelism(self, facts: Facts) -> Knob:
+        """Return the possible sizes of expert parallelism, those nearest to the current size first."""
+
+        def size_of(kind: str) -> int:
+            return int(facts.options.get(f"{kind}_parallel_size") or 1)
+
+        now, room = size_of("expert_model"), facts.processes // size_of("pipeline_model") // size_of("expert_tensor")
+        sizes = [size for size in range(1, room + 1) if room % size == 0 and facts.experts % size == 0]
+        sizes.sort(key=lambda size: max(size / now, now / size))
+        why = "tokens travel between fewer ranks, or experts take less memory"
+        return Knob(str(now), {str(size): [Change("expert_model_parallel_size", size, why)] for size in sizes})
+
+    def packing(self, facts: Facts) -> list[Change]:
+        return [Change("packing", True)]

@@ -81,7 +81,7 @@ def test_check_and_prepare_predict_the_ledger(lab, clips):
     }
     assert lost[8]["why"] == "invalid: it has 1 <video> tag and 0 videos"
     for number, name in ((1, "pics/late.png"), (6, "gone.mp4")):
-        assert f"sought at '{lab.folder / name}' and at '{folder / name}'" in lost[number]["why"]
+        assert f"looked for at '{lab.folder / name}' and at '{folder / name}'" in lost[number]["why"]
         assert f"Set {'ROOT_IMAGE_DIR' if lab.is_swift else 'media_dir'}" in lost[number]["why"]
 
     prepared = lab.trainfeed("prepare", file, plugin={"video_cache_dir": str(lab.folder / "cache")}, **arguments).log

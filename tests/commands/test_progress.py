@@ -8,7 +8,7 @@ import pytest
 
 from trainfeed.commands import progress
 from trainfeed.commands.tune import launch
-from trainfeed.commands.tune.records import Orders, Trial
+from trainfeed.commands.tune.records import Trial, TrialSpec
 
 
 @pytest.mark.parametrize("action", ["check", "show", "prepare", "verify", "tune"])
@@ -33,6 +33,6 @@ def test_a_task_is_repeated_until_it_ends(monkeypatch, capsys):
 def test_a_trial_says_how_far_it_is(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(progress, "_LEAST_GAP_S", 0.01)
     script = f"""sleep 0.5; echo '{{"format_version": 1, "doing": "in step 2"}}' > {tmp_path}/events.jsonl; sleep 2"""
-    launch.run(Trial({}), ["sh", "-c", script], tmp_path, Orders(1, None, 1, 0), 100, 100)
+    launch.run(Trial({}), ["sh", "-c", script], tmp_path, TrialSpec(1, None, 1, 0), 100, 100)
     printed = capsys.readouterr().err
     assert 0 < printed.index("loading the model and the data (") < printed.index("in step 2 (")

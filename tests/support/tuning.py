@@ -72,23 +72,33 @@ class Machine:
         batch, recomputes, is_eager = self.settings(config)
         workers = config.get("dataloader_num_workers", 0)
         facts = Facts(
-            *("cpu", 1, 1, batch, config["gradient_accumulation_steps"], 640, False, "tokens", "", workers),
-            *(
-                config.get("dataloader_prefetch_factor"),
-                8,
-                "eager" if is_eager else "sdpa",
-                "full" * recomputes or None,
-            ),
-            *(False, True, False, False, [3, 2, 1], "rows.jsonl row 4"),
+            device="cpu",
+            ranks=1,
+            processes=1,
+            batch=batch,
+            accumulation=config["gradient_accumulation_steps"],
+            samples=640,
+            drops_last=False,
+            weighting="tokens",
+            weighting_why="",
+            workers=workers,
+            prefetch=config.get("dataloader_prefetch_factor"),
+            most_workers=8,
+            attention="eager" if is_eager else "sdpa",
+            recomputation="full" if recomputes else None,
+            has_videos=False,
+            can_sample_fast=True,
+            has_dropout=False,
+            is_half_precision=False,
+            heavy=[3, 2, 1],
+            heaviest_rows="rows.jsonl row 4",
         )
         trial.facts, trial.loss, trial.gradient_norm = dataclasses.replace(facts, **self.facts), 2.5, 0.7
         trial.outcome = "out of memory" if self.used(batch, recomputes) > 100 else "ran"
         if trial.outcome == "ran":
             trial.memory = Gauge("memory", round(self.used(batch, recomputes) * 2**24), 100 * 2**24)
-            compute_s, chance = (
-                self.step_s(batch, recomputes, is_eager),
-                random.Random(f"{self.seed} {len(self.configs)}"),
-            )
+            compute_s = self.step_s(batch, recomputes, is_eager)
+            chance = random.Random(f"{self.seed} {len(self.configs)}")
             wait_s = max(self.build_s / workers - compute_s, 0) if workers else self.build_s
             for number in range(4, 12):
                 seconds = compute_s * chance.gauss(1, self.jitter) + wait_s
@@ -97,7 +107,7 @@ class Machine:
             self.spoil(trial, config)
         return trial
 
-    def __call__(self, trial, command, folder, orders, limit_s, patience_s):
+    def __call__(self, trial, command, folder, spec, limit_s, patience_s):
         self.trial(trial, values_in(folder / "config.yaml"))
 
 
@@ -116,14 +126,14 @@ class Forks:
     is_megatron: bool = False
     runs: list = field(default_factory=list)
 
-    def __call__(self, trial, command, folder, orders, limit_s, patience_s):
-        orders.least_s = 0
+    def __call__(self, trial, command, folder, spec, limit_s, patience_s):
+        spec.least_s = 0
         words = stock_command(self.lab, command[-1])
         if "rlhf" in command:
             words[1] = "rlhf"
         if self.is_megatron:
             words = ["python", TESTS / "support" / "megatron_on_cpu.py", command[-1]]
-        run = self.lab.run(words, None, self.ranks, launch.environment_for(folder, orders), ok=None, name="trial")
+        run = self.lab.run(words, None, self.ranks, launch.environment_for(folder, spec), ok=None, name="trial")
         self.runs.append(run)
         (folder / launch.LOG_FILE).write_text(run.log)
         for event in json_files.JsonLinesLog(folder / EVENTS_FILE).new_lines():
@@ -140,7 +150,7 @@ def fork_trials(interrupts):
     from support import entry
 
     @contextlib.contextmanager
-    def kept(words, environment, log):
+    def supervised(words, environment, log):
         if interrupts and log.parent.name == "2":
             raise KeyboardInterrupt
         start = ["swift", *words[3:]] if "swift.cli.main" in words else ["llamafactory-cli", *words[3:]]
@@ -154,4 +164,4 @@ def fork_trials(interrupts):
                 os.killpg(process.pid, 9)
             process.join()
 
-    supervisor.kept = kept
+    supervisor.supervised = supervised

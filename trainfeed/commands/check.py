@@ -1,24 +1,25 @@
 """`trainfeed check`: lists every row that training would lose or change, and prints the plan."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, astuple, dataclass, fields
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from trainfeed.balance.balancer import Balance, Balancer
 from trainfeed.balance.lengths import FAILED, Lengths
-from trainfeed.commands import outlook
-from trainfeed.commands.balancing import balance_of, balancer_of
 from trainfeed.commands.heaviest import Heaviest, heaviest_batch
-from trainfeed.commands.job import Job
-from trainfeed.commands.survey import survey
+from trainfeed.commands.job import AnyPlan, Job
+from trainfeed.commands.survey import survey, why_training_stops
 from trainfeed.errors import TrainfeedError
 from trainfeed.reading.recording import Purpose
 from trainfeed.rows.accounting.ledger import line_of
 from trainfeed.rows.events import LOSING, NO_RATE, RowEvent
 from trainfeed.rows.row_ids import RowCatalog
 from trainfeed.runtime.console import count, seconds
+from trainfeed.runtime.distributed import World
 from trainfeed.runtime.json_files import FORMAT_VERSION, Record
+from trainfeed.schedule.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,11 @@ class LengthSpread:
         return cls(*(round(float(value), 2) for value in np.percentile(values, [0, 50, 90, 99, 100])))
 
     def describe(self, spell: Callable[[float], str]) -> str:
-        pairs = zip(fields(self), astuple(self), strict=True)
-        return ", ".join(f"{field.name} {spell(value)}" for field, value in pairs)
+        return ", ".join(f"{name} {spell(value)}" for name, value in asdict(self).items())
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckResult:
     """The result of `check`."""
 
     catalog: RowCatalog
@@ -108,10 +108,10 @@ class Checked:
         return lines
 
 
-def check(job: Job, ranks: int, deep: bool) -> Checked:
+def check(job: Job, ranks: int, deep: bool) -> CheckResult:
     """Build every sample as training would, and return what happened. Only with `deep` are frames decoded."""
-    provenance, train = job.framework.provenance, job.framework.samples(job.datasets["train"])
-    summary = outlook.preprocessing_summary(job)
+    provenance, train = job.provenance, job.samples()
+    summary = provenance.summarize(job.row_ids())
     purpose: Purpose = "train" if deep else "count"
     events, tokens, durations = list(provenance.events), [], []
     stop, by_sample = None, dict[int, int]()
@@ -128,17 +128,17 @@ def check(job: Job, ranks: int, deep: bool) -> Checked:
     distinct = {(event.row, event.action, event.reason, event.media): event for event in events}.values()
     found = sorted(distinct, key=lambda event: event.row or 0)
 
-    lengths = job.lengths()
+    lengths = Lengths(job.session, World(), train, job.row_ids(), job.session.framework.lengths_key())
     lengths.learn({index: by_sample.get(index, FAILED) for index in range(len(train.dataset))})
     plan, steps, heaviest = _plan(job, ranks, lengths, by_sample)
-    media = train.describe_media(provenance.row_ids_of(train.base, True))
-    return Checked(
+    media = train.describe_media(job.row_ids())
+    return CheckResult(
         provenance.catalog,
         summary.in_files,
         found,
         plan,
         summary.describe(len(train.dataset)) + media + steps,
-        stop or outlook.why_training_stops(job, found),
+        stop or why_training_stops(job, found),
         LengthSpread.of(durations) or LengthSpread.of(provenance.video_seconds),
         LengthSpread.of(tokens),
         heaviest,
@@ -149,9 +149,22 @@ def _plan(job: Job, ranks: int, lengths: Lengths, usable: dict[int, int]) -> tup
     try:
         plan = job.plan(ranks)
         plan.check()
-        balance = balance_of(job, plan, lengths)
+        balance, balancer = _balancing(job, plan, lengths)
     except TrainfeedError as error:
         return {"refused": str(error)}, [str(error)], None
     tokens = np.array([usable.get(index, 0) for index in range(len(lengths.tokens))], np.int64)
-    heaviest = heaviest_batch(job, plan, tokens, balancer_of(job, plan, lengths, balance))
+    heaviest = heaviest_batch(job, plan, tokens, balancer)
     return {**plan.as_dict(), "balance": balance.as_dict()}, plan.describe() + balance.describe(), heaviest
+
+
+def _balancing(job: Job, plan: AnyPlan, lengths: Lengths) -> tuple[Balance, Balancer | None]:
+    """Return how the run would balance, forecast from a fixed shuffle, and its balancer. Raise what the run would."""
+    settings, samples = job.session.settings, job.samples()
+    if not isinstance(plan, Plan):
+        return Balance.ruled_out(settings, job.balance_rules.why, samples.has_media), None
+    balance = Balance.decide(settings, job.balance_rules, plan, samples.has_media)
+    if not balance.is_on:
+        return balance, None
+    balancer = Balancer(balance.rules, plan, lengths, samples.modalities(), World())
+    order = np.random.default_rng(0).permutation(len(lengths.tokens))
+    return replace(balance, forecast=balancer.forecast(order)), balancer

@@ -70,15 +70,11 @@ def check_versions(installed: Mapping[str, str]) -> Iterator[DoctorLine]:
     for name, (oldest, newest) in SUPPORTED.items():
         if version := installed.get(name):
             if _release(version) < Version(oldest):
-                yield DoctorLine(
-                    "problem", f"{name} {version} is older than {oldest}, the oldest supported. Upgrade it"
-                )
+                text = f"{name} {version} is older than {oldest}, the oldest supported. Upgrade it"
+                yield DoctorLine("problem", text)
             elif _release(version) > Version(newest):
-                yield DoctorLine(
-                    "note",
-                    f"{name} {version} is newer than {newest}, the newest tested. "
-                    "A run stops with an error if a function that trainfeed patches is missing",
-                )
+                risk = "A run stops with an error if a function that trainfeed patches is missing"
+                yield DoctorLine("note", f"{name} {version} is newer than {newest}, the newest tested. {risk}")
             else:
                 yield DoctorLine("ok", f"{name} {version} (supported: {oldest} to {newest})")
     if not {"llamafactory", "ms-swift"} & set(installed):
@@ -103,24 +99,18 @@ def _failure(code: str) -> str | None:
 def check_environment(installed: Mapping[str, str]) -> Iterator[DoctorLine]:
     """Yield lines that say whether the start-up hook runs, and whether torch and the video decoders load."""
     if _failure(_HOOK):
-        why = (
-            "TRAINFEED_NO_HOOK is set"
-            if os.environ.get("TRAINFEED_NO_HOOK")
-            else "this kind of install skips .pth files"
-        )
-        level: Level = "problem" if "llamafactory" in installed else "note"
-        yield DoctorLine(
-            level, f"the start-up hook does not run, because {why}. Use: python -m llamafactory_ext train x.yaml"
-        )
+        is_off = os.environ.get("TRAINFEED_NO_HOOK")
+        why = "TRAINFEED_NO_HOOK is set" if is_off else "this kind of install skips .pth files"
+        text = f"the start-up hook does not run, because {why}. Use: python -m llamafactory_ext train x.yaml"
+        yield DoctorLine("problem" if "llamafactory" in installed else "note", text)
     else:
         yield DoctorLine("ok", "the start-up hook runs")
     for name, code in {"torch": "import torch", **_BACKENDS}.items():
         is_needed = name in ("torch", "av")
-        if name not in installed:
-            if is_needed:
-                yield DoctorLine("problem", f"{name} is not installed")
-            else:
-                yield DoctorLine("ok", f"{name} is not installed (optional)")
+        if name not in installed and is_needed:
+            yield DoctorLine("problem", f"{name} is not installed")
+        elif name not in installed:
+            yield DoctorLine("ok", f"{name} is not installed (optional)")
         elif reason := _failure(code):
             yield DoctorLine("problem" if is_needed else "note", f"{name} {installed[name]} does not load: {reason}")
         else:

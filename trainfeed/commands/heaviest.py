@@ -8,7 +8,7 @@ import numpy as np
 
 from trainfeed.balance.arrange import BalanceRules, Numbers, batch_tokens
 from trainfeed.balance.balancer import Balancer
-from trainfeed.commands.job import Described, Job, Orders
+from trainfeed.commands.job import AnyPlan, EpochOrders, Job
 from trainfeed.loader import metadata
 from trainfeed.loader.collator import FaultTolerantCollator
 from trainfeed.loader.fillers import Batch, Sample
@@ -54,7 +54,7 @@ class Heaviest:
         return {"tokens": self.tokens, **place, "samples": self.rows, "text": self.describe()}
 
 
-def heaviest_batch(job: Job, plan: Described, tokens: Numbers, balancer: Balancer | None) -> Heaviest | None:
+def heaviest_batch(job: Job, plan: AnyPlan, tokens: Numbers, balancer: Balancer | None) -> Heaviest | None:
     """Return the heaviest batch, or None if no sample is usable. `tokens` is by sample, with 0 for an unusable one."""
     if not tokens.any():
         return None
@@ -72,11 +72,11 @@ def heaviest_batch(job: Job, plan: Described, tokens: Numbers, balancer: Balance
     return _with_contents(job, found, tokens) if found.tokens > 0 else None
 
 
-def _accumulation(plan: Described) -> int:
+def _accumulation(plan: AnyPlan) -> int:
     return plan.step_samples // (plan.ranks * plan.batch_size)
 
 
-def _epochs(plan: Described, orders: Orders, tokens: Numbers, rules: BalanceRules) -> Iterator["_Epoch"]:
+def _epochs(plan: AnyPlan, orders: EpochOrders, tokens: Numbers, rules: BalanceRules) -> Iterator["_Epoch"]:
     accumulation = _accumulation(plan)
     if isinstance(plan, Plan) and plan.layout:
         layout, an_epoch = plan.layout, ceil_div(plan.layout.batches, accumulation) * accumulation
@@ -136,7 +136,6 @@ class _Epoch:
 
 def _with_contents(job: Job, found: Heaviest, tokens: Numbers) -> Heaviest:
     """Return `found` with a description of its rows. This opens their videos, but decodes none."""
-    samples, provenance = job.framework.samples(job.datasets["train"]), job.framework.provenance
 
     def collate(batch: list[Sample]) -> Batch:
         try:
@@ -146,18 +145,16 @@ def _with_contents(job: Job, found: Heaviest, tokens: Numbers) -> Heaviest:
                 raise
             return {}  # in a video that only --deep would have opened
 
-    collator = FaultTolerantCollator(
-        job.session, samples, provenance.row_ids_of(samples.base, True), collate, True, True, uint8=True
-    )
+    collator = FaultTolerantCollator(job.session, job.samples(), job.row_ids(), collate, True, True, uint8=True)
     collated = [collator([BatchSlot(index)], "count")[1] for index in found.samples if tokens[index]]
     held = [content for batch in collated for content in batch.contents]
     rows = [
         {
-            "rows": [dataclasses.asdict(provenance.catalog.place(trace.row)) for trace in content.rows],
+            "rows": [dataclasses.asdict(job.provenance.catalog.place(trace.row)) for trace in content.rows],
             "tokens": content.tokens,
             "videos": [video._asdict() for video in content.videos],
         }
         for content in held
     ]
-    lines = metadata.describe(held, [read for batch in collated for read in batch.reads], provenance.catalog)
+    lines = metadata.describe(held, [read for batch in collated for read in batch.reads], job.provenance.catalog)
     return dataclasses.replace(found, lines=lines, rows=rows)

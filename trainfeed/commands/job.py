@@ -1,13 +1,15 @@
 """Reads a training config, and defines the `Job` that an adapter loads from it."""
 
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -16,12 +18,11 @@ import yaml
 from filelock import FileLock
 
 from trainfeed.balance.arrange import BalanceRules
-from trainfeed.balance.lengths import Lengths
+from trainfeed.balance.loss_rules import LossArguments, syncs_every_micro_batch
 from trainfeed.errors import TrainfeedError
 from trainfeed.loader.fillers import Batch, Sample
-from trainfeed.loader.framework import Framework
-from trainfeed.reading.session import ReadingSession
-from trainfeed.runtime.distributed import World
+from trainfeed.rows.row_ids import SampleRowIds
+from trainfeed.rows.samples import Samples
 from trainfeed.runtime.json_files import Record
 from trainfeed.schedule.layout import Layout
 from trainfeed.schedule.plan import Plan, TrainingArguments
@@ -32,11 +33,13 @@ if TYPE_CHECKING:
     import transformers
     from torch.utils.data import Dataset
 
+    from trainfeed.trainer.attachment import FrameworkSession
+
 Config = dict[str, Any]  # as the user wrote it
 STREAMED = "a stream's order is not known in advance"
 
 
-class Described(Protocol):
+class AnyPlan(Protocol):
     """What the commands need of a plan, whether it is a Trainer's or Megatron's."""
 
     @property
@@ -52,32 +55,34 @@ class Described(Protocol):
     def as_dict(self) -> Record: ...
 
 
-Orders = Callable[[Described], Iterator[Order]]  # each epoch's samples, over all ranks
+EpochOrders = Callable[[AnyPlan], Iterator[Order]]  # each epoch's samples, over all ranks
 
 
 @dataclass
 class Job:
     """A config with its data loaded, and no model."""
 
-    session: ReadingSession
-    framework: Framework
+    session: "FrameworkSession"
     datasets: dict[str, "Dataset"]  # "train" first, then any for evaluation
+    plan: Callable[[int], AnyPlan]  # from the number of ranks
+    balance_rules: BalanceRules
+    orders: EpochOrders | str  # or why they cannot be known
+    reuse_tokens: str | None  # what to set, if training would ignore the tokenized cache even without streaming
+    streams: bool  # training would stream, though these datasets are fully loaded
     # Where the collator is what reads a sample's media: reads its images and audio and, if asked, its videos.
     # It returns what the model would get of those videos.
-    read_media: Callable[[Sample, bool], Batch] | None
-    plan: Callable[[int], Described]  # from the number of ranks
-    reuse_tokens: str | None  # what to set, if training would ignore the tokenized cache
+    read_media: Callable[[Sample, bool], Batch] | None = None
     from_disk: bool = False  # the tokens were loaded, so no video has been opened yet
-    streams: bool = False  # training would stream, though these datasets are fully loaded
     is_strict: bool = False  # training would end at the first row that fails
-    balance_rules: BalanceRules = field(kw_only=True)
-    orders: Orders | str = field(kw_only=True)  # or why they cannot be known
 
-    def lengths(self) -> Lengths:
-        """Return the token counts of the training samples."""
-        samples = self.framework.samples(self.datasets["train"])
-        row_ids = self.framework.provenance.row_ids_of(samples.base, True)
-        return Lengths(self.session, World(), samples, row_ids, self.framework.lengths_key())
+    def __post_init__(self) -> None:
+        self.provenance = self.session.framework.provenance
+
+    def samples(self, split: str = "train") -> Samples:
+        return self.session.framework.samples(self.datasets[split])
+
+    def row_ids(self, split: str = "train") -> SampleRowIds:
+        return self.provenance.row_ids_of(self.samples(split).base, split == "train")
 
 
 def trainer_plan(
@@ -89,7 +94,7 @@ def trainer_plan(
     return Plan.of(args, layout, layout.batches if layout else None, ranks, settings.save_every_epochs)
 
 
-def trainer_orders(args: "transformers.TrainingArguments", samples: int, shuffles: bool) -> Orders | str:
+def trainer_orders(args: "transformers.TrainingArguments", samples: int, shuffles: bool) -> EpochOrders | str:
     """Return the epoch orders that transformers and accelerate would draw, or the reason why they are not known."""
     from accelerate.data_loader import SeedableRandomSampler
 
@@ -101,15 +106,30 @@ def trainer_orders(args: "transformers.TrainingArguments", samples: int, shuffle
     if not args.accelerator_config.use_seedable_sampler:
         return "use_seedable_sampler is off"
 
-    def orders(_: Described) -> Iterator[Order]:
-        sampler = SeedableRandomSampler(
-            range(samples), data_seed=args.seed if args.data_seed is None else args.data_seed
-        )
+    def orders(_: AnyPlan) -> Iterator[Order]:
+        seed = args.seed if args.data_seed is None else args.data_seed
+        sampler = SeedableRandomSampler(range(samples), data_seed=seed)
         for epoch in itertools.count():
             sampler.set_epoch(epoch)
             yield np.array(list(sampler))
 
     return orders
+
+
+def under_engine(rules: BalanceRules, args: LossArguments, config: Config) -> BalanceRules:
+    """Return `rules` adjusted for DeepSpeed or FSDP. Commands load no engine, so this reads the user's config."""
+    in_lockstep = bool(config.get("fsdp")) or syncs_every_micro_batch(args, _zero_stage(config.get("deepspeed") or {}))
+    return dataclasses.replace(rules, lockstep=rules.lockstep or in_lockstep)
+
+
+def _zero_stage(deepspeed: Config | str) -> int:
+    if isinstance(deepspeed, dict):
+        return int(deepspeed.get("zero_optimization", {}).get("stage", 0))
+    try:
+        return _zero_stage(read_config(Path(deepspeed)))
+    except TrainfeedError:  # ms-swift has presets, such as zero2_offload
+        named = re.match(r"zero(\d)", deepspeed)
+        return int(named[1]) if named else 3
 
 
 def read_config(path: Path) -> Config:

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 from humanize import naturalsize
 
-from trainfeed.commands import outlook
 from trainfeed.commands.job import Job
-from trainfeed.commands.survey import survey
+from trainfeed.commands.survey import survey, why_training_stops
 from trainfeed.errors import TrainfeedError
 from trainfeed.reading.cache.frame_cache import FrameCache
 from trainfeed.reading.recording import Purpose
@@ -24,14 +23,14 @@ _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTE
 
 
 @dataclass(frozen=True)
-class Share:
+class WorkShare:
     """This process's part of the work."""
 
     rank: int
     ranks: int
 
     @classmethod
-    def take(cls) -> "Share":
+    def take(cls) -> "WorkShare":
         """Read and remove torchrun's variables, because the processes need no process group."""
         found = {name: os.environ.pop(name, None) for name in _LAUNCHER_VARIABLES}
         return cls(int(found["RANK"] or 0), int(found["WORLD_SIZE"] or 1))
@@ -47,14 +46,11 @@ def _estimate_cache_bytes(job: Job, video: VideoSettings) -> float:
     return total * (_JPEG_SHARE if video.cache_format == "jpeg" else 1)
 
 
-def prepare(job: Job, share: Share) -> None:
+def prepare(job: Job, share: WorkShare) -> None:
     """Decode this process's share of the videos into the frame cache, and report the bad rows."""
-    console.say(
-        f"Training will tokenize again unless you set {job.reuse_tokens}."
-        if job.reuse_tokens
-        else "The tokenized cache is ready."
-    )
-    events = list(dict.fromkeys(job.framework.provenance.events))
+    change = "streaming: false" if job.streams else job.reuse_tokens
+    console.say(f"Training will tokenize again unless you set {change}." if change else "The tokenized cache is ready.")
+    events = list(dict.fromkeys(job.provenance.events))
     if share.rank == 0:  # every process knows these
         _report_bad_rows(job, events)
     video = job.session.settings.video
@@ -70,15 +66,13 @@ def prepare(job: Job, share: Share) -> None:
             f"{count(hits[False], 'video')} decoded, {hits[True]:,} already cached. "
             f"The cache holds {naturalsize(cache.used_bytes())}."
         )
-    if stop := outlook.why_training_stops(job, events):
+    if stop := why_training_stops(job, events):
         console.say(stop)
 
 
 def _report_bad_rows(job: Job, events: list[RowEvent]) -> None:
-    catalog = job.framework.provenance.catalog
-    console.say(
-        *(f"{event.action}: {catalog.describe(event)}" for event in events if event.bad and event.action in LOSING)
-    )
+    bad = [event for event in events if event.bad and event.action in LOSING]
+    console.say(*(f"{event.action}: {job.provenance.catalog.describe(event)}" for event in bad))
 
 
 def _cache_with_room(job: Job, video: VideoSettings, folder: str) -> FrameCache:
@@ -99,7 +93,7 @@ def _cache_with_room(job: Job, video: VideoSettings, folder: str) -> FrameCache:
     return cache
 
 
-def _read_all(job: Job, share: Share, events: list[RowEvent], purpose: Purpose, title: str) -> Counter[bool]:
+def _read_all(job: Job, share: WorkShare, events: list[RowEvent], purpose: Purpose, title: str) -> Counter[bool]:
     """Read this process's rows, and add what happened to `events`. Return the counts of cache hits and misses."""
     hits: Counter[bool] = Counter()
     for name, dataset in job.datasets.items():

@@ -1,9 +1,12 @@
-"""Builds each sample as training would, in parallel, and keeps the results but not the tensors."""
+"""Builds each sample as training would, in parallel, and predicts whether the bad rows would stop training."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import numpy as np
 import torch
 from rich.console import Console
 from rich.progress import track
@@ -14,16 +17,22 @@ from trainfeed.errors import DataError
 from trainfeed.loader.collator import FaultTolerantCollator
 from trainfeed.loader.fillers import Sample
 from trainfeed.reading import recording
-from trainfeed.rows.events import RowEvent
+from trainfeed.reading.reader import RunVideo
+from trainfeed.rows.accounting.ledger import BadRows
+from trainfeed.rows.events import HELD_OUT, LOSING, OVER_LENGTH, RowEvent
 from trainfeed.rows.row_errors import judge
+from trainfeed.runtime import patching
+from trainfeed.runtime.patching import Original
 from trainfeed.runtime.session import Session
+from trainfeed.video.convert import Pixels
+from trainfeed.video.index import Ints
 
 _MAX_CHUNK = 64
 T = TypeVar("T")
 
 
 @dataclass
-class Seen:
+class SurveyedChunk:
     """What happened to the samples of one chunk."""
 
     events: list[RowEvent] = field(default_factory=list)
@@ -36,9 +45,8 @@ class Seen:
 
 class _Surveyor:
     def __init__(self, job: Job, name: str, purpose: recording.Purpose, reads: bool) -> None:
-        dataset, training = job.framework.samples(job.datasets[name]), name == "train"
-        row_ids = job.framework.provenance.row_ids_of(dataset.base, training)
-        self._collator = FaultTolerantCollator(job.session, dataset, row_ids, self._collate, True, training)
+        samples, row_ids = job.samples(name), job.row_ids(name)
+        self._collator = FaultTolerantCollator(job.session, samples, row_ids, self._collate, True, name == "train")
         self._purpose = purpose
         self._read_media, self._reads_videos = job.read_media, reads
         self._tokens = 0  # of the sample at hand, once it has been collated
@@ -48,8 +56,8 @@ class _Surveyor:
             self._read_media(samples[0], self._reads_videos)
         self._tokens = tokens_in(samples[0])
 
-    def build(self, chunk: Sequence[int]) -> Seen:
-        seen = Seen()
+    def build(self, chunk: Sequence[int]) -> SurveyedChunk:
+        seen = SurveyedChunk()
         for index in chunk:
             with recording.record(self._purpose, share=True) as record:
                 try:
@@ -60,9 +68,8 @@ class _Surveyor:
                         seen.tokens.append(self._tokens)
                 except DataError as error:  # it would end the run, so it is worth listing
                     seen.fatal.append(str(error))
-                    seen.events += [
-                        judge(row, "skipped", error.__cause__ or error) for row in self._collator.ids(index)
-                    ]
+                    cause = error.__cause__ or error
+                    seen.events += [judge(row, "skipped", cause) for row in self._collator.ids(index)]
             seen.seconds += record.durations.values()
             seen.reads += record.reads
         return seen
@@ -70,7 +77,7 @@ class _Surveyor:
 
 def survey(
     job: Job, name: str, samples: Sequence[int], purpose: recording.Purpose, reads: bool, title: str
-) -> Iterator[Seen]:
+) -> Iterator[SurveyedChunk]:
     """Yield the result of each chunk of `samples`. With `reads`, also open videos that only the collator would open."""
     return in_parallel(_Surveyor(job, name, purpose, reads).build, samples, job.session, title)
 
@@ -86,3 +93,32 @@ def in_parallel(
     loader = torch.utils.data.DataLoader(chunks, batch_size=None, collate_fn=work, **options)
     # Forked before the bar starts its thread.
     yield from track(iter(loader), title, total=len(chunks), console=Console(stderr=True))
+
+
+def on_each_read(callback: Callable[[RunVideo, Ints, Pixels], None]) -> AbstractContextManager[object]:
+    """Call `callback` with the video, the frames and their pixels, for each read that decodes in the block."""
+
+    def read(original: Original, video: RunVideo, /, frames: Ints, *args: object, **kwargs: object) -> object:
+        if (pixels := original(video, frames, *args, **kwargs)) is not None:
+            callback(video, frames, pixels)
+        return pixels
+
+    return patching.wrapped(RunVideo, "frames", read)
+
+
+def why_training_stops(job: Job, events: list[RowEvent]) -> str | None:
+    """Return a message if these row events would stop training, or else None."""
+    if job.is_strict and any(event.action in LOSING and (event.bad or event.reason == OVER_LENGTH) for event in events):
+        return "Training will stop at the first row that fails, because strict is true."
+    for name in job.datasets:
+        summary = job.provenance.summarize(job.row_ids(name))
+        bad_rows = BadRows(job.provenance.catalog, job.session.settings.max_bad_rows, name)
+        if job.streams:
+            bad_rows.streamed = summary.chosen
+        else:
+            bad_rows.chosen = summary.chosen
+        own = np.setdiff1d(summary.rows, summary.asked_for[HELD_OUT])
+        bad_rows.add(itertools.compress(events, np.isin([event.row or 0 for event in events], own)))
+        if bad_rows.is_over_limit:
+            return f"Training will stop: {bad_rows.describe()} Fix or remove them, or raise max_bad_rows."
+    return None

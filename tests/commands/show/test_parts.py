@@ -14,7 +14,7 @@ from PIL import Image
 from support.lab import FRAMEWORKS
 
 from trainfeed import cli
-from trainfeed.commands.show import destination, layouts, request, text, wording
+from trainfeed.commands.show import command, layouts, selection, text
 from trainfeed.commands.show.media import embed
 from trainfeed.errors import TrainfeedError
 from trainfeed.report import templates
@@ -24,7 +24,7 @@ from trainfeed.rows.row_ids import RowCatalog
 
 def names(rows, *sources):
     catalog = RowCatalog(list(sources))
-    return [catalog.name(row) for row in request.ids_of(request.parse(rows), catalog)]
+    return [catalog.name(row) for row in selection.ids_of(selection.parse(rows), catalog)]
 
 
 def test_rows_are_those_that_check_names(tmp_path):
@@ -72,7 +72,7 @@ def test_out_replaces_only_an_earlier_page(tmp_path, capsys):
 
     out = tmp_path / "new" / "page.html"
     for name in ("first", "second"):
-        destination.write(out, templates.render("commands/show/show.html.j2", config=name, rows=[]))
+        command.write_page(out, templates.render("commands/show/show.html.j2", config=name, rows=[]))
     assert "second" in out.read_text()
 
 
@@ -121,4 +121,4 @@ def test_any_text_is_bounded_and_keeps_its_counts_and_its_end():
 
 def test_only_urls_lose_their_secrets():
     given = "Why?x=1 see https://me:SECRET@host/a.mp4?sig=SECRET#t=1 \x1b[2J\u202e\n好"
-    assert wording.quoted(given) == "Why?x=1 see https://host/a.mp4?...#t=1 \\x1b[2J\\u202e\n好"
+    assert text.quoted(given) == "Why?x=1 see https://host/a.mp4?...#t=1 \\x1b[2J\\u202e\n好"

@@ -2,13 +2,14 @@
 
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.tuning import START, Machine, tune, values_in
 
 from swift_ext.commands.tune import SwiftTuneAdapter
 from trainfeed import cli
-from trainfeed.commands.tune.launcher import Launcher
+from trainfeed.commands.tune.launch import Launcher
 from trainfeed.errors import TrainfeedError
 
 
@@ -19,36 +20,44 @@ def config(tmp_path, monkeypatch):
     return tmp_path / "mine.yaml"
 
 
-def test_it_writes_the_users_config_twice_and_keeps_trials_away_from_what_is_theirs(config, tmp_path):
+@pytest.fixture
+def tuned(config, tmp_path):
+    """Tune a config that names the user's loggers, tokens and checkpoint."""
     theirs = "report_to: wandb\nuse_swanlab: true\npush_to_hub: true\nlogging_dir: logs\ntokenized_path: tokens\n"
     config.write_text(text := START.replace("trainfeed: true\n", theirs + "resume_from_checkpoint: saves/run/c\n"))
     options = {"video_fps": 2.0, "video_maxlen": 64, "cutoff_len": 800, "stage": "sft"}
     machine = Machine(memory=(20, 1, 2), facts={"has_videos": True, "options": options})
     ending = tune(config, out := tmp_path / "out", machine, overrides=["cutoff_len=800"])
+    return SimpleNamespace(text=text, machine=machine, ending=ending, out=out)
 
-    assert ending.status == 0
-    assert ending.lines[0] == "fast.yaml is 5.78 times as fast as your config."
+
+def test_it_writes_a_fast_and_a_safe_copy_of_the_users_config(config, tuned):
+    assert tuned.ending.status == 0
+    assert tuned.ending.lines[0] == "fast.yaml is 5.78 times as fast as your config."
     own = {**values_in(config), "trainfeed": True, "cutoff_len": 800}
     geometry = {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 1}
-    assert values_in(out / "fast.yaml") == {**own, **geometry, "disable_gradient_checkpointing": True}
+    assert values_in(tuned.out / "fast.yaml") == {**own, **geometry, "disable_gradient_checkpointing": True}
     geometry = {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 2}
-    assert values_in(out / "safe.yaml") == {**own, **geometry, "disable_gradient_checkpointing": True}
-    fast = (out / "fast.yaml").read_text()
+    assert values_in(tuned.out / "safe.yaml") == {**own, **geometry, "disable_gradient_checkpointing": True}
+
+
+def test_comments_explain_the_changes_the_offers_and_the_margin(tuned):
+    fast = (tuned.out / "fast.yaml").read_text()
     assert "per_device_train_batch_size: 32  # tune: was 1; better GPU utilization  # it was all that fitted\n" in fast
     assert "cutoff_len: 800  # tune: was not set; from the command line\n" in fast
-    assert all(
-        f"#     {line}\n" in fast for line in ("video_maxlen: 32", "packing: true", "trainfeed: {video_sampling: fast}")
-    )
-    assert "margin of 48%" in (out / "safe.yaml").read_text()
+    for line in ("video_maxlen: 32", "packing: true", "trainfeed: {video_sampling: fast}"):
+        assert f"#     {line}\n" in fast
+    assert "margin of 48%" in (tuned.out / "safe.yaml").read_text()
 
-    assert config.read_text() == text
+
+def test_trials_stay_away_from_the_users_files_and_loggers(config, tuned, tmp_path):
+    assert config.read_text() == tuned.text
     assert sorted(path.name for path in tmp_path.iterdir()) == ["mine.yaml", "out"]
-    for trial in machine.configs:
-        assert trial["output_dir"].startswith(str(out / "trials"))
+    theirs = {"use_swanlab", "push_to_hub", "logging_dir", "tokenized_path", "resume_from_checkpoint"}
+    for trial in tuned.machine.configs:
+        assert trial["output_dir"].startswith(str(tuned.out / "trials"))
         assert trial["report_to"] == "none"
-        assert not {"use_swanlab", "push_to_hub", "logging_dir", "tokenized_path", "resume_from_checkpoint"} & set(
-            trial
-        )
+        assert not theirs & set(trial)
 
 
 def test_it_says_when_nothing_is_faster(config, tmp_path):
@@ -118,9 +127,9 @@ def test_the_users_launcher_runs_the_trials_and_is_the_one_to_train_with(config,
 
 
 def test_a_fast_config_is_timed_for_a_share_of_the_time_and_on_all_the_first_ones_steps(config, tmp_path):
-    def launch(trial, command, folder, orders, *rest):
-        given.append((orders.least_steps, orders.least_s))
-        Machine()(trial, command, folder, orders, *rest)
+    def launch(trial, command, folder, spec, *rest):
+        given.append((spec.least_steps, spec.least_s))
+        Machine()(trial, command, folder, spec, *rest)
 
     given = []
     tune(config, tmp_path / "out", launch, minutes=5)

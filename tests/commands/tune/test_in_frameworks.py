@@ -17,7 +17,7 @@ from support.data import text_rows, video_rows
 from support.lab import free_port
 from support.tuning import Forks, stock_command, tune, values_in
 
-from trainfeed.commands.tune import ORDERS_VARIABLE
+from trainfeed.commands.tune import TRIAL_VARIABLE
 from trainfeed.demo.videos import repeat_video
 from trainfeed.runtime import machine
 
@@ -214,7 +214,7 @@ def test_the_command_starts_real_ranks_and_resumes_after_it_is_killed_with_none_
 
     def trial_processes():
         found = psutil.process_iter(["environ"])
-        return [one for one in found if (one.info["environ"] or {}).get(ORDERS_VARIABLE, "").startswith(str(out))]
+        return [one for one in found if (one.info["environ"] or {}).get(TRIAL_VARIABLE, "").startswith(str(out))]
 
     def run_until(trial, number):
         command = [sys.executable, "-m", "trainfeed", "tune", config, "--minutes", "9", "--out", out]

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from trainfeed.commands.tune import launch
-from trainfeed.commands.tune.records import Orders, Trial
+from trainfeed.commands.tune.records import Trial, TrialSpec
 
 # Like a rank under torchrun, the grandchild has a session of its own. Like a loader's worker, it loses its parent.
 LEAVES_AN_ORPHAN = """
@@ -56,7 +56,7 @@ def wait_for(condition):
     ],
 )
 def test_a_trial_that_fails_is_explained(tmp_path, then, outcome, detail):
-    launch.run(trial := Trial({}), command(tmp_path, then), tmp_path, Orders(1, None, 1, 0), 100, 100)
+    launch.run(trial := Trial({}), command(tmp_path, then), tmp_path, TrialSpec(1, None, 1, 0), 100, 100)
     assert trial.outcome == outcome
     assert detail in trial.detail
     assert is_gone(tmp_path)
@@ -76,20 +76,20 @@ def test_a_trial_that_goes_on_too_long_is_ended(tmp_path, monkeypatch, limit_s, 
 
     monkeypatch.setattr(launch, "time", Clock)
     words = command(tmp_path, "time.sleep(200)", first=f"print({said!r}, flush=True)")
-    launch.run(trial := Trial({}), words, tmp_path, Orders(1, None, 1, 0), limit_s, patience_s)
+    launch.run(trial := Trial({}), words, tmp_path, TrialSpec(1, None, 1, 0), limit_s, patience_s)
     assert trial.outcome == outcome
     assert is_gone(tmp_path)
 
 
 def test_a_launcher_that_does_not_exist_is_named(tmp_path):
-    launch.run(trial := Trial({}), [str(tmp_path / "absent")], tmp_path, Orders(1, None, 1, 0), 100, 100)
+    launch.run(trial := Trial({}), [str(tmp_path / "absent")], tmp_path, TrialSpec(1, None, 1, 0), 100, 100)
     assert "absent': No such file" in trial.detail
 
 
 def test_killing_tune_ends_its_trial(tmp_path):
     program = (
         "import os, sys, time; from trainfeed.commands.tune.trial import supervisor\n"
-        "with supervisor.kept(sys.argv[1:], os.environ, os.devnull): time.sleep(200)"
+        "with supervisor.supervised(sys.argv[1:], os.environ, os.devnull): time.sleep(200)"
     )
     with subprocess.Popen(
         [sys.executable, "-c", program, *command(tmp_path, "time.sleep(200)")], env=os.environ

@@ -9,14 +9,14 @@ import yaml
 from support.tuning import START, Machine
 
 from llamafactory_ext.commands.tune import LlamaFactoryTuneAdapter
-from swift_ext.commands.tune_megatron import MegatronTuneAdapter
+from swift_ext.commands.tune import MegatronTuneAdapter
 from trainfeed.commands.tune import compare
 from trainfeed.commands.tune.config_text import with_changes
 from trainfeed.commands.tune.records import Trial
 from trainfeed.commands.tune.search import Search
 from trainfeed.commands.tune.space import Space
 from trainfeed.commands.tune.standings import Standings
-from trainfeed.commands.tune.trial.stress import Stress
+from trainfeed.commands.tune.trial.probe import HeavySteps
 
 GRID = list(itertools.product((1, 2, 4, 8, 16, 32), (True, False), (False, True)))
 CONFIG = yaml.safe_load(START)
@@ -221,7 +221,7 @@ def test_the_heavy_steps_are_whole_and_the_same_at_any_batch_size():
     for samples, ranks in itertools.product((3, 8, 9, 16, 17, 40), (1, 2)):
         roles = set()
         for batch in (1, 2, 8):
-            stress = Stress([*range(min(8, samples)), 99], batch, 8 // batch, ranks, samples)
+            stress = HeavySteps([*range(min(8, samples)), 99], batch, 8 // batch, ranks, samples)
             roles.add(own := tuple(stress.role(step) for step in range(1, 8)))
             step, places = own.index("heaviest") + 1, range(min(8 // batch, -(-samples // (batch * ranks))))
             batches = [stress.samples(step, place) for place in places]

@@ -1,4 +1,5 @@
 """`trainfeed show`: writes one page of what the model gets from some rows.
 
-Read `command` first, and then `encoder` (what each framework provides) and `row`, which uses `text` and `media`.
+Read `command` first, then `encoder` (what each framework provides) and `selection` (which rows). `row` describes one
+row, with `text` and `media`. `layouts` turns pixel tensors back into pictures.
 """

@@ -4,13 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
-from trainfeed.commands.show.readings import Reading
 from trainfeed.loader.fillers import Batch, Sample
+from trainfeed.reading.reader import RunVideo
 from trainfeed.rows.events import RowEvent
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.row_ids import SampleRowIds
 from trainfeed.trainer.attachment import FrameworkSession
-from trainfeed.video.convert import Size
+from trainfeed.video.convert import Pixels, Size
+from trainfeed.video.index import Ints
+from trainfeed.video.segments import Segment
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -18,6 +20,21 @@ if TYPE_CHECKING:
 
 Kind = Literal["video", "image", "audio"]
 KINDS: tuple[Kind, ...] = ("video", "image", "audio")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The frames that one read of a video returned."""
+
+    name: str
+    segment: Segment
+    is_folder: bool
+    frames: Ints  # counted within the segment
+    pixels: Pixels
+
+    @classmethod
+    def of(cls, video: RunVideo, frames: Ints, pixels: Pixels) -> "Reading":
+        return cls(video.source.name, video.segment, video.folder is not None, frames, pixels)
 
 
 @dataclass(frozen=True)
@@ -30,7 +47,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class BatchContents:
+class RowContents:
     """The turns and media of one row, as the framework reads them."""
 
     turns: Sequence[object]
@@ -57,7 +74,7 @@ class Encoder(Protocol):
     has_token_loss: bool  # whether a batch's labels say which tokens carry loss
     remarks: list[str]  # how training differs from a row alone
 
-    def contents(self, row: Row) -> BatchContents: ...
+    def contents(self, row: Row) -> RowContents: ...
 
     def encode(self, row: Row, row_id: int) -> Encoded:
         """Encode a row, and judge it as `check` does. The current recording says whether pixels are needed."""

@@ -3,27 +3,18 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal
 
 import torch
 
 from trainfeed.video.convert import Pixels, Size
 
+if TYPE_CHECKING:
+    from transformers import BaseImageProcessor as Processor
+
 _KEYS = {"video": "pixel_values_videos", "image": "pixel_values"}
 _CUTS_PATCHES = ("Qwen2VL", "Qwen3VL")  # how their classes' names start. Others order a patch's values differently
 _CHANNELS = 3
-
-
-class _Processor(Protocol):
-    do_normalize: bool
-    image_mean: list[float]
-    image_std: list[float]
-    do_rescale: bool
-    rescale_factor: float
-    # Only in those that cut patches.
-    patch_size: int
-    temporal_patch_size: int
-    merge_size: int
 
 
 @dataclass(frozen=True)
@@ -49,10 +40,10 @@ def pictures_in(batch: Mapping[str, object], kind: Literal["video", "image"], pr
         return []
     groups = values if kind == "video" else values.reshape(-1, 1, *values.shape[-3:])
     size = values.shape[-2], values.shape[-1]
-    return [Pictures(len(group), size, functools.partial(_whole, group, processor)) for group in groups]
+    return [Pictures(len(group), size, functools.partial(_frame, group, processor)) for group in groups]
 
 
-def _from_patches(values: torch.Tensor, grids: torch.Tensor, processor: _Processor, is_video: bool) -> list[Pictures]:
+def _from_patches(values: torch.Tensor, grids: torch.Tensor, processor: "Processor", is_video: bool) -> list[Pictures]:
     side, depth, merge = processor.patch_size, processor.temporal_patch_size, processor.merge_size
     found = []
     for patches, (times, rows, columns) in zip(values.split(grids.prod(1).tolist()), grids.tolist(), strict=True):
@@ -65,15 +56,15 @@ def _from_patches(values: torch.Tensor, grids: torch.Tensor, processor: _Process
     return found
 
 
-def _joined(frames: torch.Tensor, size: Size, processor: _Processor, at: int) -> Pixels:
+def _joined(frames: torch.Tensor, size: Size, processor: "Processor", at: int) -> Pixels:
     return _unscaled(frames[divmod(at, frames.shape[1])].reshape(_CHANNELS, *size), processor)
 
 
-def _whole(frames: torch.Tensor, processor: _Processor, at: int) -> Pixels:
+def _frame(frames: torch.Tensor, processor: "Processor", at: int) -> Pixels:
     return _unscaled(frames[at], processor)
 
 
-def _unscaled(picture: torch.Tensor, processor: _Processor) -> Pixels:
+def _unscaled(picture: torch.Tensor, processor: "Processor") -> Pixels:
     values = picture.float().permute(1, 2, 0)
     if processor.do_normalize:
         values = values * torch.tensor(processor.image_std) + torch.tensor(processor.image_mean)

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from trainfeed.commands.show import layouts, wording
-from trainfeed.commands.show.encoder import BatchContents, Encoder, Kind
+from trainfeed.commands.show import layouts
+from trainfeed.commands.show.encoder import Encoder, Kind, Reading, RowContents
 from trainfeed.commands.show.layouts import Pictures
-from trainfeed.commands.show.readings import Reading
+from trainfeed.commands.show.text import quoted, size_of
 from trainfeed.reading.media_files import path_of
 from trainfeed.reading.reader import display_name
 from trainfeed.rows.columns import video_names
@@ -33,7 +33,7 @@ Limits = Callable[[Reading, Size], list[str]]
 
 
 @dataclass
-class Found:
+class FoundMedia:
     """One video, image or audio clip of a row, with all that is known about it."""
 
     kind: Kind
@@ -102,16 +102,16 @@ def name_of(given: object) -> str:
     if isinstance(frames, list):
         return f"a list of {count(len(frames), 'picture')}" + (f", from {name_of(frames[0])}" if frames else "")
     path = path_of(frames)
-    return "stored in the row" if path is None else wording.quoted(display_name(path))
+    return "stored in the row" if path is None else quoted(display_name(path))
 
 
 def find(
     batch: Mapping[str, torch.Tensor],
     encoder: Encoder,
-    contents: BatchContents,
+    contents: RowContents,
     readings: list[Reading],
     stamps: list[float | None],
-) -> list[Found]:
+) -> list[FoundMedia]:
     """Return the row's media, each matched with its pictures in the batch and with what the reader read."""
     videos, copies = _in_batch(batch, "video", encoder, contents)
     _add_readings(videos, readings, copies)
@@ -123,26 +123,26 @@ def find(
     return videos + images + _named("audio", contents)
 
 
-def _named(kind: Kind, contents: BatchContents) -> list[Found]:
-    return [Found(kind, number, given) for number, given in enumerate(contents.media[kind], 1)]
+def _named(kind: Kind, contents: RowContents) -> list[FoundMedia]:
+    return [FoundMedia(kind, number, given) for number, given in enumerate(contents.media[kind], 1)]
 
 
 def _in_batch(
-    batch: Mapping[str, torch.Tensor], kind: Literal["video", "image"], encoder: Encoder, contents: BatchContents
-) -> tuple[list[Found], int]:
+    batch: Mapping[str, torch.Tensor], kind: Literal["video", "image"], encoder: Encoder, contents: RowContents
+) -> tuple[list[FoundMedia], int]:
     """Return the media of one kind, and how many copies the batch has of each. A preference pair has two."""
     named, pictures = _named(kind, contents), layouts.pictures_in(batch, kind, encoder.processor)
     if not pictures:
         return named, 1
     copies = 2 if encoder.has_pairs and len(pictures) == 2 * len(named) else 1
     if len(pictures) != copies * len(named):  # tiles, or media that are named elsewhere in the row
-        return [Found(kind, number, pictures=one) for number, one in enumerate(pictures, 1)], 1
+        return [FoundMedia(kind, number, pictures=one) for number, one in enumerate(pictures, 1)], 1
     for found, one in zip(named, pictures, strict=False):
         found.pictures = one
     return named, copies
 
 
-def _add_readings(videos: list[Found], readings: list[Reading], copies: int) -> None:
+def _add_readings(videos: list[FoundMedia], readings: list[Reading], copies: int) -> None:
     """Match the videos with the last readings, which made the batch. Frames get times only if the counts agree."""
     files = [video for video in videos if not video.is_list]
     if not files or len(readings) < len(files) * copies:
@@ -155,7 +155,7 @@ def _add_readings(videos: list[Found], readings: list[Reading], copies: int) -> 
             video.is_from_batch = False
 
 
-def _add_prompt_times(videos: list[Found], batch: Mapping[str, torch.Tensor], stamps: list[float | None]) -> None:
+def _add_prompt_times(videos: list[FoundMedia], batch: Mapping[str, torch.Tensor], stamps: list[float | None]) -> None:
     gaps = torch.as_tensor(batch.get("second_per_grid_ts", [])).flatten().tolist()
     for video in videos:
         if video.pictures is None or video.pictures.tokens is None:
@@ -166,7 +166,7 @@ def _add_prompt_times(videos: list[Found], batch: Mapping[str, torch.Tensor], st
             video.seconds_apart = gaps[video.number - 1] / video.pictures.together
 
 
-def describe(found: list[Found], limits: Limits, most_bytes: int) -> list[Medium]:
+def describe(found: list[FoundMedia], limits: Limits, most_bytes: int) -> list[Medium]:
     """Describe the first `MAX_MEDIA` media, with pictures that take at most `most_bytes` together."""
     found = found[:MAX_MEDIA]
     counts = [min(one.pictures.count, _MAX_FRAMES) if one.pictures else 0 for one in found]
@@ -176,21 +176,21 @@ def describe(found: list[Found], limits: Limits, most_bytes: int) -> list[Medium
     return [_medium(one, shown, bytes_each, limits) for one, shown in zip(found, counts, strict=True)]
 
 
-def _medium(found: Found, shown: int, bytes_each: int, limits: Limits) -> Medium:
+def _medium(found: FoundMedia, shown: int, bytes_each: int, limits: Limits) -> Medium:
     pictures, reading = found.pictures, found.reading
     name = "as the batch holds it" if found.given is None else name_of(found.given)
-    medium = Medium(found.kind, found.number, wording.quoted(reading.name) if reading else name)
+    medium = Medium(found.kind, found.number, quoted(reading.name) if reading else name)
     if pictures is None:
         if found.kind != "audio":
             medium.remarks.append("It is not shown, because trainfeed cannot undo how this model lays out its pixels.")
         return medium
 
     medium.is_from_batch = found.is_from_batch
-    medium.model = VideoExtent(wording.size_of(pictures.size), pictures.count, tokens=pictures.tokens)
+    medium.model = VideoExtent(size_of(pictures.size), pictures.count, tokens=pictures.tokens)
     if reading:
         index = reading.segment.index
         seconds = float(index.duration)
-        medium.source = VideoExtent(wording.size_of(index.picture.size), len(index), float(index.fps), seconds)
+        medium.source = VideoExtent(size_of(index.picture.size), len(index), float(index.fps), seconds)
         medium.model = dataclasses.replace(medium.model, fps=pictures.count / seconds, seconds=seconds)
         medium.limits = limits(reading, pictures.size)
     places = np.linspace(0, pictures.count - 1, shown).round().astype(int).tolist()
@@ -204,7 +204,7 @@ def _is_as_read(pictures: Pictures, reading: Reading) -> bool:
     return 0 <= pictures.count - len(reading.frames) < pictures.together
 
 
-def _frame(found: Found, pictures: Pictures, at: int, most_bytes: int) -> Frame:
+def _frame(found: FoundMedia, pictures: Pictures, at: int, most_bytes: int) -> Frame:
     picture, reading, group = embed(pictures.at(at), most_bytes), found.reading, at // pictures.together
     stamp = found.stamps[group] if group < len(found.stamps) else None
     if reading is None or not _is_as_read(pictures, reading):
@@ -212,12 +212,11 @@ def _frame(found: Found, pictures: Pictures, at: int, most_bytes: int) -> Frame:
     last = len(reading.frames) - 1
     frame = int(reading.frames[min(at, last)])
     is_repeat = at > last or (at > 0 and frame == reading.frames[at - 1])
-    return Frame(
-        picture, reading.segment.first + frame, float(reading.segment.index.timestamps[frame]), stamp, is_repeat
-    )
+    time = float(reading.segment.index.timestamps[frame])
+    return Frame(picture, reading.segment.first + frame, time, stamp, is_repeat)
 
 
-def _remarks(found: Found, pictures: Pictures, frames: list[Frame]) -> list[str]:
+def _remarks(found: FoundMedia, pictures: Pictures, frames: list[Frame]) -> list[str]:
     remarks, reading = [], found.reading
     if not found.is_from_batch:
         remarks.append(

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from trainfeed.commands.show import media, readings, text, wording
-from trainfeed.commands.show.encoder import KINDS, BatchContents, Encoder, Split
+from trainfeed.commands.show import media, text
+from trainfeed.commands.show.encoder import KINDS, Encoder, Reading, RowContents, Split
+from trainfeed.commands.show.text import quoted
+from trainfeed.commands.survey import on_each_read
 from trainfeed.errors import DataError
 from trainfeed.loader.fillers import Batch
 from trainfeed.reading import recording
@@ -42,7 +44,7 @@ class ShownRow:
 def show_row(encoder: Encoder, row_id: int, why: list[str], picture_bytes: int) -> ShownRow:
     """Encode and collate one row, and return its section, with pictures of at most `picture_bytes` in total."""
     provenance = encoder.session.framework.provenance
-    shown = ShownRow(wording.quoted(provenance.catalog.name(row_id)), why)
+    shown = ShownRow(quoted(provenance.catalog.name(row_id)), why)
     events = _known_events(encoder, row_id)
     for split in encoder.splits:
         if len(positions := split.row_ids.positions()[split.row_ids.ids == row_id]):
@@ -62,7 +64,7 @@ def show_row(encoder: Encoder, row_id: int, why: list[str], picture_bytes: int) 
     if events:
         verdicts = dict.fromkeys(f"{event.action}: {event.reason}" for event in events)
         shown.verdict = "; ".join(verdicts if shown.is_lost else [shown.verdict, *verdicts])
-    shown.notes = _some([wording.quoted(f"{event.action}: {event.why}") for event in events])
+    shown.notes = _some([quoted(f"{event.action}: {event.why}") for event in events])
     return shown
 
 
@@ -84,7 +86,8 @@ def _fill(
     contents = encoder.contents(row)
     if others := [other for other in split.row_ids.of(position) if other != row_id]:
         shown.remarks.append(f"It was stored in a pack with {count(len(others), 'other row')}. The full pack is shown.")
-    with recording.record(share=True) as record, readings.watched() as read:
+    read: list[Reading] = []
+    with recording.record(share=True) as record, on_each_read(lambda *found: read.append(Reading.of(*found))):
         encoded = encoder.encode(split.rows[position], row_id)  # a copy of its own, which it may change
         try:
             batches = [_plain(encoder.collate(sample)) for sample in encoded.samples[:_MAX_SEQUENCES]]
@@ -126,9 +129,9 @@ def _plain(batch: Batch) -> dict[str, torch.Tensor]:
     return renamed
 
 
-def _as_given(contents: BatchContents) -> list[tuple[str, str]]:
+def _as_given(contents: RowContents) -> list[tuple[str, str]]:
     turns = [
-        (wording.quoted(str(turn.get("role"))), wording.quoted(str(turn.get("content"))))
+        (quoted(str(turn.get("role"))), quoted(str(turn.get("content"))))
         for turn in contents.turns
         if isinstance(turn, Mapping)
     ]

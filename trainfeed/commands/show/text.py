@@ -1,4 +1,4 @@
-"""Turns a batch's token ids into text, and marks which parts are media and which carry loss."""
+"""Turns a batch's token ids into text, marks which parts are media or carry loss, and makes text safe to show."""
 
 import dataclasses
 import itertools
@@ -9,14 +9,18 @@ from dataclasses import dataclass
 
 import torch
 
-from trainfeed.commands.show import wording
-from trainfeed.commands.show.encoder import KINDS, BatchContents, Encoder
+from trainfeed.commands.show.encoder import KINDS, Encoder, RowContents
 from trainfeed.loader.fillers import IGNORED
+from trainfeed.runtime.console import plain
+from trainfeed.video.convert import Size
+from trainfeed.video.sources import places
 
 _MAX_CHARACTERS = 8000  # of one sequence
 _MAX_PIECES = 120
 _KEPT_REPEATS = 2  # at each end of a video whose frames each have a time and markers
 _STAMP = re.compile(r"<(\d+\.\d+) seconds>(?:<\|vision_start\|>)?$")
+_URL = re.compile(r"://\S+")
+_MAX_QUOTED = 700
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Sequence:
         return sum(self.tokens.values())
 
 
-def sequences_in(batch: Mapping[str, torch.Tensor], encoder: Encoder, contents: BatchContents) -> Iterator[Sequence]:
+def sequences_in(batch: Mapping[str, torch.Tensor], encoder: Encoder, contents: RowContents) -> Iterator[Sequence]:
     """Yield each sequence of the batch, without the tokens that the attention mask hides, such as padding."""
     ids = batch["input_ids"]
 
@@ -72,7 +76,7 @@ def _title(batch: Mapping[str, torch.Tensor], at: int, encoder: Encoder) -> str:
     return f"Sequence {at + 1}" if len(batch["input_ids"]) > 1 else ""
 
 
-def _kinds_of_tokens(placeholders: Mapping[int, str], contents: BatchContents, ids: torch.Tensor) -> dict[int, str]:
+def _kinds_of_tokens(placeholders: Mapping[int, str], contents: RowContents, ids: torch.Tensor) -> dict[int, str]:
     """Return the kind of each media token. Some models use the image token for frames, and some use negative ids."""
     names = {**dict.fromkeys(ids[ids < 0].tolist(), ""), **placeholders}
     present = [kind for kind in KINDS if contents.media[kind]]
@@ -104,8 +108,8 @@ def sequence_of(title: str, pieces: list[Piece], has_labels: bool) -> Sequence:
         tokens["text"] = sum(piece.tokens for piece in pieces if not piece.media)
     with_loss = sum(piece.tokens for piece in pieces if piece.weight) if has_labels else None
     stamps = [_stamp(before) for before, piece in itertools.pairwise(pieces) if piece.media == "video"]
-    safe = [dataclasses.replace(piece, text=wording.without_secrets(piece.text)) for piece in pieces]
-    shown = [dataclasses.replace(piece, text=wording.visible(piece.text)) for piece in _fewer(_folded(safe))]
+    safe = [dataclasses.replace(piece, text=without_secrets(piece.text)) for piece in pieces]
+    shown = [dataclasses.replace(piece, text=visible(piece.text)) for piece in _fewer(_folded(safe))]
     return Sequence(title, dict(tokens), with_loss, _shortened(shown), stamps, safe != pieces)
 
 
@@ -155,9 +159,29 @@ def _shortened(pieces: list[Piece]) -> list[Piece]:
             shortened.append(piece)
             continue
         gap = Piece(f"{len(piece.text) - 2 * half:,} characters left out", is_gap=True)
-        shortened += [
-            dataclasses.replace(piece, text=piece.text[:half]),
-            gap,
-            dataclasses.replace(piece, text=piece.text[-half:]),
-        ]
+        head, tail = (dataclasses.replace(piece, text=text) for text in (piece.text[:half], piece.text[-half:]))
+        shortened += [head, gap, tail]
     return shortened
+
+
+def without_secrets(text: str) -> str:
+    """Hide passwords and queries in URLs. Other text stays, because a prompt has question marks of its own."""
+    return _URL.sub(lambda url: places.scrubbed(url[0]), text)
+
+
+def visible(text: str) -> str:
+    """Escape every character that does not print, except line breaks and tabs."""
+    return re.sub(r"[^\n\t]+", lambda part: plain(part[0]), text)
+
+
+def quoted(text: str) -> str:
+    """Return a name, a message or a turn in a form that is safe to show. A long one loses its middle."""
+    text, half = visible(without_secrets(text)), _MAX_QUOTED // 2
+    if len(text) <= _MAX_QUOTED:
+        return text
+    return f"{text[:half]} [{len(text) - _MAX_QUOTED:,} characters left out] {text[-half:]}"
+
+
+def size_of(size: Size) -> str:
+    """Return a size as "width x height"."""
+    return f"{size[1]} x {size[0]}"

@@ -4,4 +4,4 @@ Read `command` and `records` first. `search` chooses each trial from `space`, us
 and `launch` run it, `trial/` measures it from inside, and `results` writes the output. Frameworks subclass `adapter`.
 """
 
-ORDERS_VARIABLE = "_TRAINFEED_TRIAL"  # the path of a trial's orders; set only in trials
+TRIAL_VARIABLE = "_TRAINFEED_TRIAL"  # the path of a trial's spec; set only in trials

@@ -13,7 +13,7 @@ from trainfeed.commands.tune.records import MOST_STEPS, Facts
 from trainfeed.errors import TrainfeedError
 from trainfeed.settings import parse_boolean
 
-RECOMPUTED, KEPT = "gradient checkpointing saves memory", "no second forward pass"
+SAVES_MEMORY, SAVES_TIME = "gradient checkpointing saves memory", "no second forward pass"
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,25 @@ def is_installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
 
+def trainer_knobs(
+    facts: Facts, checkpointing: dict[str, list[Change]], attention: dict[str, list[Change]], liger_argument: str
+) -> dict[str, Knob]:
+    """Return the knobs that every framework with a Trainer has."""
+    knobs = {
+        "recomputation": Knob("on" if facts.recomputation else "off", checkpointing),
+        "attention": Knob(str(facts.attention), attention),
+    }
+    if facts.device != "cpu" and is_installed("liger_kernel") and not facts.options.get(liger_argument):
+        knobs["liger"] = Knob("off", {"on": [Change(liger_argument, True, "fused kernels")]})
+    return knobs
+
+
 class TuneAdapter(ABC):
     """Translates the choices of the search into one framework's config keys and commands."""
 
     name: str
+    program: str  # as the user types it
+    module: str  # that does the same under `python -m`
     length_limit: str  # the argument
     has_a_trainer = True  # that of transformers
 
@@ -54,12 +69,8 @@ class TuneAdapter(ABC):
         """Parse the rest of a command line, which is in the framework's own syntax."""
 
     @abstractmethod
-    def command(self) -> list[str]:
-        """Return the stock command line up to the config's path, run with this Python."""
-
-    @abstractmethod
-    def typed_command(self) -> list[str]:
-        """Return the same command as the user would type it."""
+    def arguments(self) -> list[str]:
+        """Return the words of the training command between the program and the config's path."""
 
     @abstractmethod
     def knobs(self, facts: Facts) -> dict[str, Knob]:

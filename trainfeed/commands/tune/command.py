@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainfeed.commands.job import require_known_extension
-from trainfeed.commands.tune import journal, launch
+from trainfeed.commands.tune import launch
 from trainfeed.commands.tune.adapter import TuneAdapter
 from trainfeed.commands.tune.config_text import Change, ConfigText
-from trainfeed.commands.tune.launcher import Launcher
+from trainfeed.commands.tune.launch import Launch, Launcher, failure_of
 from trainfeed.commands.tune.records import Choice, Trial
 from trainfeed.commands.tune.results import HEADER_START, Results
-from trainfeed.commands.tune.runner import Launch, OutOfTimeError, Runner, failure_of
+from trainfeed.commands.tune.runner import Journal, OutOfTimeError, Runner, claimed
 from trainfeed.commands.tune.search import Search
 from trainfeed.commands.tune.space import Space
 from trainfeed.commands.tune.standings import Standings
@@ -58,7 +58,7 @@ class TuneRequest:
     any_batch: bool = False
 
 
-class Ending(NamedTuple):
+class CommandResult(NamedTuple):
     """What a command prints at its end, and its exit status."""
 
     lines: list[str]
@@ -79,32 +79,32 @@ def read_for_trials(
     return config, adapter, given
 
 
-def tune(request: TuneRequest, kind: type[TuneAdapter], started: float, launch: Launch = launch.run) -> Ending:
+def tune(request: TuneRequest, kind: type[TuneAdapter], started: float, launch: Launch = launch.run) -> CommandResult:
     """Search for faster settings, and write the results. `started` is the command's start, on the monotonic clock."""
     config, adapter, given = read_for_trials(request.config, request.overrides, kind)
-    launcher, seconds = Launcher.of(request.launcher, adapter), 60 * request.minutes
+    launcher, seconds = Launcher.of(request.launcher, adapter, launch), 60 * request.minutes
     cap = round(request.memory_gib * 2**30) if request.memory_gib else None
 
-    with journal.claimed(request.out, request.config, adapter.config.get("output_dir")), ending_on_signals():
-        trial_log = journal.Journal(request.out.absolute(), _key(request, config))
+    with claimed(request.out, request.config, adapter.config.get("output_dir")), ending_on_signals():
+        journal = Journal(request.out.absolute(), _key(request, config))
         console.say(f"Tuning this run: {launcher.typed(request.config)}")
-        if trial_log.trials:
-            console.say(f"Resuming after {console.count(len(trial_log.trials), 'trial')}.")
-        runner = Runner(adapter, config, trial_log, launcher, seconds, started + seconds, cap, launch)
+        if journal.trials:
+            console.say(f"Resuming after {console.count(len(journal.trials), 'trial')}.")
+        runner = Runner(adapter, config, journal, launcher, seconds, started + seconds, cap)
         try:
             start = _first_trial(runner)
         except KeyboardInterrupt:
-            return Ending(["Interrupted during the first trial, so nothing was measured."], INTERRUPTED)
+            return CommandResult(["Interrupted during the first trial, so nothing was measured."], INTERRUPTED)
         assert start.facts
         standings = Standings(Space(adapter, start.facts), request.margin, request.any_batch, [start])
 
         def measure(choice: Choice) -> Trial:
-            _report_progress(results, trial_log)
+            _report_progress(results, journal)
             results.write("The search is not finished. If it was stopped, run the same command again to continue.")
             return runner.measure(choice, standings.space.changes(choice))
 
         results = Results(Search(standings, measure), adapter, launcher, request.config, config, given, request.out)
-        return _search(results, trial_log)
+        return _search(results, journal)
 
 
 def _first_trial(runner: Runner) -> Trial:
@@ -121,18 +121,18 @@ def _first_trial(runner: Runner) -> Trial:
     raise failure_of("Your own config does not run", start, runner.journal.folder_of(start))
 
 
-def _report_progress(results: Results, trial_log: journal.Journal) -> None:
+def _report_progress(results: Results, journal: Journal) -> None:
     trial = results.search.standings.trials[-1]
-    if trial.number > trial_log.earlier_trials:
+    if trial.number > journal.earlier_trials:
         console.say(results.progress(trial))
 
 
-def _search(results: Results, trial_log: journal.Journal) -> Ending:
+def _search(results: Results, journal: Journal) -> CommandResult:
     search, ending, status = results.search, None, 0
     try:
         search.run()
-        _report_progress(results, trial_log)
-        trial_log.save(is_finished=True)
+        _report_progress(results, journal)
+        journal.save(is_finished=True)
     except OutOfTimeError:
         ending = f"The time ran out before the search was finished. {_AGAIN}"
     except KeyboardInterrupt:
@@ -141,7 +141,7 @@ def _search(results: Results, trial_log: journal.Journal) -> Ending:
     lines, space = results.describe(ending), search.standings.space
     if search.best is None and not search.standings.any_batch and (why := space.why_batch_matters(1)):
         lines.insert(1, f"A smaller batch would change the result, because {why}. --any-batch accepts that.")
-    return Ending(lines, status or (NOTHING_RUNS if search.best is None else 0))
+    return CommandResult(lines, status or (NOTHING_RUNS if search.best is None else 0))
 
 
 def _key(request: TuneRequest, config: ConfigText) -> str:

@@ -51,10 +51,6 @@ def spell(value: object) -> str:
     return text.strip()[1:-1]
 
 
-def comment(lines: Iterable[str]) -> str:
-    return "".join(f"# {plain(line)}".rstrip() + "\n" for line in lines)
-
-
 @dataclass(frozen=True)
 class ConfigText:
     """A config as text, so that edits keep its comments."""
@@ -85,7 +81,7 @@ class ConfigText:
 
     def under(self, header: Iterable[str]) -> str:
         """Return the text with `header` above it, as comments."""
-        return comment(header).replace("\n", _line_end(self.text)) + self.text
+        return "".join(f"# {plain(line)}".rstrip() + _line_end(self.text) for line in header) + self.text
 
     def without_header(self, start: str) -> "ConfigText":
         """Return a copy without the header that begins with `start` and ends with an empty comment line."""
@@ -201,14 +197,11 @@ def _end_of(text: str, node: yaml.Node) -> int:
     return len(text[: node.end_mark.index].rstrip())
 
 
-def _end_of_line(text: str, at: int) -> int:
-    return at + len(text[at:].split("\n", 1)[0].rstrip("\r"))
-
-
 def _added(text: str, mapping: yaml.MappingNode, line: str, as_first: bool) -> str:
     first = mapping.value[0][0].start_mark
     new_line = _line_end(text) + " " * first.column
     if as_first:
         return text[: first.index] + line + new_line + text[first.index :]
-    at = _end_of_line(text, _end_of(text, mapping))
+    at = _end_of(text, mapping)
+    at += len(text[at:].split("\n", 1)[0].rstrip("\r"))  # past any comment on that line
     return text[:at] + new_line + line + text[at:]

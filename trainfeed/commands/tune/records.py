@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from trainfeed.commands.tune import ORDERS_VARIABLE
+from trainfeed.commands.tune import TRIAL_VARIABLE
 from trainfeed.runtime import json_files
 from trainfeed.runtime.json_files import Record
 
-ORDERS_FILE, EVENTS_FILE = "orders.json", "events.jsonl"
+SPEC_FILE, EVENTS_FILE = "orders.json", "events.jsonl"
 MOST_STEPS = 100  # that a trial takes. Its config asks for more, so that the run never gets to its last save
+# Matched against logs and row events. They come from other processes as text, with no type to tell the error by.
 NO_MEMORY = re.compile(
     r"out of memory|MemoryError|can(?:'|no)t allocate|unable to allocate|bad_alloc|ALLOC_FAILED|"
     r"exitcode\s*: -9|killed by signal: (?:Killed|Bus error)|insufficient shared memory|can't start new thread",
@@ -30,7 +31,7 @@ Side = Literal["trainfeed", "stock", "plain"]
 
 
 @dataclass
-class Orders:
+class TrialSpec:
     """The instructions that `tune` gives to a trial."""
 
     host_bytes: int  # the machine's free memory before the trial
@@ -44,17 +45,17 @@ class Orders:
 
     @staticmethod
     def path() -> Path:
-        """Return the path of the orders file. This works only in a trial's own processes."""
-        return Path(os.environ[ORDERS_VARIABLE])
+        """Return the path of the spec file. This works only in a trial's own processes."""
+        return Path(os.environ[TRIAL_VARIABLE])
 
     @classmethod
-    def read(cls) -> "Orders":
+    def read(cls) -> "TrialSpec":
         return cls(**(json_files.read(cls.path()) or {})["orders"])
 
 
 def side_of_verify() -> Side | None:
     """Return which run of `verify` this process belongs to, if any."""
-    return Orders.read().side if ORDERS_VARIABLE in os.environ else None
+    return TrialSpec.read().side if TRIAL_VARIABLE in os.environ else None
 
 
 @dataclass

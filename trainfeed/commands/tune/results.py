@@ -10,9 +10,9 @@ from trainfeed.commands.job import Config
 from trainfeed.commands.tune import compare
 from trainfeed.commands.tune.adapter import TuneAdapter
 from trainfeed.commands.tune.config_text import MARK, Change, ConfigText, spell, with_changes
-from trainfeed.commands.tune.journal import FAST, PAGE, SAFE
-from trainfeed.commands.tune.launcher import Launcher
+from trainfeed.commands.tune.launch import Launcher
 from trainfeed.commands.tune.records import Trial
+from trainfeed.commands.tune.runner import FAST, PAGE, SAFE
 from trainfeed.commands.tune.search import Search
 from trainfeed.commands.tune.space import BATCH, describe
 from trainfeed.commands.tune.standings import margin
@@ -24,7 +24,7 @@ _USUAL_TRIALS = 15  # in a whole search
 
 
 @dataclass
-class Written:
+class TunedConfig:
     """A config that `tune` writes: fast.yaml or safe.yaml."""
 
     name: str
@@ -34,7 +34,7 @@ class Written:
 
 
 @dataclass
-class Offered:
+class MeasuredOffer:
     """An offer, and what its trial measured."""
 
     name: str
@@ -56,13 +56,10 @@ class ResultLine:
     is_usable: bool
 
 
-def _size(size: int) -> str:
-    return naturalsize(size, binary=True)
-
-
 def _memory(trial: Trial) -> str:
     assert trial.memory
-    return f"{_size(trial.memory.used)} of {_size(trial.memory.limit)} of {trial.memory.name}"
+    used, limit = (naturalsize(size, binary=True) for size in (trial.memory.used, trial.memory.limit))
+    return f"{used} of {limit} of {trial.memory.name}"
 
 
 def _lines_that_differ(before: Config, changes: list[Change]) -> list[str]:
@@ -136,7 +133,7 @@ class Results:
             return "No faster settings found that give the same result as your config."
         return f"{FAST} is {compare.gain(best, start):.2f} times as fast as your config."
 
-    def _written(self, name: str, trial: Trial) -> Written:
+    def _written(self, name: str, trial: Trial) -> TunedConfig:
         wanted = self.search.standings.safe_margin
         summary = [
             self._speed(trial),
@@ -147,14 +144,14 @@ class Results:
         space = self.search.standings.space
         if why := space.why_batch_matters(space.batch_of(trial.choice)):
             summary.append(f"With --any-batch, its result differs from your config's, because {why}.")
-        return Written(name, summary, self.launcher.typed(self.folder / name), space.changes(trial.choice))
+        return TunedConfig(name, summary, self.launcher.typed(self.folder / name), space.changes(trial.choice))
 
-    def configs(self) -> list[Written]:
+    def configs(self) -> list[TunedConfig]:
         """Return the fast and the safe config, or nothing if no trial can be used."""
         best = self.search.best
         return [self._written(FAST, best), self._written(SAFE, self.search.standings.safest(best))] if best else []
 
-    def offers(self) -> list[Offered]:
+    def offers(self) -> list[MeasuredOffer]:
         """Return the changes that were not applied because they change the data or the result."""
         search, space, offers = self.search, self.search.standings.space, []
         if search.best is None:
@@ -167,7 +164,7 @@ class Results:
             offers.append(self._offered(name, search.offers.get(name), offer.consequence, offer.changes))
         return offers
 
-    def _offered(self, name: str, trial: Trial | None, consequence: str, changes: list[Change]) -> Offered:
+    def _offered(self, name: str, trial: Trial | None, consequence: str, changes: list[Change]) -> MeasuredOffer:
         best = self.search.best
         assert best
         if trial is None:
@@ -179,7 +176,7 @@ class Results:
         else:
             result = f"No faster than {FAST}."
         fast = with_changes(self.config.values, self.search.standings.space.changes(best.choice))
-        return Offered(name, result, consequence, _lines_that_differ(fast, changes))
+        return MeasuredOffer(name, result, consequence, _lines_that_differ(fast, changes))
 
     def notes(self) -> list[str]:
         """Return remarks on the limits of the measurements."""
@@ -236,10 +233,8 @@ class Results:
         lines = [self.headline(is_finished=ending is None)]
         configs = self.configs()
         for written in configs:
-            is_twin = written.name == SAFE and (written.summary, written.changes) == (
-                configs[0].summary,
-                configs[0].changes,
-            )
+            fast = configs[0]
+            is_twin = written.name == SAFE and (written.summary, written.changes) == (fast.summary, fast.changes)
             changed = [f"  {line}" for line in _lines_that_differ(self.config.values, written.changes)]
             summary = [f"The same as {FAST}."] if is_twin else [*written.summary, *changed]
             lines += [f"{written.name}:", *(f"  {line}" for line in summary), f"  Run: {written.command}"]

@@ -1,61 +1,92 @@
-"""Runs the trial for each choice, within the user's time limit."""
+"""Runs the trial for each choice within the time limit, and stores the trials so that a search can resume."""
 
+import contextlib
+import dataclasses
 import shutil
-import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainfeed.commands.tune import launch
+from filelock import FileLock, Timeout
+
 from trainfeed.commands.tune.adapter import TuneAdapter
 from trainfeed.commands.tune.config_text import Change, ConfigText
-from trainfeed.commands.tune.journal import Journal
-from trainfeed.commands.tune.launcher import Launcher
-from trainfeed.commands.tune.records import Choice, Orders, Trial
+from trainfeed.commands.tune.launch import Launcher
+from trainfeed.commands.tune.records import Choice, Trial, TrialSpec
 from trainfeed.commands.tune.space import OFFER, describe
 from trainfeed.errors import TrainfeedError
 from trainfeed.runtime import console, json_files, machine
 
+FAST, SAFE, PAGE = "fast.yaml", "safe.yaml", "report.html"
+_RECORD, _TRIALS, _LOCK = "trials.json", "trials", ".lock"
 _LEAST_STEPS = 3
 _TIMED_SHARE, _MEASURING_SHARE = 1 / 60, 1 / 4  # of all the time: for the first trial's timed steps, and for lengths
 _LATER_TIMED_SHARE = 1 / 100  # a config that is ten times as fast would otherwise be timed for only a moment
 _LEAST_PATIENCE_S, _PATIENCE = 60.0, 4  # times the first trial's longest silence. Kernels can take a minute to compile
 _CLOSING_S = 3.0  # to end a trial and write the results
 
-Launch = Callable[[Trial, Sequence[str], Path, Orders, float, float], None]  # as `launch.run`
+
+class Journal:
+    """The trials of one search, as stored in `trials.json`."""
+
+    def __init__(self, folder: Path, key: str) -> None:
+        """Resume an unfinished search with the same `key`, or start anew. `key` covers all that affects a trial."""
+        self.folder, self._key = folder, key
+        stored = json_files.read(folder / _RECORD)
+        self.trials: list[Trial] = []
+        if stored and stored.get("key") == key and not stored.get("is_finished"):
+            self.trials = [Trial.from_record(record) for record in stored["trials"]]
+        else:
+            shutil.rmtree(folder / _TRIALS, ignore_errors=True)
+        self.earlier_trials = len(self.trials)
+        self._to_replay = list(self.trials)
+        self.save()
+
+    def replay(self, choice: Choice) -> Trial | None:
+        """Return a trial of this choice from before the interrupt, if there is one. Each is returned only once."""
+        trial = next((trial for trial in self._to_replay if trial.choice == choice), None)
+        if trial:
+            self._to_replay.remove(trial)
+        return trial
+
+    def folder_of(self, trial: Trial) -> Path:
+        return self.folder / _TRIALS / str(trial.number)
+
+    def add(self, trial: Trial) -> None:
+        self.trials.append(trial)
+        self.save()
+
+    def save(self, is_finished: bool = False) -> None:
+        trials = [dataclasses.asdict(trial) for trial in self.trials]
+        json_files.write(self.folder / _RECORD, {"key": self._key, "is_finished": is_finished, "trials": trials})
+
+
+@contextlib.contextmanager
+def claimed(folder: Path, config: Path, output_dir: object) -> Iterator[None]:
+    """Lock the output folder. Refuse it if the user's files could be overwritten, or if another `tune` uses it."""
+    name, real = repr(str(folder)), folder.resolve()
+    if output_dir and real.is_relative_to(Path(str(output_dir)).expanduser().resolve()):
+        raise TrainfeedError(f"{name} is inside the config's output_dir, where tune never writes. Give another --out.")
+    own = [real / part for part in (FAST, SAFE, PAGE, _TRIALS, _RECORD)]
+    if any(config.resolve().is_relative_to(path) for path in own):
+        raise TrainfeedError(f"The config would be overwritten in {name}. Give another --out.")
+    taken = [path.name for path in own if path.exists()]
+    if taken and _RECORD not in taken:
+        raise TrainfeedError(f"{name} has a {taken[0]} that tune did not write. Give another --out.")
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder / _LOCK, timeout=0))
+        except Timeout:
+            raise TrainfeedError(f"Another tune is writing to {name}. Wait for it, or give another --out.") from None
+        except OSError as error:
+            raise TrainfeedError(f"Cannot write to {name}: {error.strerror}.") from None
+        yield
 
 
 class OutOfTimeError(Exception):
     """The time limit leaves no room to finish a trial."""
-
-
-def run_config(
-    start: Launch,
-    trial: Trial,
-    config: ConfigText,
-    launcher: Launcher,
-    folder: Path,
-    orders: Orders,
-    limit_s: float,
-    patience_s: float,
-) -> None:
-    """Write a trial's config into its folder, run it, and delete what the framework saved."""
-    json_files.write_text(file := folder / "config.yaml", [config.text])
-    with tempfile.TemporaryDirectory(prefix="trainfeed-") as plain_folder:
-        if len(str(file).split()) > 1:  # LLaMA-Factory splits its torchrun command at each space
-            file = Path(shutil.copy(file, plain_folder))
-        start(trial, launcher.command(file), folder, orders, limit_s, patience_s)
-    shutil.rmtree(folder / "output", ignore_errors=True)
-
-
-def failure_of(headline: str, trial: Trial, folder: Path) -> TrainfeedError:
-    """Return the error to raise when a required trial has failed."""
-    if trial.outcome == "refused":
-        return TrainfeedError(trial.detail)
-    log = folder / launch.LOG_FILE
-    offline = "" if trial.facts or trial.doing else " Trials run with HF_HUB_OFFLINE=1, unless you set it to 0."
-    return TrainfeedError(f"{headline} ({trial.outcome}). {trial.detail}\nSee {str(log)!r}.{offline}")
 
 
 @dataclass
@@ -69,7 +100,6 @@ class Runner:
     seconds: float
     deadline: float  # on the monotonic clock
     cap_bytes: int | None
-    launch: Launch = launch.run
 
     def measure(self, choice: Choice, changes: list[Change]) -> Trial:
         """Return a trial of the config with these changes. Raise OutOfTimeError if it cannot finish in time."""
@@ -91,26 +121,26 @@ class Runner:
         changes = [*changes, *self.adapter.for_a_trial(folder / "output", is_first=not earlier)]
         silences = [other.longest_silence_s for other in earlier if other.facts]
         patience_s = max(_PATIENCE * silences[0], _LEAST_PATIENCE_S) if silences else left_s
-        config, orders = self.config.changed(changes), self._orders(choice)
-        run_config(self.launch, trial, config, self.launcher, folder, orders, left_s, patience_s)
+        config, spec = self.config.changed(changes), self._spec(choice)
+        self.launcher.train(trial, config, folder, spec, left_s, patience_s)
         if trial.outcome == "out of time":
             raise OutOfTimeError(f"Trial {trial.number} was ended. {trial.detail}")
         self._require_same_data(trial)
         self.journal.add(trial)
         return trial
 
-    def _orders(self, choice: Choice) -> Orders:
-        """Return a trial's orders. It times at least as many steps as the first that ran, to compare on those rows."""
-        orders = Orders(machine.free_memory(), self.cap_bytes, _LEAST_STEPS, self.seconds * _TIMED_SHARE)
-        orders.measuring_s = self.seconds * _MEASURING_SHARE
+    def _spec(self, choice: Choice) -> TrialSpec:
+        """Return a trial's spec. It times at least as many steps as the first that ran, to compare on those rows."""
+        spec = TrialSpec(machine.free_memory(), self.cap_bytes, _LEAST_STEPS, self.seconds * _TIMED_SHARE)
+        spec.measuring_s = self.seconds * _MEASURING_SHARE
         earlier = self.journal.trials
         if first := next((trial for trial in earlier if trial.outcome == "ran"), None):
-            orders.least_steps, orders.least_s = len(first.timed), self.seconds * _LATER_TIMED_SHARE
+            spec.least_steps, spec.least_s = len(first.timed), self.seconds * _LATER_TIMED_SHARE
         if earlier and earlier[0].facts:
-            orders.heavy = None if OFFER in choice else earlier[0].facts.heavy
-            orders.yardstick_s = earlier[0].facts.yardstick_s
-            orders.measuring_s /= 5  # an offer's heaviest batch only has to be approximate
-        return orders
+            spec.heavy = None if OFFER in choice else earlier[0].facts.heavy
+            spec.yardstick_s = earlier[0].facts.yardstick_s
+            spec.measuring_s /= 5  # an offer's heaviest batch only has to be approximate
+        return spec
 
     def _require_same_data(self, trial: Trial) -> None:
         first = self.journal.trials[0].facts if self.journal.trials else None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from trainfeed.commands.tune import compare
 from trainfeed.commands.tune.records import Choice, Trial
-from trainfeed.commands.tune.space import BATCH, OFFER, QUEUE, RECOMPUTATION, WORKERS
+from trainfeed.commands.tune.space import BATCH, CHECKPOINTING, OFFER, QUEUE, WORKERS
 from trainfeed.commands.tune.standings import Standings, margin
 from trainfeed.report.rules.hardware import UNFUSED
 
@@ -28,7 +28,7 @@ class Search:
         self.offers: dict[str, Trial] = {}  # by name
         self.skipped: list[tuple[Choice, str]] = []
         self._batches = self._space.batches(standings.any_batch)
-        self._recomputations = list(self._space.knobs[RECOMPUTATION].values)
+        self._checkpointing_modes = list(self._space.knobs[CHECKPOINTING].values)
 
     def run(self) -> None:
         """Find the fastest config and a safe one, and then measure the offers."""
@@ -51,13 +51,13 @@ class Search:
         is_unfused = self._space.facts.attention in UNFUSED
         if is_unfused:
             self._kernels()
-        self._batch_and_recomputation()
+        self._batch_and_checkpointing()
         settled, was_short_of_memory = self._best, self._is_short_of_memory()
         if not is_unfused:
             self._kernels()
         self._loader()
         if self._best is not settled and was_short_of_memory:  # a fused kernel may have made room
-            self._batch_and_recomputation()
+            self._batch_and_checkpointing()
 
     @property
     def _best(self) -> Trial:
@@ -66,7 +66,7 @@ class Search:
 
     def _first_that_fits(self) -> Trial | None:
         """Try the smallest batch with the most gradient checkpointing, and then that with each other kernel."""
-        least: Choice = {BATCH: self._batches[0], RECOMPUTATION: self._recomputations[0]}
+        least: Choice = {BATCH: self._batches[0], CHECKPOINTING: self._checkpointing_modes[0]}
         choices = (self._space.moved(least, moves) for moves in ({}, *self._kernel_moves()))
         return next(filter(None, map(self._try, choices)), None)
 
@@ -113,36 +113,36 @@ class Search:
             else:
                 strides.pop(0)
 
-    def _batch_and_recomputation(self) -> None:
+    def _batch_and_checkpointing(self) -> None:
         space = self._space
         self._climb(self._best, self._batches, self._take_if_faster)
         level = space.memory_level(self._best.choice)
-        for name in self._recomputations[level + 1 :]:
+        for name in self._checkpointing_modes[level + 1 :]:
             self._checkpoint_less(name)
         # The other way to spend memory: more gradient checkpointing, and a larger batch.
         larger = [size for size in self._batches if size > space.batch_of(self._best.choice)]
         is_unchanged = level == space.memory_level(self._best.choice)
         if level and is_unchanged and larger and self._lacks_memory(space.moved(self._best.choice, {BATCH: larger[0]})):
-            moves: Choice = {BATCH: larger[0], RECOMPUTATION: self._recomputations[level - 1]}
+            moves: Choice = {BATCH: larger[0], CHECKPOINTING: self._checkpointing_modes[level - 1]}
             if trial := self._try(space.moved(self._best.choice, moves)):
                 self._take_if_faster(trial)
                 self._climb(trial, larger, self._take_if_faster)
 
-    def _checkpoint_less(self, recomputation: str) -> None:
+    def _checkpoint_less(self, mode: str) -> None:
         """Try less gradient checkpointing at the largest batch that then fits, unless that batch is too slow to win."""
         space, best = self._space, self._best
         for size in reversed([size for size in self._batches if size <= space.batch_of(best.choice)]):
             known = self.standings.latest(space.moved(best.choice, {BATCH: size}))
             if known and known.outcome == "ran" and compare.gain(best, known) > _MOST_GAIN_WITHOUT_CHECKPOINTING:
                 return
-            choice = space.moved(best.choice, {BATCH: size, RECOMPUTATION: recomputation})
+            choice = space.moved(best.choice, {BATCH: size, CHECKPOINTING: mode})
             self._take_if_faster(self._try(choice))
             if not self._lacks_memory(choice):
                 return
 
     def _kernel_moves(self) -> list[Choice]:
         knobs = self._space.knobs
-        return [{name: value} for name in knobs if name != RECOMPUTATION for value in knobs[name].values]
+        return [{name: value} for name in knobs if name != CHECKPOINTING for value in knobs[name].values]
 
     def _kernels(self) -> None:
         for moves in self._kernel_moves():
@@ -208,9 +208,9 @@ class Search:
         if margin(self._best) >= standings.safe_margin:
             return
         smaller = [size for size in reversed(self._batches) if size <= space.batch_of(choice)]
-        for recomputation in reversed(self._recomputations[: space.memory_level(choice) + 1]):
+        for mode in reversed(self._checkpointing_modes[: space.memory_level(choice) + 1]):
             for size in smaller:
-                trial = self._try(space.moved(choice, {BATCH: size, RECOMPUTATION: recomputation}))
+                trial = self._try(space.moved(choice, {BATCH: size, CHECKPOINTING: mode}))
                 if trial and margin(trial) >= standings.safe_margin:
                     break
 

@@ -5,7 +5,7 @@ from trainfeed.commands.tune.config_text import Change
 from trainfeed.commands.tune.records import Choice, Facts
 from trainfeed.schedule.layout import ceil_div
 
-BATCH, RECOMPUTATION, WORKERS, QUEUE, OFFER = "batch", "recomputation", "workers", "steps queued", "offer"
+BATCH, CHECKPOINTING, WORKERS, QUEUE, OFFER = "batch", "recomputation", "workers", "steps queued", "offer"
 _LEAST_RUNG = 1.5  # times the batch size below
 
 
@@ -43,7 +43,7 @@ class Space:
 
     def memory_level(self, choice: Choice) -> int:
         """Return the index of the choice's gradient checkpointing mode. Mode 0 needs the least memory."""
-        return list(self.knobs[RECOMPUTATION].values).index(self.value_of(choice, RECOMPUTATION))
+        return list(self.knobs[CHECKPOINTING].values).index(self.value_of(choice, CHECKPOINTING))
 
     def moved(self, choice: Choice, moves: Choice) -> Choice:
         """Return `choice` with `moves` applied. Knobs at their starting value are left out, so choices are unique."""
@@ -70,5 +70,5 @@ def describe(choice: Choice) -> str:
     """Return a short name for a choice."""
     if OFFER in choice:
         return f"the fastest, with {choice[OFFER]}"
-    labels = {RECOMPUTATION: "gradient checkpointing"}  # the key itself is stored in trials.json
+    labels = {CHECKPOINTING: "gradient checkpointing"}  # the key itself is stored in trials.json
     return ", ".join(f"{labels.get(name, name)} {value}" for name, value in choice.items()) or "the starting config"

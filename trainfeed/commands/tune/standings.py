@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from trainfeed.commands.tune import compare
 from trainfeed.commands.tune.records import Choice, Trial
-from trainfeed.commands.tune.space import BATCH, OFFER, RECOMPUTATION, Space
+from trainfeed.commands.tune.space import BATCH, CHECKPOINTING, OFFER, Space
 
 FAST_MARGIN = 0.10  # of the memory, left free on the heaviest batch: a long run fragments it
 _READING_ERROR = 0.01
@@ -65,13 +65,11 @@ class Standings:
         space, batch = self.space, self.space.batch_of(trial.choice)
         if OFFER in trial.choice or not trial.choice:
             return None
-        peers = [
-            other
-            for other in self.trials
-            if OFFER not in other.choice and not space.why_batch_matters(space.batch_of(other.choice))
-        ]
         if space.why_batch_matters(batch):
             peers = [other for other in self.trials if space.batch_of(other.choice) == batch]
+        else:
+            same_data = [other for other in self.trials if OFFER not in other.choice]
+            peers = [other for other in same_data if not space.why_batch_matters(space.batch_of(other.choice))]
         # A starting config that runs out of memory has logged its first loss, and then only a few steps.
         with_loss = next((other for other in peers if other.loss is not None), trial)
         completed = next((other for other in peers if other.outcome == "ran"), trial)
@@ -118,4 +116,4 @@ class Standings:
 
 
 def _others(choice: Choice) -> Choice:
-    return {name: value for name, value in choice.items() if name not in (BATCH, RECOMPUTATION)}
+    return {name: value for name, value in choice.items() if name not in (BATCH, CHECKPOINTING)}

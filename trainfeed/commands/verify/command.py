@@ -8,11 +8,10 @@ from pathlib import Path
 
 from trainfeed.commands.tune import launch
 from trainfeed.commands.tune.adapter import TuneAdapter
-from trainfeed.commands.tune.command import INTERRUPTED, Ending, ending_on_signals, read_for_trials
+from trainfeed.commands.tune.command import INTERRUPTED, CommandResult, ending_on_signals, read_for_trials
 from trainfeed.commands.tune.config_text import Change, ConfigText
-from trainfeed.commands.tune.launcher import Launcher
-from trainfeed.commands.tune.records import MOST_STEPS, Orders, Side, Trial
-from trainfeed.commands.tune.runner import Launch, failure_of, run_config
+from trainfeed.commands.tune.launch import Launch, Launcher, failure_of
+from trainfeed.commands.tune.records import MOST_STEPS, Side, Trial, TrialSpec
 from trainfeed.commands.verify.verdict import Comparison, RunRecord
 from trainfeed.errors import TrainfeedError
 from trainfeed.runtime import console, machine
@@ -53,18 +52,17 @@ class _Runs:
     adapter: TuneAdapter
     launcher: Launcher
     folder: Path
-    launch: Launch
 
     def run(self, side: Side, patience_s: float) -> RunRecord:
         console.say(f"Running {console.count(self.steps, 'step')} {_TITLES[side]}")
         trial, folder = Trial({}), self.folder / side
         changes = self.adapter.for_a_trial(folder / "output", is_first=True)
         config = self.config.changed([*changes, Change("max_steps", self.steps + MOST_STEPS)])
-        orders = Orders(machine.free_memory(), None, self.steps, 0.0, side=side)
-        run_config(self.launch, trial, config, self.launcher, folder, orders, math.inf, patience_s)
+        spec = TrialSpec(machine.free_memory(), None, self.steps, 0.0, side=side)
+        self.launcher.train(trial, config, folder, spec, math.inf, patience_s)
         return RunRecord(trial, folder)
 
-    def compare(self) -> Ending:
+    def compare(self) -> CommandResult:
         ours = self.run("trainfeed", math.inf)
         if ours.trial.outcome != "ran":
             raise failure_of("The run with trainfeed failed", ours.trial, ours.folder)
@@ -84,15 +82,15 @@ class _Runs:
             comparison = Comparison(ours, theirs, self.adapter.name, is_stock=False)
         if theirs.trial.outcome != "ran" and not comparison.differences():
             raise failure_of("The run without trainfeed failed", theirs.trial, theirs.folder)
-        return Ending(lines + comparison.describe(), DIFFERENT if comparison.differences() else 0)
+        return CommandResult(lines + comparison.describe(), DIFFERENT if comparison.differences() else 0)
 
 
-def verify(request: VerifyRequest, kind: type[TuneAdapter], launch: Launch = launch.run) -> Ending:
+def verify(request: VerifyRequest, kind: type[TuneAdapter], launch: Launch = launch.run) -> CommandResult:
     """Train a few steps with and without trainfeed, and return the lines to print and the exit status."""
     config, adapter, _ = read_for_trials(request.config, request.overrides, kind)
     if not adapter.has_a_trainer:
         raise TrainfeedError(f"verify needs a transformers Trainer, and {adapter.name} has a training loop of its own.")
-    launcher = Launcher.of(request.launcher, adapter)
+    launcher = Launcher.of(request.launcher, adapter, launch)
     try:
         if request.out:
             request.out.mkdir(parents=True, exist_ok=True)
@@ -102,15 +100,15 @@ def verify(request: VerifyRequest, kind: type[TuneAdapter], launch: Launch = lau
     console.say(f"Verifying this run: {launcher.typed(request.config)}")
     try:
         with ending_on_signals():
-            ending = _Runs(request.steps, config, adapter, launcher, folder, launch).compare()
+            ending = _Runs(request.steps, config, adapter, launcher, folder).compare()
     except KeyboardInterrupt:
-        ending = Ending(["Interrupted, so nothing was compared."], INTERRUPTED)
+        ending = CommandResult(["Interrupted, so nothing was compared."], INTERRUPTED)
     finally:
         for bulky in [path for path in folder.glob("*/*") if path.is_dir()]:  # only the logs and configs stay
             shutil.rmtree(bulky, ignore_errors=True)
         for rows in folder.glob("*.pickle"):
             rows.unlink()
     if request.out or ending.status == DIFFERENT:
-        return Ending([*ending.lines, f"Logs: {str(folder)!r}"], ending.status)
+        return CommandResult([*ending.lines, f"Logs: {str(folder)!r}"], ending.status)
     shutil.rmtree(folder, ignore_errors=True)
     return ending

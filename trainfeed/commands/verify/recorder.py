@@ -29,7 +29,7 @@ _LOSS_SCALE_POWER = 4  # low enough not to overflow, and not 0, so that a fault 
 
 
 @dataclass
-class Built:
+class BuiltSample:
     """The result of building one sample as a batch of its own."""
 
     index: int
@@ -68,7 +68,7 @@ class Recorder(transformers.TrainerCallback):
 
     def __init__(self, patches: Patches) -> None:
         self.channel = channel.Channel()
-        self.steps = self.channel.orders.least_steps
+        self.steps = self.channel.spec.least_steps
         self._patches, self._began, self._seconds = patches, 0.0, 0.0
 
     def install(self, before_training: Callable[[], None]) -> None:
@@ -85,13 +85,15 @@ class Recorder(transformers.TrainerCallback):
 
         self._patches.wrap(Trainer, "train", train)
 
-    def record_samples(self, build: Callable[[int], tuple[Built, Batch]], indices: Sequence[int]) -> list[Built]:
+    def record_samples(
+        self, build: Callable[[int], tuple[BuiltSample, Batch]], indices: Sequence[int]
+    ) -> list[BuiltSample]:
         """Build each sample alone, and save its fingerprint. All ranks must call this, and get all the samples.
 
         A training batch would not do: `balance_steps` gives it other rows than stock's, and no rule splits the batch
         of every model into its rows.
         """
-        own: list[Built] = []
+        own: list[BuiltSample] = []
         self.channel.tell(doing="reading the samples")
         for built, batch in in_workers(build, indices, self.world):
             if batch is not None:
@@ -115,7 +117,7 @@ class Recorder(transformers.TrainerCallback):
         precision = channel.reduced_precision({**vars(args), "fp16": is_fp16}, models)
         run = {"device": args.device.type, "ranks": self.world.size, "has_dropout": bool(without_dropout.names)}
         self.channel.tell(run={**run, "precision": precision}, doing="in step 1")
-        self._meter = Meter(args.device, self.channel.orders, self.world.local_size)
+        self._meter = Meter(args.device, self.channel.spec, self.world.local_size)
         self._began = time.perf_counter()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:

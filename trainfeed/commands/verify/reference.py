@@ -8,8 +8,8 @@ from typing import NoReturn
 
 from torch.utils.data import Dataset, SequentialSampler
 
-from trainfeed.commands.tune.records import Orders
-from trainfeed.commands.verify.recorder import ROWS_FILE, Built, Recorder, in_workers
+from trainfeed.commands.tune.records import TrialSpec
+from trainfeed.commands.verify.recorder import ROWS_FILE, BuiltSample, Recorder, in_workers
 from trainfeed.errors import DataError
 from trainfeed.loader.fillers import Batch, Sample
 from trainfeed.loader.loaders import base_loader
@@ -27,7 +27,7 @@ class Replay(Dataset):
     """The first run's samples, in the same order. A row that fails raises an error, where stock would replace it."""
 
     def __init__(self, encode: Callable[[list[Row]], Sample]) -> None:
-        self.order, self._rows = pickle.loads((Orders.path().parents[1] / ROWS_FILE).read_bytes())
+        self.order, self._rows = pickle.loads((TrialSpec.path().parents[1] / ROWS_FILE).read_bytes())
         self._encode = encode
         self._encoded: dict[int, Sample | str] = {}  # the text of an error, where it failed
 
@@ -89,11 +89,11 @@ def install(patches: Patches) -> None:
         args.train_dataloader_shuffle = args.group_by_length = False
         collate = base_loader(trainer.get_train_dataloader()).collate_fn
 
-        def build(index: int) -> tuple[Built, Batch]:
+        def build(index: int) -> tuple[BuiltSample, Batch]:
             try:
-                return Built(index), collate([replay.sample(index)])
+                return BuiltSample(index), collate([replay.sample(index)])
             except Exception as error:
-                return Built(index, _text_of(error)), None
+                return BuiltSample(index, _text_of(error)), None
 
         samples = recorder.record_samples(build, list(dict.fromkeys(replay.order)))
         if failed := [replay.order.index(built.index) for built in samples if built.error]:

@@ -32,7 +32,8 @@ class RunRecord:
         for event in json_files.JsonLinesLog(folder / EVENTS_FILE).new_lines():
             for name, value in event.items():
                 events[name].append(value)
-        self.samples: dict[int, Record] = {one["index"]: one for some in events["samples"] for one in some}  # `Built`
+        # Each is a `BuiltSample`, as a dict.
+        self.samples: dict[int, Record] = {one["index"]: one for some in events["samples"] for one in some}
         self.steps: list[Record] = events["measured"]
         self.facts: Record = {name: value for part in events["chosen"] + events["run"] for name, value in part.items()}
 

@@ -8,9 +8,10 @@ from collections.abc import Callable, Sized
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
-from trainfeed.commands.tune.records import Orders
+from trainfeed.commands.survey import on_each_read
+from trainfeed.commands.tune.records import TrialSpec
 from trainfeed.commands.verify import causes
-from trainfeed.commands.verify.recorder import ROWS_FILE, Built, Recorder
+from trainfeed.commands.verify.recorder import ROWS_FILE, BuiltSample, Recorder
 from trainfeed.loader.collator import FaultTolerantCollator
 from trainfeed.loader.fillers import Batch
 from trainfeed.loader.loaders import MapStyleLoader
@@ -32,7 +33,7 @@ def with_own_cache(settings: Settings) -> Settings:
     """Replace the user's frame cache with a new one, so that theirs is not touched and caching is still tested."""
     if settings.video_cache_dir is None:
         return settings
-    return dataclasses.replace(settings, video_cache_dir=str(Orders.path().with_name("frames")))
+    return dataclasses.replace(settings, video_cache_dir=str(TrialSpec.path().with_name("frames")))
 
 
 class FirstRun:
@@ -83,9 +84,8 @@ class FirstRun:
     def _choose(self, loader: MapStyleLoader) -> None:
         """Choose and record the samples, and save their rows for the second run. All ranks must call this."""
         recorder, collator, wanted = self._recorder, loader.collator, loader.slots.layout.samples
-        waiting = iter(
-            dict.fromkeys(recorder.world.broadcast_from_rank0(lambda: self._sharding_spec.order(OrderSpec())))
-        )
+        order = recorder.world.broadcast_from_rank0(lambda: self._sharding_spec.order(OrderSpec()))
+        waiting = iter(dict.fromkeys(order))
         provenance, usable = self._session.framework.provenance, list[int]()
         for event in provenance.events:
             self._earlier_actions.setdefault(event.row, []).append(event.action)
@@ -110,20 +110,17 @@ class FirstRun:
         spread = getattr(images, "image_std", None)
         return 1 / 255 / float(min(spread) if isinstance(spread, list | tuple) else _USUAL_STD)
 
-    def _build(self, collator: FaultTolerantCollator, index: int) -> tuple[Built, Batch]:
-        built, videos = Built(index, name=collator.name([index])), set()
+    def _build(self, collator: FaultTolerantCollator, index: int) -> tuple[BuiltSample, Batch]:
+        built, videos = BuiltSample(index, name=collator.name([index])), set()
 
-        def watch(original: Original, video: RunVideo, frames: Sized, /, *args: object, **kwargs: object) -> object:
-            pixels = original(video, frames, *args, **kwargs)
-            if pixels is not None:
-                form = causes.form_that_stock_lacks(video)
-                built.form_that_stock_lacks = built.form_that_stock_lacks or form
-                built.causes += causes.of_settings(self._session.settings) + ([] if form else causes.of_video(video))
-                built.frames += len(frames)
-                videos.add(video.source.name)
-            return pixels
+        def on_read(video: RunVideo, frames: Sized, _: object) -> None:
+            form = causes.form_that_stock_lacks(video)
+            built.form_that_stock_lacks = built.form_that_stock_lacks or form
+            built.causes += causes.of_settings(self._session.settings) + ([] if form else causes.of_video(video))
+            built.frames += len(frames)
+            videos.add(video.source.name)
 
-        with patching.wrapped(RunVideo, "frames", watch):
+        with on_each_read(on_read):
             batch, metadata = collator([BatchSlot(index)])
         if lost := next((event for event in metadata.events if event.action in LOSING), None):
             built.error = lost.why

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import torch
 
-from trainfeed.commands.tune.records import EVENTS_FILE, Orders
+from trainfeed.commands.tune.records import EVENTS_FILE, TrialSpec
 from trainfeed.errors import TrainfeedError
 from trainfeed.runtime import json_files
 from trainfeed.runtime.distributed import World
@@ -19,10 +19,10 @@ _HALF_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 class Channel:
-    """A trial's link to the command that started it: orders come in, and events go out."""
+    """A trial's link to the command that started it: the spec comes in, and events go out."""
 
     def __init__(self) -> None:
-        self.orders, self.folder = Orders.read(), Orders.path().parent
+        self.spec, self.folder = TrialSpec.read(), TrialSpec.path().parent
         self._events = json_files.JsonLinesLog(self.folder / EVENTS_FILE)
 
     def tell(self, **event: object) -> None:

@@ -55,13 +55,11 @@ class _Driver(transformers.TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
     ) -> None:
-        loader, trainer = given["train_dataloader"], self._trainer
+        loader, trainer, channel = given["train_dataloader"], self._trainer, self._probe.channel
         if not isinstance(loader, MapStyleLoader) or self._session.framework.loss_kind_of(trainer) == "groups":
-            self._probe.channel.refuse(
-                "trainfeed cannot choose this loader's rows, so it cannot try the heaviest batch."
-            )
+            channel.refuse("trainfeed cannot choose this loader's rows, so it cannot try the heaviest batch.")
         if args.n_gpu > 1:
-            self._probe.channel.refuse(SEVERAL_GPUS)
+            channel.refuse(SEVERAL_GPUS)
         layout = loader.slots.layout
         geometry = layout.ranks, layout.batch_size, args.gradient_accumulation_steps, layout.samples - layout.dropped
         self._probe.begin(Loop(args.device, [trainer.model], *geometry, layout.drop_last, *self._weighting(loader)))

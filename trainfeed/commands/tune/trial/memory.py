@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from trainfeed.commands.tune.records import Gauge, Orders
+from trainfeed.commands.tune.records import Gauge, TrialSpec
 
 
 def _status(pid: int) -> dict[str, int]:
@@ -19,8 +19,8 @@ def _status(pid: int) -> dict[str, int]:
 class Meter:
     """Applies the memory cap, and measures the peaks from then on. Create it just before the first step."""
 
-    def __init__(self, device: torch.device, orders: Orders, local_ranks: int) -> None:
-        self._device, self._cap, self._host_bytes = device, orders.cap_bytes, orders.host_bytes // local_ranks
+    def __init__(self, device: torch.device, spec: TrialSpec, local_ranks: int) -> None:
+        self._device, self._cap, self._host_bytes = device, spec.cap_bytes, spec.host_bytes // local_ranks
         self._accelerator = None if device.type == "cpu" else torch.get_device_module(device)
         self._fullest = Gauge("memory", 0, self._host_bytes)
         with contextlib.suppress(OSError):  # otherwise the peak includes loading the model

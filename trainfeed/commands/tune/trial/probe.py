@@ -5,32 +5,68 @@ It wraps the run's `Lifecycle`, so that an ordinary run has no code of `tune` in
 
 import dataclasses
 import hashlib
+import statistics
 import time
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from trainfeed.balance.lengths import Lengths
-from trainfeed.commands.tune import yardstick
-from trainfeed.commands.tune.records import (
-    MOST_STEPS,
-    NO_MEMORY,
-    Facts,
-    Step,
-    Weighting,
-)
+from trainfeed.commands.tune.records import MOST_STEPS, NO_MEMORY, Facts, Role, Step, Weighting
 from trainfeed.commands.tune.trial import channel
 from trainfeed.commands.tune.trial.memory import Meter
-from trainfeed.commands.tune.trial.stress import Stress
 from trainfeed.loader.collator import FaultTolerantCollator
 from trainfeed.loader.step_batches import StepBatches
 from trainfeed.monitor.facts import RunInfo
 from trainfeed.report.reporter import Reporter
 from trainfeed.runtime import machine
 from trainfeed.runtime.patching import Original, Patches
+from trainfeed.schedule.layout import ceil_div
 from trainfeed.trainer.attachment import FrameworkSession
 from trainfeed.trainer.lifecycle import Lifecycle
+
+_YARDSTICK_ROUNDS, _YARDSTICK_OPERATIONS = 5, 40
+
+
+@dataclass(frozen=True)
+class HeavySteps:
+    """A trial's heavy steps. They come after step 1, so that the optimizer's state is already in memory."""
+
+    heavy: list[int]  # see `Facts.heavy`
+    batch: int
+    accumulation: int
+    ranks: int
+    epoch_samples: int | None  # None where steps run across the ends of epochs
+
+    def _is_full(self, step: int) -> bool:
+        """Return whether the step has a full global batch. An epoch's short last step is not the worst case."""
+        size = self.batch * self.accumulation * self.ranks
+        if self.epoch_samples is None or self.epoch_samples <= size or self.epoch_samples % size == 0:
+            return True
+        return step % ceil_div(self.epoch_samples, size) != 0
+
+    def role(self, step: int) -> Role:
+        """Return the role of a step, counted from 1. The roles are the same at any batch size."""
+        if step == 1:
+            return "check"
+        heaviest, mixed = [number for number in range(2, 6) if self._is_full(number)][:2]
+        return "heaviest" if step == heaviest else "mixed" if step == mixed else "timed"
+
+    def samples(self, step: int, place: int) -> list[int] | None:
+        """Return the samples that replace the step's micro-batch number `place` (from 0), or None to keep it."""
+        *heavy, lightest = self.heavy
+        role = self.role(step)
+        # The heaviest batch comes second if it can, when the first one's gradients are in memory.
+        batches = ceil_div(self.epoch_samples, self.batch * self.ranks) if self.epoch_samples else self.accumulation
+        turn = (place - 1) % min(self.accumulation, batches)
+        if role == "heaviest":
+            return [heavy[at % len(heavy)] for at in range(turn * self.batch, (turn + 1) * self.batch)]
+        if role == "mixed" and turn == 0 and self.batch > 1:
+            # Padding, masks and the logits that ms-swift keeps all grow with the gap between a batch's lengths.
+            return [*(heavy[at % len(heavy)] for at in range(self.batch - 1)), lightest]
+        return None
 
 
 class Loop(NamedTuple):
@@ -41,14 +77,14 @@ class Loop(NamedTuple):
     ranks: int
     batch: int
     accumulation: int
-    epoch_samples: int | None  # see `Stress`
+    epoch_samples: int | None  # see `HeavySteps`
     drops_last: bool
     weighting: Weighting
     weighting_why: str
     experts: int = 0
 
 
-class _Share(NamedTuple):
+class _RankStep(NamedTuple):
     """One rank's part of a step's record."""
 
     seconds: float
@@ -61,7 +97,7 @@ class Probe:
     """Measures a trial on one rank. All ranks must call `begin`, and end each step, together."""
 
     # These exist once the loop has begun.
-    stress: Stress
+    stress: HeavySteps
     collator: FaultTolerantCollator | None
     _run_info: RunInfo
     _step_batches: StepBatches
@@ -70,7 +106,7 @@ class Probe:
 
     def __init__(self, session: FrameworkSession) -> None:
         self._session, self.channel = session, channel.Channel()
-        self._orders = self.channel.orders
+        self._spec = self.channel.spec
         self._without_dropout = Patches()
         self._steps, self._timed_steps, self._timed_s = 0, 0, 0.0
         self._step_began = 0.0
@@ -83,17 +119,9 @@ class Probe:
         patches.wrap(Lifecycle, "end_epoch", lambda *_: None)  # the heavy steps spoil its count of the rows
         patches.wrap(Reporter, "keep_current", lambda *_: None)  # in so few steps, drawing its page would cost time
 
-    def _track(
-        self,
-        original: Original,
-        lifecycle: Lifecycle,
-        position: object,
-        collator: FaultTolerantCollator | None,
-        /,
-        *args: object,
-    ) -> None:
-        self.collator = collator
-        original(lifecycle, position, collator, *args)
+    def _track(self, original: Original, /, *args: object) -> None:
+        self.collator = next((arg for arg in args if isinstance(arg, FaultTolerantCollator)), None)
+        original(*args)
 
     def _keep_run_info(self, original: Original, /, *args: object, **kwargs: object) -> None:
         (self._run_info,) = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, RunInfo))
@@ -110,12 +138,10 @@ class Probe:
         """Report the run's facts and start measuring. Call this after `Lifecycle.begin`, before the first batch."""
         assert self.collator
         session, run_info, samples = self._session, self._run_info, self.collator.samples
-        heavy, unmeasured = (self._orders.heavy, 0) if self._orders.heavy else self._heaviest(loop)
-        self._loop, self.stress = loop, Stress(heavy, loop.batch, loop.accumulation, loop.ranks, loop.epoch_samples)
-        self._last_yardstick_s = yardstick.read(loop.device)
-        self._usual_yardstick_s = self._orders.yardstick_s or max(
-            session.world.all_gather_list([self._last_yardstick_s])
-        )
+        heavy, unmeasured = (self._spec.heavy, 0) if self._spec.heavy else self._heaviest(loop)
+        self._loop, self.stress = loop, HeavySteps(heavy, loop.batch, loop.accumulation, loop.ranks, loop.epoch_samples)
+        self._last_yardstick_s = _yardstick_s(loop.device)
+        self._usual_yardstick_s = self._spec.yardstick_s or max(session.world.all_gather_list([self._last_yardstick_s]))
         video = session.settings.video
         channel.switch_dropout_off(self._without_dropout, loop.models)  # for the first step
         facts = Facts(
@@ -146,7 +172,7 @@ class Probe:
             options=run_info.options,
         )
         self.channel.tell(facts=dataclasses.asdict(facts))
-        self._meter = Meter(loop.device, self._orders, session.world.local_size)
+        self._meter = Meter(loop.device, self._spec, session.world.local_size)
         self._step_began = time.perf_counter()
 
     def _heaviest(self, loop: Loop) -> tuple[list[int], int]:
@@ -156,7 +182,7 @@ class Probe:
         lengths = Lengths(session, session.world, collator.samples, collator.row_ids, session.framework.lengths_key())
         everything = np.arange(len(lengths.tokens))
         if lengths.is_lazy:  # in any order, so that a part of the data stands for all of it
-            lengths.measure(np.random.default_rng(0).permutation(everything), self._orders.measuring_s)
+            lengths.measure(np.random.default_rng(0).permutation(everything), self._spec.measuring_s)
         usable = np.flatnonzero(lengths.tokens > 0)
         if not len(usable):
             self.channel.refuse("No sample's length could be found, so the heaviest batch is not known.")
@@ -166,10 +192,8 @@ class Probe:
     def logged(self, logs: dict[str, float]) -> None:
         """Report the first step's loss and gradient norm. Any rank may, since in a pipeline only the last has them."""
         if self._steps == 1 and "loss" in logs:
-            norm = logs.get("grad_norm")
-            self.channel.tell_from_any_rank(
-                loss=float(logs["loss"]), gradient_norm=None if norm is None else float(norm)
-            )
+            norm = None if logs.get("grad_norm") is None else float(logs["grad_norm"])
+            self.channel.tell_from_any_rank(loss=float(logs["loss"]), gradient_norm=norm)
 
     def _end_step(self, original: Original, /, *args: object, **kwargs: object) -> None:
         original(*args, **kwargs)
@@ -180,7 +204,7 @@ class Probe:
         self._without_dropout.undo()
         if step.role == "timed":
             self._timed_steps, self._timed_s = self._timed_steps + 1, self._timed_s + step.seconds
-        has_enough = self._timed_steps >= self._orders.least_steps and self._timed_s >= self._orders.least_s
+        has_enough = self._timed_steps >= self._spec.least_steps and self._timed_s >= self._spec.least_s
         is_done = has_enough or self._steps >= MOST_STEPS
         if is_done or step.role in ("heaviest", "mixed"):
             gauges = self._session.world.all_gather_list([self._meter.fullest()])
@@ -194,11 +218,10 @@ class Probe:
         batches, video = self._step_batches, self._session.settings.video
         has_cache = video is not None and video.cache_dir is not None
         missed = any(not read.cache_hit for metadata in batches.metadata for read in metadata.reads)
-        before_s, self._last_yardstick_s = self._last_yardstick_s, yardstick.read(self._loop.device)
+        before_s, self._last_yardstick_s = self._last_yardstick_s, _yardstick_s(self._loop.device)
         yardstick_s = (before_s + self._last_yardstick_s) / 2
-        own = _Share(
-            seconds, yardstick_s, [row for metadata in batches.metadata for row in metadata.rows], has_cache and missed
-        )
+        own_rows = [row for metadata in batches.metadata for row in metadata.rows]
+        own = _RankStep(seconds, yardstick_s, own_rows, has_cache and missed)
         shares = self._session.world.all_gather_list([own])
         rows = sorted({row for share in shares for row in share.rows if row is not None})
         slowness = max(share.yardstick_s for share in shares) / self._usual_yardstick_s
@@ -214,3 +237,23 @@ class Probe:
             slowness=slowness,
             filled_cache=any(share.filled_cache for share in shares),
         )
+
+
+def _yardstick_s(device: torch.device) -> float:
+    """Return the time of a fixed piece of work. Only the ratio of two readings has a meaning.
+
+    A virtual machine's cores can be half as fast for seconds at a time, when a neighbour is busy. That would decide
+    between two configs, so step times on a CPU are scaled by this reading. A GPU is not shared in that way.
+
+    It is this thread's own time, so a config whose workers take the core from the loop still pays for that.
+    """
+    if device.type != "cpu":
+        return 1.0
+    return statistics.median(_round_s() for _ in range(_YARDSTICK_ROUNDS))
+
+
+def _round_s() -> float:
+    values, began = torch.ones(32, 32), time.thread_time()  # too small for a second thread
+    for _ in range(_YARDSTICK_OPERATIONS):
+        values = (values @ values).tanh() / 32 + 0.1
+    return max(time.thread_time() - began, 1e-9)

@@ -24,7 +24,9 @@ _CANNOT_START = 127
 
 
 @contextlib.contextmanager
-def kept(command: Sequence[str], environment: Mapping[str, str], log: Path) -> Iterator["subprocess.Popen[bytes]"]:
+def supervised(
+    command: Sequence[str], environment: Mapping[str, str], log: Path
+) -> Iterator["subprocess.Popen[bytes]"]:
     """Run the command under a supervisor, which exits with its status as a shell would. The block leaves no process."""
     with open(log, "wb") as output:
         supervisor = subprocess.Popen(
