@@ -156,7 +156,7 @@ class LlamaFactoryDatasetHooks:
         packer = Packer(processor, len(documents))
         options = {"batched": True, "remove_columns": documents.column_names, "load_from_cache_file": from_cache}
         blocks = documents.map(packer, desc="Packing", **options)
-        self.provenance.note_spread(*(SampleRowIds.read(self.provenance.catalog, each) for each in (documents, blocks)))
+        self.provenance.record_spread(*(SampleRowIds.read(self.provenance.catalog, each) for each in (documents, blocks)))
         return blocks
 
     def _get(

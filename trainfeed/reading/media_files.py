@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Literal, TypeVar
 
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from trainfeed.errors import Fault, TrainfeedError
 from trainfeed.reading.reader import display_name
@@ -21,7 +21,7 @@ from trainfeed.video.sources import fragments, places
 from trainfeed.video.sources.archives.lookup import Archives
 from trainfeed.video.sources.archives.members import Missing
 from trainfeed.video.sources.names import Locate
-from trainfeed.video.sources.read_errors import fault_of
+from trainfeed.video.sources.read_errors import cause_of, fault_of
 from trainfeed.video.sources.source import SourceLike
 from trainfeed.video.sources.stored import Stored
 
@@ -63,8 +63,8 @@ def read(retries: Retries, kind: Kind, media: object, work: Callable[[], T], pla
     except Exception as raised:
         # Where `work` has named the file already, this caller knows better what kind it is.
         error = raised.__cause__ if isinstance(raised, MediaError) and raised.__cause__ else raised
-        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        if type(error).__name__ == "UnidentifiedImageError":  # its text holds an address in memory
+        cause = cause_of(error)
+        if isinstance(error, UnidentifiedImageError):  # its text holds an address in memory
             cause = "it is not an image in any known format"
         what = f"the {kind} stored in the row" if name is None else f"{kind} {name!r}"
         failure = MediaError(f"Cannot read {what}: {places.scrubbed(cause)}", kind, name, fault_of(error))

@@ -219,11 +219,8 @@ class RunVideo(Video):
         key, shape = self._frames_key(content, frames, size), (len(frames), *size, 3)
         if key and record.shared is not None and key in record.shared:
             return record.shared[key]
-        height, width = index.picture.size
-        volume = len(frames) * size[0] * size[1] * 3
-        read = Read(
-            self.source.name, index.codec, float(index.duration), height, width, len(frames), volume, self._open_s
-        )
+        name, volume = self.source.name, len(frames) * size[0] * size[1] * 3
+        read = Read(name, index.codec, float(index.duration), *index.picture.size, len(frames), volume, self._open_s)
         pixels = None
         if record.purpose == "fill" and key and self._is_cached_undamaged(key, shape):
             read.cache_hit = True

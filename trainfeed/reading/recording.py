@@ -57,9 +57,7 @@ class Recording:
     # By video. Finding the row at fault reads each video again, and a second timeout would cost as much as the first.
     failures: dict[str, VideoError] = field(default_factory=dict)
     fingerprints: set[Fingerprint] | None = None  # one for each video, only while a dataset is mapped ahead of training
-    remote_sizes: dict[str, list[int]] = field(
-        default_factory=dict
-    )  # by URL, what `sizes_of` would ask for
+    remote_sizes: dict[str, list[int]] = field(default_factory=dict)  # by URL, what `sizes_of` would ask for
     shared: dict[str, Pixels] | None = None  # decoded frames, kept while both halves of a pair are built
 
 

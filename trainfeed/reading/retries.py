@@ -18,12 +18,20 @@ from typing import TypeVar
 from trainfeed.errors import VideoError
 from trainfeed.runtime import console
 from trainfeed.video.sources import places
-from trainfeed.video.sources.read_errors import LONGEST_WAIT_S, asked_wait, fault_of
+from trainfeed.video.sources.read_errors import LONGEST_WAIT_S, asked_wait, cause_of, fault_of
 from trainfeed.video.sources.source import Identity
-from trainfeed.video.sources.stored import Stored
+from trainfeed.video.sources.stored import Stored, stamp_of
+
+T = TypeVar("T")
 
 _SLOTS = 1 << 16
 _HASH_BYTES = 8
+_FIRST_PAUSE_S = 0.1
+_LONGEST_PAUSE_S = 5.0
+_QUIET_S = 60  # between one process's messages about brief waits, so that a flaky server does not flood the log
+_BRIEF_S = 1.5
+_MAX_PATH = 4096
+_WAS_MISSING = "it was missing a moment ago"
 
 
 class KnownFolders:
@@ -58,8 +66,7 @@ class KnownFolders:
         slot, digest = _slot_and_hash(folder)
         if self._hashes.get(slot) == digest:
             return True
-        table = self._table()
-        if table is None:
+        if (table := self._table()) is None:
             return False
         with contextlib.suppress(OSError), open(table, "rb", buffering=0) as file:
             return os.pread(file.fileno(), _HASH_BYTES, slot * _HASH_BYTES) == digest
@@ -68,8 +75,7 @@ class KnownFolders:
     def _add(self, folder: Path) -> None:
         slot, digest = _slot_and_hash(folder)
         self._hashes[slot] = digest
-        table = self._table()
-        if table is None:
+        if (table := self._table()) is None:
             return
         with contextlib.suppress(OSError):
             table.parent.mkdir(exist_ok=True)
@@ -113,20 +119,9 @@ def is_unchanged(stamp: str) -> bool:
     """Return whether the file still has the size and times in a `BadFileError`'s stamp."""
     path, *then = json.loads(stamp)
     try:
-        status = os.stat(path)
+        return tuple(then) == stamp_of(os.stat(path))
     except OSError:
         return False
-    return bool(then == [status.st_size, status.st_mtime_ns, status.st_ctime_ns])
-
-
-T = TypeVar("T")
-
-_FIRST_PAUSE_S = 0.1
-_LONGEST_PAUSE_S = 5.0
-_QUIET_S = 60  # between one process's messages about brief waits, so that a flaky server does not flood the log
-_BRIEF_S = 1.5
-_MAX_PATH = 4096
-_WAS_MISSING = "it was missing a moment ago"
 
 
 class Retries:
@@ -198,7 +193,7 @@ class Retries:
         """Return the cause of a transient error, or None if waiting cannot help."""
         fault = fault_of(error)
         if fault == "passing":
-            return _cause(error)
+            return error.cause if isinstance(error, VideoError) else places.scrubbed(cause_of(error))
         if fault == "absent" and path is not None:
             if folder := self._folders.gone(path):
                 return f"the folder {folder!r}, which this run has read from, is gone or empty"
@@ -208,9 +203,8 @@ class Retries:
         return None
 
     def _should_report(self, waited_s: float) -> bool:
-        return (
-            waited_s >= _BRIEF_S or self._reported_by != os.getpid() or time.monotonic() - self._reported_at >= _QUIET_S
-        )
+        was_quiet = self._reported_by != os.getpid() or time.monotonic() - self._reported_at >= _QUIET_S
+        return waited_s >= _BRIEF_S or was_quiet
 
     def _timeout_error(self, error: Exception, name: str, cause: str) -> Exception:
         text = f"{cause} (retried within video_timeout, {self._timeout:g} s)"
@@ -226,10 +220,3 @@ def _local_path(place: str | bytes | Stored) -> str | None:
         return None
     path = place.removeprefix("file://")
     return None if "://" in path or path.startswith("data:") else path
-
-
-def _cause(error: Exception) -> str:
-    """Return an error's cause without the file's name, which the surrounding message gives."""
-    if isinstance(error, VideoError):
-        return error.cause
-    return places.scrubbed(getattr(error, "strerror", None) or str(error) or type(error).__name__)

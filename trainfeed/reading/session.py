@@ -1,6 +1,37 @@
-"""Defines the session that installs our reader in the video libraries of both frameworks and of plain scripts."""
+"""Defines the session that installs our reader in the video libraries of both frameworks and of plain scripts.
 
-import functools
+This is the table of all patches in those libraries. Each is applied when its module is imported, and none if
+`video_backend` is "stock". "Qwen utils" are qwen-vl-utils and qwen-omni-utils; the rest is in transformers.
+
+| Patched                                   | Why                                     | Versions                     |
+|-------------------------------------------|-----------------------------------------|------------------------------|
+| **`hooks/qwen_utils.py`**                 |                                         |                              |
+| `VIDEO_READER_BACKENDS` of Qwen utils     | Add our reader                          | With `return_video_metadata` |
+| `get_video_reader_backend`                | Choose our reader                       | The same                     |
+| Their own `transforms.functional.resize`  | Resize each frame as it is decoded      | The same                     |
+| Their `logger.filters`                    | Hide a warning repeated for each sample | The same                     |
+| `process_audio_info`                      | Cut the audio to a segment              | qwen-omni-utils              |
+| **`hooks/hf_decoders.py`**                |                                         |                              |
+| `video_utils.VIDEO_DECODERS`              | Use our reader                          | All                          |
+| `video_utils.load_video`                  | Leave outages and URLs to our reader    | All                          |
+| `BaseVideoProcessor.fetch_videos`         | Take a path without torchcodec          | Those that require it        |
+| **`hooks/model_fixes.py`**                |                                         |                              |
+| `get_rope_index` of Qwen2-VL, Qwen2.5-VL  | Wrong time positions                    | Wrong in 4.57 and 5          |
+| `get_rope_index` of GLM-4V                | Frames get the positions of images      | With `mm_token_type_ids`     |
+| `get_placeholder_mask` of GLM-4V          | Fails on a batch of images and videos   | Those that have it           |
+| `get_rope_index` of Qwen Omni (1)         | A video without sound is taken for text | All                          |
+| `WhisperFeatureExtractor.__call__` (1)    | Report sound that is cut                | All                          |
+| **`uint8/processors.py`**                 |                                         |                              |
+| `_preprocess` of Qwen's video processors  | Keep pixels in uint8                    | All                          |
+| `Qwen2VLImageProcessor._preprocess`       | Keep pixels in uint8                    | 5 and later                  |
+| **`media_files.py`**                      |                                         |                              |
+| `fetch_image` of Qwen utils (2)           | Find images and frames in archives      | All                          |
+| `image_utils.load_image` (2)              | Find images and frames in archives      | All                          |
+
+(1) Applied by the adapters, and so not in plain scripts.
+(2) Only with `video_archives`. `swift_ext` also wraps `fetch_image`, outside this wrapper, to add retries.
+"""
+
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -66,12 +97,8 @@ class ReadingSession(Session):
         if reader.settings.backend in ("torchcodec", "decord"):
             backends.require(reader.settings.backend)
         self.archived.patch_image_loaders(patches, self.retries)
-        for package in ("qwen_vl_utils", "qwen_omni_utils"):
-            patches.when_imported(package, functools.partial(qwen_utils.serve, patches, reader))
-        patches.when_imported("transformers.video_utils", functools.partial(hf_decoders.install, patches, reader))
-        patches.when_imported(
-            "transformers.video_processing_utils", functools.partial(hf_decoders.patch_processors, patches)
-        )
+        qwen_utils.install(patches, reader)
+        hf_decoders.install(patches, reader)
         model_fixes.install(patches)
         processors.install(patches)
 
@@ -91,8 +118,9 @@ class ReadingSession(Session):
         try:
             yield
         except Exception as error:
+            # An unknown reader may raise any type. If it quotes the fragment, it took that for a part of the file name.
             if segment and not isinstance(error, TrainfeedError) and fragments.split(segment)[1] in str(error):
-                refuse_an_unread_segment()  # that reader took the fragment for a part of the file's name
+                refuse_an_unread_segment()
             raise
         refuse_an_unread_segment()
         if names and reader and not reader.opened:

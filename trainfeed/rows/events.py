@@ -74,11 +74,8 @@ def take_events(row: int | None, recording: Recording) -> list[RowEvent]:
     for folder, fps in recording.assumed_fps.items():
         detail = f"{folder!r} is taken as {fps:g} frames a second, the framework's default (add #fps=RATE to its name)"
         events.append(RowEvent(row, "flagged", NO_RATE, detail, folder))
-    recording.cuts.clear()
-    recording.fits.clear()
-    recording.damaged.clear()
-    recording.hdr.clear()
-    recording.assumed_fps.clear()
+    for taken in (recording.cuts, recording.fits, recording.damaged, recording.hdr, recording.assumed_fps):
+        taken.clear()
     return events
 
 

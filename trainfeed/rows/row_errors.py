@@ -7,17 +7,8 @@ from dataclasses import dataclass
 from trainfeed.errors import Fault, HookError, SettingsError, VideoError
 from trainfeed.reading.media_files import MediaError
 from trainfeed.reading.retries import BadFileError
-from trainfeed.rows.events import (
-    CANNOT_FIT,
-    CUTS_MEDIA,
-    INVALID,
-    NO_LABEL,
-    UNREADABLE,
-    UNREADABLE_AUDIO,
-    UNREADABLE_IMAGE,
-    Action,
-    RowEvent,
-)
+from trainfeed.rows import events
+from trainfeed.rows.events import Action, RowEvent
 from trainfeed.runtime.console import count
 from trainfeed.video.sources import places
 from trainfeed.video.sources.read_errors import fault_of
@@ -73,9 +64,17 @@ class MediaFolder:
     path: str  # empty if it is not set
 
 
+_REASONS = {
+    CutsMediaError: events.CUTS_MEDIA,
+    CannotFitError: events.CANNOT_FIT,
+    NoLabelError: events.NO_LABEL,
+    TagError: events.INVALID,
+}
+
+
 def is_a_bad_row(error: BaseException) -> bool:
     """Return whether the error is known to come from the row itself, so that only this row is lost."""
-    return isinstance(error, VideoError | MediaError | CutsMediaError | CannotFitError | TagError | NoLabelError)
+    return isinstance(error, (VideoError, MediaError, *_REASONS))
 
 
 def ends_the_run(error: BaseException) -> bool:
@@ -88,27 +87,22 @@ def judge(row: int | None, action: Action, error: BaseException, folder: MediaFo
     if isinstance(error, VideoError):
         stamp = error.stamp if isinstance(error, BadFileError) else None
         detail = str(error) + _places_tried(error.source, error.fault, folder)
-        return RowEvent(row, action, UNREADABLE, detail, error.source, bad=True, fault=error.fault, stamp=stamp)
+        return RowEvent(row, action, events.UNREADABLE, detail, error.source, bad=True, fault=error.fault, stamp=stamp)
     if isinstance(error, MediaError):
-        reason = UNREADABLE_AUDIO if error.kind == "audio" else UNREADABLE_IMAGE
+        reason = events.UNREADABLE_AUDIO if error.kind == "audio" else events.UNREADABLE_IMAGE
         detail = str(error) + _places_tried(error.source, error.fault, folder)
         return RowEvent(row, action, reason, detail, bad=True, fault=error.fault, other_media=error.source)
-    if isinstance(error, CutsMediaError):
-        return RowEvent(row, action, CUTS_MEDIA, str(error), bad=True)
-    if isinstance(error, CannotFitError):
-        return RowEvent(row, action, CANNOT_FIT, str(error), bad=True)
-    if isinstance(error, NoLabelError):
-        return RowEvent(row, action, NO_LABEL, str(error), bad=True)
-    if isinstance(error, TagError):
-        return RowEvent(row, action, INVALID, str(error), bad=True)
+    for kind, reason in _REASONS.items():
+        if isinstance(error, kind):
+            return RowEvent(row, action, reason, str(error), bad=True)
     detail = places.scrubbed(f"{type(error).__name__}: {error}")[:_MAX_TEXT]
-    return RowEvent(row, action, INVALID, detail, bad=True, fault="passing" if fault_of(error) == "passing" else None)
+    fault: Fault | None = "passing" if fault_of(error) == "passing" else None
+    return RowEvent(row, action, events.INVALID, detail, bad=True, fault=fault)
 
 
 def _places_tried(source: str | None, fault: Fault, folder: MediaFolder | None) -> str:
-    if fault != "absent" or source is None or os.path.isabs(source) or "://" in source:
-        return ""
-    if source.startswith("<"):  # bytes of a row
+    # A name that starts with "<" stands for bytes in a row.
+    if fault != "absent" or source is None or os.path.isabs(source) or "://" in source or source.startswith("<"):
         return ""
     if folder is not None and places.is_elsewhere(folder.path):
         return f". It was looked for under {places.shown(folder.path)!r}, the {folder.setting}."

@@ -31,7 +31,11 @@ _SHOWN_TOKENS = 32
 
 def column(dataset: "datasets.Dataset", name: str) -> "pyarrow.ChunkedArray":
     """Return a column's values in the dataset's current order."""
-    values = dataset.data.column(name)
+    return in_row_order(dataset, dataset.data.column(name))
+
+
+def in_row_order(dataset: "datasets.Dataset", values: "pyarrow.ChunkedArray") -> "pyarrow.ChunkedArray":
+    """Apply a dataset's shuffle or selection to `values`, which has one value for each row of its Arrow table."""
     indices = getattr(dataset, "_indices", None)
     return values if indices is None else values.take(indices.column(0))
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from trainfeed.rows.columns.unread import UnreadColumn
 from trainfeed.rows.events import RowEvent
 from trainfeed.rows.row_errors import is_a_bad_row, judge
-from trainfeed.rows.row_ids import SampleRowIds
+from trainfeed.rows.row_ids import SampleRowIds, in_row_order
 from trainfeed.runtime.console import count
 
 if TYPE_CHECKING:
@@ -114,9 +114,7 @@ class Samples:
         values = self.base.data.column(column)
         is_list = pa.types.is_list(values.type) or pa.types.is_large_list(values.type)
         is_filled = pc.greater(pc.list_value_length(values), 0) if is_list else values.is_valid()
-        if (order := getattr(self.base, "_indices", None)) is not None:
-            is_filled = is_filled.take(order.column(0))
-        return np.asarray(is_filled.fill_null(False))
+        return np.asarray(in_row_order(self.base, is_filled).fill_null(False))
 
     def modalities(self) -> NDArray[np.int64] | None:
         """Return a bit mask for each sample, with a bit for each kind of media. Return None if all are the same."""

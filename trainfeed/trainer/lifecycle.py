@@ -179,7 +179,7 @@ class Lifecycle:
         open_epoch = []
         # The totals of a run that failed include the step that it did not finish.
         if self._open_epoch and self._totals.samples and self.monitor.run["status"] != "failed":
-            open_epoch.append(str(self._totals.summed_up(self._open_epoch, None, False)))
+            open_epoch.append(str(self._totals.summarize(self._open_epoch, None, False)))
         self._reporter.tell_the_end(self.monitor.run, open_epoch)
 
     @contextmanager

@@ -157,9 +157,8 @@ def to_index(meta: object, payload: bytes | bytearray | memoryview) -> Index:
     packets = Packets(*tables) if tables else None
     if packets is not None:
         _check_packets(packets, timestamps)
-    return Index(
-        timestamps, duration, fps, header.picture, header.codec, packets, header.lost_frames, header.hdr or None
-    )
+    hdr = header.hdr or None
+    return Index(timestamps, duration, fps, header.picture, header.codec, packets, header.lost_frames, hdr)
 
 
 def _fraction(ratio: list[int]) -> Fraction:

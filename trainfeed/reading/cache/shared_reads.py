@@ -188,8 +188,7 @@ class SpareCores:
             yield
         finally:
             for mark in marks:
-                with contextlib.suppress(OSError):
-                    mark.unlink()
+                _remove(mark)
 
 
 class WorkerCoordinator:

@@ -32,7 +32,13 @@ class _Forwarded(str):
         return forwarded
 
 
-def install(patches: Patches, reader: Reader, module: ModuleType) -> None:
+def install(patches: Patches, reader: Reader) -> None:
+    """Make transformers use our reader, once its video modules are imported."""
+    patches.when_imported("transformers.video_utils", functools.partial(_patch_decoders, patches, reader))
+    patches.when_imported("transformers.video_processing_utils", functools.partial(_patch_processors, patches))
+
+
+def _patch_decoders(patches: Patches, reader: Reader, module: ModuleType) -> None:
     """Replace every decoder in `transformers.video_utils` with our reader."""
     decoders = require(module, "VIDEO_DECODERS")
     for name in list(decoders):
@@ -48,7 +54,7 @@ def install(patches: Patches, reader: Reader, module: ModuleType) -> None:
     patches.wrap_everywhere(module, "load_video", forward)
 
 
-def patch_processors(patches: Patches, module: ModuleType) -> None:
+def _patch_processors(patches: Patches, module: ModuleType) -> None:
     """Let newer processors take a path without torchcodec. They require it, although our reader replaces it."""
 
     def fetch(original: Original, processor: object, /, videos: object, sample_indices_fn: object = None) -> object:

@@ -77,8 +77,13 @@ class _DeferredError:
         raise self._error
 
 
-def serve(patches: Patches, reader: Reader, package: ModuleType) -> None:
-    """Make our reader the video backend of qwen-vl-utils or qwen-omni-utils."""
+def install(patches: Patches, reader: Reader) -> None:
+    """Make our reader the video backend of qwen-vl-utils and qwen-omni-utils when they are imported."""
+    for package in ("qwen_vl_utils", "qwen_omni_utils"):
+        patches.when_imported(package, functools.partial(_patch, patches, reader))
+
+
+def _patch(patches: Patches, reader: Reader, package: ModuleType) -> None:
     module = importlib.import_module(require(package, "fetch_video").__module__)
     if "return_video_metadata" not in inspect.signature(module.fetch_video).parameters:
         name = package.__name__.replace("_", "-")
@@ -87,20 +92,18 @@ def serve(patches: Patches, reader: Reader, package: ModuleType) -> None:
     patches.register(backends, BACKEND, functools.partial(_read, module, reader))
     patches.wrap(module, "get_video_reader_backend", lambda _: BACKEND)
     stock = require(module, "transforms")
-    functional = SimpleNamespace(
-        **{**vars(stock.functional), "resize": functools.partial(_resize, stock.functional.resize)}
-    )
+    resize = functools.partial(_resize, stock.functional.resize)
+    functional = SimpleNamespace(**{**vars(stock.functional), "resize": resize})
     patches.replace(module, "transforms", SimpleNamespace(**{**vars(stock), "functional": functional}))
     patches.replace(module.logger, "filters", [*module.logger.filters, _should_log])
     if hasattr(package, "process_audio_info"):
-        patches.wrap_everywhere(
-            package, "process_audio_info", functools.partial(audio_spans.process_audio_info, reader)
-        )
+        with_spans = functools.partial(audio_spans.process_audio_info, reader)
+        patches.wrap_everywhere(package, "process_audio_info", with_spans)
 
 
 def _should_log(record: logging.LogRecord) -> bool:
     """Filter out the warning, repeated for each sample, that a clip has fewer frames than the rate asks for."""
-    return not str(record.msg).startswith("smart_nframes: nframes")
+    return record.funcName != "smart_nframes"
 
 
 def _resize(original: Original, video: object, size: list[int], *args: object, **kwargs: object) -> object:

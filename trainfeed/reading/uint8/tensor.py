@@ -47,9 +47,8 @@ class FloatConversion:
         """Cut frames into patches, without scaling them."""
         if not frames.is_cpu:
             return self.cut_on_device(frames)
-        return torch.as_tensor(
-            self.kind._preprocess(self.processor, [frames], **{**self.options, **UNSCALED})[self.key]
-        )
+        result = self.kind._preprocess(self.processor, [frames], **{**self.options, **UNSCALED})
+        return torch.as_tensor(result[self.key])
 
     def cut_on_device(self, frames: torch.Tensor) -> torch.Tensor:
         """Cut the same patches in two steps. The processor's one step has 10 dimensions, and Ascend allows 8."""

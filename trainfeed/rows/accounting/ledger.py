@@ -108,10 +108,7 @@ def line_of(catalog: RowCatalog, event: RowEvent) -> Record:
         line["line"] = place.line
     line.update(reason=event.reason, why=event.why, bad=event.bad)
     optional = {"video": event.video, "media": event.media, "excerpt": event.excerpt, "fault": event.fault}
-    for name, value in optional.items():
-        if value:
-            line[name] = value
-    return line
+    return line | {name: value for name, value in optional.items() if value}
 
 
 class Ledger:
@@ -209,7 +206,7 @@ class SplitLedger:
     def end_pass(self, epoch: int, step: int, is_whole: bool, expected: Ids | None) -> None:
         """Log the totals of a pass. If it is complete, check that it accounts for the `expected` rows, each once."""
         can_verify = is_whole and expected is not None
-        summary = self.totals.summed_up(epoch, self.preprocessing if can_verify else None, is_whole)
+        summary = self.totals.summarize(epoch, self.preprocessing if can_verify else None, is_whole)
         if self.name == TRAINING:
             console.say(str(summary))
             self._ledger.append("epochs", {"step": step, **asdict(summary)})

@@ -15,6 +15,7 @@ from trainfeed.runtime.json_files import Record
 
 _REMARKS: tuple[Action, ...] = ("cut", "fitted", "damaged", "flagged")
 TRAINING = "train"  # the name of the training split
+_SUMMARY_COUNTS = ("trained", "skipped", "dropped", "cut", "fitted", "damaged", "fillers")
 _PRIME = 2**31 - 1
 
 
@@ -52,6 +53,9 @@ class PreprocessingSummary:
     def _remarks(self) -> set[tuple[int | None, Action, str | None]]:
         return {(event.row, event.action, event.media) for event in self.events if event.action in _REMARKS}
 
+    def count_of(self, action: Action) -> int:
+        return sum(event.action == action for event in self.events)
+
     def already_has(self, event: RowEvent) -> bool:
         """Return whether preprocessing reported this too. A video that training reads again shows its problem again."""
         return event.action in _REMARKS and (event.row, event.action, event.media) in self._remarks
@@ -67,9 +71,9 @@ class PreprocessingSummary:
         """Return the lines that the plan prints about the rows."""
         lines = [f"{count(self.in_files, 'row')} in the files"]
         lines += [f"  {number:,} dropped: {reason}" for reason, number in self.dropped.items()]
-        if cut := sum(event.action == "cut" for event in self.events):
+        if cut := self.count_of("cut"):
             lines.append(f"  {cut:,} cut to the length limit")
-        if fitted := sum(event.action == "fitted" for event in self.events):
+        if fitted := self.count_of("fitted"):
             lines.append(f"  {fitted:,} fitted to the length limit, with fewer or smaller frames")
         if self.repeats:
             lines.append(f"  {count(self.repeats, 'repeat')} from oversampling")
@@ -161,31 +165,18 @@ class EpochTotals:
                 "seed and sampler?"
             )
 
-    def summed_up(self, epoch: int, preprocessing: PreprocessingSummary | None, is_whole: bool) -> "EpochSummary":
+    def summarize(self, epoch: int, preprocessing: PreprocessingSummary | None, is_whole: bool) -> "EpochSummary":
         """Return the epoch's summary. A complete epoch also counts what preprocessing did, which holds for all."""
-        summary = EpochSummary(
-            epoch,
-            is_whole and not self.is_partial,
-            None,
-            self.trained,
-            self.skipped,
-            self.dropped,
-            self.cut,
-            self.damaged,
-            self.repeats,
-            self.fillers,
-            since_resume=self.is_partial,
-            fitted=self.fitted,
-        )
-        if preprocessing is not None and summary.is_whole:
-            before = EpochTotals()
-            before.add_events(event for event in preprocessing.events if event.action in ("cut", "fitted", "damaged"))
+        counts = {name: getattr(self, name) for name in _SUMMARY_COUNTS}
+        is_whole = is_whole and not self.is_partial
+        summary = EpochSummary(epoch, is_whole, None, repeated=self.repeats, since_resume=self.is_partial, **counts)
+        if preprocessing is not None and is_whole:
             summary.rows_in_files = preprocessing.in_files
             summary.trained -= preprocessing.pieces + preprocessing.repeats
             summary.dropped += preprocessing.in_files - preprocessing.kept
-            summary.cut += before.cut
-            summary.fitted += before.fitted
-            summary.damaged += before.damaged
+            summary.cut += preprocessing.count_of("cut")
+            summary.fitted += preprocessing.count_of("fitted")
+            summary.damaged += preprocessing.count_of("damaged")
             summary.repeated += preprocessing.repeats
         return summary
 

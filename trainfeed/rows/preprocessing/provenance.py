@@ -93,7 +93,7 @@ class Provenance:
     def knows(self, dataset: object) -> bool:
         return any(known.dataset is dataset for known in self._known) or self.stream_of(dataset) is not None
 
-    def note_spread(self, before: SampleRowIds, after: SampleRowIds) -> None:
+    def record_spread(self, before: SampleRowIds, after: SampleRowIds) -> None:
         """Record the rows that a map has split into several samples, so that they do not count as repeated."""
         rows_before, times_before = np.unique(before.ids, return_counts=True)
         rows, times = np.unique(after.ids, return_counts=True)

@@ -148,9 +148,8 @@ class RowMap:
         if session.map_workers and (row_id == ids[0] or time.monotonic() - self._last_beat > _BEAT_S):
             self._last_beat = time.monotonic()
             memory = psutil.Process().memory_info().rss
-            session.heartbeat.begin(
-                Activity(first_row=ids[0], last_row=ids[-1], row=row_id, row_count=len(ids), memory=memory)
-            )
+            activity = Activity(first_row=ids[0], last_row=ids[-1], row=row_id, row_count=len(ids), memory=memory)
+            session.heartbeat.begin(activity)
 
     def _transformed(self, row: Row, row_id: int | None) -> list[Row] | RowEvent:
         try:
@@ -240,10 +239,9 @@ class RowMap:
 
     def _sizes(self, video: str) -> list[int]:
         """Return a video's sizes in each place where it may be. Change times would differ between the nodes' copies."""
+        under_root = video if places.is_elsewhere(video) else os.path.join(self.media_root, video)
         sizes = []
-        for path in dict.fromkeys(
-            [video, video if places.is_elsewhere(video) else os.path.join(self.media_root, video)]
-        ):
+        for path in dict.fromkeys([video, under_root]):
             with contextlib.suppress(OSError, ValueError):
                 sizes += changed_videos.sizes_of(path)
         return sizes

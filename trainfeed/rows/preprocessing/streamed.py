@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from trainfeed.rows.events import EventQueue
@@ -87,9 +87,7 @@ class Stream:
             made = self.make(chunk, counts_only)
             taken = self._samples_done(made, before)
             for number, (sample, excerpts) in enumerate(made[taken:], taken + 1):
-                within = StreamPosition(
-                    before.rows, before.row_digest, number, digest(excerpts), before.state, before.state_rows
-                )
+                within = replace(before, samples=number, sample_digest=digest(excerpts))
                 yield StreamedSample(sample, excerpts, after if number == len(made) else within)
             before = after
 

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -77,7 +78,7 @@ class TracedMap:
         self.provenance.video_seconds.append(np.array(seconds, np.float32))
         if self.row_map.trains_its_tokens and (reader := ReadingSession.current().reader):
             reader.tokenized.add(each for record in mapped.records for each in record.fingerprints)
-        self.provenance.note_spread(before, SampleRowIds.read(self.provenance.catalog, mapped.dataset))
+        self.provenance.record_spread(before, SampleRowIds.read(self.provenance.catalog, mapped.dataset))
         return mapped.dataset.remove_columns(RECORD)
 
     def _is_stale(self, dataset: "Dataset", before: SampleRowIds, mapped: _Mapped) -> bool:
@@ -156,7 +157,8 @@ def watching_workers(session: Session, count: int | None, catalog: RowCatalog, s
         with patching.wrapped(processes, "start", start):
             yield
     except RuntimeError as error:
-        if "abruptly died" not in str(error):
+        # `datasets` has no type for a dead worker, but this is the only error that its function raises itself.
+        if traceback.extract_tb(error.__traceback__)[-1].name != "iflatmap_unordered":
             raise
         # Once one has died, the pool ends the others.
         killed = {process.pid for process in started if process.exitcode not in (None, 0, -signal.SIGTERM)}
