@@ -199,9 +199,8 @@ def test_ms_swift_s_own_least_frame_size_gives_way_under_each_strategy(lab, medi
 
 def test_a_family_that_it_does_not_support_is_refused(lab):
     run = lab.train([{"messages": turns("q", 0)}], FIT, ok=False)
-    assert (
-        "fit_videos cannot apply, because it serves the Qwen-VL templates, and this run's template is qwen" in run.log
-    )
+    because = "it supports only the Qwen-VL templates, and this run's template is qwen"
+    assert f"fit_videos cannot apply, because {because}" in run.log
 
 
 @pytest.mark.slow

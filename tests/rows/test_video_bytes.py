@@ -109,7 +109,7 @@ def test_the_manuals_recipe_for_finevideo(tmp_path, videos, monkeypatch):
     (tmp_path / "finevideo" / "data").mkdir(parents=True)
     for at in range(2):
         pq.write_table(pa.table({"mp4": [videos[at].read_bytes()], "json": [about]}), f"finevideo/data/{at}.parquet")
-    manual = (Path(__file__).parents[2] / "docs" / "data-sets.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "guides" / "packed-data.md").read_text()
     [recipe] = [block for block in manual.split("```") if block.startswith("python\n# FineVideo")]
     exec(recipe.removeprefix("python"), {})
 

@@ -141,7 +141,7 @@ class RowExcerpt(NamedTuple):
     def take(cls, row: dict[str, object]) -> "RowExcerpt":
         """Remove the id from a row, and return the row's excerpt. ms-swift puts a prefix on a stream's column names."""
         ids = [row.pop(name) for name in list(row) if name.endswith(ROW)]
-        return cls(ids[0] if ids and isinstance(ids[0], int) else None(row))
+        return cls(ids[0] if ids and isinstance(ids[0], int) else None, _excerpt_of(row))
 
     @classmethod
     def of_foreign(cls, sample: object) -> "RowExcerpt":
@@ -151,7 +151,7 @@ class RowExcerpt(NamedTuple):
         shown = {name: value for name, value in sample.items() if isinstance(value, str) or name == "messages"}
         if not shown and "input_ids" in sample:
             shown = {"input_ids": sample["input_ids"][:_SHOWN_TOKENS]}
-        return cls(None(shown) if shown else None)
+        return cls(None, _excerpt_of(shown) if shown else None)
 
     def note(self, action: Action, reason: str) -> RowEvent:
         """Return a new event for this row."""
