@@ -26,7 +26,7 @@ from trainfeed.reading.cache.shared_reads import RecentReads, SpareCores
 from trainfeed.reading.hooks import qwen_utils
 from trainfeed.reading.session import ReadingSession
 from trainfeed.runtime import machine
-from trainfeed.video import threads
+from trainfeed.video import decode as decoding
 from trainfeed.video.decode import UnexpectedFrames
 
 
@@ -150,14 +150,14 @@ def decoders(session, monkeypatch):
     """Act as one of three workers on four cores. Record each decoded range's thread and its decoder's threads."""
     monkeypatch.setattr(machine, "own_cores", lambda: set(range(4)))
     monkeypatch.setattr(machine, "loader_workers", lambda: 3)
-    seen, original = [], threads.decode_run
+    seen, original = [], decoding.decode_run
 
     def decode_run(track, *args):
         seen.append((threading.current_thread(), track.threads))
         time.sleep(0.03)  # so that one thread does not take all the runs
         original(track, *args)
 
-    monkeypatch.setattr(threads, "decode_run", decode_run)
+    monkeypatch.setattr(decoding, "decode_run", decode_run)
     return seen
 
 
@@ -195,7 +195,7 @@ def test_one_long_gop_gets_the_idle_cores_as_frame_threads(session, decoders, tm
 
 def test_a_borrowed_thread_that_fails_leaves_no_thread_and_no_loan(session, decoders, clip, monkeypatch):
     """The read then goes on in order, as after any surprise."""
-    decode_run, held = threads.decode_run, weakref.WeakSet()
+    decode_run, held = decoding.decode_run, weakref.WeakSet()
 
     def fail_if_borrowed(*args):
         decode_run(*args)
@@ -203,7 +203,7 @@ def test_a_borrowed_thread_that_fails_leaves_no_thread_and_no_loan(session, deco
             held.add(decoder := Frames(0, 0))  # noqa: F841
             raise UnexpectedFrames
 
-    monkeypatch.setattr(threads, "decode_run", fail_if_borrowed)
+    monkeypatch.setattr(decoding, "decode_run", fail_if_borrowed)
     before = threading.active_count()
     gc.disable()
     try:

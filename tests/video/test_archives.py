@@ -24,7 +24,8 @@ from support.clips import draw, read_barcode
 
 from trainfeed import Settings, SettingsError, VideoError, probe_video, read_video
 from trainfeed.reading.session import ReadingSession
-from trainfeed.video.sources.archives import contents, gzip_seek, index_files, indexing, members, zip_format
+from trainfeed.video.sources.archives import contents, members, tar_format, zip_format
+from trainfeed.video.sources.archives import index as indexing
 from trainfeed.video.sources.archives.lookup import Archives
 from trainfeed.video.sources.read_errors import fault_of
 
@@ -34,14 +35,14 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (tmp_path / "cwd").mkdir()
     monkeypatch.chdir(tmp_path / "cwd")
-    return index_files.cache_folder()
+    return indexing.cache_folder()
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Give small files many seek points, and keep only some of their blocks."""
-    monkeypatch.setattr(gzip_seek, "_SPACING", 40_000)
-    monkeypatch.setattr(contents, "_BLOCK_BYTES", 10_000)
+    monkeypatch.setattr(tar_format, "_SPACING", 40_000)
+    monkeypatch.setattr(zip_format, "_BLOCK_BYTES", 10_000)
     monkeypatch.setattr(contents, "_KEPT_BYTES", 30_000)
 
 
@@ -101,8 +102,8 @@ def test_a_gzip_is_read_only_near_the_member_and_its_index_is_small(tmp_path, ca
     rng = random.Random(0)
     files = {f"{number}.bin": rng.randbytes(500_000) for number in range(12)}
     archives = Archives(pack(tmp_path / "a.tar.gz", files))
-    counts, inflate = [], gzip_seek.inflate
-    monkeypatch.setattr(gzip_seek, "inflate", lambda *args: counts.append(args[2]) or inflate(*args))
+    counts, inflate = [], tar_format.inflate
+    monkeypatch.setattr(tar_format, "inflate", lambda *args: counts.append(args[2]) or inflate(*args))
     assert read(archives, "11.bin") == files["11.bin"]
     assert sum(counts) < 1_700_000
     assert sum(path.stat().st_size for path in cache.glob("*.index")) < 32_768
@@ -243,7 +244,7 @@ def test_a_member_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a.mp4", b"x")
         archive.infolist()[0].file_size = members.MAX_MEMBER_BYTES + 1
-    monkeypatch.delattr(members, "Deflated")
+    monkeypatch.delattr(zip_format, "Deflated")
     with pytest.raises(VideoError, match="34,359,738,369 bytes, over the limit of 32 GiB"):
         read_video("a.mp4", video_archives=tmp_path / "a.zip")
 
@@ -363,7 +364,7 @@ def test_two_nodes_index_one_archive_without_a_common_lock(tmp_path, cache, monk
     files = {f"{number}.mp4": b"%d" % number for number in range(100)}
     path, forks = pack(tmp_path / "a.tar", files), multiprocessing.get_context("fork")
     writing, may_go_on = [forks.Event(), forks.Event()], [forks.Event(), forks.Event()]
-    rows_of = index_files._members
+    rows_of = indexing._members
 
     def flock(*_):
         if locks == "refused":
@@ -379,7 +380,7 @@ def test_two_nodes_index_one_archive_without_a_common_lock(tmp_path, cache, monk
             may_go_on[number].wait()
             return rows_of(listing)
 
-        index_files._members = pausing
+        indexing._members = pausing
         finds_all()
 
     monkeypatch.setattr(fcntl, "flock", flock)

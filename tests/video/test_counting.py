@@ -130,7 +130,7 @@ def test_a_map_opens_each_video_once_and_decodes_one_frame_of_it(clip, tmp_path,
 
 
 def test_the_oldest_videos_are_forgotten_when_the_memory_for_them_is_full(clip, tmp_path, work, monkeypatch):
-    monkeypatch.setattr("trainfeed.video.index_cache.MAX_BYTES", 10_000)
+    monkeypatch.setattr("trainfeed.video.index._MAX_CACHE_BYTES", 10_000)
     videos = [tmp_path / f"{number}.mp4" for number in range(30)]
     for video in videos:
         video.symlink_to(clip)

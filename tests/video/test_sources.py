@@ -24,7 +24,7 @@ from support.servers import Server
 from trainfeed import VideoError, probe_video, read_video
 from trainfeed.video import open_video
 from trainfeed.video.formats import mp4
-from trainfeed.video.sources import http, read_errors, remote, source
+from trainfeed.video.sources import read_errors, remote, source
 from trainfeed.video.sources.read_errors import fault_of
 from trainfeed.video.sources.source import Source
 
@@ -188,7 +188,7 @@ def test_a_file_object_that_fails_is_named():
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts"])
 def test_a_cut_connection_is_transient_or_does_no_harm(noisy, server, name, monkeypatch):
     monkeypatch.setattr(remote, "WHOLE_BYTES", 0)
-    monkeypatch.setattr(http.WebFile, "pauses_s", (0, 0))
+    monkeypatch.setattr(remote.WebFile, "pauses_s", (0, 0))
     data = server.files["/a"] = (noisy / name).read_bytes()
     expected = read_video(noisy / name, num_frames=4).data
     np.testing.assert_array_equal(read_video(f"{server.url}/a", num_frames=4, threads=2).data, expected)
@@ -225,7 +225,7 @@ def test_a_server_without_range_is_asked_once_up_to_a_limit(noisy, server, monke
     np.testing.assert_array_equal(clip.data, read_video(noisy / "a.mp4", num_frames=4).data)
     assert server.requests == 1
 
-    monkeypatch.setattr(http, "MAX_DOWNLOAD_BYTES", 100_000)
+    monkeypatch.setattr(remote, "MAX_DOWNLOAD_BYTES", 100_000)
     error = refusal(f"{server.url}/a.mp4")
     assert "does not answer Range requests, and it is over the limit" in str(error)
     assert error.fault == "file"

@@ -13,8 +13,7 @@ from trainfeed.reading.reader import Reader, display_name
 from trainfeed.runtime.patching import Original
 from trainfeed.video.audio import cut_sound, measure_sound
 from trainfeed.video.sources import fragments
-from trainfeed.video.sources.names import point_at_file
-from trainfeed.video.sources.source import Source
+from trainfeed.video.sources.source import Source, point_at_file
 
 T = TypeVar("T")
 Element = dict[str, object]  # one item of a message's content, as qwen-omni-utils takes it

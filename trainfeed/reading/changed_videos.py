@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from trainfeed.video.formats.frame_folder import is_picture
+from trainfeed.video.frame_plan import Sampling
 from trainfeed.video.index import Index
-from trainfeed.video.options import Sampling
 from trainfeed.video.sources import fragments, urls
 from trainfeed.video.sources.object_stores import remote_at
 

@@ -20,9 +20,8 @@ from trainfeed.runtime.patching import Original, Patches
 from trainfeed.video.sources import fragments, places
 from trainfeed.video.sources.archives.lookup import Archives
 from trainfeed.video.sources.archives.members import Missing
-from trainfeed.video.sources.names import Locate
 from trainfeed.video.sources.read_errors import cause_of, fault_of
-from trainfeed.video.sources.source import SourceLike
+from trainfeed.video.sources.source import Locate, SourceLike
 from trainfeed.video.sources.stored import Stored
 
 T = TypeVar("T")

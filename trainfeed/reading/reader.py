@@ -27,9 +27,8 @@ from trainfeed.video.frame_plan import cheapest_nearby, decoding_cost
 from trainfeed.video.index import Index, Ints, has_clock_jumps
 from trainfeed.video.open_video import DamagedVideoError, Need, Video, forget_indexes
 from trainfeed.video.sources import fragments, places
-from trainfeed.video.sources.names import Locate
 from trainfeed.video.sources.remote import Remote
-from trainfeed.video.sources.source import SourceLike
+from trainfeed.video.sources.source import Locate, SourceLike
 from trainfeed.video.track import StreamChoice
 
 T = TypeVar("T")

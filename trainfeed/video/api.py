@@ -9,14 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainfeed.video import backends
+from trainfeed.video.backends import Backend
 from trainfeed.video.convert import Pixels
-from trainfeed.video.frame_plan import spread
+from trainfeed.video.frame_plan import Sampling, spread
 from trainfeed.video.index import Ints
 from trainfeed.video.open_video import DamagedVideoError, Video, logger
-from trainfeed.video.options import Backend, Sampling
 from trainfeed.video.sources.archives.lookup import Archives, Patterns
-from trainfeed.video.sources.names import Locate
-from trainfeed.video.sources.source import SourceLike
+from trainfeed.video.sources.source import Locate, SourceLike
 
 
 @dataclass(frozen=True, eq=False)

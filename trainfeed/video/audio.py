@@ -21,36 +21,24 @@ _SAMPLE_BYTES = 4
 
 def measure_sound(source: Source) -> tuple[float, float]:
     """Return a file's duration and its sound's delay after the first frame, in seconds. No sound is a VideoError."""
-    with _opened(source) as container:
+    with source.open() as container:
         zero = _zero_time(source, container)
         return (container.duration or 0) / av.time_base, float(_start_time(container) - zero)
 
 
 def cut_sound(source: Source, span: Span) -> io.BytesIO:
     """Return the span of the first audio stream as WAV, keeping rate and channels. No sound there is a VideoError."""
-    with _opened(source) as container:
+    with source.open() as container:
         zero = _zero_time(source, container)
-        start = zero + span.start
-        end = None if span.end is None else zero + span.end
-        if span.start > _LEAD_S and (sound := _after_seeking(source, container, start, end)):
+        times = Span(zero + span.start, None if span.end is None else zero + span.end)  # on the file's clock
+        if span.start > _LEAD_S and (sound := _after_seeking(source, container, times)):
             return sound
-    with _opened(source) as container:
-        sound = _as_wav(source, container.decode(audio=0), start, end)
+    with source.open() as container:
+        sound = _as_wav(source, container.decode(audio=0), times)
         if sound is None:
             seconds = (container.duration or 0) / av.time_base
             raise source.error(f"it has no sound from {float(span.start):g} s on, and is {seconds:g} s long")
         return sound
-
-
-@contextmanager
-def _opened(source: Source) -> Iterator[InputContainer]:
-    container, file = source.open()
-    try:
-        yield container
-    finally:
-        container.close()
-        if file is not None:
-            file.close()
 
 
 def _zero_time(source: Source, container: InputContainer) -> Fraction:
@@ -73,33 +61,33 @@ def _first_frame_time(source: Source) -> Fraction:
 
 
 def _after_seeking(
-    source: Source, container: InputContainer, start: Fraction, end: Fraction | None
+    source: Source, container: InputContainer, times: Span
 ) -> io.BytesIO | None:
-    """Seek and return the sound as WAV, or None if the seek did not land before `start`."""
+    """Seek and return the sound as WAV, or None if the seek did not land before `times`."""
     stream = container.streams.audio[0]
     tick = stream.time_base or Fraction(1, stream.rate)
     try:
-        container.seek(int((start - _LEAD_S) / tick), stream=stream)
+        container.seek(int((times.start - _LEAD_S) / tick), stream=stream)
     except av.FFmpegError:
         return None
     frames = container.decode(stream)
     first = next(frames, None)
-    if first is None or first.pts is None or first.pts * tick > start - Fraction(_LEAD_S, 2):
+    if first is None or first.pts is None or first.pts * tick > times.start - Fraction(_LEAD_S, 2):
         return None
-    return _as_wav(source, itertools.chain([first], frames), start, end)
+    return _as_wav(source, itertools.chain([first], frames), times)
 
 
 def _as_wav(
-    source: Source, frames: Iterator[av.AudioFrame], start: Fraction, end: Fraction | None
+    source: Source, frames: Iterator[av.AudioFrame], times: Span
 ) -> io.BytesIO | None:
-    """Return the samples between `start` and `end` as WAV, or None if there are none."""
+    """Return the samples within `times` as WAV, or None if there are none."""
     first = next(frames, None)
     if first is None:
         return None
     rate, channels = first.sample_rate, len(first.layout.channels)
     # Samples are counted from the first frame on, since most containers time the later ones only roughly.
     position = round((first.pts or 0) * (first.time_base or 0) * rate)
-    begin, stop = round(start * rate), None if end is None else round(end * rate)
+    begin, stop = round(times.start * rate), None if times.end is None else round(times.end * rate)
     resampler = av.AudioResampler("s32", first.layout, rate)
     buffer = io.BytesIO()
     with wave.open(buffer, "wb") as file:

@@ -2,6 +2,7 @@
 
 import importlib
 from types import ModuleType
+from typing import Literal
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from trainfeed.video.sources.source import Source
 from trainfeed.video.sources.stored import Stored
 from trainfeed.video.track import Track
 
+Backend = Literal["auto", "pyav", "torchcodec", "decord"]
 _MODULES = {"torchcodec": "torchcodec.decoders", "decord": "decord.video_reader"}
 
 
@@ -44,27 +46,28 @@ def suits(backend: str, track: Track, index: Index) -> bool:
     return bool(track.container.format.name.startswith(("mov,", "matroska,")))
 
 
-def decode(backend: str, source: Source, stream: int, index: Index, frames: list[int], threads: int) -> Pixels | None:
+def decode(backend: str, track: Track, index: Index, frames: list[int], threads: int) -> Pixels | None:
     """Return the frames, or None if the backend fails or counts the file differently."""
     module = require(backend)
     read = _torchcodec if backend == "torchcodec" else _decord
     try:
-        return read(module, source, stream, len(index), frames, threads)
+        return read(module, track, len(index), frames, threads)
     except Exception:  # PyAV reads the file next, and names the cause if it fails too
         return None
 
 
 def _torchcodec(
-    module: ModuleType, source: Source, stream: int, total: int, frames: list[int], threads: int
+    module: ModuleType, track: Track, total: int, frames: list[int], threads: int
 ) -> Pixels | None:
-    decoder = module.VideoDecoder(source.data, stream_index=stream, dimension_order="NHWC", num_ffmpeg_threads=threads)
+    data, stream = track.source.data, track.stream.index
+    decoder = module.VideoDecoder(data, stream_index=stream, dimension_order="NHWC", num_ffmpeg_threads=threads)
     return decoder.get_frames_at(frames).data.numpy() if len(decoder) == total else None
 
 
 def _decord(
-    module: ModuleType, source: Source, stream: int, total: int, frames: list[int], threads: int
+    module: ModuleType, track: Track, total: int, frames: list[int], threads: int
 ) -> Pixels | None:
-    reader = module.VideoReader(source.handle(), num_threads=threads)
+    reader = module.VideoReader(track.source.handle(), num_threads=threads)
     if len(reader) != total:
         return None
     batch = reader.get_batch(frames)

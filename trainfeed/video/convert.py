@@ -39,7 +39,9 @@ class Picture:
         try:
             matrix = frame.side_data.get("DISPLAYMATRIX")
         except ValueError:  # PyAV 16 and 17 cannot list side data of a kind that is newer than they are
-            return cls._turned(frame, round(frame.rotation / 90) % 4)
+            turns = round(frame.rotation / 90) % 4  # quarter turns, anticlockwise
+            size = (frame.width, frame.height) if turns % 2 else (frame.height, frame.width)
+            return cls(*size, transposed=bool(turns % 2), flip_rows=turns in (1, 2), flip_columns=turns in (2, 3))
         if matrix is None:
             return cls(frame.height, frame.width)
         # A stored point (x, y) is shown at (a x + c y, b x + d y).
@@ -47,12 +49,6 @@ class Picture:
         if abs(b) > abs(a):
             return cls(frame.width, frame.height, transposed=True, flip_rows=b < 0, flip_columns=c < 0)
         return cls(frame.height, frame.width, flip_rows=d < 0, flip_columns=a < 0)
-
-    @classmethod
-    def _turned(cls, frame: av.VideoFrame, turns: int) -> "Picture":
-        """Return the picture of a frame that is shown rotated anticlockwise by `turns` quarter turns."""
-        height, width = (frame.width, frame.height) if turns % 2 else (frame.height, frame.width)
-        return cls(height, width, transposed=bool(turns % 2), flip_rows=turns in (1, 2), flip_columns=turns in (2, 3))
 
     @property
     def size(self) -> Size:

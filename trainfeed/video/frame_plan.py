@@ -1,10 +1,13 @@
 """Chooses which frames to read, and finds the packets that they need. It does no I/O."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from trainfeed.video.index import Ints, Packets
+
+Sampling = Literal["exact", "fast"]
 
 
 @dataclass(frozen=True)

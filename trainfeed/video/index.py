@@ -1,5 +1,9 @@
 """Finds which frames a player shows, and when: from the packets if they can be trusted, otherwise by decoding."""
 
+import pickle
+import zlib
+from collections import OrderedDict
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
@@ -7,14 +11,15 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from trainfeed.video.codecs import packet_check
 from trainfeed.video.convert import Picture
-from trainfeed.video.track import Track
+from trainfeed.video.track import Track, packet_check
 
 Ints = NDArray[np.int64]
 _HDR_TRANSFERS = {16: "PQ", 18: "HLG"}  # by transfer characteristic, as in ITU-T H.273
 _FALLBACK_FPS = Fraction(25)  # FFmpeg's own, for streams that state no rate
 _JUMP_S = 10  # FFmpeg takes a gap this much longer than a frame for a change of clock (-dts_delta_threshold)
+_MAX_CACHE_BYTES = 64 << 20
+_CACHE_ENTRY_BYTES = 500  # about what a key and its place in the dictionary take
 
 
 @dataclass(frozen=True)
@@ -172,12 +177,7 @@ def _without_jumps(ticks: Ints, unit: Fraction) -> Ints:
 
 
 def _index_at(
-    stream: av.VideoStream,
-    pts: Ints,
-    unit: Fraction,
-    last_length: int,
-    picture: Picture,
-    packets: Packets | None,
+    stream: av.VideoStream, pts: Ints, unit: Fraction, last_length: int, picture: Picture, packets: Packets | None
 ) -> Index:
     """Build the index of the frames shown at `pts`, which is in ticks of `unit` seconds."""
     ticks = _without_jumps(pts - pts[0], unit) if _may_change_clock(stream) else pts - pts[0]
@@ -201,3 +201,40 @@ def _index_at(
     codec = stream.codec_context
     hdr = _HDR_TRANSFERS.get(codec.color_trc)
     return Index(timestamps, duration, Fraction(rate), picture, codec.codec.canonical_name, packets, hdr=hdr)
+
+
+class CompressedIndexCache:
+    """Caches many indexes for counting tokens, since rows that use the same video can be far apart.
+
+    Each is compressed (under 1 kB at a constant frame rate). The oldest is dropped when the cache is full.
+    """
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, bytes] = OrderedDict()
+        self._bytes = 0
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self._bytes = 0
+
+    def put(self, key: Hashable, index: Index) -> None:
+        """Store an index without its packet sizes, which only decoding uses."""
+        arrays = [index.timestamps.view(np.int64)]
+        if packets := index.packets:
+            arrays += [packets.pts, packets.keys, packets.key_dts, packets.shown]
+        steps = np.diff(np.concatenate(arrays), prepend=0).tobytes()  # these repeat, and so compress well
+        rest = index.duration, index.fps, index.picture, index.codec, None, index.lost_frames, index.hdr
+        self._entries[key] = entry = zlib.compress(pickle.dumps((rest, list(map(len, arrays)), steps)), 1)
+        self._bytes += len(entry) + _CACHE_ENTRY_BYTES
+        while self._bytes > _MAX_CACHE_BYTES and self._entries:
+            self._bytes -= len(self._entries.popitem(last=False)[1]) + _CACHE_ENTRY_BYTES
+
+    def get(self, key: Hashable) -> Index | None:
+        """Return the index that is stored under `key`, or None."""
+        if (entry := self._entries.get(key)) is None:
+            return None
+        rest, lengths, steps = pickle.loads(zlib.decompress(entry))
+        values = np.frombuffer(steps, np.int64).cumsum()
+        values.flags.writeable = False
+        times, *packets = np.split(values, np.cumsum(lengths)[:-1])
+        return replace(Index(times.view(np.float64), *rest), packets=Packets(*packets) if packets else None)

@@ -15,20 +15,24 @@ from trainfeed.errors import VideoError
 from trainfeed.runtime import machine
 from trainfeed.video import backends
 from trainfeed.video.convert import Converter, Pixels, Size, resize
-from trainfeed.video.decode import Sink, UnexpectedFrames, decode_first_frame, decode_in_order
+from trainfeed.video.decode import (
+    Cores,
+    Sink,
+    UnexpectedFrames,
+    decode_first_frame,
+    decode_in_order,
+    decode_runs,
+    split_threads,
+)
 from trainfeed.video.formats import frame_folder, mp4
 from trainfeed.video.formats.frame_folder import DEFAULT_FPS, FrameFolder
 from trainfeed.video.formats.truncation import count_lost
-from trainfeed.video.frame_plan import cheapest_nearby, plan_runs
-from trainfeed.video.index import Index, Ints, index_by_decoding, index_from_packets, scan_packets
-from trainfeed.video.index_cache import CompressedIndexCache
-from trainfeed.video.options import Backend, Sampling
+from trainfeed.video.frame_plan import Sampling, cheapest_nearby, plan_runs
+from trainfeed.video.index import CompressedIndexCache, Index, Ints, index_by_decoding, index_from_packets, scan_packets
 from trainfeed.video.segments import Segment, cut
 from trainfeed.video.sources import fragments
-from trainfeed.video.sources.names import Locate, point_at_file
-from trainfeed.video.sources.source import Identity, Source, SourceLike
+from trainfeed.video.sources.source import Identity, Locate, Source, SourceLike, point_at_file
 from trainfeed.video.sources.stored import Stored
-from trainfeed.video.threads import Cores, decode_runs, split_threads
 from trainfeed.video.track import StreamChoice, Track, moving_streams
 
 logger = logging.getLogger("trainfeed")
@@ -134,7 +138,6 @@ class Video:
 
     def _guarded(self, work: Callable[[], T]) -> T:
         """Run `work` under the deadline, and raise its read errors as VideoError."""
-
         if self._abandoned:
             raise self.source.timed_out()
         return self.source.within_deadline(work, self._abandon, self._release)
@@ -254,7 +257,7 @@ class Video:
             return cheapest_nearby(self.index.packets, chosen)
         return chosen
 
-    def read(self, frames: Ints, size: Size | None, backend: Backend) -> tuple[Pixels, str]:
+    def read(self, frames: Ints, size: Size | None, backend: backends.Backend) -> tuple[Pixels, str]:
         """Return the pixels, and the name of the backend that decoded them.
 
         Raises DamagedVideoError if the frames are not those of the index: `reindex`, choose again and read again.
@@ -296,9 +299,8 @@ class Video:
         try:
             self.verify(frames)
             if self.folder is None:
-                self._guarded(
-                    lambda: self._decode(set((frames + self.segment.first).tolist()), lambda: lambda *_: None)
-                )
+                wanted = set((frames + self.segment.first).tolist())
+                self._guarded(lambda: self._decode(wanted, lambda: lambda *_: None))
         except VideoError:
             self.start_over()
             return False
@@ -308,7 +310,7 @@ class Video:
         track, whole, frames = self._open(), self.segment.whole, sorted(slots)
         if not backends.suits(backend, track, whole):
             return False
-        decoded = backends.decode(backend, self.source, track.stream.index, whole, frames, self._threads)
+        decoded = backends.decode(backend, track, whole, frames, self._threads)
         if decoded is None:
             return False
         started = time.perf_counter()

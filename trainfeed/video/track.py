@@ -1,19 +1,25 @@
-"""Provides `Track`, which reads the packets of one video stream and decodes them."""
+"""Reads and decodes the packets of one video stream, and says what can safely be assumed about its codec."""
 
 import errno
-from collections.abc import Iterator
+from contextlib import ExitStack
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import av
+from av import VideoCodecContext
+import numpy as np
 from av.container import InputContainer
+from numpy.typing import NDArray
 
 from trainfeed.video.sources.read_errors import memory_is_ample
-from trainfeed.video.sources.source import Source
-from trainfeed.video.sources.watched_file import WatchedFile
+from trainfeed.video.sources.source import Source, WatchedFile
 
 StreamChoice = Literal["best", "first"]
 MAX_FRAME_PIXELS = 150_000_000  # 16K 360-degree video has 134 million
 _COVER_ART = 0x400  # AV_DISPOSITION_ATTACHED_PIC
+_ONE_FRAME_PER_PACKET = {"av1", "libdav1d", "libaom-av1", "vp9", "mpeg2video", "mjpeg", "prores", "gif"}
+_EMPTY_MPEG4_FRAME_BYTES = 8
+_VP8_SHOW_FRAME = 0x10
 
 
 def moving_streams(container: InputContainer) -> list[av.VideoStream]:
@@ -33,7 +39,7 @@ class Track:
         self.errors = 0  # packets that could not be demuxed or decoded, and frames that came out damaged
         self._container: InputContainer | None = None
         self._stream: av.VideoStream | None = None
-        self._file: WatchedFile | None = None
+        self._opened = ExitStack()
         self.reopen()
 
     @property
@@ -49,7 +55,7 @@ class Track:
     def reopen(self) -> None:
         """Go back to the first packet. Seeking there fails or overshoots in some formats."""
         self.close()
-        self._container, self._file = self.source.open(self.trusts_header)
+        self._container = self._opened.enter_context(self.source.open(self.trusts_header))
         try:
             self.source.check()
             self._stream = self._choose_stream()
@@ -124,9 +130,50 @@ class Track:
 
     def close(self) -> None:
         """Close the container and its file."""
-        container = self._container
         self._container = self._stream = None  # the decoder's threads end with its last reference
-        if container is not None:
-            container.close()
-        if self._file is not None:
-            self._file.close()
+        self._opened.close()
+
+
+def packet_check(codec: VideoCodecContext) -> Callable[[av.Packet], bool] | None:
+    """Return a test that a packet holds one shown frame, or None if only decoding can tell."""
+    if codec.name in ("h264", "hevc"):
+        return _starts_with_complete_unit if _length_prefix(codec) == 4 else lambda _: True
+    if codec.name == "vp8":
+        return lambda packet: bool(memoryview(packet)[0] & _VP8_SHOW_FRAME)
+    if codec.name == "mpeg4":
+        return lambda packet: packet.size > _EMPTY_MPEG4_FRAME_BYTES
+    return (lambda _: True) if codec.name in _ONE_FRAME_PER_PACKET else None
+
+
+def units_are_valid(codec: VideoCodecContext, file: bytes, starts: NDArray[np.int64], sizes: NDArray[np.int64]) -> bool:
+    """Apply `packet_check` for H.264 and HEVC to all the packets in `file` at once. Other codecs pass."""
+    if packet_check(codec) is not _starts_with_complete_unit:
+        return True
+    if starts[-1] + 4 > len(file):
+        return False
+    lengths = np.frombuffer(file, np.uint8)[starts[:, None] + np.arange(4)].view(">u4")[:, 0]
+    return bool(np.all((lengths > 0) & (lengths <= sizes - 4)))
+
+
+def can_skip_unreferenced(codec: VideoCodecContext) -> bool:
+    """Return whether the standard guarantees that no frame is predicted from those that FFmpeg's NONREF mode skips."""
+    if codec.name == "hevc":
+        # "Non-reference" holds only within a temporal layer, and FFmpeg skips such frames in every layer.
+        if codec.extradata is None or _length_prefix(codec) is None:
+            return False
+        temporal_layers = (codec.extradata[21] >> 3) & 7
+        return bool(temporal_layers == 1)
+    return bool(codec.name == "h264")
+
+
+def _length_prefix(codec: VideoCodecContext) -> int | None:
+    """Return the size of a NAL unit's length field, from the avcC or hvcC record, or None for start-code streams."""
+    record = codec.extradata or b""
+    position = 21 if codec.name == "hevc" else 4
+    if len(record) <= position or record[0] != 1:
+        return None
+    return (record[position] & 3) + 1
+
+
+def _starts_with_complete_unit(packet: av.Packet) -> bool:
+    return bool(0 < int.from_bytes(memoryview(packet)[:4], "big") <= packet.size - 4)

@@ -10,9 +10,9 @@ from fractions import Fraction
 
 import av
 
-from trainfeed.video.formats.boxes import BadBox, Box, top_level
+from trainfeed.video.formats.mp4 import BadBox, Box, top_level
 from trainfeed.video.index import Index
-from trainfeed.video.sources.watched_file import WatchedFile
+from trainfeed.video.sources.source import WatchedFile
 from trainfeed.video.track import Track
 
 _BLANK_TAIL_BYTES = 256

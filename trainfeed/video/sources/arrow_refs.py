@@ -13,14 +13,11 @@ import hashlib
 import io
 import os
 import re
-from typing import TYPE_CHECKING
+from typing import Any
 from urllib.parse import quote, unquote
 
 from trainfeed.video.sources import urls
 from trainfeed.video.sources.stored import BinaryFile, Identity, SizedFile, Stored
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 MARK = "trainfeed-bytes:"
 FORMAT_VERSION = 1
@@ -148,7 +145,7 @@ class _ByteSlice(SizedFile):
         super().__init__(size)
         self._file, self._offset = file, offset
 
-    def readinto(self, buffer: "WriteableBuffer", /) -> int:
+    def readinto(self, buffer: Any, /) -> int:
         if self._position >= self._size:
             return 0
         self._file.seek(self._offset + self._position)

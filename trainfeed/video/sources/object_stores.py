@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from trainfeed.errors import SettingsError
 from trainfeed.video.sources import urls
-from trainfeed.video.sources.http import Address, WebFile, address_of
-from trainfeed.video.sources.remote import Changed, Remote, Version
+from trainfeed.video.sources.remote import Address, Changed, Remote, Version, WebFile, address_of
 from trainfeed.video.sources.stored import BinaryFile, Stored
 
 if TYPE_CHECKING:

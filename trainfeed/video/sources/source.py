@@ -15,19 +15,84 @@ import av
 from av.container import InputContainer
 
 from trainfeed.errors import Fault, VideoError
-from trainfeed.video.sources import arrow_refs, places, urls
-from trainfeed.video.sources.http import WebFile
+from trainfeed.video.sources import arrow_refs, fragments, places, urls
 from trainfeed.video.sources.read_errors import cause_of, fault_of, memory_is_ample
-from trainfeed.video.sources.remote import Remote
-from trainfeed.video.sources.stored import Identity, Stored, stamp_of
-from trainfeed.video.sources.watched_file import WatchedFile
+from trainfeed.video.sources.remote import Remote, WebFile
+from trainfeed.video.sources.stored import BinaryFile, Identity, Stored, stamp_of
 
+# The position is at fault, not the storage. FFmpeg tries such seeks while probing, and on damaged files.
+_IMPOSSIBLE_SEEK = (errno.EINVAL, errno.EOVERFLOW, errno.ESPIPE)
 SourceLike = str | os.PathLike[str] | bytes | BinaryIO | Stored | Mapping[str, str | bytes | None]
 T = TypeVar("T")
 
 _GRACE_S = 0.5  # lets the work notice its own deadline and clean up
 _NETWORK_PROTOCOLS = "http,https,tcp,tls,httpproxy,crypto,ftp"
 _OUT_OF_RESOURCES = (errno.ENOMEM, errno.EAGAIN)
+Locate = Callable[[str], SourceLike]  # from the text in a row to what it names
+_MAX_NAME = 4096  # anything longer is base64
+
+
+class WatchedFile:
+    """Wraps a file so that it never raises: a failure goes to `report`, and the file seems to end there.
+
+    PyAV would keep an exception until some later call of that thread, and print each further one to stderr, while the
+    demuxer carries on as if the file were damaged.
+    """
+
+    def __init__(self, file: BinaryFile, name: str, report: Callable[[Exception], None]) -> None:
+        self.name = name  # FFmpeg knows some formats by their extension
+        self._file = file
+        self._report = report
+        self._failed = False
+
+    def read(self, size: int, /) -> bytes:
+        if self._failed:
+            return b""
+        try:
+            return self._file.read(size) or b""
+        except Exception as error:
+            self._fail(error)
+            return b""
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        """Return the new position, or -1."""
+        try:
+            return self._file.seek(offset, whence)
+        except (OverflowError, ValueError):  # how files in memory refuse a position
+            return -1
+        except Exception as error:
+            if getattr(error, "errno", None) not in _IMPOSSIBLE_SEEK:
+                self._fail(error)
+            return -1
+
+    def tell(self) -> int:
+        return self.seek(0, os.SEEK_CUR)
+
+    def seekable(self) -> bool:
+        return self._file.seekable()
+
+    def size(self) -> int:
+        """Return the size in bytes, or -1 if the file has none. This moves the position."""
+        return self.seek(0, os.SEEK_END)
+
+    def read_at(self, position: int, size: int) -> bytes:
+        """Return `size` bytes from `position` on, or fewer at the end of the file."""
+        if self.seek(position) < 0:
+            return b""
+        data = self.read(size)
+        while len(data) < size and (more := self.read(size - len(data))):
+            data += more
+        return data
+
+    def close(self) -> None:
+        try:
+            self._file.close()
+        except OSError as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self._failed = True
+        self._report(error)
 
 
 class Source:
@@ -70,22 +135,26 @@ class Source:
             text = os.fspath(source).removeprefix("file://")
             if stored := places.stored_at(text, self.deadline):
                 self.data = stored
-            elif _is_url(text):
+            elif urls.scheme_of(text):
                 self.data, self.fetched_by_ffmpeg = text, True
             else:
                 # Not normalized: after a symbolic link, only the file system knows where `..` leads.
                 self.data = text and (text if os.path.isabs(text) else os.path.join(os.getcwd(), text))
         elif isinstance(source, Stored):
             self.data = source
-        elif isinstance(source, bytes | bytearray | memoryview) or hasattr(source, "read"):
-            self.data = _all_bytes(source)
+        elif isinstance(source, bytes | bytearray | memoryview):
+            self.data = bytes(source)
+        elif hasattr(source, "read"):
+            if source.seekable():
+                source.seek(0)
+            self.data = source.read()
         else:
             raise TypeError(f"source must be a path, a URL, bytes or a binary file, not {type(source).__name__}")
 
     @property
     def is_url(self) -> bool:
         """Return whether the video is a URL that FFmpeg fetches itself."""
-        return isinstance(self.data, str) and _is_url(self.data)
+        return isinstance(self.data, str) and urls.scheme_of(self.data) is not None
 
     def identity(self) -> Identity | None:
         """Return a value that changes whenever the file does, or None if changes cannot be detected."""
@@ -124,8 +193,9 @@ class Source:
             yield file
         self.check()
 
-    def open(self, trust_header: bool = False) -> tuple[InputContainer, WatchedFile | None]:
-        """Return a container, and the file under it, which must be closed too.
+    @contextmanager
+    def open(self, trust_header: bool = False) -> Iterator[InputContainer]:
+        """Open the video as a container of PyAV.
 
         FFmpeg decodes a frame of each stream while it opens a file, which is most of the cost. With `trust_header` it
         does not do so for an MP4, whose header describes the streams.
@@ -134,15 +204,14 @@ class Source:
         if isinstance(self.data, WebFile) and self.data.is_playlist():
             self.data, self.fetched_by_ffmpeg = self.data.url, True
         if self.fetched_by_ffmpeg:
-            return self._open_container(str(self.data), _NETWORK_PROTOCOLS), None
-        file = self._open_file()
-        try:
+            with self._open_container(str(self.data), _NETWORK_PROTOCOLS) as container:
+                yield container
+            return
+        with closing(self._open_file()) as file:
             decoders = {"codec_whitelist": "none"} if trust_header and _is_mp4(file) else {}
             # Given a file and no protocol, FFmpeg cannot follow a playlist or a concat list to anything else.
-            return self._open_container(file, "none", **decoders), file
-        except BaseException:
-            file.close()
-            raise
+            with self._open_container(file, "none", **decoders) as container:
+                yield container
 
     def _open_container(self, target: WatchedFile | str, protocols: str, **limits: str) -> InputContainer:
         # Not `options`: with any, PyAV before 17 crashes on formats that declare their streams late, such as FLV.
@@ -254,10 +323,6 @@ def _tidy_path(path: str) -> str:
     return os.path.realpath(path)
 
 
-def _is_url(text: str) -> bool:
-    return urls.scheme_of(text) is not None
-
-
 def _name_of(source: object) -> str | None:
     if isinstance(source, Mapping):
         path = source.get("path")
@@ -276,9 +341,39 @@ def _from_record(record: Mapping[str, str | bytes | None]) -> str | Stored:
     return arrow_refs.InMemory(_name_of(record) or "<none>", bytes(data or b"")) if data or not path else path
 
 
-def _all_bytes(source: bytes | BinaryIO) -> bytes:
-    if isinstance(source, bytes | bytearray | memoryview):
-        return bytes(source)
-    if source.seekable():
-        source.seek(0)
-    return source.read()
+def point_at_file(source: Source, given: object, locate: Locate | None = None) -> str:
+    """Point `source` at the file or folder that `given` names, and return the fragment's text, which may be empty.
+
+    If a file exists under the whole name, including the `#`, that file is used, except on the Hub.
+    """
+    if isinstance(given, Mapping):  # a video record of `datasets`
+        if given.get("bytes"):
+            return fragments.split(given.get("path") or "")[1]
+        given = given.get("path")
+    if not isinstance(given, str | os.PathLike):
+        return ""
+    name = os.fspath(given)
+    if locate is not None and places.is_elsewhere(name):
+        locate = str.strip  # it is neither under a media folder nor in an archive
+    base, fragment = fragments.split(name)
+    if fragment and name.startswith("hf://") and _is_there(source, base, locate):
+        return fragment  # asking for the whole name first would double the requests, and the Hub limits those
+    if fragment and not fragments.is_web(name) and len(name) <= _MAX_NAME and _is_there(source, name, locate):
+        return ""
+    if not base.strip():  # joined to a root, it would name the root
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+    if fragment or locate is not None:
+        source.point_at(locate(base) if locate else base)
+    return fragment
+
+
+def _is_there(source: Source, name: str, locate: Locate | None) -> bool:
+    try:
+        source.point_at(locate(name) if locate else name)
+        if isinstance(source.data, Stored):
+            return source.data.is_folder() or source.data.identity() is not None
+    except OSError as error:
+        if fault_of(error) == "passing":
+            raise
+        return False  # also if access is denied, which is how some stores answer for a name that they lack
+    return isinstance(source.data, str) and not source.is_url and os.path.exists(source.data)

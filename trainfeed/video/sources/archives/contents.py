@@ -1,25 +1,81 @@
-"""Presents a member's bytes as a seekable file, however they are packed."""
+"""Describes what an archive holds, and presents a member's bytes as a seekable file, in every format."""
 
 import bisect
+import errno
 import io
 import threading
-import zlib
+import unicodedata
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, BinaryIO, cast
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, Literal, NamedTuple, cast
 
-from trainfeed.video.sources.archives import gzip_seek
-from trainfeed.video.sources.archives.entries import SeekPoint, damaged, read_at
 from trainfeed.video.sources.stored import SizedFile
 
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
+Parts = tuple[str, ...]  # a path, split at each slash
+# plain and gzip: in a tar, where the offset is that of the bytes. stored and deflated: in a zip, that of their header.
+Packing = Literal["folder", "plain", "gzip", "stored", "deflated"]
 
+CUT_SHORT = "the archive is cut short inside it (download the archive again)"
 _KEPT_BYTES = 32 << 20  # of one member, inflated: a video is opened several times for one read
-_BLOCK_BYTES = 1 << 20
-_MAX_BLOCKS = 1024  # each holds an inflater, of up to 100 kB
-_INPUT_BYTES = 1 << 16  # an inflater keeps what it has not used
+
+
+class Entry(NamedTuple):
+    """Describes one file in an archive."""
+
+    name: str
+    packing: Packing
+    offset: int = 0
+    size: int = 0
+    flaw: str = ""  # why it cannot be read
+    version: int = 0  # its checksum, or else its time
+
+
+class SeekPoint(NamedTuple):
+    """Describes a position in a gzip file from which it can be inflated."""
+
+    start: int  # among the inflated bytes
+    offset: int  # of the first whole byte, in the file
+    bits: int  # how many bits before that byte it begins
+    window: bytes  # the inflated bytes before it, deflated
+
+
+@dataclass
+class Listing:
+    """Holds the result of listing one archive."""
+
+    entries: list[Entry] = field(default_factory=list)  # files, in the archive's order
+    points: list[SeekPoint] = field(default_factory=list)
+    flaw: str = ""  # of the archive as a whole, in words that follow its name
+
+
+def damaged(cause: object) -> OSError:
+    """Return the error for bytes that were read correctly but are wrong, so that a retry cannot help."""
+    return OSError(errno.EBADMSG, f"its archive is damaged there: {cause}")
+
+
+def read_at(file: BinaryIO, offset: int, size: int) -> bytes:
+    """Return up to `size` bytes from `offset` on."""
+    file.seek(offset)
+    return file.read(size)
+
+
+def link_flaw(target: str = "") -> str:
+    """Return the reason why a link cannot be read."""
+    return f"it is a link{f' to {target!r}' if target else ''}, and links in archives are never followed"
+
+
+def parts_of(path: str) -> Parts:
+    """Split and normalize a path: Windows writes backslashes, and macOS splits accents off. Only leading `..` stay."""
+    text = unicodedata.normalize("NFC", path.encode(errors="replace").decode())
+    parts: list[str] = []
+    for part in text.replace("\\", "/").split("/"):
+        if part == ".." and parts and parts[-1] != "..":
+            parts.pop()
+        elif part not in ("", "."):
+            parts.append(part)
+    return tuple(parts)
 
 
 class MemberContents(ABC):
@@ -41,7 +97,7 @@ class Plain(MemberContents):
         return cast(io.RawIOBase, archive).readinto(view) or 0
 
 
-class _Blocks(MemberContents):
+class BlockContents(MemberContents):
     """Inflates a member one block at a time, and keeps the latest blocks."""
 
     def __init__(self, offset: int, size: int, starts: Sequence[int]) -> None:
@@ -73,47 +129,6 @@ class _Blocks(MemberContents):
         return len(data)
 
 
-class Gzipped(_Blocks):
-    """Reads a member of a tar.gz. `points` must begin with the last one at or before `offset`."""
-
-    def __init__(self, offset: int, size: int, points: Sequence[SeekPoint]) -> None:
-        super().__init__(offset, size, [point.start - offset for point in points])
-        self._points = points
-
-    def _inflate(self, archive: BinaryIO, block: int) -> bytes:
-        return gzip_seek.inflate(archive, self._points[block], self._length(block))
-
-
-class Deflated(_Blocks):
-    """Reads a deflated zip member. It has no seek points, so the inflater's state is saved at each block reached."""
-
-    def __init__(self, offset: int, size: int) -> None:
-        super().__init__(offset, size, range(0, size, max(_BLOCK_BYTES, size // _MAX_BLOCKS)))
-        self._states = [(zlib.decompressobj(-zlib.MAX_WBITS), offset)]  # at each block that has been reached
-
-    def _inflate(self, archive: BinaryIO, block: int) -> bytes:
-        for earlier in range(len(self._states) - 1, block):
-            self._keep(earlier, self._inflate_reached(archive, earlier))
-        return self._inflate_reached(archive, block)
-
-    def _inflate_reached(self, archive: BinaryIO, block: int) -> bytes:
-        state, offset = self._states[block]
-        inflater, missing, pieces = state.copy(), self._length(block), []
-        while missing:
-            packed = read_at(archive, offset, _INPUT_BYTES)
-            try:
-                pieces.append(inflater.decompress(packed, missing))
-            except zlib.error as error:
-                raise damaged(error) from None
-            offset += len(packed) - len(inflater.unconsumed_tail)
-            missing -= len(pieces[-1])
-            if missing and (inflater.eof or not packed):
-                raise damaged("it ends too soon")
-        if block + 1 == len(self._states):
-            self._states.append((inflater, offset))
-        return b"".join(pieces)
-
-
 class MemberFile(SizedFile):
     """Presents a member as a file. Closing it closes `archive`."""
 
@@ -121,7 +136,7 @@ class MemberFile(SizedFile):
         super().__init__(contents.size)
         self._archive, self._contents = archive, contents
 
-    def readinto(self, buffer: "WriteableBuffer", /) -> int:
+    def readinto(self, buffer: Any, /) -> int:
         view = memoryview(buffer).cast("B")[: max(self._size - self._position, 0)]
         done = 0
         while done < len(view):

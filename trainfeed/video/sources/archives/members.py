@@ -6,10 +6,9 @@ import os
 from collections.abc import Sequence
 from typing import BinaryIO
 
-from trainfeed.video.sources.archives import zip_format
-from trainfeed.video.sources.archives.contents import Deflated, Gzipped, MemberContents, MemberFile, Plain
-from trainfeed.video.sources.archives.entries import CUT_SHORT
-from trainfeed.video.sources.archives.index_files import Archive, ArchiveCatalog, MemberRecord, joint_stamp
+from trainfeed.video.sources.archives import tar_format, zip_format
+from trainfeed.video.sources.archives.contents import CUT_SHORT, MemberContents, MemberFile, Plain
+from trainfeed.video.sources.archives.index import Archive, ArchiveCatalog, MemberRecord, joint_stamp
 from trainfeed.video.sources.stored import Identity, Stored
 
 MAX_MEMBER_BYTES = 32 << 30
@@ -91,10 +90,10 @@ class Member(Stored):
     def _find_contents(self, file: BinaryIO) -> MemberContents:
         packing, offset, size = self._row.packing, self._row.offset, self._row.size
         if packing == "gzip":
-            return Gzipped(offset, size, self._archive.points(offset, size))
+            return tar_format.Gzipped(offset, size, self._archive.points(offset, size))
         if packing != "plain":
             offset = zip_format.start_of_bytes(file, offset)
-        return Deflated(offset, size) if packing == "deflated" else Plain(offset, size)
+        return zip_format.Deflated(offset, size) if packing == "deflated" else Plain(offset, size)
 
 
 class Folder(Stored):

@@ -9,13 +9,25 @@ import zlib
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from trainfeed.video.sources.archives.entries import CUT_SHORT, Entry, Listing, Packing, damaged, link_flaw, read_at
+from trainfeed.video.sources.archives.contents import (
+    CUT_SHORT,
+    BlockContents,
+    Entry,
+    Listing,
+    Packing,
+    damaged,
+    link_flaw,
+    read_at,
+)
 
-MARK = b"PK\x03\x04"
-_DESCRIPTOR_MARK = b"PK\x07\x08"
+MAGIC = b"PK\x03\x04"
+_DESCRIPTOR_MAGIC = b"PK\x07\x08"
 _HEADER = struct.Struct("<4s2xHH4xIIIHH")
 _ENCRYPTED, _SIZES_FOLLOW, _UTF_8 = 1, 1 << 3, 1 << 11
 _CHUNK_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 20
+_MAX_BLOCKS = 1024  # each holds an inflater, of up to 100 kB
+_INPUT_BYTES = 1 << 16  # an inflater keeps what it has not used
 _ZIP64_FIELD, _SEE_ZIP64 = 1, 0xFFFFFFFF
 _UNICODE_PATH_FIELD = 0x7075
 _PACKINGS: dict[int, Packing] = {zipfile.ZIP_STORED: "stored", zipfile.ZIP_DEFLATED: "deflated"}
@@ -24,7 +36,7 @@ _PACKINGS: dict[int, Packing] = {zipfile.ZIP_STORED: "stored", zipfile.ZIP_DEFLA
 class _Header(NamedTuple):
     """Holds the local file header, which comes before each member."""
 
-    mark: bytes
+    magic: bytes
     flags: int
     method: int
     checksum: int
@@ -37,7 +49,7 @@ class _Header(NamedTuple):
 def _header_at(file: BinaryIO, offset: int) -> tuple[_Header, int]:
     """Return the header at `offset`, and where its member's bytes start."""
     data = read_at(file, offset, _HEADER.size)
-    if len(data) < _HEADER.size or not data.startswith(MARK):
+    if len(data) < _HEADER.size or not data.startswith(MAGIC):
         raise damaged("its header is gone")
     header = _Header(*_HEADER.unpack(data))
     return header, offset + _HEADER.size + header.name_bytes + header.extra_bytes
@@ -46,6 +58,36 @@ def _header_at(file: BinaryIO, offset: int) -> tuple[_Header, int]:
 def start_of_bytes(file: BinaryIO, offset: int) -> int:
     """Return where a member's bytes start, given the `offset` of its header."""
     return _header_at(file, offset)[1]
+
+
+class Deflated(BlockContents):
+    """Reads a deflated zip member. It has no seek points, so the inflater's state is saved at each block reached."""
+
+    def __init__(self, offset: int, size: int) -> None:
+        super().__init__(offset, size, range(0, size, max(_BLOCK_BYTES, size // _MAX_BLOCKS)))
+        self._states = [(zlib.decompressobj(-zlib.MAX_WBITS), offset)]  # at each block that has been reached
+
+    def _inflate(self, archive: BinaryIO, block: int) -> bytes:
+        for earlier in range(len(self._states) - 1, block):
+            self._keep(earlier, self._inflate_reached(archive, earlier))
+        return self._inflate_reached(archive, block)
+
+    def _inflate_reached(self, archive: BinaryIO, block: int) -> bytes:
+        state, offset = self._states[block]
+        inflater, missing, pieces = state.copy(), self._length(block), []
+        while missing:
+            packed = read_at(archive, offset, _INPUT_BYTES)
+            try:
+                pieces.append(inflater.decompress(packed, missing))
+            except zlib.error as error:
+                raise damaged(error) from None
+            offset += len(packed) - len(inflater.unconsumed_tail)
+            missing -= len(pieces[-1])
+            if missing and (inflater.eof or not packed):
+                raise damaged("it ends too soon")
+        if block + 1 == len(self._states):
+            self._states.append((inflater, offset))
+        return b"".join(pieces)
 
 
 def check_member(file: BinaryIO, offset: int, size: int) -> None:
@@ -66,7 +108,7 @@ def check_member(file: BinaryIO, offset: int, size: int) -> None:
             position += len(packed) - len(inflater.unused_data if inflater.eof else inflater.unconsumed_tail)
     expected = header.checksum
     if header.flags & _SIZES_FOLLOW:
-        descriptor = read_at(file, position, 8).removeprefix(_DESCRIPTOR_MARK)  # the mark is optional
+        descriptor = read_at(file, position, 8).removeprefix(_DESCRIPTOR_MAGIC)  # the magic is optional
         expected = int.from_bytes(descriptor[:4], "little")
     if checksum != expected:
         raise damaged("it fails its checksum (download the archive again)")
@@ -82,10 +124,7 @@ def list_zip(file: BinaryIO, encoding: str) -> Listing:
     except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None
-        with (
-            open(file.name, "rb") as first_volume,
-            mmap.mmap(first_volume.fileno(), 0, access=mmap.ACCESS_READ) as data,
-        ):
+        with open(file.name, "rb") as first, mmap.mmap(first.fileno(), 0, access=mmap.ACCESS_READ) as data:
             entries = list(_walk(data, encoding))
         return Listing(entries, flaw="is cut short or damaged, and its later files may be lost (download it again)")
     entries = [_entry(member, encoding) for member in members]
@@ -122,7 +161,7 @@ def _entry(member: zipfile.ZipInfo, encoding: str, flaw: str = "") -> Entry:
 def _walk(data: mmap.mmap, encoding: str) -> Iterator[Entry]:
     """Yield the entries by going from header to header, for a zip that has lost the directory at its end."""
     offset = 0
-    while data[offset : offset + len(MARK)] == MARK and offset + _HEADER.size <= len(data):
+    while data[offset : offset + len(MAGIC)] == MAGIC and offset + _HEADER.size <= len(data):
         header = _Header(*_HEADER.unpack_from(data, offset))
         name_end = offset + _HEADER.size + header.name_bytes
         start = name_end + header.extra_bytes
@@ -156,7 +195,7 @@ def _sizes(header: _Header, extra: bytes) -> tuple[int, int]:
 def _from_descriptor(data: mmap.mmap, start: int) -> tuple[int, int]:
     """Return a member's size and its end, if a tool that could not seek wrote the sizes after the bytes."""
     at = start - 1
-    while (at := data.find(_DESCRIPTOR_MARK, at + 1)) >= 0:
+    while (at := data.find(_DESCRIPTOR_MAGIC, at + 1)) >= 0:
         for form in ("<8xII", "<8xQQ"):
             end = at + struct.calcsize(form)
             if end <= len(data) and b"PK".startswith(data[end : end + 2]):

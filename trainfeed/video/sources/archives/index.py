@@ -1,27 +1,45 @@
-"""Writes and reads the SQLite indexes: one for each archive, and a catalog for a set of them. Each is written once."""
+"""Builds and reads the SQLite indexes: one for each archive, and a catalog for a set of them.
+
+Each is written once. Processes that start together share the work.
+"""
 
 import errno
+import fcntl
 import hashlib
 import json
 import os
 import sqlite3
+import threading
+import time
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
+from humanize import naturalsize
+
+from trainfeed.runtime import console, machine
+from trainfeed.runtime.distributed import World
 from trainfeed.runtime.upgrade import DOUBTFUL_ARCHIVE_NAME
-from trainfeed.video.sources.archives.entries import Listing, Packing, Parts, SeekPoint, parts_of, read_at
+from trainfeed.video.sources.archives import tar_format, zip_format
+from trainfeed.video.sources.archives.contents import CUT_SHORT, Listing, Packing, Parts, SeekPoint, parts_of, read_at
 from trainfeed.video.sources.archives.volumes import JoinedFile, Volumes
 from trainfeed.video.sources.stored import Stamp
 
 FORMAT_VERSION = 1
 UTF_8 = "utf-8"  # macOS and many Linux tools write a zip's names in UTF-8 without setting its flag
 _TAIL_BYTES = 4096  # a gzip file ends in its checksum
+_TABLES = {".index": 3, ".catalog": 2}  # how many a complete file has
+_COUNT_TABLES = "SELECT count(*) FROM sqlite_master WHERE type = 'table'"
 _PARENT = "substr(key, instr(key, '/') + 1)"
 _FILES_MAY_BE_LOST = "the archive is cut short, so files of this folder may be lost (download the archive again)"
+_GZIP_MAGIC = b"\x1f\x8b"
+_MAX_THREADS = 8
+_REPORT_EVERY_S = 15
+_POLL_S = 0.1
 
 
 def cache_folder() -> Path:
@@ -188,9 +206,14 @@ def _query(path: Path, statement: str, *values: object) -> list[tuple]:
     """Run a query on a new connection, since none may cross a fork. `immutable` takes no locks, which NFS may lack."""
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro&immutable=1", uri=True)) as database:
-            return database.execute(statement, values).fetchall()
+            try:
+                return database.execute(statement, values).fetchall()
+            except sqlite3.OperationalError:  # a missing table has no error code of its own, so count the tables
+                if database.execute(_COUNT_TABLES).fetchone()[0] < _TABLES[path.suffix]:
+                    raise sqlite3.DatabaseError("it lacks a table") from None
+                raise
     except sqlite3.DatabaseError as error:
-        if type(error) is sqlite3.DatabaseError or "no such table" in str(error):  # the file is bad, not the storage
+        if type(error) is sqlite3.DatabaseError:  # the file is bad, not the storage
             path.unlink(missing_ok=True)
         raise IndexFileError(path, error) from None
 
@@ -218,3 +241,127 @@ def _written(path: Path, archives: int = 1) -> Iterator[sqlite3.Connection]:
             raise OSError(f"cannot write {str(part)!r}: {error}") from None
     finally:
         part.unlink(missing_ok=True)
+
+
+class _Interrupted(OSError):
+    """Signals that another archive failed, or that the user pressed Ctrl-C."""
+
+
+class _WatchedArchive(JoinedFile):
+    """Records how far an archive has been read, and lets another thread stop the reading."""
+
+    def __init__(self, volumes: Volumes, stop: threading.Event) -> None:
+        super().__init__(volumes)
+        self.reached = 0
+        self._stop = stop
+
+    def read(self, size: int = -1, /) -> bytes:
+        if self._stop.is_set():
+            raise _Interrupted
+        data = super().read(size)
+        self.reached = max(self.reached, self.tell())
+        return data
+
+
+def ensure_indexed(catalog: ArchiveCatalog) -> None:
+    """Return once the catalog and the index of each of its archives are on disk."""
+    missing = [archive for archive in catalog.archives if not is_complete(archive.index)]
+    if not missing and catalog.is_complete():
+        return
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    if missing:
+        _Indexing(missing).run()
+    while not _write_unless_busy(catalog.path, catalog.is_complete, catalog.write):
+        time.sleep(_POLL_S)
+    done = {catalog.path.stem, *(archive.index.stem for archive in catalog.archives)}
+    for part in cache_folder().glob("*.part"):  # a killed writer leaves its part behind
+        if part.name.partition(".")[0] in done:
+            with suppress(OSError):
+                part.unlink()
+
+
+def _write_unless_busy(path: Path, is_done: Callable[[], bool], write: Callable[[], None]) -> bool:
+    """Call `write` unless the file is done. Return False if another process is writing it now.
+
+    The lock only saves work. On some storage it holds within one node only, or there is none.
+    """
+    if is_done():
+        return True
+    with open(path.with_suffix(".lock"), "a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass
+        if not is_done():
+            write()
+    return True
+
+
+class _Indexing:
+    """Indexes archives on several threads, and reports the progress."""
+
+    def __init__(self, archives: Sequence[Archive]) -> None:
+        self._archives = archives
+        self._total = naturalsize(sum(archive.stamp[0] for archive in archives))
+        self._files: dict[Archive, _WatchedArchive] = {}
+        self._stop = threading.Event()
+
+    def run(self) -> None:
+        started, what = time.monotonic(), console.count(len(self._archives), "archive")
+        console.say(f"Indexing {what}, {self._total} in all. Later runs find the result in {str(cache_folder())!r}.")
+        threads = min(machine.cores_per_rank(World.of_launcher().local_size), _MAX_THREADS, len(self._archives))
+        with ThreadPoolExecutor(threads) as pool:
+            try:
+                working = {pool.submit(self._work) for _ in range(threads)}
+                while working:
+                    done, working = wait(working, _REPORT_EVERY_S, FIRST_EXCEPTION)
+                    for future in done:
+                        future.result()
+                    if working:
+                        self._report_progress()
+            finally:
+                self._stop.set()
+        console.say(f"Indexed {what} in {console.seconds(time.monotonic() - started)}.")
+
+    def _work(self) -> None:
+        """Index the archives that no one else is working on, until all are done. A dead process frees its archive."""
+        left = list(self._archives)
+        while (left := [archive for archive in left if not self._try(archive)]) and not self._stop.wait(_POLL_S):
+            pass
+
+    def _try(self, archive: Archive) -> bool:
+        path = archive.index
+        return _write_unless_busy(path, lambda: is_complete(path), lambda: write_index(archive, self._list(archive)))
+
+    def _list(self, archive: Archive) -> Listing:
+        with _WatchedArchive(archive.volumes, self._stop) as file:
+            self._files[archive] = file
+            try:
+                listing = _listing_of(cast(BinaryIO, file), archive.stamp[0], archive.encoding)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror or str(error), archive.path) from error
+        if archive.volumes.have_changed():
+            raise OSError(errno.ESTALE, "it changed during indexing; wait until its download has ended", archive.path)
+        # The first of two volumes may be short, and the member at which the listing ends then has wrong bytes.
+        if listing.flaw and listing.entries and len(archive.volumes.paths) == 2:
+            listing.entries[-1] = listing.entries[-1]._replace(flaw=CUT_SHORT)
+        return listing
+
+    def _report_progress(self) -> None:
+        done = {archive for archive in self._archives if archive.index.exists()}
+        read = sum(archive.stamp[0] for archive in done)
+        read += sum(file.reached for archive, file in list(self._files.items()) if archive not in done)
+        console.say(f"Indexed {len(done):,} of {len(self._archives):,} archives, {naturalsize(read)} of {self._total}.")
+
+
+def _listing_of(file: BinaryIO, size: int, encoding: str) -> Listing:
+    """List an archive. Its first bytes decide the format, not its name: some .tar.gz files are not compressed."""
+    start = file.read(len(zip_format.MAGIC))
+    file.seek(0)
+    if start == zip_format.MAGIC:
+        return zip_format.list_zip(file, encoding)
+    if start.startswith(_GZIP_MAGIC):
+        return tar_format.list_gzipped(file, size)
+    return tar_format.list_tar(file, size)
