@@ -4,7 +4,7 @@ import io
 import itertools
 import wave
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from fractions import Fraction
 
 import av
@@ -60,9 +60,7 @@ def _first_frame_time(source: Source) -> Fraction:
         return Fraction(0) if first is None else Fraction((first.pts or 0) * track.stream.time_base)
 
 
-def _after_seeking(
-    source: Source, container: InputContainer, times: Span
-) -> io.BytesIO | None:
+def _after_seeking(source: Source, container: InputContainer, times: Span) -> io.BytesIO | None:
     """Seek and return the sound as WAV, or None if the seek did not land before `times`."""
     stream = container.streams.audio[0]
     tick = stream.time_base or Fraction(1, stream.rate)
@@ -77,9 +75,7 @@ def _after_seeking(
     return _as_wav(source, itertools.chain([first], frames), times)
 
 
-def _as_wav(
-    source: Source, frames: Iterator[av.AudioFrame], times: Span
-) -> io.BytesIO | None:
+def _as_wav(source: Source, frames: Iterator[av.AudioFrame], times: Span) -> io.BytesIO | None:
     """Return the samples within `times` as WAV, or None if there are none."""
     first = next(frames, None)
     if first is None:

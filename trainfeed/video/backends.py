@@ -9,7 +9,6 @@ import numpy as np
 from trainfeed.errors import SettingsError
 from trainfeed.video.convert import Pixels
 from trainfeed.video.index import Index
-from trainfeed.video.sources.source import Source
 from trainfeed.video.sources.stored import Stored
 from trainfeed.video.track import Track
 
@@ -56,17 +55,13 @@ def decode(backend: str, track: Track, index: Index, frames: list[int], threads:
         return None
 
 
-def _torchcodec(
-    module: ModuleType, track: Track, total: int, frames: list[int], threads: int
-) -> Pixels | None:
+def _torchcodec(module: ModuleType, track: Track, total: int, frames: list[int], threads: int) -> Pixels | None:
     data, stream = track.source.data, track.stream.index
     decoder = module.VideoDecoder(data, stream_index=stream, dimension_order="NHWC", num_ffmpeg_threads=threads)
     return decoder.get_frames_at(frames).data.numpy() if len(decoder) == total else None
 
 
-def _decord(
-    module: ModuleType, track: Track, total: int, frames: list[int], threads: int
-) -> Pixels | None:
+def _decord(module: ModuleType, track: Track, total: int, frames: list[int], threads: int) -> Pixels | None:
     reader = module.VideoReader(track.source.handle(), num_threads=threads)
     if len(reader) != total:
         return None

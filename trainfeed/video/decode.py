@@ -11,7 +11,7 @@ import av
 import numpy as np
 
 from trainfeed.runtime.machine import MAX_DECODER_THREADS
-from trainfeed.video.frame_plan import PacketRange, plan_runs
+from trainfeed.video.frame_plan import PacketRange, plan_runs, split_threads
 from trainfeed.video.index import Packets
 from trainfeed.video.track import Track, can_skip_unreferenced
 
@@ -106,12 +106,6 @@ class Cores(Protocol):
 
     def using(self, threads: int) -> AbstractContextManager[None]:
         """Count `threads` cores as busy inside the context."""
-
-
-def split_threads(threads: int, runs: int) -> tuple[int, int]:
-    """Return the number of decoders and the threads of each. Whole GOPs in parallel scale best."""
-    decoders = min(threads, runs)
-    return decoders, threads // decoders
 
 
 def decode_runs(

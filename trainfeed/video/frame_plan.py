@@ -48,6 +48,12 @@ def plan_runs(packets: Packets, frames: Ints) -> list[PacketRange]:
     return runs
 
 
+def split_threads(threads: int, runs: int) -> tuple[int, int]:
+    """Return the number of decoders and the threads of each. Whole GOPs in parallel scale best."""
+    decoders = min(threads, runs)
+    return decoders, threads // decoders
+
+
 def decoding_cost(packets: Packets, frames: Ints) -> int:
     """Return the cost of decoding `frames`, in the unit of `PacketRange.cost`."""
     return sum(run.cost for run in plan_runs(packets, frames))

@@ -15,19 +15,11 @@ from trainfeed.errors import VideoError
 from trainfeed.runtime import machine
 from trainfeed.video import backends
 from trainfeed.video.convert import Converter, Pixels, Size, resize
-from trainfeed.video.decode import (
-    Cores,
-    Sink,
-    UnexpectedFrames,
-    decode_first_frame,
-    decode_in_order,
-    decode_runs,
-    split_threads,
-)
+from trainfeed.video.decode import Cores, Sink, UnexpectedFrames, decode_first_frame, decode_in_order, decode_runs
 from trainfeed.video.formats import frame_folder, mp4
 from trainfeed.video.formats.frame_folder import DEFAULT_FPS, FrameFolder
 from trainfeed.video.formats.truncation import count_lost
-from trainfeed.video.frame_plan import Sampling, cheapest_nearby, plan_runs
+from trainfeed.video.frame_plan import Sampling, cheapest_nearby, plan_runs, split_threads
 from trainfeed.video.index import CompressedIndexCache, Index, Ints, index_by_decoding, index_from_packets, scan_packets
 from trainfeed.video.segments import Segment, cut
 from trainfeed.video.sources import fragments

@@ -1,18 +1,18 @@
 """Reads and decodes the packets of one video stream, and says what can safely be assumed about its codec."""
 
 import errno
-from contextlib import ExitStack
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Literal
 
 import av
-from av import VideoCodecContext
 import numpy as np
+from av import VideoCodecContext
 from av.container import InputContainer
 from numpy.typing import NDArray
 
 from trainfeed.video.sources.read_errors import memory_is_ample
-from trainfeed.video.sources.source import Source, WatchedFile
+from trainfeed.video.sources.source import Source
 
 StreamChoice = Literal["best", "first"]
 MAX_FRAME_PIXELS = 150_000_000  # 16K 360-degree video has 134 million

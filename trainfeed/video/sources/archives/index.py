@@ -263,7 +263,7 @@ class _WatchedArchive(JoinedFile):
         return data
 
 
-def ensure_indexed(catalog: ArchiveCatalog) -> None:
+def ensure(catalog: ArchiveCatalog) -> None:
     """Return once the catalog and the index of each of its archives are on disk."""
     missing = [archive for archive in catalog.archives if not is_complete(archive.index)]
     if not missing and catalog.is_complete():

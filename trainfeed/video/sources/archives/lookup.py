@@ -5,21 +5,13 @@ import glob
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from trainfeed.errors import SettingsError
 from trainfeed.runtime.console import count
-from trainfeed.video.sources.archives.index import cache_folder, digest_of, ensure_indexed
+from trainfeed.video.sources.archives import index
 from trainfeed.video.sources.archives.contents import Parts, parts_of
-from trainfeed.video.sources.archives.index import (
-    UTF_8,
-    Archive,
-    ArchiveCatalog,
-    IndexFileError,
-    IndexHeader,
-    MemberRecord,
-)
+from trainfeed.video.sources.archives.index import UTF_8, Archive, ArchiveCatalog, IndexFileError, MemberRecord
 from trainfeed.video.sources.archives.members import Folder, Member, Missing, ambiguous, describe, latest_versions
 from trainfeed.video.sources.archives.volumes import archives_among
 
@@ -51,9 +43,8 @@ class Archives:
         except OSError as error:
             advice = ""
             if os.path.dirname(str(error.filename)) not in map(os.path.dirname, self._files):
-                advice = (
-                    f" The indexes go in {str(index.cache_folder())!r}; set XDG_CACHE_HOME to choose another place."
-                )
+                folder = str(index.cache_folder())
+                advice = f" The indexes go in {folder!r}; set XDG_CACHE_HOME to choose another place."
             raise SettingsError(f"Cannot index video_archives: {error}.{advice}") from error
 
     def _load(self) -> "_MemberFinder":
@@ -62,7 +53,7 @@ class Archives:
         while True:
             try:
                 catalog = ArchiveCatalog([Archive.at(files, self._encoding) for files in archives_among(self._files)])
-                ensure_indexed(catalog)
+                index.ensure(catalog)
                 return _MemberFinder(catalog)
             except IndexFileError as error:
                 if error.path in failed:
@@ -79,7 +70,7 @@ class Archives:
         """Return a hash of what the archives hold. It is the same for each node's copy of them."""
         top = os.path.commonpath([os.path.dirname(path) for path in self.paths])
         pairs = zip(self.paths, self._finder.headers, strict=True)
-        return digest_of(sorted((os.path.relpath(path, top), header.digest) for path, header in pairs))[:16]
+        return index.digest_of(sorted((os.path.relpath(path, top), header.digest) for path, header in pairs))[:16]
 
     @property
     def flaws(self) -> list[str]:

@@ -8,13 +8,12 @@ that its zran.h documents.
 import bisect
 import errno
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 import struct
 import tarfile
 import tempfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import BinaryIO, cast
 
 import numpy as np
