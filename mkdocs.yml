@@ -1,5 +1,6 @@
 site_name: trainfeed
 site_description: Fast video reading, exact epochs and step timing for LLaMA-Factory and ms-swift
+use_directory_urls: false  # so that links work when site/ is opened without a server
 
 theme:
   name: material
