@@ -13,8 +13,7 @@ from llamafactory_ext.data.tokenizing import Tokenizing
 from trainfeed.commands.show.encoder import KINDS, Encoded, Encoder, Reading, RowContents, Split
 from trainfeed.commands.show.text import size_of
 from trainfeed.errors import DataError
-from trainfeed.loader.collator import Collate
-from trainfeed.loader.fillers import Batch
+from trainfeed.loader.fillers import Batch, Collate
 from trainfeed.reading import recording
 from trainfeed.rows.events import take_events
 from trainfeed.rows.preprocessing.row_map import Row, RowFailure, RowMap

@@ -2,16 +2,33 @@
 
 from trainfeed.loader.autosize import LoaderBudget, choose
 
-GIB = 2**30
+MIB, GIB = 2**20, 2**30
 
 
-def test_the_loader_fits_the_cores_memory_and_open_files():
-    roomy = LoaderBudget(14, 200 * GIB, 100 * GIB, 900)
-    assert choose(roomy, 50 << 20, 64, None, None) == (13, 5)
-    assert choose(roomy, 50 << 20, 8, 2, None) == (2, 4)
-    assert choose(LoaderBudget(14, 8 * GIB, 100 * GIB, 900), 200 << 20, 1, None, None)[0] < 4
-    assert choose(LoaderBudget(14, 200 * GIB, 8 << 20, 900), 50 << 20, 1, None, None)[0] == 13  # batches avoid /dev/shm
-    assert (
-        choose(LoaderBudget(14, 200 * GIB, 0, 900), 50 << 20, 1, None, None)[0] == 0
-    )  # but the queues' locks are there
-    assert choose(LoaderBudget(14, 200 * GIB, 100 * GIB, 40), 50 << 20, 1, None, None)[0] == 5
+def budget(memory=200 * GIB, shared_memory=100 * GIB, files=900):
+    return LoaderBudget(14, memory, shared_memory, files)
+
+
+def workers(budget, batch_bytes=50 * MIB):
+    return choose(budget, batch_bytes, 1, None, None)[0]
+
+
+def test_the_workers_fill_the_cores_and_the_queue_holds_a_step():
+    assert choose(budget(), 50 * MIB, 64, None, None) == (13, 5)
+
+
+def test_a_given_number_of_workers_is_kept():
+    assert choose(budget(), 50 * MIB, 8, 2, None) == (2, 4)
+
+
+def test_memory_limits_the_workers():
+    assert workers(budget(memory=8 * GIB), 200 * MIB) < 4
+
+
+def test_shared_memory_must_hold_the_queues_locks_but_no_batch():
+    assert workers(budget(shared_memory=8 * MIB)) == 13
+    assert workers(budget(shared_memory=0)) == 0
+
+
+def test_open_files_limit_the_workers():
+    assert workers(budget(files=40)) == 5

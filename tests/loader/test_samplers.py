@@ -53,11 +53,8 @@ def test_the_layout_is_swift_s_with_its_lost_rows_restored(rows, ranks, batch, d
                 patch.setattr(torch.distributed, name, lambda value=value: value)
             sampler = swift_module("shard").BatchSamplerShard(rows, batch, True, drop_last, 7)
             sharding_spec = shard_dealing(sampler, rows)
-            stock, ours, order = (
-                [index for indices in sampler for index in indices],
-                sharded(sharding_spec),
-                sharding_spec.order(OrderSpec()),
-            )
+            stock = [index for indices in sampler for index in indices]
+            ours, order = sharded(sharding_spec), sharding_spec.order(OrderSpec())
         indices = [slot.index for slots in ours for slot in slots]
         assert sorted(order) == list(range(rows))
         assert len(ours) == sharding_spec.layout.batches

@@ -25,7 +25,7 @@ class BalanceRules:
 
 
 def batch_tokens(lengths: Grid, rules: BalanceRules) -> Numbers:
-    """Return each batch's tokens, with padding. The last axis of `lengths` is a batch, with 0 in an empty place."""
+    """Return each batch's tokens, with padding. The last axis of `lengths` is a batch, with 0 in an empty slot."""
     tokens: Numbers = lengths.max(axis=-1) * np.count_nonzero(lengths, axis=-1) if rules.pads else lengths.sum(axis=-1)
     return tokens
 
@@ -38,47 +38,47 @@ def cost(lengths: Grid, rules: BalanceRules) -> tuple[int, int]:
 
 
 def arrange(lengths: Grid, rules: BalanceRules, media: Grid | None = None) -> Grid:
-    """Return, for each place, the flat index of the place whose sample it takes. A step changes only if it gains.
+    """Return, for each slot, the flat index of the slot whose sample it takes. A step changes only if it gains.
 
     The batches keep their sizes, so a step has as many fillers as before. If the samples differ in their kinds of
-    media, `media` has a bit for each kind that a place holds. Ranks that call a model's towers unequally often can
+    media, `media` has a bit for each kind that a slot holds. Ranks that call a model's towers unequally often can
     hang, so batches of different kinds share a micro-batch only if the original step shows that they may.
     """
     given = np.arange(lengths.size).reshape(lengths.shape)
     if rules.moves == "nothing":
         return given
     flat = lengths.ravel()
-    places = _arranged(given, flat, rules, [flat > 0])
-    if media is not None and _has_a_new_mix(media, places) and rules.moves == "samples":
-        places = _arranged(given, flat, rules, [(flat > 0) & (media.ravel() == kind) for kind in np.unique(media)])
-    if media is not None and _has_a_new_mix(media, places):
+    slots = _arranged(given, flat, rules, [flat > 0])
+    if media is not None and _has_a_new_mix(media, slots) and rules.moves == "samples":
+        slots = _arranged(given, flat, rules, [(flat > 0) & (media.ravel() == kind) for kind in np.unique(media)])
+    if media is not None and _has_a_new_mix(media, slots):
         return given
-    return places if cost(flat[places], rules) < cost(lengths, rules) else given
+    return slots if cost(flat[slots], rules) < cost(lengths, rules) else given
 
 
-def _has_a_new_mix(media: Grid, places: Grid) -> bool:
-    def mixes(by_place: Grid) -> set[frozenset[int]]:
-        return set(map(frozenset, np.bitwise_or.reduce(by_place, axis=-1).tolist()))
+def _has_a_new_mix(media: Grid, slots: Grid) -> bool:
+    def mixes(by_slot: Grid) -> set[frozenset[int]]:
+        return set(map(frozenset, np.bitwise_or.reduce(by_slot, axis=-1).tolist()))
 
     # Two kinds of batch that each keep in step with a third keep in step with each other.
     alike: list[frozenset[int]] = []
     for mix in mixes(media):
         joined = mix.union(*(kinds for kinds in alike if kinds & mix))
         alike = [joined, *(kinds for kinds in alike if not kinds & mix)]
-    return not all(any(mix <= kinds for kinds in alike) for mix in mixes(media.ravel()[places]))
+    return not all(any(mix <= kinds for kinds in alike) for mix in mixes(media.ravel()[slots]))
 
 
 def _arranged(given: Grid, lengths: Numbers, rules: BalanceRules, groups: list[Mask]) -> Grid:
     """Return a new arrangement, in which a sample changes batches only with other samples of its group."""
     shares = [given] if rules.crosses_ranks else np.split(given, given.shape[1], axis=1)
-    places = np.concatenate([_heaviest_first(share, lengths, rules, groups) for share in shares], axis=1)
-    # Loader workers take turns, so the heaviest micro-batch must not always be first. The shuffle decides its place.
-    return places[np.argsort(places[:, 0, 0])]
+    slots = np.concatenate([_heaviest_first(share, lengths, rules, groups) for share in shares], axis=1)
+    # Loader workers take turns, so the heaviest micro-batch must not always be first. The shuffle decides its position.
+    return slots[np.argsort(slots[:, 0, 0])]
 
 
-def _heaviest_first(places: Grid, lengths: Numbers, rules: BalanceRules, groups: list[Mask]) -> Grid:
-    micro_batches, ranks, batch_size = places.shape
-    batches = places.reshape(-1, batch_size)
+def _heaviest_first(slots: Grid, lengths: Numbers, rules: BalanceRules, groups: list[Mask]) -> Grid:
+    micro_batches, ranks, batch_size = slots.shape
+    batches = slots.reshape(-1, batch_size)
     if rules.moves == "samples" and batch_size > 1:
         batches = _regrouped(batches, lengths, rules, groups)
     tokens = batch_tokens(lengths[batches], rules)
@@ -87,10 +87,8 @@ def _heaviest_first(places: Grid, lengths: Numbers, rules: BalanceRules, groups:
         by_micro_batch = descending.reshape(micro_batches, ranks)
         by_micro_batch[1::2] = by_micro_batch[1::2, ::-1]  # so that the ranks' loaders have about the same to do
     else:
-        by_micro_batch = descending[
-            np.argsort(_even_shares(tokens[descending], [micro_batches] * ranks), kind="stable")
-        ]
-        by_micro_batch = by_micro_batch.reshape(ranks, micro_batches).T
+        rank_of = _even_shares(tokens[descending], [micro_batches] * ranks)
+        by_micro_batch = descending[np.argsort(rank_of, kind="stable")].reshape(ranks, micro_batches).T
     return batches[by_micro_batch]
 
 
@@ -109,13 +107,13 @@ def _regrouped(batches: Numbers, lengths: Numbers, rules: BalanceRules, groups: 
 
 def _even_shares(descending: Numbers, room: list[int]) -> list[int]:
     """Return the share that each weight joins, which is the lightest one so far that has room."""
-    lightest = [(0, share, places) for share, places in enumerate(room) if places]
+    lightest = [(0, share, slots) for share, slots in enumerate(room) if slots]
     chosen = []
     for weight in descending.tolist():
-        total, share, places = lightest[0]
+        total, share, slots = lightest[0]
         chosen.append(share)
-        if places > 1:
-            heapq.heapreplace(lightest, (total + weight, share, places - 1))
+        if slots > 1:
+            heapq.heapreplace(lightest, (total + weight, share, slots - 1))
         else:
             heapq.heappop(lightest)
     return chosen

@@ -140,10 +140,10 @@ class Balancer:
             if self._first_untried(positions, order) is not None:
                 break
             lengths = self._lengths_at(positions, order)
-            places = arrange(lengths, self._rules, self._media_at(positions, order))
+            slots = arrange(lengths, self._rules, self._media_at(positions, order))
             steps += 1
             before += cost(lengths, self._rules)[0]
-            after += cost(lengths.ravel()[places], self._rules)[0]
+            after += cost(lengths.ravel()[slots], self._rules)[0]
         return Forecast(steps, before, after) if steps else None
 
     def arranged(self, positions: Grid, order: Order, epoch: int) -> Grid:
@@ -152,8 +152,8 @@ class Balancer:
             seconds = self._world.broadcast_from_rank0(self._seconds_earned)
             if seconds >= SHORTEST_STRETCH_S:
                 self._measure(self._ahead(order, epoch, first), min(seconds, LONGEST_STRETCH_S))
-        places = arrange(self._lengths_at(positions, order), self._rules, self._media_at(positions, order))
-        return positions.ravel()[places]
+        slots = arrange(self._lengths_at(positions, order), self._rules, self._media_at(positions, order))
+        return positions.ravel()[slots]
 
     def _media_at(self, positions: Grid, order: Order) -> Grid | None:
         if self._modalities is None:

@@ -72,10 +72,8 @@ class Lengths:
         """Measure the untried samples in order, shared among the ranks. Return how many the time allowed."""
         own = self.untried(indices)[self._world.rank :: self._world.size]
         tokens = probe(self._session, self._samples, own, seconds) if len(own) else own
-        is_tried = tokens != UNTRIED
-        found = dict(
-            self._world.all_gather_list(list(zip(own[is_tried].tolist(), tokens[is_tried].tolist(), strict=True)))
-        )
+        tried = [pair for pair in zip(own.tolist(), tokens.tolist(), strict=True) if pair[1] != UNTRIED]
+        found = dict(self._world.all_gather_list(tried))
         self.learn(found)
         return len(found)
 

@@ -38,9 +38,8 @@ def by_batches(args: LossArguments, counts_tokens: bool, why: str = MEAN_OF_BATC
 
 def unknown(what: str) -> BalanceRules:
     """Return rules that move nothing, for a loss or model whose weighting we do not know."""
-    return BalanceRules(
-        "nothing", f"trainfeed cannot be sure that {what} gives the same gradient in another arrangement"
-    )
+    why = f"trainfeed cannot be sure that {what} gives the same gradient in another arrangement"
+    return BalanceRules("nothing", why)
 
 
 def coupled(what: str) -> BalanceRules:

@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from trainfeed.balance.lengths import FAILED, probe
 from trainfeed.errors import DataError
-from trainfeed.loader.fillers import Batch, FillerChooser, Sample, remove_loss, without_loss
+from trainfeed.loader.fillers import Batch, Collate, FillerChooser, Sample, copies, remove_loss, without_loss
 from trainfeed.loader.metadata import BatchMetadata, contents_of
 from trainfeed.loader.sampler import BatchSlot
 from trainfeed.reading import recording
@@ -26,12 +26,11 @@ from trainfeed.runtime.heartbeat import Activity
 from trainfeed.runtime.session import Session
 from trainfeed.video.sources import places
 
-Collate = Callable[[list[Sample]], Batch]
 _NAMED_ROWS = 8
 # How long a batch waits for storage. It is less than the 30 minutes after which the other ranks give up by default.
 OUTAGE_S = 600.0
-# Rows that this leaves untried are judged at the first evaluation, which saves before it stops the run.
-_SECONDS = 60.0
+# Rows that `find_bad_rows` has no time for are judged at the first evaluation, which saves before it stops the run.
+_EARLY_CHECK_S = 60.0
 
 
 class SlotDataset:
@@ -77,31 +76,22 @@ class _CollatorMetBadRow(Exception):
         self.error = error
 
 
+@dataclass(eq=False, repr=False)
 class FaultTolerantCollator:
-    """Replaces a loader's collator. It fetches and collates samples, and returns the batch with its metadata.
+    """Replaces a loader's collator. It fetches and collates samples, and returns the batch with its metadata."""
 
-    With `can_mask`, labels can switch a sample's loss off. With `uint8`, a batch may hold `LightPixels`.
-    With `drops_repeats`, a batch is left short where it would otherwise repeat a sample with its loss.
-    """
+    session: Session  # first, so that a spawned worker opens it before it unpickles the rest
+    samples: Samples
+    row_ids: SampleRowIds  # of `samples.base`
+    collate: Collate
+    can_mask: bool  # whether labels can switch a sample's loss off
+    training: bool
+    uint8: bool = False  # whether a batch may hold its pixels as uint8
+    drops_repeats: bool = False  # leave a batch short where it would otherwise repeat a sample with its loss
 
-    def __init__(
-        self,
-        session: Session,
-        samples: Samples,
-        row_ids: SampleRowIds,
-        collate: Collate,
-        can_mask: bool,
-        training: bool,
-        uint8: bool = False,
-        drops_repeats: bool = False,
-    ) -> None:
-        self._session = session  # first, so that a spawned worker opens it before it unpickles the rest
-        self.samples = samples
-        self.row_ids = row_ids  # of `samples.base`
-        self._collate, self._can_mask, self._training = collate, can_mask, training
-        self.uint8, self.drops_repeats = uint8, drops_repeats
-        self._has_media = samples.has_media
-        self._filler_chooser = FillerChooser(samples)
+    def __post_init__(self) -> None:
+        self._has_media = self.samples.has_media
+        self._filler_chooser = FillerChooser(self.samples)
 
     def ids(self, index: int) -> list[int]:
         """Return the ids of the rows in a sample."""
@@ -119,9 +109,9 @@ class FaultTolerantCollator:
         return f"{self.name(indices)} ({', '.join(modality) or 'text'})"
 
     def __call__(self, slots: list[BatchSlot], purpose: recording.Purpose = "train") -> tuple[Batch, BatchMetadata]:
-        started, heartbeat = time.perf_counter(), self._session.heartbeat
-        heartbeat.begin(Activity(samples=[slot.index for slot in slots], evaluating=not self._training))
-        with self._session.sharing_reads(), recording.record(purpose, not self._can_mask, self.uint8) as record:
+        started, heartbeat = time.perf_counter(), self.session.heartbeat
+        heartbeat.begin(Activity(samples=[slot.index for slot in slots], evaluating=not self.training))
+        with self.session.sharing_reads(), recording.record(purpose, not self.can_mask, self.uint8) as record:
             batch, metadata = self._build_through_outage(slots)
         metadata.reads, metadata.build_s = record.reads, time.perf_counter() - started
         heartbeat.begin()
@@ -144,7 +134,7 @@ class FaultTolerantCollator:
                     limit = console.seconds(OUTAGE_S)
                     console.say(f"No row can be read ({outage}). The run waits up to {limit}.", every_rank=True)
                 has_waited = True
-                time.sleep(min(self._session.settings.video_timeout, 1.0))
+                time.sleep(min(self.session.settings.video_timeout, 1.0))
             else:
                 # The storage may have come back after the batch's own rows were tried.
                 if not (has_waited and any(event.fault == "passing" for event in metadata.events)):
@@ -159,11 +149,10 @@ class FaultTolerantCollator:
                 return self._build(slots, failed)
             except _CollatorMetBadRow as failure:
                 trials = [self.try_alone(index) for index in dict.fromkeys(failure.indices)]
-                lost = {event.row: event for trial in trials for event in trial.events if event.action in LOSING}
+                lost = lost_rows(event for trial in trials for event in trial.events)
                 if lost.keys() <= failed.rows.keys():
-                    raise DataError(
-                        f"The collator failed on {self.name(failure.indices)}: {failure.error}"
-                    ) from failure.error
+                    names = self.name(failure.indices)
+                    raise DataError(f"The collator failed on {names}: {failure.error}") from failure.error
                 failed.rows.update(lost)
 
     def _build(self, slots: list[BatchSlot], failed: _Failures) -> tuple[Batch, BatchMetadata]:
@@ -171,7 +160,7 @@ class FaultTolerantCollator:
         metadata = self._metadata_of(slots, fetched)
         trained = list(itertools.compress(fetched, metadata.real_slots))
         extras = [at for at, is_real in enumerate(metadata.real_slots) if not is_real]
-        has_no_loss = self._can_mask or self.drops_repeats or metadata.zero_loss
+        has_no_loss = self.can_mask or self.drops_repeats or metadata.zero_loss
         metadata.fillers, metadata.repeats = (len(extras), 0) if has_no_loss else (0, len(extras))
         if self.drops_repeats and trained and extras:
             fetched, extras, metadata.is_short = trained, [], True
@@ -179,9 +168,9 @@ class FaultTolerantCollator:
         usable = [one for one in fetched if one.sample is not None]
         for at in extras:
             if fetched[at].sample is None:  # a copy from the same batch needs no storage
-                twin = next(iter(trained + usable), None) or self._filler_source(slots[at].index, failed)
-                fetched[at] = dataclasses.replace(twin)
-            if self._can_mask:
+                original = next(iter(trained + usable), None) or self._filler_source(slots[at].index, failed)
+                fetched[at] = dataclasses.replace(original)
+            if self.can_mask:
                 fetched[at].sample = without_loss(fetched[at].sample)
             elif not has_no_loss:
                 reason = "stands in for a skipped row" if slots[at].role == "own" else "evens out the ranks"
@@ -191,10 +180,10 @@ class FaultTolerantCollator:
         metadata.events += self._events_from_collation(trained)
         rows = [[RowExcerpt(row, None) for row in one.rows] for one in fetched]
         metadata.contents = contents_of(samples, rows, extras, batch)
-        are_left_out = self._training and len(metadata.contents) < len(samples)
+        are_left_out = self.training and len(metadata.contents) < len(samples)
         metadata.count_tokens(batch, [one.sample for one in trained] if are_left_out else samples)
         self._count_media(metadata, trained)
-        if extras and self._can_mask:
+        if extras and self.can_mask:
             remove_loss(batch, samples, extras)
         return batch, metadata
 
@@ -217,13 +206,13 @@ class FaultTolerantCollator:
                 metadata.recovered += [row for row in one.rows if any(event.row == row for event in slot.failures)]
             has_padding |= slot.role == "padding" and one.sample is not None
         metadata.samples = sum(metadata.real_slots)
-        metadata.zero_loss = not metadata.samples and (self._can_mask or self.drops_repeats or not has_padding)
+        metadata.zero_loss = not metadata.samples and (self.can_mask or self.drops_repeats or not has_padding)
         return metadata
 
     def _fetch_slot(self, slot: BatchSlot, failed: _Failures) -> FetchedSample:
         sure_to_fail = {event.row: event for event in slot.failures if event.still_holds()}
         fetched = self._fetch(slot.index, {**sure_to_fail, **failed.rows}, slot.done)
-        failed.rows.update({event.row: event for event in fetched.events if event.action in LOSING})
+        failed.rows.update(lost_rows(fetched.events))
         if fetched.sample is None:
             failed.samples[slot.index] = fetched.events
         return fetched
@@ -232,12 +221,12 @@ class FaultTolerantCollator:
         self, index: int, sure_to_fail: dict[int | None, RowEvent], left_out: Collection[int] = ()
     ) -> FetchedSample:
         """Fetch a sample, without its rows that are sure to fail and those at the positions `left_out`."""
-        fetched, members, places = FetchedSample(index), [], itertools.count()
+        fetched, members, offsets = FetchedSample(index), [], itertools.count()
         if self._has_media:
-            self._session.heartbeat.at_samples([index])
+            self.session.heartbeat.at_samples([index])
         for position in self.samples.members(index):
             held = self.row_ids.of(position)
-            wanted = [at for at in range(len(held)) if next(places) not in left_out]
+            wanted = [at for at in range(len(held)) if next(offsets) not in left_out]
             fetched.events += [sure_to_fail[held[at]] for at in wanted if held[at] in sure_to_fail]
             kept = [at for at in wanted if held[at] not in sure_to_fail]
             rows = [held[at] for at in kept]
@@ -268,10 +257,9 @@ class FaultTolerantCollator:
     def _collated(self, fetched: list[FetchedSample]) -> Batch:
         indices = [one.index for one in fetched]
         if self._has_media:
-            self._session.heartbeat.at_samples(indices)
+            self.session.heartbeat.at_samples(indices)
         try:
-            # Copies: collators change their samples, and `remove_loss` still needs the lengths.
-            return self._collate([dict(one.sample) if type(one.sample) is dict else one.sample for one in fetched])
+            return self.collate(copies([one.sample for one in fetched]))
         except Exception as error:
             take_events(None, recording.current())
             if is_a_bad_row(error):
@@ -301,22 +289,20 @@ class FaultTolerantCollator:
                 return self._try_each_row(index)
             events = self._skip_events(fetched.rows, failure.error, index)
             # Which row of such a pack is bad is not known, so it counts toward the limit once.
-            return FetchedSample(
-                index, events=events[:1] + [dataclasses.replace(event, bad=False) for event in events[1:]]
-            )
+            events[1:] = [dataclasses.replace(event, bad=False) for event in events[1:]]
+            return FetchedSample(index, events=events)
         fetched.events += self._events_from_collation([fetched])
         return fetched
 
     def _try_each_row(self, index: int) -> FetchedSample:
-        places = set(range(len(self.ids(index))))
-        events = [event for place in sorted(places) for event in self.try_alone(index, places - {place}).events]
-        fetched = self._fetch(index, {event.row: event for event in events if event.action in LOSING})
-        return dataclasses.replace(fetched, events=events)
+        offsets = set(range(len(self.ids(index))))
+        events = [event for at in sorted(offsets) for event in self.try_alone(index, offsets - {at}).events]
+        return dataclasses.replace(self._fetch(index, lost_rows(events)), events=events)
 
     def _filler_source(self, index: int, failed: _Failures) -> FetchedSample:
         def trial(candidate: int) -> list[RowEvent] | None:
             tried = self.try_alone(candidate)
-            failed.rows.update({event.row: event for event in tried.events if event.action in LOSING})
+            failed.rows.update(lost_rows(tried.events))
             return tried.events if tried.sample is None else None
 
         while (chosen := self._filler_chooser.choose(index, failed.samples, trial)) is not None:
@@ -329,11 +315,19 @@ class FaultTolerantCollator:
         raise DataError(f"No usable row was found as a filler for {self.name([index])} ({cause}).")
 
 
+def lost_rows(events: Iterable[RowEvent]) -> dict[int | None, RowEvent]:
+    """Return the events that drop or skip a row, by row id."""
+    return {event.row: event for event in events if event.action in LOSING}
+
+
 def find_bad_rows(session: Session, world: World, samples: Samples, row_ids: SampleRowIds) -> list[RowEvent]:
-    """Open each row's media without decoding, and return an event for each bad row. This is a collective."""
+    """Open each row's media without decoding, and return an event for each bad row. This is a collective.
+
+    It is for a lazily encoded evaluation set, which training may reach only hours later.
+    """
     console.say(f"Checking the media of {console.count(len(samples.dataset), 'evaluation row')}.")
     own = np.arange(len(samples.dataset))[world.rank :: world.size]
-    suspects = own[probe(session, samples, own, _SECONDS) == FAILED] if len(own) else own
+    suspects = own[probe(session, samples, own, _EARLY_CHECK_S) == FAILED] if len(own) else own
     collator = FaultTolerantCollator(session, samples, row_ids, lambda _: None, can_mask=True, training=False)
 
     def judge() -> list[RowEvent]:

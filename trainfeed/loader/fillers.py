@@ -1,4 +1,4 @@
-"""Makes fillers: switches a sample's loss off, and chooses the sample to copy when a slot's own cannot be used."""
+"""Makes fillers: finds the sample that a collator cannot use, chooses another to copy, and switches its loss off."""
 
 import itertools
 import math
@@ -9,12 +9,38 @@ import torch
 
 from trainfeed.errors import DataError
 from trainfeed.rows.events import RowEvent
+from trainfeed.rows.row_errors import is_a_bad_row, judge
 from trainfeed.rows.samples import Samples
 
 IGNORED = -100
 # What a framework's dataset and collator give. Most are mappings of tensors; a pack is a list of samples.
 Sample = Any
 Batch = Any
+Collate = Callable[[list[Sample]], Batch]
+
+
+def copies(samples: list[Sample]) -> list[Sample]:
+    """Return copies for a collator, which may change its samples. `remove_loss` still needs their lengths."""
+    return [dict(sample) if type(sample) is dict else sample for sample in samples]
+
+
+def run_collator(collate: Collate, samples: list[Sample]) -> Batch:
+    """Call a collator, and let no StopIteration out: to a loader's iterator it would mean that the data has ended."""
+    try:
+        return collate(samples)
+    except StopIteration as error:
+        raise DataError("The collator raised StopIteration. Do the tokens of a row match its media?") from error
+
+
+def event_if_bad(collate: Collate, sample: Sample) -> RowEvent | None:
+    """Collate a copy of one sample. If its row is bad, return the event that skips it. Any other error is raised."""
+    try:
+        run_collator(collate, copies([sample]))
+    except Exception as error:
+        if not is_a_bad_row(error):
+            raise
+        return judge(None, "skipped", error)
+    return None
 
 
 class _Unlabelled(dict[str, object]):
@@ -53,7 +79,7 @@ class RealSamplesOnly:
     Labels cannot hide a filler from a term that reads every token, such as a router's auxiliary loss.
     """
 
-    def __init__(self, collate: Callable[[list[Sample]], Batch]) -> None:
+    def __init__(self, collate: Collate) -> None:
         self._collate = collate
 
     def __call__(self, samples: list[Sample]) -> Batch:

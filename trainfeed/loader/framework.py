@@ -60,10 +60,9 @@ class Framework:
         """Return whether a batch's loss is a mean over its rows or pairs, so that batches may differ in size."""
         from transformers import Trainer
 
-        names = {kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}
         has_own_loss = type(trainer).compute_loss is not Trainer.compute_loss or trainer.compute_loss_func
         is_classifier = type(trainer.model).__name__.endswith("ForSequenceClassification")
-        return bool(names & _TRL_MEANS) or (is_classifier and not has_own_loss)
+        return bool(_trl_classes(trainer) & _TRL_MEANS) or (is_classifier and not has_own_loss)
 
     def describe_media(self, row_ids: SampleRowIds, dataset: Dataset) -> list[str]:
         """Return the plan's lines about media. A script's own collator may read any column, so it may get none."""
@@ -116,7 +115,11 @@ class Framework:
             return self.loss_kind
         if hasattr(trainer, "num_generations"):
             return "groups"
-        from_trl = {kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}
+        from_trl = _trl_classes(trainer)
         only_sft = not from_trl or ("SFTTrainer" in from_trl and "GKDTrainer" not in from_trl)
         can_generate = hasattr(trainer.model, "can_generate") and trainer.model.can_generate()
         return "tokens" if only_sft and can_generate else "samples"
+
+
+def _trl_classes(trainer: "Trainer") -> set[str]:
+    return {kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}

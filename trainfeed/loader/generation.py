@@ -6,13 +6,13 @@ from typing import cast
 
 from torch.utils.data import DataLoader
 
-from trainfeed.loader.collator import FaultTolerantCollator
+from trainfeed.loader.collator import FaultTolerantCollator, lost_rows
 from trainfeed.loader.fillers import Batch
 from trainfeed.loader.loaders import MapStyleLoader, base_loader
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.sampler import BatchSlot, ExactBatchSampler
 from trainfeed.reading.recording import Read
-from trainfeed.rows.events import LOSING, RowEvent
+from trainfeed.rows.events import RowEvent
 from trainfeed.runtime.session import Session
 from trainfeed.schedule.layout import Groups
 
@@ -26,11 +26,7 @@ class GenerationLoader(MapStyleLoader):
     """
 
     def __init__(
-        self,
-        loader: DataLoader,
-        sampler: ExactBatchSampler,
-        collator: FaultTolerantCollator,
-        groups: Groups,
+        self, loader: DataLoader, sampler: ExactBatchSampler, collator: FaultTolerantCollator, groups: Groups
     ) -> None:
         super().__init__(loader, sampler, collator)
         self.groups, sampler.repeats_in_groups = groups, True
@@ -51,12 +47,8 @@ class GenerationLoader(MapStyleLoader):
             metadata.real_slots = is_real[start : start + size]
             metadata.samples = sum(metadata.real_slots)
             metadata.fillers, metadata.zero_loss = size - metadata.samples, self.keeps_order and not metadata.samples
-            metadata.indices, metadata.contents, metadata.videos, metadata.images = (
-                own.indices,
-                own.contents,
-                own.videos,
-                own.images,
-            )
+            metadata.indices, metadata.contents = own.indices, own.contents
+            metadata.videos, metadata.images = own.videos, own.images
             yield [copy.deepcopy(row) for row in rows], metadata  # trainers change their rows in place
 
     def _read_round(
@@ -70,27 +62,26 @@ class GenerationLoader(MapStyleLoader):
         with Session.current().sharing_reads(hold_all=True):
             built, own = world.run_and_share_errors(lambda: collator(distinct))
         own.reads, self.other_reads = own.reads + self.other_reads, []
-        all_slots, metadata_list = zip(*world.all_gather_list([(slots, own)]), strict=True)
-        events = [event for other in metadata_list for event in other.events if event.action != "repeated"]
-        lost = {event.row: event for event in events if event.action in LOSING}
+        all_slots, by_rank = zip(*world.all_gather_list([(slots, own)]), strict=True)
+        events = [event for other in by_rank for event in other.events if event.action != "repeated"]
+        lost = lost_rows(events)
 
         def is_real(slot: BatchSlot) -> bool:
             return slot.role == "own" and lost.keys().isdisjoint(collator.ids(slot.index))
 
         metadata.build_s = own.build_s
         if world.is_rank0:
-            turns = {slot.index: slot for batch in all_slots for slot in batch if slot.role == "own"}
-            ids = [row for index in turns for row in collator.ids(index)]
-            metadata.reads = [read for other in metadata_list for read in other.reads]
+            indices = dict.fromkeys(slot.index for batch in all_slots for slot in batch if slot.role == "own")
+            ids = [row for index in indices for row in collator.ids(index)]
+            metadata.reads = [read for other in by_rank for read in other.reads]
             if is_new:
                 metadata.rows = [row for row in ids if row not in lost]
                 metadata.events = [lost[row] for row in ids if row in lost]
                 metadata.events += dict.fromkeys(event for event in events if event.row not in lost)
-                metadata.recovered = list({row for other in metadata_list for row in other.recovered} - lost.keys())
+                metadata.recovered = list({row for other in by_rank for row in other.recovered} - lost.keys())
             else:  # the checkpoint's totals have these rows already
-                metadata.events = [
-                    RowEvent(row, "flagged", "left out after a resume", event.why) for row, event in lost.items()
-                ]
+                reason = "left out after a resume"
+                metadata.events = [RowEvent(row, "flagged", reason, event.why) for row, event in lost.items()]
         by_slot = dict(zip(distinct, built, strict=True))
         rows = [{**by_slot[slot], **({} if is_real(slot) else {FILLER: True})} for slot in slots]
         return rows, own, [is_real(slot) for batch in all_slots for slot in batch]

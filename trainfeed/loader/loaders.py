@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import DataLoader
 
@@ -151,5 +151,4 @@ class MapStyleLoader(TrackedLoader):
 
     def items(self, skipped: int) -> Iterable[tuple[Batch, BatchMetadata]]:
         self.slots.skip = skipped
-        items: Iterable[tuple[Batch, BatchMetadata]] = self.loader
-        return items
+        return cast(Iterable[tuple[Batch, BatchMetadata]], self.loader)

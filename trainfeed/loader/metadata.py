@@ -34,8 +34,8 @@ class SampleStats:
     def describe(self, catalog: RowCatalog) -> str:
         """Return one line with the sample's rows and size."""
         names = [
-            f"a row starting {trace.excerpt!r}" if trace.row is None and trace.excerpt else catalog.name(trace.row)
-            for trace in self.rows
+            f"a row starting {one.excerpt!r}" if one.row is None and one.excerpt else catalog.name(one.row)
+            for one in self.rows
         ]
         parts = [count(self.tokens, "token")] if self.tokens else []
         if self.videos:
@@ -122,7 +122,7 @@ class BatchMetadata:
 
     samples: int = 0  # trained for the first time this epoch
     rows: list[int | None] = field(default_factory=list)  # the ids in those samples; None for a row that has none
-    indices: list[int] = field(default_factory=list)  # the samples whose turn it was, usable or not
+    indices: list[int] = field(default_factory=list)  # the samples that were due in this batch, usable or not
     repeats: int = 0
     is_short: bool = False  # it lacks samples that the other ranks' batches have, since no repeat took their place
     real_slots: list[bool] = field(default_factory=list)  # for each slot, whether it holds its own usable sample

@@ -1,21 +1,21 @@
 """Wraps the loaders whose way of sharding rows among the ranks we do not know."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from trainfeed.errors import DataError
-from trainfeed.loader.collator import Collate, FaultTolerantCollator, SlotDataset
-from trainfeed.loader.fillers import Batch, Sample, without_loss
+from trainfeed.loader.collator import FaultTolerantCollator, SlotDataset
+from trainfeed.loader.fillers import Batch, Collate, Sample, event_if_bad, run_collator, without_loss
 from trainfeed.loader.loaders import TrackedLoader, base_loader
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.sampler import BatchSlot
 from trainfeed.reading import recording
 from trainfeed.rows.accounting.ledger import BadRows
 from trainfeed.rows.events import EventQueue, take_events
-from trainfeed.rows.row_errors import is_a_bad_row, judge
+from trainfeed.rows.row_errors import is_a_bad_row
 from trainfeed.runtime.session import Session
 
 
@@ -28,20 +28,21 @@ class PassthroughLoader(TrackedLoader):
         except TypeError:
             batches = None
         super().__init__(loader, batches)
-        self._remover: _MetadataRemover | None = None
+        self._source: Iterable[Batch] = loader
+        self._pending: list[BatchMetadata] = []  # what the workers have sent since the last batch was yielded
         base = base_loader(loader)
         if isinstance(base, DataLoader):
             vars(base).update(collate_fn=_GuardedCollator(session, event_queue, base.collate_fn, can_mask))
-            self._remover = _MetadataRemover(base)
-            if base is not loader:  # the framework's layer may split or join batches, so it must not see metadata
-                vars(loader).update(base_dataloader=self._remover)
+            if base is loader:
+                self._source = _MetadataRemover(base, self._pending)
+            else:  # the framework's layer may split or join batches, so it must not see metadata
+                vars(loader).update(base_dataloader=_MetadataRemover(base, self._pending))
 
     def items(self, skipped: int) -> Iterator[tuple[Batch, BatchMetadata]]:
-        is_bare = self._remover is not None and self._remover.base is self.loader
-        for batch in itertools.islice(self._remover if is_bare else self.loader, skipped, None):  # type: ignore[arg-type]
+        for batch in itertools.islice(self._source, skipped, None):
             metadata = BatchMetadata.of_foreign(batch)
-            while self._remover and self._remover.pending:
-                metadata.add_events(self._remover.pending.pop(0))
+            while self._pending:
+                metadata.add_events(self._pending.pop(0))
             yield batch, metadata
 
 
@@ -66,17 +67,15 @@ class _SlotsByIndex(SlotDataset):
 
 
 class _MetadataRemover:
-    def __init__(self, base: DataLoader) -> None:
-        self.base = base
-        self.pending: list[BatchMetadata] = []
+    """Wraps a loader that yields batches with metadata. It yields the batches, and adds the metadata to `pending`."""
+
+    def __init__(self, base: DataLoader, pending: list[BatchMetadata]) -> None:
+        self.base, self.pending = base, pending
 
     def __getattr__(self, name: str) -> Any:
         if name == "base":
             raise AttributeError(name)
         return getattr(self.base, name)
-
-    def __bool__(self) -> bool:
-        return True
 
     def __len__(self) -> int:
         return len(self.base)
@@ -87,30 +86,27 @@ class _MetadataRemover:
             yield batch
 
 
+@dataclass(eq=False, repr=False)
 class _GuardedCollator:
     """Wraps a collator. Where labels can switch the loss off, it replaces bad samples with fillers."""
 
-    def __init__(self, session: Session, event_queue: EventQueue, collate: Collate, can_mask: bool) -> None:
-        self._session = session  # a spawned worker opens it as it unpickles this
-        self._event_queue = event_queue
-        self._collate = collate
-        self._can_mask = can_mask
-        self._last_good: Sample = None
+    session: Session  # first, so that a spawned worker opens it before it unpickles the rest
+    event_queue: EventQueue
+    collate: Collate
+    can_mask: bool
+    _last_good: Sample = None
 
     def __call__(self, samples: list[Sample]) -> tuple[Batch, BatchMetadata]:
-        with self._session.sharing_reads(), recording.record(share=not self._can_mask) as record:
-            try:
-                batch = self._collate_usable(samples)
-            except StopIteration as error:  # to a loader's iterator it would mean that the data has ended
-                raise DataError("The collator raised StopIteration. Do the tokens of a row match its media?") from error
-        events, reads = self._event_queue.take()
+        with self.session.sharing_reads(), recording.record(share=not self.can_mask) as record:
+            batch = run_collator(self._collate_usable, samples)
+        events, reads = self.event_queue.take()
         return batch, BatchMetadata(events=events + take_events(None, record), reads=reads + record.reads)
 
     def _collate_usable(self, samples: list[Sample]) -> Batch:
-        if not (self._can_mask and isinstance(samples, list) and all(_has_labels(sample) for sample in samples)):
-            return self._collate(samples)
+        if not (self.can_mask and isinstance(samples, list) and all(map(_has_labels, samples))):
+            return self.collate(samples)
         try:
-            batch = self._collate([dict(sample) for sample in samples])
+            batch = self.collate([dict(sample) for sample in samples])
         except Exception as error:
             if not is_a_bad_row(error):
                 raise
@@ -118,20 +114,15 @@ class _GuardedCollator:
             if (source := usable[0] if usable else self._last_good) is None:
                 raise
             fillers = [without_loss(source) for _ in samples[len(usable) :]]
-            return self._collate([dict(sample) for sample in usable + fillers])
+            return self.collate([dict(sample) for sample in usable + fillers])
         if samples[0].get("videos") or self._last_good is None:
             self._last_good = samples[0]
         return batch
 
     def _is_usable(self, sample: Sample) -> bool:
-        try:
-            self._collate([dict(sample)])
-        except Exception as error:
-            if not is_a_bad_row(error):
-                raise
-            self._event_queue.events.append(judge(None, "skipped", error))
-            return False
-        return True
+        if (event := event_if_bad(self.collate, dict(sample))) is not None:
+            self.event_queue.events.append(event)
+        return event is None
 
 
 def _has_labels(sample: Sample) -> bool:

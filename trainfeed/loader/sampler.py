@@ -60,15 +60,13 @@ def accelerate_sharding(loader: DataLoader) -> ShardingSpec | None:
     sampler = batches.sampler
 
     def order(order_spec: OrderSpec) -> list[int]:
-        drawing = sampler
-        if order_spec.geometry and isinstance(sampler, LengthGroupedSampler):
+        drawing, (geometry, seeds) = sampler, order_spec
+        if geometry and isinstance(sampler, LengthGroupedSampler):
             drawing = copy.copy(sampler)
-            drawing.batch_size = order_spec.geometry.batch_size * order_spec.geometry.accumulation
-        if order_spec.seeds and hasattr(sampler, "initial_seed"):
+            drawing.batch_size = geometry.batch_size * geometry.accumulation
+        if seeds and hasattr(sampler, "initial_seed"):
             drawing = copy.copy(sampler)
-            drawing.initial_seed = (
-                order_spec.seeds.seed if order_spec.seeds.data_seed is None else order_spec.seeds.data_seed
-            )
+            drawing.initial_seed = seeds.seed if seeds.data_seed is None else seeds.data_seed
         return list(drawing)
 
     return ShardingSpec(Layout(len(sampler), ranks, batches.batch_size, batches.drop_last), rank, sampler, order)
@@ -79,10 +77,10 @@ class BatchSlot:
     """One position in a batch, and the sample that is to fill it."""
 
     index: int  # of the sample
-    # turn: the sample's own. padding: it evens out the ranks. idle: a resume has left the whole batch nothing to train.
+    # own: the sample is due here. padding: it evens out the ranks. idle: a resume has left the batch nothing to train.
     role: Literal["own", "padding", "idle"] = "own"
     failures: tuple[RowEvent, ...] = ()
-    done: tuple[int, ...] = ()  # the places in a pack whose rows were trained before a resume
+    done: tuple[int, ...] = ()  # the offsets in a pack of the rows that were trained before a resume
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ class ResumePoint:
 
     epoch: int
     samples: int  # how many
-    counts: Counts | None  # None: the first of the order
+    counts: Counts | None  # how often each sample was drawn; None if they are the first of the order
     generator_state: str | None = None
     in_packs: dict[int, tuple[int, ...]] = field(default_factory=dict)  # `BatchSlot.done` of partly done packs
 
@@ -128,8 +126,7 @@ class ExactBatchSampler:
 
     @property
     def _resumed_now(self) -> ResumePoint:
-        is_now = self.resumed is not None and self.resumed.epoch == self._epoch
-        return self.resumed if self.resumed and is_now else ResumePoint(self._epoch, 0, None)
+        return self.resumed if self.resumed and self.resumed.epoch == self._epoch else ResumePoint(self._epoch, 0, None)
 
     def __iter__(self) -> Iterator[list[BatchSlot]]:
         layout, resumed = self.layout, self._resumed_now
@@ -152,7 +149,7 @@ class ExactBatchSampler:
 
     @property
     def partly_done(self) -> dict[int, tuple[int, ...]]:
-        """The packs of this epoch that have some rows from before a resume, with the places of those rows."""
+        """The packs of this epoch that have some rows from before a resume, with the offsets of those rows."""
         return self._resumed_now.in_packs
 
     def preview(self) -> tuple[ResumePoint, Order]:

@@ -25,27 +25,27 @@ class StepTotals(NamedTuple):
     padded_tokens: float
     videos: float
     build_s: float
-    news: float  # row events and recovered rows
+    events: float  # row events and recovered rows
     reads: float
 
     @classmethod
-    def of(cls, metadata_list: list[BatchMetadata]) -> "StepTotals":
+    def of(cls, batches: list[BatchMetadata]) -> "StepTotals":
         """Add up the metadata of some batches."""
-        rows = [row for metadata in metadata_list for row in metadata.rows]
+        rows = [row for batch in batches for row in batch.rows]
         return cls(
-            batches=len(metadata_list),
-            batches_with_loss=sum(not metadata.zero_loss for metadata in metadata_list),
-            short_batches=sum(metadata.is_short for metadata in metadata_list),
-            samples=sum(metadata.samples for metadata in metadata_list),
+            batches=len(batches),
+            batches_with_loss=sum(not batch.zero_loss for batch in batches),
+            short_batches=sum(batch.is_short for batch in batches),
+            samples=sum(batch.samples for batch in batches),
             rows=len(rows),
             rows_checksum=checksum([row for row in rows if row is not None]),
-            fillers=sum(metadata.fillers for metadata in metadata_list),
-            tokens=sum(metadata.tokens for metadata in metadata_list),
-            padded_tokens=sum(metadata.padded_tokens for metadata in metadata_list),
-            videos=sum(metadata.videos for metadata in metadata_list),
-            build_s=sum(metadata.build_s for metadata in metadata_list),
-            news=sum(len(metadata.events) + len(metadata.recovered) for metadata in metadata_list),
-            reads=sum(len(metadata.reads) for metadata in metadata_list),
+            fillers=sum(batch.fillers for batch in batches),
+            tokens=sum(batch.tokens for batch in batches),
+            padded_tokens=sum(batch.padded_tokens for batch in batches),
+            videos=sum(batch.videos for batch in batches),
+            build_s=sum(batch.build_s for batch in batches),
+            events=sum(len(batch.events) + len(batch.recovered) for batch in batches),
+            reads=sum(len(batch.reads) for batch in batches),
         )
 
 
@@ -65,7 +65,7 @@ class StepBatches:
     def exchange(
         cls,
         world: World,
-        metadata_list: list[BatchMetadata],
+        batches: list[BatchMetadata],
         waited_s: float,
         counts: bool,
         with_reads: bool,
@@ -76,15 +76,13 @@ class StepBatches:
         Of the ranks that hold the same batches, as under tensor parallelism, only one `counts`. If any rank gives the
         `error` that kept it from fetching its batches, every rank raises one.
         """
-        own = metadata_list if counts else []
+        own = batches if counts else []
         failed, waits, *columns = world.all_gather_floats([error is not None, waited_s, *StepTotals.of(own)])
         if any(failed):
             world.raise_on_all(error)
-        totals = StepTotals(*map(sum, columns))
-        step_batches = cls(
-            metadata_list, waits, [StepTotals(*row) for row in zip(*columns, strict=True)], totals, [], [], []
-        )
-        if totals.news:
+        by_rank, totals = [StepTotals(*row) for row in zip(*columns, strict=True)], StepTotals(*map(sum, columns))
+        step_batches = cls(batches, waits, by_rank, totals, events=[], recovered=[], reads=[])
+        if totals.events:
             for events, recovered in world.all_gather_list([(metadata.events, metadata.recovered) for metadata in own]):
                 step_batches.events += events
                 step_batches.recovered += recovered

@@ -1,4 +1,4 @@
-"""Computes how the samples of one epoch are split into batches on each rank."""
+"""Computes how the samples of one epoch are split into batches on each rank, and into rounds for GRPO and GKD."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from trainfeed.runtime.console import count
 
-Grid = NDArray[np.int64]  # a number for each place of a step: by micro-batch, by rank, and by place in the batch
+Grid = NDArray[np.int64]  # a number for each slot of a step: by micro-batch, by rank, and by slot in the batch
 EMPTY = -1
 
 
@@ -27,7 +27,7 @@ class Layout:
 
     @property
     def slots(self) -> int:
-        """Return the number of places in all batches of all ranks, after padding or dropping."""
+        """Return the number of slots in all batches of all ranks, after padding or dropping."""
         whole_round = self.ranks * self.batch_size
         if self.drop_last:
             return self.samples // whole_round * whole_round
@@ -48,7 +48,7 @@ class Layout:
         return max(self.samples - self.slots, 0)
 
     def positions(self, first_batch: int, micro_batches: int, done: int = 0) -> Grid:
-        """Return a step's positions. A place is EMPTY after the epoch's end, and in the `done` that a resume skips."""
+        """Return a step's positions. A slot is EMPTY after the epoch's end, and in the `done` that a resume skips."""
         micro_batches, whole_round = min(micro_batches, self.batches - first_batch), self.ranks * self.batch_size
         flat = np.arange(first_batch * whole_round, (first_batch + micro_batches) * whole_round)
         flat[(flat < done) | (flat >= self.slots)] = EMPTY

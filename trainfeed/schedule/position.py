@@ -48,13 +48,13 @@ def done_first(order: Order, done: Counts) -> Order:
     return np.concatenate([order[is_done], order[~is_done]])
 
 
-def among_first(values: Order, turns: Counts) -> NDArray[np.bool_]:
-    """Return, for each of `values`, whether it is among the first `turns` occurrences of that value."""
+def among_first(values: Order, counts: Counts) -> NDArray[np.bool_]:
+    """Return, for each of `values`, whether it is among the first `counts` occurrences of that value."""
     by_value = np.argsort(values, kind="stable")
     ordered = values[by_value]
     earlier = np.empty(len(values), np.int64)
     earlier[by_value] = np.arange(len(values)) - np.searchsorted(ordered, ordered)
-    return earlier < turns
+    return earlier < counts
 
 
 def pack_counts(counts: Counts) -> str:

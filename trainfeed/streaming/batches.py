@@ -8,15 +8,23 @@ from dataclasses import dataclass, field
 from torch.utils.data import IterableDataset, get_worker_info
 
 from trainfeed.errors import DataError
-from trainfeed.loader.collator import Collate
-from trainfeed.loader.fillers import Batch, Sample, remove_loss, without_loss
+from trainfeed.loader.fillers import (
+    Batch,
+    Collate,
+    Sample,
+    copies,
+    event_if_bad,
+    remove_loss,
+    run_collator,
+    without_loss,
+)
 from trainfeed.loader.metadata import BatchMetadata, contents_of
 from trainfeed.reading import recording
 from trainfeed.rows.columns import video_names
 from trainfeed.rows.events import RowEvent, take_events
 from trainfeed.rows.preprocessing.row_map import RowFailure
 from trainfeed.rows.preprocessing.streamed import Stream, StreamedSample, StreamPosition
-from trainfeed.rows.row_errors import is_a_bad_row, judge
+from trainfeed.rows.row_errors import is_a_bad_row
 from trainfeed.rows.row_ids import RowCatalog, RowExcerpt, digest
 from trainfeed.runtime.session import Session
 
@@ -82,9 +90,8 @@ class StreamBatches(IterableDataset):
             events, reads = self.stream.event_queue.take()
             own = group[self.own_slice * self.batch_size :][: self.batch_size]
             has_ended = len(group) < size
-            info = StreamBatchInfo(
-                worker, None if has_ended else group[-1].mark, map_events=events, metadata=BatchMetadata(reads=reads)
-            )
+            info = StreamBatchInfo(worker, None if has_ended else group[-1].mark, map_events=events)
+            info.metadata.reads = reads
             info.counts_as_batch = bool(group) and not (has_ended and self.drop_last)
             info.digest = digest(excerpt for one in group for excerpt in one.traces)
             batch = None
@@ -138,43 +145,33 @@ class StreamBatches(IterableDataset):
             metadata.events += repeated * metadata.repeats
         # On one rank a short last batch is stock's too, and keeps stock's weight.
         metadata.is_short = self.drops_repeats and size < (self.batch_size if self.session.world.size > 1 else len(own))
-        metadata.count_tokens(batch, [one.sample for one in usable])
-        metadata.count_media([one.sample for one in usable])
-        metadata.contents = contents_of([one.sample for one in usable], [one.traces for one in usable], (), batch)
+        samples = [one.sample for one in usable]
+        metadata.count_tokens(batch, samples)
+        metadata.count_media(samples)
+        metadata.contents = contents_of(samples, [one.traces for one in usable], (), batch)
         return batch
 
     def _filled(self, usable: list[StreamedSample], size: int) -> Batch:
         samples = [one.sample for one in usable]
         extras = list(range(len(samples), size))
         samples += [without_loss(samples[0]) if self.can_mask else samples[0] for _ in extras]
-        batch = self._collated(samples)
+        batch = run_collator(self.collate, copies(samples))
         if extras and self.can_mask:
             remove_loss(batch, samples, extras)
         return batch
 
-    def _collated(self, samples: list[Sample]) -> Batch:
-        try:
-            return self.collate([dict(sample) if type(sample) is dict else sample for sample in samples])
-        except StopIteration as error:  # to a loader's iterator it would mean that the data has ended
-            raise DataError("The collator raised StopIteration. Do the tokens of a row match its media?") from error
-
     def _usable_part(self, one: StreamedSample, metadata: BatchMetadata) -> StreamedSample | None:
         """Return a sample without its bad rows, or None if no row is left. The events go to `metadata`."""
-        try:
-            self._collated([one.sample])
-        except Exception as error:
-            if not is_a_bad_row(error):
-                raise
-            places = range(len(one.traces))
-            if len(places) > 1 and self._with_rows(one, [0]).sample is not None:
-                good = [at for at in places if self._usable_part(self._with_rows(one, [at]), metadata)]
-                return self._with_rows(one, good) if good else None
-            metadata.events += [excerpt.about(judge(None, "skipped", error)) for excerpt in one.traces]
-            return None
-        return one
+        if (event := event_if_bad(self.collate, one.sample)) is None:
+            return one
+        if len(one.traces) > 1 and self._with_rows(one, [0]).sample is not None:
+            good = [at for at in range(len(one.traces)) if self._usable_part(self._with_rows(one, [at]), metadata)]
+            return self._with_rows(one, good) if good else None
+        metadata.events += [excerpt.about(event) for excerpt in one.traces]
+        return None
 
-    def _with_rows(self, pack: StreamedSample, places: list[int]) -> StreamedSample:
-        return pack._replace(sample=self.keep_rows(pack.sample, places), traces=[pack.traces[at] for at in places])
+    def _with_rows(self, pack: StreamedSample, offsets: list[int]) -> StreamedSample:
+        return pack._replace(sample=self.keep_rows(pack.sample, offsets), traces=[pack.traces[at] for at in offsets])
 
 
 def _videos(sample: Sample) -> list[object]:

@@ -12,10 +12,9 @@ from trainfeed.loader.fillers import Batch, without_loss
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.rows.events import RowEvent
 from trainfeed.rows.preprocessing.streamed import StreamPosition
-from trainfeed.rows.row_ids import RowCatalog
 from trainfeed.runtime import console
 from trainfeed.runtime.distributed import World
-from trainfeed.streaming.batches import DROP_LAST, StreamBatchInfo
+from trainfeed.streaming.batches import DROP_LAST, StreamBatches, StreamBatchInfo
 
 _MOST_WITHOUT_A_BATCH = 1000  # rounds
 _REMEMBERED, _LISTED = 1000, 10  # row events
@@ -26,7 +25,7 @@ UNEVEN_END = "the stream ends before every rank has a batch"
 class Round:
     """Holds the part of one round that this process has read."""
 
-    turns: list[tuple[Batch, StreamBatchInfo]] = field(default_factory=list)
+    batches: list[tuple[Batch, StreamBatchInfo]] = field(default_factory=list)
     extra: BatchMetadata = field(default_factory=BatchMetadata)  # events and reads of none of these batches
     moves: list[tuple[int, StreamPosition | None]] = field(default_factory=list)
     has_batch: list[float] = field(default_factory=list)  # by process
@@ -41,16 +40,12 @@ class Round:
 class Rounds:
     """Yields the rounds of one pass over a stream. All processes of `world`, which are the readers, must iterate."""
 
-    parts: Iterator[tuple[Batch, StreamBatchInfo | None]]
+    batches: StreamBatches
+    parts: Iterator[tuple[Batch, StreamBatchInfo | None]]  # what the workers make of `batches`
     world: World
-    catalog: RowCatalog
     width: int  # the ranks that this process reads for
     reads_all: bool  # every process reads the same rows
-    is_traced: bool
-    reports_map_events: bool
-    drop_last: bool
     can_fill: bool  # whether the loop can take a batch that carries no loss
-    can_mask: bool
     accumulation: int  # a pass is evened out to a multiple of this many rounds
     unreported: list[RowEvent] = field(default_factory=list)  # events of a pass that had no batch to carry them
     _spare: tuple[Batch, int] | None = None  # a batch to make fillers of, and its samples
@@ -76,24 +71,24 @@ class Rounds:
         return DataError(f"The stream gives no batch for each rank. Its first rows:{self._listed(events)}")
 
     def _listed(self, events: list[RowEvent]) -> str:
-        return "".join(f"\n  {console.plain(self.catalog.describe(event))}" for event in events[:_LISTED])
+        return "".join(f"\n  {console.plain(self.batches.catalog.describe(event))}" for event in events[:_LISTED])
 
     def _with_is_last(self) -> Iterator[tuple[Round, bool]]:
         """Yield each round and whether it is the last. Read one ahead, so the last carries the events after it."""
         waiting, rest = None, Round()
         while True:
-            round_, turns = self._read()
-            if min(turns) == self.width or (any(turns) and self.can_fill and not self.drop_last):
+            round_, counts = self._read()
+            if min(counts) == self.width or (any(counts) and self.can_fill and not self.batches.drop_last):
                 if waiting:
                     yield waiting, False
                 waiting = round_
                 continue
-            for _, info in round_.turns:
-                reason = DROP_LAST if self.drop_last else UNEVEN_END
+            for _, info in round_.batches:
+                reason = DROP_LAST if self.batches.drop_last else UNEVEN_END
                 round_.extra.add_events(info.metadata)
                 round_.extra.events += [excerpt.note("dropped", reason) for excerpt in info.excerpts]
             rest.absorb(round_)
-            if not any(turns):
+            if not any(counts):
                 break
         if waiting:
             waiting.absorb(rest)
@@ -102,20 +97,20 @@ class Rounds:
             self.unreported += rest.extra.events
 
     def _read(self) -> tuple[Round, list[float]]:
-        """Read a round, and return it with the number of turns that each process has got."""
+        """Read a round, and return it with the number of batches that each process has got."""
         round_, digest, error = Round(), 0, None
         try:
             digest = self._fill(round_)
         except TrainfeedError as own:
             error = own
-        has_batch = any(batch is not None for batch, _ in round_.turns)
-        numbers = [len(round_.turns), digest, has_batch, error is not None]
-        turns, digests, round_.has_batch, failed = self.world.all_gather_floats(numbers)
+        has_batch = any(batch is not None for batch, _ in round_.batches)
+        numbers = [len(round_.batches), digest, has_batch, error is not None]
+        counts, digests, round_.has_batch, failed = self.world.all_gather_floats(numbers)
         if any(failed):  # all ranks stop here, so that they can save together
             self.world.raise_on_all(error)
-        if self.reads_all and len(set(zip(turns, digests, strict=True))) > 1:
+        if self.reads_all and len(set(zip(counts, digests, strict=True))) > 1:
             self._report_different_rows()
-        return round_, turns
+        return round_, counts
 
     def _fill(self, round_: Round) -> int:
         """Read this process's share of a round. Return the digest of its rows."""
@@ -125,20 +120,20 @@ class Rounds:
                 continue
             round_.moves.append((info.worker, info.position))
             self._recent += [event for event in info.map_events if event.action == "dropped"]
-            if self.reports_map_events:
+            if self.batches.own_slice == 0:  # the other slices have the same events
                 round_.extra.events += info.map_events
             if not info.counts_as_batch:
                 round_.extra.add_events(info.metadata)
                 continue
-            round_.turns.append((batch, info))
+            round_.batches.append((batch, info))
             digest = info.digest
-            if len(round_.turns) == self.width:
+            if len(round_.batches) == self.width:
                 break
         return digest
 
     def _report_different_rows(self) -> None:
         text = "Each rank reads the whole stream and keeps its slice, but the ranks have read different rows."
-        if self.is_traced:
+        if self.batches.stream.is_traced:
             each = self.world.all_gather_list([list(self._recent)])
             odd = [event for events in each for event in events if not all(event in others for others in each)]
             cause = f" Only some of them dropped:{self._listed(list(dict.fromkeys(odd)))}\n" if odd else " "
@@ -151,7 +146,7 @@ class Rounds:
             console.say(f"{text} Unless only their augmentation differs, rows are being lost or trained twice.")
 
     def _keep_a_spare(self, round_: Round) -> None:
-        own = [(batch, info.metadata) for batch, info in round_.turns if batch is not None][-1:]
+        own = [(batch, info.metadata) for batch, info in round_.batches if batch is not None][-1:]
         spares = [(_copied(batch), metadata.samples + metadata.fillers + metadata.repeats) for batch, metadata in own]
         if self._spare is None and any(round_.has_batch) and not all(round_.has_batch):
             lent = self.world.all_gather_list(spares if self.world.rank == round_.has_batch.index(1) else [])
@@ -160,7 +155,7 @@ class Rounds:
             self._spare = spares[0]
 
     def _items(self, round_: Round, ends_pass: bool) -> list[tuple[Batch, BatchMetadata]]:
-        items = [(batch, info.metadata) for batch, info in round_.turns]
+        items = [(batch, info.metadata) for batch, info in round_.batches]
         items += [(None, BatchMetadata()) for _ in range(self.width - len(items))]
         items[0][1].add_events(round_.extra)
         for _, metadata in items:
@@ -170,7 +165,7 @@ class Rounds:
     def _filler(self, metadata: BatchMetadata) -> Batch:
         assert self._spare is not None
         batch, metadata.fillers = _copied(self._spare[0]), self._spare[1]
-        if self.can_mask and isinstance(batch, Mapping) and torch.is_tensor(batch.get("labels")):
+        if self.batches.can_mask and isinstance(batch, Mapping) and torch.is_tensor(batch.get("labels")):
             batch.update(without_loss(batch))  # type: ignore[attr-defined]
         metadata.zero_loss = True
         metadata.count_tokens(batch)
@@ -178,12 +173,10 @@ class Rounds:
 
 
 def _copied(batch: Batch) -> Batch:
-    """Trainers take entries out of a batch, but leave its tensors alone."""
+    """Return a copy that shares the tensors: trainers take entries out of a batch, but leave its tensors alone."""
     return copy.copy(batch) if isinstance(batch, Mapping) else copy.deepcopy(batch)
 
 
 def _events_in(rounds: list[Round]) -> list[RowEvent]:
-    all_metadata = [
-        metadata for round_ in rounds for metadata in (round_.extra, *(info.metadata for _, info in round_.turns))
-    ]
-    return [event for metadata in all_metadata for event in metadata.events]
+    parts = (part for round_ in rounds for part in (round_.extra, *(info.metadata for _, info in round_.batches)))
+    return [event for metadata in parts for event in metadata.events]

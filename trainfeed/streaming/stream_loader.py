@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from trainfeed.errors import TrainfeedError
@@ -22,40 +23,27 @@ from trainfeed.runtime.json_files import Record
 from trainfeed.streaming.batches import StreamBatches, StreamBatchInfo, WorkerPosition
 from trainfeed.streaming.rounds import Rounds
 
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
-
 Item = tuple[Batch, BatchMetadata]
-_LOADER_OPTIONS = (
-    "num_workers",
-    "pin_memory",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-    "prefetch_factor",
-)
+_KEPT_OPTIONS = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
 T = TypeVar("T")
-# first: rank 0 reads, and sends the others their batches. all: each rank reads every row, and keeps its slice.
-# own: each rank reads shards of its own.
-Readers = Literal["first", "all", "own"]
 
 
 @dataclass(frozen=True)
 class StreamSharding:
     """Describes which ranks read a stream, and how the others get their batches."""
 
-    readers: Readers
+    # first: rank 0 reads, and sends the others their batches. all: each rank reads every row, and keeps its slice.
+    # own: each rank reads shards of its own.
+    readers: Literal["first", "all", "own"]
     ranks: int
     rank: int
     batch_size: int  # of one rank
     rows: Iterable[Row]  # what a reader reads
     device: torch.device | None
-    group: "ProcessGroup | None" = None  # rank 0 sends over the framework's own group, which is the fast one
+    group: "dist.ProcessGroup | None" = None  # rank 0 sends over the framework's own group, which is the fast one
 
     def scatter(self, each: list[T] | None) -> T:
         """Send each rank its item of the list that rank 0 gives, and return it. All ranks must call this."""
-        import torch.distributed as dist
-
         box: list[T] = [None]  # type: ignore[list-item]
         source = 0 if self.group is None else dist.get_global_rank(self.group, 0)
         dist.scatter_object_list(box, each, source, group=self.group)
@@ -67,13 +55,11 @@ def sharding_of(loader: DataLoader, world: World) -> StreamSharding | None:
     from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
 
     base = base_loader(loader)
-    if not isinstance(base, DataLoader):
+    if not isinstance(base, DataLoader) or getattr(loader, "use_stateful_dataloader", False):
         return None
     shard = base.dataset
     rows = shard.dataset if isinstance(shard, IterableDatasetShard) else shard
     if not isinstance(rows, IterableDataset) or hasattr(rows, "__len__") or base.batch_size is None:
-        return None
-    if getattr(loader, "use_stateful_dataloader", False):
         return None
     if type(loader) is DataLoaderShard:
         if shard is rows:
@@ -104,9 +90,9 @@ class StreamLoader(TrackedLoader):
         self.can_fill = True
         self.has_ended = False  # the last batch of this pass has been handed out
         self._batches, self._world, self._bad_rows = batches, world, bad_rows
-        self._place = WorkerPosition()  # after the last batch that was handed out
+        self._workers = WorkerPosition()  # after the last batch that was handed out
         self._stored: WorkerPosition | None = None
-        self._turns_to_skip: int | None = None  # batches, of all ranks
+        self._batches_to_skip: int | None = None  # of all ranks
         self._unreported: list[RowEvent] = []
 
     @property
@@ -117,17 +103,17 @@ class StreamLoader(TrackedLoader):
 
     def state_dict(self) -> Record:
         """Return the position of every worker, for a checkpoint. All ranks must call this."""
-        places = self._world.all_gather_list([dataclasses.asdict(self._place)])[: self._shape[0]]
-        return {**super().state_dict(), "stream": {"ended": self.has_ended, "shape": self._shape, "places": places}}
+        readers = self._world.all_gather_list([dataclasses.asdict(self._workers)])[: self._shape[0]]
+        return {**super().state_dict(), "stream": {"ended": self.has_ended, "shape": self._shape, "places": readers}}
 
     def bookmark(self) -> Callable[[], None]:
         """Return a function that restores the current position."""
         go_back, has_ended = super().bookmark(), self.has_ended
-        place = WorkerPosition(dict(self._place.marks), self._place.next_worker)
+        workers = WorkerPosition(dict(self._workers.marks), self._workers.next_worker)
 
         def restore() -> None:
             go_back()
-            self._place, self.has_ended = place, has_ended
+            self._workers, self.has_ended = workers, has_ended
 
         return restore
 
@@ -136,11 +122,11 @@ class StreamLoader(TrackedLoader):
         stored = state["stream"]
         if stored is None or stored["shape"] != self._shape:
             ranks = upgrade.stream_ranks(state, copies=max(self._world.size // self.sharding.ranks, 1))
-            self._turns_to_skip = int(state["position"][1] * ranks * state["plan"]["batch_size"] // batch_size)
+            self._batches_to_skip = int(state["position"][1] * ranks * state["plan"]["batch_size"] // batch_size)
             return False
-        place = stored["places"][self.sharding.rank if self.sharding.readers == "own" else 0]
-        marks = {int(worker): position and StreamPosition(**position) for worker, position in place["marks"].items()}
-        self._stored = WorkerPosition(marks, place["next_worker"])
+        workers = stored["places"][self.sharding.rank if self.sharding.readers == "own" else 0]
+        marks = {int(worker): position and StreamPosition(**position) for worker, position in workers["marks"].items()}
+        self._stored = WorkerPosition(marks, workers["next_worker"])
         return True
 
     def items(self, skipped: int) -> Iterator[Item]:
@@ -183,23 +169,19 @@ class StreamLoader(TrackedLoader):
         sharding, batches = self.sharding, self._batches
         self._set_stream_epoch()
         start = (self._stored or self._position_after(skipped)) if skipped else WorkerPosition()
-        self._place = WorkerPosition(dict(start.marks), start.next_worker)
+        self._workers = WorkerPosition(dict(start.marks), start.next_worker)
         rounds = Rounds(
+            batches=batches,
             parts=self._parts(dataclasses.replace(batches, start=start)),
             world=World() if sharding.readers == "first" else self._world,
-            catalog=batches.catalog,
             width=sharding.ranks if sharding.readers == "first" else 1,
             reads_all=sharding.readers == "all",
-            is_traced=batches.stream.is_traced,
-            reports_map_events=batches.own_slice == 0,
-            drop_last=batches.drop_last,
             can_fill=self.can_fill,
-            can_mask=batches.can_mask,
             accumulation=self.accumulation,
         )
         for items, round_ in rounds:
             for worker, position in round_.moves:
-                self._place.move(worker, position)
+                self._workers.move(worker, position)
             items[0][1].events += self._unreported
             self._unreported = []
             yield items
@@ -216,20 +198,20 @@ class StreamLoader(TrackedLoader):
 
     def _position_after(self, skipped: int) -> WorkerPosition:
         """Find the position after `skipped` batches by reading the stream again, with nothing collated or decoded."""
-        sharding, place = self.sharding, WorkerPosition()
-        turns = skipped * sharding.ranks if self._turns_to_skip is None else self._turns_to_skip
+        sharding, workers = self.sharding, WorkerPosition()
+        left = skipped * sharding.ranks if self._batches_to_skip is None else self._batches_to_skip
         if sharding.readers != "first":
-            turns //= sharding.ranks
+            left //= sharding.ranks
         parts = self._parts(dataclasses.replace(self._batches, counts_only=True))
-        while turns and (item := next(parts, None)):
+        while left and (item := next(parts, None)):
             if info := item[1]:
-                place.move(info.worker, info.position)
-                turns -= info.counts_as_batch
-        return place
+                workers.move(info.worker, info.position)
+                left -= info.counts_as_batch
+        return workers
 
     def _parts(self, batches: StreamBatches) -> Iterator[tuple[Batch, StreamBatchInfo | None]]:
         base = base_loader(self.loader)
-        options = {name: getattr(base, name) for name in _LOADER_OPTIONS}
+        options = {name: getattr(base, name) for name in _KEPT_OPTIONS}
         # Not the global generator, which a resumed run would move at another moment than an unbroken one.
         generator = torch.Generator().manual_seed((torch.initial_seed() + self.epoch) % 2**63)
         return iter(DataLoader(batches, batch_size=None, collate_fn=tuple, generator=generator, **options))

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from torch.utils.data import DataLoader, Dataset
 
-from trainfeed.loader.collator import Collate, FaultTolerantCollator
+from trainfeed.loader.collator import FaultTolerantCollator
+from trainfeed.loader.fillers import Collate
 from trainfeed.loader.framework import Framework
 from trainfeed.loader.generation import GenerationLoader
 from trainfeed.loader.loaders import MapStyleLoader, TrackedLoader, base_loader
