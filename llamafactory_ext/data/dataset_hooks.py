@@ -156,7 +156,8 @@ class LlamaFactoryDatasetHooks:
         packer = Packer(processor, len(documents))
         options = {"batched": True, "remove_columns": documents.column_names, "load_from_cache_file": from_cache}
         blocks = documents.map(packer, desc="Packing", **options)
-        self.provenance.record_spread(*(SampleRowIds.read(self.provenance.catalog, each) for each in (documents, blocks)))
+        catalog = self.provenance.catalog
+        self.provenance.record_spread(SampleRowIds.read(catalog, documents), SampleRowIds.read(catalog, blocks))
         return blocks
 
     def _get(
