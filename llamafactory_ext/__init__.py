@@ -1,4 +1,5 @@
 """The LLaMA-Factory adapter: it adds the `trainfeed` key to the config, and patches the runs that set it.
 
-Read `key` first, then `patches`, which lists every patch. Then read `data`, `video`, `families` and `commands`.
+Read `key` first, then `patches`, which lists every patch, and `framework`. Then read `data` and `video`. `stages` fixes
+KTO and reward models, and `commands` serves the `trainfeed` command.
 """

@@ -1,11 +1,12 @@
 """Runs the stock command line as `python -m llamafactory_ext train x.yaml`, for where start-up hooks do not run."""
 
 import os
+import subprocess
 import sys
 
 from llamafactory_ext.key import add_key
-from trainfeed.runtime import packages, patching
-from trainfeed.runtime.patching import Original
+from trainfeed.runtime import packages
+from trainfeed.runtime.patching import Original, Patches
 
 
 def _relaunch_through_us(original: Original, /, args: object, **kwargs: object) -> object:
@@ -24,7 +25,7 @@ def main() -> None:
         del sys.argv[1]
         packages.module("llamafactory.train.tuner").run_exp()
     else:
-        patching.add_switch(packages.module("llamafactory.launcher").subprocess, "run", _relaunch_through_us)
+        Patches().wrap_inside(packages.module("llamafactory.launcher"), subprocess, "run", _relaunch_through_us)
         packages.module("llamafactory.cli").main()
 
 

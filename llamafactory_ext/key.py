@@ -6,6 +6,7 @@ import sys
 import typing
 from collections.abc import Mapping, Sequence
 from types import ModuleType, NoneType, UnionType
+from typing import Any
 
 from trainfeed.commands.tune import TRIAL_VARIABLE
 from trainfeed.commands.tune.records import side_of_verify
@@ -14,9 +15,6 @@ from trainfeed.runtime import packages, patching
 from trainfeed.runtime.patching import Original
 from trainfeed.runtime.session import Session
 from trainfeed.settings import Settings, parse_boolean
-
-if typing.TYPE_CHECKING:
-    from transformers import HfArgumentParser
 
 KEY = "trainfeed"
 Given = Mapping[str, object] | Sequence[str]  # a config, or a command line
@@ -55,9 +53,7 @@ def _is_switch(override: str) -> bool:
     return key == KEY and only_switches_on(value)
 
 
-def _parse(
-    original: Original, /, parser: "HfArgumentParser", args: Given | None = None, *rest: object, **kwargs: object
-) -> tuple[object, ...]:
+def _parse(original: Original, /, parser: Any, args: Given | None = None, *rest: Any, **kwargs: Any) -> Any:
     args = typing.cast(Given, packages.module("llamafactory.hparams.parser").read_args(args))
     if isinstance(args, Mapping):
         # A copy: the same dict is parsed twice, and sent to Ray's workers.
@@ -77,8 +73,7 @@ def _parse(
     return parsed
 
 
-def _switch_on(settings: Settings, given: Given, *groups: typing.Any) -> None:
-    from llamafactory_ext import resume
+def _switch_on(settings: Settings, given: Given, *groups: Any) -> None:
     from llamafactory_ext.patches import LlamaFactorySession, switch_on
 
     if side := side_of_verify():
@@ -91,13 +86,12 @@ def _switch_on(settings: Settings, given: Given, *groups: typing.Any) -> None:
         settings = with_own_cache(settings)
     switch_on(settings, given, *groups)
     session = LlamaFactorySession.current()
-    resume.install(session, groups[2])
     if side:
         verify_run.start_first_run(session)
     elif TRIAL_VARIABLE in os.environ:
-        from trainfeed.commands.tune.trial import in_trainer
+        from trainfeed.commands.tune.trial.in_trainer import TrainerProbe
 
-        in_trainer.install(session)
+        session.hooks = TrainerProbe(session)
 
 
 def _refuse_text_for_numbers(groups: Sequence[type], config: Mapping[str, object]) -> None:
@@ -142,9 +136,7 @@ def settings_from(value: object) -> Settings | None:
 def refuse_v1(parser_module: ModuleType) -> None:
     """Make LLaMA-Factory v1 refuse a config that switches trainfeed on, and accept one that switches it off."""
 
-    def parse(
-        original: Original, parser: object, /, args: Mapping[str, object], *rest: object, **kwargs: object
-    ) -> object:
+    def parse(original: Original, parser: object, /, args: Mapping[str, object], *rest: Any, **kwargs: Any) -> object:
         if settings_from(args.get(KEY)):
             raise SettingsError(
                 "trainfeed cannot apply to LLaMA-Factory v1. Unset USE_V1, or remove the trainfeed key."

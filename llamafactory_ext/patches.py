@@ -1,114 +1,31 @@
-"""Applies trainfeed's patches to LLaMA-Factory. This table lists all of them.
+"""The table of what we patch in LLaMA-Factory: first what workers need too, then what only the main process does.
 
-Where an attribute has several numbered rows, 1 is the outermost wrap: it is called first, and returns last. A wrap that
-is applied later lies further out. [R] needs our reader (`video_backend` is not "stock"). [T] is temporary: it lasts for
-one call. The patches that both adapters share are in `trainfeed.reading.session` and `trainfeed.trainer.attachment`.
+Each function is wrapped once. A call enters its steps from left to right, and returns through them in reverse. A
+comment names the versions where a patch is not for all of them. Both adapters also get the patches that are listed in
+`trainfeed.reading.session` and `trainfeed.trainer.patches`. These short ones are made where they are needed:
 
-  Foreign attribute                         Our module                 Why, and for which versions
-
-Arguments and launch. These last as long as the process, except the [T]:
-  hparams.parser._parse_args                key                        Take the `trainfeed` key, and switch on
-  hparams.parser.read_args, and its copies  key                        Keep the settings under `trainfeed=true`
-  sys.argv                                  key, commands.preflight    [T] Give `read_args` another command line
-  HfArgumentParser.parse_dict               key                        Refuse the key (v1 only)
-  subprocess.run                            __main__                   Make torchrun start `-m llamafactory_ext`
-
-Loading data, in the main process. `loader` is `llamafactory.data.loader`:
-  loader.get_dataset                        1 patches                  Report bad rows (PPO only)
-                                            2 patches                  Time it (`Session.timing`)
-                                            3 data.dataset_hooks       Check `tokenized_path` and the bad-row limit
-                                            4 families.pack_positions  Refuse neat packs of Qwen Omni (0.9.5 only)
-  loader._load_single_dataset               1 patches                  Name the dataset in errors
-                                            2 data.dataset_hooks       Remember its video column
-  Dataset.to_iterable_dataset               data.dataset_hooks         [T] Make at least one shard
-  loader.load_dataset                       data.dataset_hooks         Add row ids; replace video bytes with text
-  loader.align_dataset                      1 data.converting          Find unread columns (not in pre-training)
-                                            2 data.dataset_hooks       Keep the row ids
-  converter.get_dataset_converter           1 data.dataset_hooks       [T] Keep a stream's row ids
-                                            2 data.converting          [T] Record why a row is unusable
-  loader.merge_dataset                      data.converting            Join paths and frame lists (not in pre-training)
-  loader._get_preprocessed_dataset          data.dataset_hooks         Tokenize through our row map
-  loader._get_dataset_processor             data.dataset_hooks         [T] Return that row map
-  processor._encode_data_example            data.tokenizing            [T] See cuts; fit videos; follow packed rows
-  The processor's logger, `disabled`        data.tokenizing            [T] Do not repeat a warning for each row
-  DatasetDict.save_to_disk                  data.tokenized_path        Store the packs' rows separately
-  loader.load_from_disk                     data.tokenized_path        Load them again
-  The converter's logger, `filters`         video.media_hooks          Do not print signed URLs
-                                            video.segment_hooks        [R] Do not call segments missing
-
-Media, in loader workers too. These are in `llamafactory.data.mm_plugin`:
-  av                                        video.av_facade            [R] Decode with our reader
-  MMPluginMixin._get_video_sample_indices   video.av_facade            [R] Learn which frames to decode
-  MMPluginMixin._regularize_images          video.media_hooks          Retry, read archives, name the bad image
-  MMPluginMixin._regularize_audios          1 video.segment_hooks      [R] Cut audio to its span
-                                            2 video.media_hooks        Retry, read archives, name the bad audio
-  MMPluginMixin._validate_messages          1 video.segment_hooks      [R] Give audio its video's span
-                                            2 video.media_hooks        Say which tags do not match
-  Each plugin's _regularize_videos          1 video.fitted_reading     Read the fitted shape (Qwen-VL, `fit_videos`)
-                                            2 video.segment_hooks      [R] Set the rate of frame folders
-                                            3 video.media_hooks        Name the missing frame
-  _get_qwen_video_stream_metadata           video.segment_hooks        [R] Set the rate of frame folders (0.9.5+)
-  _get_qwen_video_grid_metadata             video.fitted_reading       Count the fitted shape (`fit_videos`, 0.9.5+)
-  Qwen2OmniPlugin.process_messages          1 families.omni            [R] Order Qwen3-Omni's tokens by time
-                                            2 video.segment_hooks      [R] Pair each audio with its video
-  Qwen2OmniPlugin._get_mm_inputs            families.omni              [R] Keep all audio; [T] keep the result
-  InternVLPlugin.get_mm_inputs              families.internvl          Put the pixels in token order
-  GLM4VPlugin._get_mm_inputs                families.video_processors  Call the processor as transformers 4.57+ needs
-  GLM4VPlugin._regularize_videos            families.video_processors  [T] Keep the frame positions
-  GLM-4V's video_processor.preprocess       families.video_processors  [T] Return the timestamps
-  process_messages of three plugins         families.several_videos    Give each video its own tokens (see `PLUGINS`)
-
-Collators. `Collator` is `MultiModalDataCollatorForSeq2Seq`:
-  Collator.__call__                         1 families.kto             [T] Keep the KL sequences' inputs
-                                            2 families.omni            [R] Keep positions exact; refuse old tokens
-                                            3 families.pack_positions  Pad the positions to the tokens' length
-                                            4 video.media_hooks        Remove our column; restore lists of frames
-                                            5 patches                  Notice if another reader opens a video
-  _compute_rope_position_ids_with_packing   families.pack_positions    Cover a pack's padding (0.9.5+)
-  KTODataCollatorWithPadding.__call__       families.kto               Add the KL sequences' positions
-
-Models, trainers and checkpoints:
-  model.loader.load_tokenizer               resume                     Choose the checkpoint before anything loads
-  hparams.parser.get_last_checkpoint        resume                     Skip incomplete checkpoints
-  model.loader.load_model                   patches                    Time it (`Session.timing`)
-  model.loader.patch_model                  patches                    Apply `linear_patch_embedding`
-  model.patcher.prepare_valuehead_model     families.reward_models     Set Qwen Omni's `hidden_size`
-  PairwiseTrainer._save                     families.reward_models     Save tied weights
-  CustomKTOTrainer.forward                  families.kto               Pass the videos to the model
-  BaseVideoProcessor.__call__               families.video_processors  Drop `images=None`; join unequal videos
-  Qwen3_5[Moe]GatedDeltaNet.forward         families.linear_attention  Keep a pack's rows apart
-  Its chunk_gated_delta_rule                families.linear_attention  [T] Start a new state for each row
-
-Only in commands. These lie outside the wraps above:
-  loader._get_preprocessed_dataset          commands.show              [T] Skip tokenizing
-                                            verify_run                 Keep the rows (first run)
-  loader.get_dataset                        verify_run                 Replay those rows (reference run)
+    parser._parse_args, read_args        key                  Take the `trainfeed` key (whole process)
+    HfArgumentParser.parse_dict          key                  Refuse the key in LLaMA-Factory v1 (whole process)
+    The launcher's subprocess.run        __main__             Make torchrun start `-m llamafactory_ext`
+    Dataset.to_iterable_dataset          data.dataset_hooks   Make at least one shard
+    converter.get_dataset_converter      data.dataset_hooks   Keep a stream's row ids; record why a row is unusable
+    loader._get_dataset_processor        data.dataset_hooks   Return our row map
+    processor._encode_data_example       data.tokenizing      See cuts; fit videos; follow packed rows
 """
 
-import functools
-import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch.utils.data import Dataset
-
-from llamafactory_ext import families, loss_rules
-from llamafactory_ext.data import converting, fit_videos
+from llamafactory_ext import stages
+from llamafactory_ext.data import converting, packs, tokenized_path
 from llamafactory_ext.data.dataset_hooks import LlamaFactoryDatasetHooks
-from llamafactory_ext.data.packs import LlamaFactorySamples
-from llamafactory_ext.video import av_facade, fitted_reading, media_hooks, segment_hooks
-from trainfeed.balance.arrange import BalanceRules
-from trainfeed.balance.loss_rules import LossArguments
+from llamafactory_ext.framework import LlamaFactory
+from llamafactory_ext.video import av_facade, families, fitted_reading, media_hooks
+from trainfeed.checkpoint import atomic
 from trainfeed.loader import autosize
-from trainfeed.loader.framework import Framework
-from trainfeed.rows.accounting.predictions import PredictionFile
-from trainfeed.rows.columns.unread import UnreadColumn
-from trainfeed.rows.data_files import named_if_unreadable
-from trainfeed.rows.preprocessing.row_map import Row
-from trainfeed.rows.samples import Samples
+from trainfeed.reading.hooks import model_fixes
 from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Original
 from trainfeed.settings import Settings
@@ -116,129 +33,132 @@ from trainfeed.trainer import patch_embedding
 from trainfeed.trainer.attachment import FrameworkSession
 
 if TYPE_CHECKING:
-    from llamafactory.data.parser import DatasetAttr
-    from llamafactory.hparams import DataArguments, FinetuningArguments, ModelArguments
-    from transformers import Trainer
+    from transformers import TrainingArguments
 
 NAME = "LLaMA-Factory"
 
 
-@dataclass
-class LlamaFactory(Framework):
-    """Describes LLaMA-Factory's datasets, losses and prediction file to the core."""
-
-    knows_collator = True
-    packages = ("transformers", "trl", "llamafactory")
-    samples_class = LlamaFactorySamples
-    unread_columns: list[UnreadColumn] = field(default_factory=list)
-
-    def samples(self, dataset: Dataset) -> Samples:
-        return LlamaFactorySamples(dataset, self.unread_columns)
-
-    def averages_over_samples(self, trainer: "Trainer") -> bool:
-        return self.options["stage"] in ("dpo", "kto", "rm")
-
-    def prediction_file(self, trainer: "Trainer") -> PredictionFile | None:
-        path = Path(trainer.args.output_dir, "generated_predictions.jsonl")
-        return PredictionFile(path, "save_predictions", appends=False) if hasattr(trainer, "save_predictions") else None
-
-    def balance_rules(self, args: LossArguments, counts_tokens: bool) -> BalanceRules:
-        return loss_rules.rules_of(self.options, args, counts_tokens)
-
-    def why_no_fit(self) -> str | None:
-        if self.options["stage"] == "pt":
-            return "pre-training reads no video"
-        return fit_videos.why_not(str(self.options["template"]))
-
-
 class LlamaFactorySession(FrameworkSession):
-    """A session with the patches that loader workers need too."""
+    """A session that patches LLaMA-Factory."""
 
     datasets: LlamaFactoryDatasetHooks  # in the main process
+    _has_chosen_checkpoint = False
 
     def install(self) -> None:
         super().install()
-        plugins, patches = packages.module("llamafactory.data.mm_plugin"), self.patches
-        collator = packages.module("llamafactory.data.collator").MultiModalDataCollatorForSeq2Seq
-        patches.wrap(collator, "__call__", functools.partial(_collate, self))  # first, so that it sees lists of frames
-        media_hooks.install(self)
-        families.install(patches)
-        if self.reader:
-            patches.replace(plugins, "av", av_facade.facade(self.reader))
-            mixin = packages.require(plugins, "MMPluginMixin")
-            patches.wrap(mixin, "_get_video_sample_indices", av_facade.choose_frames)
-            segment_hooks.install(patches, self.reader)
-        if self.settings.fit_videos:
-            fitted_reading.install(patches)
+        self._patch_plugins()
+        self._patch_collators_and_models()
+
+    def _patch_plugins(self) -> None:
+        plugins, reader, wrap = packages.module("llamafactory.data.mm_plugin"), self.reader, self.patches.wrap
+        mixin, qwen = packages.require(plugins, "MMPluginMixin"), packages.require(plugins, "Qwen2VLPlugin")
+        omni, fits, has_reader = packages.require(plugins, "Qwen2OmniPlugin"), self.settings.fit_videos, bool(reader)
+        if reader:
+            self.patches.replace(plugins, "av", av_facade.facade(reader))  # decode with our reader
+            wrap(mixin, "_get_video_sample_indices", av_facade.choose_frames)  # learn which frames to decode
+            # Order Qwen3-Omni's tokens by time; pair each audio with its video.
+            wrap(omni, "process_messages", families.interleave_by_time, partial(media_hooks.pair_tracks, reader))
+            wrap(omni, "_get_mm_inputs", families.keep_all_audio)
+            model_fixes.install_omni(self.patches)
+        # Retry, read archives and name the bad file.
+        wrap(mixin, "_regularize_images", partial(media_hooks.read_images, self))
+        wrap(mixin, "_regularize_audios", partial(media_hooks.read_audios, self))
+        # Give audio its video's span; say which tags do not match.
+        wrap(mixin, "_validate_messages", has_reader and media_hooks.pair_audios, media_hooks.count_tags)
+        for plugin in [plugin for plugin in vars(plugins).values() if isinstance(plugin, type)]:
+            if "_regularize_videos" in vars(plugin):  # read the fitted shape; find frames, and set a folder's rate
+                read_fitted = fits and plugin is qwen and fitted_reading.read_fitted
+                wrap(plugin, "_regularize_videos", read_fitted, partial(media_hooks.read_videos, self))
+            if "_get_qwen_video_stream_metadata" in vars(plugin):  # from 0.9.5
+                wrap(plugin, "_get_qwen_video_stream_metadata", has_reader and media_hooks.count_at_its_rate)
+            if plugin.__name__ in ("Qwen3VLPlugin", "GLM4VPlugin", "LlavaNextVideoPlugin"):
+                wrap(plugin, "process_messages", families.expand_each_video)
+        if hasattr(qwen, fitted_reading.COUNTS_TOKENS):  # from 0.9.5
+            wrap(qwen, fitted_reading.COUNTS_TOKENS, fits and fitted_reading.count_fitted)
+        wrap(packages.require(plugins, "InternVLPlugin"), "get_mm_inputs", families.internvl_in_token_order)
+        if hasattr(plugins, "GLM4VPlugin"):  # call its processor as transformers needs from 4.57
+            wrap(plugins.GLM4VPlugin, "_get_mm_inputs", families.glm4v_inputs)
+        converter = packages.module("llamafactory.data.converter").DatasetConverter
+        wrap(converter, "_find_medias", partial(media_hooks.find_media, self))  # no false warning, and no URL's secret
+
+    def _patch_collators_and_models(self) -> None:
+        wrap, later = self.patches.wrap, self.patches.wrap_on_import
+        collators = packages.module("llamafactory.data.collator")
+        collator, omni = collators.MultiModalDataCollatorForSeq2Seq, bool(self.reader) and families.collate_omni
+        wrap(collator, "__call__", omni, packs.pad_positions, partial(media_hooks.collate, self))
+        if hasattr(collator, "_compute_rope_position_ids_with_packing"):  # from 0.9.5
+            wrap(collator, "_compute_rope_position_ids_with_packing", packs.cover_the_padding)
+        wrap(collators.KTODataCollatorWithPadding, "__call__", stages.collate_kto)  # keep the KL sequences' positions
+        later("llamafactory.train.kto.trainer", "CustomKTOTrainer.forward", stages.forward_kto)  # pass the videos on
+        wrap(packages.module("llamafactory.model.patcher"), "prepare_valuehead_model", stages.set_hidden_size)
+        later("llamafactory.train.rm.trainer", "PairwiseTrainer._save", stages.save_tied_weights)
+        # Drop `images=None`, and join videos of different lengths.
+        later("transformers.video_processing_utils", "BaseVideoProcessor.__call__", families.call_video_processor)
+        for family, prefix in (("qwen3_5", "Qwen3_5"), ("qwen3_5_moe", "Qwen3_5Moe")):
+            module = f"transformers.models.{family}.modeling_{family}"
+            later(module, f"{prefix}GatedDeltaNet.forward", packs.keep_rows_apart)
+
+    def patch_main_process(self, args: "TrainingArguments") -> None:
+        """Patch the loading of the data and the model, and the choice of the checkpoint."""
+        data, model = packages.module("llamafactory.data.loader"), packages.module("llamafactory.model.loader")
+        datasets, wrap, everywhere = self.datasets, self.patches.wrap, self.patches.wrap_everywhere
+        # Print PPO's bad rows; time it; check a `tokenized_path` and the limit on bad rows.
+        report = not datasets.has_ledger and self._report_bad_rows
+        everywhere(data, "get_dataset", report, self.timing("dataset_map"), datasets.get_dataset)
+        # Give each row an id, and follow it through each stage.
+        wrap(data, "_load_single_dataset", datasets.load_single)
+        wrap(data, "load_dataset", datasets.load)
+        wrap(data, "align_dataset", datasets.align)
+        wrap(data, "merge_dataset", self.framework.options["stage"] != "pt" and converting.merge_datasets)
+        wrap(data, "_get_preprocessed_dataset", datasets.tokenize)
+        # Store which rows each pack holds.
+        wrap(data.DatasetDict, "save_to_disk", tokenized_path.save)
+        wrap(data, "load_from_disk", tokenized_path.load)
+        # Resume only from a complete checkpoint. Each stage calls `load_tokenizer` before it loads the rest.
+        wrap(packages.module("llamafactory.hparams.parser"), "get_last_checkpoint", partial(self._last_complete, args))
+        everywhere(model, "load_tokenizer", partial(self._choose_checkpoint, args))
+        everywhere(model, "load_model", self.timing("model_load"))
+        wrap(model, "patch_model", self._replace_patch_embedding)
+
+    def _report_bad_rows(self, original: Original, /, *args: object, **kwargs: object) -> object:
+        module = original(*args, **kwargs)
+        self.print_bad_rows()
+        return module
+
+    def _last_complete(self, args: "TrainingArguments", _: Original, folder: str, /) -> str | None:
+        complete = atomic.choose(Path(folder), self.ranks_so_far(args))
+        return str(complete) if complete else None
+
+    def _choose_checkpoint(self, args: "TrainingArguments", original: Original, /, *given: Any, **named: Any) -> object:
+        if args.do_train and not self._has_chosen_checkpoint:
+            self._has_chosen_checkpoint = True
+            self.before_model_loads(args)
+        return original(*given, **named)
+
+    def _replace_patch_embedding(self, original: Original, /, model: Any, *args: object, **kwargs: object) -> object:
+        """Replace the patch embedding right here: on torch 2.9, the loader next refuses any model that has a Conv3d."""
+        result = original(model, *args, **kwargs)
+        patch_embedding.apply(self.patches, model, self.settings.linear_patch_embedding)
+        return result
 
 
-def switch_on(
-    settings: Settings,
-    given: Mapping[str, object] | Sequence[str],
-    model: "ModelArguments",
-    data: "DataArguments",
-    training: object,
-    finetuning: "FinetuningArguments",
-    *_: object,
-) -> None:
-    """Open the session in the main process. `given` is the config or command line; the rest are its parsed groups."""
+def switch_on(settings: Settings, given: Mapping[str, object] | Sequence[str], *groups: Any) -> None:
+    """Open the session in the main process. `given` is the config or command line, and `groups` its parsed parts."""
+    model, data, training, finetuning, *_ = groups
     session = LlamaFactorySession(settings).open()
     session.archived.root = data.media_dir or ""
-    session.framework = framework = LlamaFactory(
-        NAME,
-        "tokens" if finetuning.stage in ("pt", "sft") else "samples",
-        [name for name in (autosize.WORKERS, autosize.PREFETCH) if name not in _names_in(given)],
-        {**vars(model), **vars(data), **vars(finetuning)},
-    )
+    names = [word.lstrip("-").partition("=")[0].replace("-", "_") for word in given]
+    unset = [name for name in (autosize.WORKERS, autosize.PREFETCH) if name not in names]
+    options = {**vars(model), **vars(data), **vars(finetuning)}
+    framework = LlamaFactory(NAME, "tokens" if finetuning.stage in ("pt", "sft") else "samples", unset, options)
     if settings.fit_videos and (because := framework.why_no_fit()):
         settings.refuse(["fit_videos"], because)
-    session.datasets = LlamaFactoryDatasetHooks(session, framework, has_ledger=finetuning.stage != "ppo")
-    session.datasets.install()
-    if finetuning.stage != "pt":  # it reads neither turns nor media
-        converting.install(session.patches, framework.unread_columns)
-    data_loader = packages.module("llamafactory.data.loader")
-    session.patches.wrap(data_loader, "_load_single_dataset", functools.partial(_load_by_name, data))
-    loader = packages.module("llamafactory.model.loader")
-    session.patches.wrap(loader, "patch_model", functools.partial(_replace_patch_embedding, session))
-    session.patches.wrap_everywhere(loader, "load_model", session.timing("model_load"))
+    session.framework, session.datasets = framework, LlamaFactoryDatasetHooks(session, framework)
+    callbacks = packages.module("llamafactory.train.callbacks")
+    session.late_writers = (callbacks.FixValueHeadModelCallback, callbacks.SaveProcessorCallback)
+    session.patch_main_process(training)
     session.announce(f"{NAME} {packages.version_of('llamafactory')}")
     if finetuning.stage == "ppo":  # known to have its own loop, so the user need not wait for the model to load
-        session.tell_of_own_loop("PPO")
-        session.patches.wrap_everywhere(data_loader, "get_dataset", functools.partial(_report_bad_rows, session))
+        session.report_own_loop("PPO")
     else:
         session.attach_to_every_trainer()
-
-
-def _collate(session: LlamaFactorySession, original: Original, collator: object, /, features: list[Row]) -> object:
-    with session.checking_reader([video for feature in features for video in feature.get("videos") or ()]):
-        return original(collator, features)
-
-
-def _load_by_name(
-    data: "DataArguments", original: Original, /, attr: "DatasetAttr", *args: object, **kwargs: object
-) -> object:
-    """Name the dataset in load errors. LLaMA-Factory refuses an extension, or an empty file, without naming it."""
-    name = os.path.join(data.dataset_dir, attr.dataset_name) if attr.load_from == "file" else attr.dataset_name
-    with named_if_unreadable(name):
-        return original(attr, *args, **kwargs)
-
-
-def _report_bad_rows(session: LlamaFactorySession, original: Original, /, *args: object, **kwargs: object) -> object:
-    module = original(*args, **kwargs)
-    session.tell_of_bad_rows()
-    return module
-
-
-def _names_in(given: Mapping[str, object] | Sequence[str]) -> list[str]:
-    if isinstance(given, Mapping):
-        return list(given)
-    return [word.lstrip("-").partition("=")[0].replace("-", "_") for word in given]
-
-
-def _replace_patch_embedding(
-    session: LlamaFactorySession, original: Original, /, model: torch.nn.Module, *args: object, **kwargs: object
-) -> object:
-    """Replace the patch embedding right here: on torch 2.9, the loader next refuses any model that has a Conv3d."""
-    result = original(model, *args, **kwargs)
-    patch_embedding.apply(session.patches, model, session.settings.linear_patch_embedding)
-    return result

@@ -18,10 +18,8 @@ from trainfeed.runtime.patching import Original, Patches
 from trainfeed.settings import Settings
 
 if TYPE_CHECKING:
-    from datasets import Dataset
-    from llamafactory.data import Template
     from llamafactory.data.processor import DatasetProcessor
-    from llamafactory.hparams import DataArguments, TrainingArguments
+    from llamafactory.hparams import DataArguments
 
 # Their tokens depend on the neighbouring rows, so a sample cannot be tokenized again by itself.
 _STAGES_THAT_MIX_ROWS = ("pt", "kto")
@@ -29,24 +27,18 @@ _STAGES_THAT_MIX_ROWS = ("pt", "kto")
 
 def start_first_run(session: LlamaFactorySession) -> None:
     """Record the run with trainfeed, and keep its samples' rows for the reference run."""
-    converted: list[Dataset] = []  # the training rows before tokenizing. A `tokenized_path` has none
-
-    def keep(original: Original, dataset: "Dataset", /, *args: object, **kwargs: object) -> "Dataset":
-        if not kwargs.get("is_eval") and session.framework.options["stage"] not in _STAGES_THAT_MIX_ROWS:
-            converted.append(dataset)
-        return original(dataset, *args, **kwargs)
 
     @functools.cache
     def positions() -> dict[int, int]:
-        return {row: at for at, row in enumerate(column(converted[0], ROW).to_pylist())}
+        return {row: at for at, row in enumerate(column(session.datasets.converted, ROW).to_pylist())}
 
     def rows_in(collator: FaultTolerantCollator, index: int) -> list[Row]:
-        if not converted:
+        converted = session.datasets.converted
+        if converted is None or session.framework.options["stage"] in _STAGES_THAT_MIX_ROWS:
             return [collator.samples.fetch(index)]
-        return [_with_media_dir(converted[0][positions()[row]], session.archived.root) for row in collator.ids(index)]
+        return [_with_media_dir(converted[positions()[row]], session.archived.root) for row in collator.ids(index)]
 
-    session.patches.wrap(packages.module("llamafactory.data.loader"), "_get_preprocessed_dataset", keep)
-    FirstRun(session, rows_in, lambda trainer: getattr(trainer.data_collator, "processor", None)).install()
+    session.hooks = FirstRun(session, rows_in, lambda trainer: getattr(trainer.data_collator, "processor", None))
 
 
 def _with_media_dir(row: Row, root: str) -> Row:
@@ -70,16 +62,7 @@ def start_reference(side: Side, settings: Settings, data: "DataArguments") -> No
     reference.install(patches)
 
 
-def _replay(
-    _: Original,
-    template: "Template",
-    model: object,
-    data: "DataArguments",
-    training: "TrainingArguments",
-    /,
-    stage: str,
-    **tools: Any,
-) -> dict[str, reference.Replay]:
+def _replay(_: Original, template: Any, model: Any, data: Any, training: Any, /, stage: str, **tools: Any) -> Any:
     """Give stock only the rows that are compared, because any bad row in the whole dataset would stop it."""
     stock = packages.module("llamafactory.data.loader")._get_dataset_processor(data, stage, template, **tools)
     replay = reference.Replay(functools.partial(_encode, stock))

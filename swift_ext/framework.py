@@ -1,6 +1,8 @@
-"""Describes ms-swift's datasets, samplers and trainers to the core."""
+"""Describes ms-swift's datasets, samplers, trainers and losses to the core."""
 
 import copy
+import dataclasses
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,15 +12,18 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 from transformers import Trainer
 
-from swift_ext import loss_rules, rollouts
+from swift_ext import rollouts
 from swift_ext.data.preprocessing import event_of
-from swift_ext.modules import is_version_3, swift_module
+from swift_ext.modules import is_version_3, swift_module, template_class
 from swift_ext.video import fit_videos
+from trainfeed.balance import loss_rules
 from trainfeed.balance.arrange import BalanceRules
 from trainfeed.balance.loss_rules import LossArguments
 from trainfeed.loader.framework import Framework, LossKind, Timed
 from trainfeed.loader.generation import GenerationLoader
 from trainfeed.loader.sampler import OrderSpec, ShardingSpec
+from trainfeed.monitor.facts import video_variables
+from trainfeed.reading.session import ReadingSession
 from trainfeed.rows.accounting.predictions import PredictionFile
 from trainfeed.rows.columns.unread import UnreadColumn
 from trainfeed.rows.events import RowEvent
@@ -30,6 +35,12 @@ from trainfeed.schedule.layout import Layout
 
 if TYPE_CHECKING:
     from swift.template import Template
+
+_PAIRED = ("dpo", "orpo", "simpo", "cpo", "rm")
+_SHAPE_TOKENS = (
+    *("model", "template", "system", "use_chat_template", "agent_template", "task_type", "rlhf_type", "columns"),
+    *("max_length", "truncation_strategy", "max_pixels"),
+)
 
 
 def has_rounds(rlhf_type: object) -> bool:
@@ -101,7 +112,6 @@ class SwiftFramework(Framework):
 
     knows_collator = True
     packages = ("transformers", "trl", "swift")
-    unread_columns: list[UnreadColumn] = field(default_factory=list)
     label_hints: list[str] = field(default_factory=list)
     template: "Template | None" = None  # once the pipeline has made it
 
@@ -126,10 +136,12 @@ class SwiftFramework(Framework):
         return PredictionFile(Path(trainer.args.output_dir, "predict.jsonl"), "evaluation_loop", appends=True)
 
     def balance_rules(self, args: LossArguments, counts_tokens: bool) -> BalanceRules:
-        return loss_rules.rules_of(self.options, args, counts_tokens)
+        return loss_rules_of(self.options, args, counts_tokens)
 
     def lengths_key(self) -> str:
-        return loss_rules.lengths_key(self.options)
+        shaping = {name: self.options.get(name) for name in _SHAPE_TOKENS}
+        tokens_key = ReadingSession.current().tokens_key
+        return json.dumps([shaping, video_variables(), tokens_key], sort_keys=True, default=str)
 
     def why_no_fit(self) -> str | None:
         return fit_videos.why_not(self.options)
@@ -154,36 +166,31 @@ class SwiftFramework(Framework):
         if not isinstance(loader, shard.DataLoaderShard):
             return super().sharding_spec(loader)
         if type(loader.batch_sampler) is shard.BatchSamplerShard:
-            return shard_dealing(loader.batch_sampler, len(loader.dataset))
+            return swift_sharding(loader.batch_sampler, len(loader.dataset))
         if type(loader.sampler).__name__ == "SequenceParallelSampler":
             return _sequence_parallel_spec(loader.sampler, loader.batch_size, loader.drop_last)
         return None
 
 
-def shard_dealing(sampler: Sampler, size: int) -> ShardingSpec:
+def swift_sharding(sampler: Sampler, size: int) -> ShardingSpec:
     """Return the sharding spec of ms-swift's `BatchSamplerShard`, for a dataset of `size` samples."""
 
     def order(order_spec: OrderSpec) -> list[int]:
         shape = order_spec.geometry
         ranks, batch_size = (shape.ranks, shape.batch_size) if shape else (sampler.world_size, sampler.batch_size)
         unsharded = copy.copy(sampler)
-        unsharded.tp_size = (
-            torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
-        )  # as one rank
-        unsharded.total_samples, unsharded.batch_size, unsharded.drop_last = (
-            size // ranks * ranks,
-            batch_size * ranks,
-            False,
-        )
+        # With all processes in one tensor-parallel group, it yields the batches of all ranks.
+        unsharded.tp_size = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+        unsharded.total_samples, unsharded.batch_size = size // ranks * ranks, batch_size * ranks
+        unsharded.drop_last = False
         if order_spec.seeds:
             unsharded.curr_seed += (order_spec.seeds.data_seed or 0) - unsharded.base_seed
         indices = [index for batch in unsharded for index in batch]
         # Stock drops the last rows before it shuffles. With them at the end, the others keep stock's order.
         return indices + list(range(len(indices), size))
 
-    return ShardingSpec(
-        Layout(size, sampler.world_size, sampler.batch_size, sampler.drop_last, True), sampler.rank, sampler, order
-    )
+    layout = Layout(size, sampler.world_size, sampler.batch_size, sampler.drop_last, True)
+    return ShardingSpec(layout, sampler.rank, sampler, order)
 
 
 def _sequence_parallel_spec(sampler: Sampler, batch_size: int, drop_last: bool) -> ShardingSpec:
@@ -195,3 +202,41 @@ def _sequence_parallel_spec(sampler: Sampler, batch_size: int, drop_last: bool) 
         return list(unsharded)
 
     return ShardingSpec(Layout(size, sampler.world_size, batch_size, drop_last, True), sampler.rank, sampler, order)
+
+
+def loss_rules_of(options: Mapping[str, object], args: LossArguments, counts_tokens: bool) -> BalanceRules:
+    """Return what `balance_steps` may move in a run with these arguments."""
+    if options.get("rlhf_type"):
+        rules = _of_rlhf(options, args)
+    elif options["task_type"] == "causal_lm":
+        rules = _of_causal_lm(options, args, counts_tokens)
+    elif options["task_type"] == "seq_cls" and not options.get("loss_type"):
+        rules = loss_rules.by_batches(args, False)
+    else:
+        rules = loss_rules.unknown(f"the loss of task_type {options['task_type']}")
+    return dataclasses.replace(rules, pads=not (options.get("padding_free") or options.get("packing")))
+
+
+def _of_causal_lm(options: Mapping[str, object], args: LossArguments, counts_tokens: bool) -> BalanceRules:
+    """Return the rules for SFT. ms-swift scales each batch's mean by that batch's share of the step's tokens."""
+    if options.get("loss_type") not in (None, "cross_entropy"):
+        return loss_rules.unknown(f"loss_type {options['loss_type']}")
+    own_loss = getattr(template_class(str(options["template"])), "compute_sft_loss", None)
+    if own_loss is not getattr(swift_module("template").Template, "compute_sft_loss", None):
+        return loss_rules.unknown(f"the loss of the {options['template']} template")
+    if args.label_smoothing_factor or not counts_tokens:
+        return loss_rules.by_batches(args, counts_tokens)
+    if getattr(options.get("model_info"), "is_moe_model", False):
+        return loss_rules.by_batches(args, True, "a router's auxiliary loss reads a whole batch")
+    return loss_rules.by_tokens(args)
+
+
+def _of_rlhf(options: Mapping[str, object], args: LossArguments) -> BalanceRules:
+    kind = options["rlhf_type"]
+    if kind == "kto":
+        return loss_rules.coupled("KTO's estimate of the KL term")
+    if kind not in _PAIRED:
+        return loss_rules.unknown(f"rlhf_type {kind}")
+    if "bco" in str(options.get("loss_type")):
+        return loss_rules.coupled("BCO's running mean")
+    return dataclasses.replace(loss_rules.by_batches(args, False), lockstep=True)  # micro-batches gather metrics

@@ -11,12 +11,8 @@ from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Original, Patches
 
 
-def install(patches: Patches) -> None:
-    """Patch `Trainer.train`, where the model and the engine are known."""
-    patches.wrap(Trainer, "train", _train)
-
-
-def _train(original: Original, trainer: Trainer, /, *args: object, **kwargs: object) -> object:
+def train(original: Original, trainer: Trainer, /, *args: object, **kwargs: object) -> object:
+    """Train with the vision tower either allowed to stay unused, or always run."""
     with Patches() as patches:
         if trainer.args.world_size > 1:
             _keep_together(patches, trainer)
@@ -32,23 +28,15 @@ def _keep_together(patches: Patches, trainer: Trainer) -> None:
     if trainer.accelerator.distributed_type == DistributedType.FSDP:
         _always_run_the_tower(patches)
     elif any(weight.requires_grad for tower in towers for weight in tower.parameters()):
-        if _may_find_unused(trainer):
-            _find_unused(patches, trainer)  # a step of text alone then leaves the tower as it is, as on one rank
-        else:
+        args = trainer.args
+        is_reentrant = (args.gradient_checkpointing_kwargs or {}).get("use_reentrant")
+        if args.ddp_find_unused_parameters is False or is_reentrant:  # DDP may not look for unused parameters
             _always_run_the_tower(patches)
-
-
-def _may_find_unused(trainer: Trainer) -> bool:
-    """Return whether DDP may look for unused parameters. It cannot if the user asked for reentrant checkpointing."""
-    args = trainer.args
-    is_reentrant = (args.gradient_checkpointing_kwargs or {}).get("use_reentrant")
-    return args.ddp_find_unused_parameters is not False and not is_reentrant
-
-
-def _find_unused(patches: Patches, trainer: Trainer) -> None:
-    patches.replace(trainer.args, "ddp_find_unused_parameters", True)
-    if handler := trainer.accelerator.ddp_handler:  # transformers 5 has read the argument already
-        patches.replace(handler, "find_unused_parameters", True)
+            return
+        # A step of text alone then leaves the tower as it is, as on one rank.
+        patches.replace(args, "ddp_find_unused_parameters", True)
+        if handler := trainer.accelerator.ddp_handler:  # transformers 5 has read the argument already
+            patches.replace(handler, "find_unused_parameters", True)
 
 
 def _always_run_the_tower(patches: Patches) -> None:

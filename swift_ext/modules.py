@@ -28,3 +28,9 @@ def swift_module(name: str) -> ModuleType:
 def is_version_3() -> bool:
     """Return whether the installed ms-swift is version 3."""
     return str(packages.version_of("swift")).startswith("3.")
+
+
+def template_class(name: str) -> type:
+    """Return the class of the template with this name."""
+    found: type = swift_module("templates").TEMPLATE_MAPPING[name].template_cls
+    return found

@@ -57,7 +57,6 @@ def _start(original: Original, args: Any, /) -> None:
 
 
 def _switch_on(settings: Settings, args: Any) -> None:
-    from swift_ext import resume
     from swift_ext.patches import MEGATRON, SwiftSession, switch_on
 
     if side := side_of_verify():
@@ -70,12 +69,10 @@ def _switch_on(settings: Settings, args: Any) -> None:
         settings = with_own_cache(settings)
     switch_on(settings, args)
     session = SwiftSession.current()
-    if session.framework.name != MEGATRON:
-        resume.install(session)
     if side:
         verify_run.start_first_run(session)
     elif TRIAL_VARIABLE in os.environ:
-        from swift_ext.megatron import trial
-        from trainfeed.commands.tune.trial import in_trainer
+        from swift_ext.megatron.trial import MegatronProbe
+        from trainfeed.commands.tune.trial.in_trainer import TrainerProbe
 
-        (trial if session.framework.name == MEGATRON else in_trainer).install(session)
+        session.hooks = (MegatronProbe if session.framework.name == MEGATRON else TrainerProbe)(session)

@@ -5,10 +5,9 @@ The model generates for a filler as for any other row, because the ranks must ho
 
 import collections
 import dataclasses
-import functools
 import itertools
+import sys
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -28,25 +27,6 @@ class _ScaledBatch(dict[str, Any]):
     """A batch of a round that has fillers. `scale` keeps them from diluting the loss."""
 
     scale = 1.0
-
-
-def install(patches: Patches) -> None:
-    """Patch the GRPO and GKD trainers when they are imported."""
-
-    def for_grpo(module: ModuleType) -> None:
-        for_both(module.GRPOTrainer)
-        patches.wrap(module.GRPOTrainer, "_compute_advantages", functools.partial(_compute_advantages, module))
-        patches.wrap(module.GRPOTrainer, "compute_std", _compute_std)
-        patches.wrap(module.GRPOTrainer, "_prefetch", _prefetch)
-
-    def for_both(trainer_class: type) -> None:
-        patches.wrap(trainer_class, "_generate_and_score_completions", _generate_and_score)
-        patches.wrap(trainer_class, "compute_loss", _compute_loss)
-
-    patches.when_imported("swift.rlhf_trainers.grpo_trainer", for_grpo)
-    patches.when_imported("swift.trainers.rlhf_trainer.grpo_trainer", for_grpo)
-    # Version 3's GKD has no rounds, and takes short batches as DPO does.
-    patches.when_imported("swift.rlhf_trainers.gkd_trainer", lambda module: for_both(module.GKDTrainer))
 
 
 def follow_loader(trainer: _Trainer, loader: GenerationLoader, timed: Timed, patches: Patches) -> None:
@@ -74,7 +54,7 @@ def _resampled_rows(trainer: _Trainer, loader: GenerationLoader, timed: Timed) -
         yield rows
 
 
-def _prefetch(original: Original, trainer: _Trainer, loader: Any, /) -> object:
+def prefetch(original: Original, trainer: _Trainer, loader: Any, /) -> object:
     """Let `async_generate` read a batch ahead. Without a spare loader, that would count as evaluation's first."""
     is_counted = hasattr(loader, "make_spare") and loader.make_spare is None
     return original(trainer, (rows for rows, _ in loader.items(0)) if is_counted else loader)
@@ -88,14 +68,12 @@ def _real_on_all_ranks(samples: list[_Sample]) -> list[bool]:
     return Session.current().world.all_gather_list([_is_real(sample) for sample in samples])
 
 
-def _compute_std(original: Original, trainer: _Trainer, samples: list[_Sample], rewards: torch.Tensor, /) -> object:
+def compute_std(original: Original, trainer: _Trainer, samples: list[_Sample], rewards: torch.Tensor, /) -> object:
     """Give fillers a deviation of 0. `dynamic_sample` replaces groups whose rewards do not vary, so fillers too."""
     return original(trainer, samples, rewards) * rewards.new_tensor(_real_on_all_ranks(samples))
 
 
-def _compute_advantages(
-    module: ModuleType, original: Original, trainer: _Trainer, samples: list[_Sample], rewards: torch.Tensor, *rest: Any
-) -> object:
+def compute_advantages(original: Original, trainer: _Trainer, samples: list[_Sample], rewards: Any, *rest: Any) -> Any:
     """Compute the advantages and the reward metrics from real groups alone: some estimators read the whole round."""
     is_real = _real_on_all_ranks(samples)
     if all(is_real):
@@ -103,6 +81,7 @@ def _compute_advantages(
     chosen, advantages = rewards.new_tensor(is_real).bool(), rewards.new_zeros(len(is_real))
     if any(is_real):
         with Patches() as patches:
+            module = sys.modules[original.__module__]
             # ms-swift gathers each generation's KL and ids by itself.
             patches.wrap(module, "gather", lambda gather, own: gather(own)[chosen])
             patches.wrap(module, "gather_object", lambda gather, own: list(itertools.compress(gather(own), is_real)))
@@ -113,7 +92,8 @@ def _compute_advantages(
     return advantages
 
 
-def _generate_and_score(original: Original, trainer: _Trainer, rows: list[_Sample], /) -> object:
+def generate_and_score(original: Original, trainer: _Trainer, rows: list[_Sample], /) -> object:
+    """Generate and score a round. Then mask its fillers, and give each batch the scale that makes up for them."""
     is_grpo, chunks = hasattr(trainer, "reward_funcs"), list[list[bool]]()
 
     def split(split_by_mini_batches: Original, samples: list[_Sample]) -> list[list[_Sample]]:
@@ -150,7 +130,7 @@ def _mask_fillers(batches: list[dict[str, Any]], chunks: list[list[bool]]) -> No
         batch["num_items_in_batch"] = torch.full_like(batch["num_items_in_batch"], max(tokens, 1))
 
 
-def _compute_loss(original: Original, trainer: _Trainer, model: object, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+def compute_loss(original: Original, trainer: _Trainer, model: object, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     batch = inputs[0] if isinstance(inputs, list) else inputs  # GRPO's evaluation gives a list of one
     loss = original(trainer, model, inputs, *args, **kwargs)
     return loss * batch.scale if isinstance(batch, _ScaledBatch) else loss

@@ -24,7 +24,7 @@ def start_first_run(session: SwiftSession) -> None:
     def rows_in(collator: FaultTolerantCollator, index: int) -> list[Row]:
         return [collator.samples.base[position] for position in collator.samples.members(index)]
 
-    FirstRun(session, rows_in, lambda trainer: trainer.template.processor).install()
+    session.hooks = FirstRun(session, rows_in, lambda trainer: trainer.template.processor)
 
 
 def start_reference(side: Side, settings: Settings) -> None:

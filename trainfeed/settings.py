@@ -147,7 +147,7 @@ class Settings:
         video_cache_dir: The folder of the frame cache. None turns the cache off.
         video_cache_gb: The size in GB (`10**9` bytes) at which the run stops adding to the frame cache.
         video_cache_format: How the frame cache stores frames. `"raw"` is lossless; `"jpeg"` is smaller but lossy.
-        max_bad_rows: The run stops if more rows than this are unusable at one time. None means 1% of the training rows.
+        max_bad_rows: The run stops if more rows than this are unusable at one time. None means 1% of each split's rows.
         drop_last: Overrides the framework's `dataloader_drop_last`. None keeps the framework's value.
         save_every_epochs: Saves an extra checkpoint at each multiple of this many epochs. None saves no extra ones.
         keep_packing_tail: Whether LLaMA-Factory's pre-training packing keeps the tokens left over in each batch.

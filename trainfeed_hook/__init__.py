@@ -23,7 +23,7 @@ class _LazyImportWatch:
     def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
         if name != self.name:
             return None
-        from trainfeed.runtime.import_watch import ImportWatch
+        from trainfeed.runtime.patching import ImportWatch
 
         self.cancel()
         watch = ImportWatch(name, self._callback)

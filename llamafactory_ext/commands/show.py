@@ -17,7 +17,7 @@ from trainfeed.loader.fillers import Batch, Collate
 from trainfeed.reading import recording
 from trainfeed.rows.events import take_events
 from trainfeed.rows.preprocessing.row_map import Row, RowFailure, RowMap
-from trainfeed.rows.row_errors import is_a_bad_row, judge
+from trainfeed.rows.row_errors import event_for_error, is_a_bad_row
 from trainfeed.rows.row_ids import ROW
 from trainfeed.runtime import packages, patching
 from trainfeed.runtime.console import count
@@ -93,8 +93,8 @@ class _LlamaFactoryEncoder(Encoder):
                     self._setup.read_media(sample, self._setup.from_disk)
             except Exception as error:
                 if not is_a_bad_row(error):
-                    raise self._failure(row_id, places.scrubbed(repr(error))) from error
-                return Encoded(events=[judge(row_id, "skipped", error)])
+                    raise self._failure(row_id, places.without_secrets(repr(error))) from error
+                return Encoded(events=[event_for_error(row_id, "skipped", error)])
             encoded.events += take_events(row_id, recording.current())
         return encoded
 

@@ -1,6 +1,5 @@
 """Records why LLaMA-Factory's format conversion empties a row or fails on it. Stock keeps no reason."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypedDict
@@ -10,9 +9,8 @@ from trainfeed.rows.columns import video_bytes, video_names
 from trainfeed.rows.columns.unread import UnreadColumn, kinds_in_dataset, refuse_span_columns
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.row_ids import ROW, start_of
-from trainfeed.runtime import packages, patching
 from trainfeed.runtime.console import count
-from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.patching import Original
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -34,14 +32,8 @@ class Remarks(TypedDict):
     unread: str  # the message about its dataset's unread columns
 
 
-def install(patches: Patches, unread: list[UnreadColumn]) -> None:
-    """Patch the conversion and the merging of datasets. Unread columns of media are added to `unread`."""
-    loader = packages.module("llamafactory.data.loader")
-    patches.wrap(loader, "align_dataset", functools.partial(_align, unread))
-    patches.wrap(loader, "merge_dataset", _merge)
-
-
-def _merge(original: Original, /, datasets: list["Dataset"], *args: object, **kwargs: object) -> "Dataset":
+def merge_datasets(original: Original, /, datasets: list["Dataset"], *args: object, **kwargs: object) -> "Dataset":
+    """Merge datasets, even if some have paths and others lists of frames."""
     return original(video_names.made_joinable(datasets, "_videos"), *args, **kwargs)
 
 
@@ -49,32 +41,19 @@ def _mapped_columns(attr: "DatasetAttr") -> list[str]:
     return [name for role in _COLUMNS if (name := getattr(attr, role, None))]
 
 
-def _align(
-    unread: list[UnreadColumn],
-    original: Original,
-    /,
-    dataset: "Dataset",
-    attr: "DatasetAttr",
-    *args: object,
-    **kwargs: object,
-) -> "Dataset":
+def unread_columns(dataset: "Dataset", attr: "DatasetAttr") -> list[UnreadColumn]:
+    """Return the dataset's columns of media that dataset_info.json does not name. Refuse columns of time spans."""
     refuse_span_columns(dataset, [attr.videos] if attr.videos else [], attr.dataset_name)
-    own = [
-        UnreadColumn(
-            name,
-            f"holds {kind} paths",
-            f'Add "{kind}s": "{name}" to its columns in dataset_info.json.',
-            attr.dataset_name,
-        )
+    remedy = 'Add "{}s": "{}" to its columns in dataset_info.json.'
+    return [
+        UnreadColumn(name, f"holds {kind} paths", remedy.format(kind, name), attr.dataset_name)
         for name, kind in kinds_in_dataset(dataset, _mapped_columns(attr)).items()
     ]
-    unread += own
 
-    def with_remarks(get_converter: Original, /, *args: object, **kwargs: object) -> Converting:
-        return Converting(get_converter(*args, **kwargs), " ".join(map(str, own)))
 
-    with patching.wrapped(packages.module("llamafactory.data.converter"), "get_dataset_converter", with_remarks):
-        return original(dataset, attr, *args, **kwargs)
+def with_remarks(unread: list[UnreadColumn], original: Original, /, *args: object, **kwargs: object) -> "Converting":
+    """Return LLaMA-Factory's converter inside a `Converting`."""
+    return Converting(original(*args, **kwargs), " ".join(map(str, unread)))
 
 
 @dataclass

@@ -1,12 +1,13 @@
 """Follows each row from its file to the tokenized dataset."""
 
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from llamafactory_ext.data import tokenized_path
+from llamafactory_ext.data import converting, packs, tokenized_path
 from llamafactory_ext.data.pretraining import Packer, Pretraining
 from llamafactory_ext.data.tokenizing import Tokenizing
 from trainfeed.loader.framework import Framework
@@ -25,11 +26,10 @@ from trainfeed.trainer.evaluation import evaluation_sets
 
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
-    from llamafactory.data import Template
     from llamafactory.data.data_utils import DatasetModule
     from llamafactory.data.parser import DatasetAttr
     from llamafactory.data.processor import PretrainDatasetProcessor
-    from llamafactory.hparams import DataArguments, ModelArguments, TrainingArguments
+    from llamafactory.hparams import TrainingArguments
 
     Rows: TypeAlias = Dataset | IterableDataset
 
@@ -51,29 +51,26 @@ def _at_least_one_shard(original: Original, dataset: "Dataset", /, num_shards: i
 class LlamaFactoryDatasetHooks:
     """Patches LLaMA-Factory's data loading, to give each row an id and record the rows that are dropped or cut."""
 
-    def __init__(self, session: ReadingSession, framework: Framework, has_ledger: bool) -> None:
+    def __init__(self, session: ReadingSession, framework: Framework) -> None:
         self._framework, self.provenance = framework, framework.provenance
-        self.has_ledger = has_ledger  # whether a ledger will follow, and with it the limit on bad rows
+        self.has_ledger = framework.options["stage"] != "ppo"  # and with it, a limit on bad rows
+        self.converted: Dataset | None = None  # the training rows before tokenizing. A `tokenized_path` has none
         self._session = session
         self._video_columns: list[str] = []  # of the dataset that is being loaded
         self._loader = packages.module("llamafactory.data.loader")
 
-    def install(self) -> None:
-        patches = self._session.patches
-        tokenized_path.install(patches)
-        patches.wrap(self._loader, "_load_single_dataset", self._load_single)
-        patches.wrap(self._loader, "load_dataset", self._load)
-        patches.wrap(self._loader, "align_dataset", self._align)
-        patches.wrap(self._loader, "_get_preprocessed_dataset", self._tokenize)
-        patches.wrap_everywhere(self._loader, "get_dataset", self._get)
-        patches.wrap_everywhere(self._loader, "get_dataset", self._session.timing("dataset_map"))
-
-    def _load_single(self, original: Original, /, attr: "DatasetAttr", *args: object, **kwargs: object) -> "Rows":
+    def load_single(self, original: Original, /, attr: "DatasetAttr", *args: object, **kwargs: object) -> "Rows":
+        """Load one dataset, and name it in errors. LLaMA-Factory refuses an extension or an empty file without."""
         self._video_columns = [attr.videos] if attr.videos else []
-        with patching.wrapped(packages.module("datasets").Dataset, "to_iterable_dataset", _at_least_one_shard):
+        folder = str(self._framework.options["dataset_dir"]) if attr.load_from == "file" else ""
+        with (
+            named_if_unreadable(os.path.join(folder, attr.dataset_name)),
+            patching.wrapped(packages.module("datasets").Dataset, "to_iterable_dataset", _at_least_one_shard),
+        ):
             return original(attr, *args, **kwargs)
 
-    def _load(self, original: Original, /, path: str, **kwargs: Any) -> "Rows":
+    def load(self, original: Original, /, path: str, **kwargs: Any) -> "Rows":
+        """Load a dataset's files, with a column of row ids, and with text in place of video bytes."""
         files = kwargs.get("data_files") or []
         name = path
         if files:
@@ -88,40 +85,40 @@ class LlamaFactoryDatasetHooks:
             return dataset
         return self.provenance.add_ids(dataset, DataSource(name, len(dataset), files if len(files) > 1 else [], path))
 
-    def _align(
-        self, original: Original, /, dataset: "Rows", dataset_attr: "DatasetAttr", *args: object, **kwargs: object
-    ) -> "Rows":
-        dataset = video_bytes.without_bytes(self._session, dataset, self._video_columns, dataset_attr.dataset_name)
+    def align(self, original: Original, /, dataset: "Rows", attr: "DatasetAttr", *args: Any, **kwargs: Any) -> "Rows":
+        """Convert a dataset to LLaMA-Factory's own format. Keep its row ids, and record why a row is unusable."""
+        with_remarks = None
+        if self._framework.options["stage"] != "pt":  # it reads neither turns nor media
+            unread = converting.unread_columns(dataset, attr)
+            self._framework.unread_columns += unread
+            with_remarks = functools.partial(converting.with_remarks, unread)
+        dataset = video_bytes.without_bytes(self._session, dataset, self._video_columns, attr.dataset_name)
+        converters = packages.module("llamafactory.data.converter")
+        with patching.wrapped(converters, "get_dataset_converter", is_stream(dataset) and _keep_ids, with_remarks):
+            aligned = original(dataset, attr, *args, **kwargs)
         if is_stream(dataset):
-            with patching.wrapped(packages.module("llamafactory.data.converter"), "get_dataset_converter", _keep_ids):
-                return original(dataset, dataset_attr, *args, **kwargs)
-        aligned = original(dataset, dataset_attr, *args, **kwargs)
+            return aligned
         if has_ids(dataset):
             return aligned.add_column(ROW, column(dataset, ROW).to_numpy())
         if hasattr(aligned, "__len__"):  # from a hub or a cloud file
-            return self.provenance.add_ids(aligned, DataSource(dataset_attr.dataset_name, len(aligned)))
+            return self.provenance.add_ids(aligned, DataSource(attr.dataset_name, len(aligned)))
         return aligned
 
-    def _tokenize(
-        self,
-        original: Original,
-        dataset: "Rows",
-        data_args: "DataArguments",
-        training_args: "TrainingArguments",
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> "Rows":
+    def tokenize(self, original: Original, dataset: "Rows", /, *given: Any, **kwargs: Any) -> "Rows":
+        """Tokenize through our row map, which records each row that is dropped or cut."""
         if dataset is None:
             return None
-        self.provenance.assign(dataset, training=not kwargs.get("is_eval", False))
-        stage, template, tokenizer, processor = args
-        generates = training_args.predict_with_generate and kwargs.get("is_eval", False)
-        stock = self._loader._get_dataset_processor(
-            data_args, stage, template, tokenizer, processor, do_generate=generates
+        data_args, training_args, *args = given
+        is_training = not kwargs.get("is_eval", False)
+        self.provenance.assign(dataset, is_training)
+        if is_training:
+            self.converted = dataset
+        generates = training_args.predict_with_generate and not is_training
+        stock = self._loader._get_dataset_processor(data_args, *args, do_generate=generates)
+        session, event_queue, is_pretraining = self._session, self.provenance.event_queue, args[0] == "pt"
+        row_map = (
+            Pretraining(session, event_queue, stock) if is_pretraining else Tokenizing(session, event_queue, stock)
         )
-        session, event_queue = self._session, self.provenance.event_queue
-        row_map = Pretraining(session, event_queue, stock) if stage == "pt" else Tokenizing(session, event_queue, stock)
         seen: list[Row] = []
         traced_processor = SimpleNamespace(preprocess_dataset=row_map, print_data_example=seen.append)
 
@@ -132,13 +129,12 @@ class LlamaFactoryDatasetHooks:
                 try:
                     return original(dataset, view, training_args, *args, **kwargs)
                 except RuntimeError as error:
-                    if has_ids(dataset) and str(error).startswith("Cannot find"):
+                    if has_ids(dataset) and isinstance(error.__context__, StopIteration):
                         return None  # no row is left, and the traced map says why
                     raise
 
-        traced = TracedMap(
-            session, row_map, self.provenance, data_args.preprocessing_num_workers, "preprocessing_num_workers"
-        )
+        workers = data_args.preprocessing_num_workers
+        traced = TracedMap(session, row_map, self.provenance, workers, "preprocessing_num_workers")
         if is_stream(dataset):
             with last_map(row_map, event_queue) as found:
                 result = mapped(False)
@@ -147,7 +143,7 @@ class LlamaFactoryDatasetHooks:
             result = traced.run(dataset, mapped)
         if isinstance(row_map, Pretraining) and row_map.keeps_tail and has_ids(result):
             result = self._pack(result, stock, not data_args.overwrite_cache or training_args.local_process_index != 0)
-        result = self.provenance.take_ids(result, training=not kwargs.get("is_eval", False))
+        result = self.provenance.take_ids(result, is_training)
         if seen:
             stock.print_data_example(result[0] if hasattr(result, "__len__") else seen[0])
         return result
@@ -160,22 +156,16 @@ class LlamaFactoryDatasetHooks:
         self.provenance.record_spread(SampleRowIds.read(catalog, documents), SampleRowIds.read(catalog, blocks))
         return blocks
 
-    def _get(
-        self,
-        original: Original,
-        /,
-        template: "Template",
-        model_args: "ModelArguments",
-        data_args: "DataArguments",
-        training_args: "TrainingArguments",
-        *args: object,
-        **kwargs: object,
-    ) -> "DatasetModule":
+    def get_dataset(self, original: Original, /, *args: Any, **kwargs: Any) -> "DatasetModule":
+        """Load all splits. Check a `tokenized_path` or stamp a new one, and then check the limit on bad rows."""
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        model_args, data_args, training_args = given["model_args"], given["data_args"], given["training_args"]
+        packs.refuse_neat_omni(given["template"], data_args)
         path = data_args.tokenized_path
         existed = path is not None and self._loader.has_tokenized_data(path)
         if existed:
             tokenized_path.check(path, self._session.tokens_key, model_args)
-        module = original(template, model_args, data_args, training_args, *args, **kwargs)
+        module = original(*args, **kwargs)
         if existed:
             tokenized_path.require_its_videos(path, module)
             tokenized_path.restore(path, module, self.provenance, kwargs.get("processor"))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from llamafactory_ext.data.fit_videos import without_limit
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows.events import OVER_LENGTH, EventQueue, RowEvent
+from trainfeed.rows.events import OVER_LENGTH, Action, EventQueue, RowEvent
 from trainfeed.rows.preprocessing.row_map import Columns, Outcome, Row, RowIds, RowMap, columns_of, rows_of
 from trainfeed.rows.row_ids import ROW
 
@@ -32,9 +32,8 @@ class Pretraining(RowMap):
     def run(self, rows: list[Row], ids: RowIds) -> Outcome:
         self.beat(ids, ids[0])
         if self.keeps_tail:
-            documents = [
-                {"input_ids": tokens, ROW: row} for tokens, row in zip(self._documents(rows), ids, strict=True)
-            ]
+            pairs = zip(self._documents(rows), ids, strict=True)
+            documents = [{"input_ids": tokens, ROW: row} for tokens, row in pairs]
             # A stream's last batch cannot be told from the others, so each ends in a short block.
             return Outcome(Packer(self.processor, len(rows)).pack(documents) if self.streams else documents)
         samples = rows_of(self.processor.preprocess_dataset(columns_of(rows)))
@@ -66,9 +65,8 @@ class Pretraining(RowMap):
                 block[ROW].append(row_id)
             if (lost := end - max(start, len(blocks) * size)) > 0:
                 detail = f"{lost:,} tokens are lost, because keep_packing_tail is off"
-                outcome.events.append(
-                    RowEvent(row_id, "dropped" if lost == end - start else "cut", PACKING_TAIL, detail)
-                )
+                action: Action = "dropped" if lost == end - start else "cut"
+                outcome.events.append(RowEvent(row_id, action, PACKING_TAIL, detail))
         return outcome
 
 
@@ -97,13 +95,8 @@ class Packer:
             # A block of one token has nothing to predict, so the one before it gives up a token.
             stop = start + (self._room - 1 if rest == self._room + 1 > 2 and not self._first else self._room)
             tokens = self._first + self._tokens[start:stop]
-            blocks.append(
-                {
-                    "input_ids": tokens,
-                    "attention_mask": [1] * len(tokens),
-                    ROW: list(dict.fromkeys(self._rows[start:stop])),
-                }
-            )
+            rows = list(dict.fromkeys(self._rows[start:stop]))
+            blocks.append({"input_ids": tokens, "attention_mask": [1] * len(tokens), ROW: rows})
             start = stop
         del self._tokens[:start], self._rows[:start]
         return blocks

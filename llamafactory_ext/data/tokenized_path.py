@@ -1,22 +1,27 @@
 """Adds records to a `tokenized_path`: the settings that its video tokens depend on, and the ids of its rows."""
 
+import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from llamafactory_ext.data import old_tokens
 from llamafactory_ext.video.media_hooks import PACK
 from trainfeed.checkpoint import atomic
-from trainfeed.errors import DataError
+from trainfeed.errors import DataError, VideoError
+from trainfeed.reading import audio_spans, recording
+from trainfeed.reading.media_files import MediaError
+from trainfeed.reading.reader import Reader, display_name
 from trainfeed.reading.session import ReadingSession
 from trainfeed.rows.columns import video_bytes
 from trainfeed.rows.preprocessing.provenance import Provenance
 from trainfeed.rows.row_ids import SampleRowIds
 from trainfeed.rows.samples import Samples
-from trainfeed.runtime import console, json_files, packages, upgrade
+from trainfeed.runtime import console, json_files, upgrade
 from trainfeed.runtime.json_files import Record
-from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.patching import Original
+from trainfeed.video.formats.frame_folder import DEFAULT_FPS
+from trainfeed.video.track import Track
 
 if TYPE_CHECKING:
     from datasets import Dataset, DatasetDict
@@ -27,16 +32,12 @@ FILE, IDS = "trainfeed_tokens.json", "trainfeed_rows.npz"
 _PACKS = "trainfeed_packs"
 _VIDEOS = "video_fingerprints"  # in IDS
 _VIDEO_ARGUMENTS = ("video_fps", "video_maxlen", "video_max_pixels", "video_min_pixels")
+_MPEG_TS = (".ts", ".m2ts", ".mts")
+_TOLERANCE_S = 0.5
 
 
-def install(patches: Patches) -> None:
+def save(original: Original, parts: "DatasetDict", /, path: str, *args: object, **kwargs: object) -> None:
     """Store the `PACK` column separately. Stock may load this path, and its collator would fail on that column."""
-    loader = packages.module("llamafactory.data.loader")
-    patches.wrap(loader.DatasetDict, "save_to_disk", _save)
-    patches.wrap(loader, "load_from_disk", _load)
-
-
-def _save(original: Original, parts: "DatasetDict", /, path: str, *args: object, **kwargs: object) -> None:
     packed = {name: part for name, part in parts.items() if PACK in part.column_names}
     plain = {name: part.remove_columns(PACK) for name, part in packed.items()}
     original(type(parts)({**parts, **plain}), path, *args, **kwargs)
@@ -44,7 +45,8 @@ def _save(original: Original, parts: "DatasetDict", /, path: str, *args: object,
         part.select_columns(PACK).save_to_disk(Path(path) / _PACKS / name)
 
 
-def _load(original: Original, /, path: str) -> "Dataset | DatasetDict":
+def load(original: Original, /, path: str) -> "Dataset | DatasetDict":
+    """Load the tokens, with the `PACK` column that `save` has stored beside them."""
     parts = original(path)
     for folder in Path(path).glob(f"{_PACKS}/*"):
         parts[folder.name] = parts[folder.name].add_column(PACK, original(folder).data.column(PACK))
@@ -52,10 +54,7 @@ def _load(original: Original, /, path: str) -> "Dataset | DatasetDict":
 
 
 def _basis(tokens_key: str, model_args: "ModelArguments") -> Record:
-    return {
-        "the video reader": tokens_key,
-        **{name: getattr(model_args, name) for name in _VIDEO_ARGUMENTS},
-    }
+    return {"the video reader": tokens_key, **{name: getattr(model_args, name) for name in _VIDEO_ARGUMENTS}}
 
 
 def splits(module: "DatasetModule") -> dict[str, "Dataset"]:
@@ -124,7 +123,7 @@ def restore(path: str, module: "DatasetModule", provenance: Provenance, processo
                 reader.tokenized.table = arrays[_VIDEOS]
             elif with_video := [dataset for dataset in splits(module).values() if Samples(dataset).has_videos]:
                 for dataset in with_video:
-                    if why := old_tokens.why_wrong(dataset, processor, reader):
+                    if why := _why_old_tokens_are_wrong(dataset, processor, reader):
                         raise DataError(f"tokenized_path {path!r} is stale: {why}. Delete it, or give another path.")
                 console.say(
                     f"tokenized_path {path!r} is from an older trainfeed, so a video that has changed since then "
@@ -133,3 +132,33 @@ def restore(path: str, module: "DatasetModule", provenance: Provenance, processo
         for name, dataset in splits(module).items():
             row_ids = SampleRowIds(provenance.catalog, arrays[f"{name}.ids"], arrays.get(f"{name}.starts"))
             provenance.remember(dataset, row_ids, name == "train")
+
+
+def _why_old_tokens_are_wrong(dataset: "Dataset", processor: object, reader: Reader) -> str | None:
+    """Return what releases up to 0.2.0 have tokenized wrongly in these rows, or None if the tokens are right."""
+    streams: set[str] = set()
+    for row in dataset.select_columns(["videos", "audios"]):
+        videos, audios = row["videos"] or [], row["audios"] or []
+        in_video = list(zip(audios, videos, strict=False)) if getattr(processor, "use_audio_in_video", False) else []
+        if in_video and "Qwen3" in type(processor).__name__:
+            return "it has Qwen3-Omni's video and audio tokens in the wrong order"
+        if audio_spans.paired(audios, videos) != audios or any(_is_out_of_step(*pair, reader) for pair in in_video):
+            return "it has sound that does not cover the same span as its video"
+        streams.update(video for video in videos if isinstance(video, str) and video.lower().endswith(_MPEG_TS))
+    joined = next((name for name in sorted(streams) if _is_joined(name, reader)), None)
+    return joined and f"it has wrong times for {display_name(joined)!r}, whose clock jumps"
+
+
+def _is_out_of_step(audio: str, video: str, reader: Reader) -> bool:
+    with contextlib.suppress(VideoError, MediaError), recording.record("count"):
+        return audio_spans.of_track(reader, audio, video, DEFAULT_FPS) != audio
+    return False  # the run itself reports a file that cannot be read
+
+
+def _is_joined(name: str, reader: Reader) -> bool:
+    """Return whether the file's first and last times disagree with the length of its frames."""
+    with contextlib.suppress(VideoError), recording.record("count"), reader.open(name, "first") as video:
+        with contextlib.closing(Track(video.source, "first")) as track:
+            seconds = (track.stream.duration or 0) * track.stream.time_base
+        return bool(abs(seconds - video.index.duration) > _TOLERANCE_S)
+    return False

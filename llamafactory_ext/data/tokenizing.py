@@ -2,8 +2,6 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from llamafactory_ext.data import fit_videos
@@ -14,18 +12,11 @@ from trainfeed.errors import DataError
 from trainfeed.loader.fillers import IGNORED
 from trainfeed.reading import media_files, recording
 from trainfeed.reading.session import ReadingSession
+from trainfeed.rows import row_errors
 from trainfeed.rows.columns import video_names
 from trainfeed.rows.events import INVALID, OVER_LENGTH, EventQueue, RowEvent, take_events
 from trainfeed.rows.preprocessing.row_map import Columns, Outcome, Row, RowIds, RowMap, columns_of, rows_of
-from trainfeed.rows.row_errors import (
-    CutsMediaError,
-    MediaFolder,
-    NoLabelError,
-    TagError,
-    ends_the_run,
-    is_a_bad_row,
-    judge,
-)
+from trainfeed.rows.row_errors import CutsMediaError, MediaFolder, NoLabelError, TagError
 from trainfeed.rows.row_ids import ROW
 from trainfeed.runtime import patching
 from trainfeed.runtime.patching import Original
@@ -63,10 +54,10 @@ class Tokenizing(RowMap):
         self._fits_videos = session.settings.fit_videos
 
     def event_if_skippable(self, row_id: int | None, error: Exception) -> RowEvent | None:
-        if ends_the_run(error):
+        if row_errors.ends_the_run(error):
             return None
-        event = judge(row_id, "dropped", error, MediaFolder("media_dir", self.media_root))
-        if self._streams and not self._has_worked and not is_a_bad_row(error):
+        event = row_errors.event_for_error(row_id, "dropped", error, MediaFolder("media_dir", self.media_root))
+        if self._streams and not self._has_worked and not row_errors.is_a_bad_row(error):
             self._unforeseen.append(event.detail)
         return event
 
@@ -98,7 +89,8 @@ class Tokenizing(RowMap):
                 self._check_length(encoded[0], fields)
             return encoded[0]
 
-        with patching.wrapped(self.processor, ENCODE, encode), self._quiet():
+        logger = logging.getLogger(type(self.processor).__module__)  # its warnings would be repeated for each row
+        with patching.wrapped(self.processor, ENCODE, encode), patching.replaced(logger, "disabled", True):
             samples = rows_of(self.processor.preprocess_dataset(columns_of([row])))
         if not samples and encoded:
             return RowEvent(row_id, "dropped", OVER_LENGTH, f"{len(encoded[0][0]):,} tokens do not fit a pack")
@@ -109,7 +101,7 @@ class Tokenizing(RowMap):
     def _fitted(self, fields: Row) -> Encoded:
         if not self._mixes_rows:
             return fit_videos.encode(self.processor, fields)
-        with recording.rehearse():  # only to check that it can be fitted: its fit depends on its neighbour
+        with recording.count_only():  # only to check that it can be fitted: its fit depends on its neighbour
             return fit_videos.encode(self.processor, {**fields, "videos": list(fields["videos"])})
 
     def _found(self, media: object) -> object:
@@ -127,12 +119,6 @@ class Tokenizing(RowMap):
         if os.path.isfile(path):
             return path
         return os.path.join(self.media_root, path) if media_files.is_under(self.media_root, path) else path
-
-    @contextmanager
-    def _quiet(self) -> Iterator[None]:
-        """Silence the processor's warnings. They describe a whole batch, and would be repeated for each row."""
-        with patching.replaced(logging.getLogger(type(self.processor).__module__), "disabled", True):
-            yield
 
     def _check_length(self, encoded: Encoded, fields: Row) -> None:
         limit = self.processor.data_args.cutoff_len

@@ -3,35 +3,26 @@
 import sys
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from llamafactory_ext.video import av_facade
-from llamafactory_ext.video.media_hooks import Regularized
 from trainfeed.rows.columns import video_names
 from trainfeed.rows.fit_videos import VideoShape
 from trainfeed.rows.preprocessing.row_map import Row
-from trainfeed.runtime import packages
-from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.patching import Original
 from trainfeed.video.frame_plan import spread
 
 if TYPE_CHECKING:
-    from llamafactory.data.mm_plugin import MMProcessor, Qwen2VLPlugin
+    from llamafactory.data.mm_plugin import Qwen2VLPlugin
 
 COUNTS_TOKENS = "_get_qwen_video_grid_metadata"  # from version 0.9.5
 
 
-def install(patches: Patches) -> None:
-    """Patch the Qwen-VL plugin. Call this last: the other wraps must get the names without their fit marks."""
-    plugin = packages.require(packages.module("llamafactory.data.mm_plugin"), "Qwen2VLPlugin")
-    patches.wrap(plugin, "_regularize_videos", _read)
-    if hasattr(plugin, COUNTS_TOKENS):
-        patches.wrap(plugin, COUNTS_TOKENS, _count)
-
-
-def _read(original: Original, plugin: "Qwen2VLPlugin", /, videos: Sequence[object], **options: float) -> Regularized:
-    joined: Regularized = original(plugin, [], **options)
+def read_fitted(original: Original, plugin: "Qwen2VLPlugin", /, videos: Sequence[object], **options: float) -> Row:
+    """Read each video in its fitted shape. The wrappers further in get the names without their fit marks."""
+    joined: Row = original(plugin, [], **options)
     for video, fit in map(video_names.split_fit, videos):
         if fit is None:
             read = original(plugin, [video], **options)
@@ -47,9 +38,7 @@ def _read(original: Original, plugin: "Qwen2VLPlugin", /, videos: Sequence[objec
     return joined
 
 
-def _read_list(
-    original: Original, plugin: "Qwen2VLPlugin", frames: list[object], fit: VideoShape, options: dict[str, float]
-) -> Row:
+def _read_list(original: Original, plugin: "Qwen2VLPlugin", frames: list[object], fit: VideoShape, options: Row) -> Row:
     """Read a list of frames in its fitted shape. The frames that stay keep their times."""
     chosen, fps = spread(len(frames), min(fit.frames, len(frames))).tolist(), options["video_fps"]
     read: Row = original(plugin, [[frames[at] for at in chosen]], **options)
@@ -62,9 +51,7 @@ def _read_list(
     return {name: [own[name]] if name in own else values for name, values in read.items()}
 
 
-def _count(
-    original: Original, plugin: "Qwen2VLPlugin", /, videos: Sequence[object], processor: "MMProcessor"
-) -> Row | None:
+def count_fitted(original: Original, plugin: "Qwen2VLPlugin", /, videos: Sequence[object], processor: Any) -> Any:
     """Return the token grids of the fitted videos, or None to make the plugin count from the frames themselves."""
     counts = []
     for video, fit in map(video_names.split_fit, videos):

@@ -1,24 +1,24 @@
-"""Makes LLaMA-Factory's plugins say which image, frame, audio file or tag they failed on."""
+"""Reads images, frames and audio for LLaMA-Factory's plugins: with retries, from archives, and cut to their spans."""
 
 import functools
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Any
 
 from PIL import Image
 
-from trainfeed.reading import media_files, recording
+from llamafactory_ext.video import av_facade
+from trainfeed.reading import audio_spans, media_files, recording
+from trainfeed.reading.reader import Reader
 from trainfeed.reading.session import ReadingSession
 from trainfeed.rows.columns import video_names
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.row_errors import TagCount, TagError
-from trainfeed.runtime import packages
+from trainfeed.runtime import packages, patching
 from trainfeed.runtime.patching import Original
+from trainfeed.video.formats.frame_folder import DEFAULT_FPS
 from trainfeed.video.sources import places
-
-if TYPE_CHECKING:
-    from llamafactory.data.mm_plugin import BasePlugin
 
 Media = Sequence[object]
 Regularized = dict[str, list[object]]
@@ -26,25 +26,17 @@ Regularized = dict[str, list[object]]
 PACK = "trainfeed_pack"
 
 
-def install(session: ReadingSession) -> None:
-    """Patch the plugins' media readers, their tag check and the collator."""
-    plugins, patches = packages.module("llamafactory.data.mm_plugin"), session.patches
-    mixin = packages.require(plugins, "MMPluginMixin")
-    patches.wrap(mixin, "_regularize_images", functools.partial(_read_images, session))
-    patches.wrap(mixin, "_regularize_audios", functools.partial(_read_audios, session))
-    patches.wrap(mixin, "_validate_messages", _count_tags)
-    for kind in list(vars(plugins).values()):
-        if isinstance(kind, type) and "_regularize_videos" in vars(kind):
-            patches.wrap(kind, "_regularize_videos", functools.partial(_find_frames, session))
-    collator = packages.require(packages.module("llamafactory.data.collator"), "MultiModalDataCollatorForSeq2Seq")
-    patches.wrap(collator, "__call__", _collate)
-    converter = logging.getLogger("llamafactory.data.converter")
-    patches.replace(converter, "filters", [*converter.filters, _is_about_a_path])
+def find_media(session: ReadingSession, original: Original, converter: object, /, medias: Any) -> object:
+    """Look for a row's files in `media_dir`, without a warning for each name that is not a plain file.
 
-
-def _is_about_a_path(record: logging.LogRecord) -> bool:
-    """Filter out the warning that a URL is not in `media_dir`. It would print the URL's signature too."""
-    return not places.is_elsewhere(str(record.msg).removeprefix("Media "))
+    With our reader, the ledger names the missing ones. Without it, only a URL is silent, since it may hold a secret.
+    """
+    given = medias if isinstance(medias, list) else [medias]
+    names = (name for item in given for name in (item if isinstance(item, list) else [item]) if isinstance(name, str))
+    if medias is None or not (session.reader or any(map(places.is_url_or_reference, names))):
+        return original(converter, medias)
+    with patching.replaced(logging.getLogger("llamafactory.data.converter"), "disabled", True):
+        return original(converter, medias)
 
 
 def with_frame_lists(fields: Row) -> Row:
@@ -54,18 +46,20 @@ def with_frame_lists(fields: Row) -> Row:
     return {**fields, "videos": [video_names.restore_frames(video) for video in fields["videos"]]}
 
 
-def _collate(original: Original, collator: object, /, features: list[Row]) -> object:
+def collate(session: ReadingSession, original: Original, collator: object, /, features: list[Row]) -> object:
+    """Collate without our column and with lists of frames restored. Notice if another reader opens a video."""
     for feature in features:  # in place, as the collator itself works
         feature.pop(PACK, None)
         feature.update(with_frame_lists(feature))
-    batch = original(collator, features)
+    with session.checking_reader([video for feature in features for video in feature.get("videos") or ()]):
+        batch = original(collator, features)
     recording.current().cuts.clear()  # each was reported when its row was tokenized
     return batch
 
 
-def _read_images(
-    session: ReadingSession, original: Original, plugin: "BasePlugin", /, images: Media, **kwargs: object
-) -> Regularized:
+def read_images(session: ReadingSession, original: Original, plugin: object, /, images: Media, **kwargs: Any) -> Any:
+    """Read images with retries, also from archives, and name the one that fails."""
+
     def decoded(image: object) -> Image.Image:
         [result] = original(plugin, [session.archived.image_or_itself(image)], **kwargs)["images"]
         result.load()  # PIL would put it off until the processor, which knows no names
@@ -78,27 +72,28 @@ def _read_images(
     }
 
 
-def _read_audios(
-    session: ReadingSession, original: Original, plugin: "BasePlugin", /, audios: Media, *args: object, **kwargs: object
-) -> Regularized:
+def read_audios(session: ReadingSession, original: Original, plugin: Any, /, audios: Any, *args: Any, **kw: Any) -> Any:
+    """Read audio cut to its span, with retries, also from archives, and name the file that fails."""
+
     def decoded(audio: object) -> Regularized:
         audio = session.archived.file_or_itself(audio)
         if isinstance(audio, str) and "://" not in audio:
             os.stat(audio)  # torchaudio's error does not tell a missing file from a bad one
-        return original(plugin, [audio], *args, **kwargs)
+        return original(plugin, [audio], *args, **kw)
 
-    joined: Regularized = original(plugin, [], *args, **kwargs)
+    if reader := session.reader:
+        audios = [audio_spans.or_itself(reader, audio) for audio in audios]
+    joined: Regularized = original(plugin, [], *args, **kw)
     for audio in audios:
-        for name, values in media_files.read(
-            session.retries, "audio", audio, functools.partial(decoded, audio)
-        ).items():
+        read = media_files.read(session.retries, "audio", audio, functools.partial(decoded, audio))
+        for name, values in read.items():
             joined[name] += values
     return joined
 
 
-def _find_frames(
-    session: ReadingSession, original: Original, plugin: "BasePlugin", /, videos: Media, **kwargs: object
-) -> object:
+def read_videos(session: ReadingSession, original: Original, plugin: object, /, videos: Media, **kwargs: Any) -> Any:
+    """Find each frame of a list and name a missing one. Give frame folders the run's `video_fps`."""
+
     def path_or_image(frame: str) -> str | Image.Image:
         found = session.archived.image_or_itself(frame)
         if isinstance(found, str):
@@ -111,18 +106,12 @@ def _find_frames(
         return media_files.read(session.retries, "frame", frame, functools.partial(path_or_image, frame))
 
     videos = [list(map(find, video)) if isinstance(video, list) else video for video in videos]
-    return original(plugin, videos, **kwargs)
+    with av_facade.assuming(kwargs.get("video_fps", DEFAULT_FPS)):
+        return original(plugin, videos, **kwargs)
 
 
-def _count_tags(
-    original: Original,
-    plugin: "BasePlugin",
-    /,
-    messages: Sequence[Mapping[str, str]],
-    images: Media,
-    videos: Media,
-    audios: Media,
-) -> None:
+def count_tags(original: Original, plugin: Any, /, messages: Any, images: Any, videos: Any, audios: Any) -> None:
+    """Check a row's tags against its media, and say which of them do not match."""
     try:
         original(plugin, messages, images, videos, audios)
     except ValueError as error:
@@ -134,3 +123,30 @@ def _count_tags(
         if any(each.tags != each.files for each in counts):
             raise TagError.of(counts) from error
         raise
+
+
+def pair_audios(original: Original, plugin: object, /, *row: Any) -> None:
+    """Give each audio its video's span. Every plugin calls this before it reads a row.
+
+    The row's own list is changed, so the collator gets the same names.
+    """
+    original(plugin, *row)
+    _, _, videos, audios = row
+    if audios:
+        audios[:] = audio_spans.paired(audios, videos)
+
+
+def pair_tracks(reader: Reader, original: Original, plugin: object, /, *row: Any) -> object:
+    """With `use_audio_in_video`, treat each audio as the track of the video at the same index, whatever its name."""
+    _, _, videos, audios, processor = row
+    if getattr(processor, "use_audio_in_video", False) and len(videos) == len(audios):
+        for at, (video, audio) in enumerate(zip(videos, audios, strict=True)):
+            if isinstance(video, str) and isinstance(audio, str):
+                audios[at] = audio_spans.of_track(reader, audio, video, processor.video_fps)
+    return original(plugin, *row)
+
+
+def count_at_its_rate(original: Original, plugin: Any, /, video: Any, video_fps: Any, *args: Any, **kwargs: Any) -> Any:
+    """Count a video's tokens. A frame folder gets the run's `video_fps`."""
+    with av_facade.assuming(video_fps):
+        return original(plugin, video, video_fps, *args, **kwargs)

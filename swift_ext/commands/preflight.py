@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Sampler
 
-from swift_ext import loss_rules
 from swift_ext.commands.tune import arguments_of, is_megatron
-from swift_ext.framework import has_rounds, shard_dealing
+from swift_ext.framework import has_rounds, loss_rules_of, swift_sharding
+from swift_ext.megatron.loop import IN_MEGATRON
 from swift_ext.megatron.steps import MegatronPlan
 from swift_ext.modules import is_version_3, swift_module
 from swift_ext.patches import NAME, SwiftSession
@@ -117,7 +117,7 @@ def set_up(path: Path, overrides: list[str], only_checks: bool, folder: str) -> 
     super(swift_module("sft").SwiftSft, pipeline).__init__(_as_arguments(config, folder))
     args, pipeline.train_msg = pipeline.args, {}
     args.attn_impl = None  # packing demands flash_attn, with which no model can be built on a CPU
-    needs_model = getattr(loss_rules.template_class(args.template), "use_model", False)
+    needs_model = getattr(framework.template_class(args.template), "use_model", False)
     without_weights = {"return_dummy_model": True} if needs_model else {"load_model": False}
     with torch.device("meta"):
         swift_module("sft").SwiftSft._prepare_model_tokenizer(pipeline, **without_weights)
@@ -152,9 +152,9 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
     datasets = {"train": train} if evaluation is None else {"train": train, "eval": evaluation}
     options = {**vars(args), "rlhf_type": given.get("rlhf_type")}
     if in_megatron:
-        rules = dataclasses.replace(loss_rules.IN_MEGATRON, pads=not parse_boolean(given.get("padding_free", True)))
+        rules = dataclasses.replace(IN_MEGATRON, pads=not parse_boolean(given.get("padding_free", True)))
     else:
-        rules = loss_rules.rules_of(options, args.training_args, True)
+        rules = loss_rules_of(options, args.training_args, True)
     rules = under_engine(rules, args.training_args, given)
     orders = STREAMED if streams else (_megatron_orders if in_megatron else _trainer_orders)(args, given, train)
     return Job(session, datasets, plan, rules, orders, reuse, streams, is_strict=is_strict)
@@ -210,7 +210,7 @@ def _trainer_orders(args: "SftArguments", given: Config, dataset: Dataset) -> Ep
         sampler = sampler_class(size, plan.batch_size, shuffles, False, training.data_seed, **grouping)
         for epoch in itertools.count():
             sampler.set_epoch(epoch)
-            yield np.array(shard_dealing(sampler, size).order(OrderSpec(Geometry(plan.ranks, plan.batch_size, 1))))
+            yield np.array(swift_sharding(sampler, size).order(OrderSpec(Geometry(plan.ranks, plan.batch_size, 1))))
 
     return orders
 

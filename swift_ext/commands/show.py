@@ -88,7 +88,7 @@ class _SwiftEncoder(Encoder):
             take_events(None, recording.current())  # discard them: the row is not trained
             if ends_the_run(error):
                 name = self.session.framework.provenance.catalog.name(row_id)
-                raise DataError(f"Cannot load {name}: {places.scrubbed(repr(error))}") from error
+                raise DataError(f"Cannot load {name}: {places.without_secrets(repr(error))}") from error
             return Encoded(events=[event_of(row_id, self._action, error)])
         return Encoded(encoded if isinstance(encoded, list) else [encoded], take_events(row_id, recording.current()))
 

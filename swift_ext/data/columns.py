@@ -1,8 +1,7 @@
 """Checks the columns of ms-swift's datasets (discarded columns, tags with no media), and lets datasets be joined."""
 
-import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from swift_ext.modules import swift_module
 from trainfeed.rows.columns import video_bytes, video_names
@@ -11,44 +10,31 @@ from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.row_errors import TagCount, TagError
 from trainfeed.rows.row_ids import ROW, RowCatalog, SampleRowIds, has_ids, is_stream
 from trainfeed.runtime import console
-from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.patching import Original
 
 if TYPE_CHECKING:
     from datasets import Dataset
     from swift.dataset import RowPreprocessor
 
 
-def install(patches: Patches, catalog: RowCatalog, unread: list[UnreadColumn], label_hints: list[str]) -> None:
-    """Patch the column handling. Unread columns are added to `unread`, and missing answer columns to `label_hints`."""
-    preprocessor, loader = swift_module("preprocessor").RowPreprocessor, swift_module("dataset_loader").DatasetLoader
-    patches.wrap(preprocessor, "remove_useless_columns", functools.partial(_record_unread, catalog, unread))
-    patches.wrap(preprocessor, "prepare_dataset", functools.partial(_record_ambiguous, catalog, unread, label_hints))
-    for name in ("concat_datasets", "interleave_datasets"):
-        patches.wrap(loader, name if hasattr(loader, name) else f"_{name}", _join)  # private in version 3
-
-
-def _join(original: Original, /, datasets: list["Dataset"], *args: object, **kwargs: object) -> "Dataset | None":
+def join(original: Original, /, datasets: list["Dataset"], *args: object, **kwargs: object) -> "Dataset | None":
+    """Join datasets, even if some have paths and others lists of frames."""
     return original(video_names.made_joinable(datasets, "videos"), *args, **kwargs)
 
 
-def _unread(kinds: Mapping[str, str], dataset: str | None = None) -> list[UnreadColumn]:
-    return [
-        UnreadColumn(
-            name, f"holds {kind} paths", f'Rename it to {kind}s, or set columns: {{"{name}": "{kind}s"}}.', dataset
-        )
-        for name, kind in kinds.items()
-    ]
+def _unread(kinds: Mapping[str, str], file: str | None = None) -> list[UnreadColumn]:
+    remedy = 'Rename it to {1}s, or set columns: {{"{0}": "{1}s"}}.'
+    return [UnreadColumn(name, f"holds {kind} paths", remedy.format(name, kind), file) for name, kind in kinds.items()]
 
 
-def _record_unread(
-    catalog: RowCatalog, unread: list[UnreadColumn], original: Original, /, dataset: "Dataset"
-) -> "Dataset":
+def record_unread(framework: Any, original: Original, /, dataset: "Dataset") -> "Dataset":
+    """Record the columns of media that ms-swift is about to remove. Refuse columns of time spans."""
+    file = _file_of(framework.provenance.catalog, dataset)
     if "chat_template_kwargs" not in (dataset.features or ()):  # ms-swift's own place for a span
-        refuse_span_columns(dataset, video_columns(), _file_of(catalog, dataset))
-    if has_ids(dataset) and (
-        kinds := kinds_in_dataset(dataset, swift_module("preprocessor").RowPreprocessor.standard_keys)
-    ):
-        unread += _unread(kinds, _file_of(catalog, dataset))
+        refuse_span_columns(dataset, video_columns(), file)
+    if has_ids(dataset):
+        kinds = kinds_in_dataset(dataset, swift_module("preprocessor").RowPreprocessor.standard_keys)
+        framework.unread_columns += _unread(kinds, file)
     return original(dataset)
 
 
@@ -58,35 +44,28 @@ def _file_of(catalog: RowCatalog, dataset: "Dataset") -> str | None:
     return catalog.place(SampleRowIds.read(catalog, dataset).of(0)[0]).file
 
 
-def _record_ambiguous(
-    catalog: RowCatalog,
-    unread: list[UnreadColumn],
-    label_hints: list[str],
-    original: Original,
-    preprocessor: "RowPreprocessor",
-    /,
-    dataset: "Dataset",
-) -> "Dataset":
+def record_ambiguous(framework: Any, original: Original, preprocessor: "RowPreprocessor", /, dataset: Any) -> Any:
     """Record columns that could each be the query, response or system. ms-swift takes none, and trains without it."""
     if type(preprocessor).preprocess is not swift_module("preprocessor").ResponsePreprocessor.preprocess:
         return original(preprocessor, dataset)  # other preprocessors know which of them to read
+    file = _file_of(framework.provenance.catalog, dataset)
     for part in ("query", "response", "system"):
         candidates = [name for name in dataset.features if preprocessor.columns.get(name.lower()) == part]
         if part == "response" and len(candidates) != 1 and part not in candidates:
             names = ", ".join(repr(name) for name in dataset.features if not name.endswith(ROW))
-            label_hints.append(
-                f"ms-swift cannot tell which column of {_file_of(catalog, dataset) or 'the dataset'!r} is the answer: "
+            framework.label_hints.append(
+                f"ms-swift cannot tell which column of {file or 'the dataset'!r} is the answer: "
                 f"it has {names}. Rename that column to 'response', with no spaces"
             )
         if len(candidates) < 2 or part in candidates:
             continue
         first, others = candidates[0], " or ".join(map(repr, candidates[1:]))
         remedy = f'ms-swift takes none of them. Choose one, as with columns: {{"{first}": "{part}"}}.'
-        column = UnreadColumn(first, f"could be the {part}, as could {others}", remedy, _file_of(catalog, dataset))
+        column = UnreadColumn(first, f"could be the {part}, as could {others}", remedy, file)
         if is_stream(dataset):  # a stream's plan does not report columns
             console.say(str(column))
         else:
-            unread.append(column)
+            framework.unread_columns.append(column)
     return original(preprocessor, dataset)
 
 

@@ -19,12 +19,12 @@ from trainfeed.rows.preprocessing.row_map import Row, RowFailure
 from trainfeed.rows.preprocessing.streamed import Stream, StreamPosition, last_map
 from trainfeed.rows.preprocessing.traced_map import Mapper, TracedMap
 from trainfeed.rows.row_ids import ROW, column, has_ids, is_stream
-from trainfeed.runtime import patching
+from trainfeed.runtime import packages, patching
 from trainfeed.runtime.patching import Original
 
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
-    from swift.dataset import IterablePackingDataset, RowPreprocessor
+    from swift.dataset import RowPreprocessor
     from swift.pipelines.train.sft import SwiftSft
     from swift.template import Template
 
@@ -40,12 +40,6 @@ def _first_sample(stream: Stream) -> Iterator[Row | list[Row]]:
     yield first.sample if first else {"input_ids": []}
 
 
-def _without_decoding(original: Original, /, *args: object) -> None:
-    """Print the example row without decoding its video, since only its tokens are printed."""
-    with recording.record("count"):
-        original(*args)
-
-
 class SwiftDatasetHooks:
     """Patches ms-swift's data loading, to give each row an id and record the rows that are dropped or cut."""
 
@@ -55,23 +49,6 @@ class SwiftDatasetHooks:
         self._provenance = provenance
         self._loading: str | None = None
         self._has_numbered = False
-
-    def install(self) -> None:
-        patches, preprocessor = self._session.patches, swift_module("preprocessor").RowPreprocessor
-        pipeline, cached = swift_module("sft").SwiftSft, swift_module("cached_datasets")
-        patches.replace(preprocessor, "standard_keys", [*preprocessor.standard_keys, ROW])
-        patches.wrap(preprocessor, "__call__", self._map)
-        for name in ("_load_dataset_path", "_load_repo_dataset"):
-            patches.wrap(swift_module("dataset_loader").DatasetLoader, name, self._load)
-        patches.wrap(cached, "load_from_disk", self._load)
-        patches.wrap(cached, "_select_dataset", self._select)
-        patches.wrap(pipeline, "_save_val_dataset", self._save_without_ids)
-        patches.wrap(pipeline, "_encode_dataset", self._encode)
-        patches.wrap(pipeline, "_post_process_datasets", self._post_process)
-        patches.wrap(swift_module("sft"), "IterablePackingDataset", self._pack_stream)
-        patches.wrap(pipeline, "_prepare_dataset", lambda original, sft: self._without_ids(original(sft)))
-        patches.wrap(pipeline, "_show_dataset", self._show)
-        patches.wrap(pipeline, "_show_dataset", _without_decoding)
 
     def _with_ids(self, dataset: "Rows") -> "Rows":
         if self._loading and is_stream(dataset) and not self._has_numbered:
@@ -87,7 +64,7 @@ class SwiftDatasetHooks:
         columns = [column for column in dataset.features or () if column.lower() in names]
         return video_bytes.without_bytes(self._session, dataset, columns, self._loading)
 
-    def _load(self, original: Original, /, *args: object, **kwargs: object) -> "Rows":
+    def load(self, original: Original, /, *args: object, **kwargs: object) -> "Rows":
         self._loading = next(value for value in args if isinstance(value, str))
         self._has_numbered = False
         try:
@@ -96,8 +73,8 @@ class SwiftDatasetHooks:
         finally:
             self._loading = None
 
-    def _map(self, original: Original, preprocessor: "RowPreprocessor", /, dataset: "Rows", **kwargs: Any) -> "Rows":
-        if leaves_videos_alone(preprocessor):  # otherwise `_load` handles the bytes in its output
+    def map(self, original: Original, preprocessor: "RowPreprocessor", /, dataset: "Rows", **kwargs: Any) -> "Rows":
+        if leaves_videos_alone(preprocessor):  # otherwise `load` handles the bytes in its output
             dataset = self._without_bytes(dataset, video_columns(preprocessor))
         dataset = self._with_ids(dataset)
         row_map = Preprocessing(self._session, self._provenance.event_queue, preprocessor, kwargs.get("strict", False))
@@ -119,10 +96,9 @@ class SwiftDatasetHooks:
         def any_rank(is_stale: bool) -> bool:
             return any(self._session.join(self._timeout_s).all_gather_list([is_stale]))
 
-        count = kwargs.get("num_proc")
-        return TracedMap(
-            self._session, row_map, self._provenance, count, "dataset_num_proc", row_map.only_measures, any_rank
-        ).run(dataset, mapped)
+        count, measures = kwargs.get("num_proc"), row_map.only_measures
+        traced = TracedMap(self._session, row_map, self._provenance, count, "dataset_num_proc", measures, any_rank)
+        return traced.run(dataset, mapped)
 
     def _map_stream(self, row_map: Preprocessing, mapped: Mapper) -> "IterableDataset":
         if not isinstance(row_map.preprocessor, swift_module("dataset_utils").EncodePreprocessor):
@@ -134,24 +110,20 @@ class SwiftDatasetHooks:
         self._provenance.remember_stream(result, found[0])
         return result
 
-    def _pack_stream(
-        self, original: Original, /, template: "Template", dataset: "IterableDataset", **kwargs: object
-    ) -> "IterablePackingDataset":
+    def pack_stream(self, original: Original, /, template: "Template", dataset: "Rows", **kwargs: object) -> object:
         tracing = TracingTemplate(self._session, template, bool(kwargs.get("strict")))
         packer = original(tracing, dataset.remove_columns(ROW), **kwargs)
         self._provenance.remember_stream(packer, PackedStream(dataset, self._provenance.event_queue, packer))
         return packer
 
-    def _encode(
-        self, original: Original, pipeline: "SwiftSft", /, train: "Rows", validation: "Rows", **kwargs: object
-    ) -> object:
+    def encode(self, original: Original, pipeline: "SwiftSft", /, train: Any, validation: Any, **kwargs: Any) -> object:
         self._provenance.assign(train, training=True)
         self._provenance.assign(validation, training=False)
         return original(pipeline, train, validation, **kwargs)
 
-    def _post_process(self, original: Original, pipeline: "SwiftSft", /, datasets: "list[Rows | None]") -> object:
+    def post_process(self, original: Original, pipeline: "SwiftSft", /, datasets: "list[Rows | None]") -> object:
         """Remove the id column first, except from a stream, which keeps its ids until it is encoded."""
-        return original(pipeline, datasets if pipeline.args.streaming else self._without_ids(datasets))
+        return original(pipeline, datasets if pipeline.args.streaming else self.without_ids(datasets))
 
     def _after_whole_batches(self, result: "Rows", dataset: "Rows") -> "Rows":
         """Add ids after a preprocessor that works across rows, as KTO's does, and so cannot get one row at a time."""
@@ -161,30 +133,29 @@ class SwiftDatasetHooks:
             return result.add_column(ROW, column(dataset, ROW).to_numpy())
         return self._provenance.add_ids(result, DataSource("a custom preprocessor's output", len(result)))
 
-    def _select(self, original: Original, /, *args: object) -> "Rows":
+    def select(self, original: Original, /, *args: object) -> "Rows":
         kept, full = original(*args), next(value for value in args if has_ids(value))
         dropped = np.setdiff1d(column(full, ROW).to_numpy(), column(kept, ROW).to_numpy())
         self._provenance.events += [RowEvent(row, "dropped", OVER_LENGTH) for row in dropped.tolist()]
         return kept
 
-    def _save_without_ids(self, original: Original, pipeline: "SwiftSft", /, dataset: "Rows") -> "Rows":
+    def save_without_ids(self, original: Original, pipeline: "SwiftSft", /, dataset: "Rows") -> "Rows":
         return original(pipeline, dataset.remove_columns(ROW) if has_ids(dataset) else dataset)
 
-    def _without_ids(self, datasets: "list[Rows | None]") -> "list[Rows | None]":
+    def without_ids(self, datasets: "list[Rows | None]") -> "list[Rows | None]":
         return [self._provenance.take_ids(dataset, training=at == 0) for at, dataset in enumerate(datasets)]
 
-    def _show(self, original: Original, pipeline: "SwiftSft", /, train: "Rows", *rest: object) -> None:
-        """Print the example row. If it is bad, training reports it; stock would print a traceback or a wrong cause."""
-        if stream := self._provenance.stream_of(train):
-            original(pipeline, _first_sample(stream), *rest)
-            return
+    def show(self, original: Original, pipeline: "SwiftSft", /, train: "Rows", *rest: object) -> None:
+        """Print the example row without decoding it. If it is bad, training reports it, with the true cause."""
+        stream = self._provenance.stream_of(train)
         lazy = next((d for d in (train, getattr(train, "dataset", None)) if hasattr(d, "traceback_limit")), None)
-        if lazy is None:
-            original(pipeline, train, *rest)
-            return
-        try:
-            with patching.replaced(lazy, "traceback_limit", 0):
-                original(pipeline, train, *rest)
-        except ValueError as error:
-            if not str(error).startswith("Failed to retrieve"):
-                raise
+        with recording.record("count"):
+            if stream or lazy is None:
+                original(pipeline, _first_sample(stream) if stream else train, *rest)
+                return
+            try:
+                with patching.replaced(lazy, "traceback_limit", 0):
+                    original(pipeline, train, *rest)
+            except ValueError as error:
+                if packages.raised_in(error).f_locals.get("self") is not lazy:  # it did not just run out of tries
+                    raise

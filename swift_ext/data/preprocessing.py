@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from swift_ext.data.columns import require_media, with_plain_videos
@@ -16,8 +17,8 @@ from trainfeed.reading.media_files import MediaError
 from trainfeed.reading.session import ReadingSession
 from trainfeed.rows.events import INVALID, OVER_LENGTH, Action, EventQueue, RowEvent
 from trainfeed.rows.preprocessing.row_map import Outcome, Row, RowIds, RowMap, columns_of, rows_of
-from trainfeed.rows.row_errors import CutsMediaError, MediaFolder, ends_the_run, judge
-from trainfeed.runtime import patching
+from trainfeed.rows.row_errors import CutsMediaError, MediaFolder, NoLabelError, ends_the_run, event_for_error
+from trainfeed.runtime import packages, patching
 from trainfeed.runtime.patching import Original
 
 if TYPE_CHECKING:
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 _MEDIA_ROOT = "ROOT_IMAGE_DIR"
+# On the template, so that it reaches spawned workers, and the key of the `datasets` cache.
+_HINTS = "trainfeed_label_hints"
+_LABELS = {"train": ("labels",), "rlhf": ("chosen_labels", "rejected_labels"), "kto": ("chosen_labels",)}
 
 
 def event_of(row: int | None, action: Action, error: Exception) -> RowEvent:
@@ -33,8 +37,8 @@ def event_of(row: int | None, action: Action, error: Exception) -> RowEvent:
     if isinstance(error, swift_module("template").MaxLengthError):  # raised only under `truncation_strategy: delete`
         return RowEvent(row, action, OVER_LENGTH, str(error))
     if isinstance(error, MediaError) and error.kind == "frame":  # looked for only in the working folder
-        return judge(row, action, error)
-    return judge(row, action, error, MediaFolder(_MEDIA_ROOT, os.environ.get(_MEDIA_ROOT, "")))
+        return event_for_error(row, action, error)
+    return event_for_error(row, action, error, MediaFolder(_MEDIA_ROOT, os.environ.get(_MEDIA_ROOT, "")))
 
 
 class Preprocessing(RowMap):
@@ -69,7 +73,7 @@ class Preprocessing(RowMap):
                 preprocessor, columns_of([row]), strict=True, ignore_max_length_error=True
             )
         except AssertionError as error:
-            if str(error) != "messages: []":
+            if packages.raised_in(error).f_locals.get("messages") != []:
                 raise
             raise ValueError(f"ms-swift finds no turn in its columns, {', '.join(map(repr, row))}") from error
         samples = [with_plain_videos(sample, self.streams) for sample in rows_of(batch)]
@@ -79,9 +83,7 @@ class Preprocessing(RowMap):
         return samples or RowEvent(row_id, "dropped", INVALID, f"{type(preprocessor).__name__} filters it out")
 
 
-def record_cut(
-    original: Original, template: "Template", /, input_ids: list[int], *args: object, **kwargs: object
-) -> object:
+def record_cut(original: Original, template: "Template", /, input_ids: list[int], *args: Any, **kwargs: Any) -> object:
     """Record a truncation, and refuse one inside a video: stock keeps its tokens, but not its markers and times."""
     result = original(template, input_ids, *args, **kwargs)
     kept, detail = result[0], f"{len(input_ids):,} tokens, and max_length is {template.max_length:,}"
@@ -89,10 +91,8 @@ def record_cut(
     media = [at for at, token in enumerate(input_ids) if token in placeholders]
     if media and any("video" in name for part in args if isinstance(part, Mapping) for name in part):
         head, tail = input_ids[: media[-1] + 2], input_ids[max(media[0] - 1, 0) :]
-        keeps_media = (
-            kept[: len(head)] == head if template.truncation_strategy == "right" else kept[-len(tail) :] == tail
-        )
-        if not keeps_media:
+        cuts_the_end = template.truncation_strategy == "right"
+        if kept[: len(head)] != head if cuts_the_end else kept[-len(tail) :] != tail:
             raise CutsMediaError(f"{detail}. Raise it, or use fewer or smaller frames{fit_videos.advice(template)}")
         detail += fit_videos.advice(template)
     recording.current().cuts.append(detail)
@@ -110,3 +110,22 @@ def keep_few_logits(original: Original, trainer: "Trainer", /, inputs: dict[str,
     result = original(trainer, inputs)
     inputs["labels"][:, -1].masked_fill_(fillers, IGNORED)
     return result
+
+
+def require_labels(template: "Template", hints: list[str]) -> None:
+    """Make this template refuse rows with no label. `hints` will list the files that have no column of answers."""
+    setattr(template, _HINTS, hints)
+
+
+def check_labels(original: Original, template: "Template", /, *args: object, **kwargs: object) -> Any:
+    """Encode a row, and refuse it if no token carries loss. ms-swift would silently train it with a loss of 0."""
+    cuts = recording.current().cuts
+    earlier_cuts, encoded = len(cuts), original(template, *args, **kwargs)
+    if not hasattr(template, _HINTS) or template.task_type != "causal_lm" or not isinstance(encoded, Mapping):
+        return encoded
+    for name in _LABELS.get(template.mode, ()):
+        if name in encoded and np.all(np.asarray(encoded[name]) == IGNORED):
+            if cuts[earlier_cuts:]:
+                raise NoLabelError(f"the length limit cuts off its whole answer ({cuts[-1]}). Raise max_length")
+            raise NoLabelError(". ".join(["it has no answer to learn from", *getattr(template, _HINTS)]))
+    return encoded

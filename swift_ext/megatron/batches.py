@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, Sampler
 
 from trainfeed.loader.collator import FaultTolerantCollator, SlotDataset
 from trainfeed.loader.fillers import Batch
-from trainfeed.loader.loaders import FetchedBatch
+from trainfeed.loader.loaders import FetchedBatches
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.sampler import BatchSlot, Failures
 from trainfeed.rows.accounting.ledger import BadRows
@@ -48,7 +48,7 @@ class MegatronLoader:
     ) -> None:
         """Wrap `loader`. Without `builds`, the collator is used only to count rows. A stream has no collator."""
         self._loader, self._collator, self._builds = loader, collator, builds
-        self._taken = FetchedBatch()
+        self._taken = FetchedBatches()
         if collator is None:
             return
         self._sampler = _Sampler(loader.batch_sampler, failures_of(collator, bad_rows) if builds else None)
@@ -65,9 +65,9 @@ class MegatronLoader:
         """Return the metadata of the batches that were yielded since the last `take`."""
         return self._taken.metadata
 
-    def take(self) -> FetchedBatch:
+    def take(self) -> FetchedBatches:
         """Return the metadata and the waiting time since the last call, and reset them."""
-        taken, self._taken = self._taken, FetchedBatch()
+        taken, self._taken = self._taken, FetchedBatches()
         return taken
 
     def __iter__(self) -> Iterator[Batch]:

@@ -4,16 +4,14 @@ import functools
 import itertools
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from swift_ext.loss_rules import IN_MEGATRON
 from swift_ext.megatron.batches import MegatronLoader
-from swift_ext.megatron.draws import SAMPLER, Draws
-from swift_ext.megatron.steps import MegatronPlan
+from swift_ext.megatron.steps import SAMPLER, Draws, MegatronPlan
+from trainfeed.balance.arrange import BalanceRules
 from trainfeed.balance.balancer import Balance
 from trainfeed.checkpoint.resume import Resumption
 from trainfeed.errors import DataError
@@ -24,18 +22,24 @@ from trainfeed.monitor import facts
 from trainfeed.rows.accounting.ledger import SplitLedger
 from trainfeed.runtime import console, packages
 from trainfeed.runtime.patching import Original, Patches
+from trainfeed.settings import Settings
 from trainfeed.streaming.stream_loader import StreamLoader, sharding_of
 from trainfeed.trainer.attachment import FrameworkSession
 from trainfeed.trainer.lifecycle import Lifecycle
 from trainfeed.trainer.loader_setup import LoaderWrapper
 
 MegatronTrainer = Any  # its module cannot be imported without CUDA
+IN_MEGATRON = BalanceRules("nothing", "Megatron-SWIFT's own sampler shares out the rows")
 RUN_END = "the run ends within this epoch's last global batch"
 
 
-def install(session: FrameworkSession) -> None:
-    """Refuse the settings that Megatron-SWIFT cannot support, and patch its trainer when that is imported."""
-    settings = session.settings
+def current_device() -> torch.device:
+    """Return the device that this rank trains on."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def refuse_settings(settings: Settings) -> None:
+    """Refuse the settings that Megatron-SWIFT cannot support."""
     if settings.drop_last is False:
         settings.refuse(["drop_last"], "Megatron's sampler always drops the remainder")
     settings.refuse(["save_on_signal"], "Megatron-SWIFT has its own save code, which can run in the background")
@@ -43,14 +47,12 @@ def install(session: FrameworkSession) -> None:
     settings.refuse(["tune_loader"], "Megatron-SWIFT sets its own loader defaults")
     settings.refuse(["linear_patch_embedding"], "Megatron-SWIFT builds the model itself")
 
-    def train(original: Original, trainer: MegatronTrainer, /, train_dataset: Dataset, val_dataset: Dataset) -> object:
-        run = MegatronRun(trainer, train_dataset, val_dataset, session)
-        return run.watch(functools.partial(original, trainer, train_dataset, val_dataset))
 
-    def wrap_train(module: ModuleType) -> None:
-        session.patches.wrap(module.BaseMegatronTrainer, "train", train)
-
-    session.patches.when_imported("swift.megatron.trainers.base", wrap_train)
+def train(session: FrameworkSession, original: Original, trainer: Any, /, train_dataset: Any, val_dataset: Any) -> Any:
+    """Run the trainer's `train`, with the lifecycle following it."""
+    session.hooks.before_training(trainer)
+    run = MegatronRun(trainer, train_dataset, val_dataset, session)
+    return run.watch(functools.partial(original, trainer, train_dataset, val_dataset))
 
 
 class MegatronRun:
@@ -61,9 +63,7 @@ class MegatronRun:
     ) -> None:
         mpu, args = packages.module("megatron.core.parallel_state"), trainer.args
         self._trainer, self._session, self._world = trainer, session, session.join(args.ddp_timeout)
-        self._device = (
-            torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-        )
+        self._device = current_device()
         # The ranks of one model replica all read the same batches.
         self._counts = not (
             mpu.get_tensor_model_parallel_rank()
@@ -108,9 +108,12 @@ class MegatronRun:
             with self._lifecycle.monitor.pause(part, doing):
                 return original(*args, **kwargs)
 
+        hooks = self._session.hooks
         with Patches() as patches, self._lifecycle.running():
-            patches.wrap(self._trainer, "_prepare_dataloader", self._wrap_loaders)
-            patches.wrap(self._trainer, "call_event", self._event)
+            patches.wrap(
+                self._trainer, "_prepare_dataloader", self._wrap_loaders, getattr(hooks, "prepare_loaders", None)
+            )
+            patches.wrap(self._trainer, "call_event", self._event, getattr(hooks, "call_event", None))
             patches.wrap(self._trainer, "train_step", self._train_step)
             patches.wrap(self._trainer, "evaluate", functools.partial(paused, "eval_s", "evaluating"))
             patches.wrap(self._trainer, "save_checkpoint", functools.partial(paused, "save_s", "saving"))
@@ -198,9 +201,8 @@ class MegatronRun:
         state, plan, lifecycle = self._trainer.state, self.plan, self._lifecycle
         taken = [loader.take() for loader in self._loaders]
         step_batches = lifecycle.exchange(taken[0].metadata, sum(part.waited_s for part in taken), self._counts)
-        step_batches.totals = step_batches.totals._replace(
-            build_s=step_batches.totals.build_s * (self._world.size // plan.ranks)
-        )
+        build_s = step_batches.totals.build_s * (self._world.size // plan.ranks)
+        step_batches.totals = step_batches.totals._replace(build_s=build_s)
         before, self._consumed = self._consumed, self._consumed + plan.step_samples
         lifecycle.monitor.end_fetch(step_batches, is_interleaved=True)
         lifecycle.end_step(state.iteration, self._epoch)

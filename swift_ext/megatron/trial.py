@@ -2,18 +2,15 @@
 
 import itertools
 from collections.abc import Iterator
-from types import ModuleType
 
-import torch
 from torch.utils.data import DataLoader, Sampler
 
-from swift_ext.megatron.loop import MegatronTrainer
+from swift_ext.megatron.loop import MegatronTrainer, current_device
 from trainfeed.balance.loss_rules import MEAN_OF_BATCHES
 from trainfeed.commands.tune.records import Weighting
 from trainfeed.commands.tune.trial.probe import Loop, Probe
 from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Original
-from trainfeed.trainer.attachment import FrameworkSession
 
 
 class _WithHeavySteps:
@@ -33,36 +30,33 @@ class _WithHeavySteps:
             yield stress.samples(step + 1, place) or batch
 
 
-def install(session: FrameworkSession) -> None:
-    """Patch the trainer's class. These wraps run inside those that `MegatronRun` puts on the instance."""
-    probe = Probe(session)
+class MegatronProbe(Probe):
+    """Measures a Megatron-SWIFT run as a trial. `MegatronRun.watch` adds these two wrappers to its own."""
 
-    def make_loaders(original: Original, /, *args: object, **kwargs: object) -> tuple[DataLoader, DataLoader | None]:
+    def before_training(self, trainer: MegatronTrainer) -> None:
+        self._trainer = trainer
+
+    def prepare_loaders(self, original: Original, /, *args: object, **kwargs: object) -> tuple[DataLoader, object]:
         loader, evaluation = original(*args, **kwargs)
-        vars(loader).update(batch_sampler=_WithHeavySteps(loader.batch_sampler, probe))
+        vars(loader).update(batch_sampler=_WithHeavySteps(loader.batch_sampler, self))
         return loader, evaluation
 
-    def call_event(original: Original, trainer: MegatronTrainer, event: str, /, **kwargs: dict[str, float]) -> None:
+    def call_event(self, original: Original, event: str, /, **kwargs: dict[str, float]) -> None:
         if event == "on_log":
-            probe.logged(kwargs["logs"])
-        original(trainer, event, **kwargs)
+            self.logged(kwargs["logs"])
+        original(event, **kwargs)
         if event == "on_train_begin":
-            probe.begin(_loop_of(trainer))
-        trainer.state.should_save = trainer.state.should_eval = False
-
-    def wrap_trainer(module: ModuleType) -> None:
-        session.patches.wrap(module.BaseMegatronTrainer, "_prepare_dataloader", make_loaders)
-        session.patches.wrap(module.BaseMegatronTrainer, "call_event", call_event)
-
-    session.patches.when_imported("swift.megatron.trainers.base", wrap_trainer)
+            self.begin(_loop_of(self._trainer))
+        self._trainer.state.should_save = self._trainer.state.should_eval = False
 
 
 def _loop_of(trainer: MegatronTrainer) -> Loop:
     args, ranks = trainer.args, packages.module("megatron.core.parallel_state").get_data_parallel_world_size()
-    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     experts = trainer.config.num_moe_experts or 0
     geometry = ranks, args.micro_batch_size, args.global_batch_size // args.micro_batch_size // ranks
-    return Loop(device, trainer.unwrapped_models, *geometry, None, True, *_weighting(trainer, experts), experts)
+    return Loop(
+        current_device(), trainer.unwrapped_models, *geometry, None, True, *_weighting(trainer, experts), experts
+    )
 
 
 def _weighting(trainer: MegatronTrainer, experts: int) -> tuple[Weighting, str]:

@@ -18,7 +18,7 @@ from swift_ext.modules import swift_module
 from trainfeed.errors import SettingsError
 from trainfeed.rows.row_errors import is_a_bad_row
 from trainfeed.runtime import packages
-from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.patching import Original
 
 Encoded = dict[str, Any]
 _FAILS_FOR, _IS_OURS = "_trainfeed_fails_for", "_trainfeed_encodes"  # attributes of a template, and of a row's inputs
@@ -45,7 +45,7 @@ class _Format(NamedTuple):
 
 
 _LLAVA = _Format("<image>\n", "<video>\n", _llava_frames)
-_FORMATS = {
+FORMATS = {
     "GLM4VTemplate": _Format(
         "<|begin_of_image|><|image|><|end_of_image|>", "<|begin_of_video|><|video|><|end_of_video|>"
     ),
@@ -53,14 +53,6 @@ _FORMATS = {
     "LlavaVideoHfTemplate": _LLAVA,
     "LlavaOneVisionHfTemplate": _LLAVA,
 }
-
-
-def install(patches: Patches) -> None:
-    """Patch the templates that are listed in `_FORMATS`."""
-    for template in {meta.template_cls for meta in swift_module("templates").TEMPLATE_MAPPING.values()}:
-        if template.__name__ in _FORMATS:
-            patches.wrap(template, "_encode", _encode)
-            patches.wrap(template, "replace_tag", _replace_tag)
 
 
 def refuse_packing(original: Original, pipeline: Any, /, **kwargs: object) -> object:
@@ -78,8 +70,9 @@ def refuse_packing(original: Original, pipeline: Any, /, **kwargs: object) -> ob
     return original(pipeline, **kwargs)
 
 
-def _encode(original: Original, template: Any, /, inputs: Any) -> Encoded:
-    if type(template).__name__ not in _FORMATS or not (inputs.videos or inputs.images):
+def encode(original: Original, template: Any, /, inputs: Any) -> Encoded:
+    """Encode a row with the template, or with the model's processor where the template fails on such media."""
+    if type(template).__name__ not in FORMATS or not (inputs.videos or inputs.images):
         encoded: Encoded = original(template, inputs)
         return encoded
     fails_for, videos = vars(template).setdefault(_FAILS_FOR, set()), min(len(inputs.videos), 2)
@@ -100,14 +93,14 @@ def _encode(original: Original, template: Any, /, inputs: Any) -> Encoded:
 
 def _tokens_match_pixels(template: Any, encoded: Encoded, inputs: Any) -> bool:
     ids, processor, token_id = encoded["input_ids"], template.processor, template.tokenizer.convert_tokens_to_ids
-    if _FORMATS[type(template).__name__] is _LLAVA:
+    if FORMATS[type(template).__name__] is _LLAVA:
         return bool(sum(map(ids.count, token_id(["<image>", "<video>"]))) > len(inputs.images) + len(inputs.videos))
     if type(template).__name__ == "InternvlhfTemplate":
         return bool(ids.count(token_id("<IMG_CONTEXT>")) == len(encoded["pixel_values"]) * processor.image_seq_length)
     return True
 
 
-def _replace_tag(original: Original, template: object, /, media_type: str, index: int, inputs: object) -> object:
+def replace_tag(original: Original, template: object, /, media_type: str, index: int, inputs: object) -> object:
     if hasattr(inputs, _IS_OURS) and media_type in _MARKS:
         return [[_MARKS[media_type]]]
     return original(template, media_type, index, inputs)
@@ -115,7 +108,7 @@ def _replace_tag(original: Original, template: object, /, media_type: str, index
 
 def _encode_with_the_processor(template: Any, inputs: Any) -> Encoded:
     setattr(inputs, _IS_OURS, True)
-    form, encoded = _FORMATS[type(template).__name__], swift_module("template").Template._encode(template, inputs)
+    form, encoded = FORMATS[type(template).__name__], swift_module("template").Template._encode(template, inputs)
     images, videos, tensors = iter(inputs.images), iter(inputs.videos), defaultdict(list)
     ids, labels, scale = encoded["input_ids"], encoded["labels"], encoded.get("loss_scale")
     places, expansions = [at for at, token in enumerate(ids) if token in _MARKS.values()], []

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from swift_ext.loss_rules import template_class
-from swift_ext.modules import swift_module
+from swift_ext.modules import swift_module, template_class
 from trainfeed.reading import recording
 from trainfeed.report.framework_terms import advise_fitting
 from trainfeed.rows import fit_videos
@@ -41,7 +40,7 @@ class _Encoding:
         return [shape for part in self.shapes for shape in part]
 
 
-# The template's code lies between `_encode` and the fetching of each video.
+# The template's code lies between `encode` and the fetching of each video.
 _encoding: ContextVar[_Encoding | None] = ContextVar("encoding", default=None)
 
 
@@ -71,22 +70,13 @@ def advice(template: "Template") -> str:
     return f". {advise_fitting('ms-swift')}" if _is_supported(type(template)) else ""
 
 
-def install(patches: Patches, is_on: bool) -> None:
-    """Patch the template to fit videos. If `is_on` is false, only add advice to its length errors."""
-    template = swift_module("template").Template
-    patches.wrap(template, "_encode_truncated", _encode_part if is_on else _encode_or_advise)
-    if not is_on:
-        return
-
-    def patch(module: ModuleType) -> None:
-        patches.wrap_everywhere(module, "fetch_video", _fetch)
-        patches.wrap(module, "smart_resize", _resize)
-
-    patches.wrap(template, "encode", _encode)
-    patches.when_imported("qwen_vl_utils.vision_process", patch)
+def patch_qwen_utils(patches: Patches, module: ModuleType) -> None:
+    """Make qwen-vl-utils read the fitted frames, at the fitted size."""
+    patches.wrap_everywhere(module, "fetch_video", _fetch)
+    patches.wrap(module, "smart_resize", _resize)
 
 
-def _encode_or_advise(original: Original, template: "Template", /, inputs: "StdTemplateInputs") -> object:
+def encode_or_advise(original: Original, template: "Template", /, inputs: "StdTemplateInputs") -> object:
     try:
         return original(template, inputs)
     except swift_module("template").MaxLengthError as error:
@@ -95,33 +85,34 @@ def _encode_or_advise(original: Original, template: "Template", /, inputs: "StdT
         raise
 
 
-def _encode(original: Original, template: "Template", /, *args: object, **kwargs: object) -> object:
-    encode = functools.partial(original, template, *args, **kwargs)
+def encode(original: Original, template: "Template", /, *args: object, **kwargs: object) -> object:
+    """Encode a row, with its videos made small enough for `max_length`."""
+    as_stock = functools.partial(original, template, *args, **kwargs)
     if template.max_length is None or not _is_supported(type(template)):
-        return encode()
+        return as_stock()
     limit, record = Limit("max_length", template.max_length), recording.current()
 
     def run(encoding: _Encoding) -> object:
         token = _encoding.set(encoding)
         try:
-            return encode()
+            return as_stock()
         finally:
             _encoding.reset(token)
 
     def tokens_with(fits: Fits) -> int:
-        with recording.rehearse():
+        with recording.count_only():
             run(tried := _Encoding(fits))
         return tried.tokens
 
-    with recording.rehearse() as rehearsal:
+    with recording.count_only() as rehearsal:
         encoded = run(given := _Encoding())
     if given.tokens <= limit.tokens:
         if rehearsal.reads and record.purpose != "count":  # it had no pixels
-            return encode()
+            return as_stock()
         record.reads += rehearsal.reads
         return encoded
     if not given.all_shapes:
-        return encode()
+        return as_stock()
     fitted = _Encoding(fit_videos.fits_for(given.all_shapes, given.tokens, _cell(template), limit, tokens_with))
     encoded = run(fitted)
     if fitted.tokens > limit.tokens:
@@ -137,7 +128,7 @@ def _cell(template: "Template") -> Cell:
     return Cell(patches.temporal_patch_size, patches.patch_size * patches.merge_size)
 
 
-def _encode_part(original: Original, template: "Template", /, inputs: "StdTemplateInputs") -> object:
+def encode_part(original: Original, template: "Template", /, inputs: "StdTemplateInputs") -> object:
     encoding = _encoding.get()
     if encoding is None:
         return original(template, inputs)

@@ -1,12 +1,16 @@
-"""Finds the videos that ms-swift's rows name, and keeps its templates from copying their pixels."""
+"""Finds and loads the media that ms-swift's rows name, and keeps its templates from copying video pixels."""
 
+import functools
 import os
 from typing import Any
 
 import torch
+from PIL import Image
 
 from swift_ext.modules import swift_module
+from trainfeed.reading import media_files
 from trainfeed.reading.hooks import qwen_utils
+from trainfeed.reading.retries import Retries
 from trainfeed.reading.session import ReadingSession
 from trainfeed.reading.uint8.processors import PROCESSORS
 from trainfeed.reading.uint8.tensor import is_light
@@ -17,6 +21,7 @@ from trainfeed.video.sources.source import SourceLike
 
 _PIXELS = "pixel_values_videos"
 _LEAST_BASE64 = 256  # characters; no video is shorter
+_MAX_PATH = 2000  # ms-swift takes anything longer for base64
 
 
 def encode(session: ReadingSession, original: Original, template: Any, /, inputs: Any) -> object:
@@ -29,7 +34,7 @@ def encode(session: ReadingSession, original: Original, template: Any, /, inputs
 def locate(text: str) -> SourceLike:
     """Find a video as ms-swift's `load_file` does, but without reading a file or a URL into memory."""
     vision, text = swift_module("vision"), text.strip().removeprefix("file://")
-    if places.is_elsewhere(text):
+    if places.is_url_or_reference(text):
         return text
     # Not ms-swift's own check, whose `abspath` names another file where `..` follows a symbolic link.
     rooted = os.path.expanduser(os.path.join(os.environ.get("ROOT_IMAGE_DIR", ""), text))
@@ -63,3 +68,44 @@ def join_without_copy(original: Original, template: Any, /, batch: list[dict[str
     if pixels.is_inference():  # as ms-swift encodes it. Autograd refuses that tensor, but not another on its memory
         pixels = torch.from_dlpack(pixels)
     return {**original(template, [{**sample, _PIXELS: None} for sample in batch]), _PIXELS: pixels}
+
+
+def _local_path(media: object) -> str | None:
+    """Return the path where ms-swift looks for the file, or None for a URL, base64 or bytes."""
+    if not isinstance(media, str) or len(media) > _MAX_PATH or "." not in media[-8:]:
+        return None
+    if "://" in media or media.startswith("data:"):
+        return None
+    place = locate(media)
+    return place if isinstance(place, str) else None
+
+
+def load(session: ReadingSession, kind: media_files.Kind, original: Original, /, *args: Any, **kwargs: Any) -> object:
+    """Load an image or audio file with retries, also from an archive, and name it in errors."""
+    media, rest = (args[0], args[1:]) if args else (kwargs.pop(kind, None), ())
+    path = _local_path(media)
+
+    def decoded() -> object:
+        found = session.archived.file_or_itself(media)
+        if now := _local_path(found):
+            os.stat(now)  # ms-swift would take the name of a missing file for base64, if it can
+        result = original(found, *rest, **kwargs)
+        if isinstance(result, Image.Image):
+            result.load()  # PIL would put it off until code that knows no names
+        return result
+
+    return media_files.read(session.retries, kind, media, decoded, path)
+
+
+def fetch_frame(retries: Retries, original: Original, /, element: Any, *args: object, **kwargs: object) -> object:
+    """Read a frame with retries, and name it in errors. A row's images are loaded by now, so a path is a frame."""
+    fetch = functools.partial(original, element, *args, **kwargs)
+    frame = element.get("image")
+    return media_files.read(retries, "frame", frame, fetch) if isinstance(frame, str) else fetch()
+
+
+def restore_frame_lists(original: Original, template: object, /, inputs: Any, *args: Any, **kwargs: Any) -> object:
+    """Turn each list of frames that was stored as text back into a list."""
+    if inputs.videos:
+        inputs.videos = [video_names.restore_frames(video) for video in inputs.videos]
+    return original(template, inputs, *args, **kwargs)

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from trainfeed.checkpoint.engines import refuse_other_ranks
+from trainfeed.checkpoint.guards import refuse_other_ranks
 from trainfeed.errors import CheckpointError
 
 UNIVERSAL = {"checkpoint": {"load_universal": True}}

@@ -39,13 +39,13 @@ def test_kills_in_the_first_save_and_in_a_removal(lab):
 
 ON_TWO_NODES = """
 import pathlib, sys, torch
-from trainfeed.runtime.world import World
-from trainfeed.trainer import checkpoints
+from trainfeed.checkpoint import atomic
+from trainfeed.runtime.distributed import World
 
 torch.distributed.init_process_group("gloo")
 world = World.join(60)
 for case in ("marked", "missing"):
-    chosen = checkpoints.choose(pathlib.Path(case) / f"node{world.rank}", world)
+    chosen = atomic.choose(pathlib.Path(case) / f"node{world.rank}", world)
     sys.stdout.write(f"{case}: {chosen}\\n")
     sys.stdout.flush()
 """

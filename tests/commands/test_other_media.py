@@ -10,7 +10,7 @@ from support.lab import FRAMEWORKS
 
 from trainfeed import Settings
 from trainfeed.reading.media_files import MediaError
-from trainfeed.rows.row_errors import is_a_bad_row, judge
+from trainfeed.rows.row_errors import event_for_error, is_a_bad_row
 
 pytestmark = pytest.mark.contract
 
@@ -48,7 +48,7 @@ def event_of(read, path):
     with pytest.raises(MediaError) as caught:
         read(str(path))
     assert is_a_bad_row(caught.value)
-    return judge(0, "skipped", caught.value)
+    return event_for_error(0, "skipped", caught.value)
 
 
 def needs_an_audio_decoder(name):

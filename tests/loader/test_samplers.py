@@ -44,7 +44,7 @@ def test_the_layout_is_accelerate_s(rows, ranks, batch, drop_last):
 @shapes
 def test_the_layout_is_swift_s_with_its_lost_rows_restored(rows, ranks, batch, drop_last):
     pytest.importorskip("swift")
-    from swift_ext.framework import shard_dealing
+    from swift_ext.framework import swift_sharding
     from swift_ext.modules import swift_module
 
     for rank in some_ranks(ranks):
@@ -52,7 +52,7 @@ def test_the_layout_is_swift_s_with_its_lost_rows_restored(rows, ranks, batch, d
             for name, value in {"is_initialized": True, "get_world_size": ranks, "get_rank": rank}.items():
                 patch.setattr(torch.distributed, name, lambda value=value: value)
             sampler = swift_module("shard").BatchSamplerShard(rows, batch, True, drop_last, 7)
-            sharding_spec = shard_dealing(sampler, rows)
+            sharding_spec = swift_sharding(sampler, rows)
             stock = [index for indices in sampler for index in indices]
             ours, order = sharded(sharding_spec), sharding_spec.order(OrderSpec())
         indices = [slot.index for slots in ours for slot in slots]

@@ -156,11 +156,11 @@ def test_two_runs_of_a_framework_in_one_process_share_nothing(lab, clip):
     runs = [lab.switch_on(config, plugin) for config, plugin in zip(configs, plugins, strict=True)]
     (script := lab.folder / "script.py").write_text(
         "import os, shutil\n"
-        "from swift_ext.modules import home\n"
+        "from swift_ext.modules import swift_module\n"
         f"for config, variables in {runs!r}:\n"
         "    os.environ.update(variables)\n"
         f"    if {lab.is_swift}:\n"
-        "        pipeline = home('sft').SwiftSft\n"
+        "        pipeline = swift_module('sft').SwiftSft\n"
         "        pipeline(pipeline.args_class(**config)).main()\n"
         "    else:\n"
         "        from llamafactory.train.tuner import run_exp\n"

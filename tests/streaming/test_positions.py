@@ -69,7 +69,7 @@ def make_loader(size, early=(), late=(), unreadable=(), batch=2, chunk=3, shuffl
 def steps_of(stream_loader):
     """Return, for each batch, its rows, its row events, and what a checkpoint would store."""
     steps = []
-    with stream_loader.taking() as taken:
+    with stream_loader.fetching() as taken:
         for batch in stream_loader:
             rows = [row for row in batch["labels"].ravel().tolist() if row >= 0]
             events = [(event.row, event.excerpt, event.action) for event in taken.metadata[-1].events]

@@ -23,7 +23,7 @@ def strike(note):
 
     import transformers
 
-    from trainfeed.checkpoint import atomic, run_state
+    from trainfeed.checkpoint import atomic, saving
 
     moment, folder = json.loads(os.environ.get("STRIKE", "{}")), Path(os.environ["SPY_FOLDER"])
     (folder / f"{os.getpid()}.group").touch()  # the lab makes each rank the leader of a group
@@ -68,7 +68,7 @@ def strike(note):
     before(transformers.Trainer, "prediction_step", "evaluation")
     before(transformers.Trainer, "_save_optimizer_and_scheduler", "weights saved")
     before(transformers.Trainer, "_save_rng_state", "optimizer saved")
-    before(run_state.RunState, "save", "all but the plan saved")
+    before(saving.RunState, "save", "all but the plan saved")
     before(atomic, "sweep", "whole")
     before(Path, "unlink", "removal", first=leave_it_without_weights)
 

@@ -11,7 +11,7 @@ from support import engines
 from support.engines import IN_ORDER, TOWER_TRAINED, assert_same_weights, merged, rows_of_steps, weights_of
 from support.lab import Lab
 
-from trainfeed.checkpoint.engines import refuse_other_ranks
+from trainfeed.checkpoint.guards import refuse_other_ranks
 from trainfeed.errors import CheckpointError
 
 # Four rows a step: all kinds; bad rows alone; text beside a bad row and a video; one row and a filler.

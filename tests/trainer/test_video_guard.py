@@ -25,9 +25,9 @@ def image_row(tmp_path):
 
 
 def undo_the_fix_of_kto(note):
-    from llamafactory_ext.families import kto
+    from llamafactory_ext import stages
 
-    kto.install = lambda patches: None
+    stages.forward_kto = None
 
 
 def drop_the_video_in_the_collator(note):

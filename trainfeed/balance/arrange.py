@@ -22,6 +22,7 @@ class BalanceRules:
     crosses_ranks: bool = True
     lockstep: bool = False  # the ranks wait for each other in every micro-batch, and not once a step
     pads: bool = True  # a batch is as long as its longest sample; otherwise its samples are joined
+    term: Literal["mean", "model"] | None = None  # a batch adds just its mean, or whatever the model's own loss gives
 
 
 def batch_tokens(lengths: Grid, rules: BalanceRules) -> Numbers:

@@ -1,6 +1,5 @@
 """Decides whether `balance_steps` is on, estimates what it saves, and arranges each step."""
 
-import dataclasses
 import time
 from dataclasses import dataclass
 
@@ -93,7 +92,8 @@ class Balance:
 
     def as_dict(self) -> Record:
         saved = round(self.forecast.saved, 4) if self.forecast else None
-        return {"on": self.is_on, **dataclasses.asdict(self.rules), "saved": saved, "would_help": self.would_help}
+        rules = {name: value for name, value in vars(self.rules).items() if name != "term"}
+        return {"on": self.is_on, **rules, "saved": saved, "would_help": self.would_help}
 
 
 def _why_no_gain(rules: BalanceRules, plan: Plan) -> str | None:

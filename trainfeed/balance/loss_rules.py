@@ -1,5 +1,6 @@
 """Says what `balance_steps` may move for each way of weighting a loss. Adapters say which their framework uses."""
 
+import dataclasses
 from typing import Protocol
 
 from trainfeed.balance.arrange import BalanceRules
@@ -15,8 +16,6 @@ class LossArguments(Protocol):
 
 
 MEAN_OF_BATCHES = "the loss takes the mean of each batch"
-# A model can take the step's count of tokens, and ignore it.
-MODELS_OWN = "the model's own loss may take the mean of each batch"
 _OWN_COUNT = "each rank divides by its own count of tokens (average_tokens_across_devices is false)"
 
 
@@ -29,11 +28,17 @@ def by_tokens(args: LossArguments) -> BalanceRules:
     return BalanceRules("samples", "the loss weighs all of a step's tokens alike")
 
 
-def by_batches(args: LossArguments, counts_tokens: bool, why: str = MEAN_OF_BATCHES) -> BalanceRules:
+def by_batches(args: LossArguments, counts_tokens: bool, why: str | None = None) -> BalanceRules:
     """Return the rules for a sum of one term per batch. With `counts_tokens`, a term may use the step's token count."""
     if counts_tokens and not args.average_tokens_across_devices:
-        return BalanceRules("batches", f"{why}, and {_OWN_COUNT}", crosses_ranks=False)
-    return BalanceRules("batches", why)
+        return BalanceRules("batches", f"{why or MEAN_OF_BATCHES}, and {_OWN_COUNT}", crosses_ranks=False)
+    return BalanceRules("batches", why) if why else BalanceRules("batches", MEAN_OF_BATCHES, term="mean")
+
+
+def by_the_model(args: LossArguments, counts_tokens: bool) -> BalanceRules:
+    """Return the rules for a model's own loss, which can take the step's count of tokens and ignore it."""
+    rules = by_batches(args, counts_tokens, "the model's own loss may take the mean of each batch")
+    return dataclasses.replace(rules, term="model")
 
 
 def unknown(what: str) -> BalanceRules:

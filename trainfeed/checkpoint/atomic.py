@@ -138,7 +138,7 @@ def choose(folder: Path, world: World) -> Path | None:
     return complete
 
 
-def require_whole(checkpoint: Path, world: World) -> None:
+def require_complete(checkpoint: Path, world: World) -> None:
     """Raise CheckpointError unless the checkpoint that the user named is complete. This is a collective."""
     if _is_complete(checkpoint, world):
         return
@@ -155,7 +155,7 @@ def resolve(asked: str | Path | bool | None, output_dir: str, world: World) -> s
     if not asked:
         return None
     if asked is not True:
-        require_whole(Path(asked), world)
+        require_complete(Path(asked), world)
         return str(asked)
     if not names_in(Path(output_dir), world):
         return True  # the trainer says that there is none

@@ -2,8 +2,11 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import transformers
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from trainfeed.checkpoint.data_state import DataState, Match
 from trainfeed.loader.loaders import MapStyleLoader, TrackedLoader
@@ -11,9 +14,11 @@ from trainfeed.loader.sampler import OrderSpec, ResumePoint, Seeds
 from trainfeed.rows.accounting.totals import EpochTotals
 from trainfeed.rows.events import RowEvent
 from trainfeed.rows.row_ids import Ids
-from trainfeed.runtime import upgrade
+from trainfeed.runtime import console, upgrade
 from trainfeed.runtime.console import count
 from trainfeed.runtime.json_files import Record
+from trainfeed.runtime.patching import Original, Patches, wrapped
+from trainfeed.schedule.layout import ceil_div
 from trainfeed.schedule.plan import Plan
 from trainfeed.schedule.position import Curve, Geometry, unpack_counts
 from trainfeed.streaming.stream_loader import StreamLoader
@@ -241,3 +246,73 @@ class Progress:
             return f"{rest}The run ends at max_steps, which is now another epoch."
         end = f"The run ends at the same epoch, at step {self.plan.total_steps:,}"
         return f"{rest}{end}, and the learning rate keeps its curve."
+
+
+class StepOffset:
+    """Lets the Trainer, which finds its position from the step number, resume with another global batch.
+
+    The Trainer is shown the step that it would be at if it had used this batch from the start. Then the true number is
+    put back, so that steps, saves and logs keep rising. The learning rate stays on the earlier run's curve.
+    """
+
+    def __init__(self, trainer: transformers.Trainer, progress: Progress, loader: TrackedLoader, of_loop: Patches):
+        """Start shifting, until `begin` is called or the patches `of_loop` are undone."""
+        self._trainer, self._progress, self._loader = trainer, progress, loader
+        plan = progress.plan
+        self._curve = progress.curve if plan.max_steps <= 0 and progress.curve != plan.curve else None
+        self.counted_by_trainer: int | None = None  # the steps that it would run by itself
+        self._patches = wrapped(
+            transformers.TrainerState, "load_from_json", plan.step_offset != 0 and self._load_shifted
+        )
+        of_loop.on_undo(self._patches.undo)
+
+    def count(self, epochs: int, *values: Any) -> tuple[object, ...]:
+        """Return the values of the trainer's `set_initial_training_values`, fitted to the resume."""
+        *others, self.counted_by_trainer = values
+        plan = self._progress.plan
+        if plan.steps_per_epoch and plan.max_steps > 0:
+            epochs = max(epochs, ceil_div(plan.max_steps - plan.step_offset, plan.steps_per_epoch))
+        # The last is what the learning rate's schedule is built for.
+        return epochs, *others, self._curve.span(plan.epochs) if self._curve else self.counted_by_trainer
+
+    def _load_shifted(self, original: Original, /, *args: object) -> transformers.TrainerState:
+        state = original(args[-1])
+        state.global_step -= self._progress.plan.step_offset
+        return state
+
+    def begin(self, state: transformers.TrainerState) -> None:
+        """Undo the patches, and put the true step numbers into the trainer's state."""
+        plan = self._progress.plan
+        self._patches.undo()
+        state.max_steps = plan.scheduled_steps
+        if plan.resumed_step:
+            state.global_step = self._trainer._globalstep_last_logged = plan.resumed_step
+            state.train_batch_size = self._trainer._train_batch_size
+        if self._curve and not self._move_schedule(None):
+            name = type(self._trainer.lr_scheduler).__name__
+            console.say(f"{name} cannot be moved along its curve, so it goes on by one step for each step.")
+            self._curve = None
+
+    def end_step(self) -> None:
+        """Move the learning rate to the point of its curve that matches the samples done."""
+        loader = self._loader
+        if self._curve and isinstance(loader, MapStyleLoader):
+            layout = loader.slots.layout
+            share = loader.slots.samples_done(loader.position) / (layout.samples - layout.dropped)
+            self._move_schedule(
+                min(self._curve.point(loader.epoch, share), self._curve.span(self._progress.plan.epochs))
+            )
+
+    def _move_schedule(self, point: float | None) -> bool:
+        """Set the schedule's counter to `point`, which may be a fraction. Return whether this schedule allows that."""
+        schedule = getattr(self._trainer.lr_scheduler, "scheduler", self._trainer.lr_scheduler)  # under accelerate's
+        if isinstance(schedule, LambdaLR):
+            counter = "last_epoch"
+        elif hasattr(schedule, "last_batch_iteration"):  # DeepSpeed's, which count from -1
+            counter, point = "last_batch_iteration", None if point is None else point - 1
+        else:
+            return isinstance(schedule, ReduceLROnPlateau)  # it has no curve
+        if point is not None:
+            setattr(schedule, counter, point - 1)
+            schedule.step()
+        return True

@@ -1,54 +1,53 @@
-"""Orders a trainer's save: mark the folder, write and flush it, remove the mark, and only then remove older ones."""
+"""Saves a checkpoint with trainfeed's state in it, in a safe order: mark, write, flush, unmark, remove older ones."""
 
 import functools
 import os
-import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Protocol
 
 import transformers
 from transformers import Trainer
 
 from trainfeed.checkpoint import atomic
+from trainfeed.errors import TrainfeedError
+from trainfeed.runtime import json_files
 from trainfeed.runtime.distributed import World
+from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.patching import Original, Patches
+
+FILE = "trainfeed_plan.json"
 
 
 class AtomicSaver:
     """Wraps the saves of one training loop, so that a kill at any moment leaves the last complete checkpoint."""
 
-    def __init__(self, trainer: Trainer, world: World) -> None:
+    def __init__(self, trainer: Trainer, world: World, late_writers: tuple[type, ...]) -> None:
+        """`late_writers` are the classes of the callbacks whose `on_save` adds files to a checkpoint."""
+        # DLRover writes in the background, and keeps its own mark.
+        self.is_on = not getattr(trainer.args, "use_flash_ckpt", False)
+        callbacks = reversed(trainer.callback_handler.callbacks)
+        self.last_writer = next((callback for callback in callbacks if isinstance(callback, late_writers)), None)
         self.last_checkpoint: Path | None = None  # the last complete one that this loop saved
         self.last_step: int | None = None
         self._trainer, self._world = trainer, world
         self._unfinished: Path | None = None
         self._announcements: list[Callable[[], object]] = []
         self._rotations: list[Callable[[], object]] = []
-        self._has_late_writer = False
         self._callbacks_follow = False
 
-    def install(self, patches: Patches, late_writers: tuple[type, ...]) -> None:
-        """Wrap the save, after the callback has. `late_writers` are the callbacks whose `on_save` adds files to it."""
-        trainer = self._trainer
-        if getattr(trainer.args, "use_flash_ckpt", False):  # DLRover writes in the background, and keeps its own mark
-            return
-        patches.wrap(trainer, "_save_checkpoint", self._save)
-        patches.wrap(trainer, "_maybe_log_save_evaluate", self._record_that_callbacks_follow)
-        patches.wrap(shutil, "rmtree", self._remove)
-        writers = [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, late_writers)]
-        if writers:
-            self._has_late_writer = True
-            patches.wrap(writers[-1], "on_save", self._finish_after)
-
-    def _record_that_callbacks_follow(self, original: Original, /, *args: object, **kwargs: object) -> object:
+    def expect_callbacks(self, original: Original, /, *args: object, **kwargs: object) -> object:
+        """Record that the `on_save` callbacks will follow a save inside this call."""
         self._callbacks_follow = True
         try:
             return original(*args, **kwargs)
         finally:
             self._callbacks_follow = False
 
-    def _save(self, original: Original, /, model: object, trial: object, *args: object, **kwargs: object) -> object:
+    def save(self, original: Original, /, model: object, trial: object, *args: object, **kwargs: object) -> object:
+        """Save into a marked folder. Pushing, linking and rotating wait until the checkpoint is complete."""
         trainer, world = self._trainer, self._world
         checkpoint = Path(trainer._get_output_dir(trial=trial)) / f"checkpoint-{trainer.state.global_step}"
 
@@ -67,11 +66,12 @@ class AtomicSaver:
             _defer(patches, trainer, "_rotate_checkpoints", self._rotations)  # transformers 4
             _defer(patches, transformers.trainer, "rotate_checkpoints", self._rotations)
             result = original(model, trial, *args, **kwargs)  # it ends with a collective, once the plan is written
-        if not (self._has_late_writer and self._callbacks_follow):
+        if not (self.last_writer and self._callbacks_follow):
             self._finish()
         return result
 
-    def _finish_after(self, original: Original, /, *args: object, **kwargs: object) -> object:
+    def finish_after(self, original: Original, /, *args: object, **kwargs: object) -> object:
+        """Complete the checkpoint once the last callback that writes to it has run."""
         result = self._world.run_and_share_errors(lambda: original(*args, **kwargs))
         self._finish()
         return result
@@ -108,7 +108,7 @@ class AtomicSaver:
             for rotate in self._rotations:
                 rotate()
 
-    def _remove(self, original: Original, /, path: str | bytes, *args: object, **kwargs: object) -> None:
+    def remove(self, original: Original, /, path: str | bytes, *args: object, **kwargs: object) -> None:
         """Remove checkpoints safely. The trainer removes them in its rotation, and once more when the loop ends."""
         folder = Path(os.fsdecode(path))
         if atomic.is_checkpoint(folder) and folder.parent == Path(self._trainer.args.output_dir):
@@ -123,3 +123,45 @@ def _defer(patches: Patches, owner: object, name: str, calls: list[Callable[[], 
 
     if hasattr(owner, name):
         patches.wrap(owner, name, record)
+
+
+class Stateful(Protocol):
+    """An object with state to save. Each has fields of its own in the one record."""
+
+    def state_dict(self) -> Record: ...
+    def load_state_dict(self, state: Record) -> None: ...
+
+
+class RunState:
+    """Saves and loads the state of all its `parts` as one file."""
+
+    def __init__(self, world: World, parts: list[Stateful]) -> None:
+        self.parts = parts
+        self._world = world
+
+    def save(self, checkpoint: Path, step: int, epoch: float | None) -> None:
+        """Write the file on rank 0, and on each other node that has the folder. This is a collective."""
+        record: Record = {"step": step, "epoch": epoch}
+        for part in self.parts:
+            record.update(part.state_dict())
+        writes = self._world.is_rank0 or (self._world.local_rank == 0 and checkpoint.is_dir())
+        self._world.run_and_share_errors(lambda: json_files.write(checkpoint / FILE, record) if writes else None)
+
+    def load(self, checkpoint: Path) -> bool:
+        """Load the file, or return False for a checkpoint that was made without trainfeed. This is a collective."""
+        stored = self._world.broadcast_from_rank0(lambda: json_files.read(checkpoint / FILE))
+        if stored is not None:
+            with _named_if_damaged(checkpoint / FILE):
+                for part in self.parts:
+                    part.load_state_dict(stored)
+        return stored is not None
+
+
+@contextmanager
+def _named_if_damaged(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except TrainfeedError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise TrainfeedError(f"{str(path)!r} is damaged ({error!r}). Restore it or delete it.") from error

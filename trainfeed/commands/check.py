@@ -14,7 +14,7 @@ from trainfeed.commands.survey import survey, why_training_stops
 from trainfeed.errors import TrainfeedError
 from trainfeed.reading.recording import Purpose
 from trainfeed.rows.accounting.ledger import line_of
-from trainfeed.rows.events import LOSING, NO_RATE, RowEvent
+from trainfeed.rows.events import NO_RATE, NOT_TRAINED, RowEvent
 from trainfeed.rows.row_ids import RowCatalog
 from trainfeed.runtime.console import count, seconds
 from trainfeed.runtime.distributed import World
@@ -59,7 +59,7 @@ class CheckResult:
 
     @property
     def unusable_rows(self) -> int:
-        return len({event.row for event in self.events if event.action in LOSING})
+        return len({event.row for event in self.events if event.action in NOT_TRAINED})
 
     @property
     def ok(self) -> bool:

@@ -12,7 +12,7 @@ from trainfeed.commands.survey import survey, why_training_stops
 from trainfeed.errors import TrainfeedError
 from trainfeed.reading.cache.frame_cache import FrameCache
 from trainfeed.reading.recording import Purpose
-from trainfeed.rows.events import LOSING, RowEvent
+from trainfeed.rows.events import NOT_TRAINED, RowEvent
 from trainfeed.runtime import console
 from trainfeed.runtime.console import count
 from trainfeed.settings import VideoSettings
@@ -71,7 +71,7 @@ def prepare(job: Job, share: WorkShare) -> None:
 
 
 def _report_bad_rows(job: Job, events: list[RowEvent]) -> None:
-    bad = [event for event in events if event.bad and event.action in LOSING]
+    bad = [event for event in events if event.bad and event.action in NOT_TRAINED]
     console.say(*(f"{event.action}: {job.provenance.catalog.describe(event)}" for event in bad))
 
 

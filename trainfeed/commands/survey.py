@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -18,11 +18,10 @@ from trainfeed.loader.collator import FaultTolerantCollator
 from trainfeed.loader.fillers import Sample
 from trainfeed.reading import recording
 from trainfeed.reading.reader import RunVideo
+from trainfeed.reading.session import ReadingSession
 from trainfeed.rows.accounting.ledger import BadRows
-from trainfeed.rows.events import HELD_OUT, LOSING, OVER_LENGTH, RowEvent
-from trainfeed.rows.row_errors import judge
-from trainfeed.runtime import patching
-from trainfeed.runtime.patching import Original
+from trainfeed.rows.events import HELD_OUT, NOT_TRAINED, OVER_LENGTH, RowEvent
+from trainfeed.rows.row_errors import event_for_error
 from trainfeed.runtime.session import Session
 from trainfeed.video.convert import Pixels
 from trainfeed.video.index import Ints
@@ -69,7 +68,7 @@ class _Surveyor:
                 except DataError as error:  # it would end the run, so it is worth listing
                     seen.fatal.append(str(error))
                     cause = error.__cause__ or error
-                    seen.events += [judge(row, "skipped", cause) for row in self._collator.ids(index)]
+                    seen.events += [event_for_error(row, "skipped", cause) for row in self._collator.ids(index)]
             seen.seconds += record.durations.values()
             seen.reads += record.reads
         return seen
@@ -95,20 +94,21 @@ def in_parallel(
     yield from track(iter(loader), title, total=len(chunks), console=Console(stderr=True))
 
 
-def on_each_read(callback: Callable[[RunVideo, Ints, Pixels], None]) -> AbstractContextManager[object]:
+@contextmanager
+def on_each_read(callback: Callable[[RunVideo, Ints, Pixels], None]) -> Iterator[None]:
     """Call `callback` with the video, the frames and their pixels, for each read that decodes in the block."""
-
-    def read(original: Original, video: RunVideo, /, frames: Ints, *args: object, **kwargs: object) -> object:
-        if (pixels := original(video, frames, *args, **kwargs)) is not None:
-            callback(video, frames, pixels)
-        return pixels
-
-    return patching.wrapped(RunVideo, "frames", read)
+    with ExitStack() as stack:
+        if reader := ReadingSession.current().reader:
+            reader.on_read = callback
+            stack.callback(setattr, reader, "on_read", None)
+        yield
 
 
 def why_training_stops(job: Job, events: list[RowEvent]) -> str | None:
     """Return a message if these row events would stop training, or else None."""
-    if job.is_strict and any(event.action in LOSING and (event.bad or event.reason == OVER_LENGTH) for event in events):
+    if job.is_strict and any(
+        event.action in NOT_TRAINED and (event.bad or event.reason == OVER_LENGTH) for event in events
+    ):
         return "Training will stop at the first row that fails, because strict is true."
     for name in job.datasets:
         summary = job.provenance.summarize(job.row_ids(name))

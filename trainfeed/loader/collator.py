@@ -16,7 +16,7 @@ from trainfeed.loader.sampler import BatchSlot
 from trainfeed.reading import recording
 from trainfeed.reading.reader import display_name
 from trainfeed.rows.columns import video_names
-from trainfeed.rows.events import IN_A_BAD_PACK, LOSING, RowEvent, take_events
+from trainfeed.rows.events import IN_A_BAD_PACK, NOT_TRAINED, RowEvent, take_events
 from trainfeed.rows.row_errors import is_a_bad_row
 from trainfeed.rows.row_ids import RowExcerpt, SampleRowIds
 from trainfeed.rows.samples import Samples
@@ -251,7 +251,7 @@ class FaultTolerantCollator:
     def _skip_events(self, rows: list[int], error: Exception, index: int) -> list[RowEvent]:
         events = [event for row in rows if (event := self.samples.event_if_skippable(row, error))]
         if not events:
-            raise DataError(f"Cannot load {self.name([index])}: {places.scrubbed(repr(error))}") from error
+            raise DataError(f"Cannot load {self.name([index])}: {places.without_secrets(repr(error))}") from error
         return events
 
     def _collated(self, fetched: list[FetchedSample]) -> Batch:
@@ -264,7 +264,7 @@ class FaultTolerantCollator:
             take_events(None, recording.current())
             if is_a_bad_row(error):
                 raise _CollatorMetBadRow(indices, error) from error
-            cause = places.scrubbed(repr(error))
+            cause = places.without_secrets(repr(error))
             raise DataError(f"The collator failed on {self.name(indices)}: {cause}.") from error
 
     def _events_from_collation(self, fetched: list[FetchedSample]) -> list[RowEvent]:
@@ -317,7 +317,7 @@ class FaultTolerantCollator:
 
 def lost_rows(events: Iterable[RowEvent]) -> dict[int | None, RowEvent]:
     """Return the events that drop or skip a row, by row id."""
-    return {event.row: event for event in events if event.action in LOSING}
+    return {event.row: event for event in events if event.action in NOT_TRAINED}
 
 
 def find_bad_rows(session: Session, world: World, samples: Samples, row_ids: SampleRowIds) -> list[RowEvent]:

@@ -9,7 +9,7 @@ import torch
 
 from trainfeed.errors import DataError
 from trainfeed.rows.events import RowEvent
-from trainfeed.rows.row_errors import is_a_bad_row, judge
+from trainfeed.rows.row_errors import event_for_error, is_a_bad_row
 from trainfeed.rows.samples import Samples
 
 IGNORED = -100
@@ -39,7 +39,7 @@ def event_if_bad(collate: Collate, sample: Sample) -> RowEvent | None:
     except Exception as error:
         if not is_a_bad_row(error):
             raise
-        return judge(None, "skipped", error)
+        return event_for_error(None, "skipped", error)
     return None
 
 

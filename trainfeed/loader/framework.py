@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 from torch.utils.data import DataLoader, Dataset
 
 from trainfeed.balance.arrange import BalanceRules
-from trainfeed.balance.loss_rules import MODELS_OWN, LossArguments, by_batches
+from trainfeed.balance.loss_rules import LossArguments, by_the_model
 from trainfeed.loader.generation import GenerationLoader
 from trainfeed.loader.sampler import ShardingSpec, accelerate_sharding
 from trainfeed.rows.accounting.predictions import PredictionFile
 from trainfeed.rows.accounting.totals import PreprocessingSummary
+from trainfeed.rows.columns.unread import UnreadColumn
 from trainfeed.rows.preprocessing.provenance import Provenance
 from trainfeed.rows.row_ids import SampleRowIds
 from trainfeed.rows.samples import Samples
@@ -38,6 +39,7 @@ class Framework:
     unset: Collection[str] = ()  # the loader arguments that the user left to the framework
     options: Mapping[str, object] = field(default_factory=dict)  # its own arguments, beside the trainer's
     provenance: Provenance = field(default_factory=Provenance)
+    unread_columns: list[UnreadColumn] = field(default_factory=list)  # columns of media that the framework ignores
     knows_collator: ClassVar[bool] = False  # a script's own may do anything with pixels
     packages: ClassVar[tuple[str, ...]] = ("transformers",)  # those whose losses `balance_rules` speaks for
     samples_class: ClassVar[type[Samples]] = Samples
@@ -95,7 +97,7 @@ class Framework:
 
     def balance_rules(self, args: LossArguments, counts_tokens: bool) -> BalanceRules:
         """Return what may move within a step. With `counts_tokens`, the loss is given the step's token count."""
-        return by_batches(args, counts_tokens, MODELS_OWN)
+        return by_the_model(args, counts_tokens)
 
     def lengths_key(self) -> str | None:
         """Return a key for all that shapes the tokens of a lazily encoded sample, or None if that is not known."""

@@ -24,7 +24,7 @@ def base_loader(loader: DataLoader) -> DataLoader:
 
 
 @dataclass
-class FetchedBatch:
+class FetchedBatches:
     """The metadata of the batches that the loop fetched inside `TrackedLoader.taking`, and how long it waited."""
 
     metadata: list[BatchMetadata] = field(default_factory=list)
@@ -48,7 +48,7 @@ class TrackedLoader:
         self.make_spare: Callable[[], TrackedLoader] | None = None
         self.latest_metadata = BatchMetadata()  # of the batch that the loop has fetched last
         self._dataset = getattr(loader, "dataset", None)
-        self._taken: FetchedBatch | None = None
+        self._taken: FetchedBatches | None = None
 
     def items(self, skipped: int) -> Iterable[tuple[Batch, BatchMetadata]]:
         """Return this epoch's batches with their metadata, without the first `skipped`."""
@@ -84,9 +84,9 @@ class TrackedLoader:
             self.loader.set_epoch(self.epoch)
 
     @contextmanager
-    def taking(self) -> Iterator[FetchedBatch]:
+    def fetching(self) -> Iterator[FetchedBatches]:
         """Record the batches that the loop fetches in this block. Only an iterator that starts here is the loop's."""
-        self._taken = FetchedBatch()
+        self._taken = FetchedBatches()
         try:
             yield self._taken
         finally:

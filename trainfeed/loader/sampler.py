@@ -83,6 +83,9 @@ class BatchSlot:
     done: tuple[int, ...] = ()  # the offsets in a pack of the rows that were trained before a resume
 
 
+Batches = Iterator[list[BatchSlot]]
+
+
 @dataclass(frozen=True)
 class ResumePoint:
     """The samples that an epoch had finished before a resume."""
@@ -104,6 +107,7 @@ class ExactBatchSampler:
         self.resumed: ResumePoint | None = None
         self.order_geometry: Geometry | None = None  # of the run that is being continued
         self.balancer: Balancer | None = None
+        self.swap_batches: Callable[[Batches], Batches] = iter  # `tune` puts its heavy batches in through this
         self.repeats_in_groups = False  # the sampler repeats each sample, and a `GenerationLoader` counts it once
         # accelerate reads these two to trim the padding from evaluation results.
         self.batch_size, self.num_processes = self.layout.batch_size, self.layout.ranks
@@ -128,7 +132,10 @@ class ExactBatchSampler:
     def _resumed_now(self) -> ResumePoint:
         return self.resumed if self.resumed and self.resumed.epoch == self._epoch else ResumePoint(self._epoch, 0, None)
 
-    def __iter__(self) -> Iterator[list[BatchSlot]]:
+    def __iter__(self) -> Batches:
+        return self.swap_batches(self._batches())
+
+    def _batches(self) -> Batches:
         layout, resumed = self.layout, self._resumed_now
         order = self._draw(resumed.generator_state)
         self.order = order = order if resumed.counts is None else done_first(order, resumed.counts)

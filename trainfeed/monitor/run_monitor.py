@@ -127,7 +127,7 @@ class Monitor:
             self.clock.end_step(step, epoch, spans, self._load_counts or self._load_counter.count([]))
             self._load_counts = None
             self.watchdog.doing = f"logging step {step:,}"
-            self.watchdog.moved(self.clock.latest_step_s)
+            self.watchdog.record_progress(self.clock.latest_step_s)
 
     def log(self, step: int, logs: dict[str, float], is_training: bool) -> None:
         """Store the losses of a framework's log entry. If the entry is about training, add our timings to it."""
@@ -155,7 +155,7 @@ class Monitor:
         finally:
             if self.is_timing:
                 self.clock.add_pause(TimeSpan(part, started, self._timer.mark()))
-            self.watchdog.moved()
+            self.watchdog.record_progress()
 
     def close_step(self) -> None:
         """Wait for the device, and write the line of every step that has ended. Call it on every rank, at a save."""

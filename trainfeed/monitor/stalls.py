@@ -43,7 +43,7 @@ class Watchdog:
         self._timeout_s = FIRST_STEP_S
         self._stopped = threading.Event()
 
-    def moved(self, step_s: float | None = None) -> None:
+    def record_progress(self, step_s: float | None = None) -> None:
         """Record that the run made progress. `step_s` is a step's duration, from which the timeout is set."""
         if step_s is not None:
             self._recent.append(step_s)

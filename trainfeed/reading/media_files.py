@@ -66,16 +66,18 @@ def read(retries: Retries, kind: Kind, media: object, work: Callable[[], T], pla
         if isinstance(error, UnidentifiedImageError):  # its text holds an address in memory
             cause = "it is not an image in any known format"
         what = f"the {kind} stored in the row" if name is None else f"{kind} {name!r}"
-        failure = MediaError(f"Cannot read {what}: {places.scrubbed(cause)}", kind, name, fault_of(error))
-        raise failure from (error if places.scrubbed(str(error)) == str(error) else None)  # it may quote a secret
+        failure = MediaError(f"Cannot read {what}: {places.without_secrets(cause)}", kind, name, fault_of(error))
+        raise failure from (
+            error if places.without_secrets(str(error)) == str(error) else None
+        )  # it may quote a secret
 
 
 def is_under(root: str, name: str) -> bool:
     """Return whether `name`, relative to `root`, is a file or a folder, with or without its fragment."""
     base, _ = fragments.split(name)
-    if places.is_elsewhere(name) or not base.strip():  # joined to the root, an empty name would be the root
+    if places.is_url_or_reference(name) or not base.strip():  # joined to the root, an empty name would be the root
         return False
-    if places.is_elsewhere(root):  # only reading it will tell
+    if places.is_url_or_reference(root):  # only reading it will tell
         return not any(map(os.path.exists, {name, base}))
     return any(os.path.exists(os.path.join(root, each)) for each in {name, base})
 

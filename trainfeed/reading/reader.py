@@ -40,7 +40,7 @@ _MAX_NAME = 4096
 
 def display_name(value: str) -> str:
     """Return a video's name for messages and logs. Base64 data is shortened, and a URL loses its secrets."""
-    if places.is_elsewhere(value):
+    if places.is_url_or_reference(value):
         return places.shown(value)
     inline = len(value) > _MAX_NAME or value.startswith("data:")
     return f"{value[:40]}... ({len(value):,} characters)" if inline else value
@@ -60,6 +60,8 @@ class Reader:
         self.coordinator = WorkerCoordinator(session)
         self.tokenized = TokenizedVideos()
         self.verifies = False  # whether to check zip members even where frames are only counted
+        self.may_seek = True  # `verify` compares with a run that decodes each video from its start
+        self.on_read: Callable[[RunVideo, Ints, Pixels], None] | None = None  # for `show` and `verify`
         self.opened = self.opened_segments = 0  # how many videos this process has asked for
 
     def open(self, source: SourceLike, stream: StreamChoice = "best", default_fps: float = DEFAULT_FPS) -> "RunVideo":
@@ -89,6 +91,7 @@ class RunVideo(Video):
         started = time.perf_counter()
         self._settings, self._cache, self._verifies = reader.settings, reader.cache, reader.verifies
         self._retries, self._recent, self._coordinator = reader.retries, reader.recent, reader.coordinator
+        self._reader, self.may_seek = reader, reader.may_seek
         self.gather: Gather = gather_private  # like `allocate`, but for frames from the cache
         self._text = source if isinstance(source, str) else None
         name = None if self._text is None else display_name(self._text)
@@ -209,6 +212,8 @@ class RunVideo(Video):
         """
         pixels = self._frames(frames, size)
         is_kept = self._recent.is_sharing or recording.current().shared is not None
+        if pixels is not None and self._reader.on_read:
+            self._reader.on_read(self, frames, pixels)
         return pixels.copy() if pixels is not None and is_kept and will_write else pixels
 
     def _frames(self, frames: Ints, size: Size | None) -> Pixels | None:

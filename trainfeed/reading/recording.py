@@ -82,7 +82,7 @@ def record(purpose: Purpose = "train", share: bool = False, light: bool = False)
 
 
 @contextmanager
-def rehearse() -> Iterator[Recording]:
+def count_only() -> Iterator[Recording]:
     """Start a recording that only counts tokens. Facts about videos are kept, but reads, cuts and fits are not."""
     counting = replace(current(), purpose="count", reads=[], cuts=[], fits=[], shared=None)
     token = _current.set(counting)

@@ -193,7 +193,7 @@ class Retries:
         """Return the cause of a transient error, or None if waiting cannot help."""
         fault = fault_of(error)
         if fault == "passing":
-            return error.cause if isinstance(error, VideoError) else places.scrubbed(cause_of(error))
+            return error.cause if isinstance(error, VideoError) else places.without_secrets(cause_of(error))
         if fault == "absent" and path is not None:
             if folder := self._folders.gone(path):
                 return f"the folder {folder!r}, which this run has read from, is gone or empty"

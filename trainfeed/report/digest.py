@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from trainfeed.report.tallies import Marks, MemoryTrend, RankTally, Series, Tally
 from trainfeed.rows.accounting.totals import TRAINING, EpochSummary
-from trainfeed.rows.events import ASKED_FOR, CUTS_MEDIA, LOSING, OVER_LENGTH
+from trainfeed.rows.events import ASKED_FOR, CUTS_MEDIA, NOT_TRAINED, OVER_LENGTH
 from trainfeed.runtime.json_files import JsonLinesLog, Record
 
 PARTS = ("data_wait_s", "compute_s", "other_s")
@@ -166,7 +166,7 @@ class Digest:
             self._evaluation_rows.add(key)
         self.rows[group] += line.get("rows", 1)
         # Rows that the user chose not to train, such as held-out ones, are not lost.
-        if split == TRAINING and line["action"] in LOSING and line["reason"] not in ASKED_FOR:
+        if split == TRAINING and line["action"] in NOT_TRAINED and line["reason"] not in ASKED_FOR:
             self._lost[line["epoch"]][group] += 1
         if split == TRAINING and line["reason"] in (OVER_LENGTH, CUTS_MEDIA):
             self._too_long[line["epoch"]] += 1

@@ -62,11 +62,11 @@ OPTIONS = {
 WITH_CONFIG = OPTIONS.keys() - {"transformers"}
 
 
-def spell(framework: str, option: str, *values: object) -> str:
+def advice_for(framework: str, option: str, *values: object) -> str:
     """Return the advice for `option` in the framework's words, with `values` filled in."""
     return OPTIONS.get(framework, _TRAINER)[option].format(*values)
 
 
 def advise_fitting(framework: str) -> str:
     """Return the advice to set `fit_videos`, for the message about a row that is too long."""
-    return f"With fit_videos it would get fewer frames instead: set {spell(framework, 'fit_videos')}"
+    return f"With fit_videos it would get fewer frames instead: set {advice_for(framework, 'fit_videos')}"

@@ -28,7 +28,7 @@ class Reporter:
         """Return the console line that says where the report is."""
         return f"Report: {str(self._folder / page.PAGE)!r}"
 
-    def keep_current(self, run: Record) -> None:
+    def update_if_due(self, run: Record) -> None:
         """Update the report if an update is due. Call it between steps."""
         if time.monotonic() >= self._due:
             self.write(run)
@@ -43,7 +43,7 @@ class Reporter:
             console.say(*console_text.describe_finding(leak, "Warning:"))
 
     @console.never_fatal
-    def tell_early(self, run: Record, steps: int) -> None:
+    def print_early_verdict(self, run: Record, steps: int) -> None:
         """Update the report, and print a first verdict and the time left."""
         written = self._update(run)
         left_s = written["standing"]["left_s"]
@@ -53,7 +53,7 @@ class Reporter:
             console.say(f"After {steps} steps: {written['verdict']['text']}{left}{advice}")
 
     @console.never_fatal
-    def tell_the_end(self, run: Record, open_epoch: list[str]) -> None:
+    def print_summary(self, run: Record, open_epoch: list[str]) -> None:
         """Update the report, and print the final summary. `open_epoch` describes an epoch not yet in the ledger."""
         written = self._update(run)
         lines = []

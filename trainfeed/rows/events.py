@@ -10,7 +10,7 @@ from trainfeed.runtime.console import count
 
 # dropped: it is in no batch. skipped: a filler took its place in one. With the others, the row is trained.
 Action = Literal["dropped", "skipped", "cut", "fitted", "repeated", "damaged", "flagged"]
-LOSING: tuple[Action, ...] = ("dropped", "skipped")
+NOT_TRAINED: tuple[Action, ...] = ("dropped", "skipped")
 
 UNREADABLE = "unreadable video"
 UNREADABLE_IMAGE = "unreadable image"  # or frame of a frame list

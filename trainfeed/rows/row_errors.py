@@ -82,7 +82,9 @@ def ends_the_run(error: BaseException) -> bool:
     return isinstance(error, ImportError | HookError | SettingsError)
 
 
-def judge(row: int | None, action: Action, error: BaseException, folder: MediaFolder | None = None) -> RowEvent:
+def event_for_error(
+    row: int | None, action: Action, error: BaseException, folder: MediaFolder | None = None
+) -> RowEvent:
     """Return the event for a row that is dropped or skipped because of `error`."""
     if isinstance(error, VideoError):
         stamp = error.stamp if isinstance(error, BadFileError) else None
@@ -95,7 +97,7 @@ def judge(row: int | None, action: Action, error: BaseException, folder: MediaFo
     for kind, reason in _REASONS.items():
         if isinstance(error, kind):
             return RowEvent(row, action, reason, str(error), bad=True)
-    detail = places.scrubbed(f"{type(error).__name__}: {error}")[:_MAX_TEXT]
+    detail = places.without_secrets(f"{type(error).__name__}: {error}")[:_MAX_TEXT]
     fault: Fault | None = "passing" if fault_of(error) == "passing" else None
     return RowEvent(row, action, events.INVALID, detail, bad=True, fault=fault)
 
@@ -104,7 +106,7 @@ def _places_tried(source: str | None, fault: Fault, folder: MediaFolder | None) 
     # A name that starts with "<" stands for bytes in a row.
     if fault != "absent" or source is None or os.path.isabs(source) or "://" in source or source.startswith("<"):
         return ""
-    if folder is not None and places.is_elsewhere(folder.path):
+    if folder is not None and places.is_url_or_reference(folder.path):
         return f". It was looked for under {places.shown(folder.path)!r}, the {folder.setting}."
     tried = [os.path.join(os.getcwd(), source)]
     advice = ""

@@ -120,7 +120,7 @@ class SampleRowIds:
 
 def start_of(row: Mapping[str, object]) -> str:
     """Return the start of a row's printed form, without media bytes and without the secrets in URLs."""
-    return places.scrubbed(str(_without_bytes(row)))[:_MAX_TEXT]
+    return places.without_secrets(str(_without_bytes(row)))[:_MAX_TEXT]
 
 
 def _without_bytes(value: object) -> object:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from trainfeed.rows.columns.unread import UnreadColumn
 from trainfeed.rows.events import RowEvent
-from trainfeed.rows.row_errors import is_a_bad_row, judge
+from trainfeed.rows.row_errors import event_for_error, is_a_bad_row
 from trainfeed.rows.row_ids import SampleRowIds, in_row_order
 from trainfeed.runtime.console import count
 
@@ -71,7 +71,7 @@ class Samples:
 
     def event_if_skippable(self, row: int | None, error: Exception) -> RowEvent | None:
         """Return an event if the row may be skipped for this error, or None if the error must end the run."""
-        return judge(row, "skipped", error) if is_a_bad_row(error) else None
+        return event_for_error(row, "skipped", error) if is_a_bad_row(error) else None
 
     @functools.cached_property
     def _media(self) -> "datasets.Dataset":

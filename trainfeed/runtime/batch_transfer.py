@@ -26,7 +26,7 @@ def install(patches: Patches) -> None:
     """Patch how workers pickle tensors, and how their queues handle a batch that cannot be pickled."""
     reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
     patches.when_imported("torch", lambda torch: patches.register(reducers, torch.Tensor, _reduce))
-    patches.wrap(Queue, "_start_thread", _report_dropped_batches)
+    patches.wrap(Queue, "_start_thread", _report_dropped_batches)  # torch gives no other way to a worker's queue
 
 
 def memory_file() -> BinaryIO:

@@ -5,7 +5,7 @@ import os
 import resource
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -15,8 +15,13 @@ from trainfeed.runtime.distributed import World, own_cores
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 _MAX_LOADER_WORKERS, MAX_DECODER_THREADS = 16, 8
-# How many ranks may run on this process's cores, itself included. The session sets it once the ranks have joined.
-ranks_on_own_cores: int | None = None
+_ranks_on_own_cores: list[int] = []  # from each open session whose ranks have joined
+
+
+def share_cores(ranks: int) -> Callable[[], None]:
+    """Record how many ranks may run on this process's cores. Return a function that restores the earlier number."""
+    _ranks_on_own_cores.append(ranks)
+    return lambda: _ranks_on_own_cores.remove(ranks)
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
@@ -87,7 +92,7 @@ def free_files() -> int:
 
 def cores_per_rank(local_ranks: int) -> int:
     """Return how many cores this rank can use. Ranks may be bound to their own, but share a container's quota."""
-    sharing = min(ranks_on_own_cores or local_ranks, local_ranks)
+    sharing = min([*_ranks_on_own_cores[-1:], local_ranks])
     return max(min(len(own_cores()) // sharing, _quota_cores() // local_ranks), 1)
 
 

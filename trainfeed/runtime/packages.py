@@ -2,7 +2,8 @@
 
 import importlib
 import importlib.metadata
-from types import ModuleType
+import traceback
+from types import FrameType, ModuleType
 from typing import Any
 
 from trainfeed.errors import HookError
@@ -42,6 +43,12 @@ def label(owner: object) -> str:
         return owner.__name__
     kind = owner if isinstance(owner, type) else type(owner)
     return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def raised_in(error: BaseException) -> FrameType:
+    """Return the frame that raised an error. It tells apart a library's errors that have the same type."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame
 
 
 def _missing(dotted_name: str, point: str) -> HookError:

@@ -1,18 +1,21 @@
-"""Patches other libraries' code and objects. Every change goes through a `Patches`, which can undo it."""
+"""Patches other libraries' code and objects, now or when they are imported. A `Patches` can undo its changes."""
 
 import functools
+import importlib.util
 import inspect
 import sys
 import weakref
 from collections.abc import Callable, MutableMapping
-from types import ModuleType
-from typing import Any
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+from typing import Any, Literal
 
-from trainfeed.runtime.import_watch import ImportWatch
 from trainfeed.runtime.packages import label, require
 
 Original = Callable[..., Any]
 Wrapper = Callable[..., Any]  # called with the original, then the original's arguments
+Step = Wrapper | Literal[False] | None  # a wrapper, or a false value where it does not apply to this run
 _ABSENT = object()
 _SWITCH = "_trainfeed_switch"
 
@@ -30,18 +33,30 @@ class Patches:
     def __exit__(self, *exception: object) -> None:
         self.undo()
 
-    def wrap(self, owner: object, name: str, wrapper: Wrapper) -> None:
-        """Wrap a function of a module, of a class or of one object."""
-        self.set(owner, name, _wrapping(owner, name, wrapper))
+    def wrap(self, owner: object, name: str, *steps: Step) -> None:
+        """Wrap a function of a module, of a class or of one object. A call enters the steps in the order given."""
+        if any(steps):
+            self.set(owner, name, _wrapping(owner, name, *steps))
 
-    def wrap_everywhere(self, owner: ModuleType, name: str, wrapper: Wrapper) -> None:
+    def wrap_everywhere(self, owner: ModuleType, name: str, *steps: Step) -> None:
         """Wrap a module's function, and the copies that its package has imported by name."""
-        original, wrapped = require(owner, name), _wrapping(owner, name, wrapper)
+        original, wrapped = require(owner, name), _wrapping(owner, name, *steps)
         package = owner.__name__.partition(".")[0]
         _rebind(package, name, original, wrapped)
         self.names.append(f"{owner.__name__}.{name}")
         # Undoing searches again, since modules that were imported in the meantime hold the wrapped function.
         self.on_undo(functools.partial(_rebind, package, name, wrapped, original))
+
+    def wrap_on_import(self, module: str, path: str, *steps: Step) -> None:
+        """Wrap a module's "function" or "Class.method", once something else imports that module."""
+        *owners, name = path.split(".")
+        self.when_imported(module, lambda found: self.wrap(functools.reduce(require, owners, found), name, *steps))
+
+    def wrap_inside(self, module: ModuleType, library: ModuleType, name: str, step: Wrapper) -> None:
+        """Wrap a function of `library` for one module that has imported that library, and for no other code."""
+        own_copy = SimpleNamespace(**{**vars(library), name: _wrapping(library, name, step)})
+        if vars(module).get(library.__name__) is library:
+            self.set(module, library.__name__, own_copy)
 
     def replace(self, owner: object, name: str, value: object) -> None:
         """Set an attribute that must exist."""
@@ -80,10 +95,10 @@ class Patches:
         self.names.clear()
 
 
-def wrapped(owner: object, name: str, wrapper: Wrapper) -> Patches:
+def wrapped(owner: object, name: str, *steps: Step) -> Patches:
     """Wrap one function until the end of a `with` block."""
     patches = Patches()
-    patches.wrap(owner, name, wrapper)
+    patches.wrap(owner, name, *steps)
     return patches
 
 
@@ -102,13 +117,15 @@ def add_switch(owner: object, name: str, wrapper: Wrapper) -> None:
         setattr(owner, name, switch)
 
 
-def _wrapping(owner: object, name: str, wrapper: Wrapper) -> object:
-    original = require(owner, name)
+def _wrapping(owner: object, name: str, *steps: Step) -> object:
+    def around(inner: Original, step: Wrapper) -> Original:
+        @functools.wraps(inner)
+        def call(*args: object, **kwargs: object) -> object:
+            return step(inner, *args, **kwargs)
 
-    @functools.wraps(original)
-    def call(*args: object, **kwargs: object) -> object:
-        return wrapper(original, *args, **kwargs)
+        return call
 
+    call = functools.reduce(around, [step for step in reversed(steps) if step], require(owner, name))
     is_static = isinstance(owner, type) and isinstance(inspect.getattr_static(owner, name), staticmethod)
     return staticmethod(call) if is_static else call
 
@@ -135,3 +152,54 @@ def _rebind(package: str, name: str, old: object, new: object) -> None:
     for module_name, holder in list(sys.modules.items()):
         if module_name.partition(".")[0] == package and getattr(holder, "__dict__", {}).get(name) is old:
             setattr(holder, name, new)
+
+
+class ImportWatch:
+    """An import finder that lets the usual finders find one module, and calls back after their loader has run."""
+
+    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+        self.name = name
+        self.callback = callback
+        self._is_searching = False
+
+    def start(self) -> None:
+        """Start watching, or call back at once if the module is already imported."""
+        if self.name in sys.modules:
+            self.callback(sys.modules[self.name])
+        else:
+            sys.meta_path = [self, *sys.meta_path]
+
+    def cancel(self) -> None:
+        """Stop watching."""
+        # A new list, because an import in another thread may be walking the old one.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != self.name or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _NotifyingLoader(spec, spec.loader, self)  # type: ignore[assignment]
+        return spec
+
+
+class _NotifyingLoader:
+    """Wraps a module's loader, and calls the watch's callback after the module has run."""
+
+    def __init__(self, spec: ModuleSpec, loader: Loader, watch: ImportWatch) -> None:
+        self._spec = spec
+        self._loader = loader
+        self._watch = watch
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._loader
+        self._loader.exec_module(module)
+        self._watch.cancel()
+        self._watch.callback(module)

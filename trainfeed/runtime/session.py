@@ -7,7 +7,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from trainfeed._version import __version__
 from trainfeed.errors import HookError
@@ -18,6 +18,31 @@ from trainfeed.runtime.patching import Original, Patches, Wrapper
 from trainfeed.settings import VIDEO_SETTINGS, Settings
 
 S = TypeVar("S", bound="Session")
+
+
+class RunHooks:
+    """The points at which a command follows or steers a run, as `tune` and `verify` do. By default they do nothing."""
+
+    repeats_rows = False  # the command swaps batches, so an epoch's rows do not add up and no report is worth drawing
+
+    def before_training(self, trainer: Any) -> None:
+        """Called before the trainer's `train`."""
+
+    def adjust_sharding(self, sharding_spec: Any) -> Any:
+        """Return the `ShardingSpec` that the training loader is to use."""
+        return sharding_spec
+
+    def on_loader(self, loader: Any) -> None:
+        """Called with the training loader, before the plan is made."""
+
+    def on_begin(self, run_info: Any, collator: Any) -> None:
+        """Called before the plan is printed."""
+
+    def on_batches(self, step_batches: Any) -> None:
+        """Called with each step's `StepBatches`."""
+
+    def on_step_end(self) -> None:
+        """Called once the monitor has ended a step."""
 
 
 class Session:
@@ -33,6 +58,7 @@ class Session:
         self.settings = settings
         self.id = uuid.uuid4().hex
         self.patches = Patches()
+        self.hooks = RunHooks()
         self.world = World.of_launcher()
         self.heartbeat = Heartbeat()
         self.phases: dict[str, float] = defaultdict(float)  # seconds spent before the first step
@@ -128,7 +154,7 @@ class Session:
 
     def _share_cores(self) -> None:
         if self.world.ranks_on_own_cores:
-            self.patches.set(machine, "ranks_on_own_cores", self.world.ranks_on_own_cores)
+            self.patches.on_undo(machine.share_cores(self.world.ranks_on_own_cores))
 
     def decoder_threads(self) -> int:
         """Return this process's decoder threads: its share of the cores among the machine's ranks and workers."""

@@ -4,8 +4,7 @@ import functools
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 
 from trainfeed.errors import SettingsError
@@ -19,22 +18,12 @@ def _signals() -> list[signal.Signals]:
     return [signal.Signals[name] for name in _NAMES]  # late, since Windows has no SIGUSR1
 
 
-@contextmanager
-def _signals_blocked() -> Iterator[None]:
-    """Block the signals. A child that starts in this context has them blocked from its first instruction."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _signals())
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
 class SignalListener:
     """A context manager that replaces this process's signal handlers, and records the first signal."""
 
     def __init__(self) -> None:
         self.received = 0  # the first signal's number
-        self._patches = Patches()
+        self._patches, self._masks = Patches(), threading.local()
 
     def __enter__(self) -> "SignalListener":
         if threading.current_thread() is not threading.main_thread():
@@ -46,7 +35,7 @@ class SignalListener:
             previous = signal.signal(number, self._record)
             signal.siginterrupt(number, False)  # not every C library retries an interrupted call
             self._patches.on_undo(functools.partial(_restore, number, previous))
-        self._patches.wrap(os, "fork", self._fork)
+        os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._leave_in_child)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -55,13 +44,16 @@ class SignalListener:
     def _record(self, number: int, _: object) -> None:
         self.received = self.received or number
 
-    def _fork(self, original: Original, /) -> int:
-        """Restore the old handlers in a child. A pool ends its workers with SIGTERM, and would hang with ours."""
-        with _signals_blocked():
-            pid: int = original()
-            if pid == 0:
-                self._patches.undo()
-        return pid
+    def _block(self) -> None:
+        self._masks.before_fork = signal.pthread_sigmask(signal.SIG_BLOCK, _signals())
+
+    def _unblock(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._masks.before_fork)
+
+    def _leave_in_child(self) -> None:
+        """Restore the old handlers. A pool ends its workers with SIGTERM, and would hang with ours."""
+        self._patches.undo()
+        self._unblock()
 
 
 def _restore(number: int, handler: Callable[..., object] | int | None) -> None:
@@ -81,12 +73,14 @@ def shield_workers(patches: Patches) -> None:
             original(process)
             return
         vars(process)["run"] = functools.partial(_run_shielded, process, os.getpid())
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _signals())  # the child inherits it from its first instruction
         try:
-            with _signals_blocked():
-                original(process)
+            original(process)
         finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             del vars(process)["run"]  # the child has its copy, and here it would be a reference cycle
 
+    # multiprocessing has no hook at the start of a spawned process.
     patches.wrap(BaseProcess, "start", start)
 
 

@@ -22,7 +22,7 @@ def checkpoint_totals(state: Record) -> Record:
 
 def checkpoint_position(state: Record) -> Record:
     """Upgrade a Trainer's position in trainfeed_plan.json. 0.1.0 stored the number of batches, but not their rows."""
-    plan = {"step_offset": 0, "added_steps": 0, **state.get("loader_plan", state["plan"])}
+    plan = {"step_offset": 0, "added_steps": 0, **(state.get("loader_plan") or state["plan"])}
     geometry = {name: plan[name] for name in ("ranks", "batch_size", "accumulation")}
     added: Record = {"stopped": False, "sources": None, "stream": None, "order_geometry": geometry}
     if plan["samples"]:
@@ -43,10 +43,11 @@ def tokenized_rows(state: Record) -> Record:
 
 def run_file(run: Record) -> Record:
     """Upgrade run.json. Up to 0.2.0 it could hold secrets, and 0.1.0 did not say whether balancing would help."""
-    run, plan = redact(run), run.get("plan")
+    run = redact(run)
+    plan = run.get("plan")
     if not isinstance(plan, dict) or "balance" in plan:
         return run
     has_several_batches = (plan.get("ranks"), plan.get("accumulation")) != (1, 1)
     # A stream's steps are not known ahead, and Megatron shards its own.
     would_help = has_several_batches and bool(plan.get("samples")) and run.get("framework") != "Megatron-SWIFT"
-    return {**run, "plan": {**run["plan"], "balance": {"would_help": would_help}}}
+    return {**run, "plan": {**plan, "balance": {"would_help": would_help}}}

@@ -2,37 +2,23 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import Trainer, TrainingArguments
 
-from trainfeed.checkpoint import atomic, engines, output_lock
-from trainfeed.checkpoint.saving import AtomicSaver
+from trainfeed.checkpoint import atomic, guards
 from trainfeed.errors import HookError
 from trainfeed.loader import autosize
 from trainfeed.loader.framework import Framework
 from trainfeed.reading.session import ReadingSession
 from trainfeed.runtime import console
 from trainfeed.runtime.distributed import World
-from trainfeed.runtime.patching import Original, Patches
-from trainfeed.runtime.session import Session
+from trainfeed.runtime.patching import Original, Step
 from trainfeed.settings import TRAINER_SETTINGS, Settings
-from trainfeed.trainer import old_versions, patch_embedding, stopping
-from trainfeed.trainer.callback import TrainfeedCallback
-from trainfeed.trainer.evaluation import Evaluation
-from trainfeed.trainer.video_guard import VideoGuard
-
-_KEY = "_trainfeed"
-
-
-class _AttachSession(ReadingSession):
-    """The session of `attach`. At most one is open: that of the trainer which was last attached or used."""
+from trainfeed.trainer import stopping
+from trainfeed.trainer.patches import KEY, AttachSession, TrainerPatches
 
 
 def attach(trainer: Trainer, **settings: object) -> None:
@@ -41,15 +27,15 @@ def attach(trainer: Trainer, **settings: object) -> None:
     Args:
         trainer: A `transformers.Trainer` or a subclass, before its `train` is called. Attaching again replaces the
             settings.
-        **settings: Those of `Settings`, by name. They win over any TRAINFEED_<NAME> variables. `tune_loader` applies
-            only if it is passed.
+        **settings: Those of `Settings`, by name. They win over any `TRAINFEED_<NAME>` variables. `tune_loader`
+            applies only if it is passed.
 
     Raises:
         TypeError: `trainer` is not a `transformers.Trainer`.
         SettingsError: A setting is unknown or invalid, or cannot apply.
         HookError: The trainer has a loop of its own, or transformers is too old.
     """
-    if not isinstance(trainer, transformers.Trainer):
+    if not isinstance(trainer, Trainer):
         raise TypeError(f"attach needs a transformers.Trainer; got {type(trainer).__name__}.")
     if "PPO" in type(trainer).__name__ or _has_own_loop(trainer):
         raise HookError(f"trainfeed cannot attach to {type(trainer).__name__}, which has a training loop of its own.")
@@ -61,9 +47,9 @@ def attach(trainer: Trainer, **settings: object) -> None:
     if not (adapter and adapter.settings.fit_videos):
         loaded.refuse(["fit_videos"], "attach does not reach the code that makes the tokens")
     detach(trainer)
-    session = _open_own_session(loaded)
+    session = AttachSession.open_alone(loaded)
     session.announce(type(trainer).__name__)
-    Attachment(trainer, session, _framework_of(trainer) or framework)
+    TrainerPatches(trainer, session, _framework_of(trainer) or framework, adapter.late_writers if adapter else ())
 
 
 def detach(trainer: Trainer) -> None:
@@ -72,14 +58,8 @@ def detach(trainer: Trainer) -> None:
     Args:
         trainer: One that was given to `attach`. Any other is left alone.
     """
-    if attachment := vars(trainer).get(_KEY):
-        attachment.detach()
-
-
-def _open_own_session(settings: Settings) -> Session:
-    if earlier := _AttachSession.find():
-        earlier.close()
-    return _AttachSession(settings).open()
+    if patched := vars(trainer).get(KEY):
+        patched.undo()
 
 
 class FrameworkSession(ReadingSession):
@@ -98,40 +78,43 @@ class FrameworkSession(ReadingSession):
         if self.settings.save_on_signal:
             stopping.refuse_conflicts(args)
         world = self.ranks_so_far(args)
-        output_lock.hold(self.patches, args.output_dir, world)
+        guards.lock_output_dir(self.patches, args.output_dir, world)
         args.resume_from_checkpoint = atomic.resolve(args.resume_from_checkpoint, args.output_dir, world)
-        engines.check_resume(args, world)
+        guards.check_resume(args, world)
 
-    def attach_to_every_trainer(self) -> None:
+    def attach_to_every_trainer(self, around_train: Step = None) -> None:
         """Attach to each trainer when it is first used. If an optimizer steps before that, report an unknown loop."""
 
         def on_step(*_: object) -> None:
             if not self._knows_loop:
-                self.tell_of_own_loop("this backend")
+                self.report_own_loop("this backend")
 
         def on_first_use(trains: bool, original: Original, trainer: Trainer, /, *args: Any, **kwargs: Any) -> object:
+            if trains:
+                self.hooks.before_training(trainer)
             if not _has_own_loop(trainer):
                 if trains or not trainer.args.do_train:
                     hook.remove()
-                if _KEY not in vars(trainer):
-                    self.patches.on_undo(Attachment(trainer, self, self.framework).patches.undo)
+                if KEY not in vars(trainer):
+                    self.patches.on_undo(TrainerPatches(trainer, self, self.framework, self.late_writers).patches.undo)
             elif not self._knows_loop:
-                self.tell_of_own_loop(type(trainer).__name__)
+                self.report_own_loop(type(trainer).__name__)
             return original(trainer, *args, **kwargs)
 
         hook = register_optimizer_step_pre_hook(on_step)
         self.patches.on_undo(hook.remove)
-        for name in ("train", "evaluate", "predict"):
-            self.patches.wrap(transformers.Trainer, name, functools.partial(on_first_use, name == "train"))
+        self.patches.wrap(Trainer, "train", around_train, functools.partial(on_first_use, True))
+        for name in ("evaluate", "predict"):
+            self.patches.wrap(Trainer, name, functools.partial(on_first_use, False))
 
-    def tell_of_own_loop(self, name: str) -> None:
+    def report_own_loop(self, name: str) -> None:
         """Say that the run has a training loop that we do not support, or end the run if a setting needs ours."""
         self._knows_loop = True
         self.settings.refuse([*TRAINER_SETTINGS, "fit_videos"], f"{name} has a training loop of its own")
         console.say(f"This run gets no plan, ledger, timing or video check, because {name} has a loop of its own.")
-        self.tell_of_bad_rows()
+        self.print_bad_rows()
 
-    def tell_of_bad_rows(self) -> None:
+    def print_bad_rows(self) -> None:
         """Print the bad rows that preprocessing dropped, for a loop that keeps no ledger."""
         provenance = self.framework.provenance
         console.say(*(f"Dropped: {provenance.catalog.describe(event)}" for event in provenance.events if event.bad))
@@ -152,95 +135,3 @@ def _framework_of(trainer: Trainer) -> Framework | None:
     if session and session.framework.provenance.knows(session.framework.samples(trainer.train_dataset).base):
         return session.framework
     return None
-
-
-class Attachment:
-    """Holds trainfeed's patches on one trainer. The trainer keeps this object alive."""
-
-    def __init__(self, trainer: Trainer, session: Session, framework: Framework) -> None:
-        self._trainer, self._session, self._framework = trainer, session, framework
-        self._evaluation = Evaluation(trainer, self._session_in_force, framework)
-        self._guard = VideoGuard(trainer, self._session_in_force, framework)
-        self.patches = Patches()
-        try:
-            self._install(session.settings)
-        except BaseException:
-            self.detach()
-            raise
-
-    def _install(self, settings: Settings) -> None:
-        trainer, patches = self._trainer, self.patches
-        if settings.save_on_signal:
-            stopping.refuse_conflicts(trainer.args)
-        old_versions.install(patches, trainer)
-        patches.set(trainer, _KEY, self)
-        patches.wrap(trainer, "train", self._resume_from_complete)
-        patches.wrap(trainer, "_inner_training_loop", self._train)
-        patches.wrap(trainer, "evaluation_loop", self._guard.evaluate)  # first, so that it gets the loop's own loader
-        self._evaluation.install(patches)
-        if settings.drop_last is not None and self._framework.loss_kind_of(trainer) != "groups":
-            patches.replace(trainer.args, "dataloader_drop_last", settings.drop_last)
-        elif settings.drop_last is False:
-            console.say(
-                "drop_last: false does not apply to GRPO or GKD, which need full rounds. The plan says what is dropped."
-            )
-        for model in (trainer.model, getattr(trainer, "ref_model", None)):
-            if model is not None:
-                patch_embedding.apply(patches, model, settings.linear_patch_embedding)
-
-    def detach(self) -> None:
-        """Leave the trainer, its model and the libraries as `attach` found them."""
-        self.patches.undo()
-        if isinstance(self._session, _AttachSession):
-            self._session.close()
-
-    def _session_in_force(self) -> Session:
-        """Return the open session, with its ranks joined. The first call is a collective."""
-        if not self._session.is_open:  # another trainer has been attached since, perhaps with other settings
-            self._session = _open_own_session(self._session.settings)
-        self._session.join(self._trainer.args.ddp_timeout)
-        return self._session
-
-    def _resume_from_complete(self, original: Original, /, *args: Any, **kwargs: Any) -> object:
-        def resolve(asked: str | bool) -> str | bool | None:
-            return atomic.resolve(asked, self._trainer.args.output_dir, self._session_in_force().world)
-
-        if args and args[0]:
-            args = (resolve(args[0]), *args[1:])
-        elif kwargs.get("resume_from_checkpoint"):
-            kwargs["resume_from_checkpoint"] = resolve(kwargs["resume_from_checkpoint"])
-        return original(*args, **kwargs)
-
-    def _train(self, original: Original, /, batch_size: int | None = None, **kwargs: object) -> object:
-        trainer, resumed = self._trainer, kwargs.get("resume_from_checkpoint")
-        if resumed and not trainer.args.auto_find_batch_size:
-            # Before version 5, the trainer keeps the checkpoint's batch size, whatever its arguments say.
-            batch_size = trainer._train_batch_size = trainer.args.train_batch_size
-        checkpoint = Path(str(resumed)) if resumed else None
-        trainer_callback = TrainfeedCallback(
-            trainer, self._session_in_force(), self._framework, checkpoint, self._evaluation
-        )
-        self._evaluation.follow(trainer_callback.lifecycle, is_training=True)
-        try:
-            with self._bound(trainer_callback):
-                return original(batch_size, **kwargs)
-        finally:
-            self._evaluation.follow(trainer_callback.lifecycle, is_training=False)
-
-    @contextmanager
-    def _bound(self, trainer_callback: TrainfeedCallback) -> Iterator[None]:
-        trainer, world, adapter = self._trainer, trainer_callback.lifecycle.world, FrameworkSession.find()
-        listening = stopping.listening(world) if self._session.settings.save_on_signal else nullcontext()
-        with (
-            listening as listener,
-            self._guard.training(trainer_callback),
-            trainer_callback.bound(),
-            Patches() as patches,
-        ):
-            patches.wrap(trainer, "training_step", self._session.share_reads)
-            saving = AtomicSaver(trainer, world)
-            saving.install(patches, adapter.late_writers if adapter else ())
-            stop = stopping.SaveBeforeStop(trainer, trainer_callback.lifecycle, listener, saving)
-            stop.install(patches)
-            with stop.saving_before_an_error(trainer_callback.rewind):
-                yield

@@ -1,17 +1,18 @@
-"""Makes one loop of a `transformers.Trainer` drive the lifecycle, through wraps that last as long as the loop."""
+"""Makes one loop of a `transformers.Trainer` drive the lifecycle. `patches` connects its methods to the loop."""
 
 import functools
 import itertools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
 from trainfeed.checkpoint import atomic
-from trainfeed.checkpoint.step_offset import StepOffset
+from trainfeed.checkpoint.resume import StepOffset
 from trainfeed.errors import TrainfeedError
 from trainfeed.loader.fillers import Batch
 from trainfeed.loader.framework import Framework
@@ -21,12 +22,12 @@ from trainfeed.loader.passthrough import PassthroughLoader
 from trainfeed.monitor import facts
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.runtime.session import Session
-from trainfeed.trainer import balance_setup, old_versions, patch_embedding
+from trainfeed.trainer import balance_setup, patch_embedding
 from trainfeed.trainer.evaluation import Evaluation
 from trainfeed.trainer.lifecycle import Lifecycle
 from trainfeed.trainer.plan_enforcer import PlanEnforcer
-from trainfeed.trainer.step import deepspeed_engine
 from trainfeed.trainer.step.empty_steps import EmptySteps
+from trainfeed.trainer.step.gradient_guard import GradientGuard
 from trainfeed.trainer.step.micro_batches import MicroBatchRunner
 
 
@@ -43,57 +44,38 @@ class TrainfeedCallback(transformers.TrainerCallback):
         self._evaluation = evaluation
         self._trainer, self._session, self._framework, self._checkpoint = trainer, session, framework, checkpoint
         self.lifecycle = Lifecycle(session, framework.provenance.catalog, trainer.args.output_dir, trainer.args.device)
-        rollouts = framework.rollout_methods(trainer)
-        self.micro_batches = MicroBatchRunner(trainer, self.lifecycle, framework.loss_kind_of(trainer), rollouts)
-        self._empty_steps = EmptySteps(trainer, framework.loss_kind_of(trainer))
-        self._stack = ExitStack()
+        self.gradient_guard = GradientGuard(trainer, self.lifecycle)
+        self.micro_batches = MicroBatchRunner(trainer, self.lifecycle, framework, self.gradient_guard)
+        self.patches = Patches()  # those that last as long as the loop
+        self.empty_steps = EmptySteps(trainer, framework.loss_kind_of(trainer), self.patches)
 
-    @contextmanager
-    def bound(self) -> Iterator[None]:
-        """Install this callback and its wraps for the length of the block, which runs the loop."""
-        trainer, callbacks = self._trainer, self._trainer.callback_handler.callbacks
-        with self._stack as stack:
-            patches = stack.enter_context(Patches())
-            patches.wrap(trainer, "get_train_dataloader", self._adopt)
-            patches.wrap(trainer, "get_batch_samples", self._fetch)
-            patches.wrap(trainer, "log", self._log)
-            patches.wrap(trainer, "_save_checkpoint", self._save)
-            patches.wrap(transformers.trainer, "skip_first_batches", old_versions.skip_first_batches)
-            patches.wrap(transformers.trainer, "load_fsdp_optimizer", old_versions.load_fsdp_optimizer)
-            self.micro_batches.install(patches)
-            self._empty_steps.install(patches)
-            callbacks.insert(0, self)  # first, so that the others' time counts as other
-            stack.callback(callbacks.remove, self)
-            with self.lifecycle.running():
-                yield
-
-    def _adopt(self, original: Original, /, *args: object, **kwargs: object) -> object:
+    def adopt_loader(self, original: Original, /, *args: object, **kwargs: object) -> object:
+        """Wrap the training loader, make the plan, and resume."""
         if hasattr(self, "_plan_enforcer"):  # a callback that wants a loader of its own
             return original(*args, **kwargs)
         make_loader = functools.partial(original, *args, **kwargs)
-        self._plan_enforcer = plan_enforcer = PlanEnforcer(
-            self._trainer, make_loader, self._session, self._framework, self.lifecycle
-        )
+        self._plan_enforcer = plan_enforcer = PlanEnforcer(self._trainer, make_loader, self._framework, self.lifecycle)
         if self._checkpoint:
             plan_enforcer.resume(self._checkpoint)
         loader = plan_enforcer.loader
         # `MicroBatchRunner` turns the pixels into floats.
         loader.keeps_uint8 = isinstance(loader, MapStyleLoader) and loader.collator.uint8
         if not loader.keeps_uint8:
-            self._session.settings.refuse(
-                ["light_batches"], "this run has a stream, or a loader or collator of its own"
-            )
+            because = "this run has a stream, or a loader or collator of its own"
+            self._session.settings.refuse(["light_batches"], because)
         if isinstance(loader, GenerationLoader):
-            patches = self._stack.enter_context(Patches())
-            self._framework.follow_loader(self._trainer, loader, self.lifecycle.monitor.spans.of, patches)
+            self._framework.follow_loader(self._trainer, loader, self.lifecycle.monitor.spans.of, self.patches)
         plan_enforcer.size_loader()
         plan_enforcer.balance_steps()
-        self._step_offset = self._stack.enter_context(StepOffset(self._trainer, plan_enforcer.progress, loader))
+        self._step_offset = StepOffset(self._trainer, plan_enforcer.progress, loader, self.patches)
         return loader
 
-    def _fetch(
-        self, original: Original, batches: Iterator[Batch], wanted: int, /, *args: object, **kwargs: object
-    ) -> tuple[list[Batch], object]:
+    def count_steps(self, original: Original, /, *args: object, **kwargs: object) -> object:
+        """Read the trainer's count of steps and epochs, and fit it to a resume."""
+        return self._step_offset.count(*original(*args, **kwargs))
+
+    def fetch(self, original: Original, batches: Iterator[Batch], wanted: int, /, *args: Any, **kwargs: Any) -> object:
+        """Fetch all batches of a step, and record their rows on all ranks, before the trainer sees them."""
         trainer, plan_enforcer, loader = self._trainer, self._plan_enforcer, self._plan_enforcer.loader
         self.lifecycle.begin_step()
         if loader.batches is not None:  # 4.51 sizes an epoch's last step from its rows, and can miss batches
@@ -101,7 +83,7 @@ class TrainfeedCallback(transformers.TrainerCallback):
         fetched, error = [], None
         # A step can have several rounds, whose frames must all last until the trainer generates from them.
         holding = self._session.sharing_reads(hold_all=True) if isinstance(loader, GenerationLoader) else nullcontext()
-        with loader.taking() as taken, holding:
+        with loader.fetching() as taken, holding:
             try:
                 fetched = list(itertools.islice(batches, wanted))
             except TrainfeedError as own:
@@ -114,7 +96,8 @@ class TrainfeedCallback(transformers.TrainerCallback):
         if not samples:
             return samples, tokens
         self.micro_batches.begin_step(step_batches)
-        self._empty_steps.begin_step(step_batches)
+        self.gradient_guard.begin_step(step_batches)
+        self.empty_steps.begin_step(step_batches)
         self.lifecycle.monitor.end_fetch(step_batches, None if trainer.args.torch_compile else trainer.model)
         # A step of fillers has no tokens to divide by.
         return samples, tokens.clamp(min=1) if torch.is_tensor(tokens) else tokens
@@ -123,13 +106,12 @@ class TrainfeedCallback(transformers.TrainerCallback):
         """Put the loader's position back to the end of the last finished step."""
         self._plan_enforcer.rewind()
 
-    def _log(self, original: Original, /, logs: dict[str, float], *args: object, **kwargs: object) -> object:
+    def log(self, original: Original, /, logs: dict[str, float], *args: object, **kwargs: object) -> object:
         self.lifecycle.monitor.log(self._trainer.state.global_step, logs, is_training="loss" in logs)
         return original(logs, *args, **kwargs)
 
-    def _save(
-        self, original: Original, model: torch.nn.Module, trial: object, /, *args: object, **kwargs: object
-    ) -> object:
+    def save(self, original: Original, model: object, trial: object, /, *args: object, **kwargs: object) -> object:
+        """Time the trainer's save, and add our state to the checkpoint."""
         trainer, state, world = self._trainer, self._trainer.state, self.lifecycle.world
         checkpoint = Path(trainer._get_output_dir(trial=trial)) / f"checkpoint-{state.global_step}"
         with self.lifecycle.monitor.pause("save_s", "saving"):
@@ -151,19 +133,19 @@ class TrainfeedCallback(transformers.TrainerCallback):
             facts.options(self._framework.options, vars(args)),
         )
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
-    ) -> None:
-        deepspeed_engine.install(self._stack.enter_context(Patches()), self._trainer, self.lifecycle.monitor.spans)
+    def on_train_begin(self, args: object, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if self._trainer.is_deepspeed_enabled:  # its engine takes the optimizer's step inside the backward pass
+            self.patches.wrap(
+                self._trainer.deepspeed, "step", functools.partial(self.micro_batches.timed, "engine_step")
+            )
         self._step_offset.begin(state)
         self._plan_enforcer.begin(state, control, self._step_offset.counted_by_trainer)
-        self.lifecycle.begin(
-            state.global_step, self._checkpoint, self._plan_enforcer.progress.resumption, self._run_info()
-        )
+        resumption = self._plan_enforcer.progress.resumption
+        self.lifecycle.begin(state.global_step, self._checkpoint, resumption, self._run_info())
         self._evaluation.record_preprocessing()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
-        self._empty_steps.end_step()
+        self.empty_steps.end_step()
         self._step_offset.end_step()
         self._plan_enforcer.end_step(state, control)
         self.micro_batches.end_step(self.lifecycle.world.rank % self._plan_enforcer.copies == 0)

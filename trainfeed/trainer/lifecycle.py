@@ -1,15 +1,15 @@
 """Defines what happens at each point of a run, whichever loop drives it. Most methods are collectives."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
-from trainfeed.checkpoint import output_lock
+from trainfeed.checkpoint import guards
 from trainfeed.checkpoint.resume import Resumption
-from trainfeed.checkpoint.run_state import RunState, Stateful
+from trainfeed.checkpoint.saving import RunState, Stateful
 from trainfeed.errors import TrainfeedError
 from trainfeed.loader.collator import FaultTolerantCollator
 from trainfeed.loader.metadata import BatchMetadata
@@ -39,7 +39,7 @@ class Lifecycle:
     def __init__(self, session: Session, catalog: RowCatalog, output_dir: str, device: torch.device) -> None:
         """The session's ranks must have joined."""
         self.world = world = session.world
-        self._session, self._output_dir = session, output_dir
+        self.session, self._output_dir = session, output_dir
         folder = Path(output_dir) / json_files.FOLDER
         self.ledger = Ledger(session, catalog, output_dir, trains=True)
         self.training = SplitLedger(self.ledger, TRAINING)
@@ -47,7 +47,7 @@ class Lifecycle:
         self.monitor = Monitor(session, folder, device)
         self.out_of_memory = OutOfMemory(catalog, world)
         self._totals = self.training.totals
-        self._knows_rows = False  # whether the loader says which rows are in each batch
+        self.collator: FaultTolerantCollator | None = None  # None if the loader does not say which rows a batch has
         self._reporter = Reporter(folder, session.settings.timing) if world.is_rank0 else None
         self._state = RunState(world, [self])
         self._plan: Record = {}
@@ -61,7 +61,7 @@ class Lifecycle:
     ) -> None:
         """Say what the run trains on, and which part of a checkpoint holds the loop's position."""
         self._state.parts.append(position)
-        self.training.preprocessing, self._knows_rows = summary, collator is not None
+        self.training.preprocessing, self.collator = summary, collator
         self.monitor.watchdog.collator = collator
 
     def state_dict(self) -> Record:
@@ -81,17 +81,11 @@ class Lifecycle:
         """Load a checkpoint's state. Return False if it was made without trainfeed."""
         return self._state.load(checkpoint)
 
-    def begin(
-        self,
-        step: int,
-        checkpoint: Path | None,
-        resumption: Resumption | None,
-        run_info: RunInfo,
-        set_up: Sequence[str] = (),
-    ) -> None:
-        """Print the plan and open the logs. `step` is 0 unless the run resumes. `set_up` has more lines to print."""
+    def begin(self, step: int, checkpoint: Path | None, resumption: Resumption | None, run_info: RunInfo) -> None:
+        """Print the plan and open the logs. `step` is 0 unless the run resumes."""
+        self.session.hooks.on_begin(run_info, self.collator)
         self._plan, self.out_of_memory.about = run_info.plan, run_info
-        lines = [*self._session.describe(), *set_up, "Plan", *(f"  {line}" for line in run_info.plan["text"])]
+        lines = [*self.session.describe(), "Plan", *(f"  {line}" for line in run_info.plan["text"])]
         if resumption:
             lines += [f"Resuming after step {step:,}.", *resumption.lines]
         if self._reporter:
@@ -108,7 +102,7 @@ class Lifecycle:
     def _restore_totals(self, resumption: Resumption) -> None:
         if resumption.starts_epoch:
             self._totals.reset()
-        elif self._knows_rows or not resumption.is_same_data:  # an unchanged stream keeps its totals
+        elif self.collator or not resumption.is_same_data:  # an unchanged stream keeps its totals
             self._totals.start_with(resumption.done_rows, resumption.skipped_rows)
         if self._stored_bad_rows and resumption.is_same_data:
             self.training.bad_rows.load_state_dict(self._stored_bad_rows)
@@ -120,14 +114,17 @@ class Lifecycle:
             return
         if self._began is not None and self._steps >= EARLY_STEPS and time.monotonic() - self._began >= EARLY_S:
             self._began = None
-            self._reporter.tell_early(self.monitor.run, self._steps)
-        self._reporter.keep_current(self.monitor.run)
+            self._reporter.print_early_verdict(self.monitor.run, self._steps)
+        if not self.session.hooks.repeats_rows:
+            self._reporter.update_if_due(self.monitor.run)
 
     def exchange(
-        self, metadata_list: list[BatchMetadata], waited_s: float, counts: bool, error: TrainfeedError | None = None
+        self, metadata: list[BatchMetadata], waited_s: float, counts: bool, error: TrainfeedError | None = None
     ) -> StepBatches:
         """Add up one step's batches over the ranks. See `StepBatches.exchange`."""
-        return StepBatches.exchange(self.world, metadata_list, waited_s, counts, self._session.settings.timing, error)
+        batches = StepBatches.exchange(self.world, metadata, waited_s, counts, self.session.settings.timing, error)
+        self.session.hooks.on_batches(batches)
+        return batches
 
     def admit(self, step_batches: StepBatches, epoch: int, step: int, checks_limit: bool = True) -> None:
         """Record a step's rows in the ledger. `epoch` counts from 1. Raise DataError if too many are bad."""
@@ -150,6 +147,7 @@ class Lifecycle:
     def end_step(self, step: int, epoch: float | None) -> None:
         self._steps += 1
         self.monitor.end_step(step, epoch)
+        self.session.hooks.on_step_end()
 
     def begin_epoch(self) -> None:
         """Reset the epoch's totals. Do not call it for the run's first epoch, which may be resumed."""
@@ -157,9 +155,10 @@ class Lifecycle:
 
     def end_epoch(self, epoch: int, step: int, is_complete: bool, expected: Ids | None) -> None:
         """Write the epoch's totals. `expected` has the rows that a complete epoch must cover, if they are known."""
-        self._session.heartbeat.forget_the_dead()
+        self.session.heartbeat.forget_the_dead()
         self._open_epoch = None
-        self.training.end_pass(epoch, step, is_complete, expected)
+        if not self.session.hooks.repeats_rows:
+            self.training.end_pass(epoch, step, is_complete, expected)
 
     def save(self, checkpoint: Path, step: int, epoch: float | None) -> None:
         """Add our state to a checkpoint, after the framework has written its own files, and update the report."""
@@ -180,13 +179,13 @@ class Lifecycle:
         # The totals of a run that failed include the step that it did not finish.
         if self._open_epoch and self._totals.samples and self.monitor.run["status"] != "failed":
             open_epoch.append(str(self._totals.summarize(self._open_epoch, None, False)))
-        self._reporter.tell_the_end(self.monitor.run, open_epoch)
+        self._reporter.print_summary(self.monitor.run, open_epoch)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Hold the lock on output_dir around the loop, and close the logs however the loop ends."""
         with Patches() as patches:
-            output_lock.hold(patches, self._output_dir, self.world)
+            guards.lock_output_dir(patches, self._output_dir, self.world)
             try:
                 yield
             except BaseException as error:

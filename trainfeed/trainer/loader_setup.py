@@ -47,21 +47,22 @@ class LoaderWrapper:
         if sharding_spec is None:
             if may_shard and self._asks_by_index(loader, source):
                 return IndexedLoader(loader, self._collator(base, source, False, not self.groups_of), self.bad_rows)
-            return PassthroughLoader(
-                loader, self.session, framework.provenance.event_queue, self.can_mask and self.training
-            )
+            can_mask = self.can_mask and self.training
+            return PassthroughLoader(loader, self.session, framework.provenance.event_queue, can_mask)
+        if self.training:
+            sharding_spec = self.session.hooks.adjust_sharding(sharding_spec)
         size = len(base.dataset)
         if self.keeps_order and sharding_spec.layout.samples == size:
             sharding_spec = replace(sharding_spec, order=lambda _: list(range(size)))
         if source is None or not hasattr(source, "__len__") or len(source) != size:
             source = base.dataset
         groups = self.groups_of and self.groups_of(sharding_spec)
-        light = framework.knows_collator and self.session.settings.light_batches
-        collator = self._collator(base, source, light, bool(groups or not self.groups_of))
+        uint8 = framework.knows_collator and self.session.settings.light_batches
+        collator = self._collator(base, source, uint8, bool(groups or not self.groups_of))
         sampler = ExactBatchSampler(sharding_spec, size, world, failures_of(collator, self.bad_rows))
-        return (
-            GenerationLoader(loader, sampler, collator, groups) if groups else MapStyleLoader(loader, sampler, collator)
-        )
+        if groups:
+            return GenerationLoader(loader, sampler, collator, groups)
+        return MapStyleLoader(loader, sampler, collator)
 
     def _asks_by_index(self, loader: DataLoader, source: Dataset | None) -> bool:
         """Return whether each rank builds its own batches from a framework's dataset, and no output needs its row."""
@@ -71,13 +72,13 @@ class LoaderWrapper:
             return False
         return hasattr(source, "__len__") and self.framework.provenance.knows(self.framework.samples(source).base)
 
-    def _collator(self, loader: DataLoader, source: Dataset, light: bool, may_skip: bool) -> FaultTolerantCollator:
+    def _collator(self, loader: DataLoader, source: Dataset, uint8: bool, may_skip: bool) -> FaultTolerantCollator:
         """Make the collator. `may_skip` is false for unknown rounds, where a filler would mix two rows in a group."""
         row_ids = self.framework.provenance.row_ids_of(self.framework.samples(source).base, self.training)
         samples = self.framework.samples(loader.dataset) if may_skip else Samples(loader.dataset)
         can_mask = self.can_mask and samples.has_labels
         return FaultTolerantCollator(
-            self.session, samples, row_ids, loader.collate_fn, can_mask, self.training, light, self.drops_repeats
+            self.session, samples, row_ids, loader.collate_fn, can_mask, self.training, uint8, self.drops_repeats
         )
 
     def _stream_batches(self, sharding: StreamSharding, source: Dataset | None, collate: Collate) -> StreamBatches:

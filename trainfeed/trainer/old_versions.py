@@ -1,12 +1,13 @@
 """Fixes the training loop of older transformers and accelerate versions from outside."""
 
 import inspect
+from typing import Any
 
 import accelerate
-import torch
 import transformers
 from packaging.version import Version
 from torch.utils.data import DataLoader
+from transformers import Trainer, TrainingArguments
 
 from trainfeed.errors import HookError
 from trainfeed.loader.loaders import TrackedLoader
@@ -20,15 +21,13 @@ def _is_before(version: str) -> bool:
     return Version(transformers.__version__).release < Version(version).release
 
 
-def install(patches: Patches, trainer: transformers.Trainer) -> None:
-    """Refuse a transformers that is too old, and fix the step count of 4.51."""
+def refuse_if_too_old() -> None:
+    """Raise HookError for a transformers that we cannot support."""
     if _is_before(OLDEST):
         raise HookError(
             f"transformers {transformers.__version__} miscounts epochs in ways that trainfeed cannot fix. "
             "Run: pip install 'transformers>=4.51.3'"
         )
-    if _is_before("4.52.0"):
-        patches.wrap(trainer, "set_initial_training_values", _count_the_short_step)
 
 
 class _RoundedUp:
@@ -40,17 +39,22 @@ class _RoundedUp:
         return self._length
 
 
-def _count_the_short_step(
-    original: Original, args: transformers.TrainingArguments, loader: object, *rest: object
-) -> object:
-    """Count each epoch's short last step. The loop runs it, but the total leaves it out, so the run would end early."""
-    if isinstance(loader, TrackedLoader) and loader.batches:
+def count_the_short_step(original: Original, args: TrainingArguments, loader: object, *rest: Any) -> Any:
+    """Count each epoch's short last step. In 4.51 the total leaves it out, so the run would end early."""
+    if _is_before("4.52.0") and isinstance(loader, TrackedLoader) and loader.batches:
         accumulation = args.gradient_accumulation_steps
         loader = _RoundedUp(loader, ceil_div(loader.batches, accumulation) * accumulation)
     return original(args, loader, *rest)
 
 
-def weighing_a_short_step(trainer: transformers.Trainer, batches: int, token_count: object) -> Patches:
+def tell_deepspeed_where_steps_end(trainer: Trainer, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    """Do what accelerate does from 1.8. By its own count, the engine carries a short last step into the next epoch."""
+    if trainer.is_deepspeed_enabled and Version(accelerate.__version__).release < (1, 8):
+        trainer.deepspeed.set_gradient_accumulation_boundary(trainer.accelerator.sync_gradients)
+    return original(*args, **kwargs)
+
+
+def weighing_a_short_step(trainer: Trainer, batches: int, token_count: object) -> Patches:
     """Return patches for one micro-batch. Before 4.55, even a short last step is divided by the full accumulation."""
     patches = Patches()
     is_mean_of_batches = token_count is None or not trainer.model_accepts_loss_kwargs
@@ -64,7 +68,7 @@ def restarts_its_count() -> bool:
 
     Such a loop must be told the length of what is left.
     """
-    return "steps_skipped" in inspect.unwrap(transformers.Trainer._inner_training_loop).__code__.co_varnames
+    return "steps_skipped" in inspect.unwrap(Trainer._inner_training_loop).__code__.co_varnames
 
 
 def skip_first_batches(original: Original, loader: DataLoader, *args: object, **kwargs: object) -> object:
@@ -72,16 +76,7 @@ def skip_first_batches(original: Original, loader: DataLoader, *args: object, **
     return loader if isinstance(loader, TrackedLoader) else original(loader, *args, **kwargs)
 
 
-def load_fsdp_optimizer(
-    original: Original,
-    plugin: accelerate.FullyShardedDataParallelPlugin,
-    accelerator: accelerate.Accelerator,
-    optimizer: torch.optim.Optimizer,
-    model: torch.nn.Module,
-    /,
-    *args: object,
-    **kwargs: object,
-) -> object:
+def load_fsdp_optimizer(original: Original, plugin: Any, /, *args: Any, **kwargs: object) -> object:
     """Load all of the optimizer's state from a sharded FSDP2 checkpoint.
 
     accelerate 1.11 reads only the entries that the optimizer has already. A new optimizer has none, so the run would
@@ -93,6 +88,7 @@ def load_fsdp_optimizer(
         if is_sharded_fsdp2 and not is_fixed:
             from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
+            _, optimizer, model, *_ = args
             entries = get_optimizer_state_dict(model, optimizer)
             patches.replace(optimizer, "state_dict", lambda: entries)
-        return original(plugin, accelerator, optimizer, model, *args, **kwargs)
+        return original(plugin, *args, **kwargs)

@@ -86,10 +86,10 @@ class OutOfMemory:
 
     def _shorter_rows(self, run_info: RunInfo, metadata: BatchMetadata) -> str:
         has_videos = bool(metadata.reads or metadata.video_grids)
-        frames = f"train on {framework_terms.spell(run_info.framework, 'frames')}"
+        frames = f"train on {framework_terms.advice_for(run_info.framework, 'frames')}"
         if run_info.framework not in framework_terms.WITH_CONFIG:
             return f"Shorten the longest rows, or {frames}." if has_videos else "Shorten the longest rows."
-        length = framework_terms.spell(run_info.framework, "length")
+        length = framework_terms.advice_for(run_info.framework, "length")
         lower = f"Lower {length}"
         if 0 < self._most_tokens < metadata.padded_tokens and metadata.contents:
             # In proportion, since a pair has twice its tokens in the batch.
@@ -98,7 +98,7 @@ class OutOfMemory:
                 f"Set {length}: {longest * self._most_tokens // metadata.padded_tokens} to stay within what has trained"
             )
         if has_videos and run_info.plan.get("can_fit_videos"):
-            fit = framework_terms.spell(run_info.framework, "fit_videos")
+            fit = framework_terms.advice_for(run_info.framework, "fit_videos")
             return f"{lower}, with {fit}. Longer rows then get fewer frames, and keep their text."
         return f"{lower}, which cuts or drops longer rows{f', or {frames}' if has_videos else ''}."
 
@@ -108,12 +108,14 @@ def _harmless_changes(run_info: RunInfo) -> Iterator[str]:
     batch, accumulation = run_info.plan["batch_size"], run_info.plan["accumulation"]
     if batch > 1:
         factor = next(factor for factor in range(2, batch + 1) if batch % factor == 0)
-        smaller = framework_terms.spell(run_info.framework, "smaller_batch", batch // factor, accumulation * factor)
+        smaller = framework_terms.advice_for(
+            run_info.framework, "smaller_batch", batch // factor, accumulation * factor
+        )
         yield f"Set {smaller}. Each step keeps its rows."
     if run_info.model.recomputation != "full":
-        yield f"Set {framework_terms.spell(run_info.framework, 'full_recomputation')}. That costs only time."
+        yield f"Set {framework_terms.advice_for(run_info.framework, 'full_recomputation')}. That costs only time."
     if run_info.model.attention == "eager":
-        yield f"Set {framework_terms.spell(run_info.framework, 'attention')}."
+        yield f"Set {framework_terms.advice_for(run_info.framework, 'attention')}."
     if run_info.framework in framework_terms.WITH_CONFIG:
         yield "Run `trainfeed tune CONFIG`. It looks for settings with which the heaviest batch fits."
 

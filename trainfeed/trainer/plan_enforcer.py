@@ -17,18 +17,19 @@ from trainfeed.errors import ScheduleError, TrainfeedError
 from trainfeed.loader import autosize
 from trainfeed.loader.framework import Framework
 from trainfeed.loader.generation import GenerationLoader
-from trainfeed.loader.loaders import FetchedBatch, MapStyleLoader, base_loader
+from trainfeed.loader.loaders import FetchedBatches, MapStyleLoader, base_loader
 from trainfeed.loader.sampler import Seeds
 from trainfeed.loader.step_batches import StepBatches
 from trainfeed.runtime import console
 from trainfeed.runtime.distributed import World
 from trainfeed.runtime.json_files import Record
-from trainfeed.runtime.session import Session
 from trainfeed.schedule.plan import Plan
 from trainfeed.streaming.stream_loader import StreamLoader
 from trainfeed.trainer import balance_setup, old_versions
 from trainfeed.trainer.lifecycle import Lifecycle
 from trainfeed.trainer.loader_setup import LoaderWrapper, rows_left_out
+
+MakeLoader = Callable[[], DataLoader]
 
 
 class PlanEnforcer:
@@ -36,70 +37,51 @@ class PlanEnforcer:
 
     _balance: Balance  # once `balance_steps` has been called
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        make_loader: Callable[[], DataLoader],
-        session: Session,
-        framework: Framework,
-        lifecycle: Lifecycle,
-    ) -> None:
-        self._trainer, self._lifecycle, self._world = trainer, lifecycle, session.world
-        self._session, self._framework = session, framework
+    def __init__(self, trainer: Trainer, make_loader: MakeLoader, framework: Framework, lifecycle: Lifecycle):
+        self._trainer, self._lifecycle, self._framework = trainer, lifecycle, framework
+        self._session, self._world = lifecycle.session, lifecycle.world
         self._stop_was_requested = False
         self._counted_epoch: int | None = None  # the one whose rows are being added up
         self._epoch_has_steps = False
-        self.loss_kind = framework.loss_kind_of(trainer)
-        args, settings, source = trainer.args, session.settings, trainer.train_dataset
+        self.loss_kind = kind = framework.loss_kind_of(trainer)
+        session, args, settings, source = self._session, trainer.args, self._session.settings, trainer.train_dataset
 
         # DeepSpeed's sequence parallelism wraps the loader again and multiplies its length.
         parts = trainer.get_sp_size() if hasattr(trainer, "get_sp_size") else 1
-        wrapper = LoaderWrapper(
-            session, framework, lifecycle.training.bad_rows, self.loss_kind == "tokens", training=True
-        )
+        wrapper = LoaderWrapper(session, framework, lifecycle.training.bad_rows, kind == "tokens", training=True)
         wrapper.drop_last = args.dataloader_drop_last
         wrapper.drops_repeats = self.loss_kind == "samples" and framework.averages_over_samples(trainer)
         if self.loss_kind == "groups":
             wrapper.groups_of = functools.partial(framework.groups_of, trainer, True)
         may_shard = parts == 1 and (self.loss_kind != "groups" or hasattr(source, "__len__"))
         self.loader = loader = wrapper.adopt(make_loader(), source, self._world, may_shard)
+        session.hooks.on_loader(loader)
         # Forgets the batches fetched since the last finished step, so that a checkpoint leaves them out.
         self.rewind = loader.bookmark()
         loader.make_spare = lambda: wrapper.adopt(make_loader(), source, World(), may_shard)
         ranks = self._world.size
         if isinstance(loader, StreamLoader):
             loader.accumulation, ranks = args.gradient_accumulation_steps, loader.sharding.ranks
-        map_style = loader if isinstance(loader, MapStyleLoader) else None
-        batches = loader.batches and loader.batches * parts
-        plan = Plan.of(
-            args,
-            None if map_style is None else map_style.slots.layout,
-            batches,
-            ranks,
-            settings.save_every_epochs,
-        )
+        collator = loader.collator if isinstance(loader, MapStyleLoader) else None
+        layout = loader.slots.layout if isinstance(loader, MapStyleLoader) else None
+        plan = Plan.of(args, layout, loader.batches and loader.batches * parts, ranks, settings.save_every_epochs)
 
-        if map_style is None:
-            summary = framework.summarize(source, training=True)
-        else:
-            summary = framework.provenance.summarize(map_style.collator.row_ids)
-        if loader.batches and map_style is None and settings.drop_last is False:
+        summary = framework.provenance.summarize(collator.row_ids) if collator else framework.summarize(source, True)
+        if loader.batches and not collator and settings.drop_last is False:
             settings.refuse(["drop_last"], "trainfeed cannot see how this loader shares rows among the ranks")
         if loader.batches == 0 and summary:
             console.say(*summary.describe(None))
         self._groups = loader.groups if isinstance(loader, GenerationLoader) else None
         (plan.in_groups(self._groups) if self._groups else plan).check()
 
-        self._data = (
-            None if map_style is None else DataState(map_style.collator, framework.provenance.hashes, self._world)
-        )
+        self._data = DataState(collator, framework.provenance.hashes, self._world) if collator else None
         seeds, totals = Seeds(args.seed, args.data_seed), lifecycle.training.totals
         self.progress = Progress(plan, loader, self._data, totals, seeds, self.loss_kind == "groups")
         self.progress.restarts_epoch = args.ignore_data_skip
         self.progress.parts = parts
         self.progress.splits_rows = bool(summary and summary.pieces)
-        lifecycle.track(self.progress, None if map_style is None else map_style.collator, summary)
-        self._media_lines = [] if map_style is None else framework.describe_media(map_style.collator.row_ids, source)
+        lifecycle.track(self.progress, collator, summary)
+        self._media_lines = framework.describe_media(collator.row_ids, source) if collator else []
         self._unset = framework.unset if settings.tune_loader else ()
 
     @property
@@ -122,9 +104,8 @@ class PlanEnforcer:
             self.progress.resume_without_state(*saved)
         assert self.progress.resumption and loader.resume_at
         if args.ignore_data_skip:
-            self.progress.resumption.lines.append(
-                "ignore_data_skip is set, so this epoch starts again from its first row."
-            )
+            lines = self.progress.resumption.lines
+            lines.append("ignore_data_skip is set, so this epoch starts again from its first row.")
         loader.hides_skipped = old_versions.restarts_its_count()
         if self._groups:  # the trainer counts its batches to know when to generate, and would start from 0
             self._trainer._step = loader.resume_at[1]
@@ -175,7 +156,7 @@ class PlanEnforcer:
         if state.global_step >= self.plan.total_steps:  # the loop would take one more step before it looks
             self.loader.is_finished = control.should_training_stop = True
 
-    def admit(self, fetched: FetchedBatch, step: int, error: TrainfeedError | None) -> StepBatches:
+    def admit(self, fetched: FetchedBatches, step: int, error: TrainfeedError | None) -> StepBatches:
         """Record the batches of `step` before they are trained. If any rank has an `error`, all raise one."""
         loader, lifecycle, resumption = self.loader, self._lifecycle, self.progress.resumption
         step_batches = lifecycle.exchange(
@@ -212,11 +193,9 @@ class PlanEnforcer:
         self._stop_was_requested |= control.should_epoch_stop
         loader = self.loader
         if self._epoch_has_steps:
-            is_complete = (
-                not control.should_training_stop if loader.batches is None else loader.position == loader.batches
-            )
-            if isinstance(loader, StreamLoader):
-                is_complete = loader.has_ended
+            is_complete = loader.position == loader.batches
+            if loader.batches is None:
+                is_complete = loader.has_ended if isinstance(loader, StreamLoader) else not control.should_training_stop
             has_each_once = isinstance(loader, MapStyleLoader) and loader.slots.draws_each_once()
             expected = self._data.row_ids.ids if self._data and has_each_once else None
             self._lifecycle.end_epoch(loader.epoch + 1, state.global_step, is_complete, expected)

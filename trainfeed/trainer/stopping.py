@@ -11,7 +11,7 @@ from trainfeed.checkpoint.saving import AtomicSaver
 from trainfeed.errors import SettingsError, Stopped, TrainfeedError
 from trainfeed.runtime import console
 from trainfeed.runtime.distributed import World
-from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.patching import Original
 from trainfeed.runtime.signals import SignalListener
 from trainfeed.trainer.lifecycle import Lifecycle
 
@@ -51,11 +51,6 @@ class SaveBeforeStop(TrainerCallback):
         self._waits_for_epoch_end = False
         self._log_save_evaluate: Callable[[], object] | None = None  # the loop's latest call, with its arguments
 
-    def install(self, patches: Patches) -> None:
-        patches.wrap(self._trainer, "_maybe_log_save_evaluate", self._stop_after)
-        self._trainer.add_callback(self)
-        patches.on_undo(lambda: self._trainer.remove_callback(self))
-
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._has_to_ask = self._has_trained = True
         self._waits_for_epoch_end = float(state.epoch or 0).is_integer()
@@ -88,7 +83,8 @@ class SaveBeforeStop(TrainerCallback):
     def _how_to_resume(self) -> str:
         return f"Resume from {str(self._saving.last_checkpoint or self._trainer.args.output_dir)!r}."
 
-    def _stop_after(self, original: Original, /, *args: object, **kwargs: object) -> None:
+    def stop_after(self, original: Original, /, *args: object, **kwargs: object) -> None:
+        """Log, evaluate and save as usual. Then, if any rank has had a signal, save and raise `Stopped`."""
         self._log_save_evaluate = functools.partial(original, *args, **kwargs)
         self._log_save_evaluate()
         if not self._listener or not self._has_to_ask or self._waits_for_epoch_end:
@@ -101,8 +97,7 @@ class SaveBeforeStop(TrainerCallback):
             return
         number = signal.Signals(int(max(received)))
         self._save(f"{number.name} arrived.")
-        message = (
-            f"Stopped by {number.name} after step {step:,} of {trainer.state.max_steps:,}. {self._how_to_resume()}"
-        )
+        resume = self._how_to_resume()
+        message = f"Stopped by {number.name} after step {step:,} of {trainer.state.max_steps:,}. {resume}"
         console.say(message)
         raise Stopped(message, number)

@@ -3,7 +3,6 @@
 The check watches whether anything computes with the video's tensors, so it needs no knowledge of the model.
 """
 
-import functools
 import inspect
 import itertools
 import re
@@ -13,15 +12,17 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import torch
+from torch.nn import Module
 from transformers import PreTrainedModel, Trainer
 
 from trainfeed.errors import DataError
 from trainfeed.loader.fillers import Batch
 from trainfeed.loader.framework import Framework
 from trainfeed.loader.metadata import BatchMetadata
-from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.patching import Original, Patches, Wrapper
 from trainfeed.runtime.session import Session
-from trainfeed.trainer.callback import TrainfeedCallback
+from trainfeed.trainer.evaluation import Guard
+from trainfeed.trainer.step.micro_batches import MicroBatchRunner
 
 # These only describe, copy, move or rearrange a tensor. Their results are watched too.
 _NO_USE = re.compile(
@@ -38,7 +39,7 @@ class WatchedPixels(torch.Tensor):
 
     @classmethod
     @contextmanager
-    def watching(cls, model: torch.nn.Module) -> Iterator[None]:
+    def watching(cls, model: Module) -> Iterator[None]:
         """Watch one batch. torch.compile cannot trace this class, so a tensor that may go there counts as used."""
 
         def before_forward(_: object, args: object, kwargs: object) -> None:
@@ -106,19 +107,20 @@ _UNUSED = "the model never computed with the batch's {}"
 class _Check:
     """Follows the video of one batch through its forward pass."""
 
-    def __init__(self, model: torch.nn.Module, metadata: BatchMetadata, adds_blank_image: bool) -> None:
-        self._metadata, self._model, self._adds_blank_image = metadata, model, adds_blank_image
+    def __init__(self, model: Module, metadata: BatchMetadata, adds_blank_image: bool) -> None:
+        self.metadata, self._model, self._adds_blank_image = metadata, model, adds_blank_image
         self._names: set[str] = set()  # of the tensors that are watched
         self.must_have_video = bool(metadata.videos)
+        self.is_watched = bool(metadata.videos or metadata.reads) and not metadata.zero_loss
+        self.is_training = self.has_raw_rows = self.is_finished = False
 
     def see(self, batch: Batch) -> None:
         """Watch the tensors that hold the video, as far as their names tell."""
         held = [(name, value) for name, value in entries(batch) if not _NOT_PIXELS.search(name)]
         tensors = [(name, value) for name, value in held if torch.is_tensor(value) and value.dim() > 1]
         pixels = [(name, value) for name, value in tensors if value.is_floating_point() or value.dtype == torch.uint8]
-        videos = [
-            (name, value) for name, value in pixels if "video" in name and ("pixel" in name or self._metadata.images)
-        ]
+        videos = [(name, value) for name, value in pixels if "video" in name]
+        videos = [(name, value) for name, value in videos if "pixel" in name or self.metadata.images]
         if not videos and not self._holds_only_images(batch):  # some families give frames as images
             videos = [(name, value) for name, value in pixels if self.must_have_video or "pixel" in name]
             videos += [(name, value) for name, value in tensors if "video" in name and value.shape[-1] > 3]  # tokens
@@ -132,7 +134,7 @@ class _Check:
     def _holds_only_images(self, batch: Batch) -> bool:
         """Return whether a model with an input for video gets no more pictures than the rows' images explain."""
         pictures = batch.get("image_grid_thw", batch.get("pixel_values")) if isinstance(batch, Mapping) else None
-        if pictures is None or len(pictures) > max(self._metadata.images, self._adds_blank_image):
+        if pictures is None or len(pictures) > max(self.metadata.images, self._adds_blank_image):
             return False
         parts = (part for part in self._model.modules() if isinstance(part, PreTrainedModel))
         return any("pixel_values_videos" in inspect.signature(type(part).forward).parameters for part in parts)
@@ -149,43 +151,28 @@ class _Check:
 class VideoGuard:
     """Checks one trainer's batches, until it has seen a video reach the model."""
 
-    def __init__(self, trainer: Trainer, session: Callable[[], Session], framework: Framework) -> None:
+    def __init__(self, trainer: Trainer, session: Callable[[], Session], framework: Framework, on_all_ranks: Guard):
         """`session` returns the open session, with its ranks joined."""
-        self._trainer, self._session, self._framework = trainer, session, framework
+        self._trainer, self._session, self._framework, self._on_all_ranks = trainer, session, framework, on_all_ranks
         self._passed: set[str] = set()  # "training" and "evaluation", once their video has been seen to arrive
-        self._trainer_callback: TrainfeedCallback | None = None  # while the trainer trains
+        self._check: _Check | None = None  # of the batch that is running
         self._verdicts: list[tuple[str | bool, str]] = []  # that the other ranks have yet to learn, with their rows
 
-    @contextmanager
-    def training(self, trainer_callback: TrainfeedCallback) -> Iterator[None]:
-        """Check the loop's batches. Enter it before the callback's `bound`, so that it sees pixels as floats."""
+    def train_batch(
+        self, runner: MicroBatchRunner, original: Original, /, model: Module, inputs: Batch, *args: Any, **kwargs: Any
+    ) -> object:
+        """Run a training batch, and check it if its step has video. That is the same on all ranks."""
+        totals, metadata = runner.step_batches.totals, runner.metadata
+        if "training" in self._passed or not (metadata and (totals.videos or totals.reads)):
+            return original(model, inputs, *args, **kwargs)
+        with self._checking(model, metadata, inputs, is_training=True):
+            return original(model, inputs, *args, **kwargs)
 
-        def train_batch(
-            original: Original, /, model: torch.nn.Module, inputs: Batch, *args: object, **kwargs: object
-        ) -> object:
-            metadata, step_batches = ("training" not in self._passed and trainer_callback.micro_batches.current()) or (
-                None,
-                None,
-            )
-            if not (
-                metadata and step_batches and (step_batches.totals.videos or step_batches.totals.reads)
-            ):  # the same on all ranks
-                return original(model, inputs, *args, **kwargs)
-            with self._checking(model, metadata, inputs, is_training=True):
-                return original(model, inputs, *args, **kwargs)
-
-        with Patches() as patches:
-            patches.wrap(self._trainer, "training_step", train_batch)
-            patches.set(self, "_trainer_callback", trainer_callback)
-            yield
-
-    def evaluate(self, original: Original, loader: object, /, *args: object, **kwargs: object) -> object:
-        """Run the trainer's evaluation loop, and check its batches."""
+    def prediction_check(self, loader: object) -> Wrapper:
+        """Return the wrapper that checks the batches of one evaluation."""
         numbers = itertools.count(1)
 
-        def predict(
-            original: Original, /, model: torch.nn.Module, inputs: Batch, *args: object, **kwargs: object
-        ) -> object:
+        def predict(original: Original, /, model: Module, inputs: Batch, *args: object, **kwargs: object) -> object:
             if "evaluation" in self._passed:
                 return original(model, inputs, *args, **kwargs)
             metadata = getattr(loader, "latest_metadata", None) or BatchMetadata.of_foreign(inputs)
@@ -197,53 +184,59 @@ class VideoGuard:
                 self._agree("evaluation")
             return output
 
-        if "evaluation" in self._passed:
-            return original(loader, *args, **kwargs)
-        with Patches() as patches:
-            patches.wrap(self._trainer, "prediction_step", predict)
-            output = original(loader, *args, **kwargs)
-        self._agree("evaluation")
+        return predict
+
+    def evaluate(self, original: Original, /, *args: object, **kwargs: object) -> object:
+        """Run the trainer's evaluation loop, and then share the verdicts that are left."""
+        output = original(*args, **kwargs)
+        if "evaluation" not in self._passed:
+            self._agree("evaluation")
         return output
+
+    def compute_loss(self, original: Original, /, *args: Any, **kwargs: Any) -> object:
+        """Compute the loss. In training, the verdict comes here, before the backward pass."""
+        check = self._check
+        if check and check.is_watched and check.has_raw_rows:  # GRPO and GKD make their tensors inside the step
+            check.see(kwargs["inputs"] if "inputs" in kwargs else args[1])
+        loss = original(*args, **kwargs)
+        if check and check.is_training and self._framework.knows_collator:
+            self._finish(check)  # a rank that skipped the tower would hang the backward pass
+        return loss
 
     @contextmanager
     def _checking(
-        self, model: torch.nn.Module, metadata: BatchMetadata, batch: Batch, is_training: bool = False
+        self, model: Module, metadata: BatchMetadata, batch: Batch, is_training: bool = False
     ) -> Iterator[None]:
-        trainer, framework = self._trainer, self._framework
-        check = _Check(trainer.model, metadata, adds_blank_image=framework.knows_collator)
+        template = getattr(self._framework, "template", None)
+        check = _Check(self._trainer.model, metadata, adds_blank_image=self._framework.knows_collator)
         check.must_have_video &= self._expects_pixels(batch)
-        is_watched = bool(metadata.videos or metadata.reads) and not metadata.zero_loss
-
-        @functools.cache
-        def finish() -> None:
-            if is_watched and (verdict := check.verdict()):
-                rows = [framework.provenance.catalog.name(row) for row in metadata.rows[:3] if row is not None]
-                self._verdicts.append((verdict, f"The batch with {', '.join(rows)}" if rows else "A batch"))
-            if is_training:
-                self._agree("training")
-
-        def compute_loss(
-            original: Original, /, model: torch.nn.Module, inputs: Batch, *args: object, **kwargs: object
-        ) -> object:
-            if is_watched and isinstance(batch, list):  # GRPO and GKD make their tensors inside the step
-                check.see(inputs)
-            loss = original(model, inputs, *args, **kwargs)
-            if is_training and framework.knows_collator:  # a rank that skipped the tower would hang the backward pass
-                finish()
-            return loss
+        check.is_training, check.has_raw_rows = is_training, isinstance(batch, list)
 
         def collate(original: Original, /, *args: object, **kwargs: object) -> object:
             check.see(collated := original(*args, **kwargs))
             return collated
 
         with WatchedPixels.watching(model), Patches() as patches:
-            patches.wrap(trainer, "compute_loss", compute_loss)
-            if is_watched:
+            if check.is_watched:
                 check.see(batch)
-                if not is_training and getattr(framework, "template", None):  # it collates again in order to generate
-                    patches.wrap(type(framework.template), "data_collator", collate)  # type: ignore[attr-defined]
-            yield
-            finish()
+                if template and not is_training:  # ms-swift collates again in order to generate
+                    patches.wrap(type(template), "data_collator", collate)
+            self._check = check
+            try:
+                yield
+            finally:
+                self._check = None
+            self._finish(check)
+
+    def _finish(self, check: _Check) -> None:
+        if check.is_finished:
+            return
+        check.is_finished, catalog = True, self._framework.provenance.catalog
+        if check.is_watched and (verdict := check.verdict()):
+            rows = [catalog.name(row) for row in check.metadata.rows[:3] if row is not None]
+            self._verdicts.append((verdict, f"The batch with {', '.join(rows)}" if rows else "A batch"))
+        if check.is_training:
+            self._agree("training")
 
     def _expects_pixels(self, batch: Batch) -> bool:
         """Return whether it is an error if a batch whose rows have video gives the model no pixels."""
@@ -260,7 +253,7 @@ class VideoGuard:
     def _agree(self, stage: str) -> None:
         """Raise on all ranks if any rank has seen a video get lost. This is a collective."""
         verdicts, self._verdicts = self._session().world.all_gather_list(self._verdicts), []
-        with self._trainer_callback.lifecycle.on_all_ranks() if self._trainer_callback else nullcontext():
+        with self._on_all_ranks():
             for verdict, batch in verdicts:
                 if verdict is not True:
                     raise DataError(

@@ -69,6 +69,8 @@ class Video:
         VideoError: It cannot be indexed.
     """
 
+    may_seek = True
+
     def __init__(
         self,
         source: SourceLike,
@@ -339,7 +341,7 @@ class Video:
 
     def _decode(self, wanted: set[int], new_sink: Callable[[], Sink]) -> None:
         packets = self.segment.whole.packets
-        if packets is not None:
+        if packets is not None and self.may_seek:
             try:
                 runs = plan_runs(packets, np.array(list(wanted)))
                 decode_runs(self._open(), packets, runs, self._threads, new_sink, self._cores)

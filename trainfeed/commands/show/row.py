@@ -15,10 +15,10 @@ from trainfeed.commands.survey import on_each_read
 from trainfeed.errors import DataError
 from trainfeed.loader.fillers import Batch
 from trainfeed.reading import recording
-from trainfeed.report.framework_terms import spell
-from trainfeed.rows.events import HELD_OUT, LEFT_OUT, LOSING, OVERSAMPLED, RowEvent, take_events
+from trainfeed.report.framework_terms import advice_for
+from trainfeed.rows.events import HELD_OUT, LEFT_OUT, NOT_TRAINED, OVERSAMPLED, RowEvent, take_events
 from trainfeed.rows.preprocessing.row_map import Row
-from trainfeed.rows.row_errors import is_a_bad_row, judge
+from trainfeed.rows.row_errors import event_for_error, is_a_bad_row
 from trainfeed.runtime.console import count
 from trainfeed.video.sources import places
 
@@ -59,7 +59,7 @@ def show_row(encoder: Encoder, row_id: int, why: list[str], picture_bytes: int) 
 
     # A video's damage can be seen twice, with a better count the second time.
     events = list({(event.action, event.reason, event.media): event for event in events}.values())
-    if losing := [event for event in events if event.action in LOSING]:
+    if losing := [event for event in events if event.action in NOT_TRAINED]:
         events, shown.is_lost = losing, True
     if events:
         verdicts = dict.fromkeys(f"{event.action}: {event.reason}" for event in events)
@@ -93,9 +93,11 @@ def _fill(
             batches = [_plain(encoder.collate(sample)) for sample in encoded.samples[:_MAX_SEQUENCES]]
         except Exception as error:
             if not is_a_bad_row(error):
-                raise DataError(f"The collator failed on {shown.place}: {places.scrubbed(repr(error))}") from error
+                raise DataError(
+                    f"The collator failed on {shown.place}: {places.without_secrets(repr(error))}"
+                ) from error
             batches = []
-            encoded.events.append(judge(row_id, "skipped", error))
+            encoded.events.append(event_for_error(row_id, "skipped", error))
         events = _known_events(encoder, row_id) + encoded.events + take_events(row_id, record)
     if not batches:
         shown.as_given = _as_given(contents)
@@ -117,7 +119,7 @@ def _fill(
 def _limits(encoder: Encoder, row: Row, events: list[RowEvent]) -> media.Limits:
     if not any(event.action == "fitted" for event in events):
         return functools.partial(encoder.limits, row)
-    setting, limit = (spell(encoder.session.framework.name, option) for option in ("fit_videos", "length"))
+    setting, limit = (advice_for(encoder.session.framework.name, option) for option in ("fit_videos", "length"))
     return lambda *_: [f"Frames and size: fitted to {limit} by {setting}. The note above says how."]
 
 

@@ -166,7 +166,7 @@ def _shortened(pieces: list[Piece]) -> list[Piece]:
 
 def without_secrets(text: str) -> str:
     """Hide passwords and queries in URLs. Other text stays, because a prompt has question marks of its own."""
-    return _URL.sub(lambda url: places.scrubbed(url[0]), text)
+    return _URL.sub(lambda url: places.without_secrets(url[0]), text)
 
 
 def visible(text: str) -> str:

@@ -20,7 +20,7 @@ from trainfeed.loader.fillers import Batch
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.reading.uint8.tensor import with_floats
 from trainfeed.runtime.distributed import World
-from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.patching import Patches
 
 T = TypeVar("T")
 ROWS_FILE = "rows.pickle"  # from the first run to the second
@@ -66,24 +66,18 @@ class Recorder(transformers.TrainerCallback):
     trainer: Trainer
     _meter: Meter
 
-    def __init__(self, patches: Patches) -> None:
+    def __init__(self) -> None:
         self.channel = channel.Channel()
         self.steps = self.channel.spec.least_steps
-        self._patches, self._began, self._seconds = patches, 0.0, 0.0
+        self._began = self._seconds = 0.0
 
-    def install(self, before_training: Callable[[], None]) -> None:
-        """Patch `Trainer.train` to add this callback, and to call `before_training` before it starts."""
-
-        def train(original: Original, trainer: Trainer, /, *args: object, **kwargs: object) -> object:
-            if trainer.args.n_gpu > 1:
-                self.channel.refuse(channel.SEVERAL_GPUS)
-            self.trainer, self.world = trainer, World.join(trainer.args.ddp_timeout)
-            start_loss_scale_at(trainer, _LOSS_SCALE_POWER)
-            trainer.add_callback(self)
-            before_training()
-            return original(trainer, *args, **kwargs)
-
-        self._patches.wrap(Trainer, "train", train)
+    def follow(self, trainer: Trainer) -> None:
+        """Add this callback to a trainer that is about to train."""
+        if trainer.args.n_gpu > 1:
+            self.channel.refuse(channel.SEVERAL_GPUS)
+        self.trainer, self.world = trainer, World.join(trainer.args.ddp_timeout)
+        start_loss_scale_at(trainer, _LOSS_SCALE_POWER)
+        trainer.add_callback(self)
 
     def record_samples(
         self, build: Callable[[int], tuple[BuiltSample, Batch]], indices: Sequence[int]
@@ -108,9 +102,7 @@ class Recorder(transformers.TrainerCallback):
         self.channel.tell(samples=[dataclasses.asdict(built) for built in samples])
         return samples
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
-    ) -> None:
+    def on_train_begin(self, args: TrainingArguments, *_: object, **__: object) -> None:
         models = [model for model in (self.trainer.model, getattr(self.trainer, "ref_model", None)) if model]
         channel.switch_dropout_off(without_dropout := Patches(), models)
         is_fp16 = args.fp16 and args.device.type != "cpu"  # on a CPU, accelerate ignores it

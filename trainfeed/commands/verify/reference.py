@@ -4,22 +4,20 @@ import copy
 import dataclasses
 import pickle
 from collections.abc import Callable
-from typing import NoReturn
 
 from torch.utils.data import Dataset, SequentialSampler
+from transformers import Trainer
 
 from trainfeed.commands.tune.records import TrialSpec
 from trainfeed.commands.verify.recorder import ROWS_FILE, BuiltSample, Recorder, in_workers
 from trainfeed.errors import DataError
 from trainfeed.loader.fillers import Batch, Sample
 from trainfeed.loader.loaders import base_loader
+from trainfeed.reading.session import ReadingSession
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.runtime.distributed import World
-from trainfeed.runtime.patching import Patches
-from trainfeed.runtime.session import Session
+from trainfeed.runtime.patching import Original, Patches
 from trainfeed.settings import Settings
-from trainfeed.video import open_video
-from trainfeed.video.decode import UnexpectedFrames
 from trainfeed.video.sources import places
 
 
@@ -58,7 +56,7 @@ class Replay(Dataset):
 
 
 def _text_of(error: Exception) -> str:
-    return places.scrubbed(str(error) if isinstance(error, DataError) else repr(error))
+    return places.without_secrets(str(error) if isinstance(error, DataError) else repr(error))
 
 
 def without_optimizations(settings: Settings) -> Settings:
@@ -68,22 +66,19 @@ def without_optimizations(settings: Settings) -> Settings:
     return dataclasses.replace(Settings(), light_batches=False, **kept)
 
 
-def read_plainly(session: Session) -> None:
+def read_plainly(session: ReadingSession) -> None:
     """Make this open session decode each video from its start, with no seeking and no skipping."""
-
-    def refuse_to_seek(*_: object) -> NoReturn:
-        raise UnexpectedFrames
-
-    session.patches.replace(open_video, "decode_runs", refuse_to_seek)
+    assert session.reader
+    session.reader.may_seek = False
 
 
 def install(patches: Patches) -> None:
     """Record the training of a `Replay`, which the adapter gives the framework in place of its data."""
-    recorder = Recorder(patches)
+    recorder = Recorder()
 
-    def before_training() -> None:
-        trainer, args = recorder.trainer, recorder.trainer.args
-        replay: Replay = trainer.train_dataset
+    def train(original: Original, trainer: Trainer, /, *given: object, **kwargs: object) -> object:
+        recorder.follow(trainer)
+        args, replay = trainer.args, trainer.train_dataset
         # The replay is in order already. Stock still shares it among the ranks and the batches in its own way.
         patches.replace(trainer, "_get_train_sampler", lambda *_: SequentialSampler(replay))
         args.train_dataloader_shuffle = args.group_by_length = False
@@ -102,5 +97,6 @@ def install(patches: Patches) -> None:
             del replay.order[recorder.steps * step_samples :]  # the loader reads ahead
         if not recorder.steps:
             recorder.channel.end(recorder.world, done=True)
+        return original(trainer, *given, **kwargs)
 
-    recorder.install(before_training)
+    patches.wrap(Trainer, "train", train)

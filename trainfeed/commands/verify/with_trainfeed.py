@@ -5,7 +5,6 @@ import itertools
 import pickle
 from collections.abc import Callable, Sized
 
-from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from trainfeed.commands.survey import on_each_read
@@ -18,13 +17,11 @@ from trainfeed.loader.loaders import MapStyleLoader
 from trainfeed.loader.sampler import BatchSlot, OrderSpec, ShardingSpec
 from trainfeed.reading.reader import RunVideo
 from trainfeed.rows.columns import video_names
-from trainfeed.rows.events import LOSING
+from trainfeed.rows.events import NOT_TRAINED
 from trainfeed.rows.preprocessing.row_map import Row
-from trainfeed.runtime import patching
-from trainfeed.runtime.patching import Original
+from trainfeed.runtime.session import RunHooks
 from trainfeed.settings import Settings
 from trainfeed.trainer.attachment import FrameworkSession
-from trainfeed.trainer.loader_setup import LoaderWrapper
 
 _USUAL_STD = 0.5  # of the normalization of pixels
 
@@ -36,7 +33,7 @@ def with_own_cache(settings: Settings) -> Settings:
     return dataclasses.replace(settings, video_cache_dir=str(TrialSpec.path().with_name("frames")))
 
 
-class FirstRun:
+class FirstRun(RunHooks):
     """Trains the first usable samples of the run's own order, in full steps.
 
     Stock has no fillers. So a bad row is left out, and a short epoch starts again to fill the last step.
@@ -52,37 +49,28 @@ class FirstRun:
     ) -> None:
         """`rows_of` returns a sample's rows as the framework has them just before it encodes them."""
         self._session, self._rows_of, self._processor_of = session, rows_of, processor_of
-        self._recorder = Recorder(session.patches)
+        self._recorder = Recorder()
         self._order: list[int] = []
         self._step_samples = 0
         self._earlier_actions: dict[int | None, list[str]] = {}  # what preprocessing did to each row
 
-    def install(self) -> None:
-        """Patch the run so that it chooses and records its samples when it makes the training loader."""
-        self._session.patches.wrap(LoaderWrapper, "adopt", self._adopt)
-        self._recorder.install(before_training=lambda: None)
+    def before_training(self, trainer: Trainer) -> None:
+        self._recorder.follow(trainer)
 
-    def _adopt(self, original: Original, wrapper: LoaderWrapper, /, *args: object, **kwargs: object) -> object:
-        if not wrapper.training or self._order:  # a loader for evaluation, or for a callback
-            return original(wrapper, *args, **kwargs)
-        with patching.wrapped(wrapper.framework, "sharding_spec", self._shard_full_steps):
-            loader = original(wrapper, *args, **kwargs)
-        if not isinstance(loader, MapStyleLoader):
-            self._recorder.channel.refuse("trainfeed cannot choose this loader's rows, so it cannot compare two runs.")
-        self._choose(loader)
-        return loader
-
-    def _shard_full_steps(self, original: Original, loader: DataLoader, /) -> ShardingSpec | None:
-        if (sharding_spec := original(loader)) is None:
-            return None
+    def adjust_sharding(self, sharding_spec: ShardingSpec) -> ShardingSpec:
+        """Return a spec that shards the chosen samples, in full steps."""
+        if self._order:  # a second loader, for a callback
+            return sharding_spec
         self._sharding_spec = sharding_spec
         layout, accumulation = sharding_spec.layout, self._recorder.trainer.args.gradient_accumulation_steps
         self._step_samples = layout.ranks * layout.batch_size * accumulation
         layout = dataclasses.replace(layout, samples=self._recorder.steps * self._step_samples)
         return dataclasses.replace(self._sharding_spec, layout=layout, order=lambda _: self._order)
 
-    def _choose(self, loader: MapStyleLoader) -> None:
+    def on_loader(self, loader: object) -> None:
         """Choose and record the samples, and save their rows for the second run. All ranks must call this."""
+        if not isinstance(loader, MapStyleLoader):
+            self._recorder.channel.refuse("trainfeed cannot choose this loader's rows, so it cannot compare two runs.")
         recorder, collator, wanted = self._recorder, loader.collator, loader.slots.layout.samples
         order = recorder.world.broadcast_from_rank0(lambda: self._sharding_spec.order(OrderSpec()))
         waiting = iter(dict.fromkeys(order))
@@ -122,7 +110,7 @@ class FirstRun:
 
         with on_each_read(on_read):
             batch, metadata = collator([BatchSlot(index)])
-        if lost := next((event for event in metadata.events if event.action in LOSING), None):
+        if lost := next((event for event in metadata.events if event.action in NOT_TRAINED), None):
             built.error = lost.why
             return built, None
         rows = collator.ids(index)

@@ -34,11 +34,11 @@ def uneven_steps(seen: Evidence) -> Iterator[Finding]:
         evidence.append(f"{padding:.0%} of all tokens are padding.")
     advice = []
     if seen.can_balance:
-        advice.append(f"Set {seen.spell('balance_steps')}. Each step keeps its rows, and ranks get equal work.")
+        advice.append(f"Set {seen.advice_for('balance_steps')}. Each step keeps its rows, and ranks get equal work.")
     if not seen.fact("options", "packing"):
-        advice.append(f"If your stage allows it, {seen.spell('packing')}. This changes which rows share a step.")
+        advice.append(f"If your stage allows it, {seen.advice_for('packing')}. This changes which rows share a step.")
     if seen.digest.reads.lines:
-        advice.append(f"To shorten the longest rows, train with {seen.spell('frames')}.")
+        advice.append(f"To shorten the longest rows, train with {seen.advice_for('frames')}.")
     yield seen.finding("uneven_steps", "Steps are uneven", waiting_s + padding_s, evidence, advice, estimated=True)
 
 
@@ -49,8 +49,10 @@ def long_rows(seen: Evidence) -> Iterator[Finding]:
         return
     if seen.fact("plan", "can_fit_videos") is False:  # the run would refuse it
         return
-    evidence = [f"These rows are over {seen.spell('length')}, so they are cut or not trained. rows.jsonl lists them."]
-    advice = [f"Set {seen.spell('fit_videos')}. Rows with a video then get fewer frames, and keep all their text."]
+    evidence = [
+        f"These rows are over {seen.advice_for('length')}, so they are cut or not trained. rows.jsonl lists them."
+    ]
+    advice = [f"Set {seen.advice_for('fit_videos')}. Rows with a video then get fewer frames, and keep all their text."]
     yield seen.finding("long_rows", f"The length limit is too low for {count(rows, 'row')}", 0, evidence, advice)
 
 

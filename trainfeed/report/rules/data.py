@@ -54,7 +54,7 @@ def _slow_files(seen: Evidence, wait: float) -> Finding | None:
         for video in slow
     ]
     advice = [
-        f"Set {seen.spell('cache')}, or {seen.spell('fast')}.",
+        f"Set {seen.advice_for('cache')}, or {seen.advice_for('fast')}.",
         "Or re-encode these videos at a lower resolution, with more key frames.",
     ]
     return seen.finding("slow_files", f"The wait comes from {count(len(slow), 'slow video')}", cost, evidence, advice)
@@ -72,7 +72,7 @@ def _too_little_prefetch(seen: Evidence, wait: float) -> Finding | None:
     if not workers or workers * prefetch >= accumulation or not 0 < seen.total("build_s") / workers <= busy:
         return None
     evidence = [_waited(seen), f"A step needs {accumulation} batches, but only {workers * prefetch} are prefetched."]
-    advice = [f"Set {seen.spell('prefetch', math.ceil(accumulation / workers))}."]
+    advice = [f"Set {seen.advice_for('prefetch', math.ceil(accumulation / workers))}."]
     return seen.finding("prefetch", "The loader's queue is shorter than a step", wait, evidence, advice)
 
 
@@ -103,7 +103,7 @@ def _data_bound(seen: Evidence, wait: float) -> Finding:
         evidence.append(f"iowait is {iowait:.0f}%.")
         advice.append("Move the data to faster storage.")
     if not advice:
-        advice.append(f"Give each rank more cores, or train with {seen.spell('frames')}.")
+        advice.append(f"Give each rank more cores, or train with {seen.advice_for('frames')}.")
     return seen.finding("data_bound", "Training waits for data", wait, evidence, advice)
 
 
@@ -122,11 +122,11 @@ def _remedies(seen: Evidence, workers: int) -> Iterator[tuple[float, str]]:
     if wanted > workers and not seen.fact("plan", "groups"):  # GRPO reads in the main process
         depth = max(math.ceil(seen.number("plan", "accumulation") / wanted), 2)
         saved_s = wait - max(build / wanted - busy, 0)
-        yield saved_s, f"Set {seen.spell('workers', wanted)} and {seen.spell('prefetch', depth)}"
+        yield saved_s, f"Set {seen.advice_for('workers', wanted)} and {seen.advice_for('prefetch', depth)}"
     scale = _one_ranks_share(seen) / max(workers, 1)
     reads = digest.reads.sums
     if seen.fact("settings", "video_sampling") != "fast":
-        yield (reads["decode_s"] - reads["fast_decode_s"]) * scale, f"Set {seen.spell('fast')}"
+        yield (reads["decode_s"] - reads["fast_decode_s"]) * scale, f"Set {seen.advice_for('fast')}"
     if not seen.fact("settings", "video_cache_dir"):
         when = "it helps once `trainfeed prepare` or the first epoch has filled the cache"
-        yield (reads["decode_s"] + reads["resize_s"]) * scale, f"Set {seen.spell('cache')} ({when})"
+        yield (reads["decode_s"] + reads["resize_s"]) * scale, f"Set {seen.advice_for('cache')} ({when})"

@@ -110,9 +110,9 @@ class Evidence:
         """Return whether a framework's command line started the run, and not a script that called `attach`."""
         return self.run.get("framework") in framework_terms.WITH_CONFIG
 
-    def spell(self, option: str, *values: object) -> str:
+    def advice_for(self, option: str, *values: object) -> str:
         """Return the advice for `option` in the words of this run's framework."""
-        return framework_terms.spell(self.run.get("framework", ""), option, *values)
+        return framework_terms.advice_for(self.run.get("framework", ""), option, *values)
 
     def finding(
         self, cause: str, title: str, cost_s: float, evidence: list[str], advice: list[str], estimated: bool = False

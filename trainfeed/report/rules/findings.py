@@ -7,7 +7,7 @@ from trainfeed.report.rules import batches, data, hardware
 from trainfeed.report.rules.evidence import LEAST_SHARE, Evidence, Finding
 from trainfeed.report.rules.hardware import MEMORY_GROWTH
 from trainfeed.rows.accounting.totals import TRAINING
-from trainfeed.rows.events import ASKED_FOR, LOSING
+from trainfeed.rows.events import ASKED_FOR, NOT_TRAINED
 from trainfeed.runtime.console import count, seconds
 from trainfeed.runtime.json_files import Record
 
@@ -25,7 +25,7 @@ def _pauses(seen: Evidence) -> Iterator[Finding]:
         if number > 1 and seen.matters(cost):
             evidence = f"{count(number, noun)} in {count(seen.digest.steady.lines, 'step')} took {seconds(cost)}."
             title = f"{cause.capitalize()} are too frequent"
-            yield seen.finding(cause, title, cost, [evidence], [f"To save time, {seen.spell(cause)}."])
+            yield seen.finding(cause, title, cost, [evidence], [f"To save time, {seen.advice_for(cause)}."])
 
 
 def _long_map(seen: Evidence) -> Iterator[Finding]:
@@ -36,7 +36,10 @@ def _long_map(seen: Evidence) -> Iterator[Finding]:
         return
     share = cost / (cost + planned)
     if share >= LEAST_SHARE:
-        evidence, advice = [f"It took {seconds(cost)} before the first step."], [f"To shorten it, {seen.spell('map')}."]
+        evidence, advice = (
+            [f"It took {seconds(cost)} before the first step."],
+            [f"To shorten it, {seen.advice_for('map')}."],
+        )
         yield Finding("dataset_map", "Data preprocessing is slow", round(cost, 3), round(share, 4), evidence, advice)
 
 
@@ -49,7 +52,7 @@ def _lost_rows(seen: Evidence) -> Iterator[Finding]:
     for group, rows in seen.digest.rows.items():
         if group.split == TRAINING and group.reason in ASKED_FOR:
             evidence.append(f"The ledger also counts as dropped {count(rows, 'row')} {group.reason}.")
-    actions = {action: sum(rows for group, rows in lost.items() if group.action == action) for action in LOSING}
+    actions = {action: sum(rows for group, rows in lost.items() if group.action == action) for action in NOT_TRAINED}
     title = f"{'Each epoch' if epoch is None else f'Epoch {epoch}'} misses {count(lost.total(), 'training row')}"
     if all(actions.values()):
         title += f": {actions['skipped']:,} skipped and {actions['dropped']:,} dropped"

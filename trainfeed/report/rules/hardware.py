@@ -27,7 +27,7 @@ def memory_growth(seen: Evidence) -> Iterator[Finding]:
     ]
     advice = ["Save a checkpoint before memory runs out. Restarting from it frees the memory."]
     if seen.number("loader", "workers"):
-        advice.append(f"Lower {seen.spell('workers', 'N')}, since each loader worker holds memory.")
+        advice.append(f"Lower {seen.advice_for('workers', 'N')}, since each loader worker holds memory.")
         if seen.fact("options", "dataloader_persistent_workers"):
             advice.append("Set dataloader_persistent_workers: false. Workers then free their memory after each epoch.")
     advice.append("Look for a callback or a metric that keeps tensors, and for other jobs on the node.")
@@ -47,7 +47,7 @@ def swap(seen: Evidence) -> Iterator[Finding]:
     evidence = [f"{used:.1f} of {total:.1f} GiB of swap are used, and {rate:.0f} MB/s are swapped in."]
     advice = ["Free some memory on the node."]
     if seen.number("loader", "workers"):
-        advice.append(f"Or lower {seen.spell('prefetch', 'N')} or {seen.spell('workers', 'N')}.")
+        advice.append(f"Or lower {seen.advice_for('prefetch', 'N')} or {seen.advice_for('workers', 'N')}.")
     cost = seen.wall_s * (resources.mean("iowait") or 0) / 100
     yield seen.finding("swap", "The node is short of memory", cost, evidence, advice, estimated=True)
 
@@ -73,7 +73,7 @@ def crowded_cores(seen: Evidence) -> Iterator[Finding]:
     workers, most = int(seen.number("loader", "workers")), machine.most_loader_workers(cores)
     advice = []
     if workers >= max(cores, 2):  # one core is the loop's, but a single worker is always worth having
-        advice.append(f"Set {seen.spell('workers', most)}.")
+        advice.append(f"Set {seen.advice_for('workers', most)}.")
     if threads > cores:
         advice.append(f"Set OMP_NUM_THREADS={max(cores - min(workers, most), 1)}.")
     queued = seen.sampled_share("core_wait")
@@ -103,23 +103,23 @@ def gpu_findings(seen: Evidence) -> Iterator[Finding]:
         use = resources.mean("gpu_use")
         if use is not None and use < _BUSY_GPU:
             evidence = f"{memory}, and the GPU is in use {use:.0f}% of the time."
-            advice = f"Try to {seen.spell('batch')}."
+            advice = f"Try to {seen.advice_for('batch')}."
             yield finding("spare_memory", "GPU memory is unused", _SMALL_BATCH_COST, evidence, advice)
         if seen.fact("model", "recomputation") == "full":
             title = "Gradient checkpointing may not be needed"
             evidence = f"{memory}, and each layer's forward pass runs twice."
-            advice = f"Try {seen.spell('recomputation')}. Undo it if memory runs out."
+            advice = f"Try {seen.advice_for('recomputation')}. Undo it if memory runs out."
             yield finding("recomputation", title, _CHECKPOINTING_COST, evidence, advice)
     attention = seen.fact("model", "attention")
     if attention in UNFUSED:
         evidence = f"The attention is {attention}, which builds the whole score matrix."
-        advice = f"Set {seen.spell('attention')}."
+        advice = f"Set {seen.advice_for('attention')}."
         yield finding("attention", "Attention is not fused", _ATTENTION_COST, evidence, advice)
     if seen.fact("model", "slow_conv3d"):
         evidence = f"torch {seen.fact('versions', 'torch')} runs it 10 to 20 times slower on CUDA in half precision."
         vision_share = seen.digest.vision_share()
         cost = _CONV3D_COST if vision_share is None else vision_share
-        advice = f"Set {seen.spell('linear_patch_embedding')}, or use a torch other than 2.9."
+        advice = f"Set {seen.advice_for('linear_patch_embedding')}, or use a torch other than 2.9."
         yield finding("conv3d", "The patch embedding is a slow Conv3d", cost, evidence, advice)
     missing = seen.fact("model", "missing_kernels")
     if isinstance(missing, list) and missing:

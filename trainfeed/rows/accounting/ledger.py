@@ -11,7 +11,7 @@ from pathlib import Path
 
 from trainfeed.errors import DataError
 from trainfeed.rows.accounting.totals import TRAINING, EpochSummary, EpochTotals, PreprocessingSummary, RowCounts
-from trainfeed.rows.events import LOSING, RowEvent
+from trainfeed.rows.events import NOT_TRAINED, RowEvent
 from trainfeed.rows.row_ids import Ids, RowCatalog
 from trainfeed.runtime import console, json_files
 from trainfeed.runtime.console import count, plain
@@ -60,7 +60,7 @@ class BadRows:
         for event in events:
             if event.action == "skipped" and event.row is not None:
                 self._failures[event.row] = event
-            if event.bad and event.action in LOSING:
+            if event.bad and event.action in NOT_TRAINED:
                 text = redact_text(self._catalog.describe(event))  # as a checkpoint stores it
                 self._counted[text if event.row is None else str(event.row)] = text
 

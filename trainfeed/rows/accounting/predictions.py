@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from trainfeed.rows.accounting.totals import PreprocessingSummary
-from trainfeed.rows.events import LOSING, RowEvent
+from trainfeed.rows.events import NOT_TRAINED, RowEvent
 from trainfeed.rows.row_ids import Ids, RowCatalog, SampleRowIds
 
 
@@ -56,7 +56,7 @@ class PredictedRows:
         by_row: dict[int, deque[bytes]] = defaultdict(deque)
         for row, line in zip(self.given.tolist(), written, strict=False):
             by_row[row].append(line)
-        errors = {event.row: event.why for event in self.events if event.action in LOSING}
+        errors = {event.row: event.why for event in self.events if event.action in NOT_TRAINED}
         empty = dict.fromkeys(json.loads(written[0])) if written else {}
         for row in self.expected.tolist():
             if row not in errors and by_row[row]:

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from trainfeed.errors import ScheduleError
-from trainfeed.rows.events import LOSING, Action, RowEvent
+from trainfeed.rows.events import NOT_TRAINED, Action, RowEvent
 from trainfeed.rows.row_ids import Ids
 from trainfeed.runtime.console import count
 from trainfeed.runtime.json_files import Record
@@ -136,7 +136,7 @@ class EpochTotals:
                 self.repeats += 1
             elif event.action != "flagged":
                 setattr(self, event.action, getattr(self, event.action) + 1)
-            if event.action in LOSING and event.row is not None:
+            if event.action in NOT_TRAINED and event.row is not None:
                 self.checksum = (self.checksum + checksum([event.row])) % _PRIME
                 if event.action == "skipped":
                     self.skipped_rows.append(event.row)

@@ -16,7 +16,7 @@ from trainfeed.reading import changed_videos, recording
 from trainfeed.reading.changed_videos import Fingerprint
 from trainfeed.reading.recording import Purpose, Read, Recording
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows.events import INVALID, LOSING, EventQueue, RowEvent, take_events
+from trainfeed.rows.events import INVALID, NOT_TRAINED, EventQueue, RowEvent, take_events
 from trainfeed.rows.row_ids import ROW, RowExcerpt
 from trainfeed.runtime.heartbeat import Activity
 from trainfeed.settings import Settings
@@ -156,7 +156,7 @@ class RowMap:
             return self.transform(row, row_id)
         except Exception as error:
             if (event := self.event_if_skippable(row_id, error)) is None:
-                raise RowFailure(row_id, places.scrubbed(repr(error))) from error
+                raise RowFailure(row_id, places.without_secrets(repr(error))) from error
             return event
 
     def outcome_of(self, batch: Mapping[str, Any]) -> Outcome:
@@ -201,7 +201,7 @@ class RowMap:
         for sample in outcome.samples:
             held = sample.pop(ROW)
             made.append((sample, [unseen.pop(at) for at in (held if type(held) is list else [held]) if at in unseen]))
-        lost = {event.row for event in outcome.events if event.action in LOSING}
+        lost = {event.row for event in outcome.events if event.action in NOT_TRAINED}
         outcome.events += [RowEvent(at, "dropped", INVALID, "no sample holds it") for at in unseen if at not in lost]
         events = [event if event.row is None else excerpts[event.row].about(event) for event in outcome.events]
         self._event_queue.add(events, outcome.reads)
@@ -232,14 +232,14 @@ class RowMap:
 
     def _sizes_of(self, videos: Iterable[str]) -> dict[str, list[int]]:
         names = list(dict.fromkeys(videos))
-        if not any(map(places.is_elsewhere, [self.media_root, *names])):
+        if not any(map(places.is_url_or_reference, [self.media_root, *names])):
             return {name: self._sizes(name) for name in names}
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             return dict(zip(names, pool.map(self._sizes, names), strict=True))
 
     def _sizes(self, video: str) -> list[int]:
         """Return a video's sizes in each place where it may be. Change times would differ between the nodes' copies."""
-        under_root = video if places.is_elsewhere(video) else os.path.join(self.media_root, video)
+        under_root = video if places.is_url_or_reference(video) else os.path.join(self.media_root, video)
         sizes = []
         for path in dict.fromkeys([video, under_root]):
             with contextlib.suppress(OSError, ValueError):

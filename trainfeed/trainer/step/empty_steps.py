@@ -6,7 +6,6 @@ from transformers import Trainer
 from trainfeed.loader.framework import LossKind
 from trainfeed.loader.step_batches import StepBatches
 from trainfeed.runtime.patching import Original, Patches, replaced
-from trainfeed.trainer.step import deepspeed_engine
 
 
 def _do_nothing(*args: object, **kwargs: object) -> None:
@@ -16,16 +15,12 @@ def _do_nothing(*args: object, **kwargs: object) -> None:
 class EmptySteps:
     """Skips the optimizer in such a step. With a zero gradient, weight decay and momentum would still move weights."""
 
-    def __init__(self, trainer: Trainer, loss_kind: LossKind) -> None:
+    def __init__(self, trainer: Trainer, loss_kind: LossKind, of_loop: Patches) -> None:
         self._trainer, self._loss_kind = trainer, loss_kind
         self._is_empty = False
         self._count = 0
         self._for_one_step = Patches()
-
-    def install(self, patches: Patches) -> None:
-        patches.wrap(self._trainer, "training_step", self._train_batch)
-        patches.wrap(self._trainer, "log", self._log)
-        patches.on_undo(self._for_one_step.undo)
+        of_loop.on_undo(self._for_one_step.undo)
 
     def begin_step(self, step_batches: StepBatches) -> None:
         """If the step has only fillers, switch off clipping and the optimizer until `end_step`."""
@@ -48,11 +43,17 @@ class EmptySteps:
         self._for_one_step.undo()
         self._is_empty = False
         self._count += 1
-        deepspeed_engine.count_skipped_step(self._trainer)
+        if (
+            self._trainer.is_deepspeed_enabled
+        ):  # its engine names checkpoints by its own count, and may own the schedule
+            engine = self._trainer.deepspeed
+            engine.global_steps += 1
+            if engine.lr_scheduler is not None:
+                engine.lr_scheduler.step()
         # The logged loss is a mean over the steps since this one. Where that leaves none, nothing is logged.
         self._trainer._globalstep_last_logged += 1
 
-    def _train_batch(self, original: Original, /, *args: object, **kwargs: object) -> torch.Tensor:
+    def train_batch(self, original: Original, /, *args: object, **kwargs: object) -> torch.Tensor:
         if not self._is_empty:
             return original(*args, **kwargs)
         if self._loss_kind == "groups":  # GRPO and GKD count their batches, to know when to generate
@@ -60,7 +61,7 @@ class EmptySteps:
                 original(*args, **kwargs)
         return torch.zeros((), device=self._trainer.args.device)
 
-    def _log(self, original: Original, /, logs: dict[str, float], *args: object, **kwargs: object) -> object:
+    def log(self, original: Original, /, logs: dict[str, float], *args: object, **kwargs: object) -> object:
         steps = self._trainer.state.global_step
         if "train_loss" in logs and 0 < self._count < steps:  # the whole run's mean
             logs["train_loss"] *= steps / (steps - self._count)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from trainfeed.errors import TrainfeedError
 from trainfeed.loader.step_batches import StepBatches
 from trainfeed.runtime import console
-from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.patching import Original
 from trainfeed.trainer.lifecycle import Lifecycle
 
 # Steps in a row whose update is skipped, as ms-swift does after a NaN. Loss scaling skips many to find its scale.
@@ -56,20 +56,10 @@ class GradientGuard(TrainerCallback):
         self._streak: list[_Step] = []  # the latest steps, as far back as none was finite
         self._has_learned = False
 
-    def install(self, patches: Patches) -> None:
-        patches.wrap(self._trainer, "_maybe_log_save_evaluate", self._end_step)
-        patches.wrap(self._trainer, "_save_checkpoint", self._save)
-        callbacks = self._trainer.callback_handler.callbacks
-        callbacks.insert(0, self)  # before those that save
-        patches.on_undo(lambda: callbacks.remove(self))
-
     def begin_step(self, step_batches: StepBatches) -> None:
         """Check earlier steps (a collective). The latest stays unread, since the device may still be working on it."""
-        self._indices = (
-            None
-            if step_batches.is_zero_loss
-            else [index for metadata in step_batches.metadata for index in metadata.indices]
-        )
+        indices = [index for metadata in step_batches.metadata for index in metadata.indices]
+        self._indices = None if step_batches.is_zero_loss else indices
         self._losses = []
         while len(self._unread) > 1:
             self._judge(self._unread.popleft())
@@ -78,9 +68,7 @@ class GradientGuard(TrainerCallback):
         """Keep one micro-batch's loss, to check it with its step."""
         self._losses.append(loss.detach())
 
-    def on_pre_optimizer_step(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
-    ) -> None:
+    def on_pre_optimizer_step(self, args: TrainingArguments, *_: object, **__: object) -> None:
         trainer = self._trainer
         if trainer.is_deepspeed_enabled:
             norm = trainer.model_wrapped.get_global_grad_norm()
@@ -89,14 +77,13 @@ class GradientGuard(TrainerCallback):
             gradients = [weight.grad for weight in trainer.model.parameters() if weight.grad is not None]
             self._own_norm = _largest(gradients, args.device)
 
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_train_end(self, *_: object, **__: object) -> None:
         self._catch_up()
         if self._streak and not self._has_learned and not self._scales_loss:
             raise self._error(self._streak[0], "no step of this run had a finite one")
 
-    def _end_step(
-        self, original: Original, loss: object, norm: torch.Tensor | float | None, /, *args: object, **kwargs: object
-    ) -> object:
+    def end_step(self, original: Original, loss: object, norm: Any, /, *args: object, **kwargs: object) -> object:
+        """Keep the step's norm and loss. If a save is due, check all steps first."""
         if self._indices is not None:  # it is called again at an epoch's end
             seen = self._own_norm if norm is None else norm
             if self._trainer.accelerator.optimizer_step_was_skipped:  # DeepSpeed keeps the last good norm then
@@ -108,7 +95,7 @@ class GradientGuard(TrainerCallback):
             self._catch_up()
         return original(loss, norm, *args, **kwargs)
 
-    def _save(self, original: Original, /, *args: object, **kwargs: object) -> object:
+    def before_save(self, original: Original, /, *args: object, **kwargs: object) -> object:
         self._catch_up()
         return original(*args, **kwargs)
 
@@ -137,9 +124,8 @@ class GradientGuard(TrainerCallback):
         if len(self._streak) >= (MAX_SKIPPED_WITH_SCALING if self._scales_loss else MAX_SKIPPED):
             raise self._error(self._streak[0], f"it has stayed so for {len(self._streak)} steps")
         if not self._scales_loss:
-            console.say(
-                f"The gradient of step {step.number:,} is not finite, so its update was skipped.{self._rows(step)}"
-            )
+            rows = self._rows(step)
+            console.say(f"The gradient of step {step.number:,} is not finite, so its update was skipped.{rows}")
 
     @property
     def _scales_loss(self) -> bool:
@@ -155,10 +141,8 @@ class GradientGuard(TrainerCallback):
         return not all(self._lifecycle.world.all_gather_floats([is_finite])[0])
 
     def _rows(self, step: _Step) -> str:
-        collator = self._lifecycle.monitor.watchdog.collator
-        names = self._lifecycle.world.all_gather_list(
-            [collator.name(step.indices)] if collator and step.indices else []
-        )
+        collator, world = self._lifecycle.collator, self._lifecycle.world
+        names = world.all_gather_list([collator.name(step.indices)] if collator and step.indices else [])
         return f" Its rows: {'; '.join(dict.fromkeys(names))}." if names else ""
 
     def _error(self, step: _Step, outcome: str) -> TrainfeedError:

@@ -7,7 +7,7 @@ from trainfeed.video.sources.object_stores import remote_at
 from trainfeed.video.sources.stored import Stored
 
 
-def is_elsewhere(text: str) -> bool:
+def is_url_or_reference(text: str) -> bool:
     """Return whether this is a URL or a reference, which is not looked for under a media folder or in an archive."""
     return arrow_refs.is_reference(text) or urls.scheme_of(text[:64].lstrip()) not in (None, "file")
 
@@ -22,6 +22,6 @@ def shown(text: str) -> str:
     return arrow_refs.shown(text) if arrow_refs.is_reference(text) else urls.shown(text)
 
 
-def scrubbed(message: str) -> str:
+def without_secrets(message: str) -> str:
     """Remove secrets and embedded bytes from any text that may quote such names, such as another library's error."""
     return urls.without_secrets(arrow_refs.without_bytes(message))

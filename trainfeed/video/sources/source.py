@@ -353,7 +353,7 @@ def point_at_file(source: Source, given: object, locate: Locate | None = None) -
     if not isinstance(given, str | os.PathLike):
         return ""
     name = os.fspath(given)
-    if locate is not None and places.is_elsewhere(name):
+    if locate is not None and places.is_url_or_reference(name):
         locate = str.strip  # it is neither under a media folder nor in an archive
     base, fragment = fragments.split(name)
     if fragment and name.startswith("hf://") and _is_there(source, base, locate):

@@ -1,7 +1,7 @@
 """Connects the probe to a `transformers.Trainer`, inside a trial."""
 
+import functools
 import itertools
-from collections.abc import Iterator
 
 import transformers
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
@@ -12,24 +12,19 @@ from trainfeed.commands.tune.trial.channel import SEVERAL_GPUS
 from trainfeed.commands.tune.trial.probe import Loop, Probe
 from trainfeed.loader.fillers import IGNORED
 from trainfeed.loader.loaders import MapStyleLoader
-from trainfeed.loader.sampler import BatchSlot, ExactBatchSampler
+from trainfeed.loader.sampler import Batches, BatchSlot, ExactBatchSampler
 from trainfeed.rows.samples import Samples
-from trainfeed.runtime.patching import Original
 from trainfeed.schedule.layout import ceil_div
 from trainfeed.trainer import balance_setup
 from trainfeed.trainer.attachment import FrameworkSession
 
 
-def install(session: FrameworkSession) -> None:
-    """Patch `Trainer.train` so that this run is measured as a trial."""
-    probe = Probe(session)
+class TrainerProbe(Probe):
+    """Measures a Trainer's run as a trial."""
 
-    def train(original: Original, trainer: Trainer, /, *args: object, **kwargs: object) -> object:
+    def before_training(self, trainer: Trainer) -> None:
         start_loss_scale_at(trainer, power=0)
-        trainer.add_callback(_Driver(session, probe, trainer))
-        return original(trainer, *args, **kwargs)
-
-    session.patches.wrap(Trainer, "train", train)
+        trainer.add_callback(_Driver(self._session, self, trainer))
 
 
 def start_loss_scale_at(trainer: Trainer, power: int) -> None:
@@ -52,9 +47,7 @@ class _Driver(transformers.TrainerCallback):
         self._session, self._probe, self._trainer = session, probe, trainer
         self._epochs = itertools.count()
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object
-    ) -> None:
+    def on_train_begin(self, args: TrainingArguments, *_: object, **given: object) -> None:
         loader, trainer, channel = given["train_dataloader"], self._trainer, self._probe.channel
         if not isinstance(loader, MapStyleLoader) or self._session.framework.loss_kind_of(trainer) == "groups":
             channel.refuse("trainfeed cannot choose this loader's rows, so it cannot try the heaviest batch.")
@@ -63,14 +56,14 @@ class _Driver(transformers.TrainerCallback):
         layout = loader.slots.layout
         geometry = layout.ranks, layout.batch_size, args.gradient_accumulation_steps, layout.samples - layout.dropped
         self._probe.begin(Loop(args.device, [trainer.model], *geometry, layout.drop_last, *self._weighting(loader)))
-        self._session.patches.wrap(ExactBatchSampler, "__iter__", self._with_heavy_batches)
+        loader.slots.swap_batches = functools.partial(self._with_heavy_batches, loader.slots)
 
     def _weighting(self, loader: MapStyleLoader) -> tuple[Weighting, str]:
         """Return what has equal weight in a step's loss, and why."""
         trainer, layout = self._trainer, loader.slots.layout
         rules = balance_setup.rules_of(trainer, self._session.framework)
         has_router = getattr(trainer.model.config, "output_router_logits", False)
-        if rules.why.startswith(loss_rules.MODELS_OWN) and not has_router:
+        if rules.term == "model" and not has_router:
             # A model that ignores the step's count of tokens has a loss that grows with the accumulation, which the
             # comparison of losses shows.
             rules = loss_rules.by_tokens(trainer.args)
@@ -78,16 +71,16 @@ class _Driver(transformers.TrainerCallback):
         stays_alike = rules.crosses_ranks or layout.ranks == 1 or layout.strided
         if rules.moves == "samples" and stays_alike:
             return "tokens", rules.why
-        if rules.why == loss_rules.MEAN_OF_BATCHES:
+        if rules.term == "mean":
             by_samples = self._session.framework.loss_kind_of(trainer) == "samples"
             if by_samples or _has_equal_labels(loader.collator.samples):
                 return "samples", rules.why
         return "batches", rules.why
 
-    def _with_heavy_batches(self, original: Original, sampler: ExactBatchSampler, /) -> Iterator[list[BatchSlot]]:
+    def _with_heavy_batches(self, sampler: ExactBatchSampler, batches: Batches) -> Batches:
         stress = self._probe.stress
         steps_before = next(self._epochs) * ceil_div(len(sampler), stress.accumulation)
-        for number, slots in enumerate(original(sampler)):
+        for number, slots in enumerate(batches):
             step, place = divmod(number, stress.accumulation)
             heavy = stress.samples(steps_before + step + 1, place)
             yield slots if heavy is None else [BatchSlot(index) for index in heavy]

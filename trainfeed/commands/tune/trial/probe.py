@@ -1,7 +1,4 @@
-"""Times each step of a trial, reads the memory, and ends the run when it has enough. Any training loop can use it.
-
-It wraps the run's `Lifecycle`, so that an ordinary run has no code of `tune` in it.
-"""
+"""Times each step of a trial, reads the memory, and ends the run when it has enough. Any training loop can use it."""
 
 import dataclasses
 import hashlib
@@ -20,12 +17,11 @@ from trainfeed.commands.tune.trial.memory import Meter
 from trainfeed.loader.collator import FaultTolerantCollator
 from trainfeed.loader.step_batches import StepBatches
 from trainfeed.monitor.facts import RunInfo
-from trainfeed.report.reporter import Reporter
 from trainfeed.runtime import machine
-from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.patching import Patches
+from trainfeed.runtime.session import RunHooks
 from trainfeed.schedule.layout import ceil_div
 from trainfeed.trainer.attachment import FrameworkSession
-from trainfeed.trainer.lifecycle import Lifecycle
 
 _YARDSTICK_ROUNDS, _YARDSTICK_OPERATIONS = 5, 40
 
@@ -93,9 +89,10 @@ class _RankStep(NamedTuple):
     filled_cache: bool
 
 
-class Probe:
+class Probe(RunHooks):
     """Measures a trial on one rank. All ranks must call `begin`, and end each step, together."""
 
+    repeats_rows = True
     # These exist once the loop has begun.
     stress: HeavySteps
     collator: FaultTolerantCollator | None
@@ -111,28 +108,15 @@ class Probe:
         self._steps, self._timed_steps, self._timed_s = 0, 0, 0.0
         self._step_began = 0.0
         self._usual_yardstick_s = self._last_yardstick_s = 1.0
-        patches = session.patches
-        patches.wrap(Lifecycle, "track", self._track)
-        patches.wrap(Lifecycle, "begin", self._keep_run_info)
-        patches.wrap(Lifecycle, "exchange", self._keep_step_batches)
-        patches.wrap(Lifecycle, "end_step", self._end_step)
-        patches.wrap(Lifecycle, "end_epoch", lambda *_: None)  # the heavy steps spoil its count of the rows
-        patches.wrap(Reporter, "keep_current", lambda *_: None)  # in so few steps, drawing its page would cost time
 
-    def _track(self, original: Original, /, *args: object) -> None:
-        self.collator = next((arg for arg in args if isinstance(arg, FaultTolerantCollator)), None)
-        original(*args)
+    def on_begin(self, run_info: RunInfo, collator: FaultTolerantCollator | None) -> None:
+        self._run_info, self.collator = run_info, collator
 
-    def _keep_run_info(self, original: Original, /, *args: object, **kwargs: object) -> None:
-        (self._run_info,) = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, RunInfo))
-        original(*args, **kwargs)
-
-    def _keep_step_batches(self, original: Original, /, *args: object, **kwargs: object) -> StepBatches:
-        self._step_batches = original(*args, **kwargs)
+    def on_batches(self, step_batches: StepBatches) -> None:
+        self._step_batches = step_batches
         # A run skips a row that it has no memory to read, and continues. A trial counts that as out of memory.
-        if starved := next((event for event in self._step_batches.events if NO_MEMORY.search(event.detail)), None):
+        if starved := next((event for event in step_batches.events if NO_MEMORY.search(event.detail)), None):
             self.channel.end(self._session.world, starved=starved.detail)
-        return self._step_batches
 
     def begin(self, loop: Loop) -> None:
         """Report the run's facts and start measuring. Call this after `Lifecycle.begin`, before the first batch."""
@@ -195,8 +179,7 @@ class Probe:
             norm = None if logs.get("grad_norm") is None else float(logs["grad_norm"])
             self.channel.tell_from_any_rank(loss=float(logs["loss"]), gradient_norm=norm)
 
-    def _end_step(self, original: Original, /, *args: object, **kwargs: object) -> None:
-        original(*args, **kwargs)
+    def on_step_end(self) -> None:
         channel.wait_for(self._loop.device)
         self._steps += 1
         step = self._step_record(time.perf_counter() - self._step_began)

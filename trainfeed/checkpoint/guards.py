@@ -1,19 +1,23 @@
-"""Refuses a checkpoint that its engine cannot load on another number of ranks, judging by its file names.
+"""Refuses a run whose output_dir another run is using, or whose checkpoint needs another number of ranks."""
 
-Plain, DDP and FSDP's full or sharded checkpoints load on any number.
-"""
-
+import errno
+import os
 import shlex
+import socket
 from collections.abc import Mapping
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from transformers import TrainingArguments
 
-from trainfeed.errors import CheckpointError
+from trainfeed.errors import CheckpointError, TrainfeedError
+from trainfeed.runtime import json_files
 from trainfeed.runtime.distributed import World
+from trainfeed.runtime.patching import Patches
 
 DeepSpeedConfig = Mapping[str, Any]
+FILE = "run.lock"
 
 
 def check_resume(args: TrainingArguments, world: World) -> None:
@@ -28,7 +32,10 @@ def check_resume(args: TrainingArguments, world: World) -> None:
 
 
 def refuse_other_ranks(checkpoint: Path, world_size: int, deepspeed: DeepSpeedConfig | None) -> None:
-    """Raise CheckpointError if the checkpoint needs another world size. Every rank's files must be in the folder."""
+    """Raise CheckpointError if the checkpoint needs another world size. Every rank's files must be in the folder.
+
+    Plain, DDP and FSDP's full or sharded checkpoints load on any number of ranks.
+    """
     if deepspeed is not None:
         _check_zero(checkpoint, world_size, deepspeed)
         return
@@ -62,3 +69,44 @@ def _check_zero(checkpoint: Path, world_size: int, config: DeepSpeedConfig) -> N
 
 def _mismatch(checkpoint: Path, saved_on: int, world_size: int) -> str:
     return f"{checkpoint} was saved on {saved_on} rank{'' if saved_on == 1 else 's'}, and this run has {world_size}."
+
+
+def lock_output_dir(patches: Patches, output_dir: str, world: World) -> None:
+    """Lock the folder until `patches` is undone, or the process ends. This is a collective.
+
+    Raises:
+        TrainfeedError: Another process holds the lock.
+    """
+
+    def lock() -> None:
+        if World.of_launcher().is_rank0 and (file := _lock(Path(output_dir, json_files.FOLDER, FILE))):
+            patches.on_undo(file.close)
+
+    world.broadcast_from_rank0(lock)
+
+
+def _lock(path: Path) -> BinaryIO | None:
+    """Return the locked file, or None where the storage has no locks.
+
+    Unlike `flock`, this lock is not inherited by loader workers, which outlive a killed run for some seconds.
+    """
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
+    except OSError:  # the framework reports an output_dir that it cannot write to
+        return None
+    try:
+        os.lockf(file.fileno(), os.F_TLOCK, 0)
+        file.truncate()
+        started = datetime.now().astimezone().isoformat(" ", "seconds")
+        file.write(f"process {os.getpid()} on {socket.gethostname()}, since {started}".encode())
+    except OSError as error:
+        with file:
+            if error.errno not in (errno.EACCES, errno.EAGAIN):
+                return None
+            owner = file.read().decode(errors="replace")
+        raise TrainfeedError(
+            f"Another run is training in {str(path.parents[1])!r} ({owner}). Two runs would overwrite each other's "
+            "logs and checkpoints. Stop that run, or set another output_dir."
+        ) from None
+    return file

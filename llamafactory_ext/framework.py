@@ -1,0 +1,67 @@
+"""Describes LLaMA-Factory's datasets, losses and prediction file to the core."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch.utils.data import Dataset
+
+from llamafactory_ext.data import fit_videos
+from llamafactory_ext.data.packs import LlamaFactorySamples
+from trainfeed.balance import loss_rules
+from trainfeed.balance.arrange import BalanceRules
+from trainfeed.balance.loss_rules import LossArguments
+from trainfeed.loader.framework import Framework
+from trainfeed.rows.accounting.predictions import PredictionFile
+from trainfeed.rows.samples import Samples
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+_LOSSES_OF_ONE_BATCH = ("sigmoid", "hinge", "ipo", "orpo", "simpo")
+
+
+class LlamaFactory(Framework):
+    """Answers the core's questions about a LLaMA-Factory run, from the run's arguments."""
+
+    knows_collator = True
+    packages = ("transformers", "trl", "llamafactory")
+    samples_class = LlamaFactorySamples
+
+    def samples(self, dataset: Dataset) -> Samples:
+        return LlamaFactorySamples(dataset, self.unread_columns)
+
+    def averages_over_samples(self, trainer: "Trainer") -> bool:
+        return self.options["stage"] in ("dpo", "kto", "rm")
+
+    def prediction_file(self, trainer: "Trainer") -> PredictionFile | None:
+        path = Path(trainer.args.output_dir, "generated_predictions.jsonl")
+        return PredictionFile(path, "save_predictions", appends=False) if hasattr(trainer, "save_predictions") else None
+
+    def balance_rules(self, args: LossArguments, counts_tokens: bool) -> BalanceRules:
+        return loss_rules_of(self.options, args, counts_tokens)
+
+    def why_no_fit(self) -> str | None:
+        if self.options["stage"] == "pt":
+            return "pre-training reads no video"
+        return fit_videos.why_not(str(self.options["template"]))
+
+
+def loss_rules_of(options: Mapping[str, object], args: LossArguments, counts_tokens: bool) -> BalanceRules:
+    """Return what `balance_steps` may move. With a processor (any multimodal model), the loss is a mean per batch."""
+    stage = options["stage"]
+    if stage == "sft" and options.get("use_asft_loss"):
+        return BalanceRules("batches", "ASFT adds up each rank's batch means", crosses_ranks=False)
+    if stage == "sft" and (options.get("use_dft_loss") or options.get("use_eaft_loss")):
+        return loss_rules.by_tokens(args)
+    if stage in ("sft", "pt") and counts_tokens:
+        return loss_rules.by_the_model(args, True)
+    if stage == "dpo" and options.get("pref_bco_weight"):
+        return loss_rules.coupled("BCO's running mean")
+    if stage == "dpo" and options["pref_loss"] not in _LOSSES_OF_ONE_BATCH:
+        return loss_rules.unknown(f"pref_loss {options['pref_loss']}")
+    if stage in ("sft", "pt", "dpo", "rm"):
+        return loss_rules.by_batches(args, False)
+    return (
+        loss_rules.coupled("KTO's estimate of the KL term") if stage == "kto" else loss_rules.unknown(f"stage {stage}")
+    )
