@@ -16,7 +16,7 @@ from swift_ext.commands.tune import arguments_of, is_megatron
 from swift_ext.framework import has_rounds, loss_rules_of, swift_sharding
 from swift_ext.megatron.loop import IN_MEGATRON
 from swift_ext.megatron.steps import MegatronPlan
-from swift_ext.modules import is_version_3, swift_module
+from swift_ext.modules import is_version_3, swift_module, template_class
 from swift_ext.patches import NAME, SwiftSession
 from swift_ext.register import PLUGIN
 from swift_ext.video import fit_videos
@@ -117,7 +117,7 @@ def set_up(path: Path, overrides: list[str], only_checks: bool, folder: str) -> 
     super(swift_module("sft").SwiftSft, pipeline).__init__(_as_arguments(config, folder))
     args, pipeline.train_msg = pipeline.args, {}
     args.attn_impl = None  # packing demands flash_attn, with which no model can be built on a CPU
-    needs_model = getattr(framework.template_class(args.template), "use_model", False)
+    needs_model = getattr(template_class(args.template), "use_model", False)
     without_weights = {"return_dummy_model": True} if needs_model else {"load_model": False}
     with torch.device("meta"):
         swift_module("sft").SwiftSft._prepare_model_tokenizer(pipeline, **without_weights)

@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import os
+import shutil
 import sys
 import threading
 import weakref
@@ -17,6 +18,7 @@ from support.run import Run, json_lines
 
 import trainfeed
 from trainfeed.reading import recording
+from trainfeed.runtime.patching import Patches
 from trainfeed.runtime.session import Session
 
 pytestmark = pytest.mark.contract
@@ -79,7 +81,8 @@ def test_detaching_leaves_the_trainer_and_the_libraries_as_they_were(new_trainer
         assert not (thread.name.startswith("trainfeed") and thread.is_alive())
 
 
-def test_closing_a_framework_s_session_undoes_every_patch(framework, tmp_path):
+@pytest.fixture
+def switch_on(framework, tmp_path):
     def switch_on():
         if framework == "llamafactory":
             from llamafactory.hparams import get_train_args
@@ -94,6 +97,10 @@ def test_closing_a_framework_s_session_undoes_every_patch(framework, tmp_path):
 
             switch_on(trainfeed.Settings(), SimpleNamespace(ddp_timeout=60))
 
+    return switch_on
+
+
+def test_closing_a_framework_s_session_undoes_every_patch(switch_on):
     switch_on()  # imports what it hooks
     Session.close_all()
     before = foreign_state()
@@ -101,6 +108,31 @@ def test_closing_a_framework_s_session_undoes_every_patch(framework, tmp_path):
     assert len(changes(before, foreign_state())) > 10
     Session.current().close()
     assert not changes(before, foreign_state())
+
+
+def test_an_adapter_patches_each_attribute_once_and_none_of_our_own(switch_on):
+    switch_on()
+    names = Session.current().patches.names
+    assert len(names) > 30 and len(set(names)) == len(names)
+    assert not [name for name in names if name.startswith(("trainfeed", "llamafactory_ext", "swift_ext"))]
+
+
+def test_each_method_of_a_trainer_is_wrapped_once_even_in_an_evaluation_during_training(new_trainer, monkeypatch):
+    patched, patch, stock_rmtree = [], Patches.set, shutil.rmtree
+
+    def patch_once(patches, owner, name, value):
+        assert shutil.rmtree is stock_rmtree and not type(owner).__module__.startswith("trainfeed")
+        if owner is trainer and hasattr(type(trainer), name):
+            assert name not in vars(trainer)
+            patched.append(name)
+        patch(patches, owner, name, value)
+
+    trainer = new_trainer("run")
+    trainer.eval_dataset, trainer.args.eval_strategy = trainer.train_dataset, "epoch"
+    monkeypatch.setattr(Patches, "set", patch_once)
+    trainfeed.attach(trainer, save_every_epochs=1)
+    trainer.train()
+    assert {"training_step", "compute_loss", "prediction_step", "_save_checkpoint"} <= set(patched)
 
 
 def test_two_attached_trainers_share_nothing(new_trainer, clip, tmp_path):
