@@ -12,7 +12,7 @@ from trainfeed.balance import loss_rules
 from trainfeed.balance.arrange import BalanceRules
 from trainfeed.balance.loss_rules import LossArguments
 from trainfeed.loader.framework import Framework
-from trainfeed.rows.accounting.predictions import PredictionFile
+from trainfeed.rows.ledger import PredictionFile
 from trainfeed.rows.samples import Samples
 
 if TYPE_CHECKING:

@@ -20,13 +20,13 @@ from trainfeed.balance import loss_rules
 from trainfeed.balance.arrange import BalanceRules
 from trainfeed.balance.loss_rules import LossArguments
 from trainfeed.loader.framework import Framework, LossKind, Timed
-from trainfeed.loader.generation import GenerationLoader
+from trainfeed.loader.loaders import GenerationLoader
 from trainfeed.loader.sampler import OrderSpec, ShardingSpec
 from trainfeed.monitor.facts import video_variables
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows.accounting.predictions import PredictionFile
-from trainfeed.rows.columns.unread import UnreadColumn
 from trainfeed.rows.events import RowEvent
+from trainfeed.rows.ledger import PredictionFile
+from trainfeed.rows.media_columns import UnreadColumn
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.row_errors import ends_the_run
 from trainfeed.rows.samples import Prompt, Samples

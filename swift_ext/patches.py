@@ -31,9 +31,9 @@ from trainfeed.errors import Stopped, TrainfeedError
 from trainfeed.loader import autosize
 from trainfeed.loader.collator import find_bad_rows
 from trainfeed.reading.hooks import model_fixes
-from trainfeed.rows.accounting.ledger import stop_if_too_many_are_bad
-from trainfeed.rows.accounting.totals import TRAINING
+from trainfeed.rows.ledger import stop_if_too_many_are_bad
 from trainfeed.rows.row_ids import ROW
+from trainfeed.rows.totals import TRAINING
 from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Original
 from trainfeed.settings import Settings

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from trainfeed.loader.framework import Timed
-from trainfeed.loader.generation import FILLER, GenerationLoader
+from trainfeed.loader.loaders import FILLER, GenerationLoader
 from trainfeed.runtime.patching import Original, Patches, replaced
 from trainfeed.runtime.session import Session
 

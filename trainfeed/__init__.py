@@ -11,7 +11,7 @@ from trainfeed._version import __version__ as __version__
 from trainfeed.errors import DataError, HookError, ScheduleError, SettingsError, TrainfeedError, VideoError
 
 if TYPE_CHECKING:
-    from trainfeed.rows.columns.video_bytes import refer_to_videos
+    from trainfeed.rows.media_columns import refer_to_videos
     from trainfeed.settings import Settings
     from trainfeed.trainer.attachment import attach, detach
     from trainfeed.video.api import Clip, VideoInfo, probe_video, read_video
@@ -36,7 +36,7 @@ __all__ = [
 # Loaded on first use, so that `import trainfeed` pulls in neither PyAV nor torch.
 _LAZY_MODULES = {
     "Settings": "settings",
-    "refer_to_videos": "rows.columns.video_bytes",
+    "refer_to_videos": "rows.media_columns",
     "attach": "trainer.attachment",
     "detach": "trainer.attachment",
     **dict.fromkeys(("Clip", "VideoInfo", "probe_video", "read_video"), "video.api"),

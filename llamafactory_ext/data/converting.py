@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypedDict
 
 from trainfeed.errors import DataError
-from trainfeed.rows.columns import video_bytes, video_names
-from trainfeed.rows.columns.unread import UnreadColumn, kinds_in_dataset, refuse_span_columns
+from trainfeed.rows import media_columns, video_names
+from trainfeed.rows.media_columns import UnreadColumn, kinds_in_dataset, refuse_span_columns
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.row_ids import ROW, start_of
 from trainfeed.runtime.console import count
@@ -73,7 +73,7 @@ class Converting:
         if not converted["_prompt"] and (flaw := _flaw_of_turns(attr, example)):
             return self._flawed(example, flaw, False)
         if converted["_videos"]:
-            converted["_videos"] = [video_bytes.as_text(video) for video in converted["_videos"]]
+            converted["_videos"] = [media_columns.as_text(video) for video in converted["_videos"]]
         return {**converted, REMARKS: Remarks(flaw="", crashes=False, unread=self.unread)}
 
     def _refuse_a_missing_column(self, example: Row, error: Exception) -> None:

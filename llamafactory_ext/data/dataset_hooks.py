@@ -12,14 +12,14 @@ from llamafactory_ext.data.pretraining import Packer, Pretraining
 from llamafactory_ext.data.tokenizing import Tokenizing
 from trainfeed.loader.framework import Framework
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows.accounting.ledger import stop_if_too_many_are_bad
-from trainfeed.rows.accounting.totals import TRAINING
-from trainfeed.rows.columns import video_bytes
+from trainfeed.rows import media_columns
 from trainfeed.rows.data_files import DataSource, named_if_unreadable
+from trainfeed.rows.ledger import stop_if_too_many_are_bad
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.preprocessing.streamed import last_map
 from trainfeed.rows.preprocessing.traced_map import TracedMap
 from trainfeed.rows.row_ids import ROW, SampleRowIds, column, has_ids, is_stream
+from trainfeed.rows.totals import TRAINING
 from trainfeed.runtime import packages, patching
 from trainfeed.runtime.patching import Original
 from trainfeed.trainer.evaluation import evaluation_sets
@@ -78,7 +78,7 @@ class LlamaFactoryDatasetHooks:
         with named_if_unreadable(name):
             dataset = original(path, **kwargs)
         # Here, since a local file is about to become a stream if the run streams.
-        dataset = video_bytes.without_bytes(self._session, dataset, self._video_columns, name)
+        dataset = media_columns.without_bytes(self._session, dataset, self._video_columns, name)
         if is_stream(dataset) and dataset.features:  # guessing them could refuse rows that stock takes
             return self.provenance.add_stream_ids(dataset, name)
         if not hasattr(dataset, "__len__"):
@@ -92,7 +92,7 @@ class LlamaFactoryDatasetHooks:
             unread = converting.unread_columns(dataset, attr)
             self._framework.unread_columns += unread
             with_remarks = functools.partial(converting.with_remarks, unread)
-        dataset = video_bytes.without_bytes(self._session, dataset, self._video_columns, attr.dataset_name)
+        dataset = media_columns.without_bytes(self._session, dataset, self._video_columns, attr.dataset_name)
         converters = packages.module("llamafactory.data.converter")
         with patching.wrapped(converters, "get_dataset_converter", is_stream(dataset) and _keep_ids, with_remarks):
             aligned = original(dataset, attr, *args, **kwargs)

@@ -9,8 +9,7 @@ from llamafactory_ext.video.fitted_reading import COUNTS_TOKENS
 from llamafactory_ext.video.media_hooks import with_frame_lists
 from trainfeed.reading import recording
 from trainfeed.report.framework_terms import advise_fitting
-from trainfeed.rows import fit_videos
-from trainfeed.rows.columns import video_names
+from trainfeed.rows import fit_videos, video_names
 from trainfeed.rows.fit_videos import Cell, Fits, Limit, VideoShape
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.row_errors import CannotFitError

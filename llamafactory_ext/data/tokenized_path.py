@@ -13,7 +13,7 @@ from trainfeed.reading import audio_spans, recording
 from trainfeed.reading.media_files import MediaError
 from trainfeed.reading.reader import Reader, display_name
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows.columns import video_bytes
+from trainfeed.rows import media_columns
 from trainfeed.rows.preprocessing.provenance import Provenance
 from trainfeed.rows.row_ids import SampleRowIds
 from trainfeed.rows.samples import Samples
@@ -104,7 +104,7 @@ def check(path: str, tokens_key: str, model_args: "ModelArguments") -> None:
 def require_its_videos(path: str, module: "DatasetModule") -> None:
     """Refuse the path if a video that came as bytes is gone. Those videos are in the `datasets` cache, not here."""
     for dataset in splits(module).values():
-        if gone := video_bytes.missing_file(dataset, "videos"):
+        if gone := media_columns.missing_file(dataset, "videos"):
             raise DataError(
                 f"tokenized_path {path!r} refers to videos in {gone!r}, a file in the cache of `datasets` that is "
                 "gone or has changed. Restore that file, or delete the tokenized_path."

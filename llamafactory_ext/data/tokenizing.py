@@ -12,8 +12,7 @@ from trainfeed.errors import DataError
 from trainfeed.loader.fillers import IGNORED
 from trainfeed.reading import media_files, recording
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows import row_errors
-from trainfeed.rows.columns import video_names
+from trainfeed.rows import row_errors, video_names
 from trainfeed.rows.events import INVALID, OVER_LENGTH, EventQueue, RowEvent, take_events
 from trainfeed.rows.preprocessing.row_map import Columns, Outcome, Row, RowIds, RowMap, columns_of, rows_of
 from trainfeed.rows.row_errors import CutsMediaError, MediaFolder, NoLabelError, TagError

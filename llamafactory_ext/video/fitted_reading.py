@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from llamafactory_ext.video import av_facade
-from trainfeed.rows.columns import video_names
+from trainfeed.rows import video_names
 from trainfeed.rows.fit_videos import VideoShape
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.runtime.patching import Original

@@ -12,7 +12,7 @@ from llamafactory_ext.video import av_facade
 from trainfeed.reading import audio_spans, media_files, recording
 from trainfeed.reading.reader import Reader
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows.columns import video_names
+from trainfeed.rows import video_names
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.row_errors import TagCount, TagError
 from trainfeed.runtime import packages, patching

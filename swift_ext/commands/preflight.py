@@ -34,9 +34,8 @@ from trainfeed.commands.job import (
 from trainfeed.errors import ScheduleError
 from trainfeed.loader.sampler import OrderSpec
 from trainfeed.runtime import machine, packages, patching
-from trainfeed.schedule.layout import Groups, ceil_div
+from trainfeed.schedule.layout import Geometry, Groups, Order, ceil_div
 from trainfeed.schedule.plan import Plan
-from trainfeed.schedule.position import Geometry, Order
 from trainfeed.settings import parse_boolean
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from trainfeed.commands.tune.adapter import SAVES_MEMORY, SAVES_TIME, Knob, Tune
 from trainfeed.commands.tune.config_text import Change, as_mapping, with_changes
 from trainfeed.commands.tune.records import MOST_STEPS, Facts
 from trainfeed.errors import TrainfeedError
-from trainfeed.report.rules.batches import GENERATING
+from trainfeed.report.rules.data import GENERATING
 
 # By transformers' name: ms-swift's name, and the module that it needs.
 _FLASH = {

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from swift_ext.modules import swift_module
-from trainfeed.rows.columns import video_bytes, video_names
-from trainfeed.rows.columns.unread import UnreadColumn, kinds_in, kinds_in_dataset, refuse_span_columns
+from trainfeed.rows import media_columns, video_names
+from trainfeed.rows.media_columns import UnreadColumn, kinds_in, kinds_in_dataset, refuse_span_columns
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.row_errors import TagCount, TagError
 from trainfeed.rows.row_ids import ROW, RowCatalog, SampleRowIds, has_ids, is_stream
@@ -87,9 +87,9 @@ def with_plain_videos(sample: Row, streams: bool) -> Row:
     for name in [name for name in sample if name.endswith("videos")]:
         if name != "videos" and name not in video_columns():
             continue
-        videos = [sample[name]] if video_bytes.is_record(sample[name]) else sample[name]
+        videos = [sample[name]] if media_columns.is_record(sample[name]) else sample[name]
         if isinstance(videos, list):
-            sample[name] = [video_bytes.as_text(video) for video in videos] if streams else videos
+            sample[name] = [media_columns.as_text(video) for video in videos] if streams else videos
     return sample
 
 

@@ -11,7 +11,7 @@ from swift_ext.data.streamed_packs import PackedStream, TracingTemplate
 from swift_ext.modules import swift_module
 from trainfeed.reading import recording
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows.columns import video_bytes
+from trainfeed.rows import media_columns
 from trainfeed.rows.data_files import DataSource, named_if_unreadable
 from trainfeed.rows.events import OVER_LENGTH, RowEvent
 from trainfeed.rows.preprocessing.provenance import Provenance
@@ -62,7 +62,7 @@ class SwiftDatasetHooks:
         if self._loading is None:
             return dataset
         columns = [column for column in dataset.features or () if column.lower() in names]
-        return video_bytes.without_bytes(self._session, dataset, columns, self._loading)
+        return media_columns.without_bytes(self._session, dataset, columns, self._loading)
 
     def load(self, original: Original, /, *args: object, **kwargs: object) -> "Rows":
         self._loading = next(value for value in args if isinstance(value, str))

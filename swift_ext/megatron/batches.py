@@ -11,7 +11,7 @@ from trainfeed.loader.fillers import Batch
 from trainfeed.loader.loaders import FetchedBatches
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.sampler import BatchSlot, Failures
-from trainfeed.rows.accounting.ledger import BadRows
+from trainfeed.rows.ledger import BadRows
 from trainfeed.streaming.stream_loader import StreamLoader
 from trainfeed.trainer.loader_setup import failures_of
 

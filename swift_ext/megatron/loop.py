@@ -19,7 +19,7 @@ from trainfeed.loader.collator import FaultTolerantCollator
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.step_batches import StepBatches
 from trainfeed.monitor import facts
-from trainfeed.rows.accounting.ledger import SplitLedger
+from trainfeed.rows.ledger import SplitLedger
 from trainfeed.runtime import console, packages
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.settings import Settings
@@ -195,7 +195,7 @@ class MegatronRun:
 
     def _on_step_begin(self) -> None:
         self._lifecycle.begin_step()
-        self._lifecycle.monitor.watchdog.doing = "in a step, fetching or computing"
+        self._lifecycle.monitor.watchdog.activity = "in a step, fetching or computing"
 
     def _on_step_end(self) -> None:
         state, plan, lifecycle = self._trainer.state, self.plan, self._lifecycle

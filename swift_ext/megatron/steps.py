@@ -13,7 +13,7 @@ from trainfeed.errors import ScheduleError, SettingsError
 from trainfeed.loader.collator import FaultTolerantCollator
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.rows.events import RowEvent
-from trainfeed.rows.row_hashes import RowHashes
+from trainfeed.rows.preprocessing.provenance import RowHashes
 from trainfeed.rows.row_ids import Ids
 from trainfeed.runtime.console import count
 from trainfeed.runtime.distributed import World

@@ -14,7 +14,7 @@ from trainfeed.reading.retries import Retries
 from trainfeed.reading.session import ReadingSession
 from trainfeed.reading.uint8.processors import PROCESSORS
 from trainfeed.reading.uint8.tensor import is_light
-from trainfeed.rows.columns import video_names
+from trainfeed.rows import video_names
 from trainfeed.runtime.patching import Original
 from trainfeed.video.sources import places
 from trainfeed.video.sources.source import SourceLike

@@ -10,7 +10,7 @@ from support import toy
 from support.clips import encode
 from support.data import numbers_in, text_rows, video_rows
 
-from trainfeed.rows.row_hashes import hash_row
+from trainfeed.rows.preprocessing.provenance import hash_row
 
 
 def edited(numbers, rng, new):

@@ -11,7 +11,7 @@ from trainfeed.runtime.heartbeat import Heartbeat
 def test_the_place_follows_the_spans(capsys):
     spans, watchdog = Spans(Timer(None)), Watchdog(3, Heartbeat())
     watchdog.collator = SimpleNamespace(describe=lambda indices: f"samples {indices}")
-    watchdog.doing = Computing(7, [BatchMetadata(indices=[4, 5]), BatchMetadata(zero_loss=True)], spans)
+    watchdog.activity = Computing(7, [BatchMetadata(indices=[4, 5]), BatchMetadata(zero_loss=True)], spans)
 
     def reported():
         watchdog._report(60)

@@ -9,8 +9,8 @@ from support.logs import by_cause, read
 from trainfeed import TrainfeedError
 from trainfeed.report import console_text, page, summary
 from trainfeed.report.digest import Digest
-from trainfeed.rows.accounting.totals import EpochSummary
 from trainfeed.rows.events import HELD_OUT, OVER_LENGTH
+from trainfeed.rows.totals import EpochSummary
 from trainfeed.runtime import json_files
 
 HEALTHY_GPU = {

@@ -14,7 +14,7 @@ from support.clips import encode
 from support.data import video_rows
 
 from trainfeed import cli
-from trainfeed.report import reporter, summary
+from trainfeed.report import page, summary
 from trainfeed.runtime import machine
 
 TIMED = {"timing": True}
@@ -64,8 +64,8 @@ def test_the_console_has_two_blocks_clear_of_the_bar_and_the_page_has_the_loss(t
 
 @pytest.mark.contract
 def test_the_page_is_kept_current_and_a_killed_run_is_called_killed(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(reporter, "EVERY_S", 0)
-    monkeypatch.setattr(reporter, "_TIMES_ITS_COST", 0)
+    monkeypatch.setattr(page, "EVERY_S", 0)
+    monkeypatch.setattr(page, "_TIMES_ITS_COST", 0)
 
     def die(args, step):
         if step == 5:
@@ -73,11 +73,11 @@ def test_the_page_is_kept_current_and_a_killed_run_is_called_killed(tmp_path, mo
 
     with pytest.raises(AssertionError, match="Training in transformers"):  # the log of a run that did not end well
         toy.train(tmp_path, toy.Rows(2000), settings=TIMED, prepare=at_each_step(die))
-    page = tmp_path / "out" / "trainfeed" / "report.html"
-    assert "running, at step 4 of 6,000, with about" in page.read_text()
+    html = tmp_path / "out" / "trainfeed" / "report.html"
+    assert "running, at step 4 of 6,000, with about" in html.read_text()
     assert cli.main(["report", str(tmp_path / "out")]) == 0
     assert "killed, at step 4 of 6,000" in capsys.readouterr().out
-    assert "The run was killed" in page.read_text()
+    assert "The run was killed" in html.read_text()
 
 
 class LongAndShort(toy.Rows):
@@ -135,8 +135,8 @@ def test_a_leak_is_reported_before_it_kills(tmp_path, monkeypatch):
 
     kept, limit = [], psutil.Process().memory_info().rss + 2**30
     monkeypatch.setattr(machine, "free_memory", lambda: limit - psutil.Process().memory_info().rss)
-    monkeypatch.setattr(reporter, "EVERY_S", 5)
-    monkeypatch.setattr(reporter, "_TIMES_ITS_COST", 0)
+    monkeypatch.setattr(page, "EVERY_S", 5)
+    monkeypatch.setattr(page, "_TIMES_ITS_COST", 0)
 
     def leak(args, step):
         kept.append(b"x" * 2**20)

@@ -5,7 +5,7 @@ import random
 import pytest
 from support import logs
 
-from trainfeed.report.reporter import Reporter
+from trainfeed.report.page import Reporter
 from trainfeed.report.tallies import MemoryTrend
 from trainfeed.runtime import json_files
 

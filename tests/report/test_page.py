@@ -10,7 +10,7 @@ from support import logs
 from trainfeed import cli
 from trainfeed.monitor.facts import own_process
 from trainfeed.report import console_text, page, trace
-from trainfeed.rows.accounting.totals import EpochSummary
+from trainfeed.rows.totals import EpochSummary
 
 
 @pytest.mark.parametrize("steps", [5000, pytest.param(100_000, marks=pytest.mark.slow)])

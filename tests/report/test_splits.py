@@ -10,8 +10,8 @@ from support.data import text_rows
 
 from trainfeed import cli
 from trainfeed.report import console_text, page, summary
-from trainfeed.rows.accounting.totals import EpochSummary
 from trainfeed.rows.events import HELD_OUT, OVER_LENGTH, UNREADABLE
+from trainfeed.rows.totals import EpochSummary
 from trainfeed.runtime.json_files import JsonLinesLog
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from trainfeed.rows.columns import video_names
+from trainfeed.rows import video_names
 from trainfeed.rows.fit_videos import ENOUGH_FRAMES, Cell, Limit, VideoShape, fits_for
 from trainfeed.rows.row_errors import CannotFitError
 

@@ -20,9 +20,9 @@ import trainfeed
 from trainfeed import DataError, VideoError, probe_video, read_video
 from trainfeed.reading import recording
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows.columns import video_bytes
-from trainfeed.rows.columns.unread import kinds_in_dataset
+from trainfeed.rows import media_columns
 from trainfeed.rows.data_files import DataSource
+from trainfeed.rows.media_columns import kinds_in_dataset
 from trainfeed.rows.row_ids import start_of
 from trainfeed.settings import Settings
 from trainfeed.video.sources import places
@@ -86,13 +86,13 @@ def test_a_video_column_is_read_cached_and_cut_like_files(tmp_path, videos):
     referring = trainfeed.refer_to_videos(dataset, "video")
     assert referring._fingerprint == trainfeed.refer_to_videos(dataset, "video")._fingerprint
     texts = list(referring["video"])
-    for sources in (texts, values, list(map(video_bytes.as_text, values))):
+    for sources in (texts, values, list(map(media_columns.as_text, values))):
         assert [read_barcode(read_video(source, [0]).data[0]) for source in sources] == [0, 100, 225, 300]
         assert probe_video(sources[2]).num_frames == 5
 
     reader = ReadingSession(Settings.load({"video_cache_dir": tmp_path / "frames"}, {})).open().reader
     with recording.record() as record:
-        for source in [texts[0], texts[3], texts[0], *[video_bytes.as_text(values[3])] * 2]:
+        for source in [texts[0], texts[3], texts[0], *[media_columns.as_text(values[3])] * 2]:
             with reader.open(source) as video:
                 video.frames(video.sample([0, 30]))
     assert [read.cache_hit for read in record.reads] == [False, False, True, False, True]
@@ -141,12 +141,12 @@ def test_a_dataset_in_memory_and_one_whose_files_have_gone(tmp_path, videos):
     dataset = loaded(tmp_path, [[data]])
     referring, file = trainfeed.refer_to_videos(dataset, "video"), Path(dataset.cache_files[0]["filename"])
     [text] = referring[0]["video"]
-    assert video_bytes.missing_file(referring, "video") is None
+    assert media_columns.missing_file(referring, "video") is None
     for spoil, cause in ((lambda: shutil.copy(videos[1], file), "has changed"), (file.unlink, "is gone")):
         file.rename(file.with_suffix(f".{cause}"))  # it is still mapped
         file.touch()
         spoil()
-        assert video_bytes.missing_file(referring, "video") == str(file)
+        assert media_columns.missing_file(referring, "video") == str(file)
         with pytest.raises(VideoError, match=f"{cause}.*made again"):
             probe_video(text)
 
@@ -155,7 +155,7 @@ def test_bytes_that_nothing_reads_are_noticed_and_never_quoted(tmp_path, videos)
     assert kinds_in_dataset(loaded(tmp_path, [videos[0].read_bytes()] * 4, shards=2), ["number"]) == {"video": "video"}
     files = [str(tmp_path / f"{at}.parquet") for at in range(2)]
     assert str(DataSource(str(tmp_path), 4, files, "parquet").place(2)) == f"row 1 of {files[1]!r}"
-    row = {"a": [{"bytes": NOT_A_VIDEO}], "b": video_bytes.as_text(NOT_A_VIDEO), "c": "http://host/a?sig=PRIVATE"}
+    row = {"a": [{"bytes": NOT_A_VIDEO}], "b": media_columns.as_text(NOT_A_VIDEO), "c": "http://host/a?sig=PRIVATE"}
     assert "PRIVATE" not in start_of(row) and "UFJJ" not in start_of(row) and "host/a" in start_of(row)
 
 

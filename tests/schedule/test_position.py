@@ -6,10 +6,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainfeed.rows.accounting.totals import checksum
-from trainfeed.schedule.layout import Layout
+from trainfeed.rows.totals import checksum
+from trainfeed.schedule.layout import Curve, Layout, done_first, pack_counts, unpack_counts
 from trainfeed.schedule.plan import Plan
-from trainfeed.schedule.position import Curve, done_first, pack_counts, unpack_counts
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 

@@ -16,8 +16,8 @@ from trainfeed.errors import DataError, VideoError
 from trainfeed.loader.framework import Framework
 from trainfeed.reading.session import ReadingSession
 from trainfeed.rows import events as row_events
-from trainfeed.rows.accounting.ledger import BadRows
 from trainfeed.rows.events import RowEvent
+from trainfeed.rows.ledger import BadRows
 from trainfeed.rows.preprocessing.provenance import numbered
 from trainfeed.rows.preprocessing.row_map import RowMap
 from trainfeed.rows.preprocessing.streamed import last_map

@@ -11,9 +11,8 @@ from trainfeed.runtime import console
 from trainfeed.runtime.console import count
 from trainfeed.runtime.distributed import World
 from trainfeed.runtime.json_files import Record
-from trainfeed.schedule.layout import EMPTY, Grid
+from trainfeed.schedule.layout import EMPTY, Grid, Order
 from trainfeed.schedule.plan import Plan
-from trainfeed.schedule.position import Order
 from trainfeed.settings import Settings
 
 # Lazily encoded samples are measured ahead of training, in short stretches of time. The first is before step 1.
@@ -52,9 +51,8 @@ class Balance:
         if plan.batches is None:
             return cls.ruled_out(settings, "a stream's samples are not known in advance", False)
         if plan.layout is None:
-            return cls.ruled_out(
-                settings, "trainfeed cannot see how this loader shares rows among the ranks", has_media
-            )
+            why = "trainfeed cannot see how this loader shares rows among the ranks"
+            return cls.ruled_out(settings, why, has_media)
         if rules.moves == "nothing":
             return cls.ruled_out(settings, rules.why, has_media)
         is_shown, why_no_gain = has_media or asked is not None, _why_no_gain(rules, plan)
@@ -84,11 +82,8 @@ class Balance:
         if forecast is None:
             return [*lines, "what it saves is not known, since too few samples have been measured"]
         when = "in every micro-batch" if rules.lockstep else "once a step"
-        return [
-            *lines,
-            f"it saves {forecast.saved:.0%} of the padded tokens that a step waits for, "
-            f"over {count(forecast.steps, 'step')}, with ranks that synchronize {when}",
-        ]
+        saving = f"it saves {forecast.saved:.0%} of the padded tokens that a step waits for"
+        return [*lines, f"{saving}, over {count(forecast.steps, 'step')}, with ranks that synchronize {when}"]
 
     def as_dict(self) -> Record:
         saved = round(self.forecast.saved, 4) if self.forecast else None

@@ -22,7 +22,7 @@ from trainfeed.rows.samples import Prompt, Samples
 from trainfeed.runtime import console, json_files, machine
 from trainfeed.runtime.distributed import World
 from trainfeed.runtime.session import Session
-from trainfeed.schedule.position import pack_counts, unpack_counts
+from trainfeed.schedule.layout import pack_counts, unpack_counts
 
 if TYPE_CHECKING:
     import pyarrow

@@ -13,14 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainfeed.loader.collator import FaultTolerantCollator
-from trainfeed.rows import row_hashes
 from trainfeed.rows.data_files import DataSource
-from trainfeed.rows.row_hashes import RowHashes
+from trainfeed.rows.preprocessing.provenance import RowHashes, decode_hashes, encode_hashes
 from trainfeed.rows.row_ids import ROW_BITS, Ids, SampleRowIds
 from trainfeed.runtime.distributed import World
 from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.redaction import redact_text
-from trainfeed.schedule.position import Counts, among_first, pack_counts, unpack_counts
+from trainfeed.schedule.layout import Counts, among_first, pack_counts, unpack_counts
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -80,7 +79,7 @@ class DataState:
             if skipped is not None:
                 record["skipped"] = pack_counts(self._count_by_row(number, np.array(skipped, np.int64)))
             if self._hashes.covers(number):
-                record["hashes"] = row_hashes.encode(self._hashes.of(number, np.flatnonzero(turns), self._world))
+                record["hashes"] = encode_hashes(self._hashes.of(number, np.flatnonzero(turns), self._world))
             sources.append(record)
         return {"dataset": self._dataset, "sample_rows": self._order, "done": pack_counts(done), "sources": sources}
 
@@ -152,7 +151,7 @@ class DataState:
         for source, old in pairs:
             turns = unpack_counts(old["done"], old["rows"])
             rows = np.flatnonzero(turns)
-            old_keys = row_hashes.decode(old["hashes"]) if source is None else (source << ROW_BITS) + rows
+            old_keys = decode_hashes(old["hashes"]) if source is None else (source << ROW_BITS) + rows
             done.append(np.repeat(old_keys, turns[rows]))
             if "skipped" in old:
                 skipped.append(np.repeat(old_keys, unpack_counts(old["skipped"], old["rows"])[rows]))

@@ -11,16 +11,15 @@ from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 from trainfeed.checkpoint.data_state import DataState, Match
 from trainfeed.loader.loaders import MapStyleLoader, TrackedLoader
 from trainfeed.loader.sampler import OrderSpec, ResumePoint, Seeds
-from trainfeed.rows.accounting.totals import EpochTotals
 from trainfeed.rows.events import RowEvent
 from trainfeed.rows.row_ids import Ids
+from trainfeed.rows.totals import EpochTotals
 from trainfeed.runtime import console, upgrade
 from trainfeed.runtime.console import count
 from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.patching import Original, Patches, wrapped
-from trainfeed.schedule.layout import ceil_div
+from trainfeed.schedule.layout import Curve, Geometry, ceil_div, unpack_counts
 from trainfeed.schedule.plan import Plan
-from trainfeed.schedule.position import Curve, Geometry, unpack_counts
 from trainfeed.streaming.stream_loader import StreamLoader
 
 _REPORTED_CHANGES = {

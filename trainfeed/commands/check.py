@@ -13,8 +13,8 @@ from trainfeed.commands.job import AnyPlan, Job
 from trainfeed.commands.survey import survey, why_training_stops
 from trainfeed.errors import TrainfeedError
 from trainfeed.reading.recording import Purpose
-from trainfeed.rows.accounting.ledger import line_of
 from trainfeed.rows.events import NO_RATE, NOT_TRAINED, RowEvent
+from trainfeed.rows.ledger import line_of
 from trainfeed.rows.row_ids import RowCatalog
 from trainfeed.runtime.console import count, seconds
 from trainfeed.runtime.distributed import World

@@ -16,9 +16,8 @@ from trainfeed.loader.sampler import BatchSlot
 from trainfeed.rows.row_errors import is_a_bad_row
 from trainfeed.runtime.console import count
 from trainfeed.runtime.json_files import Record
-from trainfeed.schedule.layout import EMPTY, Grid, Layout, ceil_div
+from trainfeed.schedule.layout import EMPTY, Grid, Layout, Order, ceil_div
 from trainfeed.schedule.plan import Plan
-from trainfeed.schedule.position import Order
 
 MOST_EPOCHS = 100
 

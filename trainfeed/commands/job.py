@@ -24,9 +24,8 @@ from trainfeed.loader.fillers import Batch, Sample
 from trainfeed.rows.row_ids import SampleRowIds
 from trainfeed.rows.samples import Samples
 from trainfeed.runtime.json_files import Record
-from trainfeed.schedule.layout import Layout
-from trainfeed.schedule.plan import Plan, TrainingArguments
-from trainfeed.schedule.position import Order
+from trainfeed.schedule.layout import Layout, Order
+from trainfeed.schedule.plan import Plan
 from trainfeed.settings import Settings
 
 if TYPE_CHECKING:
@@ -86,7 +85,7 @@ class Job:
 
 
 def trainer_plan(
-    args: TrainingArguments, settings: Settings, samples: int | None, ranks: int, strided: bool = False
+    args: "transformers.TrainingArguments", settings: Settings, samples: int | None, ranks: int, strided: bool = False
 ) -> Plan:
     """Return the plan of a Trainer with these arguments. `samples` is None for a stream."""
     drop_last = args.dataloader_drop_last if settings.drop_last is None else settings.drop_last

@@ -19,8 +19,8 @@ from trainfeed.loader.fillers import Sample
 from trainfeed.reading import recording
 from trainfeed.reading.reader import RunVideo
 from trainfeed.reading.session import ReadingSession
-from trainfeed.rows.accounting.ledger import BadRows
 from trainfeed.rows.events import HELD_OUT, NOT_TRAINED, OVER_LENGTH, RowEvent
+from trainfeed.rows.ledger import BadRows
 from trainfeed.rows.row_errors import event_for_error
 from trainfeed.runtime.session import Session
 from trainfeed.video.convert import Pixels

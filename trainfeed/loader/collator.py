@@ -15,7 +15,7 @@ from trainfeed.loader.metadata import BatchMetadata, contents_of
 from trainfeed.loader.sampler import BatchSlot
 from trainfeed.reading import recording
 from trainfeed.reading.reader import display_name
-from trainfeed.rows.columns import video_names
+from trainfeed.rows import video_names
 from trainfeed.rows.events import IN_A_BAD_PACK, NOT_TRAINED, RowEvent, take_events
 from trainfeed.rows.row_errors import is_a_bad_row
 from trainfeed.rows.row_ids import RowExcerpt, SampleRowIds

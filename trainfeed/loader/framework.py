@@ -9,14 +9,14 @@ from torch.utils.data import DataLoader, Dataset
 
 from trainfeed.balance.arrange import BalanceRules
 from trainfeed.balance.loss_rules import LossArguments, by_the_model
-from trainfeed.loader.generation import GenerationLoader
+from trainfeed.loader.loaders import GenerationLoader
 from trainfeed.loader.sampler import ShardingSpec, accelerate_sharding
-from trainfeed.rows.accounting.predictions import PredictionFile
-from trainfeed.rows.accounting.totals import PreprocessingSummary
-from trainfeed.rows.columns.unread import UnreadColumn
+from trainfeed.rows.ledger import PredictionFile
+from trainfeed.rows.media_columns import UnreadColumn
 from trainfeed.rows.preprocessing.provenance import Provenance
 from trainfeed.rows.row_ids import SampleRowIds
 from trainfeed.rows.samples import Samples
+from trainfeed.rows.totals import PreprocessingSummary
 from trainfeed.runtime.patching import Patches
 from trainfeed.schedule.layout import Groups
 from trainfeed.settings import Settings

@@ -51,23 +51,18 @@ def contents_of(
 ) -> list[SampleStats]:
     """Return each sample's size, or only its rows if its form is unknown. `fillers` are positions in `samples`."""
     try:
-        return _measured(samples, rows, fillers, batch)
+        is_left_out = 0 < len(fillers) < len(samples) and len(batch.get("input_ids", samples)) < len(samples)
+        collated = iter(_videos_in(batch))
+        contents = []
+        for at, (sample, excerpts) in enumerate(zip(samples, rows, strict=True)):
+            if is_left_out and at in fillers:
+                continue
+            members = sample if isinstance(sample, list) else [sample]
+            videos = [shape for member in members for shape in _videos_of(member, collated)]
+            images = sum(map(_images_of, members))
+            contents.append(SampleStats(excerpts, tokens_in(members), videos, images, at in fillers))
     except Exception:
         return [SampleStats(excerpts, 0, [], 0, at in fillers) for at, excerpts in enumerate(rows)]
-
-
-def _measured(
-    samples: Sequence[Sample], rows: Sequence[list[RowExcerpt]], fillers: Collection[int], batch: Batch
-) -> list[SampleStats]:
-    is_left_out = 0 < len(fillers) < len(samples) and len(batch.get("input_ids", samples)) < len(samples)
-    collated = iter(_videos_in(batch))
-    contents = []
-    for at, (sample, excerpts) in enumerate(zip(samples, rows, strict=True)):
-        if is_left_out and at in fillers:
-            continue
-        members = sample if isinstance(sample, list) else [sample]
-        videos = [shape for member in members for shape in _videos_of(member, collated)]
-        contents.append(SampleStats(excerpts, tokens_in(members), videos, sum(map(_images_of, members)), at in fillers))
     return contents
 
 

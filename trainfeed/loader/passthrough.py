@@ -13,8 +13,8 @@ from trainfeed.loader.loaders import TrackedLoader, base_loader
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.sampler import BatchSlot
 from trainfeed.reading import recording
-from trainfeed.rows.accounting.ledger import BadRows
 from trainfeed.rows.events import EventQueue, take_events
+from trainfeed.rows.ledger import BadRows
 from trainfeed.rows.row_errors import is_a_bad_row
 from trainfeed.runtime.session import Session
 

@@ -13,8 +13,7 @@ from torch.utils.data import DataLoader, Sampler
 from trainfeed.balance.balancer import Balancer
 from trainfeed.rows.events import RowEvent
 from trainfeed.runtime.distributed import World
-from trainfeed.schedule.layout import EMPTY, Layout
-from trainfeed.schedule.position import Counts, Geometry, Order, done_first
+from trainfeed.schedule.layout import EMPTY, Counts, Geometry, Layout, Order, done_first
 
 Failures = Callable[[int], tuple[RowEvent, ...]]  # how a sample's rows have failed before
 

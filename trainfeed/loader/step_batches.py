@@ -6,8 +6,8 @@ from typing import NamedTuple
 from trainfeed.errors import TrainfeedError
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.reading.recording import Read
-from trainfeed.rows.accounting.totals import RowCounts, checksum
 from trainfeed.rows.events import RowEvent
+from trainfeed.rows.totals import RowCounts, checksum
 from trainfeed.runtime.distributed import World
 
 

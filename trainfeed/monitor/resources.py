@@ -24,10 +24,8 @@ _TIMES_ITS_COST = 100  # finding the run's processes reads all of /proc, so a la
 
 def _cpu() -> Reading:
     shares = psutil.cpu_times_percent()
-    reading = {"cpu_idle": shares.idle}
-    if hasattr(shares, "iowait"):  # only Linux has it
-        reading["iowait"] = shares.iowait
-    return reading
+    iowait = {"iowait": shares.iowait} if hasattr(shares, "iowait") else {}  # only Linux has it
+    return {"cpu_idle": shares.idle, **iowait}
 
 
 def _memory() -> Reading:

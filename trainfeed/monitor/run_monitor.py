@@ -91,7 +91,7 @@ class Monitor:
         """Close the previous step, and start timing the wait for data."""
         self.clock.close()
         self._write_lines()
-        self.watchdog.doing = "waiting for its own data"
+        self.watchdog.activity = "waiting for its own data"
         self.clock.begin_fetch()
 
     @never_fatal
@@ -102,7 +102,7 @@ class Monitor:
         if not self.is_timing:
             return
         self.clock.end_fetch(step_batches.waits, step_batches.totals, is_interleaved)
-        self.watchdog.doing = Computing(self._step, step_batches.metadata, self.spans)
+        self.watchdog.activity = Computing(self._step, step_batches.metadata, self.spans)
         if step_batches.by_rank[self._world.rank].batches:  # or else another rank counts the same batches
             self._load_counts = self._load_counter.count(step_batches.metadata)
         if step_batches.reads:
@@ -120,13 +120,13 @@ class Monitor:
     def end_step(self, step: int, epoch: float | None) -> None:
         """End the step's compute time, without waiting for the device. Call it on every rank."""
         self.spans.stop("optimizer")
-        self.watchdog.doing = f"waiting for the other ranks to end step {step:,}"
+        self.watchdog.activity = f"waiting for the other ranks to end step {step:,}"
         spans = self.spans.take()
         self._step, self._taken = step + 1, self._taken + 1
         if self.is_timing:
             self.clock.end_step(step, epoch, spans, self._load_counts or self._load_counter.count([]))
             self._load_counts = None
-            self.watchdog.doing = f"logging step {step:,}"
+            self.watchdog.activity = f"logging step {step:,}"
             self.watchdog.record_progress(self.clock.latest_step_s)
 
     def log(self, step: int, logs: dict[str, float], is_training: bool) -> None:
@@ -146,10 +146,10 @@ class Monitor:
             self._losses.append([{"step": step, **kept}])
 
     @contextmanager
-    def pause(self, part: str, doing: str) -> Iterator[None]:
+    def pause(self, part: str, activity: str) -> Iterator[None]:
         """Time an evaluation ("eval_s") or a save ("save_s"), as part of the step's other time."""
         started = self._timer.mark()
-        self.watchdog.doing = doing
+        self.watchdog.activity = activity
         try:
             yield
         finally:

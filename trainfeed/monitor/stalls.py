@@ -34,7 +34,7 @@ class Watchdog:
     """Reports a stall from a background thread. Each rank has its own, since a stalled rank answers no collective."""
 
     def __init__(self, rank: int, heartbeat: Heartbeat) -> None:
-        self.doing: str | Computing = "starting"
+        self.activity: str | Computing = "starting"
         self.collator: FaultTolerantCollator | None = None  # it can name the rows of a training sample
         self._heartbeat = heartbeat
         self._rank = rank
@@ -77,19 +77,17 @@ class Watchdog:
         console.say(*lines, every_rank=True)
 
     def _place(self) -> str:
-        doing = self.doing
-        if isinstance(doing, str):
-            return doing
-        batches, batch = len(doing.metadata), max(doing.spans.batch, 1)
-        place = f"computing step {doing.step:,}, batch {batch} of {batches}, {doing.spans.place(batches)}"
+        activity = self.activity
+        if isinstance(activity, str):
+            return activity
+        batches, batch = len(activity.metadata), max(activity.spans.batch, 1)
+        place = f"computing step {activity.step:,}, batch {batch} of {batches}, {activity.spans.place(batches)}"
         if batch > batches:
             return place
-        current = doing.metadata[batch - 1]
+        current = activity.metadata[batch - 1]
         if current.indices and self.collator:
             return f"{place}: {self.collator.describe(current.indices)}"
-        if current.zero_loss:
-            return f"{place}: only fillers"
-        return place
+        return f"{place}: only fillers" if current.zero_loss else place
 
     def _describe(self, activity: Activity) -> str:
         if not activity.samples:

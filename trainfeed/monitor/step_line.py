@@ -165,6 +165,4 @@ def slowest(by_rank: Sequence[float]) -> int:
 
 def listed(by_rank: Sequence[float]) -> list[float] | None:
     """Return each rank's time, rounded. Return None for one rank, and for too many to list in every line."""
-    if not 1 < len(by_rank) <= _LISTED_RANKS:
-        return None
-    return [round(seconds, 4) for seconds in by_rank]
+    return [round(seconds, 4) for seconds in by_rank] if 1 < len(by_rank) <= _LISTED_RANKS else None

@@ -49,7 +49,7 @@ from trainfeed.settings import VIDEO_SETTINGS, Settings
 from trainfeed.video import backends
 from trainfeed.video.sources import fragments
 
-# Increase when `rows.fit_videos` would fit a row differently, or `rows.columns.video_names` would name it differently.
+# Increase when `rows.fit_videos` would fit a row differently, or `rows.video_names` would name it differently.
 FIT_VERSION = 1
 _OWN_READER = "this model's template does not read video through trainfeed"
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainfeed.report.tallies import Marks, MemoryTrend, RankTally, Series, Tally
-from trainfeed.rows.accounting.totals import TRAINING, EpochSummary
 from trainfeed.rows.events import ASKED_FOR, CUTS_MEDIA, NOT_TRAINED, OVER_LENGTH
+from trainfeed.rows.totals import TRAINING, EpochSummary
 from trainfeed.runtime.json_files import JsonLinesLog, Record
 
 PARTS = ("data_wait_s", "compute_s", "other_s")

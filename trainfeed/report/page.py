@@ -1,4 +1,4 @@
-"""Makes report.html, which shows a run's summary as one page with inline charts.
+"""Makes report.html, which shows a run's summary as one page with inline charts, and updates it during the run.
 
 Each chart is drawn in a box of 100 by 100, with y running down.
 """
@@ -9,9 +9,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainfeed.report import console_text, templates
+from trainfeed.report import console_text, summary, templates
+from trainfeed.report.digest import Digest
+from trainfeed.report.rules.hardware import MEMORY_GROWTH
 from trainfeed.report.summary import Summary
-from trainfeed.runtime import json_files
+from trainfeed.runtime import console, json_files
+from trainfeed.runtime.json_files import Record
 
 PAGE = "report.html"
 _RESOURCES = {
@@ -26,6 +29,10 @@ _RESOURCES = {
     "swap_gib": ("Swap used", "GiB"),
     "disk_read_mb_s": ("Disk reads", "MB/s"),
 }
+EVERY_S = 30.0
+_TIMES_ITS_COST = 200  # so that slow storage gets fewer updates, and not slower steps
+_WARNS_EVERY_S = 1800
+_SHOWN_FINDINGS = 3
 
 
 def render(summary: Summary) -> str:
@@ -69,44 +76,6 @@ class ChartBox:
         return " ".join(places * 2 if len(places) == 1 else places)
 
 
-@dataclass
-class ResourceChart:
-    """The chart of one resource over time."""
-
-    name: str
-    title: str
-    unit: str
-    top: float
-    path: str
-
-
-@dataclass
-class EvaluationCurve:
-    """The loss curve of one evaluation set."""
-
-    set_name: str  # empty where there is only one set
-    path: str
-    is_one_point: bool
-
-
-@dataclass
-class LossChart:
-    """The chart of the training and evaluation losses."""
-
-    box: ChartBox
-    path: str
-    spread: str  # a polygon, from the lowest to the highest loss behind each point
-    evaluations: list[EvaluationCurve]
-
-
-@dataclass
-class RateChart:
-    """The chart of tokens per second."""
-
-    box: ChartBox
-    path: str
-
-
 def _axis_top(peak: float) -> float:
     """Return the smallest round number that is at least `peak`."""
     if peak <= 0:
@@ -126,16 +95,16 @@ def _step_top(summary: Summary) -> float:
     return _axis_top(max(walls[1:] or walls, default=0))
 
 
-def _rate_chart(summary: Summary) -> RateChart | None:
+def _rate_chart(summary: Summary) -> Record | None:
     """Return the chart of tokens per second, or None if no tokens were counted."""
     rates = [(step["step"], step["tokens"] / _wall_s(step)) for step in summary["series"]["steps"] if _wall_s(step) > 0]
     if not any(rate for _, rate in rates):
         return None
     box = ChartBox(rates[0][0], rates[-1][0], 0, _axis_top(max(rate for _, rate in rates)))
-    return RateChart(box, box.path(rates))
+    return {"box": box, "path": box.path(rates)}
 
 
-def _loss_chart(summary: Summary) -> LossChart | None:
+def _loss_chart(summary: Summary) -> Record | None:
     """Return the loss chart, or None if no finite loss was logged."""
     series = summary["series"]
     training, evaluations = series["loss"], {"": series["eval_loss"], **series["eval_sets"]}
@@ -147,22 +116,85 @@ def _loss_chart(summary: Summary) -> LossChart | None:
     low, peak = min(point["low"] for point in points), max(point["peak"] for point in points)
     margin = (peak - low) / 20 or abs(peak) / 20 or 1
     box = ChartBox(0, last, max(low - margin, 0) if low >= 0 else low - margin, peak + margin)
+    # A polygon, from the lowest to the highest loss behind each point.
     outline = [(point["step"], point["peak"]) for point in training]
     outline += [(point["step"], point["low"]) for point in reversed(training)]
 
     def path(curve: list[dict[str, float]]) -> str:
         return box.path((point["step"], point["loss"]) for point in curve)
 
-    curves = [EvaluationCurve(name, path(curve), len(curve) == 1) for name, curve in evaluations.items() if curve]
-    return LossChart(box, path(training), box.path(outline), curves)
+    curves = [
+        {"set_name": name, "path": path(curve), "is_one_point": len(curve) == 1}  # an only set has no name
+        for name, curve in evaluations.items()
+        if curve
+    ]
+    return {"box": box, "path": path(training), "spread": box.path(outline), "evaluations": curves}
 
 
-def _resource_charts(summary: Summary) -> list[ResourceChart]:
+def _resource_charts(summary: Summary) -> list[Record]:
     """Return a chart for each resource that was sampled."""
     points, charts = summary["series"]["resources"], []
     for name, (title, unit) in _RESOURCES.items():
         if name in summary["resources"]:
             top = 100 if unit == "%" else _axis_top(summary["resources"][name]["peak"])
             readings = [(at, point[name]) for at, point in enumerate(points) if name in point]
-            charts.append(ResourceChart(name, title, unit, top, ChartBox(0, len(points) - 1, 0, top).path(readings)))
+            path = ChartBox(0, len(points) - 1, 0, top).path(readings)
+            charts.append({"name": name, "title": title, "unit": unit, "top": top, "path": path})
     return charts
+
+
+class Reporter:
+    """Updates the report of a running job. Each update reads only new lines, and writes a page of bounded size."""
+
+    def __init__(self, folder: Path, is_timing: bool) -> None:
+        self._folder, self._is_timing = folder, is_timing
+        self._digest = Digest(folder)
+        self._due = self._may_warn = 0.0
+
+    @property
+    def place(self) -> str:
+        """Return the console line that says where the report is."""
+        return f"Report: {str(self._folder / PAGE)!r}"
+
+    def update_if_due(self, run: Record) -> None:
+        """Update the report if an update is due. Call it between steps."""
+        if time.monotonic() >= self._due:
+            self.write(run)
+
+    @console.never_fatal
+    def write(self, run: Record) -> None:
+        """Update the report now, and warn if memory is running out."""
+        written = self._update(run)
+        leak = next((finding for finding in written["findings"] if finding["cause"] == MEMORY_GROWTH), None)
+        if leak and time.monotonic() >= self._may_warn:
+            self._may_warn = time.monotonic() + _WARNS_EVERY_S
+            console.say(*console_text.describe_finding(leak, "Warning:"))
+
+    @console.never_fatal
+    def print_early_verdict(self, run: Record, steps: int) -> None:
+        """Update the report, and print a first verdict and the time left."""
+        written = self._update(run)
+        left_s = written["standing"]["left_s"]
+        if self._is_timing:
+            left = f" About {console.seconds(left_s)} left." if left_s else ""
+            advice = " The report says what to change." if written["findings"] else ""
+            console.say(f"After {steps} steps: {written['verdict']['text']}{left}{advice}")
+
+    @console.never_fatal
+    def print_summary(self, run: Record, open_epoch: list[str]) -> None:
+        """Update the report, and print the final summary. `open_epoch` describes an epoch not yet in the ledger."""
+        written = self._update(run)
+        lines = []
+        if self._is_timing:
+            verdict, *details = console_text.describe(written, _SHOWN_FINDINGS)
+            lines = [f"Verdict: {verdict}", *details]
+        title = console_text.describe_status(written).capitalize()
+        console.block(title, [*lines, *console_text.of_rows(written), *open_epoch, self.place])
+
+    def _update(self, run: Record) -> summary.Summary:
+        self._due = time.monotonic() + EVERY_S  # also if this fails
+        written = summary.summarize(run, self._digest.update())
+        started = time.monotonic()
+        write(self._folder, written)
+        self._due = max(self._due, started + _TIMES_ITS_COST * (time.monotonic() - started))
+        return written

@@ -153,7 +153,7 @@ class RowExcerpt(NamedTuple):
             shown = {"input_ids": sample["input_ids"][:_SHOWN_TOKENS]}
         return cls(None, _excerpt_of(shown) if shown else None)
 
-    def note(self, action: Action, reason: str) -> RowEvent:
+    def event(self, action: Action, reason: str) -> RowEvent:
         """Return a new event for this row."""
         return RowEvent(self.row, action, reason, excerpt=self.excerpt)
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trainfeed.rows.columns.unread import UnreadColumn
 from trainfeed.rows.events import RowEvent
+from trainfeed.rows.media_columns import UnreadColumn
 from trainfeed.rows.row_errors import event_for_error, is_a_bad_row
 from trainfeed.rows.row_ids import SampleRowIds, in_row_order
 from trainfeed.runtime.console import count

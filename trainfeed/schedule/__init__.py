@@ -1,4 +1,4 @@
 """Computes the steps of a run, with no I/O and no torch.
 
-Read `layout` (one epoch's batches), `plan` (steps and saves), then `position` (resuming).
+Read `layout` (one epoch's batches, and the progress through them), then `plan` (steps and saves).
 """

@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from fractions import Fraction
-from typing import Protocol
+from typing import Any
 
 from trainfeed.errors import ScheduleError, SettingsError
 from trainfeed.runtime.console import count
 from trainfeed.runtime.json_files import Record
-from trainfeed.schedule.layout import Groups, Layout, ceil_div
-from trainfeed.schedule.position import Curve, Geometry
+from trainfeed.schedule.layout import Curve, Geometry, Groups, Layout, ceil_div
 
 LISTED_SAVES = 1000
 _PRINTED_SAVES = 12
@@ -23,19 +22,6 @@ def list_saves(saves: list[int]) -> str:
     """Describe the steps at which a run saves, and shorten a long list."""
     shown = saves if len(saves) <= _PRINTED_SAVES else [*saves[: _PRINTED_SAVES - 2], "...", saves[-1]]
     return f"{count(len(saves), 'save')}, at step {', '.join(map(str, shown))}"
-
-
-class TrainingArguments(Protocol):
-    """Lists the arguments of either framework that a plan reads."""
-
-    per_device_train_batch_size: int
-    gradient_accumulation_steps: int
-    dataloader_drop_last: bool
-    num_train_epochs: float
-    max_steps: int
-    save_strategy: str | Enum
-    save_steps: float | None
-    save_total_limit: int | None
 
 
 @dataclass(frozen=True)
@@ -61,10 +47,8 @@ class Plan:
     groups: Groups | None = None  # with these, a sample is one generation
 
     @classmethod
-    def of(
-        cls, args: TrainingArguments, layout: Layout | None, batches: int | None, ranks: int, every: float | None
-    ) -> "Plan":
-        """Return the plan for the trainer's arguments. `every` is `save_every_epochs`."""
+    def of(cls, args: Any, layout: Layout | None, batches: int | None, ranks: int, every: float | None) -> "Plan":
+        """Return the plan for either framework's training arguments. `every` is `save_every_epochs`."""
         return cls(
             layout,
             batches,
@@ -217,11 +201,10 @@ class Plan:
             lines.append(f"{padding} an epoch to even out the ranks")
         elif self.layout.drop_last:
             lines.append(f"drop_last costs {count(self.layout.dropped, 'sample')} an epoch")
-        limit = " (max_steps)" if self.max_steps > 0 else ""
-        if self.total_steps < self.scheduled_steps:
-            limit = " (max_epochs)"
+        ends_early = self.total_steps < self.scheduled_steps
+        limit = " (max_epochs)" if ends_early else " (max_steps)" if self.max_steps > 0 else ""
         lines.append(f"{count(self.total_steps, 'step')} in all{limit}, to epoch {self._epoch_at(self.total_steps)}")
-        if self.total_steps < self.scheduled_steps:
+        if ends_early:
             lines.append(
                 f"warning: the learning rate's schedule, warm-up included, spans {self.scheduled_steps:,} steps, and "
                 f"the run ends {self.total_steps / self.scheduled_steps:.1%} of the way through it. "
@@ -242,11 +225,9 @@ class Plan:
         if not saves:
             return ["no checkpoints"]
         lines = [list_saves(saves)]
-        removed = [
-            step
-            for step in (saves[: -self.save_total_limit] if self.save_total_limit else [])
-            if self.is_epoch_multiple(step) or (self.save_strategy == "epoch" and self.ends_epoch(step))
-        ]
+        old = saves[: -self.save_total_limit] if self.save_total_limit else []
+        saves_each_epoch = self.save_strategy == "epoch"
+        removed = [step for step in old if self.is_epoch_multiple(step) or (saves_each_epoch and self.ends_epoch(step))]
         if removed:
             lines.append(
                 f"save_total_limit {self.save_total_limit} will remove {count(len(removed), 'epoch save')}, "

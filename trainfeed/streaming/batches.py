@@ -8,19 +8,11 @@ from dataclasses import dataclass, field
 from torch.utils.data import IterableDataset, get_worker_info
 
 from trainfeed.errors import DataError
-from trainfeed.loader.fillers import (
-    Batch,
-    Collate,
-    Sample,
-    copies,
-    event_if_bad,
-    remove_loss,
-    run_collator,
-    without_loss,
-)
+from trainfeed.loader import fillers
+from trainfeed.loader.fillers import Batch, Collate, Sample
 from trainfeed.loader.metadata import BatchMetadata, contents_of
 from trainfeed.reading import recording
-from trainfeed.rows.columns import video_names
+from trainfeed.rows import video_names
 from trainfeed.rows.events import RowEvent, take_events
 from trainfeed.rows.preprocessing.row_map import RowFailure
 from trainfeed.rows.preprocessing.streamed import Stream, StreamedSample, StreamPosition
@@ -90,13 +82,13 @@ class StreamBatches(IterableDataset):
             events, reads = self.stream.event_queue.take()
             own = group[self.own_slice * self.batch_size :][: self.batch_size]
             has_ended = len(group) < size
-            info = StreamBatchInfo(worker, None if has_ended else group[-1].mark, map_events=events)
+            info = StreamBatchInfo(worker, None if has_ended else group[-1].position, map_events=events)
             info.metadata.reads = reads
             info.counts_as_batch = bool(group) and not (has_ended and self.drop_last)
-            info.digest = digest(excerpt for one in group for excerpt in one.traces)
+            info.digest = digest(_excerpts_of(group))
             batch = None
             if not info.counts_as_batch:
-                info.metadata.events += [excerpt.note("dropped", DROP_LAST) for one in own for excerpt in one.traces]
+                info.metadata.events += [excerpt.event("dropped", DROP_LAST) for excerpt in _excerpts_of(own)]
             elif own and not self.counts_only:
                 batch = self._build(own, info)
             info.metadata.build_s = time.perf_counter() - started
@@ -133,45 +125,50 @@ class StreamBatches(IterableDataset):
         if batch is None:
             return None
         for event in take_events(None, record):  # the reader knows only the video
-            naming = [one for one in usable if one.traces and event.video in _videos(one.sample)]
-            metadata.events += [one.traces[0].about(event) for one in naming] or [event]
-        info.excerpts = [excerpt for one in usable for excerpt in one.traces]
+            naming = [one for one in usable if one.excerpts and event.video in _videos(one.sample)]
+            metadata.events += [one.excerpts[0].about(event) for one in naming] or [event]
+        info.excerpts = _excerpts_of(usable)
         metadata.samples, metadata.rows = len(usable), [excerpt.row for excerpt in info.excerpts]
         if self.can_mask:
             metadata.fillers = size - len(usable)
         else:
             metadata.repeats = size - len(usable)
-            repeated = [excerpt.note("repeated", "evens out the ranks") for excerpt in usable[0].traces]
+            repeated = [excerpt.event("repeated", "evens out the ranks") for excerpt in usable[0].excerpts]
             metadata.events += repeated * metadata.repeats
         # On one rank a short last batch is stock's too, and keeps stock's weight.
         metadata.is_short = self.drops_repeats and size < (self.batch_size if self.session.world.size > 1 else len(own))
         samples = [one.sample for one in usable]
         metadata.count_tokens(batch, samples)
         metadata.count_media(samples)
-        metadata.contents = contents_of(samples, [one.traces for one in usable], (), batch)
+        metadata.contents = contents_of(samples, [one.excerpts for one in usable], (), batch)
         return batch
 
     def _filled(self, usable: list[StreamedSample], size: int) -> Batch:
         samples = [one.sample for one in usable]
         extras = list(range(len(samples), size))
-        samples += [without_loss(samples[0]) if self.can_mask else samples[0] for _ in extras]
-        batch = run_collator(self.collate, copies(samples))
+        samples += [fillers.without_loss(samples[0]) if self.can_mask else samples[0] for _ in extras]
+        batch = fillers.run_collator(self.collate, fillers.copies(samples))
         if extras and self.can_mask:
-            remove_loss(batch, samples, extras)
+            fillers.remove_loss(batch, samples, extras)
         return batch
 
     def _usable_part(self, one: StreamedSample, metadata: BatchMetadata) -> StreamedSample | None:
         """Return a sample without its bad rows, or None if no row is left. The events go to `metadata`."""
-        if (event := event_if_bad(self.collate, one.sample)) is None:
+        if (event := fillers.event_if_bad(self.collate, one.sample)) is None:
             return one
-        if len(one.traces) > 1 and self._with_rows(one, [0]).sample is not None:
-            good = [at for at in range(len(one.traces)) if self._usable_part(self._with_rows(one, [at]), metadata)]
+        if len(one.excerpts) > 1 and self._with_rows(one, [0]).sample is not None:
+            good = [at for at in range(len(one.excerpts)) if self._usable_part(self._with_rows(one, [at]), metadata)]
             return self._with_rows(one, good) if good else None
-        metadata.events += [excerpt.about(event) for excerpt in one.traces]
+        metadata.events += [excerpt.about(event) for excerpt in one.excerpts]
         return None
 
     def _with_rows(self, pack: StreamedSample, offsets: list[int]) -> StreamedSample:
-        return pack._replace(sample=self.keep_rows(pack.sample, offsets), traces=[pack.traces[at] for at in offsets])
+        sample = self.keep_rows(pack.sample, offsets)
+        return StreamedSample(sample, [pack.excerpts[at] for at in offsets], pack.position)
+
+
+def _excerpts_of(samples: list[StreamedSample]) -> list[RowExcerpt]:
+    return [excerpt for one in samples for excerpt in one.excerpts]
 
 
 def _videos(sample: Sample) -> list[object]:

@@ -86,7 +86,7 @@ class Rounds:
             for _, info in round_.batches:
                 reason = DROP_LAST if self.batches.drop_last else UNEVEN_END
                 round_.extra.add_events(info.metadata)
-                round_.extra.events += [excerpt.note("dropped", reason) for excerpt in info.excerpts]
+                round_.extra.events += [excerpt.event("dropped", reason) for excerpt in info.excerpts]
             rest.absorb(round_)
             if not any(counts):
                 break

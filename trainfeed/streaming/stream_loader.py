@@ -13,8 +13,8 @@ from trainfeed.errors import TrainfeedError
 from trainfeed.loader.fillers import Batch
 from trainfeed.loader.loaders import TrackedLoader, base_loader
 from trainfeed.loader.metadata import BatchMetadata
-from trainfeed.rows.accounting.ledger import BadRows
 from trainfeed.rows.events import RowEvent
+from trainfeed.rows.ledger import BadRows
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.preprocessing.streamed import StreamPosition
 from trainfeed.runtime import upgrade

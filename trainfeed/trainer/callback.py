@@ -16,8 +16,7 @@ from trainfeed.checkpoint.resume import StepOffset
 from trainfeed.errors import TrainfeedError
 from trainfeed.loader.fillers import Batch
 from trainfeed.loader.framework import Framework
-from trainfeed.loader.generation import GenerationLoader
-from trainfeed.loader.loaders import MapStyleLoader, base_loader
+from trainfeed.loader.loaders import GenerationLoader, MapStyleLoader, base_loader
 from trainfeed.loader.passthrough import PassthroughLoader
 from trainfeed.monitor import facts
 from trainfeed.runtime.patching import Original, Patches

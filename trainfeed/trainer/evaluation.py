@@ -15,13 +15,11 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from trainfeed.loader.fillers import IGNORED, Batch
 from trainfeed.loader.framework import Framework
-from trainfeed.loader.generation import GenerationLoader
-from trainfeed.loader.loaders import FetchedBatches, MapStyleLoader, TrackedLoader, base_loader
+from trainfeed.loader.loaders import FetchedBatches, GenerationLoader, MapStyleLoader, TrackedLoader, base_loader
 from trainfeed.loader.passthrough import IndexedLoader, PassthroughLoader
 from trainfeed.loader.step_batches import StepBatches
-from trainfeed.rows.accounting.ledger import Ledger, SplitLedger
-from trainfeed.rows.accounting.predictions import PredictedRows, expected_order
 from trainfeed.rows.events import RowEvent
+from trainfeed.rows.ledger import Ledger, PredictedRows, SplitLedger, expected_order
 from trainfeed.rows.row_ids import Ids
 from trainfeed.runtime.distributed import World
 from trainfeed.runtime.patching import Original, Patches

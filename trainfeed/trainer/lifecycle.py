@@ -16,11 +16,11 @@ from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.step_batches import StepBatches
 from trainfeed.monitor.facts import RunInfo
 from trainfeed.monitor.run_monitor import Monitor
-from trainfeed.report.reporter import Reporter
-from trainfeed.rows.accounting.ledger import Ledger, SplitLedger
-from trainfeed.rows.accounting.totals import TRAINING, PreprocessingSummary, RowCounts
+from trainfeed.report.page import Reporter
 from trainfeed.rows.events import RowEvent
+from trainfeed.rows.ledger import Ledger, SplitLedger
 from trainfeed.rows.row_ids import Ids, RowCatalog
+from trainfeed.rows.totals import TRAINING, PreprocessingSummary, RowCounts
 from trainfeed.runtime import console, json_files, upgrade
 from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.patching import Patches

@@ -8,12 +8,11 @@ from torch.utils.data import DataLoader, Dataset
 from trainfeed.loader.collator import FaultTolerantCollator
 from trainfeed.loader.fillers import Collate
 from trainfeed.loader.framework import Framework
-from trainfeed.loader.generation import GenerationLoader
-from trainfeed.loader.loaders import MapStyleLoader, TrackedLoader, base_loader
+from trainfeed.loader.loaders import GenerationLoader, MapStyleLoader, TrackedLoader, base_loader
 from trainfeed.loader.passthrough import IndexedLoader, PassthroughLoader
 from trainfeed.loader.sampler import ExactBatchSampler, Failures, ShardingSpec
-from trainfeed.rows.accounting.ledger import BadRows
 from trainfeed.rows.events import RowEvent
+from trainfeed.rows.ledger import BadRows
 from trainfeed.rows.preprocessing.streamed import Stream
 from trainfeed.rows.samples import Samples
 from trainfeed.runtime.distributed import World

@@ -16,8 +16,7 @@ from trainfeed.checkpoint.resume import Progress
 from trainfeed.errors import ScheduleError, TrainfeedError
 from trainfeed.loader import autosize
 from trainfeed.loader.framework import Framework
-from trainfeed.loader.generation import GenerationLoader
-from trainfeed.loader.loaders import FetchedBatches, MapStyleLoader, base_loader
+from trainfeed.loader.loaders import FetchedBatches, GenerationLoader, MapStyleLoader, base_loader
 from trainfeed.loader.sampler import Seeds
 from trainfeed.loader.step_batches import StepBatches
 from trainfeed.runtime import console

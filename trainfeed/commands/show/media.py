@@ -17,7 +17,7 @@ from trainfeed.commands.show.layouts import Pictures
 from trainfeed.commands.show.text import quoted, size_of
 from trainfeed.reading.media_files import path_of
 from trainfeed.reading.reader import display_name
-from trainfeed.rows.columns import video_names
+from trainfeed.rows import video_names
 from trainfeed.runtime.console import count
 from trainfeed.video.convert import Pixels, Size
 

@@ -16,7 +16,7 @@ from trainfeed.loader.fillers import Batch
 from trainfeed.loader.loaders import MapStyleLoader
 from trainfeed.loader.sampler import BatchSlot, OrderSpec, ShardingSpec
 from trainfeed.reading.reader import RunVideo
-from trainfeed.rows.columns import video_names
+from trainfeed.rows import video_names
 from trainfeed.rows.events import NOT_TRAINED
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.runtime.session import RunHooks

@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Iterator
 
-from trainfeed.report.rules import batches, data, hardware
+from trainfeed.report.rules import data, hardware
 from trainfeed.report.rules.evidence import LEAST_SHARE, Evidence, Finding
 from trainfeed.report.rules.hardware import MEMORY_GROWTH
-from trainfeed.rows.accounting.totals import TRAINING
 from trainfeed.rows.events import ASKED_FOR, NOT_TRAINED
+from trainfeed.rows.totals import TRAINING
 from trainfeed.runtime.console import count, seconds
 from trainfeed.runtime.json_files import Record
 
@@ -36,10 +36,8 @@ def _long_map(seen: Evidence) -> Iterator[Finding]:
         return
     share = cost / (cost + planned)
     if share >= LEAST_SHARE:
-        evidence, advice = (
-            [f"It took {seconds(cost)} before the first step."],
-            [f"To shorten it, {seen.advice_for('map')}."],
-        )
+        evidence = [f"It took {seconds(cost)} before the first step."]
+        advice = [f"To shorten it, {seen.advice_for('map')}."]
         yield Finding("dataset_map", "Data preprocessing is slow", round(cost, 3), round(share, 4), evidence, advice)
 
 
@@ -64,7 +62,7 @@ def _lost_rows(seen: Evidence) -> Iterator[Finding]:
 _RULES = (
     *(data.data_findings, hardware.gpu_findings, _pauses, _long_map),
     *(hardware.memory_growth, hardware.swap, hardware.other_jobs, hardware.crowded_cores),
-    *(_lost_rows, batches.uneven_steps, batches.long_rows),
+    *(_lost_rows, data.uneven_steps, data.long_rows),
 )
 
 
@@ -77,7 +75,7 @@ def find(seen: Evidence) -> list[Finding]:
             for finding in found
         ]
     found.sort(key=lambda finding: (finding.cause != MEMORY_GROWTH, -finding.share))
-    return [*found, *batches.tuning_findings(seen, found)]
+    return [*found, *data.tuning_findings(seen, found)]
 
 
 def verdict(seen: Evidence, found: list[Finding]) -> Record:

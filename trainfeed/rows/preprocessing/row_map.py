@@ -19,7 +19,6 @@ from trainfeed.reading.session import ReadingSession
 from trainfeed.rows.events import INVALID, NOT_TRAINED, EventQueue, RowEvent, take_events
 from trainfeed.rows.row_ids import ROW, RowExcerpt
 from trainfeed.runtime.heartbeat import Activity
-from trainfeed.settings import Settings
 from trainfeed.video.sources import places
 
 Row = dict[str, Any]
@@ -81,11 +80,6 @@ def columns_of(rows: list[Row]) -> Columns:
     return {name: [row.get(name) for row in rows] for name in names}
 
 
-def _verdict_settings(settings: Settings) -> tuple[object, ...]:
-    """Return the settings that decide whether a row can be used."""
-    return (settings.max_lost_frames,)
-
-
 class RowMap:
     """Maps rows to samples. Subclasses implement `transform`, or `run` if rows depend on each other.
 
@@ -99,7 +93,8 @@ class RowMap:
     keeps_ids = True  # in a stream's samples; not in those that a collator gets
 
     def __init__(self, session: ReadingSession, event_queue: EventQueue) -> None:
-        self._basis = session.tokens_key, _verdict_settings(session.settings), _RECORD_VERSION
+        verdict_settings = (session.settings.max_lost_frames,)  # those that decide whether a row can be used
+        self._basis = session.tokens_key, verdict_settings, _RECORD_VERSION
         self._event_queue = event_queue
         self._unsent = Outcome()
         self._columns: list[str] = []

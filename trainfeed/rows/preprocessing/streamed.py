@@ -47,8 +47,8 @@ class StreamedSample(NamedTuple):
     """Holds a sample of a stream, with its rows and its position."""
 
     sample: Row | list[Row]  # a pack of ms-swift's is a list
-    traces: list[RowExcerpt]  # the rows that start in it
-    mark: StreamPosition  # the position just after this sample
+    excerpts: list[RowExcerpt]  # the rows that start in it
+    position: StreamPosition  # just after this sample
 
 
 class Stream:

@@ -66,12 +66,14 @@ class TracedMap:
             console.say("A row's media have changed since the dataset was cached. Mapping it again.")
             mapped = self._attempt(dataset, before, mapper, ignore_cache=True)
         if mapped.dataset is None:
-            raise self._nothing_left(mapped.unrecorded.events, len(before))
+            reasons = map(before.catalog.describe, mapped.unrecorded.events)
+            listed = "".join(f"\n  {console.plain(reason)}" for reason in reasons)
+            raise DataError(f"None of the dataset's {len(before):,} rows can be used. The first:{listed}")
 
         events = [event for record in mapped.records for event in record.events]
         events += [event for event in mapped.unrecorded.events if event.action == "dropped"]
-        # These failed in the map and no longer do. The next start maps them again.
-        recovered = dict.fromkeys(_rows_of(mapped.unrecorded))
+        # These failed in the map and no longer do. The next start maps them again. A pack has a list of ids.
+        recovered = dict.fromkeys(int(row) for sample in mapped.unrecorded.samples for row in np.ravel(sample[ROW]))
         events += [RowEvent(row, "dropped", "unreadable while the dataset was mapped", bad=True) for row in recovered]
         self.provenance.events += [event for event in events if event.action == "dropped" or not self.events_recur]
         seconds = [length for record in mapped.records for length in record.seconds]
@@ -113,21 +115,12 @@ class TracedMap:
             outcome.events += alone.events
         return outcome
 
-    def _nothing_left(self, events: list[RowEvent], rows: int) -> DataError:
-        listed = "".join(f"\n  {console.plain(self.provenance.catalog.describe(event))}" for event in events)
-        return DataError(f"None of the dataset's {rows:,} rows can be used. The first:{listed}")
-
 
 def _records_in(dataset: "Dataset") -> list[MapRecord]:
     import pyarrow.compute as pc
 
     texts = column(dataset, RECORD)
     return [MapRecord.from_json(text.as_py()) for text in texts.filter(pc.not_equal(texts, ""))]
-
-
-def _rows_of(outcome: Outcome) -> list[int]:
-    """Return the row ids of all samples. A packed sample has a list of them."""
-    return [int(row) for sample in outcome.samples for row in np.ravel(sample[ROW])]
 
 
 def _run_as_worker(session: Session, count: int, process: BaseProcess) -> None:

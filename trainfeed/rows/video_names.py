@@ -40,10 +40,8 @@ def made_joinable(datasets: Sequence["Dataset"], name: str) -> list["Dataset"]:
     depths = [_depth(dataset, name) for dataset in datasets]
     if not {1, 2} <= set(depths):
         return list(datasets)
-    return [
-        _with_lists_as_text(dataset, name) if depth == 2 else dataset
-        for dataset, depth in zip(datasets, depths, strict=True)
-    ]
+    pairs = zip(datasets, depths, strict=True)
+    return [_with_lists_as_text(dataset, name) if depth == 2 else dataset for dataset, depth in pairs]
 
 
 def _depth(dataset: "Dataset", name: str) -> int | None:

@@ -1,18 +1,23 @@
 """Logs every row that was not used as written, with separate totals and a separate limit for each data split.
 
-Every rank keeps the same totals. Only one writes the files.
+Every rank keeps the same totals. Only one writes the files. `PredictedRows` completes a framework's file of
+predictions, so that it has one line for each row, in the rows' order.
 """
 
+import json
 import math
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import numpy as np
+
 from trainfeed.errors import DataError
-from trainfeed.rows.accounting.totals import TRAINING, EpochSummary, EpochTotals, PreprocessingSummary, RowCounts
 from trainfeed.rows.events import NOT_TRAINED, RowEvent
-from trainfeed.rows.row_ids import Ids, RowCatalog
+from trainfeed.rows.row_ids import Ids, RowCatalog, SampleRowIds
+from trainfeed.rows.totals import TRAINING, EpochSummary, EpochTotals, PreprocessingSummary, RowCounts
 from trainfeed.runtime import console, json_files
 from trainfeed.runtime.console import count, plain
 from trainfeed.runtime.json_files import JsonLinesLog, Record
@@ -205,8 +210,7 @@ class SplitLedger:
 
     def end_pass(self, epoch: int, step: int, is_whole: bool, expected: Ids | None) -> None:
         """Log the totals of a pass. If it is complete, check that it accounts for the `expected` rows, each once."""
-        can_verify = is_whole and expected is not None
-        summary = self.totals.summarize(epoch, self.preprocessing if can_verify else None, is_whole)
+        summary = self.totals.summarize(epoch, None if expected is None else self.preprocessing, is_whole)
         if self.name == TRAINING:
             console.say(str(summary))
             self._ledger.append("epochs", {"step": step, **asdict(summary)})
@@ -243,3 +247,58 @@ def stop_if_too_many_are_bad(
             ledger.open(sys.maxsize)  # keep the steps of a run that was to be resumed
             split.record_preprocessing()
             split.bad_rows.check()
+
+
+@dataclass(frozen=True)
+class PredictionFile:
+    """Describes a file of JSON lines in which a framework writes one line for each sample that it was given."""
+
+    path: Path
+    written_by: str  # the trainer's method
+    appends: bool  # each evaluation adds its lines to those of the earlier ones
+
+
+def expected_order(row_ids: SampleRowIds, preprocessing: PreprocessingSummary, evaluation_rows: Ids) -> Ids:
+    """Return the rows of a split in the order that they would have if preprocessing had dropped none."""
+    given = evaluation_rows[np.isin(evaluation_rows, preprocessing.rows)]
+    order = given if np.isin(row_ids.ids, given).all() else row_ids.ids
+    dropped = [event.row for event in preprocessing.events if event.action == "dropped" and event.row is not None]
+    missing = np.setdiff1d(np.array(dropped, np.int64), order)
+    is_in_file_order = np.all(np.diff(order) >= 0)
+    return np.insert(order, np.searchsorted(order, missing) if is_in_file_order else len(order), missing)
+
+
+@dataclass(frozen=True)
+class PredictedRows:
+    """Says which row each line of one prediction pass belongs to."""
+
+    catalog: RowCatalog
+    expected: Ids  # the rows that need a line, in order
+    given: Ids  # the rows that the framework wrote lines for. Any further lines only even out the ranks
+    events: list[RowEvent]
+
+    def complete(self, path: Path, start: int) -> None:
+        """Rewrite the file from byte `start` on. The lines of good rows stay as the framework wrote them."""
+        with open(path, "r+b") as file:
+            file.seek(start)
+            written = file.read().splitlines()
+            lines = list(self._lines(written))
+            if lines != written:
+                file.seek(start)
+                file.writelines(line + b"\n" for line in lines)
+                file.truncate()
+
+    def _lines(self, written: list[bytes]) -> Iterator[bytes]:
+        by_row: dict[int, deque[bytes]] = defaultdict(deque)
+        for row, line in zip(self.given.tolist(), written, strict=False):
+            by_row[row].append(line)
+        errors = {event.row: event.why for event in self.events if event.action in NOT_TRAINED}
+        empty = dict.fromkeys(json.loads(written[0])) if written else {}
+        for row in self.expected.tolist():
+            if row not in errors and by_row[row]:
+                yield by_row[row].popleft()
+                continue
+            place = self.catalog.place(row)
+            error = errors.get(row, "the framework wrote no prediction for it")
+            record = {**empty, "error": error, "file": place.file, "row": place.row}
+            yield json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace")

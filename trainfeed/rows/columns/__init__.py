@@ -1,1 +1,0 @@
-"""Handles media columns. Read in any order: `video_bytes`, `video_names` and `unread`."""
