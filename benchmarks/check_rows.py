@@ -11,9 +11,8 @@ from pathlib import Path
 import yaml
 
 from trainfeed.demo.comparison import pick_framework
-from trainfeed.demo.configs import tiny_config, write_rows
+from trainfeed.demo.inputs import make_video, tiny_config, write_rows
 from trainfeed.demo.models import make_model
-from trainfeed.demo.videos import make_video
 
 TURNS = [{"role": "user", "content": "<video>What happens?"}, {"role": "assistant", "content": "This."}]
 

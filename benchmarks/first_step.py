@@ -22,7 +22,7 @@ from samples import OPTIONS, sample
 
 from swift_ext.register import PLUGIN
 from trainfeed.demo.comparison import pick_framework
-from trainfeed.demo.configs import tiny_config, write_rows
+from trainfeed.demo.inputs import tiny_config, write_rows
 from trainfeed.demo.models import make_model
 from trainfeed.runtime import machine
 

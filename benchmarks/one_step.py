@@ -20,7 +20,7 @@ from rich.table import Table
 from samples import OPTIONS, sample
 
 from swift_ext.register import PLUGIN
-from trainfeed.demo.configs import tiny_config, write_rows
+from trainfeed.demo.inputs import tiny_config, write_rows
 from trainfeed.demo.models import make_model
 
 TURNS = [{"role": "user", "content": "<video>What happens?"}, {"role": "assistant", "content": "This."}]

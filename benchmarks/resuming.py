@@ -9,7 +9,7 @@ from pathlib import Path
 
 from swift_ext.register import PLUGIN
 from trainfeed.demo.comparison import pick_framework, train
-from trainfeed.demo.configs import tiny_config, write_rows
+from trainfeed.demo.inputs import tiny_config, write_rows
 from trainfeed.demo.models import make_model
 
 ROWS, BATCH, POINTS = 120_000, 100, (100, 100_000)

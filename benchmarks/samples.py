@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from trainfeed.demo.videos import make_video, repeat_video
+from trainfeed.demo.inputs import make_video, repeat_video
 
 FOLDER = Path(__file__).parent / "videos"
 OPTIONS = argparse.ArgumentParser(add_help=False)

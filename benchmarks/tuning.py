@@ -25,7 +25,7 @@ import yaml
 
 from swift_ext.register import PLUGIN
 from trainfeed.demo.comparison import pick_framework
-from trainfeed.demo.configs import tiny_config, write_rows
+from trainfeed.demo.inputs import tiny_config, write_rows
 
 ROWS, STEP_ROWS = 3200, 32
 WARM_UP, GRID_STEPS, FINAL_STEPS, FINALISTS = 2, 7, 62, 6

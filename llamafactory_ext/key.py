@@ -78,7 +78,7 @@ def _switch_on(settings: Settings, given: Given, *groups: Any) -> None:
 
     if side := side_of_verify():
         from llamafactory_ext import verify_run
-        from trainfeed.commands.verify.with_trainfeed import with_own_cache
+        from trainfeed.commands.verify.in_run import with_own_cache
 
         if side != "trainfeed":
             verify_run.start_reference(side, settings, groups[1])
@@ -89,7 +89,7 @@ def _switch_on(settings: Settings, given: Given, *groups: Any) -> None:
     if side:
         verify_run.start_first_run(session)
     elif TRIAL_VARIABLE in os.environ:
-        from trainfeed.commands.tune.trial.in_trainer import TrainerProbe
+        from trainfeed.commands.tune.trial.probe import TrainerProbe
 
         session.hooks = TrainerProbe(session)
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from llamafactory_ext.patches import LlamaFactorySession
 from trainfeed.commands.tune.records import Side
-from trainfeed.commands.verify import reference
-from trainfeed.commands.verify.with_trainfeed import FirstRun
+from trainfeed.commands.verify import in_run
+from trainfeed.commands.verify.in_run import FirstRun
 from trainfeed.loader.collator import FaultTolerantCollator
 from trainfeed.reading import media_files
 from trainfeed.rows.preprocessing.row_map import Row, columns_of, rows_of
@@ -55,17 +55,17 @@ def start_reference(side: Side, settings: Settings, data: "DataArguments") -> No
     """Set up the reference run. This is called instead of `switch_on`."""
     patches = Patches()
     if side == "plain":
-        session = LlamaFactorySession(reference.without_optimizations(settings)).open()
+        session = LlamaFactorySession(in_run.without_optimizations(settings)).open()
         session.archived.root = data.media_dir or ""
-        reference.read_plainly(session)
+        in_run.read_plainly(session)
     patches.wrap_everywhere(packages.module("llamafactory.data.loader"), "get_dataset", _replay)
-    reference.install(patches)
+    in_run.record_replay(patches)
 
 
 def _replay(_: Original, template: Any, model: Any, data: Any, training: Any, /, stage: str, **tools: Any) -> Any:
     """Give stock only the rows that are compared, because any bad row in the whole dataset would stop it."""
     stock = packages.module("llamafactory.data.loader")._get_dataset_processor(data, stage, template, **tools)
-    replay = reference.Replay(functools.partial(_encode, stock))
+    replay = in_run.Replay(functools.partial(_encode, stock))
     replay.encode_ahead(World.join(training.ddp_timeout))
     return {"train_dataset": replay, "eval_dataset": replay}  # an eval_strategy demands one, though it never runs
 

@@ -61,7 +61,7 @@ def _switch_on(settings: Settings, args: Any) -> None:
 
     if side := side_of_verify():
         from swift_ext import verify_run
-        from trainfeed.commands.verify.with_trainfeed import with_own_cache
+        from trainfeed.commands.verify.in_run import with_own_cache
 
         if side != "trainfeed":
             verify_run.start_reference(side, settings)
@@ -73,6 +73,6 @@ def _switch_on(settings: Settings, args: Any) -> None:
         verify_run.start_first_run(session)
     elif TRIAL_VARIABLE in os.environ:
         from swift_ext.megatron.trial import MegatronProbe
-        from trainfeed.commands.tune.trial.in_trainer import TrainerProbe
+        from trainfeed.commands.tune.trial.probe import TrainerProbe
 
         session.hooks = (MegatronProbe if session.framework.name == MEGATRON else TrainerProbe)(session)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from swift_ext.modules import swift_module
 from swift_ext.patches import SwiftSession
 from trainfeed.commands.tune.records import Side
-from trainfeed.commands.verify import reference
-from trainfeed.commands.verify.with_trainfeed import FirstRun
+from trainfeed.commands.verify import in_run
+from trainfeed.commands.verify.in_run import FirstRun
 from trainfeed.loader.collator import FaultTolerantCollator
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.runtime.patching import Original, Patches
@@ -31,16 +31,16 @@ def start_reference(side: Side, settings: Settings) -> None:
     """Set up the reference run. This is called instead of `switch_on`."""
     patches = Patches()
     if side == "plain":
-        reference.read_plainly(SwiftSession(reference.without_optimizations(settings)).open())
+        in_run.read_plainly(SwiftSession(in_run.without_optimizations(settings)).open())
     patches.wrap(swift_module("sft").SwiftSft, "_prepare_dataset", _replay)
-    reference.install(patches)
+    in_run.record_replay(patches)
 
 
-def _replay(_: Original, pipeline: "SwiftSft", /) -> list[reference.Replay]:
+def _replay(_: Original, pipeline: "SwiftSft", /) -> list[in_run.Replay]:
     template, packs = pipeline.template, bool(pipeline.args.packing)
     if packs:
         template.packing = template.padding_free = True  # as its PackingDataset does
-    replay = reference.Replay(functools.partial(_encode, template, packs))
+    replay = in_run.Replay(functools.partial(_encode, template, packs))
     return [replay, replay]  # an eval_strategy demands a second, though it never runs
 
 

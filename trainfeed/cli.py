@@ -104,10 +104,10 @@ def _show(args: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="trainfeed-") as folder:
         with _loading(args.config), job.framework_errors(args.config):
             if framework == "llamafactory":
-                from llamafactory_ext.commands.show import load
+                from llamafactory_ext.commands.show import LlamaFactoryEncoder as Encoder
             else:
-                from swift_ext.commands.show import load
-            encoder = load(args.config, args.overrides, folder)
+                from swift_ext.commands.show import SwiftEncoder as Encoder  # type: ignore[assignment]
+            encoder = Encoder(args.config, args.overrides, folder)
         with doing("Choosing and encoding the rows"):
             lines = command.show(encoder, args.config, wanted, args.out)
     _print(lines)
@@ -189,29 +189,11 @@ def _between(low: float, high: float, wanted: str) -> Callable[[str], float]:
     return number
 
 
-def _add_tune_options(command: argparse.ArgumentParser) -> None:
-    amount = _between(0, math.inf, "a number above 0")
-    fraction = _between(0, 1, "a fraction between 0 and 1, such as 0.25")
-    command.add_argument("--minutes", type=amount, default=30, metavar="N", help="time limit (default: 30)")
-    command.add_argument("--out", type=Path, default="tuned", metavar="DIR", help="output folder (default: tuned)")
-    command.add_argument(
-        "--margin",
-        type=fraction,
-        default=0.25,
-        metavar="FRACTION",
-        help="the fraction of memory that safe.yaml leaves free (default: 0.25)",
-    )
-    command.add_argument(
-        "--memory", type=amount, metavar="GIB", help="memory limit for each GPU (on CPUs, for each rank)"
-    )
-    command.add_argument("--any-batch", action="store_true", help="also allow batch sizes that change the result")
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("trainfeed", description="Fast video, exact epochs and step timing.")
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands = {}
+    add_to = {}
     for name, function, text in (
         ("swift-plugin", _swift_plugin, "print the path to pass to ms-swift's --custom_register_path"),
         ("demo", _demo, "fine-tune a tiny model on generated videos, with and without trainfeed"),
@@ -223,38 +205,37 @@ def _parser() -> argparse.ArgumentParser:
         ("report", _report, "rebuild a run's report, or compare two runs"),
         ("doctor", _doctor, "check the installed versions, the start-up hook and the video backends"),
     ):
-        commands[name] = subparsers.add_parser(name, help=text, description=text, allow_abbrev=False)
-        commands[name].set_defaults(function=function)
-    commands["demo"].add_argument(
-        "--framework", choices=("llamafactory", "swift"), help="default: whichever is installed"
-    )
-    commands["demo"].add_argument("--folder", type=Path, help="keep the files here (default: a temporary folder)")
-    commands["demo"].add_argument("--seconds", type=_positive, default=120, help="length of each video (default: 120)")
+        command = subparsers.add_parser(name, help=text, description=text, allow_abbrev=False)
+        command.set_defaults(function=function)
+        add_to[name] = command.add_argument
+    add_to["demo"]("--framework", choices=("llamafactory", "swift"), help="default: whichever is installed")
+    add_to["demo"]("--folder", type=Path, help="keep the files here (default: a temporary folder)")
+    add_to["demo"]("--seconds", type=_positive, default=120, help="length of each video (default: 120)")
     for name in ("check", "show", "prepare", "tune", "verify"):
-        commands[name].add_argument(
-            "config", type=Path, help="your training config; you can add the framework's overrides after it"
-        )
-    commands["check"].add_argument("--ranks", type=_positive, default=1, help="number of GPUs to plan for (default: 1)")
-    commands["check"].add_argument("--deep", action="store_true", help="also decode the frames (slower)")
-    commands["check"].add_argument("--json", action="store_true", help="print the result as one JSON object")
-    commands["show"].add_argument(
-        "--rows",
-        help="rows to show, such as 1,7 or a.jsonl:3-5 (default: shortest, median, longest, one for each problem)",
-    )
-    commands["show"].add_argument("--out", type=Path, default="show.html", metavar="FILE", help="default: show.html")
-    _add_tune_options(commands["tune"])
-    commands["verify"].add_argument("--steps", type=_positive, default=5, metavar="N", help="steps to run (default: 5)")
-    commands["verify"].add_argument(
-        "--out", type=Path, metavar="DIR", help="keep the logs here (must be shared by all ranks)"
-    )
+        add_to[name]("config", type=Path, help="your training config; you can add the framework's overrides after it")
+    add_to["check"]("--ranks", type=_positive, default=1, help="number of GPUs to plan for (default: 1)")
+    add_to["check"]("--deep", action="store_true", help="also decode the frames (slower)")
+    add_to["check"]("--json", action="store_true", help="print the result as one JSON object")
+    text = "rows to show, such as 1,7 or a.jsonl:3-5 (default: shortest, median, longest, one for each problem)"
+    add_to["show"]("--rows", help=text)
+    add_to["show"]("--out", type=Path, default="show.html", metavar="FILE", help="default: show.html")
+    amount = _between(0, math.inf, "a number above 0")
+    fraction = _between(0, 1, "a fraction between 0 and 1, such as 0.25")
+    add_to["tune"]("--minutes", type=amount, default=30, metavar="N", help="time limit (default: 30)")
+    add_to["tune"]("--out", type=Path, default="tuned", metavar="DIR", help="output folder (default: tuned)")
+    text = "the fraction of memory that safe.yaml leaves free (default: 0.25)"
+    add_to["tune"]("--margin", type=fraction, default=0.25, metavar="FRACTION", help=text)
+    add_to["tune"]("--memory", type=amount, metavar="GIB", help="memory limit for each GPU (on CPUs, for each rank)")
+    add_to["tune"]("--any-batch", action="store_true", help="also allow batch sizes that change the result")
+    add_to["verify"]("--steps", type=_positive, default=5, metavar="N", help="steps to run (default: 5)")
+    add_to["verify"]("--out", type=Path, metavar="DIR", help="keep the logs here (must be shared by all ranks)")
     for name in ("tune", "verify"):
-        commands[name].add_argument(
-            "--launcher", metavar="COMMAND", help="the command that trains {config} (default: the framework's own)"
-        )
-    commands["report"].add_argument("run", type=Path, help="a run's output_dir")
-    commands["report"].add_argument("other", type=Path, nargs="?", help="a second run, to compare with the first")
-    commands["report"].add_argument("--trace", action="store_true", help="also write trace.json, for Perfetto")
-    commands["report"].add_argument("--steps", type=_steps, metavar="FIRST-LAST", help="trace only these steps")
+        text = "the command that trains {config} (default: the framework's own)"
+        add_to[name]("--launcher", metavar="COMMAND", help=text)
+    add_to["report"]("run", type=Path, help="a run's output_dir")
+    add_to["report"]("other", type=Path, nargs="?", help="a second run, to compare with the first")
+    add_to["report"]("--trace", action="store_true", help="also write trace.json, for Perfetto")
+    add_to["report"]("--steps", type=_steps, metavar="FIRST-LAST", help="trace only these steps")
     return parser
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from llamafactory_ext.data import tokenized_path
 from llamafactory_ext.key import KEY, add_key, settings_from
@@ -12,9 +12,6 @@ from trainfeed.commands.job import STREAMED, Job, require_known_extension, train
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.runtime import machine, packages, patching
 from trainfeed.schedule.plan import Plan
-
-if TYPE_CHECKING:
-    from datasets import Dataset
 
 _NEEDS_A_GPU_OR_A_MODEL = (
     *("deepspeed", "fsdp", "fsdp_config", "bf16", "fp16", "fp8", "pure_bf16", "tf32", "ddp_backend", "optim"),
@@ -50,7 +47,7 @@ class LlamaFactorySetup:
         self.template = self._data.get_template_and_fix_tokenizer(self.tools["tokenizer"], self.data_args)
         self.stage = "rm" if self.finetuning_args.stage == "dpo" else self.finetuning_args.stage
 
-    def datasets(self) -> dict[str, "Dataset"]:
+    def datasets(self) -> dict[str, Any]:
         """Load and tokenize the data, and return the splits by name."""
         arguments = self.model_args, self.data_args, self.training_args
         return tokenized_path.splits(self._data.get_dataset(self.template, *arguments, self.stage, **self.tools))

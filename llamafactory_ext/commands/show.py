@@ -28,14 +28,11 @@ _COLLATORS = {"rm": "PairwiseDataCollatorWithPadding", "kto": "KTODataCollatorWi
 _ROUNDING = 32  # pixels: the largest side of a token
 
 
-def load(path: Path, overrides: list[str], folder: str) -> Encoder:
-    """Load a config's rows without tokenizing them, and return their encoder."""
-    return _LlamaFactoryEncoder(preflight.LlamaFactorySetup(path, overrides, True, folder))
+class LlamaFactoryEncoder(Encoder):
+    """Loads a config's rows without tokenizing them, and encodes any one of them."""
 
-
-class _LlamaFactoryEncoder(Encoder):
-    def __init__(self, setup: preflight.LlamaFactorySetup) -> None:
-        self._setup = setup
+    def __init__(self, path: Path, overrides: list[str], folder: str) -> None:
+        self._setup = setup = preflight.LlamaFactorySetup(path, overrides, True, folder)
         self.session, self.tokenizer, self.processor = setup.session, setup.tools["tokenizer"], setup.tools["processor"]
         loader, provenance = packages.module("llamafactory.data.loader"), self.session.framework.provenance
         with patching.replaced(loader, "_get_preprocessed_dataset", lambda rows, *_, **__: rows):

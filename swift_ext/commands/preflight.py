@@ -6,11 +6,11 @@ import json
 import runpy
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, Sampler
+from torch.utils.data import Dataset
 
 from swift_ext.commands.tune import arguments_of, is_megatron
 from swift_ext.framework import has_rounds, loss_rules_of, swift_sharding
@@ -20,28 +20,14 @@ from swift_ext.modules import is_version_3, swift_module, template_class
 from swift_ext.patches import NAME, SwiftSession
 from swift_ext.register import PLUGIN
 from swift_ext.video import fit_videos
-from trainfeed.commands.job import (
-    STREAMED,
-    AnyPlan,
-    Config,
-    EpochOrders,
-    Job,
-    require_known_extension,
-    trainer_orders,
-    trainer_plan,
-    under_engine,
-)
+from trainfeed.commands import job
+from trainfeed.commands.job import AnyPlan, Config, EpochOrders, Job, trainer_orders, trainer_plan, under_engine
 from trainfeed.errors import ScheduleError
 from trainfeed.loader.sampler import OrderSpec
 from trainfeed.runtime import machine, packages, patching
 from trainfeed.schedule.layout import Geometry, Groups, Order, ceil_div
 from trainfeed.schedule.plan import Plan
 from trainfeed.settings import parse_boolean
-
-if TYPE_CHECKING:
-    from datasets import Dataset
-    from swift.arguments import SftArguments
-    from swift.pipelines.train.sft import SwiftSft
 
 _NEEDS_A_GPU_OR_A_MODEL = (
     *("deepspeed", "fsdp", "fsdp_config", "tf32", "ddp_backend", "optim", "sequence_parallel_size", "use_liger_kernel"),
@@ -65,14 +51,14 @@ class SwiftSetup:
     """Holds a config's pipeline, with its template, in an open session."""
 
     session: SwiftSession
-    pipeline: "SwiftSft"
+    pipeline: Any  # a `SwiftSft`
     given: Config
 
     def is_on(self, name: str) -> bool:
         """Return whether the user switched this argument on. As in ms-swift, "false" in quotes is false."""
         return parse_boolean(self.given.get(name) or False)
 
-    def datasets(self) -> "tuple[Dataset, Dataset | None]":
+    def datasets(self) -> tuple[Dataset, Dataset | None]:
         """Return the training dataset and the evaluation dataset."""
         with patching.replaced(self.pipeline, "_show_dataset", lambda *_: None):
             train, evaluation = self.pipeline._prepare_dataset()
@@ -93,7 +79,7 @@ def generates_answers(config: Config) -> bool:
 def set_up(path: Path, overrides: list[str], only_checks: bool, folder: str) -> SwiftSetup:
     """Build a config's pipeline without weights. It writes only to `folder`."""
     if hasattr(packages.module("swift.cli.main"), "parse_yaml_args"):  # version 3's --config takes any name
-        require_known_extension(path, NAME)
+        job.require_known_extension(path, NAME)
     given = arguments_of(path, overrides)
     kind = swift_module("rlhf").SwiftRLHF if given.get("rlhf_type") in _PAIRED else swift_module("sft").SwiftSft
     config = {name: value for name, value in given.items() if name not in _NEEDS_A_GPU_OR_A_MODEL and value is not None}
@@ -155,7 +141,7 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
     else:
         rules = loss_rules_of(options, args.training_args, True)
     rules = under_engine(rules, args.training_args, given)
-    orders = STREAMED if streams else (_megatron_orders if in_megatron else _trainer_orders)(args, given, train)
+    orders = job.STREAMED if streams else (_megatron_orders if in_megatron else _trainer_orders)(args, given, train)
     return Job(session, datasets, plan, rules, orders, reuse, streams, is_strict=is_strict)
 
 
@@ -191,7 +177,7 @@ def _megatron_plan(config: Config, samples: int | None, ranks: int, every: float
     return plan
 
 
-def _trainer_orders(args: "SftArguments", given: Config, dataset: Dataset) -> EpochOrders | str:
+def _trainer_orders(args: Any, given: Config, dataset: Dataset) -> EpochOrders | str:
     """Return a function that yields each epoch's order under a Trainer, or the reason why it is not known."""
     kind, training = given.get("rlhf_type"), args.training_args
     if int(given.get("sequence_parallel_size") or 1) > 1:
@@ -214,7 +200,7 @@ def _trainer_orders(args: "SftArguments", given: Config, dataset: Dataset) -> Ep
     return orders
 
 
-def _megatron_orders(args: "SftArguments", given: Config, dataset: Dataset) -> EpochOrders | str:
+def _megatron_orders(args: Any, given: Config, dataset: Dataset) -> EpochOrders | str:
     """Return a function that yields each epoch's order in Megatron-SWIFT, or the reason why it is not known."""
     if is_version_3() or given.get("rlhf_type") in ("grpo", "gkd"):
         return "this loop has a sampler of its own"
@@ -231,13 +217,9 @@ def _megatron_orders(args: "SftArguments", given: Config, dataset: Dataset) -> E
     def orders(plan: AnyPlan) -> Iterator[Order]:
         size, ranks = len(dataset), plan.ranks
         samplers = [kind(dataset, size, 0, plan.batch_size, rank, ranks, **options) for rank in range(ranks)]
-        rounds = zip(*map(_without_end, samplers), strict=False)
+        endless = [itertools.chain.from_iterable(itertools.repeat(sampler)) for sampler in samplers]
+        rounds = zip(*endless, strict=False)
         while True:
             yield np.array(list(itertools.islice(rounds, size // (ranks * plan.batch_size)))).ravel()
 
     return orders
-
-
-def _without_end(sampler: Sampler) -> Iterator[list[int]]:
-    while True:
-        yield from sampler

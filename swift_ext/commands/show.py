@@ -7,7 +7,6 @@ import math
 import os
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 from swift_ext.commands import preflight
 from swift_ext.data.preprocessing import event_of
@@ -25,22 +24,17 @@ from trainfeed.runtime import packages, patching
 from trainfeed.video.convert import Size
 from trainfeed.video.sources import places
 
-if TYPE_CHECKING:
-    from swift.template import Template
-
 _ROWS_FRAMES = ("fps", "nframes", "min_frames", "max_frames", "video_start", "video_end")
 _ROWS_SIZE = ("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width")
 _SHARE_OF_SEQUENCE = 0.9  # of MODEL_SEQ_LEN, for one video
 _OVER_THE_LEAST = 1.05  # the maximum of pixels is at least this many times the minimum
 
 
-def load(path: Path, overrides: list[str], folder: str) -> Encoder:
-    """Load a config's rows without encoding them, and return their encoder."""
-    return _SwiftEncoder(preflight.set_up(path, overrides, True, folder))
+class SwiftEncoder(Encoder):
+    """Loads a config's rows without encoding them, and encodes any one of them."""
 
-
-class _SwiftEncoder(Encoder):
-    def __init__(self, setup: preflight.SwiftSetup) -> None:
+    def __init__(self, path: Path, overrides: list[str], folder: str) -> None:
+        setup = preflight.set_up(path, overrides, True, folder)
         self.session, pipeline, provenance = setup.session, setup.pipeline, setup.session.framework.provenance
         with patching.Patches() as patches:
             patches.replace(pipeline, "_encode_dataset", lambda train, evaluation, **_: [train, evaluation])
@@ -76,8 +70,9 @@ class _SwiftEncoder(Encoder):
         media = {kind: list(row.get(f"{kind}s") or ()) for kind in KINDS}
         with contextlib.suppress(Exception):  # `encode` reports a bad row
             inputs = swift_module("template").TemplateInputs.from_dict(copy.deepcopy(row))
+            halves = [inputs.chosen] if getattr(inputs, "rejected", None) is None else [inputs.chosen, inputs.rejected]
             for kind in KINDS:
-                chosen, *rejected = (getattr(half, f"{kind}s") for half in [inputs.chosen, *_rejected(inputs)])
+                chosen, *rejected = (getattr(half, f"{kind}s") for half in halves)
                 media[kind] = [*chosen, *(one for own in rejected if own != chosen for one in own)]
         return RowContents(row.get("messages") or (), media)
 
@@ -96,28 +91,19 @@ class _SwiftEncoder(Encoder):
         return self._template.data_collator([sample])
 
     def limits(self, row: Row, reading: Reading, size: Size) -> list[str]:
-        return _describe_limits(self._template, row, reading, size)
-
-
-def _rejected(inputs: object) -> list[object]:
-    half = getattr(inputs, "rejected", None)
-    return [] if half is None else [half]
-
-
-def _describe_limits(template: "Template", row: Row, reading: Reading, size: Size) -> list[str]:
-    """Return which variables set this video's frames and size. One is named only if it explains the result."""
-    qwen = swift_module("qwen_templates")
-    if not isinstance(template, qwen.Qwen2VLTemplate) or isinstance(template, qwen.Qwen2_5OmniTemplate):
-        given = ", ".join(f"{name}={value}" for name, value in sorted(video_variables().items()))
-        rule = f"Frames and size: by the rule of the {template.template_meta.template_type} template."
-        return [quoted(f"{rule} These variables are set: {given}.") if given else rule]
-    rules, own = packages.module("qwen_vl_utils.vision_process"), row.get("chat_template_kwargs") or {}
-    # ms-swift tells qwen-vl-utils the size of a patch only from Qwen3-VL on.
-    patch = template.processor.image_processor.patch_size if template.version == "v3" else 14
-    return [
-        f"Frames: {_by_the_row(own, _ROWS_FRAMES) or _frames(rules, reading)}.",
-        f"Size: {_by_the_row(own, _ROWS_SIZE) or _size(rules, reading, size, patch * rules.SPATIAL_MERGE_SIZE)}.",
-    ]
+        """Return which variables set this video's frames and size. One is named only if it explains the result."""
+        template, qwen = self._template, swift_module("qwen_templates")
+        if not isinstance(template, qwen.Qwen2VLTemplate) or isinstance(template, qwen.Qwen2_5OmniTemplate):
+            given = ", ".join(f"{name}={value}" for name, value in sorted(video_variables().items()))
+            rule = f"Frames and size: by the rule of the {template.template_meta.template_type} template."
+            return [quoted(f"{rule} These variables are set: {given}.") if given else rule]
+        rules, own = packages.module("qwen_vl_utils.vision_process"), row.get("chat_template_kwargs") or {}
+        # ms-swift tells qwen-vl-utils the size of a patch only from Qwen3-VL on.
+        patch = template.processor.image_processor.patch_size if template.version == "v3" else 14
+        return [
+            f"Frames: {_by_the_row(own, _ROWS_FRAMES) or _frames(rules, reading)}.",
+            f"Size: {_by_the_row(own, _ROWS_SIZE) or _size(rules, reading, size, patch * rules.SPATIAL_MERGE_SIZE)}.",
+        ]
 
 
 def _by_the_row(own: Row, names: tuple[str, ...]) -> str | None:

@@ -9,7 +9,7 @@ import pytest
 from support.clips import encode
 from support.data import text_rows, video_rows
 
-from trainfeed.demo.videos import make_video, repeat_video
+from trainfeed.demo.inputs import make_video, repeat_video
 
 NO_WORKERS = {"dataloader_num_workers": 0}
 

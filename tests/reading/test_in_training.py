@@ -8,7 +8,7 @@ from support.clips import H264, PATCHES, encode, read_blocks
 from support.data import barcodes_in, times_in, turns, video_row, video_rows, videos_in
 from support.lab import TRANSFORMERS
 
-from trainfeed.demo.videos import make_video
+from trainfeed.demo.inputs import make_video
 
 FOOTAGE = Path(__file__).parents[3] / "shared" / "footage"
 FEW_FRAMES = {"lf": {"video_maxlen": 8}}

@@ -20,7 +20,7 @@ import yaml
 
 from support.families import FAMILIES
 from support.run import Run
-from trainfeed.demo.configs import tiny_config, write_rows
+from trainfeed.demo.inputs import tiny_config, write_rows
 
 TESTS = Path(__file__).parent.parent
 PLUGIN = TESTS.parent / "swift_ext" / "plugin" / "trainfeed_swift_plugin.py"

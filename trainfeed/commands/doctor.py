@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from packaging.specifiers import SpecifierSet
+from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
 from trainfeed._version import __version__
@@ -21,28 +21,17 @@ SUPPORTED = {
     "qwen-vl-utils": ("0.0.14", "0.0.14"),
 }
 Level = Literal["ok", "note", "problem"]
-_KNOWN_BAD: list[tuple[Level, dict[str, str], str]] = [
+# Each applies if all its requirements, which are separated by spaces, are met.
+_KNOWN_BAD: list[tuple[Level, str, str]] = [
+    ("problem", "ms-swift>=4.6 datasets<4.7", "ms-swift fails to load any dataset. Run: pip install datasets==4.8.4"),
+    ("note", "ms-swift>=4.6 llamafactory", "they need different versions of datasets. Give each its own environment"),
+    ("note", "torch==2.9.*", "Conv3d is very slow on CUDA. With trainfeed on, the patch embedding avoids it"),
+    ("note", "transformers<4.52", "runs end an epoch early. trainfeed fixes that"),
+    ("note", "transformers<4.55", "an epoch's short last step gets too little weight. Upgrade to 4.55.4 or later"),
+    ("note", "transformers<5", "resuming within an epoch repeats and misses rows. trainfeed fixes that"),
     (
         "problem",
-        {"ms-swift": ">=4.6", "datasets": "<4.7"},
-        "ms-swift fails to load any dataset. Run: pip install datasets==4.8.4",
-    ),
-    (
-        "note",
-        {"ms-swift": ">=4.6", "llamafactory": ">=0"},
-        "they need different versions of datasets. Give each its own environment",
-    ),
-    ("note", {"torch": "==2.9.*"}, "Conv3d is very slow on CUDA. With trainfeed on, the patch embedding avoids it"),
-    ("note", {"transformers": "<4.52"}, "runs end an epoch early. trainfeed fixes that"),
-    (
-        "note",
-        {"transformers": "<4.55"},
-        "an epoch's short last step gets too little weight. Upgrade to 4.55.4 or later",
-    ),
-    ("note", {"transformers": "<5"}, "resuming within an epoch repeats and misses rows. trainfeed fixes that"),
-    (
-        "problem",
-        {"transformers": ">=5.2,<5.4", "llamafactory": ">=0"},
+        "transformers>=5.2,<5.4 llamafactory",
         "each loss is divided by the accumulation steps twice. Install transformers 5.6.0",
     ),
 ]
@@ -79,8 +68,9 @@ def check_versions(installed: Mapping[str, str]) -> Iterator[DoctorLine]:
                 yield DoctorLine("ok", f"{name} {version} (supported: {oldest} to {newest})")
     if not {"llamafactory", "ms-swift"} & set(installed):
         yield DoctorLine("note", "neither LLaMA-Factory nor ms-swift is installed")
-    for level, parts, text in _KNOWN_BAD:
-        if all(name in installed and _release(installed[name]) in SpecifierSet(span) for name, span in parts.items()):
+    for level, condition, text in _KNOWN_BAD:
+        parts = {part.name: part.specifier for part in map(Requirement, condition.split())}
+        if all(name in installed and _release(installed[name]) in span for name, span in parts.items()):
             yield DoctorLine(level, f"{' with '.join(f'{name} {installed[name]}' for name in parts)}: {text}")
 
 
@@ -119,7 +109,7 @@ def check_environment(installed: Mapping[str, str]) -> Iterator[DoctorLine]:
 
 def examine() -> list[DoctorLine]:
     """Run all checks, and return their lines."""
-    names = {*SUPPORTED, *_BACKENDS, *(name for _, parts, _ in _KNOWN_BAD for name in parts)}
+    names = {*SUPPORTED, *_BACKENDS, *(Requirement(part).name for _, when, _ in _KNOWN_BAD for part in when.split())}
     installed = {name: version for name in names if (version := packages.version_of(name))}
     own = DoctorLine("ok", f"trainfeed {__version__} on Python {sys.version.split()[0]}")
     return [own, *check_versions(installed), *check_environment(installed)]

@@ -29,9 +29,6 @@ from trainfeed.schedule.plan import Plan
 from trainfeed.settings import Settings
 
 if TYPE_CHECKING:
-    import transformers
-    from torch.utils.data import Dataset
-
     from trainfeed.trainer.attachment import FrameworkSession
 
 Config = dict[str, Any]  # as the user wrote it
@@ -62,7 +59,7 @@ class Job:
     """A config with its data loaded, and no model."""
 
     session: "FrameworkSession"
-    datasets: dict[str, "Dataset"]  # "train" first, then any for evaluation
+    datasets: dict[str, Any]  # "train" first, then any for evaluation
     plan: Callable[[int], AnyPlan]  # from the number of ranks
     balance_rules: BalanceRules
     orders: EpochOrders | str  # or why they cannot be known
@@ -84,17 +81,15 @@ class Job:
         return self.provenance.row_ids_of(self.samples(split).base, split == "train")
 
 
-def trainer_plan(
-    args: "transformers.TrainingArguments", settings: Settings, samples: int | None, ranks: int, strided: bool = False
-) -> Plan:
+def trainer_plan(args: Any, settings: Settings, samples: int | None, ranks: int, strided: bool = False) -> Plan:
     """Return the plan of a Trainer with these arguments. `samples` is None for a stream."""
     drop_last = args.dataloader_drop_last if settings.drop_last is None else settings.drop_last
     layout = None if samples is None else Layout(samples, ranks, args.per_device_train_batch_size, drop_last, strided)
     return Plan.of(args, layout, layout.batches if layout else None, ranks, settings.save_every_epochs)
 
 
-def trainer_orders(args: "transformers.TrainingArguments", samples: int, shuffles: bool) -> EpochOrders | str:
-    """Return the epoch orders that transformers and accelerate would draw, or the reason why they are not known."""
+def trainer_orders(args: Any, samples: int, shuffles: bool) -> EpochOrders | str:
+    """Return the epoch orders that a Trainer with these `args` would draw, or the reason why they are not known."""
     from accelerate.data_loader import SeedableRandomSampler
 
     strategy = getattr(args, "train_sampling_strategy", "random")  # from transformers 5
@@ -178,10 +173,8 @@ def framework_errors(config: Path) -> Iterator[None]:
     except TrainfeedError:
         raise
     except Exception as error:
-        cause = f" ({error.__cause__})" if error.__cause__ else ""
-        raise TrainfeedError(
-            f"The framework cannot load {str(config)!r} or its data: {type(error).__name__}: {error}{cause}"
-        ) from error
+        why = f"{type(error).__name__}: {error}" + (f" ({error.__cause__})" if error.__cause__ else "")
+        raise TrainfeedError(f"The framework cannot load {str(config)!r} or its data: {why}") from error
 
 
 def one_at_a_time(config: Path, needed: bool) -> contextlib.AbstractContextManager[object]:

@@ -42,43 +42,38 @@ class SurveyedChunk:
     reads: list[recording.Read] = field(default_factory=list)
 
 
-class _Surveyor:
-    def __init__(self, job: Job, name: str, purpose: recording.Purpose, reads: bool) -> None:
-        samples, row_ids = job.samples(name), job.row_ids(name)
-        self._collator = FaultTolerantCollator(job.session, samples, row_ids, self._collate, True, name == "train")
-        self._purpose = purpose
-        self._read_media, self._reads_videos = job.read_media, reads
-        self._tokens = 0  # of the sample at hand, once it has been collated
-
-    def _collate(self, samples: list[Sample]) -> None:
-        if self._read_media:
-            self._read_media(samples[0], self._reads_videos)
-        self._tokens = tokens_in(samples[0])
-
-    def build(self, chunk: Sequence[int]) -> SurveyedChunk:
-        seen = SurveyedChunk()
-        for index in chunk:
-            with recording.record(self._purpose, share=True) as record:
-                try:
-                    tried = self._collator.try_alone(index)
-                    seen.events += tried.events
-                    if tried.sample is not None:
-                        seen.usable.append(index)
-                        seen.tokens.append(self._tokens)
-                except DataError as error:  # it would end the run, so it is worth listing
-                    seen.fatal.append(str(error))
-                    cause = error.__cause__ or error
-                    seen.events += [event_for_error(row, "skipped", cause) for row in self._collator.ids(index)]
-            seen.seconds += record.durations.values()
-            seen.reads += record.reads
-        return seen
-
-
 def survey(
     job: Job, name: str, samples: Sequence[int], purpose: recording.Purpose, reads: bool, title: str
 ) -> Iterator[SurveyedChunk]:
     """Yield the result of each chunk of `samples`. With `reads`, also open videos that only the collator would open."""
-    return in_parallel(_Surveyor(job, name, purpose, reads).build, samples, job.session, title)
+    tokens = 0  # of the sample at hand, once it has been collated
+
+    def collate(batch: list[Sample]) -> None:
+        nonlocal tokens
+        if job.read_media:
+            job.read_media(batch[0], reads)
+        tokens = tokens_in(batch[0])
+
+    def build(chunk: Sequence[int]) -> SurveyedChunk:
+        seen = SurveyedChunk()
+        for index in chunk:
+            with recording.record(purpose, share=True) as record:
+                try:
+                    tried = collator.try_alone(index)
+                    seen.events += tried.events
+                    if tried.sample is not None:
+                        seen.usable.append(index)
+                        seen.tokens.append(tokens)
+                except DataError as error:  # it would end the run, so it is worth listing
+                    seen.fatal.append(str(error))
+                    cause = error.__cause__ or error
+                    seen.events += [event_for_error(row, "skipped", cause) for row in collator.ids(index)]
+            seen.seconds += record.durations.values()
+            seen.reads += record.reads
+        return seen
+
+    collator = FaultTolerantCollator(job.session, job.samples(name), job.row_ids(name), collate, True, name == "train")
+    return in_parallel(build, samples, job.session, title)
 
 
 def in_parallel(
@@ -106,9 +101,8 @@ def on_each_read(callback: Callable[[RunVideo, Ints, Pixels], None]) -> Iterator
 
 def why_training_stops(job: Job, events: list[RowEvent]) -> str | None:
     """Return a message if these row events would stop training, or else None."""
-    if job.is_strict and any(
-        event.action in NOT_TRAINED and (event.bad or event.reason == OVER_LENGTH) for event in events
-    ):
+    lost = (event for event in events if event.action in NOT_TRAINED)
+    if job.is_strict and any(event.bad or event.reason == OVER_LENGTH for event in lost):
         return "Training will stop at the first row that fails, because strict is true."
     for name in job.datasets:
         summary = job.provenance.summarize(job.row_ids(name))

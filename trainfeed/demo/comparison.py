@@ -13,8 +13,7 @@ import yaml
 from rich.console import Console
 from rich.table import Table
 
-from trainfeed.demo.configs import Config, tiny_config, write_rows
-from trainfeed.demo.videos import make_video, repeat_video
+from trainfeed.demo.inputs import Config, make_video, repeat_video, tiny_config, write_rows
 from trainfeed.errors import TrainfeedError
 from trainfeed.report.summary import Summary
 from trainfeed.runtime import console, json_files, packages

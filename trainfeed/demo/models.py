@@ -12,13 +12,11 @@ from trainfeed.runtime.json_files import Record
 
 Kind = Literal["text", "qwen3vl", "qwen25vl"]
 
-_SPECIAL = [
-    f"<|{name}|>"
-    for name in (
-        *("endoftext", "im_start", "im_end", "object_ref_start", "object_ref_end", "box_start", "box_end"),
-        *("quad_start", "quad_end", "vision_start", "vision_end", "vision_pad", "image_pad", "video_pad"),
-    )
-]
+_SPECIAL_NAMES = (
+    *("endoftext", "im_start", "im_end", "object_ref_start", "object_ref_end", "box_start", "box_end"),
+    *("quad_start", "quad_end", "vision_start", "vision_end", "vision_pad", "image_pad", "video_pad"),
+)
+_SPECIAL = [f"<|{name}|>" for name in _SPECIAL_NAMES]
 _QWEN_FIRST_SPECIAL = 151643  # ms-swift's templates hold Qwen's media token ids as constants
 _CHAT = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n"
@@ -38,13 +36,9 @@ def _tokenizer(folder: Path, first_special: int) -> transformers.PreTrainedToken
     vocabulary.update({token: first_special + at for at, token in enumerate(_SPECIAL)})
     (folder / "vocab.json").write_text(json.dumps(vocabulary))
     (folder / "merges.txt").write_text("#version: 0.2\n")
-    special = {
-        "unk_token": None,
-        "eos_token": "<|im_end|>",
-        "pad_token": "<|endoftext|>",
-        "additional_special_tokens": _SPECIAL[1:],
-    }
-    tokenizer = transformers.Qwen2TokenizerFast.from_pretrained(folder, model_max_length=131072, **special)
+    special = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>", "additional_special_tokens": _SPECIAL[1:]}
+    kind = transformers.Qwen2TokenizerFast
+    tokenizer = kind.from_pretrained(folder, model_max_length=131072, unk_token=None, **special)
     tokenizer.chat_template = _CHAT
     return tokenizer
 
@@ -110,13 +104,8 @@ def _qwen3vl(
         vision_config={**vision, "patch_size": 16, "num_position_embeddings": 64, "deepstack_visual_indexes": [0]},
         **shared,
     )
-    patches = {
-        "patch_size": 16,
-        "temporal_patch_size": 2,
-        "merge_size": 2,
-        "image_mean": [0.5] * 3,
-        "image_std": [0.5] * 3,
-    }
+    scaling = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    patches = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2, **scaling}
     return transformers.Qwen3VLForConditionalGeneration(config), transformers.Qwen3VLProcessor(
         image_processor=transformers.Qwen2VLImageProcessor(**_size(65536, 16777216), **patches),
         video_processor=transformers.Qwen3VLVideoProcessor(**_size(4096, 25165824), **patches),

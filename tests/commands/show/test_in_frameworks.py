@@ -233,9 +233,9 @@ def test_the_argument_that_limits_a_video_is_named(lab, clip, arguments, frames,
 
 
 def forget_qwens_layout(note):
-    from trainfeed.commands.show import layouts
+    from trainfeed.commands.show import media
 
-    layouts._CUTS_PATCHES = ()
+    media._CUTS_PATCHES = ()
 
 
 def test_frames_in_an_unknown_layout_come_from_the_reader_and_the_page_says_so(lab, clip):

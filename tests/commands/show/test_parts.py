@@ -14,7 +14,7 @@ from PIL import Image
 from support.lab import FRAMEWORKS
 
 from trainfeed import cli
-from trainfeed.commands.show import command, layouts, selection, text
+from trainfeed.commands.show import command, media, selection, text
 from trainfeed.commands.show.media import embed
 from trainfeed.errors import TrainfeedError
 from trainfeed.report import templates
@@ -98,7 +98,7 @@ def test_a_processors_layout_is_undone_exactly(name):
     videos = rng.integers(0, 256, (2, 4, 224, 448, 3), np.uint8)
     as_given = {"do_resize": False, "do_center_crop": False, "do_sample_frames": False}
     batch = processor(videos=list(videos), return_tensors="pt", **as_given)
-    found = layouts.pictures_in(batch, "video", SimpleNamespace(video_processor=processor))
+    found = media.pictures_in(batch, "video", SimpleNamespace(video_processor=processor))
     np.testing.assert_array_equal([[video.at(at) for at in range(video.count)] for video in found], videos)
 
 

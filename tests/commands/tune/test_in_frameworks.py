@@ -18,7 +18,7 @@ from support.lab import free_port
 from support.tuning import Forks, stock_command, tune, values_in
 
 from trainfeed.commands.tune import TRIAL_VARIABLE
-from trainfeed.demo.videos import repeat_video
+from trainfeed.demo.inputs import repeat_video
 from trainfeed.runtime import machine
 
 

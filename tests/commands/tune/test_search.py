@@ -13,9 +13,7 @@ from swift_ext.commands.tune import MegatronTuneAdapter
 from trainfeed.commands.tune import compare
 from trainfeed.commands.tune.config_text import with_changes
 from trainfeed.commands.tune.records import Trial
-from trainfeed.commands.tune.search import Search
-from trainfeed.commands.tune.space import Space
-from trainfeed.commands.tune.standings import Standings
+from trainfeed.commands.tune.search import Search, Space, Standings
 from trainfeed.commands.tune.trial.probe import HeavySteps
 
 GRID = list(itertools.product((1, 2, 4, 8, 16, 32), (True, False), (False, True)))

@@ -1,6 +1,6 @@
 """The run that takes stock's place where stock cannot read the data."""
 
-from trainfeed.commands.verify.reference import without_optimizations
+from trainfeed.commands.verify.in_run import without_optimizations
 from trainfeed.settings import Settings
 
 

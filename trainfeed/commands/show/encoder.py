@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from trainfeed.loader.fillers import Batch, Sample
 from trainfeed.reading.reader import RunVideo
@@ -13,10 +13,6 @@ from trainfeed.trainer.attachment import FrameworkSession
 from trainfeed.video.convert import Pixels, Size
 from trainfeed.video.index import Ints
 from trainfeed.video.segments import Segment
-
-if TYPE_CHECKING:
-    from datasets import Dataset
-    from transformers import PreTrainedTokenizerBase
 
 Kind = Literal["video", "image", "audio"]
 KINDS: tuple[Kind, ...] = ("video", "image", "audio")
@@ -41,7 +37,7 @@ class Reading:
 class Split:
     """The rows of one data split, after the same sampling, mixing and splitting as in training."""
 
-    rows: "Dataset"
+    rows: Any  # a `datasets.Dataset`
     row_ids: SampleRowIds
     is_trained: bool
 
@@ -67,7 +63,7 @@ class Encoder(Protocol):
 
     session: FrameworkSession
     splits: list[Split]  # the one for training first
-    tokenizer: "PreTrainedTokenizerBase"
+    tokenizer: Any
     processor: object
     placeholders: Mapping[int, str]  # the tokens whose places media take, each with a name that may tell its kind
     has_pairs: bool  # a sample is a chosen and a rejected sequence

@@ -1,19 +1,18 @@
-"""Describes a row's videos and images: what the batch holds of each, and what the reader knows of its source."""
+"""Describes a row's videos and images: turns the batch's pixels back into pictures, and adds what the reader knows."""
 
 import base64
 import dataclasses
+import functools
 import io
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from PIL import Image
 
-from trainfeed.commands.show import layouts
 from trainfeed.commands.show.encoder import Encoder, Kind, Reading, RowContents
-from trainfeed.commands.show.layouts import Pictures
 from trainfeed.commands.show.text import quoted, size_of
 from trainfeed.reading.media_files import path_of
 from trainfeed.reading.reader import display_name
@@ -21,6 +20,9 @@ from trainfeed.rows import video_names
 from trainfeed.runtime.console import count
 from trainfeed.video.convert import Pixels, Size
 
+_KEYS = {"video": "pixel_values_videos", "image": "pixel_values"}
+_CUTS_PATCHES = ("Qwen2VL", "Qwen3VL")  # how their classes' names start. Others order a patch's values differently
+_CHANNELS = 3
 MAX_MEDIA = 16  # in one row
 _MAX_PICTURES = 64  # in one row
 _MAX_FRAMES = 32  # of one video
@@ -29,7 +31,61 @@ _MAX_SIDE = 1600
 _SHRINK = 0.75
 _LEAST_SIDE = 16
 _BEST_PNG_RATIO = 20  # a larger picture is not worth trying
+Tensors = Mapping[str, torch.Tensor]
+Visual = Literal["video", "image"]
 Limits = Callable[[Reading, Size], list[str]]
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """A video's frames, or one image. A picture is computed only if it is shown."""
+
+    count: int
+    size: Size
+    at: Callable[[int], Pixels]
+    tokens: int | None = None
+    together: int = 1  # the frames that share their tokens
+
+
+def pictures_in(batch: Mapping[str, object], kind: Visual, processors: object) -> list[Pictures]:
+    """Return each video or image in the batch. The list is empty if there is none, or if their layout is not known."""
+    values, grids = batch.get(_KEYS[kind]), batch.get(f"{kind}_grid_thw")
+    processor = getattr(processors, f"{kind}_processor", None) or getattr(processors, "image_processor", None)
+    if not isinstance(values, torch.Tensor) or processor is None or not hasattr(processor, "image_mean"):
+        return []
+    if any(parent.__name__.startswith(_CUTS_PATCHES) for parent in type(processor).__mro__):
+        return _from_patches(values, grids, processor, kind == "video") if isinstance(grids, torch.Tensor) else []
+    if values.dim() < 4 or values.shape[-3] != _CHANNELS or (kind == "video" and values.dim() != 5):
+        return []
+    groups = values if kind == "video" else values.reshape(-1, 1, *values.shape[-3:])
+    size = values.shape[-2], values.shape[-1]
+    return [
+        Pictures(len(group), size, functools.partial(_picture, group[:, None], size, processor)) for group in groups
+    ]
+
+
+def _from_patches(values: torch.Tensor, grids: torch.Tensor, processor: Any, is_video: bool) -> list[Pictures]:
+    side, depth, merge = processor.patch_size, processor.temporal_patch_size, processor.merge_size
+    found = []
+    for patches, (times, rows, columns) in zip(values.split(grids.prod(1).tolist()), grids.tolist(), strict=True):
+        cut = patches.reshape(times, rows // merge, columns // merge, merge, merge, _CHANNELS, depth, side, side)
+        # To time, frame, channel, then the three parts of the height and the three of the width.
+        frames = cut.permute(0, 6, 5, 1, 3, 7, 2, 4, 8)
+        size = rows * side, columns * side
+        at = functools.partial(_picture, frames, size, processor)
+        found.append(Pictures(times * depth if is_video else 1, size, at, len(patches) // merge**2, depth))
+    return found
+
+
+def _picture(frames: torch.Tensor, size: Size, processor: Any, at: int) -> Pixels:
+    """Return frame number `at`, with the scaling undone. `frames` is by group, and then by frame within the group."""
+    values = frames[divmod(at, frames.shape[1])].reshape(_CHANNELS, *size).float().permute(1, 2, 0)
+    if processor.do_normalize:
+        values = values * torch.tensor(processor.image_std) + torch.tensor(processor.image_mean)
+    if processor.do_rescale:
+        values = values / processor.rescale_factor
+    pixels: Pixels = values.round().clamp(0, 255).to(torch.uint8).numpy()
+    return pixels
 
 
 @dataclass
@@ -106,11 +162,7 @@ def name_of(given: object) -> str:
 
 
 def find(
-    batch: Mapping[str, torch.Tensor],
-    encoder: Encoder,
-    contents: RowContents,
-    readings: list[Reading],
-    stamps: list[float | None],
+    batch: Tensors, encoder: Encoder, contents: RowContents, readings: list[Reading], stamps: list[float | None]
 ) -> list[FoundMedia]:
     """Return the row's media, each matched with its pictures in the batch and with what the reader read."""
     videos, copies = _in_batch(batch, "video", encoder, contents)
@@ -127,11 +179,9 @@ def _named(kind: Kind, contents: RowContents) -> list[FoundMedia]:
     return [FoundMedia(kind, number, given) for number, given in enumerate(contents.media[kind], 1)]
 
 
-def _in_batch(
-    batch: Mapping[str, torch.Tensor], kind: Literal["video", "image"], encoder: Encoder, contents: RowContents
-) -> tuple[list[FoundMedia], int]:
+def _in_batch(batch: Tensors, kind: Visual, encoder: Encoder, contents: RowContents) -> tuple[list[FoundMedia], int]:
     """Return the media of one kind, and how many copies the batch has of each. A preference pair has two."""
-    named, pictures = _named(kind, contents), layouts.pictures_in(batch, kind, encoder.processor)
+    named, pictures = _named(kind, contents), pictures_in(batch, kind, encoder.processor)
     if not pictures:
         return named, 1
     copies = 2 if encoder.has_pairs and len(pictures) == 2 * len(named) else 1
@@ -155,7 +205,7 @@ def _add_readings(videos: list[FoundMedia], readings: list[Reading], copies: int
             video.is_from_batch = False
 
 
-def _add_prompt_times(videos: list[FoundMedia], batch: Mapping[str, torch.Tensor], stamps: list[float | None]) -> None:
+def _add_prompt_times(videos: list[FoundMedia], batch: Tensors, stamps: list[float | None]) -> None:
     gaps = torch.as_tensor(batch.get("second_per_grid_ts", [])).flatten().tolist()
     for video in videos:
         if video.pictures is None or video.pictures.tokens is None:

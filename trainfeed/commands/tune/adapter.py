@@ -129,14 +129,10 @@ class TuneAdapter(ABC):
 
     def batch(self, size: int, facts: Facts) -> list[Change]:
         """Return the changes that set this batch size and keep the global batch."""
-        accumulation = facts.batch * facts.accumulation // size
+        steps = facts.batch * facts.accumulation // size
         why = "better GPU utilization" if size > facts.batch else "less memory"
-        return [
-            Change("per_device_train_batch_size", size, why),
-            Change(
-                "gradient_accumulation_steps", accumulation, f"still {size * accumulation} samples per rank and step"
-            ),
-        ]
+        kept = Change("gradient_accumulation_steps", steps, f"still {size * steps} samples per rank and step")
+        return [Change("per_device_train_batch_size", size, why), kept]
 
     def why_batch_matters(self, size: int, facts: Facts) -> str | None:
         """Return why this batch size changes the result. None means the same rows and, to rounding, gradient."""

@@ -21,9 +21,7 @@ from trainfeed.commands.tune.launch import Launch, Launcher, failure_of
 from trainfeed.commands.tune.records import Choice, Trial
 from trainfeed.commands.tune.results import HEADER_START, Results
 from trainfeed.commands.tune.runner import Journal, OutOfTimeError, Runner, claimed
-from trainfeed.commands.tune.search import Search
-from trainfeed.commands.tune.space import Space
-from trainfeed.commands.tune.standings import Standings
+from trainfeed.commands.tune.search import Search, Space, Standings
 from trainfeed.errors import TrainfeedError
 from trainfeed.monitor import facts
 from trainfeed.runtime import console, machine
@@ -112,9 +110,8 @@ def _first_trial(runner: Runner) -> Trial:
     try:
         start = runner.measure({}, [])
     except OutOfTimeError as error:
-        raise TrainfeedError(
-            f"The time ran out before your own config was measured. {error} Raise --minutes."
-        ) from None
+        message = f"The time ran out before your own config was measured. {error} Raise --minutes."
+        raise TrainfeedError(message) from None
     if start.outcome == "ran" or (start.outcome == "out of memory" and start.facts):
         return start
     runner.journal.save(is_finished=True)

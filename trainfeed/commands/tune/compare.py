@@ -57,9 +57,8 @@ def fastest_first(trials: Iterable[Trial]) -> list[Trial]:
 
 def scatter(trial: Trial, other: Trial) -> float:
     """Return the relative standard deviation of the gain from step to step. Paired steps have the same rows."""
-    return statistics.stdev(
-        math.log(one.seconds / two.seconds) for one, two in zip(trial.timed, other.timed, strict=False)
-    )
+    pairs = zip(trial.timed, other.timed, strict=False)
+    return statistics.stdev(math.log(one.seconds / two.seconds) for one, two in pairs)
 
 
 def noise(trial: Trial, other: Trial) -> float:

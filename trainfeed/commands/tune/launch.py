@@ -53,10 +53,7 @@ def run(trial: Trial, command: Sequence[str], folder: Path, spec: TrialSpec, lim
     environment = {**os.environ, **environment_for(folder, spec)}
     events, log = json_files.JsonLinesLog(folder / EVENTS_FILE), folder / LOG_FILE
     started = heard = time.monotonic()
-    with (
-        supervisor.supervised(command, environment, log) as process,
-        progress.repeating(lambda: _doing(trial)),
-    ):
+    with supervisor.supervised(command, environment, log) as process, progress.repeating(lambda: _doing(trial)):
         while True:
             status, now = process.poll(), time.monotonic()
             for event in events.new_lines():

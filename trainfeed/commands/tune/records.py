@@ -141,10 +141,6 @@ class Trial:
 
     @classmethod
     def from_record(cls, record: Record) -> "Trial":
-        facts, memory = record["facts"], record["memory"]
-        parts = {
-            "facts": facts and Facts(**facts),
-            "memory": memory and Gauge(**memory),
-            "steps": [Step(**step) for step in record["steps"]],
-        }
+        facts, memory, steps = record["facts"], record["memory"], [Step(**step) for step in record["steps"]]
+        parts = {"facts": facts and Facts(**facts), "memory": memory and Gauge(**memory), "steps": steps}
         return cls(**{**record, **parts})

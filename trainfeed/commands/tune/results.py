@@ -13,9 +13,7 @@ from trainfeed.commands.tune.config_text import MARK, Change, ConfigText, spell,
 from trainfeed.commands.tune.launch import Launcher
 from trainfeed.commands.tune.records import Trial
 from trainfeed.commands.tune.runner import FAST, PAGE, SAFE
-from trainfeed.commands.tune.search import Search
-from trainfeed.commands.tune.space import BATCH, describe
-from trainfeed.commands.tune.standings import margin
+from trainfeed.commands.tune.search import BATCH, Search, describe, margin
 from trainfeed.report import templates
 from trainfeed.runtime import console, json_files
 

@@ -14,7 +14,7 @@ from trainfeed.commands.tune.adapter import TuneAdapter
 from trainfeed.commands.tune.config_text import Change, ConfigText
 from trainfeed.commands.tune.launch import Launcher
 from trainfeed.commands.tune.records import Choice, Trial, TrialSpec
-from trainfeed.commands.tune.space import OFFER, describe
+from trainfeed.commands.tune.search import OFFER, describe
 from trainfeed.errors import TrainfeedError
 from trainfeed.runtime import console, json_files, machine
 
@@ -52,10 +52,6 @@ class Journal:
 
     def folder_of(self, trial: Trial) -> Path:
         return self.folder / _TRIALS / str(trial.number)
-
-    def add(self, trial: Trial) -> None:
-        self.trials.append(trial)
-        self.save()
 
     def save(self, is_finished: bool = False) -> None:
         trials = [dataclasses.asdict(trial) for trial in self.trials]
@@ -126,7 +122,8 @@ class Runner:
         if trial.outcome == "out of time":
             raise OutOfTimeError(f"Trial {trial.number} was ended. {trial.detail}")
         self._require_same_data(trial)
-        self.journal.add(trial)
+        self.journal.trials.append(trial)
+        self.journal.save()
         return trial
 
     def _spec(self, choice: Choice) -> TrialSpec:

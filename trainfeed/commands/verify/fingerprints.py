@@ -49,11 +49,6 @@ def save(batch: Batch, path: Path) -> None:
     np.savez(path, allow_pickle=False, **found)
 
 
-def load(path: Path) -> Fingerprint:
-    with np.load(path) as file:
-        return dict(file)
-
-
 def compare(ours: Fingerprint, theirs: Fingerprint, frames: int, level: float) -> tuple[InputDifference | None, float]:
     """Return the first difference that rounding cannot explain, and the largest mean gap between pixels, in levels.
 
