@@ -25,7 +25,7 @@ from llamafactory_ext.framework import LlamaFactory
 from llamafactory_ext.video import av_facade, families, fitted_reading, media_hooks
 from trainfeed.checkpoint import atomic
 from trainfeed.loader import autosize
-from trainfeed.reading.hooks import model_fixes
+from trainfeed.reading import hf_hooks
 from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Original
 from trainfeed.settings import Settings
@@ -59,7 +59,7 @@ class LlamaFactorySession(FrameworkSession):
             # Order Qwen3-Omni's tokens by time; pair each audio with its video.
             wrap(omni, "process_messages", families.interleave_by_time, partial(media_hooks.pair_tracks, reader))
             wrap(omni, "_get_mm_inputs", families.keep_all_audio)
-            model_fixes.install_omni(self.patches)
+            hf_hooks.install_omni(self.patches)
         # Retry, read archives and name the bad file.
         wrap(mixin, "_regularize_images", partial(media_hooks.read_images, self))
         wrap(mixin, "_regularize_audios", partial(media_hooks.read_audios, self))

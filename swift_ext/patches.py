@@ -30,7 +30,7 @@ from trainfeed.checkpoint import atomic
 from trainfeed.errors import Stopped, TrainfeedError
 from trainfeed.loader import autosize
 from trainfeed.loader.collator import find_bad_rows
-from trainfeed.reading.hooks import model_fixes
+from trainfeed.reading import hf_hooks
 from trainfeed.rows.ledger import stop_if_too_many_are_bad
 from trainfeed.rows.row_ids import ROW
 from trainfeed.rows.totals import TRAINING
@@ -86,7 +86,7 @@ class SwiftSession(FrameworkSession):
         for name in decode_helpers.HELPERS:  # decode with our reader
             everywhere(vision, name, partial(decode_helpers.run_with_reader, reader))
         everywhere(vision, "load_file", audio_hooks.refuse_a_span)  # a download would ignore it
-        model_fixes.install_omni(patches)
+        hf_hooks.install_omni(patches)
         if fits:  # `fetch_video` and `smart_resize`
             patches.when_imported("qwen_vl_utils.vision_process", partial(fit_videos.patch_qwen_utils, patches))
         if is_version_3():  # its Omni template calls librosa itself, and tells the processor no frame rate

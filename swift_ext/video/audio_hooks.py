@@ -6,8 +6,7 @@ from typing import Any
 
 from swift_ext.modules import swift_module
 from trainfeed.errors import VideoError
-from trainfeed.reading import audio_spans
-from trainfeed.reading.hooks import qwen_utils
+from trainfeed.reading import audio_spans, qwen_utils
 from trainfeed.reading.reader import Reader, display_name
 from trainfeed.runtime import packages
 from trainfeed.runtime.patching import Original, Patches

@@ -8,12 +8,10 @@ import torch
 from PIL import Image
 
 from swift_ext.modules import swift_module
-from trainfeed.reading import media_files
-from trainfeed.reading.hooks import qwen_utils
+from trainfeed.reading import media_files, qwen_utils
 from trainfeed.reading.retries import Retries
 from trainfeed.reading.session import ReadingSession
-from trainfeed.reading.uint8.processors import PROCESSORS
-from trainfeed.reading.uint8.tensor import is_light
+from trainfeed.reading.uint8 import PROCESSORS, is_light
 from trainfeed.rows import video_names
 from trainfeed.runtime.patching import Original
 from trainfeed.video.sources import places

@@ -20,7 +20,7 @@ from trainfeed.monitor import facts
 from trainfeed.monitor.run_monitor import Monitor
 from trainfeed.reading import recording
 from trainfeed.reading.session import ReadingSession
-from trainfeed.reading.uint8.tensor import with_floats
+from trainfeed.reading.uint8 import with_floats
 from trainfeed.runtime.distributed import World
 from trainfeed.runtime.heartbeat import Heartbeat
 from trainfeed.runtime.patching import Patches

@@ -11,9 +11,8 @@ from support.clips import read_barcode
 from support.lab import TRANSFORMERS
 
 from trainfeed import Settings, SettingsError, VideoError
-from trainfeed.reading import recording
+from trainfeed.reading import recording, uint8
 from trainfeed.reading.session import ReadingSession
-from trainfeed.reading.uint8 import tensor
 from trainfeed.runtime.patching import Patches
 from trainfeed.runtime.session import Session
 from trainfeed.trainer import patch_embedding
@@ -105,7 +104,7 @@ def test_patches_cut_in_uint8_equal_stock(model, kind, resize):
     stock = processor(**options)
     switch_on()
     assert any(type(processor).__name__ in name for name in Session.current().patches.names)
-    with mock.patch.object(tensor, "np", wraps=np, uint8=np.uint8) as numpy:
+    with mock.patch.object(uint8, "np", wraps=np, uint8=np.uint8) as numpy:
         ours = processor(**options)
     numpy.empty.assert_called_once()  # it did not hand the videos back to stock
     assert ours.keys() == stock.keys()

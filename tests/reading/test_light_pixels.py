@@ -13,7 +13,7 @@ from support.lab import TRANSFORMERS
 from trainfeed import Settings
 from trainfeed.reading import recording
 from trainfeed.reading.session import ReadingSession
-from trainfeed.reading.uint8.tensor import is_light, with_floats
+from trainfeed.reading.uint8 import is_light, with_floats
 
 pytestmark = [pytest.mark.contract, pytest.mark.skipif(TRANSFORMERS < (4, 57), reason="needs video processors")]
 VIDEOS = "pixel_values_videos"

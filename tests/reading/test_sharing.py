@@ -20,10 +20,9 @@ from support.clips import encode, read_barcode
 from torch.utils.data import DataLoader
 
 from trainfeed import Settings, read_video
-from trainfeed.reading import recording
+from trainfeed.reading import qwen_utils, recording
 from trainfeed.reading.cache import shared_reads
 from trainfeed.reading.cache.shared_reads import RecentReads, SpareCores
-from trainfeed.reading.hooks import qwen_utils
 from trainfeed.reading.session import ReadingSession
 from trainfeed.runtime import machine
 from trainfeed.video import decode as decoding

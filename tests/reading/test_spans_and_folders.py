@@ -13,7 +13,7 @@ from support.data import video_rows
 from support.frames import lossless_cut, save_frames
 
 from trainfeed import Settings, VideoError
-from trainfeed.reading import changed_videos, recording
+from trainfeed.reading import recording
 from trainfeed.reading.media_files import MediaError
 from trainfeed.reading.session import ReadingSession
 from trainfeed.video.open_video import Video, forget_indexes
@@ -78,10 +78,10 @@ def test_damage_that_only_decoding_shows_stays_within_the_segment(clip, tmp_path
 
 def test_cached_tokens_can_tell_that_a_segments_file_or_a_folder_has_changed(clip, tmp_path):
     folder = save_frames(tmp_path / "a", range(3))
-    assert changed_videos.sizes_of(f"{clip}#t=1,2") == [clip.stat().st_size]
-    before = changed_videos.sizes_of(f"{folder}#fps=3")
+    assert recording.sizes_of(f"{clip}#t=1,2") == [clip.stat().st_size]
+    before = recording.sizes_of(f"{folder}#fps=3")
     shutil.copy(folder / "2.png", folder / "3.png")
-    assert changed_videos.sizes_of(f"{folder}#fps=3") != before
+    assert recording.sizes_of(f"{folder}#fps=3") != before
 
 
 @pytest.fixture

@@ -22,15 +22,14 @@ from support.fence import REFUSED
 from support.servers import Server
 
 from trainfeed import SettingsError, VideoError, probe_video, read_video
-from trainfeed.reading import changed_videos, recording
+from trainfeed.reading import recording
 from trainfeed.reading.session import ReadingSession
 from trainfeed.rows.preprocessing.row_map import RECORD, MapRecord, RowMap
 from trainfeed.rows.row_ids import ROW
 from trainfeed.settings import Settings
 from trainfeed.video import open_video
 from trainfeed.video.formats import mp4
-from trainfeed.video.sources import object_stores, remote
-from trainfeed.video.sources import urls as addresses
+from trainfeed.video.sources import object_stores, places, remote
 
 pytestmark = pytest.mark.usefixtures("fence")
 
@@ -258,9 +257,9 @@ def test_no_error_and_no_message_holds_a_secret(web, refusing, twins, capsys):
 )
 def test_only_what_signs_a_url_is_left_out_of_its_key(query, is_signing):
     url = "https://host:8080/a@b.mp4"
-    assert (addresses.stable_name(f"{url}?{query}") == url) == is_signing
-    assert addresses.shown(f"{url}?{query}").startswith(f"{url}?...")
-    assert addresses.without_secrets(f"no {url}?{query} here? a=b") == f"no {url}?... here? a=b"
+    assert (places.stable_name(f"{url}?{query}") == url) == is_signing
+    assert places.shown(f"{url}?{query}").startswith(f"{url}?...")
+    assert places.without_secrets(f"no {url}?{query} here? a=b") == f"no {url}?... here? a=b"
 
 
 @pytest.fixture
@@ -380,10 +379,10 @@ def test_a_wait_that_makes_no_sense_is_ignored(web, twins, header):
 
 def test_a_cached_map_can_tell_that_an_object_has_changed(s3, twins):
     url = s3.put("mapped.mp4", twins[0])
-    before = changed_videos.sizes_of(url)
-    assert changed_videos.sizes_of(f"{url}#t=1,2") == before
+    before = recording.sizes_of(url)
+    assert recording.sizes_of(f"{url}#t=1,2") == before
     s3.put("mapped.mp4", twins[1])
-    assert changed_videos.sizes_of(url) != before
+    assert recording.sizes_of(url) != before
 
 
 @pytest.mark.slow

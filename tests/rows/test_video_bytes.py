@@ -25,7 +25,7 @@ from trainfeed.rows.data_files import DataSource
 from trainfeed.rows.media_columns import kinds_in_dataset
 from trainfeed.rows.row_ids import start_of
 from trainfeed.settings import Settings
-from trainfeed.video.sources import places
+from trainfeed.video.sources import arrow_refs
 
 NOT_A_VIDEO = b"PRIVATE-BYTES" * 50
 
@@ -47,7 +47,7 @@ def loaded(folder, values, kind=None, shards=1):
 
 
 def content(text):
-    with places.stored_at(text).open() as file:
+    with arrow_refs.resolved(text).open() as file:
         return file.read()
 
 

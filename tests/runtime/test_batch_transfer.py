@@ -12,7 +12,7 @@ from support import toy
 from torch.utils.data import DataLoader
 
 import trainfeed
-from trainfeed.reading.uint8 import shared_memory
+from trainfeed.reading import uint8
 from trainfeed.runtime.batch_transfer import SPARE_FILES
 from trainfeed.runtime.session import Session
 from trainfeed.settings import Settings
@@ -25,7 +25,7 @@ def from_a_worker(make, count=1, **options):
 
 def awkward_tensors(_=None):
     grid = torch.arange(24.0).reshape(2, 3, 4)
-    frames = shared_memory.allocate(24)
+    frames = uint8.allocate_shared(24)
     frames[:] = range(24)
     return {
         "permuted": grid.permute(2, 0, 1),
@@ -35,7 +35,7 @@ def awkward_tensors(_=None):
         "bool": grid > 3,
         "scalar": torch.tensor(7),
         "empty": torch.empty(0, 3),
-        "frames": shared_memory.as_tensor(frames.reshape(2, 3, 4)).permute(0, 2, 1),
+        "frames": uint8.as_tensor(frames.reshape(2, 3, 4)).permute(0, 2, 1),
     }
 
 
@@ -68,7 +68,7 @@ def leave_a_hundred_files(_):
 def test_a_worker_that_runs_far_ahead_can_still_open_videos(kind):
     def run_ahead(_):
         held = [
-            shared_memory.allocate(8) if "frames" in kind else ForkingPickler.dumps(torch.ones(2)) for _ in range(300)
+            uint8.allocate_shared(8) if "frames" in kind else ForkingPickler.dumps(torch.ones(2)) for _ in range(300)
         ]
         return len(held), resource.getrlimit(resource.RLIMIT_NOFILE)[0] - psutil.Process().num_fds()
 
@@ -79,7 +79,7 @@ def test_a_worker_that_runs_far_ahead_can_still_open_videos(kind):
 
 def test_cached_frames_are_read_when_open_files_run_short():
     gathered = from_a_worker(
-        lambda _: bytes(shared_memory.gather([memoryview(b"ab")], 2)), worker_init_fn=leave_few_files
+        lambda _: bytes(uint8.gather_shared([memoryview(b"ab")], 2)), worker_init_fn=leave_few_files
     )
     assert gathered == [b"ab"]
 

@@ -15,7 +15,7 @@ from trainfeed.errors import TrainfeedError
 from trainfeed.loader.fillers import Batch
 from trainfeed.loader.loaders import MapStyleLoader, base_loader
 from trainfeed.loader.sampler import BatchSlot
-from trainfeed.reading.uint8.tensor import LightPixels
+from trainfeed.reading.uint8 import LightPixels
 from trainfeed.runtime import console, machine
 from trainfeed.runtime.batch_transfer import SPARE_FILES
 from trainfeed.runtime.console import count

@@ -16,7 +16,7 @@ from trainfeed.loader.fillers import Batch
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.sampler import BatchSlot, ExactBatchSampler
 from trainfeed.reading.recording import Read
-from trainfeed.reading.uint8.tensor import with_floats
+from trainfeed.reading.uint8 import with_floats
 from trainfeed.rows.events import RowEvent
 from trainfeed.runtime.json_files import Record
 from trainfeed.runtime.session import Session

@@ -89,10 +89,8 @@ def paired(audios: Sequence[T], videos: Sequence[object], *limits: float | None)
 def _find(source: Source, name: str, reader: Reader) -> fragments.Span | None:
     """Point `source` at the file that `name` stands for, and return the span in that name."""
     text = point_at_file(source, name, reader.locate or str)
-    try:
+    with source.as_bad_request():
         fragment = fragments.parse(text)
-    except ValueError as error:
-        raise source.error(str(error)) from None
     if fragment.fps or (isinstance(source.data, str) and os.path.isdir(source.data)):
         raise source.error("a folder of frames has no sound")
     return fragment.span

@@ -7,10 +7,9 @@ import functools
 import io
 import os
 from collections.abc import Callable, Mapping
-from types import ModuleType
 from typing import Literal, TypeVar
 
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from trainfeed.errors import Fault, TrainfeedError
 from trainfeed.reading.reader import display_name
@@ -62,14 +61,11 @@ def read(retries: Retries, kind: Kind, media: object, work: Callable[[], T], pla
     except Exception as raised:
         # Where `work` has named the file already, this caller knows better what kind it is.
         error = raised.__cause__ if isinstance(raised, MediaError) and raised.__cause__ else raised
-        cause = cause_of(error)
-        if isinstance(error, UnidentifiedImageError):  # its text holds an address in memory
-            cause = "it is not an image in any known format"
+        cause = places.without_secrets(cause_of(error))
         what = f"the {kind} stored in the row" if name is None else f"{kind} {name!r}"
-        failure = MediaError(f"Cannot read {what}: {places.without_secrets(cause)}", kind, name, fault_of(error))
-        raise failure from (
-            error if places.without_secrets(str(error)) == str(error) else None
-        )  # it may quote a secret
+        quotes_a_secret = places.without_secrets(str(error)) != str(error)
+        failure = MediaError(f"Cannot read {what}: {cause}", kind, name, fault_of(error))
+        raise failure from None if quotes_a_secret else error
 
 
 def is_under(root: str, name: str) -> bool:
@@ -152,9 +148,6 @@ class ArchivedMedia:
         def load(original: Original, /, image: object, *args: object, **kwargs: object) -> object:
             return original(found(image), *args, **kwargs)
 
-        def wrap(name: str, wrapper: Original, module: ModuleType) -> None:
-            patches.wrap_everywhere(module, name, wrapper)
-
-        for module in ("qwen_vl_utils.vision_process", "qwen_omni_utils.v2_5.vision_process"):
-            patches.when_imported(module, functools.partial(wrap, "fetch_image", fetch))
-        patches.when_imported("transformers.image_utils", functools.partial(wrap, "load_image", load))
+        for name in ("qwen_vl_utils.vision_process", "qwen_omni_utils.v2_5.vision_process"):
+            patches.when_imported(name, lambda module: patches.wrap_everywhere(module, "fetch_image", fetch))
+        patches.when_imported("transformers.image_utils", lambda own: patches.wrap_everywhere(own, "load_image", load))

@@ -15,8 +15,7 @@ from trainfeed.reading.cache import entries
 from trainfeed.reading.cache.entries import RawFrames, Shape
 from trainfeed.reading.cache.frame_cache import FrameCache, Gather, gather_private, key_of
 from trainfeed.reading.cache.shared_reads import RecentReads, WorkerCoordinator
-from trainfeed.reading.changed_videos import TokenizedVideos, fingerprint
-from trainfeed.reading.recording import Read, Recording
+from trainfeed.reading.recording import Read, Recording, TokenizedVideos, fingerprint
 from trainfeed.reading.retries import BadFileError, Retries
 from trainfeed.runtime.session import Session
 from trainfeed.settings import VideoSettings
@@ -89,9 +88,8 @@ class RunVideo(Video):
 
     def __init__(self, reader: Reader, source: SourceLike, stream: StreamChoice, default_fps: float) -> None:
         started = time.perf_counter()
-        self._settings, self._cache, self._verifies = reader.settings, reader.cache, reader.verifies
-        self._retries, self._recent, self._coordinator = reader.retries, reader.recent, reader.coordinator
-        self._reader, self.may_seek = reader, reader.may_seek
+        self._reader, self._settings, self._cache = reader, reader.settings, reader.cache
+        self.may_seek = reader.may_seek
         self.gather: Gather = gather_private  # like `allocate`, but for frames from the cache
         self._text = source if isinstance(source, str) else None
         name = None if self._text is None else display_name(self._text)
@@ -147,7 +145,7 @@ class RunVideo(Video):
             return work()
 
         try:
-            return self._retries.run(
+            return self._reader.retries.run(
                 self.source.name,
                 one_try,
                 place=lambda: self.source.data,
@@ -211,7 +209,7 @@ class RunVideo(Video):
         Without `will_write`, the result may be the same array that other rows get, which saves a copy.
         """
         pixels = self._frames(frames, size)
-        is_kept = self._recent.is_sharing or recording.current().shared is not None
+        is_kept = self._reader.recent.is_sharing or recording.current().shared is not None
         if pixels is not None and self._reader.on_read:
             self._reader.on_read(self, frames, pixels)
         return pixels.copy() if pixels is not None and is_kept and will_write else pixels
@@ -235,7 +233,7 @@ class RunVideo(Video):
             read.decode_s = max(time.perf_counter() - started - self.resize_s, 0.0)
             if key and record.shared is not None:
                 record.shared[key] = pixels
-        elif self._verifies:
+        elif self._reader.verifies:
             self._with_retries(lambda: self.verify(frames))
         record.reads.append(read)
         return pixels if record.purpose == "train" else None
@@ -249,9 +247,9 @@ class RunVideo(Video):
         def fetch() -> _Decoded:
             cached = self._cached(key, frames, (len(frames), *size, 3))
             read.cache_hit = cached is not None
-            return cached or self._coordinator.read_once(key, decode, self.source.seconds_left)
+            return cached or self._reader.coordinator.read_once(key, decode, self.source.seconds_left)
 
-        found = self._recent.share(key, read.frame_bytes, fetch)
+        found = self._reader.recent.share(key, read.frame_bytes, fetch)
         self._check_lost_frames(found.lost_frames)
         read.shared = not read.cache_hit and read.backend is None  # neither was set, so this call did no work
         read.cache_hit, read.backend = found.backend is None, found.backend
@@ -299,7 +297,7 @@ class RunVideo(Video):
     def _decode_and_store(self, key: str | None, content: object, frames: Ints, size: Size, read: Read) -> _Decoded:
         if (packets := self.index.packets) is not None:
             read.fast_share = decoding_cost(packets, cheapest_nearby(packets, frames)) / decoding_cost(packets, frames)
-        self._cores = self._coordinator.cores()
+        self._cores = self._reader.coordinator.cores()
         try:
             with self._cores.using(self._threads) if self._cores else contextlib.nullcontext():
                 decoded = self._with_retries(lambda: self._decoded(frames, size), before_retry=self._refresh_index)

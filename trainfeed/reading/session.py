@@ -5,23 +5,22 @@ This is the table of all patches in those libraries. Each is applied when its mo
 
 | Patched                                   | Why                                     | Versions                     |
 |-------------------------------------------|-----------------------------------------|------------------------------|
-| **`hooks/qwen_utils.py`**                 |                                         |                              |
+| **`qwen_utils.py`**                       |                                         |                              |
 | `VIDEO_READER_BACKENDS` of Qwen utils     | Add our reader                          | With `return_video_metadata` |
 | `get_video_reader_backend`                | Choose our reader                       | The same                     |
 | Their own `transforms.functional.resize`  | Resize each frame as it is decoded      | The same                     |
 | Their `logger.filters`                    | Hide a warning repeated for each sample | The same                     |
 | `process_audio_info`                      | Cut the audio to a segment              | qwen-omni-utils              |
-| **`hooks/hf_decoders.py`**                |                                         |                              |
+| **`hf_hooks.py`**                         |                                         |                              |
 | `video_utils.VIDEO_DECODERS`              | Use our reader                          | All                          |
 | `video_utils.load_video`                  | Leave outages and URLs to our reader    | All                          |
 | `BaseVideoProcessor.fetch_videos`         | Take a path without torchcodec          | Those that require it        |
-| **`hooks/model_fixes.py`**                |                                         |                              |
 | `get_rope_index` of Qwen2-VL, Qwen2.5-VL  | Wrong time positions                    | Wrong in 4.57 and 5          |
 | `get_rope_index` of GLM-4V                | Frames get the positions of images      | With `mm_token_type_ids`     |
 | `get_placeholder_mask` of GLM-4V          | Fails on a batch of images and videos   | Those that have it           |
 | `get_rope_index` of Qwen Omni (1)         | A video without sound is taken for text | All                          |
 | `WhisperFeatureExtractor.__call__` (1)    | Report sound that is cut                | All                          |
-| **`uint8/processors.py`**                 |                                         |                              |
+| **`uint8.py`**                            |                                         |                              |
 | `_preprocess` of Qwen's video processors  | Keep pixels in uint8                    | All                          |
 | `Qwen2VLImageProcessor._preprocess`       | Keep pixels in uint8                    | 5 and later                  |
 | **`media_files.py`**                      |                                         |                              |
@@ -37,12 +36,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from trainfeed.errors import TrainfeedError, VideoError
-from trainfeed.reading.changed_videos import TokenizedVideos
-from trainfeed.reading.hooks import hf_decoders, model_fixes, qwen_utils
+from trainfeed.reading import hf_hooks, qwen_utils, uint8
 from trainfeed.reading.media_files import ArchivedMedia
 from trainfeed.reading.reader import READER_VERSION, Locate, Reader, display_name
+from trainfeed.reading.recording import TokenizedVideos
 from trainfeed.reading.retries import KnownFolders, Retries
-from trainfeed.reading.uint8 import processors
 from trainfeed.runtime import console
 from trainfeed.runtime.session import Session
 from trainfeed.settings import VIDEO_SETTINGS, Settings
@@ -98,9 +96,8 @@ class ReadingSession(Session):
             backends.require(reader.settings.backend)
         self.archived.patch_image_loaders(patches, self.retries)
         qwen_utils.install(patches, reader)
-        hf_decoders.install(patches, reader)
-        model_fixes.install(patches)
-        processors.install(patches)
+        hf_hooks.install(patches, reader)
+        uint8.install(patches)
 
     @contextmanager
     def checking_reader(self, videos: Iterable[object]) -> Iterator[None]:

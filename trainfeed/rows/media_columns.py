@@ -18,6 +18,7 @@ from trainfeed.errors import DataError, SettingsError
 from trainfeed.reading.session import ReadingSession
 from trainfeed.rows import video_names
 from trainfeed.video.sources import arrow_refs, fragments
+from trainfeed.video.sources.places import label_of
 
 if TYPE_CHECKING:
     import datasets
@@ -138,7 +139,7 @@ def as_text(video: object) -> object:
 def _label(path: object, place: str) -> tuple[str, str]:
     """Return a video's label for messages, and separately the `#fragment` that ends its path."""
     base, fragment = fragments.split(path) if isinstance(path, str) else ("", "")
-    return arrow_refs.label_of(base, place), fragment and f"#{fragment}"
+    return label_of(base, place), fragment and f"#{fragment}"
 
 
 def _is_list(kind: "pyarrow.DataType") -> bool:

@@ -108,25 +108,7 @@ class Cores(Protocol):
         """Count `threads` cores as busy inside the context."""
 
 
-def decode_runs(
-    track: Track,
-    packets: Packets,
-    runs: list[PacketRange],
-    threads: int,
-    new_sink: Callable[[], Sink],
-    cores: Cores | None = None,
-) -> None:
-    """Decode `runs` on `track` and, given threads or idle `cores`, on further tracks of the same source."""
-    with ExitStack() as stack:
-        if cores and len(runs) <= threads and max(run.cost for run in runs) > _LONG_RUN:
-            # No run is left for a later thread, so FFmpeg gets the idle cores now, and keeps them.
-            borrowed = max(min(cores.balance(), MAX_DECODER_THREADS - threads), 0)
-            stack.enter_context(cores.using(borrowed))
-            threads += borrowed
-        _Decoders(track, packets, runs, new_sink, cores).run(threads)
-
-
-class _Decoders:
+class Decoders:
     """Runs the decoders of one read. Each takes the next waiting run until none is left."""
 
     def __init__(
@@ -138,6 +120,17 @@ class _Decoders:
         self._others: list[Future[None]] = []
 
     def run(self, threads: int) -> None:
+        """Decode the runs on the track and, given threads or idle cores, on further tracks of the same source."""
+        cores, runs = self._cores, self._waiting
+        if cores and len(runs) <= threads and max(run.cost for run in runs) > _LONG_RUN:
+            # No run is left for a later thread, so FFmpeg gets the idle cores now, and keeps them.
+            borrowed = max(min(cores.balance(), MAX_DECODER_THREADS - threads), 0)
+            with cores.using(borrowed):
+                self._run_on(threads + borrowed)
+        else:
+            self._run_on(threads)
+
+    def _run_on(self, threads: int) -> None:
         decoders, threads_each = split_threads(threads, len(self._waiting))
         if self._track.threads != threads_each:
             self._track.threads = threads_each

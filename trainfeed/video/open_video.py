@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from fractions import Fraction
 from typing import Literal, TypeVar
@@ -15,7 +15,7 @@ from trainfeed.errors import VideoError
 from trainfeed.runtime import machine
 from trainfeed.video import backends
 from trainfeed.video.convert import Converter, Pixels, Size, resize
-from trainfeed.video.decode import Cores, Sink, UnexpectedFrames, decode_first_frame, decode_in_order, decode_runs
+from trainfeed.video.decode import Cores, Decoders, Sink, UnexpectedFrames, decode_first_frame, decode_in_order
 from trainfeed.video.formats import frame_folder, mp4
 from trainfeed.video.formats.frame_folder import DEFAULT_FPS, FrameFolder
 from trainfeed.video.formats.truncation import count_lost
@@ -153,23 +153,16 @@ class Video:
         text = point_at_file(self.source, self._given, self._locate)
         self.identity, self.folder = None, FrameFolder.at(self.source)
         if self.folder is not None:
-            with self._as_bad_request():
+            with self.source.as_bad_request():
                 self.fragment = fragments.parse(text)
                 fps = self.fragment.fps or Fraction(str(self._default_fps))
                 return self.folder.segment(self.source, fps, self.fragment.span)
         whole = self._find_index()  # first: if the file is missing, the text after its # may not be a fragment
-        with self._as_bad_request():
+        with self.source.as_bad_request():
             self.fragment = fragments.parse(text)
             if self.fragment.fps is not None:
                 raise ValueError("#fps= gives the rate of a folder of frames, and this is a file (remove #fps=)")
             return cut(whole, self.fragment.span)
-
-    @contextmanager
-    def _as_bad_request(self) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise self.source.error(str(error)) from None
 
     def _find_index(self) -> Index:
         self.identity = self.source.identity()
@@ -238,7 +231,7 @@ class Video:
     def reindex(self) -> None:
         """After a DamagedVideoError, replace the index with what decoding shows."""
         whole = self._guarded(self._index_by_decoding)
-        with self._as_bad_request():
+        with self.source.as_bad_request():
             self.segment = cut(whole, self.fragment.span)
 
     def choose(self, frames: Sequence[int] | Ints, sampling: Sampling) -> Ints:
@@ -344,7 +337,7 @@ class Video:
         if packets is not None and self.may_seek:
             try:
                 runs = plan_runs(packets, np.array(list(wanted)))
-                decode_runs(self._open(), packets, runs, self._threads, new_sink, self._cores)
+                Decoders(self._open(), packets, runs, new_sink, self._cores).run(self._threads)
                 return
             except UnexpectedFrames:
                 logger.debug("Seeking in %r gave unexpected frames; decoding it in order.", self.source.name)

@@ -41,9 +41,8 @@ def cut(whole: Index, span: Span | None) -> Segment:
         return Segment(whole, whole)
     if span.start >= whole.duration:
         lost = f", and {whole.lost_frames:,} of its frames are lost" if whole.lost_frames else ""
-        raise ValueError(
-            f"the span starts at {_seconds(span.start)}, but the video is only {_seconds(whole.duration)} long{lost}"
-        )
+        start, length = _seconds(span.start), _seconds(whole.duration)
+        raise ValueError(f"the span starts at {start}, but the video is only {length} long{lost}")
     first = _frames_before(whole, span.start)
     stop = len(whole) if span.end is None else _frames_before(whole, span.end)
     if first == stop:
@@ -54,14 +53,8 @@ def cut(whole: Index, span: Span | None) -> Segment:
 
     duration = _duration(whole, span, first, stop)
     packets = whole.packets and replace(whole.packets, shown=whole.packets.shown[first:stop])
-    index = replace(
-        whole,
-        timestamps=_times_from_zero(whole, first, stop),
-        duration=duration,
-        fps=(stop - first) / duration,
-        packets=packets,
-        lost_frames=lost_frames,
-    )
+    times, fps = _times_from_zero(whole, first, stop), (stop - first) / duration
+    index = replace(whole, timestamps=times, duration=duration, fps=fps, packets=packets, lost_frames=lost_frames)
     return Segment(whole, index, first)
 
 

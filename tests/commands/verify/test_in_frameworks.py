@@ -196,18 +196,18 @@ def test_data_that_stock_cannot_read_is_compared_with_the_plain_reader(lab, clip
     def spoil_frames_that_were_found_by_seeking(note):
         from trainfeed.video import open_video
 
-        decode = open_video.decode_runs
+        decode = open_video.Decoders
 
-        def decode_wrongly(track, packets, runs, threads, new_sink, *rest):
+        def decode_wrongly(track, packets, runs, new_sink, *rest):
             sink, frames = new_sink(), []
 
             def stuck(position, frame):
                 frames.append(frame)
                 sink(position, frames[0])
 
-            decode(track, packets, runs, threads, lambda: stuck, *rest)
+            return decode(track, packets, runs, lambda: stuck, *rest)
 
-        open_video.decode_runs = decode_wrongly
+        open_video.Decoders = decode_wrongly
 
     with zipfile.ZipFile(archive := lab.folder / "videos.zip", "w") as file:
         file.write(clip, "packed.mp4")

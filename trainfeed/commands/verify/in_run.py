@@ -33,7 +33,7 @@ from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.sampler import BatchSlot, OrderSpec, ShardingSpec
 from trainfeed.reading.reader import RunVideo
 from trainfeed.reading.session import ReadingSession
-from trainfeed.reading.uint8.tensor import with_floats
+from trainfeed.reading.uint8 import with_floats
 from trainfeed.rows import video_names
 from trainfeed.rows.events import NOT_TRAINED
 from trainfeed.rows.preprocessing.row_map import Row

@@ -12,9 +12,8 @@ from typing import Any
 
 import psutil
 
-from trainfeed.reading import changed_videos, recording
-from trainfeed.reading.changed_videos import Fingerprint
-from trainfeed.reading.recording import Purpose, Read, Recording
+from trainfeed.reading import recording
+from trainfeed.reading.recording import Fingerprint, Purpose, Read, Recording
 from trainfeed.reading.session import ReadingSession
 from trainfeed.rows.events import INVALID, NOT_TRAINED, EventQueue, RowEvent, take_events
 from trainfeed.rows.row_ids import ROW, RowExcerpt
@@ -238,5 +237,5 @@ class RowMap:
         sizes = []
         for path in dict.fromkeys([video, under_root]):
             with contextlib.suppress(OSError, ValueError):
-                sizes += changed_videos.sizes_of(path)
+                sizes += recording.sizes_of(path)
         return sizes

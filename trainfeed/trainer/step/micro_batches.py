@@ -12,7 +12,7 @@ from trainfeed.loader.fillers import Batch, RealSamplesOnly
 from trainfeed.loader.framework import Framework
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.step_batches import StepBatches
-from trainfeed.reading.uint8.tensor import with_floats
+from trainfeed.reading.uint8 import with_floats
 from trainfeed.runtime.patching import Original, replaced
 from trainfeed.trainer import old_versions
 from trainfeed.trainer.lifecycle import Lifecycle

@@ -12,7 +12,7 @@ from fractions import Fraction
 
 import numpy as np
 from natsort import natsorted, ns
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from trainfeed.video.convert import Picture, Pixels, Size, resize
 from trainfeed.video.index import Index, Ints
@@ -104,10 +104,8 @@ class FrameFolder:
                 files = {entry.name: _PlainFile(entry.path) for entry in entries if not entry.is_dir()}
         else:
             return None
-        try:
+        with source.as_bad_request():
             return cls([files[name] for name in in_order(tuple(files))])
-        except ValueError as error:
-            raise source.error(str(error)) from None
 
     def segment(self, source: Source, fps: Fraction, span: Span | None) -> Segment:
         """Return the span of a video that shows these pictures at `fps`. Raise ValueError as `cut` does."""
@@ -148,8 +146,5 @@ class FrameFolder:
                     raise ValueError(f"{image.width} x {image.height} is over the limit of {MAX_FRAME_PIXELS:,} pixels")
                 yield image
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:  # each is one of Pillow's
-            cause = cause_of(error)
-            if isinstance(error, UnidentifiedImageError):  # its text holds an address in memory
-                cause = "it is not an image in any known format"
             name = os.path.basename(picture.name)
-            raise source.error(f"its picture {name!r} cannot be read ({cause})", fault_of(error)) from error
+            raise source.error(f"its picture {name!r} cannot be read ({cause_of(error)})", fault_of(error)) from error

@@ -16,7 +16,6 @@ import re
 from typing import Any
 from urllib.parse import quote, unquote
 
-from trainfeed.video.sources import urls
 from trainfeed.video.sources.stored import BinaryFile, Identity, SizedFile, Stored
 
 MARK = "trainfeed-bytes:"
@@ -24,7 +23,8 @@ FORMAT_VERSION = 1
 _START = f"{MARK}{FORMAT_VERSION}:"
 _IN_FILE = re.compile(r"(\d{1,18}),(\d{1,18}),(\d{1,18}),(.+)")
 _IN_TEXT = re.compile(rf"{MARK}\d+:[^:\s'\"]*:?")
-_MAX_PATH = 200  # a label keeps this many characters of a path
+_quoted = functools.partial(quote, errors="surrogateescape")
+_unquoted = functools.partial(unquote, errors="surrogateescape")
 
 
 def is_reference(text: object) -> bool:
@@ -40,19 +40,6 @@ def to_file(path: str, file_size: int, offset: int, size: int, label: str) -> st
 def holding(data: bytes, label: str) -> str:
     """Return a reference that contains `data` itself."""
     return f"{_START}{base64.b64encode(data).decode()}:{_quoted(label)}"
-
-
-def _quoted(text: str) -> str:
-    return quote(text, errors="surrogateescape")
-
-
-def _unquoted(text: str) -> str:
-    return unquote(text, errors="surrogateescape")
-
-
-def label_of(path: str, place: str) -> str:
-    """Return the name that messages use for bytes that came with `path` (may be empty). It keeps the extension."""
-    return f"<{place}> {urls.shown(path)[-_MAX_PATH:]}" if path else f"<{place}>"
 
 
 def shown(text: str) -> str:

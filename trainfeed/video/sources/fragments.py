@@ -57,9 +57,8 @@ def parse(text: str) -> Fragment:
             if key in values:
                 raise ValueError(f"it gives {key} twice")
             values[key] = value
-        return Fragment(
-            _span(values["t"]) if "t" in values else None, _rate(values["fps"]) if "fps" in values else None
-        )
+        span = _span(values["t"]) if "t" in values else None
+        return Fragment(span, _rate(values["fps"]) if "fps" in values else None)
     except ValueError as error:
         raise ValueError(
             f"its fragment {'#' + text!r} is malformed: {error} "

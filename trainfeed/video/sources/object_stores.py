@@ -7,15 +7,12 @@ import math
 import os
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from trainfeed.errors import SettingsError
-from trainfeed.video.sources import urls
+from trainfeed.video.sources import places
 from trainfeed.video.sources.remote import Address, Changed, Remote, Version, WebFile, address_of
 from trainfeed.video.sources.stored import BinaryFile, Stored
-
-if TYPE_CHECKING:
-    from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 _SETTLED_S = 2
 
@@ -39,7 +36,7 @@ _CLIENTS = {
 
 def remote_at(text: str, deadline: float = math.inf) -> Remote | None:
     """Return the file at an HTTP or object store URL, or None for any other text. No request is sent yet."""
-    scheme = urls.scheme_of(text)
+    scheme = places.scheme_of(text)
     if scheme in ("http", "https"):
         return WebFile(text, deadline)
     if scheme not in _CLIENTS:
@@ -48,7 +45,7 @@ def remote_at(text: str, deadline: float = math.inf) -> Remote | None:
 
 
 @functools.cache
-def _filesystem(scheme: str, process: int) -> "AbstractFileSystem":
+def _filesystem(scheme: str, process: int) -> Any:
     """Return this process's client. fsspec would make one for each thread, and each read has its own thread."""
     client = _CLIENTS[scheme]
     try:
@@ -65,9 +62,9 @@ def _filesystem(scheme: str, process: int) -> "AbstractFileSystem":
     return kind(skip_instance_cache=True, use_listings_cache=False)
 
 
-def _client_for(url: str) -> tuple["AbstractFileSystem", str]:
+def _client_for(url: str) -> tuple[Any, str]:
     """Return the client for a URL, and the path in the form that the client takes."""
-    if urls.has_user(url):
+    if places.has_user(url):
         raise OSError("credentials cannot go in its URL (give them as the store's own tools expect them)")
     scheme, _, path = url.partition("://")
     return _filesystem(scheme.lower(), os.getpid()), path
@@ -79,9 +76,9 @@ class StoreObject(Remote):
     def __init__(self, url: str, deadline: float = math.inf, listed: Version | None = None) -> None:
         """Name the object. `listed` is its version from a listing of its folder, which saves a request."""
         super().__init__(url, deadline)
-        self.name = self.name if urls.has_user(url) or "?" in url else url  # a key may hold a #
+        self.name = self.name if places.has_user(url) or "?" in url else url  # a key may hold a #
         self._version = listed
-        self._file: AbstractBufferedFile | None = None
+        self._file: Any = None  # fsspec's, once it is opened
 
     def is_folder(self) -> bool:
         return self.version.size < 0
@@ -102,7 +99,7 @@ class StoreObject(Remote):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
         return super().open()
 
-    def _opened(self) -> "AbstractBufferedFile":
+    def _opened(self) -> Any:
         if self._file is None:
             if "?versionId=" in self.url:  # s3fs would give the latest version without a warning
                 raise OSError("a versionId cannot go in its URL (use a presigned https:// URL of that version)")

@@ -13,6 +13,7 @@ import urllib.error
 from collections.abc import Iterator
 
 import av
+from PIL import UnidentifiedImageError
 
 from trainfeed.errors import Fault, VideoError
 
@@ -69,6 +70,8 @@ def fault_of(error: BaseException) -> Fault:
 
 def cause_of(error: BaseException) -> str:
     """Return an error's text for a message. For an error of the system, that leaves out the number and the path."""
+    if isinstance(error, UnidentifiedImageError):  # its text holds an address in memory
+        return "it is not an image in any known format"
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 

@@ -23,7 +23,7 @@ from requests.adapters import HTTPAdapter
 
 from trainfeed.errors import TrainfeedError
 from trainfeed.runtime import console
-from trainfeed.video.sources import urls
+from trainfeed.video.sources import places
 from trainfeed.video.sources.read_errors import LONGEST_WAIT_S, RetryAfterError, asked_wait, cause_of, fault_of
 from trainfeed.video.sources.stored import BinaryFile, Identity, SizedFile, Stored
 
@@ -77,7 +77,7 @@ class Remote(Stored):
     def __init__(self, url: str, deadline: float = math.inf) -> None:
         """Name the file. No request starts after `deadline`, which is a time of `time.monotonic`."""
         self.url, self.deadline = url, deadline
-        self.name = urls.bare(url)
+        self.name = places.bare(url)
         self._version: Version | None = None
         self._pieces: deque[_Piece] = deque()  # the latest, which the index and each decoder share
         self._lock = threading.Lock()
@@ -106,7 +106,7 @@ class Remote(Stored):
         if not version.tag or not version.is_reliable:
             return None
         tag = int(hashlib.sha256(version.tag.encode()).hexdigest()[:32], 16)
-        return urls.stable_name(self.url), version.size, tag, 0
+        return places.stable_name(self.url), version.size, tag, 0
 
     def open(self) -> BinaryFile:
         return io.BufferedReader(_RangeFile(self, self.version.size))
@@ -181,7 +181,7 @@ class Remote(Stored):
 
 
 def _as_plain_error(error: Exception) -> OSError:
-    cause = urls.without_secrets(cause_of(error))
+    cause = places.without_secrets(cause_of(error))
     fault = fault_of(error)
     if fault == "absent":
         return FileNotFoundError(errno.ENOENT, f"the server has no such file ({cause})")

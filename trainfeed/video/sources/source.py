@@ -15,7 +15,8 @@ import av
 from av.container import InputContainer
 
 from trainfeed.errors import Fault, VideoError
-from trainfeed.video.sources import arrow_refs, fragments, places, urls
+from trainfeed.video.sources import arrow_refs, fragments, places
+from trainfeed.video.sources.object_stores import remote_at
 from trainfeed.video.sources.read_errors import cause_of, fault_of, memory_is_ample
 from trainfeed.video.sources.remote import Remote, WebFile
 from trainfeed.video.sources.stored import BinaryFile, Identity, Stored, stamp_of
@@ -133,9 +134,11 @@ class Source:
             source = _from_record(source)
         if isinstance(source, str | os.PathLike):
             text = os.fspath(source).removeprefix("file://")
-            if stored := places.stored_at(text, self.deadline):
-                self.data = stored
-            elif urls.scheme_of(text):
+            if arrow_refs.is_reference(text):
+                self.data = arrow_refs.resolved(text)
+            elif remote := remote_at(text, self.deadline):
+                self.data = remote
+            elif places.scheme_of(text):
                 self.data, self.fetched_by_ffmpeg = text, True
             else:
                 # Not normalized: after a symbolic link, only the file system knows where `..` leads.
@@ -154,7 +157,7 @@ class Source:
     @property
     def is_url(self) -> bool:
         """Return whether the video is a URL that FFmpeg fetches itself."""
-        return isinstance(self.data, str) and urls.scheme_of(self.data) is not None
+        return isinstance(self.data, str) and places.scheme_of(self.data) is not None
 
     def identity(self) -> Identity | None:
         """Return a value that changes whenever the file does, or None if changes cannot be detected."""
@@ -276,7 +279,15 @@ class Source:
 
     def error(self, cause: str, fault: Fault = "file") -> VideoError:
         """Return a VideoError that names this video and the cause."""
-        return VideoError(f"Cannot read video {self.name!r}: {cause}", self.name, fault=fault)
+        return VideoError.unreadable(self.name, cause, fault)
+
+    @contextmanager
+    def as_bad_request(self) -> Iterator[None]:
+        """Raise a ValueError, such as that of a malformed fragment, as a VideoError that names this video."""
+        try:
+            yield
+        except ValueError as error:
+            raise self.error(str(error)) from None
 
     @contextmanager
     def _named_errors(self) -> Iterator[None]:

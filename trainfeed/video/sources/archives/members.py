@@ -92,7 +92,7 @@ class Member(Stored):
         if packing == "gzip":
             return tar_format.Gzipped(offset, size, self._archive.points(offset, size))
         if packing != "plain":
-            offset = zip_format.start_of_bytes(file, offset)
+            _, offset = zip_format.header_at(file, offset)
         return zip_format.Deflated(offset, size) if packing == "deflated" else Plain(offset, size)
 
 

@@ -19,17 +19,8 @@ from typing import BinaryIO, cast
 import numpy as np
 from indexed_gzip import IndexedGzipFile, ZranError
 
-from trainfeed.video.sources.archives.contents import (
-    CUT_SHORT,
-    BlockContents,
-    Entry,
-    Listing,
-    MemberFile,
-    Packing,
-    SeekPoint,
-    damaged,
-    link_flaw,
-)
+from trainfeed.video.sources.archives import contents
+from trainfeed.video.sources.archives.contents import CUT_SHORT, Entry, Listing, Packing, SeekPoint, damaged
 
 _NO_ARCHIVE = "is not a zip, tar or tar.gz file, or its start is lost"
 _MAX_PADDING = 1 << 20
@@ -45,7 +36,7 @@ def list_gzipped(file: BinaryIO, size: int) -> Listing:
     """List a tar.gz of `size` bytes, with its seek points."""
     points, is_intact = find_points(file, size)
     inflated = points[-1].start if points else 0
-    with MemberFile(file, Gzipped(0, inflated, points)) as tar:
+    with contents.MemberFile(file, Gzipped(0, inflated, points)) as tar:
         listing = list_tar(cast(BinaryIO, tar), inflated, "gzip")
     listing.points = points
     if not is_intact and not listing.flaw:
@@ -73,13 +64,13 @@ def list_tar(file: BinaryIO, size: int, packing: Packing = "plain") -> Listing:
 
 def _flaw(member: tarfile.TarInfo, archive_size: int) -> str:
     if member.issym() or member.islnk():
-        return link_flaw(member.linkname)
+        return contents.link_flaw(member.linkname)
     if not member.isfile() or member.issparse():
         return "it is a sparse file or a device, which cannot be read in place"
     return CUT_SHORT if member.offset_data + member.size > archive_size else ""
 
 
-class Gzipped(BlockContents):
+class Gzipped(contents.BlockContents):
     """Reads a member of a tar.gz. `points` must begin with the last one at or before `offset`."""
 
     def __init__(self, offset: int, size: int, points: Sequence[SeekPoint]) -> None:

@@ -9,16 +9,8 @@ import zlib
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from trainfeed.video.sources.archives.contents import (
-    CUT_SHORT,
-    BlockContents,
-    Entry,
-    Listing,
-    Packing,
-    damaged,
-    link_flaw,
-    read_at,
-)
+from trainfeed.video.sources.archives import contents
+from trainfeed.video.sources.archives.contents import CUT_SHORT, Entry, Listing, Packing, damaged, read_at
 
 MAGIC = b"PK\x03\x04"
 _DESCRIPTOR_MAGIC = b"PK\x07\x08"
@@ -46,7 +38,7 @@ class _Header(NamedTuple):
     extra_bytes: int
 
 
-def _header_at(file: BinaryIO, offset: int) -> tuple[_Header, int]:
+def header_at(file: BinaryIO, offset: int) -> tuple[_Header, int]:
     """Return the header at `offset`, and where its member's bytes start."""
     data = read_at(file, offset, _HEADER.size)
     if len(data) < _HEADER.size or not data.startswith(MAGIC):
@@ -55,12 +47,7 @@ def _header_at(file: BinaryIO, offset: int) -> tuple[_Header, int]:
     return header, offset + _HEADER.size + header.name_bytes + header.extra_bytes
 
 
-def start_of_bytes(file: BinaryIO, offset: int) -> int:
-    """Return where a member's bytes start, given the `offset` of its header."""
-    return _header_at(file, offset)[1]
-
-
-class Deflated(BlockContents):
+class Deflated(contents.BlockContents):
     """Reads a deflated zip member. It has no seek points, so the inflater's state is saved at each block reached."""
 
     def __init__(self, offset: int, size: int) -> None:
@@ -92,7 +79,7 @@ class Deflated(BlockContents):
 
 def check_member(file: BinaryIO, offset: int, size: int) -> None:
     """Read a whole member, and raise OSError unless it has the CRC that is stored with it."""
-    header, position = _header_at(file, offset)
+    header, position = header_at(file, offset)
     checksum = 0
     if header.method == zipfile.ZIP_STORED:
         for start in range(0, size, _CHUNK_BYTES):
@@ -149,7 +136,7 @@ def _name(member: zipfile.ZipInfo, encoding: str) -> str:
 def _entry(member: zipfile.ZipInfo, encoding: str, flaw: str = "") -> Entry:
     name = _name(member, encoding)
     if stat.S_ISLNK(member.external_attr >> 16):
-        flaw = link_flaw()
+        flaw = contents.link_flaw()
     elif member.flag_bits & _ENCRYPTED:
         flaw = "it is encrypted"
     elif member.compress_type not in _PACKINGS:

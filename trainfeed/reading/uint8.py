@@ -1,19 +1,35 @@
-"""Defines `LightPixels`, a float tensor of pixels that is stored as uint8 until its values are needed.
+"""Implements `light_batches`: Qwen-VL pixels stay in uint8 until they reach the device.
 
-It has the floats' shape and dtype. It stays in uint8 ("light") while it is concatenated, cast, moved, pinned or sent to
-another process. Any other use converts it first, so no code can see a pixel that is not normalised.
+`LightPixels` has the floats' shape and dtype. It stays in uint8 ("light") while it is concatenated, cast, moved, pinned
+or sent to another process. Any other use converts it first, so no code can see a pixel that is not normalised.
+`install` makes Qwen's processors create these tensors. The resulting floats equal the stock ones.
+
+A worker reads frames straight into the shared memory in which its batch will travel. Otherwise they are read into new
+pages and copied into other new pages, and new pages cost more than a cached read. The memory is a file without a name,
+so it is freed when its last user ends in any way, and takes no room in /dev/shm.
 """
 
 import copy
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
+
+from trainfeed.reading import recording
+from trainfeed.reading.cache.frame_cache import gather_private
+from trainfeed.runtime import machine
+from trainfeed.runtime.batch_transfer import memory_file
+from trainfeed.runtime.packages import require
+from trainfeed.runtime.patching import Original, Patches
+from trainfeed.video.convert import Pixels
 
 SCALING = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
 UNSCALED = {"do_rescale": False, "do_normalize": False}
@@ -32,6 +48,8 @@ _METADATA_CALLS = (
 # from a worker brings a new copy of the processor, which would wait again.
 _DEVICE_SCALERS: dict[type, Any] = {}
 B = TypeVar("B")
+PROCESSORS = {"qwen2_vl": "Qwen2VLVideoProcessor", "qwen3_vl": "Qwen3VLVideoProcessor"}
+_IMAGE_MODULE = "transformers.models.qwen2_vl.image_processing_qwen2_vl"  # all the Qwen-VL families use it
 
 
 @dataclass(frozen=True)
@@ -210,3 +228,115 @@ def with_floats(batch: B, device: torch.device | None = None) -> B:
         if isinstance(value, LightPixels):
             plain[name] = (value.to(device, non_blocking=True) if device and value.is_light else value).floats()
     return plain
+
+
+def install(patches: Patches) -> None:
+    """Patch Qwen's video and image processors when they are imported."""
+
+    def patch_videos(name: str, module: ModuleType) -> None:
+        kind = require(module, name)
+        patches.wrap(kind, "_preprocess", functools.partial(_videos, kind))
+
+    def patch_images(module: ModuleType) -> None:
+        kind = require(module, "Qwen2VLImageProcessor")
+        if hasattr(kind, "rescale_and_normalize"):  # before transformers 5 this class works in NumPy
+            patches.wrap(kind, "_preprocess", functools.partial(_images, kind))
+
+    for family, name in PROCESSORS.items():
+        module = f"transformers.models.{family}.video_processing_{family}"
+        patches.when_imported(module, functools.partial(patch_videos, name))
+    patches.when_imported(_IMAGE_MODULE, patch_images)
+
+
+def _is_supported(media: list[torch.Tensor], options: dict[str, Any]) -> bool:
+    is_rgb = all(torch.is_tensor(one) and one.dtype == torch.uint8 and one.shape[-3] == 3 for one in media)
+    if not media or not is_rgb or not all(one.is_cpu or one.is_meta for one in media):
+        return False
+    return all(name in options for name in SCALING) and bool(options["do_normalize"])
+
+
+def _may_be_light(conversion: FloatConversion) -> bool:
+    gives_tensors = conversion.options.get("return_tensors") in (None, "pt")
+    return recording.current().light and gives_tensors and type(conversion.processor) is conversion.kind
+
+
+def _videos(
+    kind: type, original: Original, processor: object, /, videos: list[torch.Tensor], *args: object, **options: Any
+) -> Any:
+    if args or not _is_supported(videos, options):
+        return original(processor, videos, *args, **options)
+    conversion, unscaled = FloatConversion(kind, processor, options, "pixel_values_videos"), {**options, **UNSCALED}
+    if any(video.is_meta for video in videos):  # only shapes are needed
+        videos = [video.to("meta") for video in videos]
+    # Resizing is done here, because a device's kernel would give other values.
+    if options.get("do_resize", True) or options.get("return_tensors") not in (None, "pt"):
+        result = original(processor, videos, **unscaled)
+        return _with_pixels(result, [torch.as_tensor(result[conversion.key])], conversion)
+    return _with_pixels(original(processor, [video.to("meta") for video in videos], **unscaled), videos, conversion)
+
+
+def _images(
+    kind: type, original: Original, processor: object, /, images: list[torch.Tensor], *args: object, **options: Any
+) -> Any:
+    conversion = FloatConversion(kind, processor, options, "pixel_values")
+    if args or not _may_be_light(conversion) or not _is_supported(images, options):
+        return original(processor, images, *args, **options)
+    result = original(processor, images, **{**options, **UNSCALED})
+    return _with_pixels(result, [result[conversion.key]], conversion)
+
+
+def _with_pixels(result: Any, data: list[torch.Tensor], conversion: FloatConversion) -> Any:
+    """Put the pixels made from `data` into `result`, the processor's unscaled output, as `LightPixels` or floats."""
+    unscaled = result[conversion.key]
+    pixels = LightPixels([PixelChunk(one, conversion) for one in data], unscaled.shape)
+    if _may_be_light(conversion):
+        result[conversion.key] = pixels
+    else:
+        result[conversion.key] = pixels.floats() if torch.is_tensor(unscaled) else pixels.floats().numpy()
+    return result
+
+
+def can_share_memory() -> bool:
+    """Return whether this process is a loader worker that can create memory files, as on Linux."""
+    return hasattr(os, "memfd_create") and machine.loader_workers() > 0
+
+
+def allocate_shared(size: int) -> Pixels:
+    """Return an array of `size` bytes in shared memory, or in private memory if that fails."""
+    try:
+        with memory_file() as file:
+            file.truncate(size)
+            return _mapped(file, size)
+    except OSError:  # such as a limit on files or their size, which is no fault of this row
+        return np.empty(size, np.uint8)
+
+
+def gather_shared(pieces: Iterable[memoryview], size: int) -> memoryview:
+    """Join the pieces in shared memory, or in private memory if no memory file can be made."""
+    try:
+        file = memory_file()
+    except OSError:
+        return gather_private(pieces, size)
+    with file:
+        file.writelines(pieces)  # not assigned: the kernel then neither clears the pages nor takes a fault for each
+        file.flush()
+        return _mapped(file, size).data
+
+
+def _mapped(file: BinaryIO, size: int) -> Pixels:
+    try:
+        storage = torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), size)  # as torch receives a worker's tensor
+    except RuntimeError as error:  # torch raises this when a system call fails
+        raise OSError(str(error)) from error
+    buffer: Pixels = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+    return buffer
+
+
+def as_tensor(pixels: Pixels) -> torch.Tensor:
+    """Return a tensor like `torch.from_numpy`, but on our shared storage, which torch can send without a copy."""
+    owner: object = pixels
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    if isinstance(owner, torch.Tensor) and pixels.flags.c_contiguous and owner.numel() == pixels.size:
+        return owner.view(pixels.shape)
+    return torch.from_numpy(pixels)

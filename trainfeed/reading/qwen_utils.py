@@ -18,9 +18,8 @@ import numpy as np
 import torch
 
 from trainfeed.errors import HookError
-from trainfeed.reading import audio_spans, recording
+from trainfeed.reading import audio_spans, recording, uint8
 from trainfeed.reading.reader import Reader, RunVideo
-from trainfeed.reading.uint8 import shared_memory
 from trainfeed.runtime.packages import require, version_of
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.video.index import Index, Ints
@@ -53,14 +52,14 @@ class _LazyFrames:
         device = _blank_device.get()
         with self._video as video:
             is_in_the_batch = device == "meta" and recording.current().light  # the batch will hold these bytes
-            if is_in_the_batch and shared_memory.is_available():
-                video.allocate, video.gather = shared_memory.allocate, shared_memory.gather
+            if is_in_the_batch and uint8.can_share_memory():
+                video.allocate, video.gather = uint8.allocate_shared, uint8.gather_shared
             # Floats are a copy. Any caller that gets the bytes may write to them, except a template that we know.
             pixels = video.frames(self._frames, self.size, will_write=device == "cpu")
         if pixels is None:
             frames = torch.zeros(len(self._frames), 3, *self.size, dtype=torch.uint8, device=device)
         else:
-            frames = shared_memory.as_tensor(pixels).permute(0, 3, 1, 2)
+            frames = uint8.as_tensor(pixels).permute(0, 3, 1, 2)
         frames = frames if device else frames.to(torch.float32, memory_format=torch.contiguous_format)
         setattr(frames, SAMPLE_FPS, self._sample_fps)
         return frames
@@ -129,12 +128,8 @@ def _read(
         if video is not None:
             video.close()
         return _DeferredError(error), {}, 0.0
-    metadata = {
-        "fps": fps,
-        "frames_indices": index.positions(frames),
-        "total_num_frames": total,
-        "video_backend": BACKEND,
-    }
+    positions = index.positions(frames)
+    metadata = {"fps": fps, "frames_indices": positions, "total_num_frames": total, "video_backend": BACKEND}
     sample_fps = count / total * fps
     return _LazyFrames(video, frames, sample_fps), metadata, sample_fps
 
