@@ -151,10 +151,11 @@ def decoders(session, monkeypatch):
     monkeypatch.setattr(machine, "loader_workers", lambda: 3)
     seen, original = [], decoding.decode_run
 
-    def decode_run(track, *args):
-        seen.append((threading.current_thread(), track.threads))
+    def decode_run(track, packets, run, sink):
+        if 0 not in run.wanted.values():  # indexing decodes the first frame
+            seen.append((threading.current_thread(), track.threads))
         time.sleep(0.03)  # so that one thread does not take all the runs
-        original(track, *args)
+        original(track, packets, run, sink)
 
     monkeypatch.setattr(decoding, "decode_run", decode_run)
     return seen
