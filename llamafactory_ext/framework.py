@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from torch.utils.data import Dataset
 
-from llamafactory_ext.data import fit_videos
 from llamafactory_ext.data.packs import LlamaFactorySamples
+from llamafactory_ext.video import fit_videos
 from trainfeed.balance import loss_rules
 from trainfeed.balance.arrange import BalanceRules
 from trainfeed.balance.loss_rules import LossArguments

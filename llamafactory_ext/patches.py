@@ -22,7 +22,7 @@ from llamafactory_ext import stages
 from llamafactory_ext.data import converting, packs, tokenized_path
 from llamafactory_ext.data.dataset_hooks import LlamaFactoryDatasetHooks
 from llamafactory_ext.framework import LlamaFactory
-from llamafactory_ext.video import av_facade, families, fitted_reading, media_hooks
+from llamafactory_ext.video import av_facade, families, fit_videos, media_hooks
 from trainfeed.checkpoint import atomic
 from trainfeed.loader import autosize
 from trainfeed.reading import hf_hooks
@@ -67,14 +67,14 @@ class LlamaFactorySession(FrameworkSession):
         wrap(mixin, "_validate_messages", has_reader and media_hooks.pair_audios, media_hooks.count_tags)
         for plugin in [plugin for plugin in vars(plugins).values() if isinstance(plugin, type)]:
             if "_regularize_videos" in vars(plugin):  # read the fitted shape; find frames, and set a folder's rate
-                read_fitted = fits and plugin is qwen and fitted_reading.read_fitted
+                read_fitted = fits and plugin is qwen and fit_videos.read_fitted
                 wrap(plugin, "_regularize_videos", read_fitted, partial(media_hooks.read_videos, self))
             if "_get_qwen_video_stream_metadata" in vars(plugin):  # from 0.9.5
                 wrap(plugin, "_get_qwen_video_stream_metadata", has_reader and media_hooks.count_at_its_rate)
             if plugin.__name__ in ("Qwen3VLPlugin", "GLM4VPlugin", "LlavaNextVideoPlugin"):
                 wrap(plugin, "process_messages", families.expand_each_video)
-        if hasattr(qwen, fitted_reading.COUNTS_TOKENS):  # from 0.9.5
-            wrap(qwen, fitted_reading.COUNTS_TOKENS, fits and fitted_reading.count_fitted)
+        if hasattr(qwen, fit_videos.COUNTS_TOKENS):  # from 0.9.5
+            wrap(qwen, fit_videos.COUNTS_TOKENS, fits and fit_videos.count_fitted)
         wrap(packages.require(plugins, "InternVLPlugin"), "get_mm_inputs", families.internvl_in_token_order)
         if hasattr(plugins, "GLM4VPlugin"):  # call its processor as transformers needs from 4.57
             wrap(plugins.GLM4VPlugin, "_get_mm_inputs", families.glm4v_inputs)

@@ -7,9 +7,9 @@ from transformers import DataCollatorForLanguageModeling
 
 from llamafactory_ext.commands import preflight
 from llamafactory_ext.data.converting import REMARKS
-from llamafactory_ext.data.fit_videos import without_limit
 from llamafactory_ext.data.pretraining import Pretraining
 from llamafactory_ext.data.tokenizing import Tokenizing
+from llamafactory_ext.video.fit_videos import without_limit
 from trainfeed.commands.show.encoder import KINDS, Encoded, Encoder, Reading, RowContents, Split
 from trainfeed.commands.show.text import size_of
 from trainfeed.errors import DataError

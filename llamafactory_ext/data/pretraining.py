@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from llamafactory_ext.data.fit_videos import without_limit
+from llamafactory_ext.video.fit_videos import without_limit
 from trainfeed.reading.session import ReadingSession
 from trainfeed.rows.events import OVER_LENGTH, Action, EventQueue, RowEvent
 from trainfeed.rows.preprocessing.row_map import Columns, Outcome, Row, RowIds, RowMap, columns_of, rows_of

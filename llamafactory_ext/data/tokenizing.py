@@ -4,9 +4,9 @@ import logging
 import os
 from typing import TYPE_CHECKING
 
-from llamafactory_ext.data import fit_videos
 from llamafactory_ext.data.converting import REMARKS, Remarks
-from llamafactory_ext.data.fit_videos import ENCODE, Encoded, limited_length, without_limit
+from llamafactory_ext.video import fit_videos
+from llamafactory_ext.video.fit_videos import ENCODE, Encoded, limited_length, without_limit
 from llamafactory_ext.video.media_hooks import PACK, with_frame_lists
 from trainfeed.errors import DataError
 from trainfeed.loader.fillers import IGNORED

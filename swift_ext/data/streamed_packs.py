@@ -37,7 +37,7 @@ class _Job:
 class _Origin:
     """The rows that an encoded sample came from."""
 
-    traces: list[RowExcerpt]
+    excerpts: list[RowExcerpt]
     unread: Row | None  # the row, if it was only counted
     piece: int  # `truncation_strategy: split` makes several samples of a row
 
@@ -53,7 +53,7 @@ class _Result:
     reader: str = ""
 
 
-class _Encoding(RowMap):
+class _PackEncoder(RowMap):
     """Encodes the rows of jobs, inside a packing process."""
 
     def __init__(self, session: ReadingSession, template: "Template", strict: bool) -> None:
@@ -78,7 +78,9 @@ class _Encoding(RowMap):
             made = self.streamed([job.row])
         except RowFailure as failure:
             return _Result([], [], [], failure, job.reader)
-        samples = [{**sample, _ORIGIN: _Origin(traces, unread, piece)} for piece, (sample, traces) in enumerate(made)]
+        samples = [
+            {**sample, _ORIGIN: _Origin(excerpts, unread, piece)} for piece, (sample, excerpts) in enumerate(made)
+        ]
         return _Result(samples, *self._event_queue.take(), reader=job.reader)
 
 
@@ -86,7 +88,7 @@ class TracingTemplate:
     """Replaces the template in the packing processes. It adds row events to our jobs, and passes on all else."""
 
     def __init__(self, session: ReadingSession, template: "Template", strict: bool) -> None:
-        vars(self).update(encoding=_Encoding(session, template, strict), template=template)
+        vars(self).update(encoding=_PackEncoder(session, template, strict), template=template)
 
     def __getattr__(self, name: str) -> Any:
         if name == "template":  # while it is unpickled
@@ -148,8 +150,8 @@ class PackedStream(TracedStream):
         packer.dataset = jobs = _Jobs(self.rows, "count" if counts_only or start.samples else "train")
         packer._out_queue = _Results(packer._out_queue, self.event_queue, jobs.reader)
         for number, pack in enumerate(packer, 1):
-            traces = [trace for member in pack for trace in member[_ORIGIN].traces]
-            position = StreamPosition(samples=number, sample_digest=digest(traces))
+            excerpts = [trace for member in pack for trace in member[_ORIGIN].excerpts]
+            position = StreamPosition(samples=number, sample_digest=digest(excerpts))
             if number <= start.samples:
                 self.event_queue.take()  # the ledger has these
                 if number == start.samples:
@@ -158,9 +160,9 @@ class PackedStream(TracedStream):
                         console.say(CHANGED)
                 continue
             members = pack if counts_only else [read for member in pack for read in self._with_pixels(member)]
-            traces = [trace for member in members for trace in member.pop(_ORIGIN).traces]
+            excerpts = [trace for member in members for trace in member.pop(_ORIGIN).excerpts]
             if members:
-                yield StreamedSample(members, traces, position)
+                yield StreamedSample(members, excerpts, position)
 
     def _with_pixels(self, member: Row) -> list[Row]:
         """Encode a row again, with pixels, if a resume only counted it but its pack is still to be trained."""

@@ -2,31 +2,35 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Sampler
 
-from swift_ext.megatron.batches import MegatronLoader
 from swift_ext.megatron.steps import SAMPLER, Draws, MegatronPlan
 from trainfeed.balance.arrange import BalanceRules
 from trainfeed.balance.balancer import Balance
 from trainfeed.checkpoint.resume import Resumption
 from trainfeed.errors import DataError
-from trainfeed.loader.collator import FaultTolerantCollator
+from trainfeed.loader.collator import FaultTolerantCollator, SlotDataset
+from trainfeed.loader.fillers import Batch
+from trainfeed.loader.loaders import FetchedBatches
 from trainfeed.loader.metadata import BatchMetadata
+from trainfeed.loader.sampler import BatchSlot, Failures
 from trainfeed.loader.step_batches import StepBatches
 from trainfeed.monitor import facts
-from trainfeed.rows.ledger import SplitLedger
+from trainfeed.rows.ledger import BadRows, SplitLedger
 from trainfeed.runtime import console, packages
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.settings import Settings
 from trainfeed.streaming.stream_loader import StreamLoader, sharding_of
 from trainfeed.trainer.attachment import FrameworkSession
 from trainfeed.trainer.lifecycle import Lifecycle
-from trainfeed.trainer.loader_setup import LoaderWrapper
+from trainfeed.trainer.loader_setup import LoaderWrapper, failures_of
 
 MegatronTrainer = Any  # its module cannot be imported without CUDA
 IN_MEGATRON = BalanceRules("nothing", "Megatron-SWIFT's own sampler shares out the rows")
@@ -122,9 +126,7 @@ class MegatronRun:
                 raise self._error
             return result
 
-    def _wrap_loaders(
-        self, original: Original, /, *args: object, **kwargs: object
-    ) -> tuple[MegatronLoader, DataLoader | MegatronLoader | None]:
+    def _wrap_loaders(self, original: Original, /, *args: object, **kwargs: object) -> tuple[object, object]:
         loader, evaluation = original(*args, **kwargs)
         bad_rows = self._validation.bad_rows
         loader, evaluation = self._streamed(loader, training=True), self._streamed(evaluation, training=False)
@@ -289,3 +291,80 @@ class MegatronRun:
             epoch, done = divmod(self._consumed, self.plan.epoch_samples)
             if done and epoch + 1 == self._trainer.args.num_train_epochs:
                 self._close_epoch(self._draws, epoch + 1, RUN_END)
+
+
+class _Sampler:
+    """Passes the stock sampler's batches on, and remembers them until they come back."""
+
+    def __init__(self, stock: Sampler, failures: Failures | None) -> None:
+        """Wrap the stock sampler. With `failures`, batches are passed on as slots for our collator."""
+        self.pending: deque[list[int]] = deque()
+        self._stock, self._failures = stock, failures
+
+    def __len__(self) -> int:
+        return len(self._stock)
+
+    def __iter__(self) -> Iterator[list[int] | list[BatchSlot]]:
+        for batch in self._stock:
+            if self._failures:
+                yield [BatchSlot(index, "own", self._failures(index)) for index in batch]
+            else:
+                self.pending.append(list(batch))
+                yield batch
+
+
+class MegatronLoader:
+    """Wraps a Megatron-SWIFT loader, and keeps the metadata and the waiting time of the batches that it yields."""
+
+    def __init__(
+        self,
+        loader: DataLoader | StreamLoader,
+        collator: FaultTolerantCollator | None,
+        bad_rows: BadRows,
+        builds: bool,
+    ) -> None:
+        """Wrap `loader`. Without `builds`, the collator is used only to count rows. A stream has no collator."""
+        self._loader, self._collator, self._builds = loader, collator, builds
+        self._taken = FetchedBatches()
+        if collator is None:
+            return
+        self._sampler = _Sampler(loader.batch_sampler, failures_of(collator, bad_rows) if builds else None)
+        # DataLoader refuses plain assignment once it is built.
+        vars(loader).update(batch_sampler=self._sampler)
+        if builds:
+            vars(loader).update(dataset=SlotDataset(len(loader.dataset)), collate_fn=collator)
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self._loader, "set_epoch"):
+            self._loader.set_epoch(epoch)
+
+    def metadata(self) -> list[BatchMetadata]:
+        """Return the metadata of the batches that were yielded since the last `take`."""
+        return self._taken.metadata
+
+    def take(self) -> FetchedBatches:
+        """Return the metadata and the waiting time since the last call, and reset them."""
+        taken, self._taken = self._taken, FetchedBatches()
+        return taken
+
+    def __iter__(self) -> Iterator[Batch]:
+        started = time.perf_counter()
+        for batch, metadata in self._items():
+            self._taken.metadata.append(metadata)
+            self._taken.waited_s += time.perf_counter() - started
+            yield batch
+            started = time.perf_counter()
+        self._taken.waited_s += time.perf_counter() - started
+
+    def _items(self) -> Iterable[tuple[Batch, BatchMetadata]]:
+        if isinstance(self._loader, StreamLoader):
+            return self._loader.items(0)
+        return (item if self._builds else (item, self._metadata_of(item)) for item in self._loader)
+
+    def _metadata_of(self, batch: Batch) -> BatchMetadata:
+        metadata = BatchMetadata.of_foreign(batch)
+        if self._collator:
+            metadata.indices = self._sampler.pending.popleft()
+            metadata.samples = len(metadata.indices)
+            metadata.rows = [row for index in metadata.indices for row in self._collator.ids(index)]
+        return metadata

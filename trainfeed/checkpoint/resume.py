@@ -47,30 +47,22 @@ class Resumption:
 class Progress:
     """Saves and restores the run's position. It owns the plan, which shifts on a resume with another global batch."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        loader: TrackedLoader,
-        data: DataState | None,
-        totals: EpochTotals,
-        seeds: Seeds,
-        in_groups: bool,
-    ) -> None:
+    def __init__(self, plan: Plan, loader: TrackedLoader, data: DataState | None, totals: EpochTotals, seeds: Seeds):
         self.plan = plan
         self.curve = plan.curve
         self.resumption: Resumption | None = None
         self.restarts_epoch = False  # `ignore_data_skip`
         self.parts = 1  # that the loop gets of each of the loader's batches
         self.splits_rows = False  # as pre-training's packing does
-        self._loader, self._data, self._seeds, self._in_groups = loader, data, seeds, in_groups
-        self._totals = totals
+        self.in_groups = False  # the loader repeats each prompt for its generations, as in GRPO
+        self._loader, self._data, self._seeds, self._totals = loader, data, seeds, totals
 
     def state_dict(self) -> Record:
         loader, plan = self._loader, self.plan
         ends_epoch = loader.position == loader.batches
         record = {"ends_epoch": ends_epoch, "seed": list(self._seeds), "dataset": None, "order_state": None}
         record.update(loader.state_dict())
-        if self._in_groups:  # "plan" counts in generations
+        if self.in_groups:  # "plan" counts in generations
             record["loader_plan"] = plan.as_dict()
         if isinstance(loader, MapStyleLoader) and self._data and self.curve:
             if ends_epoch:
@@ -107,9 +99,8 @@ class Progress:
     def resume_without_state(self, step: int, epoch: float | None) -> None:
         """Resume from a checkpoint that was made without trainfeed."""
         self.resumption = self._count_steps(step, epoch, is_unchanged=False)
-        self.resumption.lines.insert(
-            0, "The checkpoint was made without trainfeed, so changes to the batch or the data cannot be seen."
-        )
+        line = "The checkpoint was made without trainfeed, so changes to the batch or the data cannot be seen."
+        self.resumption.lines.insert(0, line)
 
     def _start_at(self, step: int, epoch: int, steps_done: int, trained_again: int | None) -> None:
         """Set where the plan and the loader start, and move the run's last step by the offset of its step numbers.
@@ -133,10 +124,8 @@ class Progress:
         if plan.batches and saved_epoch is not None and not self.restarts_epoch:
             now = epoch + steps_done * plan.accumulation / plan.batches
             if abs(now - saved_epoch) > 1e-6:
-                lines.append(
-                    f"The trainer counts in steps, so the position moves "
-                    f"from epoch {saved_epoch:.4g} to epoch {now:.4g}."
-                )
+                move = f"from epoch {saved_epoch:.4g} to epoch {now:.4g}"
+                lines.append(f"The trainer counts in steps, so the position moves {move}.")
                 if steps_done:
                     lines.append(_UNKNOWN.format(epoch + 1))
         if isinstance(loader, MapStyleLoader):
@@ -206,12 +195,12 @@ class Progress:
         reached = position * then.ranks * then.batch_size
         is_unchanged = match.is_same_data and then == self.plan.geometry and Seeds(*state["seed"]) == self._seeds
         # A prompt's generations must stay together, so GRPO's order cannot be rearranged.
-        if (self._in_groups and not is_unchanged) or (match.done is None and not match.is_same_data):
+        if (self.in_groups and not is_unchanged) or (match.done is None and not match.is_same_data):
             result.lines.append(_UNKNOWN.format(epoch + 1))
             full_steps = reached * layout.samples // old["samples"] // self.plan.step_samples
             return ResumePoint(epoch, full_steps * self.plan.step_samples, None)
 
-        if self._in_groups and match.done is not None:  # for the same reason, skipped rows wait for the next epoch
+        if self.in_groups and match.done is not None:  # for the same reason, skipped rows wait for the next epoch
             match.done, match.skipped = unpack_counts(state["done"], len(match.done)), None
         done = match.done
         if done is None:

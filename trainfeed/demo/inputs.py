@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
@@ -92,6 +91,8 @@ def _scene(frames: int, height: int, width: int, seed: int) -> Iterator[NDArray[
 
 def make_video(path: Path, seconds: float, size: tuple[int, int], seed: int = 0, preset: str = "medium") -> Path:
     """Encode a scene of `size` (height, width) with x264's default B-frames and a key frame every 5 s."""
+    import av  # the tests that need a GPU use this module without PyAV
+
     with av.open(str(path), "w") as container:
         options = {"preset": preset, "g": str(KEY_FRAME_SECONDS * FPS), "sc_threshold": "0"}
         stream = container.add_stream("libx264", FPS, options=options)
@@ -105,6 +106,8 @@ def make_video(path: Path, seconds: float, size: tuple[int, int], seed: int = 0,
 
 def repeat_video(source: Path, path: Path, times: int) -> Path:
     """Write `source` several times over without encoding it again."""
+    import av
+
     with av.open(str(path), "w") as output:
         stream = None
         for turn in range(times):

@@ -52,9 +52,8 @@ def write_text(path: Path, text: Iterable[str]) -> None:
 
 def _encoded(record: Record, indent: int | None = None) -> str:
     versioned = {"format_version": FORMAT_VERSION, **redact(record)}
-    return (
-        json.dumps(versioned, ensure_ascii=False, indent=indent, default=lambda value: redact_text(str(value))) + "\n"
-    )
+    text = json.dumps(versioned, ensure_ascii=False, indent=indent, default=lambda value: redact_text(str(value)))
+    return text + "\n"
 
 
 def _checked(record: object, path: Path) -> Record:

@@ -124,9 +124,8 @@ def _has_own_loop(trainer: Trainer) -> bool:
     """Return whether a subclass has a loop that neither calls the Trainer's nor fetches batches in the same way."""
     loop = inspect.unwrap(type(trainer)._inner_training_loop)
     is_stock = loop is inspect.unwrap(Trainer._inner_training_loop)
-    return not is_stock and {"_inner_training_loop", "_run_epoch", "get_batch_samples"}.isdisjoint(
-        loop.__code__.co_names
-    )
+    stock_parts = {"_inner_training_loop", "_run_epoch", "get_batch_samples"}
+    return not is_stock and stock_parts.isdisjoint(loop.__code__.co_names)
 
 
 def _framework_of(trainer: Trainer) -> Framework | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from trainfeed.loader.metadata import BatchMetadata, describe
 from trainfeed.monitor.facts import RunInfo
@@ -14,6 +14,8 @@ from trainfeed.runtime.distributed import World
 
 # Only a device's own allocator has a type for it. The CPU's, cuBLAS and cuDNN raise a plain RuntimeError.
 _SIGNS = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc|ALLOC_FAILED")
+Batches = Callable[[], Sequence[BatchMetadata]]  # returns the metadata of the batches that have begun
+Advice = Callable[[BatchMetadata], list[str]]
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -31,47 +33,35 @@ class OutOfMemory:
         self._most_tokens = 0  # of a batch that has trained beside the optimizer's state
 
     @contextmanager
-    def training(self, step: int, metadata_list: Callable[[], Sequence[BatchMetadata]]) -> Iterator[None]:
-        """Explain an error in this block of micro-batches. `metadata_list` returns those that have begun."""
+    def training(self, step: int, batches: Batches) -> Iterator[None]:
+        """Explain an error in this block of micro-batches."""
         self._first_step = self._first_step or step
-        with self._naming(f"step {step:,}", metadata_list, self._training_advice):
+        with self._naming(f"step {step:,}", batches, self._training_advice):
             yield
         if step > self._first_step:
-            self._most_tokens = max([self._most_tokens, *(metadata.padded_tokens for metadata in metadata_list())])
+            self._most_tokens = max([self._most_tokens, *(metadata.padded_tokens for metadata in batches())])
 
-    @contextmanager
-    def evaluating(self, metadata_list: Callable[[], Sequence[BatchMetadata]]) -> Iterator[None]:
+    def evaluating(self, batches: Batches) -> AbstractContextManager[None]:
         """Explain an error in this block of evaluation batches."""
-        with self._naming("an evaluation", metadata_list, _evaluation_advice):
-            yield
+        return self._naming("an evaluation", batches, _evaluation_advice)
 
     @contextmanager
-    def _naming(
-        self,
-        when: str,
-        metadata_list: Callable[[], Sequence[BatchMetadata]],
-        advice: Callable[[BatchMetadata], list[str]],
-    ) -> Iterator[None]:
+    def _naming(self, when: str, batches: Batches, advice: Advice) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if is_out_of_memory(error) and metadata_list():
-                self._explain(error, when, metadata_list()[-1], advice)
+            if is_out_of_memory(error) and batches():
+                self._explain(error, when, batches()[-1], advice)
             raise
 
     @never_fatal
-    def _explain(
-        self, error: Exception, when: str, metadata: BatchMetadata, advice: Callable[[BatchMetadata], list[str]]
-    ) -> None:
+    def _explain(self, error: Exception, when: str, metadata: BatchMetadata, advice: Advice) -> None:
         """Extend the error's text. It keeps its type and its one argument, by which `auto_find_batch_size` knows it."""
         who = f"Rank {self._world.rank}" if self._world.size > 1 else "The run"
         size = f" of {count(metadata.padded_tokens, 'token')}, padding included" if metadata.padded_tokens else ""
         rows = describe(metadata.contents, metadata.reads, self._catalog) or ["its loader does not say which rows"]
-        lines = [
-            f"{who} ran out of memory in {when}, on a batch{size}:",
-            *(f"  {row}" for row in rows),
-            *advice(metadata),
-        ]
+        first = f"{who} ran out of memory in {when}, on a batch{size}:"
+        lines = [first, *(f"  {row}" for row in rows), *advice(metadata)]
         error.args = ("\n".join([str(error), *(f"[trainfeed] {console.plain(line)}" for line in lines)]),)
 
     def _training_advice(self, metadata: BatchMetadata) -> list[str]:
@@ -94,9 +84,8 @@ class OutOfMemory:
         if 0 < self._most_tokens < metadata.padded_tokens and metadata.contents:
             # In proportion, since a pair has twice its tokens in the batch.
             longest = max(content.tokens for content in metadata.contents)
-            lower = (
-                f"Set {length}: {longest * self._most_tokens // metadata.padded_tokens} to stay within what has trained"
-            )
+            limit = longest * self._most_tokens // metadata.padded_tokens
+            lower = f"Set {length}: {limit} to stay within what has trained"
         if has_videos and run_info.plan.get("can_fit_videos"):
             fit = framework_terms.advice_for(run_info.framework, "fit_videos")
             return f"{lower}, with {fit}. Longer rows then get fewer frames, and keep their text."

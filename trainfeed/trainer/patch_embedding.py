@@ -22,13 +22,9 @@ def is_slow_torch() -> bool:
 
 
 def _convolutions(model: torch.nn.Module) -> list[torch.nn.Conv3d]:
-    return [
-        module
-        for module in model.modules()
-        if type(module) is torch.nn.Conv3d
-        and (module.stride, module.padding, module.dilation, module.groups)
-        == (module.kernel_size, (0, 0, 0), (1, 1, 1), 1)
-    ]
+    layers = [module for module in model.modules() if type(module) is torch.nn.Conv3d]
+    plain = [layer for layer in layers if (layer.padding, layer.dilation, layer.groups) == ((0, 0, 0), (1, 1, 1), 1)]
+    return [layer for layer in plain if layer.stride == layer.kernel_size]
 
 
 def has_slow_convolution(model: torch.nn.Module) -> bool:

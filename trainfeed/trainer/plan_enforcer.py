@@ -75,7 +75,8 @@ class PlanEnforcer:
 
         self._data = DataState(collator, framework.provenance.hashes, self._world) if collator else None
         seeds, totals = Seeds(args.seed, args.data_seed), lifecycle.training.totals
-        self.progress = Progress(plan, loader, self._data, totals, seeds, self.loss_kind == "groups")
+        self.progress = Progress(plan, loader, self._data, totals, seeds)
+        self.progress.in_groups = kind == "groups"
         self.progress.restarts_epoch = args.ignore_data_skip
         self.progress.parts = parts
         self.progress.splits_rows = bool(summary and summary.pieces)
