@@ -2,12 +2,14 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 from support.clips import encode
 from support.data import text_rows, turns, video_row
+from support.lab import once_per_framework
 
 SAME = ("row", "action", "reason", "why", "bad", "media", "fault")
 
@@ -34,7 +36,9 @@ def both(*files):
     return {"lf": {"dataset": ",".join(file.stem for file in files)}, "swift": {"dataset": list(map(str, files))}}
 
 
-def test_check_and_prepare_predict_the_ledger(lab, clips):
+@once_per_framework
+def flawed(lab, clips):
+    """`check`, a run and `prepare` on twelve rows, most of which have a flaw."""
     folder = lab.folder / "data"
     good, short = picture(folder / "good.png"), encode(folder / "short.mp4", indices=range(25))
     (folder / "half.png").write_bytes(good.read_bytes()[:5000])
@@ -58,15 +62,24 @@ def test_check_and_prepare_predict_the_ledger(lab, clips):
     usable = {0, 4, 9, 10, 7} if lab.is_swift else {0, 4, 9, 10}
 
     checked = as_json(lab.trainfeed("check", file, "--json", ok=False, **arguments))
+    run = lab.train(file, {"max_bad_rows": 8}, per_device_train_batch_size=4, **arguments)
+    prepared = lab.trainfeed("prepare", file, plugin={"video_cache_dir": str(lab.folder / "cache")}, **arguments).log
+    return SimpleNamespace(checked=checked, run=run, prepared=prepared, usable=usable, file=file, folder=folder)
+
+
+def test_check_predicts_the_ledger(lab, flawed):
+    checked, run, usable = flawed.checked, flawed.run, flawed.usable
     assert f"{12 - len(usable)} rows cannot be used, and max_bad_rows is 1" in checked["stop"]
     # ms-swift opens a row's media only when it trains, so its plan still holds the bad ones.
     media = "4 rows with images, 6 rows with video" if lab.is_swift else "1 row with images, 2 rows with video"
     assert media in checked["plan"]["text"]
-    run = lab.train(file, {"max_bad_rows": 8}, per_device_train_batch_size=4, **arguments)
     assert run.trained() == dict.fromkeys(usable, 1)
     verdicts = {(line["file"], *map(line.get, SAME)) for line in run.lines("rows")}
     assert verdicts == {(line["file"], *map(line.get, SAME)) for line in checked["rows"]}
 
+
+def test_the_ledger_names_each_row_s_file_and_cause(lab, flawed, clips):
+    run, file, folder, usable = flawed.run, flawed.file, flawed.folder, flawed.usable
     lost = {line["row"] - 1 + (0 if line["file"] == str(file) else 10): line for line in run.lines("rows")}
     assert set(lost) == set(range(12)) - usable
     assert {
@@ -81,11 +94,13 @@ def test_check_and_prepare_predict_the_ledger(lab, clips):
     }
     assert lost[8]["why"] == "invalid: it has 1 <video> tag and 0 videos"
     for number, name in ((1, "pics/late.png"), (6, "gone.mp4")):
-        assert f"looked for at '{lab.folder / name}' and at '{folder / name}'" in lost[number]["why"]
+        assert f"looked for at '{folder.parent / name}' and at '{folder / name}'" in lost[number]["why"]
         assert f"Set {'ROOT_IMAGE_DIR' if lab.is_swift else 'media_dir'}" in lost[number]["why"]
 
-    prepared = lab.trainfeed("prepare", file, plugin={"video_cache_dir": str(lab.folder / "cache")}, **arguments).log
-    assert [prepared.count(f"{line['action']}: {line['text']}") for line in checked["rows"]] == [1] * len(lost)
+
+def test_prepare_names_the_same_rows_as_check(flawed):
+    checked, prepared, lost = flawed.checked, flawed.prepared, 12 - len(flawed.usable)
+    assert [prepared.count(f"{line['action']}: {line['text']}") for line in checked["rows"]] == [1] * lost
     assert checked["stop"] in prepared
     assert re.search(r"The cache holds \d+\.\d [kM]B\.", prepared)
 

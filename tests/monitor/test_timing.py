@@ -4,10 +4,12 @@ import json
 import re
 import shutil
 import statistics
+from types import SimpleNamespace
 
 import pytest
 from support.clips import encode
 from support.data import text_rows, video_rows
+from support.lab import once_per_framework
 
 from trainfeed.demo.inputs import make_video, repeat_video
 
@@ -30,18 +32,27 @@ def causes(run):
     return [finding["cause"] for finding in run.summary["findings"]]
 
 
+@once_per_framework
+def slow_data(lab):
+    """A run whose dataset is slow, and the same run with the loader settings that its report advises."""
+    common = {"plant": {"data_s": 0.1, "model_s": 0.08}, "gradient_accumulation_steps": 2}
+    run = lab.train(text_rows(24), report_to="tensorboard", save_strategy="epoch", **common, **NO_WORKERS)
+    advised = lab.train(text_rows(24), dataloader_num_workers=1, dataloader_prefetch_factor=2, **common)
+    return SimpleNamespace(run=run, advised=advised)
+
+
 @pytest.mark.slow("swift")
-def test_a_slow_dataset_is_data_wait_and_the_advice_helps(lab):
-    plant, accumulation = {"data_s": 0.1, "model_s": 0.08}, {"gradient_accumulation_steps": 2}
-    run = lab.train(
-        text_rows(24), plant=plant, report_to="tensorboard", save_strategy="epoch", **accumulation, **NO_WORKERS
-    )
+def test_a_slow_dataset_counts_as_data_wait(slow_data):
+    run = slow_data.run
     assert usual(run, "data_wait_s") >= 0.2
     assert usual(run, "compute_s") >= 0.16
     assert_no_time_is_counted_twice(run)
-    steps = run.lines("steps")
-    assert [step["samples"] for step in steps] == [2] * 12
+    assert [step["samples"] for step in run.lines("steps")] == [2] * 12
 
+
+@pytest.mark.slow("swift")
+def test_the_times_reach_the_trainer_s_history_console_and_logger(slow_data):
+    run, steps = slow_data.run, slow_data.run.lines("steps")
     history = json.loads((run.output / "checkpoint-12" / "trainer_state.json").read_text())["log_history"]
     assert [entry["data_wait_s"] for entry in history] == pytest.approx(
         [step["data_wait_s"] for step in steps], abs=1e-3
@@ -52,11 +63,12 @@ def test_a_slow_dataset_is_data_wait_and_the_advice_helps(lab):
     (events,) = run.output.rglob("events.out.*")
     assert len(EventAccumulator(str(events)).Reload().Scalars("train/compute_s")) == 12
 
+
+@pytest.mark.slow("swift")
+def test_the_advice_for_a_slow_dataset_helps(lab, slow_data):
+    run, advised = slow_data.run, slow_data.advised
     assert causes(run) == ["data_bound"]
     assert "Set dataloader_num_workers: 1 and dataloader_prefetch_factor: 2" in run.summary["findings"][0]["advice"][0]
-    advised = lab.train(
-        text_rows(24), plant=plant, dataloader_num_workers=1, dataloader_prefetch_factor=2, **accumulation
-    )
     assert usual(advised, "data_wait_s") < usual(run, "data_wait_s") / 2
     assert advised.losses == run.losses
 

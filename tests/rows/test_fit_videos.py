@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 from support.archives import pack
 from support.clips import draw, encode
 from support.data import as_pairs, barcodes_in, text_of, times_in, turns, video_row, video_rows, videos_in
+from support.lab import once_per_framework
 
 LIMIT, FPS, FRAMES = 256, 10, 300
 FIT = {"fit_videos": True}
@@ -51,7 +53,9 @@ def as_json(run):
     return json.loads(next(line for line in run.log.splitlines() if line.startswith('{"format_version"')))
 
 
-def test_long_rows_train_within_256_tokens_as_check_and_prepare_say(lab, media):
+@once_per_framework
+def fitted(lab, media):
+    """A prepared run with rows of every form that are too long, its `check`, and the same run without fitting."""
     long, short = media / "long.mp4", media / "short.mp4"
     rows = video_rows(long, short, media / "large.mp4", f"{long}#t=5,25", f"{media}/frames#fps=2", "packed.mp4")
     rows += [video_row(6, short, long), {**video_row(7, long), "messages": turns("<video>" + "q" * LIMIT, 7)}]
@@ -61,25 +65,45 @@ def test_long_rows_train_within_256_tokens_as_check_and_prepare_say(lab, media):
 
     lab.trainfeed("prepare", rows, plugin=plugin, **arguments)
     run = lab.train(rows, plugin, **arguments)
-    batches = run.by_row()
+    checked = as_json(lab.trainfeed("check", rows, "--json", plugin=plugin, ok=False, **arguments))
+    without = lab.train(rows, {**plugin, "fit_videos": False, "max_bad_rows": 8}, **arguments)  # on the same cache
+    return SimpleNamespace(run=run, batches=run.by_row(), checked=checked, without=without)
+
+
+def test_long_rows_train_within_256_tokens_and_keep_their_text(fitted):
+    batches = fitted.batches
     assert sorted(batches) == list(range(7))
     for number in (0, 2, 3, 4, 5, 6):
         assert 200 < length(batches[number]) <= LIMIT
         assert re.search(r" q +assistant +R\dR", text_of(batches[number]["input_ids"]))
+
+
+def test_fitted_videos_keep_their_spans_and_true_times(fitted):
+    batches = fitted.batches
     for number, ends in {0: (0, 299), 2: (0, 295, 5), 3: (50, 249), 4: (0, 59), 5: (0, 299)}.items():
         assert_spans(*barcodes_in(batches[number]), *ends)
     for number in (0, 2):
         times, [codes] = times_in(batches[number]["input_ids"]), barcodes_in(batches[number])
         assert times[-1] > 27
         assert times == pytest.approx(np.reshape(codes, (-1, 2)).mean(axis=1) / FPS, abs=0.051)
+
+
+def test_a_video_loses_frames_before_it_loses_size(fitted):
+    batches = fitted.batches
     assert [video.shape for video in videos_in(batches[0])] == [(10, 128, 192, 3)]  # fewer, and no smaller
     [large] = videos_in(batches[2])
     assert len(large) >= 8
     assert large.shape[2] < 576
     assert [len(codes) for codes in barcodes_in(batches[6])] == [4, 10]  # the short one keeps its frames
-    assert all(read["cache_hit"] for read in run.lines("videos"))
-    assert "Running tokenizer" not in run.log
 
+
+def test_prepare_caches_the_fitted_frames_and_tokens(fitted):
+    assert all(read["cache_hit"] for read in fitted.run.lines("videos"))
+    assert "Running tokenizer" not in fitted.run.log
+
+
+def test_the_ledger_says_how_each_row_was_fitted_or_why_it_could_not_be(fitted):
+    run, batches, [large] = fitted.run, fitted.batches, videos_in(fitted.batches[2])
     ledger = {line["row"] - 1: line for line in run.lines("rows")}
     assert sorted(ledger) == [0, 2, 3, 4, 5, 6, 7]
     tokens = length(batches[0])
@@ -92,12 +116,15 @@ def test_long_rows_train_within_256_tokens_as_check_and_prepare_say(lab, media):
     assert "with only 2 frames of 128x96 it still has" in ledger[7]["why"]
     assert run.lines("epochs")[0]["fitted"] == run.summary["epochs"]["totals"]["fitted"] == 6
 
-    checked = as_json(lab.trainfeed("check", rows, "--json", plugin=plugin, ok=False, **arguments))
+
+def test_check_predicts_the_fits(fitted):
+    run, batches, checked = fitted.run, fitted.batches, fitted.checked
     assert [(row["row"], row["action"], row["why"]) for row in checked["rows"]] == run.ledger("row", "action", "why")
     assert checked["tokens"]["max"] == max(map(length, batches.values()))
 
-    # On the same cached dataset.
-    without = lab.train(rows, {**plugin, "fit_videos": False, "max_bad_rows": 8}, **arguments)
+
+def test_without_fitting_the_long_rows_are_lost_and_the_setting_is_advised(lab, fitted):
+    without, batches = fitted.without, fitted.batches
     assert list(without.by_row()) == [1]
     np.testing.assert_equal(without.by_row()[1], batches[1])
     advice = "TRAINFEED_FIT_VIDEOS=true" if lab.is_swift else "trainfeed: {fit_videos: true}"

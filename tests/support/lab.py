@@ -1,6 +1,7 @@
 """Runs a framework's stock entry point on a tiny real model."""
 
 import contextlib
+import functools
 import inspect
 import json
 import multiprocessing.forkserver
@@ -42,6 +43,19 @@ def _enter(*args):
     from support import entry
 
     entry.main(*args)
+
+
+def once_per_framework(function):
+    """Make a fixture that runs once in each framework, so that several tests can check the same slow runs."""
+    results = {}
+
+    @functools.wraps(function)
+    def shared(lab, **fixtures):
+        if lab.framework not in results:
+            results[lab.framework] = function(lab, **fixtures)
+        return results[lab.framework]
+
+    return pytest.fixture(shared)
 
 
 class Lab:

@@ -4,6 +4,7 @@ import contextlib
 import re
 import shutil
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from PIL import Image
 from support.clips import FPS, SIZE, draw, encode, read_barcode
 from support.data import as_pairs, text_of, text_rows, times_in, turns, video_row, video_rows, videos_in
 from support.frames import save_frames
+from support.lab import once_per_framework
 from support.servers import Server
 from support.shown import read_page, show
 
@@ -42,8 +44,9 @@ def assert_frames_are_the_batchs(section, batch):
         assert video.captions(r"frame (\d+)") == [read_barcode(frame) for frame in frames]
 
 
-@pytest.mark.every_stack
-def test_the_page_has_the_frames_times_and_tokens_of_the_batch(lab, clip):
+@once_per_framework
+def four_rows(lab, clip):
+    """The page and the trained batches of four rows: a video, two videos, markup, and an image with a video."""
     short = encode(lab.folder / "<b onclick=x>short.mp4", indices=range(63), size=(200, 120))
     Image.fromarray(draw(77)).save(picture := lab.folder / "picture.png")
     rows = [
@@ -55,8 +58,12 @@ def test_the_page_has_the_frames_times_and_tokens_of_the_batch(lab, clip):
     file = lab.rows_file([{"images": [str(picture)] if row is rows[3] else [], **row} for row in rows])
     batches = lab.train(file, **EIGHT_FRAMES).by_row()
     page = show(lab, file, "--rows", "1-4", **EIGHT_FRAMES)
-    sections = page.all("section")
+    return SimpleNamespace(page=page, sections=page.all("section"), batches=batches, file=file, short=short)
 
+
+@pytest.mark.every_stack
+def test_the_page_has_the_frames_times_and_tokens_of_the_batch(lab, four_rows):
+    sections, batches, file = four_rows.sections, four_rows.batches, four_rows.file
     assert [len(videos_of(section)) for section in sections] == [1, 2, 0, 1]
     for number, section in enumerate(sections):
         batch = batches[number]
@@ -71,11 +78,22 @@ def test_the_page_has_the_frames_times_and_tokens_of_the_batch(lab, clip):
             assert section.captions(r"timestamp in the prompt: ([\d.]+) s") == list(np.repeat(stamps, 2))
             true = np.reshape(section.captions(r"^([\d.]+) s"), (-1, 2))
             np.testing.assert_allclose(true.mean(axis=1), stamps, atol=0.051)
-    whole, (_, segment) = videos_of(sections[0])[0], videos_of(sections[1])
+    assert read_barcode(sections[3].pictures[-1]) == 77
+    assert not sections[2].pictures
+
+
+@pytest.mark.every_stack
+def test_each_frame_has_its_number_in_the_file_and_its_time_in_the_segment(four_rows):
+    [whole], (_, segment) = map(videos_of, four_rows.sections[:2])
     assert whole.captions(r"^([\d.]+) s") == [frame / FPS for frame in whole.captions(r"frame (\d+)")]
     assert segment.captions(r"^([\d.]+) s") == [(frame - 50) / FPS for frame in segment.captions(r"frame (\d+)")]
     assert "a segment that starts at 2.00 s of 10.00 s" in segment.text
 
+
+@pytest.mark.every_stack
+def test_the_page_compares_the_source_with_the_model_s_input_and_names_the_limit(lab, four_rows):
+    sections = four_rows.sections
+    [whole], (_, segment) = map(videos_of, sections[:2])
     source, model = (row.texts("td") for row in whole.all("tr")[1:])
     height, width = whole.pictures[0].shape[:2]
     assert source == [f"{SIZE[0]} x {SIZE[1]}", "250", "25 fps", "10.00 s", ""]
@@ -84,11 +102,12 @@ def test_the_page_has_the_frames_times_and_tokens_of_the_batch(lab, clip):
     assert whole.texts("limit")[0] == f"Frames: limited by {limited}. {by_rate} would take 20."
     assert segment.texts("limit")[0] == f"Frames: set by {by_rate}."
 
-    assert read_barcode(sections[3].pictures[-1]) == 77
-    assert not sections[2].pictures
-    assert MARKUP in sections[2].texts("pre")[0]
-    assert str(short) in sections[1].text
-    assert_nothing_is_active(page)
+
+@pytest.mark.every_stack
+def test_markup_in_prompts_and_paths_stays_text(four_rows):
+    assert MARKUP in four_rows.sections[2].texts("pre")[0]
+    assert str(four_rows.short) in four_rows.sections[1].text
+    assert_nothing_is_active(four_rows.page)
 
 
 def assert_nothing_is_active(page):

@@ -8,13 +8,14 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from support import device, engines
 from support.clips import encode
 from support.data import text_rows, video_rows
-from support.lab import free_port
+from support.lab import free_port, once_per_framework
 from support.tuning import Forks, stock_command, tune, values_in
 
 from trainfeed.commands.tune import TRIAL_VARIABLE
@@ -53,8 +54,9 @@ def rows_by_step(run):
     return [sorted(row for batches in step.values() for batch in batches for row in batch) for step in steps]
 
 
-@pytest.mark.every_stack
-def test_trials_take_the_heaviest_rows_match_despite_dropout_and_save_nothing(lab):
+@once_per_framework
+def two_trials(lab):
+    """The first two trials of a config with dropout and saves, whose row 23 is the heaviest."""
     rows = text_rows(24)
     rows[22]["messages"][0]["content"] = "q" * 90
     lora = {"lora_dropout": 0.3, "gradient_accumulation_steps": 4, "save_strategy": "steps", "save_steps": 1}
@@ -68,23 +70,35 @@ def test_trials_take_the_heaviest_rows_match_despite_dropout_and_save_nothing(la
 
     lab.probe(note_saves)
     ending = tune(config, out := lab.folder / "out", until(lambda trial: trial.number > 2, forks := Forks(lab)))
+    return SimpleNamespace(trials=trials_in(out), runs=forks.runs, lines=ending.lines, config=config, before=before)
 
-    start, other = trials_in(out)
+
+@pytest.mark.every_stack
+def test_trials_match_despite_dropout(two_trials):
+    start, other = two_trials.trials
     assert (start["outcome"], other["outcome"]) == ("ran", "ran")
     assert other["choice"] in ({"batch": 4}, {"workers": 1}, {"workers": 0})  # a busy machine can starve the loader
     assert start["facts"]["has_dropout"]
     assert other["loss"] == pytest.approx(start["loss"], rel=1e-4)
     assert other["gradient_norm"] == pytest.approx(start["gradient_norm"], rel=1e-4)
-    one, two = map(rows_by_step, forks.runs)
+
+
+@pytest.mark.every_stack
+def test_trials_train_the_same_rows_and_measure_the_heaviest(two_trials):
+    start, (one, two) = two_trials.trials[0], map(rows_by_step, two_trials.runs)
     assert one[:2] + one[3:] == two[:2] + two[3:]
     assert 22 in one[1]
     assert set(one[1]) <= {22, 4, 9, 14, 19}
     assert [step["role"] for step in start["steps"]] == ["check", "heaviest", "mixed", "timed", "timed", "timed"]
     assert 50e6 < start["memory"]["used"] < start["memory"]["limit"]
-    assert any("heaviest sample is row 23 of" in line for line in ending.lines)
-    assert not any(run.notes for run in forks.runs)
-    assert config.read_bytes() == before
-    assert not os.path.exists(values_in(config)["output_dir"])
+    assert any("heaviest sample is row 23 of" in line for line in two_trials.lines)
+
+
+@pytest.mark.every_stack
+def test_trials_save_nothing_and_leave_the_config_alone(two_trials):
+    assert not any(run.notes for run in two_trials.runs)
+    assert two_trials.config.read_bytes() == two_trials.before
+    assert not os.path.exists(values_in(two_trials.config)["output_dir"])
 
 
 @pytest.mark.slow

@@ -4,11 +4,13 @@ import os
 import re
 import shutil
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 from support import device, engines
 from support.clips import H264, encode
 from support.data import as_pairs, text_rows, video_row, video_rows
+from support.lab import once_per_framework
 from support.tuning import Forks, values_in
 
 from trainfeed import cli
@@ -45,8 +47,9 @@ def rows_in_each_step(run):
     return [sorted(row for batches in step.values() for batch in batches for row in batch) for step in steps]
 
 
-@pytest.mark.every_stack
-def test_ordinary_files_agree_despite_dropout_and_a_bad_row_and_nothing_of_the_users_is_touched(lab):
+@once_per_framework
+def ordinary(lab):
+    """`verify` on ordinary files and one missing video, with dropout, saves, evaluation and caches configured."""
     rows = video_rows(*clips_of_lengths(lab, 1, 4, 2), lab.folder / "missing.mp4") + text_rows(5)[4:]
     cache, tokens = lab.folder / "frames", lab.folder / "tokens"
     arguments = {"lf": {**LORA["lf"], "tokenized_path": str(tokens)}, "swift": {**LORA["swift"]}, "lora_dropout": 0.3}
@@ -55,8 +58,13 @@ def test_ordinary_files_agree_despite_dropout_and_a_bad_row_and_nothing_of_the_u
     arguments["lf"]["eval_dataset"], arguments["swift"]["val_dataset"] = "held", str(held_out)
     arguments.update(eval_strategy="steps", eval_steps=1)
     status, text, (ours, stock) = verify(lab, rows, steps=3, plugin={"video_cache_dir": str(cache)}, **arguments)
+    return SimpleNamespace(status=status, text=text, ours=ours, stock=stock, folders=[cache, tokens])
 
-    assert status == 0
+
+@pytest.mark.every_stack
+def test_ordinary_files_agree_despite_dropout_and_a_bad_row(ordinary):
+    text, ours, stock = ordinary.text, ordinary.ours, ordinary.stock
+    assert ordinary.status == 0
     assert "The runs agree, on 1 rank (cpu), in float32." in text
     assert "trainfeed" in ours.log
     assert "[trainfeed]" not in stock.log
@@ -64,15 +72,23 @@ def test_ordinary_files_agree_despite_dropout_and_a_bad_row_and_nothing_of_the_u
     assert set(ours.trained()) == {0, 1, 2, 4}
     assert re.search(r"Left out of both runs: row 4 of .*missing.mp4", text)
     assert "Dropout was off" in text
+
+
+@pytest.mark.every_stack
+def test_the_table_has_the_true_figures_of_both_runs(ordinary):
+    text, ours, stock = ordinary.text, ordinary.ours, ordinary.stock
     table = [line.split() for line in text.splitlines()[2:5]]
     assert [float(line[3]) for line in table] == pytest.approx(stock.losses, rel=1e-4)
     assert [float(line[4]) for line in table] == pytest.approx(ours.losses, rel=1e-4)
     assert [float(line[6]) for line in table] == pytest.approx(ours.logged("grad_norm"), rel=1e-4)
     assert sum(int(line[1]) for line in table) == sum(int(batch["attention_mask"].sum()) for batch in stock.batches())
     assert re.search(r"Peak host memory of a rank: stock [\d.]+ [MG]iB, trainfeed [\d.]+ [MG]iB", text)
-    assert not ours.batches("eval") + stock.batches("eval")
-    assert not cache.exists()
-    assert not tokens.exists()
+
+
+@pytest.mark.every_stack
+def test_verify_evaluates_nothing_and_writes_to_none_of_the_user_s_caches(ordinary):
+    assert not ordinary.ours.batches("eval") + ordinary.stock.batches("eval")
+    assert not [folder for folder in ordinary.folders if folder.exists()]
 
 
 def test_two_ranks_of_the_simulated_device_agree_while_rows_move_between_them(lab):
