@@ -148,7 +148,10 @@ def _qwen_positions(original: Original, model: Any, /, *args: object, **kwargs: 
 
 
 def _is_in_a_video(config: Any, ids: torch.Tensor) -> torch.Tensor:
-    """Return which tokens lie between a video's start and end. GLM-4V uses the same token for frames and images."""
+    """Return which tokens are between a video's start and end tokens.
+
+    GLM-4V uses the same token for frames and images, so nothing else tells them apart.
+    """
     return (ids == config.video_start_token_id).cumsum(-1) > (ids == config.video_end_token_id).cumsum(-1)
 
 

@@ -33,7 +33,7 @@ from trainfeed.video.convert import Pixels
 
 SCALING = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
 UNSCALED = {"do_rescale": False, "do_normalize": False}
-# Values at a time. On a CPU the passes over them stay in its cache; an accelerator prefers few launches.
+# How many values are converted at a time. On a CPU they should fit in its cache; an accelerator prefers few launches.
 _CPU_CHUNK, _DEVICE_CHUNK = 1 << 18, 1 << 25
 _CHANNELS = 3
 _JOINS = (torch.cat, torch.concat, torch.concatenate)
@@ -119,30 +119,32 @@ class LightPixels(torch.Tensor):
     def __new__(
         cls, parts: Sequence[PixelChunk], shape: Sequence[int], casts: Sequence[torch.dtype] = (torch.float32,)
     ) -> "LightPixels":
-        light = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=casts[-1], device=parts[0].data.device)
-        light._parts, light._casts, light._floats = tuple(parts), tuple(casts), None
-        return light
+        pixels = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=casts[-1], device=parts[0].data.device)
+        pixels._parts, pixels._casts, pixels._floats = tuple(parts), tuple(casts), None
+        return pixels
 
     @property
     def is_light(self) -> bool:
+        """Return whether the pixels are still in uint8."""
         return self._floats is None
 
     @property
     def held_bytes(self) -> int:
+        """Return the number of bytes that the pixels take now, as uint8 or as floats."""
         return sum(part.data.numel() for part in self._parts) if self._floats is None else self._floats.nbytes
 
     def floats(self) -> torch.Tensor:
         """Return a plain float tensor on the same device. It is not kept, so it is freed when the caller is done."""
         if self._floats is not None:
             return self._floats
-        whole, start = _empty(self.shape, self.dtype, self.device), 0
+        result, start = _empty(self.shape, self.dtype, self.device), 0
         for part in () if self.is_meta else self._parts:
             for chunk in part.floats():
                 for dtype in self._casts:
                     chunk = chunk.to(dtype)
-                whole[start : start + len(chunk)] = chunk
+                result[start : start + len(chunk)] = chunk
                 start += len(chunk)
-        return whole
+        return result
 
     def _materialize(self) -> torch.Tensor:
         """Convert to floats and keep them from now on, since the caller may write to them."""
@@ -198,7 +200,7 @@ def _on_floats(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
 
 
 def _joined(tensors: Sequence[torch.Tensor], dim: object = 0, **others: object) -> LightPixels | None:
-    """Concatenate along the first dimension without converting. Return None unless all are light and alike."""
+    """Concatenate along the first dimension without converting. Return None unless all are in uint8 and alike."""
     if dim != 0 or others or not all(is_light(one) for one in tensors):
         return None
     if len({(one.shape[1], one.device, one._casts) for one in tensors}) != 1:
@@ -220,7 +222,7 @@ def is_light(value: object) -> bool:
 
 
 def with_floats(batch: B, device: torch.device | None = None) -> B:
-    """Return `batch` with plain floats, made on `device` or where the bytes are. `batch` itself stays light."""
+    """Return `batch` with plain floats, made on `device` or where the bytes are. `batch` itself stays in uint8."""
     if not isinstance(batch, MutableMapping) or not any(isinstance(value, LightPixels) for value in batch.values()):
         return batch
     plain = copy.copy(batch)

@@ -34,7 +34,7 @@ MOST_WAITING = 100_000
 class RowEvent:
     """Records one thing that happened to a row, and why. The field names are stored in caches."""
 
-    row: int | None  # an id from `provenance`; a stream's rows have none
+    row: int | None  # an id from `RowCatalog`; a stream's rows may have none
     action: Action
     reason: str  # one of a few fixed texts, so that events can be counted by reason
     detail: str = ""

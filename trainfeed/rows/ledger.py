@@ -62,6 +62,7 @@ class BadRows:
         return bool(self._failures)
 
     def add(self, events: Iterable[RowEvent]) -> None:
+        """List the rows that these events report as skipped or bad."""
         for event in events:
             if event.action == "skipped" and event.row is not None:
                 self._failures[event.row] = event
@@ -75,6 +76,7 @@ class BadRows:
             self._counted.pop(str(row), None)
 
     def failures_of(self, rows: Iterable[int]) -> tuple[RowEvent, ...]:
+        """Return the latest failure of each of these rows that has one."""
         return tuple(self._failures[row] for row in rows if row in self._failures)
 
     @property
@@ -133,6 +135,7 @@ class Ledger:
             log.restart(step, earlier)
 
     def append(self, log: str, line: Record) -> None:
+        """Add a line to the file `log`: "rows", "epochs" or "splits". Only rank 0 writes."""
         if self._logs:
             self._logs[log].append([line])
 
@@ -157,7 +160,7 @@ class Ledger:
 class SplitLedger:
     """Accounts for the rows of one split: the training set, an evaluation set, or the set to predict on.
 
-    A pass is one training epoch, or one evaluation. Every rank must make the same calls with the same values.
+    The totals cover one training epoch or one evaluation. Every rank must make the same calls with the same values.
     """
 
     def __init__(self, ledger: Ledger, name: str, preprocessing: PreprocessingSummary | None = None) -> None:
@@ -171,7 +174,7 @@ class SplitLedger:
         self._last_printed = ""
 
     def record_preprocessing(self) -> None:
-        """Write what preprocessing did to the rows. It holds for every pass."""
+        """Write what preprocessing did to the rows. It holds for every epoch or evaluation."""
         if (preprocessing := self.preprocessing) is None:
             return
         fields = {"epoch": None, **self._fields}
@@ -182,7 +185,7 @@ class SplitLedger:
         self.bad_rows.add(preprocessing.events)
 
     def record(self, rows: RowCounts, epoch: int | None, step: int, checks_limit: bool = True) -> None:
-        """Add some batches to the current pass.
+        """Add some batches to the current epoch or evaluation.
 
         Raises:
             DataError: Too many rows are bad. The batches are then logged, but are not in the totals.
@@ -209,7 +212,7 @@ class SplitLedger:
         return new
 
     def end_pass(self, epoch: int, step: int, is_whole: bool, expected: Ids | None) -> None:
-        """Log the totals of a pass. If it is complete, check that it accounts for the `expected` rows, each once."""
+        """Log the totals of an epoch or evaluation. If it is complete, check that it had each `expected` row once."""
         summary = self.totals.summarize(epoch, None if expected is None else self.preprocessing, is_whole)
         if self.name == TRAINING:
             console.say(str(summary))
@@ -270,7 +273,7 @@ def expected_order(row_ids: SampleRowIds, preprocessing: PreprocessingSummary, e
 
 @dataclass(frozen=True)
 class PredictedRows:
-    """Says which row each line of one prediction pass belongs to."""
+    """Says which row each line of one prediction run belongs to."""
 
     catalog: RowCatalog
     expected: Ids  # the rows that need a line, in order

@@ -45,7 +45,7 @@ def refer_to_videos(dataset: "datasets.Dataset", column: str) -> "datasets.Datas
     can be mapped, saved to JSON, and given to `read_video`, to both frameworks, or to a processor under `attach`.
 
     Args:
-        dataset: A `datasets.Dataset`. Of one that is in memory and not in files, each text holds the whole video.
+        dataset: A `datasets.Dataset`. If it is in memory and not in files, each text holds all of a video's bytes.
         column: Its column of raw bytes, of {"bytes", "path"} or of `datasets.Video`, one a row or in lists. An entry
             with no bytes becomes its path.
 
@@ -297,9 +297,9 @@ def kinds_in_dataset(dataset: "Dataset | IterableDataset", read: Collection[str]
         return {}
     heavy = [name for name in columns_with_bytes(dataset) if name in names]
     kinds = kinds_in([{name: dataset.data.column(name)[0].as_py() for name in heavy}], read)
-    if light := [name for name in names if name not in heavy]:
+    if small := [name for name in names if name not in heavy]:
         some = list(range(0, len(dataset), max(len(dataset) // _SAMPLED_ROWS, 1)))
-        kinds.update(kinds_in(dataset.select_columns(light).with_format("arrow")[some].to_pylist(), read))
+        kinds.update(kinds_in(dataset.select_columns(small).with_format("arrow")[some].to_pylist(), read))
     return kinds
 
 

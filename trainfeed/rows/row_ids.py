@@ -67,15 +67,18 @@ class RowCatalog:
         return (len(self.sources) - 1) << ROW_BITS
 
     def ids_of(self, number: int) -> Ids:
+        """Return the ids of all rows of the source with this number."""
         return (number << ROW_BITS) + np.arange(self.sources[number].rows, dtype=np.int64)
 
     def place(self, row: int | None) -> RowLocation:
+        """Return the file, row and line that an id stands for."""
         if row is None:
             return RowLocation(None, None)
         number, within = divmod(row, 1 << ROW_BITS)
         return self.sources[number].place(within)
 
     def name(self, row: int | None) -> str:
+        """Return the location of a row as text, for a message."""
         return str(self.place(row))
 
     def describe(self, event: RowEvent) -> str:
@@ -94,6 +97,7 @@ class SampleRowIds:
 
     @classmethod
     def read(cls, catalog: RowCatalog, dataset: "datasets.Dataset") -> "SampleRowIds":
+        """Read the ids from a dataset's column of row ids."""
         import pyarrow as pa
         import pyarrow.compute as pc
 

@@ -54,6 +54,7 @@ class Samples:
         return SampleRowIds(of_base.catalog, ids, np.cumsum([0, *map(len, packs)]))
 
     def rows(self, index: int, of_base: SampleRowIds) -> list[int]:
+        """Return the ids of the rows in the sample at `index`."""
         return [row for position in self.members(index) for row in of_base.of(position)]
 
     def fetch(self, position: int) -> Any:
@@ -141,6 +142,7 @@ class Samples:
         return sum(len(getattr(value, "values", None) or ()) for value in self._media[positions][column])
 
     def videos(self, position: int) -> list[object]:
+        """Return the videos of the row at this position of `base`."""
         if not self.has_videos:
             return []
         return list(self._media[position]["videos"][0].as_py() or [])

@@ -13,7 +13,7 @@ from trainfeed.rows.row_ids import Ids
 from trainfeed.runtime.console import count
 from trainfeed.runtime.json_files import Record
 
-_REMARKS: tuple[Action, ...] = ("cut", "fitted", "damaged", "flagged")
+_REMARKS: tuple[Action, ...] = ("cut", "fitted", "damaged", "flagged")  # events that training can report again
 TRAINING = "train"  # the name of the training split
 _SUMMARY_COUNTS = ("trained", "skipped", "dropped", "cut", "fitted", "damaged", "fillers")
 _PRIME = 2**31 - 1
@@ -156,7 +156,7 @@ class EpochTotals:
         vars(self).update(vars(EpochTotals()))
 
     def verify(self, title: str, expected: Ids) -> None:
-        """Raise unless a complete pass, which messages call `title`, has accounted for each `expected` row."""
+        """Raise unless a complete epoch or evaluation had each `expected` row once. `title` names it in the message."""
         seen = self.trained + self.skipped + self.dropped
         if not self.is_partial and (seen, self.checksum) != (len(expected), checksum(expected)):
             raise ScheduleError(
@@ -210,9 +210,9 @@ class EpochSummary:
         return f"Epoch {self.epoch}{part}: {self.describe_rows('trained')}; {count(self.fillers, 'filler')}"
 
     def describe_rows(self, verb: str) -> str:
-        whole = "" if self.rows_in_files is None else f", of {self.rows_in_files:,} in the files"
+        in_files = "" if self.rows_in_files is None else f", of {self.rows_in_files:,} in the files"
         fitted = f"{self.fitted:,} fitted, " if self.fitted else ""
         return (
-            f"{count(self.trained, 'row')} {verb}, {self.skipped:,} skipped, {self.dropped:,} dropped{whole}; "
+            f"{count(self.trained, 'row')} {verb}, {self.skipped:,} skipped, {self.dropped:,} dropped{in_files}; "
             f"{self.cut:,} cut, {fitted}{self.damaged:,} damaged, {self.repeated:,} repeated"
         )

@@ -63,7 +63,7 @@ def probe_video(
     """Return a video's frame count, size and frame times. For most files, only the first frame is decoded.
 
     Args:
-        source: A path, a URL, the video's bytes, or a binary file, which is read whole and left open. A folder of
+        source: A path, a URL, the video's bytes, or a binary file, which is fully read and left open. A folder of
             frames and a fragment are taken as in `read_video`.
         timeout: Seconds that the call may take, or None for no limit.
         video_archives: A glob of zip, tar and tar.gz files, or a list of globs. A path that is not on disk is looked
@@ -100,7 +100,7 @@ def read_video(
 
     Args:
         source: A path; a URL of HTTP or of a store (s3://, gs://, oss://, hf://); the video's bytes, alone or as
-            {"bytes": ..., "path": ...}; or a binary file, which is read whole and left open. With `#t=2,6`
+            {"bytes": ..., "path": ...}; or a binary file, which is fully read and left open. With `#t=2,6`
             after a name, the video is seconds 2 up to 6, whose frames and times count from 0. A folder is the pictures
             in it, in numeric order, at the rate in `#fps=3` or else at 2 a second.
         indices: Positions among the frames that a player shows, from 0. Any order, and repeats, are fine.

@@ -30,7 +30,7 @@ from trainfeed.video.track import StreamChoice, Track, moving_streams
 logger = logging.getLogger("trainfeed")
 T = TypeVar("T")
 V = TypeVar("V", bound="Video")
-# What a caller needs. "frames": pixels. "index": only to count and choose frames. "times": the same, less key frames.
+# What a caller needs. "frames": pixels. "index": only to count and choose frames. "times": that, without key frames.
 Need = Literal["frames", "index", "times"]
 
 MAX_READ_BYTES = 32 << 30
@@ -69,7 +69,7 @@ class Video:
         VideoError: It cannot be indexed.
     """
 
-    may_seek = True
+    may_seek = True  # if False, every read decodes from the start of the video
 
     def __init__(
         self,

@@ -64,11 +64,11 @@ def _checked_pieces(file: io.BufferedReader, meta: bytes, size: int, checksum: i
 
 def gather_private(pieces: Iterable[memoryview], size: int) -> memoryview:
     """Join the pieces in this process's private memory."""
-    whole, start = np.empty(size, np.uint8).data, 0
+    joined, start = np.empty(size, np.uint8).data, 0
     for piece in pieces:
-        whole[start : start + len(piece)] = piece
+        joined[start : start + len(piece)] = piece
         start += len(piece)
-    return whole
+    return joined
 
 
 class FrameCache:

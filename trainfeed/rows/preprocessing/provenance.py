@@ -79,6 +79,7 @@ class RowHashes:
             self._hashes[source] = np.full(len(self._tables[source]), _NOT_HASHED, np.int64)
 
     def covers(self, source: int) -> bool:
+        """Return whether the rows of this source can be hashed."""
         return source in self._hashes
 
     def of(self, source: int, rows: Ids, world: World) -> Hashes:
@@ -153,6 +154,7 @@ class Provenance:
         self._streams.append((dataset, stream))
 
     def stream_of(self, dataset: object) -> Stream | None:
+        """Return the `Stream` that was remembered for this dataset, or None."""
         return next((stream for known, stream in self._streams if known is dataset), None)
 
     def take_ids(self, dataset: "datasets.Dataset", training: bool) -> "datasets.Dataset":
@@ -168,9 +170,11 @@ class Provenance:
         return bare
 
     def remember(self, dataset: object, row_ids: SampleRowIds, training: bool) -> None:
+        """Store the row ids of a dataset that has no column of ids."""
         self._known.append(_KnownDataset(dataset, row_ids, training))
 
     def knows(self, dataset: object) -> bool:
+        """Return whether row ids or a stream were remembered for this dataset."""
         return any(known.dataset is dataset for known in self._known) or self.stream_of(dataset) is not None
 
     def record_spread(self, before: SampleRowIds, after: SampleRowIds) -> None:

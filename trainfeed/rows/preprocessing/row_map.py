@@ -92,8 +92,8 @@ class RowMap:
     keeps_ids = True  # in a stream's samples; not in those that a collator gets
 
     def __init__(self, session: ReadingSession, event_queue: EventQueue) -> None:
-        verdict_settings = (session.settings.max_lost_frames,)  # those that decide whether a row can be used
-        self._basis = session.tokens_key, verdict_settings, _RECORD_VERSION
+        bad_row_settings = (session.settings.max_lost_frames,)  # those that decide whether a row can be used
+        self._basis = session.tokens_key, bad_row_settings, _RECORD_VERSION
         self._event_queue = event_queue
         self._unsent = Outcome()
         self._columns: list[str] = []
@@ -154,6 +154,7 @@ class RowMap:
             return event
 
     def outcome_of(self, batch: Mapping[str, Any]) -> Outcome:
+        """Run the map on a batch of columns, and return its outcome."""
         rows = rows_of(batch)
         return self.run(rows, [row.pop(ROW, None) for row in rows])
 

@@ -175,7 +175,7 @@ def _starting_from(rows: "datasets.IterableDataset", state: Record) -> Iterator[
     try:
         yield
     finally:
-        rows.load_state_dict(None)  # or every later pass would start there
+        rows.load_state_dict(None)  # or every later iteration would start there
 
 
 def _is_restorable(step: object) -> bool:

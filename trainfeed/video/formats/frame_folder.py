@@ -59,7 +59,7 @@ def in_order(names: tuple[str, ...]) -> tuple[str, ...]:
     _require_one_series(numbered)  # a picture with no number is then a cover or similar, and is left out
     decimals = {name: found for name, stem in numbered.items() if (found := _DECIMAL.fullmatch(stem))}
     by_numbers = tuple(natsorted(numbered, key=numbered.__getitem__, alg=ns.IGNORECASE))
-    # Where all have the same whole part, it names the video, and what follows counts its frames.
+    # If all have the same number before the point, it names the video, and the number after it counts the frames.
     if len(decimals) == len(numbered) and len({found[2] for found in decimals.values()}) > 1:
         by_time = sorted(by_numbers, key=lambda name: float(decimals[name][1]))
         differing = [pair for pair in zip(by_time, by_numbers, strict=True) if pair[0] != pair[1]]

@@ -19,7 +19,10 @@ def stamp_of(status: os.stat_result) -> Stamp:
 
 
 class Stored(ABC):
-    """Stands for such a file. It is cheap to make and keeps nothing open. Methods raise OSError (see `fault_of`)."""
+    """Stands for a file or folder that has no plain path.
+
+    It is cheap to make and keeps nothing open. Its methods raise OSError, which `read_errors.fault_of` classifies.
+    """
 
     name: str  # for messages, so without secrets. It ends as the file's own name does: FFmpeg reads the extension
     holder: str | None = None  # the plain file that it lies in, if there is one

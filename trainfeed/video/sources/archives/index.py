@@ -73,7 +73,7 @@ class Archive:
         """Describe the archive in `volumes`, and choose the path of its index."""
         path, stamp = volumes.paths[0], joint_stamp(volumes.stamps)
         key = [os.path.realpath(path), stamp]
-        index = cache_folder() / f"{digest_of(key)}.index"
+        index = cache_folder() / f"{digest_of(key)}.index"  # as release 0.2.0 named it, so that its indexes are reused
         if not is_complete(index) or _query(index, DOUBTFUL_ARCHIVE_NAME):
             index = index.with_stem(digest_of([*key, encoding]))
         return cls(path, volumes, stamp, index, encoding)

@@ -192,8 +192,8 @@ class _MemberFinder:
         in_place = [row for row in rows if any(place in wanted.places for place in self._unpacked(row))]
         if in_place and wanted.is_absolute:
             return in_place
-        if whole := [row for row in rows if row in in_place or self._is_whole_path(row, wanted)]:
-            return whole
+        if exact := [row for row in rows if row in in_place or self._is_exact_match(row, wanted)]:
+            return exact
         if not (relative := wanted.relative):
             return []
         ending = [row for row in rows if any(_ends_in(place, relative) for place in self._unpacked(row))]
@@ -207,7 +207,7 @@ class _MemberFinder:
     def _unpacked(self, row: MemberRecord) -> Sequence[Parts]:
         return [home + row.parts for home in self._homes[row.archive]]
 
-    def _is_whole_path(self, row: MemberRecord, wanted: _Wanted) -> bool:
+    def _is_exact_match(self, row: MemberRecord, wanted: _Wanted) -> bool:
         """Return whether the member has the wanted path, or would if its archive were unpacked in a folder above."""
         parts, (home, _) = row.parts, self._homes[row.archive]
         if parts and parts == wanted.relative:

@@ -47,7 +47,7 @@ def list_gzipped(file: BinaryIO, size: int) -> Listing:
 def list_tar(file: BinaryIO, size: int, packing: Packing = "plain") -> Listing:
     """List a tar of `size` bytes. If it is damaged, list the files up to the damage."""
     entries, end = [], 0
-    # After a TarError, what follows the last member tells more.
+    # A TarError is ignored here, because the bytes after the last member show better what is wrong.
     with _ignoring_damage(), suppress(tarfile.TarError), tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
         while (member := tar.next()) is not None:
             end = tar.offset

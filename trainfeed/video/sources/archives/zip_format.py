@@ -1,4 +1,4 @@
-"""Lists a zip, and finds where a member's bytes start."""
+"""Lists the files in a zip, inflates them, and checks their CRCs."""
 
 import contextlib
 import mmap
