@@ -33,6 +33,7 @@ ARCHIVES, MEMBERS_EACH = 200, 1000
 
 
 def made(path, make):
+    """Return `path`, after calling `make` to create it if it does not exist yet."""
     if not path.exists():
         print(f"Making {path}", file=sys.stderr)
         path.parent.mkdir(parents=True, exist_ok=True)

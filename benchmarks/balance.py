@@ -108,8 +108,8 @@ def count_tokens(sizes):
             tokens, strided = np.resize(token_counts(sizes, framework), ROWS), framework == "ms-swift"
             before, after = (waited_for(tokens, shape, each, rules.lockstep, strided) for each in (None, rules))
             cells.append(f"{before / after:.2f} ({before * shape[0] / tokens.sum():.2f})")
-        meeting = "in every micro-batch" if rules.lockstep else "once a step"
-        print("|", " | ".join([" x ".join(map(str, shape)), meeting, rules.moves, *cells]), "|")
+        when = "in every micro-batch" if rules.lockstep else "once a step"
+        print("|", " | ".join([" x ".join(map(str, shape)), when, rules.moves, *cells]), "|")
 
 
 def time_arranging(sizes):
@@ -168,19 +168,19 @@ def step_seconds(dataset, lockstep, balanced, folder):
 
 
 def as_one_rank(sizes, steps, repeats):
-    """Time the same steps in each turn. Other work on the machine only adds time, so each step's fastest counts."""
+    """Time the same steps in each repeat. Other work on the machine only adds time, so each step's fastest counts."""
     rows = [[1] * count for count in token_counts(sizes, "ms-swift")[: steps * 2 * ACCUMULATION] // 32]
     dataset = datasets.Dataset.from_dict({"input_ids": rows, "labels": rows})
     with tempfile.TemporaryDirectory() as folder:
         for lockstep in (True, False):
-            turns = [[step_seconds(dataset, lockstep, on, folder) for on in (False, True)] for _ in range(repeats)]
-            off, on = np.min(turns, axis=0).mean(axis=1)
+            runs = [[step_seconds(dataset, lockstep, on, folder) for on in (False, True)] for _ in range(repeats)]
+            off, on = np.min(runs, axis=0).mean(axis=1)
             if World.of_launcher().is_rank0:
                 saved = json.loads(Path(folder, "trainfeed", "summary.json").read_text())["plan"]["balance"]["saved"]
-                meeting = "in every micro-batch" if lockstep else "once a step"
-                print(f"Two ranks that meet {meeting}: a step takes {off:.3f} s off, {on:.3f} s on: {off / on:.2f}x")
+                when = "in every micro-batch" if lockstep else "once a step"
+                print(f"Two ranks that meet {when}: a step takes {off:.3f} s off, {on:.3f} s on: {off / on:.2f}x")
                 print(f"  in tokens: {1 / (1 - saved):.2f}x")
-                print("  each turn:", ", ".join(f"{sum(before) / sum(after):.2f}x" for before, after in turns))
+                print("  each turn:", ", ".join(f"{sum(before) / sum(after):.2f}x" for before, after in runs))
 
 
 def main():

@@ -24,9 +24,8 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model = make_model("qwen3vl", folder / "model", real_token_ids=framework == "swift")
-        videos = [
-            str(make_video(folder / f"{n}.mp4", 0.2, (64, 96), n)) for n in range(200)
-        ]  # more than are remembered
+        # More videos than the reader's cache of indexes holds.
+        videos = [str(make_video(folder / f"{n}.mp4", 0.2, (64, 96), n)) for n in range(200)]
         caches = {"HF_HOME": name, "MODELSCOPE_CACHE": name, "HF_HUB_OFFLINE": "1", "VIDEO_MIN_TOKEN_NUM": "4"}
         for count in counts:
             rows = write_rows(

@@ -75,9 +75,9 @@ def main():
             run(folder, "warm")  # fills the cache
             os.sync()
         results = {mode: [] for mode in args.modes}
-        for turn in range(args.repeats):
+        for repeat in range(args.repeats):
             for mode in args.modes:
-                if mode != "stock" or turn == 0:  # it takes a minute
+                if mode != "stock" or repeat == 0:  # it takes a minute
                     results[mode].append(run(folder, mode))
 
     def median(mode, figure):

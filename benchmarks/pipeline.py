@@ -36,8 +36,8 @@ def measure(framework, cases, args, folder):
         "fast": {"video_sampling": "fast"},
         "warm cache": {"video_cache_dir": folder},
     }
-    turns = (case for case in cases for _ in range(args.repeats if case in CASES[:2] else 1))
-    keys = [(framework, video, cores, mode) for _, video, cores, modes in turns for mode in modes]
+    repeated = (case for case in cases for _ in range(args.repeats if case in CASES[:2] else 1))
+    keys = [(framework, video, cores, mode) for _, video, cores, modes in repeated for mode in modes]
     requests = [
         {"video": str(sample(video, args.footage)), "cores": cores, "settings": settings[mode]}
         for _, video, cores, mode in keys

@@ -61,8 +61,8 @@ def compare(path, count, sampling, threads, repeats):
     exact = read_trainfeed(path, frames, threads, "exact") if sampling == "fast" else None
     readers = {"trainfeed": partial(read_trainfeed, sampling=sampling), **PEERS}
     seconds, shares, faults, began = {}, {}, {}, time.perf_counter()
-    for turn in range(30):
-        if turn >= repeats and time.perf_counter() - began > 10:  # short reads are noisy, so they get more turns
+    for repeat in range(30):
+        if repeat >= repeats and time.perf_counter() - began > 10:  # short reads are noisy, so they repeat more
             break
         for name in [name for name in readers if name not in faults]:  # interleaved, so that a busy moment slows all
             before, started = bytes_read(), time.perf_counter()

@@ -41,10 +41,10 @@ def main():
         for row in POINTS:
             run(f"to_{row}", row // BATCH, save_strategy="steps", save_steps=10**6)
         seconds = {row: [] for row in POINTS}
-        for turn in range(repeats):
-            for row in POINTS:  # in turns, so that a busy moment slows both
+        for at in range(repeats):
+            for row in POINTS:  # interleaved, so that a busy moment slows both
                 checkpoint = folder / f"to_{row}" / f"checkpoint-{row // BATCH}"
-                seconds[row].append(run(f"from_{row}_{turn}", row // BATCH + 1, resume_from_checkpoint=str(checkpoint)))
+                seconds[row].append(run(f"from_{row}_{at}", row // BATCH + 1, resume_from_checkpoint=str(checkpoint)))
     early, late = (statistics.median(seconds[row]) for row in POINTS)
     print(
         f"{framework}: {early:.1f} s from row {POINTS[0]:,}, {late:.1f} s from row {POINTS[1]:,}: {late / early:.2f}x"

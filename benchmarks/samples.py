@@ -29,6 +29,7 @@ _REPEATED.update({f"{kind}-5min": (f"{kind}-10s", 30) for kind in ("1080p", "hev
 
 
 def sample(name, footage):
+    """Return the path of a sample video, and make it if it does not exist yet."""
     path = FOLDER / (footage.stem if footage else "generated") / f"{name}.mp4"
     if path.exists():
         return path

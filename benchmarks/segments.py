@@ -32,10 +32,10 @@ def compare(video, start, sampling, repeats):
     """Return the median seconds for the cut, for a video's first segment, and for each later one."""
     frames = np.linspace(0, SECONDS * 30 - 1, FRAMES).round().astype(int)
     segment = f"{video}#t={start},{start + SECONDS}"
-    turns = [(cut_of(video, start), True), (segment, True), (segment, False)]
-    seconds, expected = [[] for _ in turns], None
+    cases = [(cut_of(video, start), True), (segment, True), (segment, False)]
+    seconds, expected = [[] for _ in cases], None
     for _ in range(repeats):
-        for spent, (source, is_first) in zip(seconds, turns, strict=True):  # interleaved: a busy moment slows all
+        for spent, (source, is_first) in zip(seconds, cases, strict=True):  # interleaved: a busy moment slows all
             if is_first:
                 forget_indexes()
             started = time.perf_counter()

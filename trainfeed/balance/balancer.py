@@ -32,6 +32,7 @@ class Forecast:
 
     @property
     def saved(self) -> float:
+        """Return the share of those tokens that balancing saves."""
         return 1 - self.after / self.before
 
 

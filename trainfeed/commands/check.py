@@ -43,13 +43,14 @@ class LengthSpread:
 
     @classmethod
     def of(cls, parts: Sequence[ArrayLike]) -> "LengthSpread | None":
+        """Return the percentiles of all the values in `parts`, or None if there are none."""
         values = np.concatenate([np.empty(0), *parts])
         if not len(values):
             return None
         return cls(*(round(float(value), 2) for value in np.percentile(values, [0, 50, 90, 99, 100])))
 
-    def describe(self, spell: Callable[[float], str]) -> str:
-        return ", ".join(f"{name} {spell(value)}" for name, value in asdict(self).items())
+    def describe(self, format_value: Callable[[float], str]) -> str:
+        return ", ".join(f"{name} {format_value(value)}" for name, value in asdict(self).items())
 
 
 class BatchLocation(NamedTuple):

@@ -91,7 +91,10 @@ def in_parallel(
 
 @contextmanager
 def on_each_read(callback: Callable[[RunVideo, Ints, Pixels], None]) -> Iterator[None]:
-    """Call `callback` with the video, the frames and their pixels, for each read that decodes in the block."""
+    """Call `callback` with the video, the frames and their pixels, for each read that decodes in the block.
+
+    A recording keeps no pixels, so this is the only way to see them as they leave the reader.
+    """
     with ExitStack() as stack:
         if reader := ReadingSession.current().reader:
             reader.on_read = callback

@@ -110,14 +110,14 @@ def repeat_video(source: Path, path: Path, times: int) -> Path:
 
     with av.open(str(path), "w") as output:
         stream = None
-        for turn in range(times):
+        for copy in range(times):
             with av.open(str(source)) as container:
                 original = container.streams.video[0]
                 stream = stream or output.add_stream_from_template(original)
                 for packet in container.demux(original):
                     if packet.size:
-                        packet.pts += turn * original.duration
-                        packet.dts += turn * original.duration
+                        packet.pts += copy * original.duration
+                        packet.dts += copy * original.duration
                         packet.stream = stream
                         output.mux(packet)
     return path

@@ -1,4 +1,7 @@
-"""Collects what stays the same through a run, for run.json: its process, versions, options and model."""
+"""Collects what stays the same through a run, for run.json: its process, versions, options and model.
+
+Reports import this module, so it must not import torch.
+"""
 
 import importlib.util
 import os
@@ -77,7 +80,10 @@ def _place() -> str:
 
 
 def own_process() -> Record:
-    """Return the identity of this process: where its pid is valid, the pid, and a time at which it ran."""
+    """Return the identity of this process: where its pid is valid, the pid, and a time at which it ran.
+
+    A report needs it to see whether a run that recorded no end is still running, or was killed.
+    """
     return {"place": _place(), "pid": os.getpid(), "seen": round(time.time(), 1)}
 
 

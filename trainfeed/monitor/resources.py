@@ -55,7 +55,7 @@ class Gpus:
         return {"gpu_memory_gib": fullest.used / _GIB, "gpu_total_gib": fullest.total / _GIB}
 
     def power(self) -> Reading:
-        """Return the mean power, in watts."""
+        """Return the mean power, in watts. NVML gives milliwatts."""
         return {"gpu_power_w": fmean(map(self._nvml.nvmlDeviceGetPowerUsage, self._handles)) / 1000}
 
 

@@ -41,7 +41,7 @@ class TimePoint:
         """Return the seconds from this point to a later one. The device must have reached both."""
         if self.event is None or later.event is None:
             return later.host_s - self.host_s
-        return self.event.elapsed_time(later.event) / 1000
+        return self.event.elapsed_time(later.event) / 1000  # it gives milliseconds
 
 
 @dataclass(slots=True)

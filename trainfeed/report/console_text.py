@@ -46,7 +46,7 @@ def describe_finding(finding: Record, label: str) -> list[str]:
 
 
 def of_rows(summary: Summary) -> list[str]:
-    """Return the row totals of all logged epochs, and of the latest pass over each other split."""
+    """Return the row totals of all logged epochs, and of the latest evaluation of each other split."""
     epochs, lines = summary["epochs"], []
     if epochs["count"]:
         totals = ", ".join(f"{rows:,} {name}" for name, rows in epochs["totals"].items() if name != "fillers")

@@ -70,7 +70,7 @@ class Digest:
         self._read_times: Counter[int] = Counter()  # by quarter octave
         self.rows: Counter[RowGroup] = Counter()
         self._evaluation_rows: set[str] = set()
-        self.splits: dict[str, Record] = {}  # the latest pass over each
+        self.splits: dict[str, Record] = {}  # the latest evaluation or prediction of each
         self.row_lines: list[Record] = []
         self._asked_for_lines = 0
         self._lost: dict[int | None, Counter[RowGroup]] = defaultdict(Counter)  # by epoch; None for preprocessing

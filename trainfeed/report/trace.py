@@ -46,6 +46,7 @@ class _Tracks:
         self._busy_until.setdefault(rank, [])
 
     def for_read(self, rank: int, start: int, end: int) -> int:
+        """Reserve a free track of this rank for a read, and return its number."""
         tracks = self._busy_until[rank]
         free = [track for track, until in enumerate(tracks) if until <= start]
         if not free:
@@ -123,7 +124,7 @@ def _step_parts(line: Record, own_wait_s: float) -> dict[str, float]:
 
 
 def _reads(folder: Path, steps: range, tracks: _Tracks) -> Iterator[Record]:
-    """Yield the slices of the video reads. A read that was logged without a time is left out."""
+    """Yield the slices of the video reads. Release 0.1.0 logged no time for a read, so its reads are left out."""
     for line in _lines(folder / "videos.jsonl", steps):
         start, rank = _micros(line["time"] - line["open_s"]), line["rank"]
         decode = "from the cache" if line["cache_hit"] else "decode"

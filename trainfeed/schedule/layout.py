@@ -36,10 +36,10 @@ class Layout:
     @property
     def slots(self) -> int:
         """Return the number of slots in all batches of all ranks, after padding or dropping."""
-        whole_round = self.ranks * self.batch_size
+        round_size = self.ranks * self.batch_size
         if self.drop_last:
-            return self.samples // whole_round * whole_round
-        unit = self.ranks if self.strided or self.ranks == 1 else whole_round
+            return self.samples // round_size * round_size
+        unit = self.ranks if self.strided or self.ranks == 1 else round_size
         return ceil_div(self.samples, unit) * unit
 
     @property
@@ -49,6 +49,7 @@ class Layout:
 
     @property
     def padding(self) -> int:
+        """Return the number of slots that are added to even out the ranks."""
         return max(self.slots - self.samples, 0)
 
     @property
@@ -57,8 +58,8 @@ class Layout:
 
     def positions(self, first_batch: int, micro_batches: int, done: int = 0) -> Grid:
         """Return a step's positions. A slot is EMPTY after the epoch's end, and in the `done` that a resume skips."""
-        micro_batches, whole_round = min(micro_batches, self.batches - first_batch), self.ranks * self.batch_size
-        flat = np.arange(first_batch * whole_round, (first_batch + micro_batches) * whole_round)
+        micro_batches, round_size = min(micro_batches, self.batches - first_batch), self.ranks * self.batch_size
+        flat = np.arange(first_batch * round_size, (first_batch + micro_batches) * round_size)
         flat[(flat < done) | (flat >= self.slots)] = EMPTY
         if self.strided:
             return flat.reshape(micro_batches, self.batch_size, self.ranks).transpose(0, 2, 1)

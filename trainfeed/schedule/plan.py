@@ -125,6 +125,7 @@ class Plan:
 
     @property
     def curve(self) -> Curve | None:
+        """Return the map from progress to the learning rate's schedule, or None if the layout is not known."""
         if self.layout is None or not self.steps_per_epoch:
             return None
         return Curve(self.steps_per_epoch, self.step_samples / (self.layout.samples - self.layout.dropped))
@@ -171,6 +172,7 @@ class Plan:
             yield self.total_steps
 
     def as_dict(self) -> Record:
+        """Return the plan as the logs and checkpoints store it."""
         record = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "layout"}
         for name in ("samples", "drop_last", "padding", "dropped"):
             record[name] = getattr(self.layout, name, None)
@@ -213,8 +215,8 @@ class Plan:
         return [*lines, *self._describe_saves()]
 
     def _epoch_at(self, step: int) -> str:
-        whole, rest = divmod(step - self.step_offset, self.steps_per_epoch or 1)
-        return f"{whole + rest * self.accumulation / (self.batches or 1):.4g}"
+        epochs, rest = divmod(step - self.step_offset, self.steps_per_epoch or 1)
+        return f"{epochs + rest * self.accumulation / (self.batches or 1):.4g}"
 
     def _describe_saves(self) -> list[str]:
         if self.save_strategy == "best":

@@ -65,7 +65,7 @@ class Encoder(Protocol):
     splits: list[Split]  # the one for training first
     tokenizer: Any
     processor: object
-    placeholders: Mapping[int, str]  # the tokens whose places media take, each with a name that may tell its kind
+    placeholders: Mapping[int, str]  # the tokens that stand for media, each with a name that may show its kind
     has_pairs: bool  # a sample is a chosen and a rejected sequence
     has_token_loss: bool  # whether a batch's labels say which tokens carry loss
     remarks: list[str]  # how training differs from a row alone

@@ -284,8 +284,8 @@ def _remarks(found: FoundMedia, pictures: Pictures, frames: list[Frame]) -> list
         if reading.is_folder:
             remarks.append("It is a folder of frames.")
         if not segment.is_whole:
-            start, whole = segment.times_in_whole[0], float(segment.whole.duration)
-            remarks.append(f"It is a segment that starts at {start:.2f} s of {whole:.2f} s. Times count from there.")
+            start, total = segment.times_in_whole[0], float(segment.whole.duration)
+            remarks.append(f"It is a segment that starts at {start:.2f} s of {total:.2f} s. Times count from there.")
     if any(frame.prompt_time is not None for frame in frames):
         remarks.append(f"The prompt has one timestamp for every {pictures.together} frames.")
     if found.seconds_apart is not None:
@@ -301,16 +301,16 @@ def _remarks(found: FoundMedia, pictures: Pictures, frames: list[Frame]) -> list
 
 def embed(pixels: Pixels, most_bytes: int) -> Embedded:
     """Return the picture as an exact PNG if that fits in `most_bytes`, or else as a JPEG, shrunk until it fits."""
-    whole = Image.fromarray(pixels)
-    if pixels.size <= most_bytes * _BEST_PNG_RATIO and len(address := _address(whole, "png")) <= most_bytes:
+    original = Image.fromarray(pixels)
+    if pixels.size <= most_bytes * _BEST_PNG_RATIO and len(address := _address(original, "png")) <= most_bytes:
         return Embedded(address, True, False)
-    side = min(max(whole.size), _MAX_SIDE)
+    side = min(max(original.size), _MAX_SIDE)
     while True:
-        image = whole.copy()
+        image = original.copy()
         image.thumbnail((side, side))
         address = _address(image, "jpeg", quality=_JPEG_QUALITY, optimize=True)
         if len(address) <= most_bytes or side <= _LEAST_SIDE:
-            return Embedded(address, False, image.size != whole.size)
+            return Embedded(address, False, image.size != original.size)
         side = int(side * _SHRINK)
 
 

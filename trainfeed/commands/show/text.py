@@ -69,8 +69,8 @@ def sequences_in(batch: Mapping[str, torch.Tensor], encoder: Encoder, contents: 
 
 
 def _title(batch: Mapping[str, torch.Tensor], at: int, encoder: Encoder) -> str:
-    if (tags := batch.get("kto_tags")) is not None:
-        return "Desirable" if tags[at] else "Undesirable"
+    if (is_desirable := batch.get("kto_tags")) is not None:
+        return "Desirable" if is_desirable[at] else "Undesirable"
     if encoder.has_pairs:
         return ("Chosen", "Rejected")[at]
     return f"Sequence {at + 1}" if len(batch["input_ids"]) > 1 else ""

@@ -93,6 +93,7 @@ class TuneAdapter(ABC):
         return os.environ.get(name)
 
     def is_set(self, name: str) -> bool:
+        """Return whether the config sets this argument to true."""
         with contextlib.suppress(ValueError):
             return parse_boolean(self.config.get(name))
         return False

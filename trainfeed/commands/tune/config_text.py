@@ -152,8 +152,8 @@ def _edit(config: ConfigText, change: Change, adds_first: bool = False) -> str:
         before, wanted = before[name], wanted[name]
     name, entry = names[0], _entry(mapping, names[0])
     was = f"was {spell(before[name])}" if name in before else "was not set"
-    note = plain(f"{MARK} {was}; {change.why}" if change.why else f"{MARK} {was}")
-    line = f"{spell(name)}: {spell(wanted[name])}  # {note}" if name in wanted else f"# {spell(name)}: {note}"
+    comment = plain(f"{MARK} {was}; {change.why}" if change.why else f"{MARK} {was}")
+    line = f"{spell(name)}: {spell(wanted[name])}  # {comment}" if name in wanted else f"# {spell(name)}: {comment}"
     if entry is None:
         return _added(text, mapping, line, adds_first)
     key, value = entry

@@ -48,6 +48,7 @@ class Space:
         return sizes
 
     def why_batch_matters(self, size: int) -> str | None:
+        """Return why this batch size changes the result, or None if it does not."""
         return None if size == self.facts.batch else self._adapter.why_batch_matters(size, self.facts)
 
     def find_offers(self, step_tokens: float) -> None:

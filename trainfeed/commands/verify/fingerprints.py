@@ -32,6 +32,7 @@ class InputDifference:
 
 
 def path_of(folder: Path, index: int) -> Path:
+    """Return the file of a sample's fingerprint, in a run's folder."""
     return folder / "inputs" / f"{index}.npz"
 
 

@@ -69,10 +69,10 @@ class HeavySteps:
         role = self.role(step)
         # The heaviest batch comes second if it can, when the first one's gradients are in memory.
         batches = ceil_div(self.epoch_samples, self.batch * self.ranks) if self.epoch_samples else self.accumulation
-        turn = (place - 1) % min(self.accumulation, batches)
+        offset = (place - 1) % min(self.accumulation, batches)
         if role == "heaviest":
-            return [heavy[at % len(heavy)] for at in range(turn * self.batch, (turn + 1) * self.batch)]
-        if role == "mixed" and turn == 0 and self.batch > 1:
+            return [heavy[at % len(heavy)] for at in range(offset * self.batch, (offset + 1) * self.batch)]
+        if role == "mixed" and offset == 0 and self.batch > 1:
             # Padding, masks and the logits that ms-swift keeps all grow with the gap between a batch's lengths.
             return [*(heavy[at % len(heavy)] for at in range(self.batch - 1)), lightest]
         return None
