@@ -29,8 +29,9 @@ def _keep_together(patches: Patches, trainer: Trainer) -> None:
         _always_run_the_tower(patches)
     elif any(weight.requires_grad for tower in towers for weight in tower.parameters()):
         args = trainer.args
+        # DDP cannot look for unused parameters under reentrant checkpointing, which ms-swift uses only if asked to.
         is_reentrant = (args.gradient_checkpointing_kwargs or {}).get("use_reentrant")
-        if args.ddp_find_unused_parameters is False or is_reentrant:  # DDP may not look for unused parameters
+        if args.ddp_find_unused_parameters is False or is_reentrant:
             _always_run_the_tower(patches)
             return
         # A step of text alone then leaves the tower as it is, as on one rank.

@@ -131,6 +131,7 @@ def _mask_fillers(batches: list[dict[str, Any]], chunks: list[list[bool]]) -> No
 
 
 def compute_loss(original: Original, trainer: _Trainer, model: object, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Return the loss, scaled to make up for the round's fillers."""
     batch = inputs[0] if isinstance(inputs, list) else inputs  # GRPO's evaluation gives a list of one
     loss = original(trainer, model, inputs, *args, **kwargs)
     return loss * batch.scale if isinstance(batch, _ScaledBatch) else loss

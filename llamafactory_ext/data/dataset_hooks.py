@@ -60,7 +60,7 @@ class LlamaFactoryDatasetHooks:
         self._loader = packages.module("llamafactory.data.loader")
 
     def load_single(self, original: Original, /, attr: "DatasetAttr", *args: object, **kwargs: object) -> "Rows":
-        """Load one dataset, and name it in errors. LLaMA-Factory refuses an extension or an empty file without."""
+        """Load one dataset, and name it in errors. Stock's errors for a bad extension or an empty file do not."""
         self._video_columns = [attr.videos] if attr.videos else []
         folder = str(self._framework.options["dataset_dir"]) if attr.load_from == "file" else ""
         with (
@@ -129,7 +129,8 @@ class LlamaFactoryDatasetHooks:
                 try:
                     return original(dataset, view, training_args, *args, **kwargs)
                 except RuntimeError as error:
-                    if has_ids(dataset) and isinstance(error.__context__, StopIteration):
+                    # With a cause, it is Python's error for a StopIteration inside the map, and not LLaMA-Factory's.
+                    if has_ids(dataset) and isinstance(error.__context__, StopIteration) and not error.__cause__:
                         return None  # no row is left, and the traced map says why
                     raise
 

@@ -91,6 +91,7 @@ def cover_the_padding(original: Original, collator: object, /, batch: Any, media
 def keep_rows_apart(original: Original, layer: Any, /, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Keep the rows of a pack apart in Qwen3.5's linear attention, which ignores the mask of `neat_packing`.
 
+    Without flash attention, that mask is all that separates the rows, so each row would see those before it.
     The layer is called once, as ZeRO and FSDP need, with a gap before each row and a new state for each.
     """
     mask = kwargs.get("attention_mask")

@@ -34,7 +34,7 @@ class Pretraining(RowMap):
         if self.keeps_tail:
             pairs = zip(self._documents(rows), ids, strict=True)
             documents = [{"input_ids": tokens, ROW: row} for tokens, row in pairs]
-            # A stream's last batch cannot be told from the others, so each ends in a short block.
+            # A stream's last batch looks the same as the others, so each ends in a short block.
             return Outcome(Packer(self.processor, len(rows)).pack(documents) if self.streams else documents)
         samples = rows_of(self.processor.preprocess_dataset(columns_of(rows)))
         if self.processor.data_args.packing:

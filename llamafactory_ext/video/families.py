@@ -53,16 +53,17 @@ def _tiles_of(ids: list[int], images: int, videos: int, processor: Any) -> Itera
         raise TagError("its text has 'FrameN: ' before an <image> tag, which looks like its video (change that text)")
 
 
-def expand_each_video(original: Original, plugin: Any, /, *args: Any) -> Any:
+def expand_each_video(
+    original: Original, plugin: Any, /, messages: Any, images: Any, videos: Any, audios: Any, processor: Any
+) -> Any:
     """Expand each video's tag alone, as if in a first turn: the plugin gets that case right.
 
     The plugins of Qwen3-VL, GLM-4V and LLaVA-NeXT-Video give every video the first one's frame count. That of Qwen3-VL
     also picks timestamps by turn, not by video.
     """
-    messages, images, videos, audios, processor = args
     tag = packages.module("llamafactory.data.mm_plugin").VIDEO_PLACEHOLDER
     if not videos or (len(videos) == 1 and tag in messages[0]["content"]):
-        return original(plugin, *args)
+        return original(plugin, messages, images, videos, audios, processor)
     plugin._validate_input(processor, images, videos, audios)
     plugin._validate_messages(messages, images, videos, audios)
     alone = [{"role": "user", "content": tag}]
@@ -129,7 +130,7 @@ def glm4v_inputs(original: Original, plugin: object, /, images: Any, videos: Any
 
 
 def keep_all_audio(original: Original, plugin: object, /, *args: Any) -> object:
-    """Keep all of the audio. Qwen3-Omni takes any length, and its own processor goes past the extractor's window."""
+    """Keep all of the audio. Stock applies Qwen2.5-Omni's length limit, but Qwen3-Omni takes any length."""
     *media, processor = args
     if type(processor).__name__ == _QWEN3_OMNI:
         processor = copy.copy(processor)
@@ -144,7 +145,7 @@ def _extract_all(extractor: Any, audios: list[Any], **kwargs: object) -> object:
 
 
 def interleave_by_time(original: Original, plugin: Any, /, *args: Any) -> object:
-    """Put a video's tokens and its audio tokens in the order that Qwen3-Omni's own processor gives them."""
+    """Order a video's tokens and its audio tokens as Qwen3-Omni's processor does. Stock uses Qwen2.5-Omni's order."""
     _, _, videos, audios, processor = args
     if not (videos and audios and type(processor).__name__ == _QWEN3_OMNI and plugin.expand_mm_tokens):
         return original(plugin, *args)
@@ -165,14 +166,14 @@ def interleave_by_time(original: Original, plugin: Any, /, *args: Any) -> object
 
 
 def collate_omni(original: Original, collator: Any, /, features: object) -> object:
-    """Keep Qwen3-Omni's positions exact, and refuse stored tokens that cover only a part of the sound."""
+    """Keep Qwen3-Omni's positions exact, and refuse stored tokens that cover only a part of the audio."""
     batch, processor = original(collator, features), collator.processor
     if type(processor).__name__ != _QWEN3_OMNI:
         return batch
     # Its positions are floats, which would be cast to the model's dtype. bfloat16 is exact only up to 256.
     if "position_ids" in batch and getattr(collator, "compute_dtype", None) != torch.float32:
         batch["position_ids"] = batch["position_ids"].long()  # as in ms-swift
-    # Tokens that were stored earlier end at the window. The model would give the rest of the audio to the next row.
+    # Older stored tokens end at the extractor's limit. The model would give the rest of the audio to the next row.
     lengths = batch.get("feature_attention_mask", torch.zeros(1, 1)).sum(-1)
     if lengths.max() > processor.feature_extractor.nb_max_frames:
         needed = packages.module(type(processor).__module__)._get_feat_extract_output_lengths(lengths).sum()

@@ -65,6 +65,7 @@ class SwiftDatasetHooks:
         return media_columns.without_bytes(self._session, dataset, columns, self._loading)
 
     def load(self, original: Original, /, *args: object, **kwargs: object) -> "Rows":
+        """Load a dataset, with a column of row ids, and with text in place of video bytes."""
         self._loading = next(value for value in args if isinstance(value, str))
         self._has_numbered = False
         try:
@@ -74,6 +75,7 @@ class SwiftDatasetHooks:
             self._loading = None
 
     def map(self, original: Original, preprocessor: "RowPreprocessor", /, dataset: "Rows", **kwargs: Any) -> "Rows":
+        """Run a preprocessor through our row map, which records each row that is dropped or cut."""
         if leaves_videos_alone(preprocessor):  # otherwise `load` handles the bytes in its output
             dataset = self._without_bytes(dataset, video_columns(preprocessor))
         dataset = self._with_ids(dataset)
@@ -111,12 +113,14 @@ class SwiftDatasetHooks:
         return result
 
     def pack_stream(self, original: Original, /, template: "Template", dataset: "Rows", **kwargs: object) -> object:
+        """Build ms-swift's stream packer with a template that follows each row."""
         tracing = TracingTemplate(self._session, template, bool(kwargs.get("strict")))
         packer = original(tracing, dataset.remove_columns(ROW), **kwargs)
         self._provenance.remember_stream(packer, PackedStream(dataset, self._provenance.event_queue, packer))
         return packer
 
     def encode(self, original: Original, pipeline: "SwiftSft", /, train: Any, validation: Any, **kwargs: Any) -> object:
+        """Record which rows are for training and which for evaluation, and then encode them."""
         self._provenance.assign(train, training=True)
         self._provenance.assign(validation, training=False)
         return original(pipeline, train, validation, **kwargs)
@@ -134,6 +138,7 @@ class SwiftDatasetHooks:
         return self._provenance.add_ids(result, DataSource("a custom preprocessor's output", len(result)))
 
     def select(self, original: Original, /, *args: object) -> "Rows":
+        """Record the rows of a cached dataset that ms-swift drops for their length."""
         kept, full = original(*args), next(value for value in args if has_ids(value))
         dropped = np.setdiff1d(column(full, ROW).to_numpy(), column(kept, ROW).to_numpy())
         self._provenance.events += [RowEvent(row, "dropped", OVER_LENGTH) for row in dropped.tolist()]

@@ -150,7 +150,7 @@ class PackedStream(TracedStream):
         packer.dataset = jobs = _Jobs(self.rows, "count" if counts_only or start.samples else "train")
         packer._out_queue = _Results(packer._out_queue, self.event_queue, jobs.reader)
         for number, pack in enumerate(packer, 1):
-            excerpts = [trace for member in pack for trace in member[_ORIGIN].excerpts]
+            excerpts = [excerpt for member in pack for excerpt in member[_ORIGIN].excerpts]
             position = StreamPosition(samples=number, sample_digest=digest(excerpts))
             if number <= start.samples:
                 self.event_queue.take()  # the ledger has these
@@ -160,7 +160,7 @@ class PackedStream(TracedStream):
                         console.say(CHANGED)
                 continue
             members = pack if counts_only else [read for member in pack for read in self._with_pixels(member)]
-            excerpts = [trace for member in members for trace in member.pop(_ORIGIN).excerpts]
+            excerpts = [excerpt for member in members for excerpt in member.pop(_ORIGIN).excerpts]
             if members:
                 yield StreamedSample(members, excerpts, position)
 

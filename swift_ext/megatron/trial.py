@@ -37,11 +37,13 @@ class MegatronProbe(Probe):
         self._trainer = trainer
 
     def prepare_loaders(self, original: Original, /, *args: object, **kwargs: object) -> tuple[DataLoader, object]:
+        """Put the stress test's batches into the training loader."""
         loader, evaluation = original(*args, **kwargs)
         vars(loader).update(batch_sampler=_WithHeavySteps(loader.batch_sampler, self))
         return loader, evaluation
 
     def call_event(self, original: Original, event: str, /, **kwargs: dict[str, float]) -> None:
+        """Give the loop's events to the probe, and cancel all saves and evaluations."""
         if event == "on_log":
             self.logged(kwargs["logs"])
         original(event, **kwargs)

@@ -24,12 +24,14 @@ def _limits_of(template: object, inputs: Any) -> tuple[float | None, ...]:
 
 
 def pair_audios(original: Original, template: object, /, inputs: Any) -> object:
+    """Give each of a row's audios the span of its video."""
     if inputs.audios and inputs.videos:
         inputs.audios = audio_spans.paired(inputs.audios, inputs.videos, *_limits_of(template, inputs))
     return original(template, inputs)
 
 
 def limit_audio(original: Original, template: object, /, media_type: str, index: int, inputs: Any) -> object:
+    """Remember the video that an Omni template is reading, so that `cut_audio` can use its span."""
     is_file = media_type == "video" and isinstance(inputs.videos[index], str)
     token = _video.set((inputs.videos[index], *_limits_of(template, inputs)) if is_file else ())
     try:
@@ -39,12 +41,14 @@ def limit_audio(original: Original, template: object, /, media_type: str, index:
 
 
 def cut_audio(reader: Reader, original: Original, /, audio: object, *args: object, **kwargs: object) -> object:
+    """Load audio, cut to its span."""
     if video := _video.get():
         audio = audio_spans.whole_track(reader, audio_spans.of_video(*video))
     return original(audio_spans.or_itself(reader, audio), *args, **kwargs)
 
 
 def cut_video_audio(reader: Reader, original: Original, /, *args: object, **kwargs: object) -> object:
+    """Cut what librosa loads, but only while an Omni template reads a video."""
     return cut_audio(reader, original, *args, **kwargs) if _video.get() else original(*args, **kwargs)
 
 

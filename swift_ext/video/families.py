@@ -101,6 +101,7 @@ def _tokens_match_pixels(template: Any, encoded: Encoded, inputs: Any) -> bool:
 
 
 def replace_tag(original: Original, template: object, /, media_type: str, index: int, inputs: object) -> object:
+    """Replace a media tag with our own marker, in a row that the model's processor is to expand."""
     if hasattr(inputs, _IS_OURS) and media_type in _MARKS:
         return [[_MARKS[media_type]]]
     return original(template, media_type, index, inputs)

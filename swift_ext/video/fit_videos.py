@@ -77,6 +77,7 @@ def patch_qwen_utils(patches: Patches, module: ModuleType) -> None:
 
 
 def encode_or_advise(original: Original, template: "Template", /, inputs: "StdTemplateInputs") -> object:
+    """Encode a row. If it has video and is too long, add advice about `fit_videos` to the error."""
     try:
         return original(template, inputs)
     except swift_module("template").MaxLengthError as error:
@@ -104,12 +105,12 @@ def encode(original: Original, template: "Template", /, *args: object, **kwargs:
             run(tried := _Encoding(fits))
         return tried.tokens
 
-    with recording.count_only() as rehearsal:
+    with recording.count_only() as dry_run:
         encoded = run(given := _Encoding())
     if given.tokens <= limit.tokens:
-        if rehearsal.reads and record.purpose != "count":  # it had no pixels
+        if dry_run.reads and record.purpose != "count":  # it had no pixels
             return as_stock()
-        record.reads += rehearsal.reads
+        record.reads += dry_run.reads
         return encoded
     if not given.all_shapes:
         return as_stock()
@@ -129,6 +130,7 @@ def _cell(template: "Template") -> Cell:
 
 
 def encode_part(original: Original, template: "Template", /, inputs: "StdTemplateInputs") -> object:
+    """Encode a row, or one half of a pair. While `encode` looks for a fit, use no length limit and count tokens."""
     encoding = _encoding.get()
     if encoding is None:
         return original(template, inputs)

@@ -74,12 +74,12 @@ class DataState:
         """Return a record of what is done: by sample, by row number, and by row content. This is a collective."""
         rows, sources = self.rows_in(done, in_packs), []
         for number, content in zip(self._numbers, self._contents, strict=True):
-            source, turns = self._catalog.sources[number], self._count_by_row(number, rows)
-            record = {"name": source.name, "rows": source.rows, "content": content, "done": pack_counts(turns)}
+            source, counts = self._catalog.sources[number], self._count_by_row(number, rows)
+            record = {"name": source.name, "rows": source.rows, "content": content, "done": pack_counts(counts)}
             if skipped is not None:
                 record["skipped"] = pack_counts(self._count_by_row(number, np.array(skipped, np.int64)))
             if self._hashes.covers(number):
-                record["hashes"] = encode_hashes(self._hashes.of(number, np.flatnonzero(turns), self._world))
+                record["hashes"] = encode_hashes(self._hashes.of(number, np.flatnonzero(counts), self._world))
             sources.append(record)
         return {"dataset": self._dataset, "sample_rows": self._order, "done": pack_counts(done), "sources": sources}
 
@@ -89,7 +89,7 @@ class DataState:
 
     def match(self, stored: Record) -> Match:
         """Find the checkpoint's finished rows among this run's samples. This is a collective."""
-        if stored["sources"] is None:
+        if stored.get("sources") is None:  # release 0.1.0 did not list the rows
             return Match(None, stored.get("dataset") == self._dataset)
         contents = [old["content"] for old in stored["sources"]]
         match = Match(None, stored["sample_rows"] == self._order and contents == self._contents)
@@ -149,10 +149,10 @@ class DataState:
 
         done, skipped = [keys[:0]], [keys[:0]]
         for source, old in pairs:
-            turns = unpack_counts(old["done"], old["rows"])
-            rows = np.flatnonzero(turns)
+            counts = unpack_counts(old["done"], old["rows"])
+            rows = np.flatnonzero(counts)
             old_keys = decode_hashes(old["hashes"]) if source is None else (source << ROW_BITS) + rows
-            done.append(np.repeat(old_keys, turns[rows]))
+            done.append(np.repeat(old_keys, counts[rows]))
             if "skipped" in old:
                 skipped.append(np.repeat(old_keys, unpack_counts(old["skipped"], old["rows"])[rows]))
         return keys, np.concatenate(done), np.concatenate(skipped)
@@ -166,8 +166,8 @@ def _among(keys: Ids, pool: Ids) -> NDArray[np.bool_]:
 
 def _take(stored: list[Record], field_name: str, value: str, by_base_name: bool = False) -> Record | None:
     """Remove and return the first stored source whose field has this value."""
-    spelled = os.path.basename if by_base_name else str
-    found = next((old for old in stored if spelled(old[field_name]) == spelled(value)), None)
+    normalize = os.path.basename if by_base_name else str
+    found = next((old for old in stored if normalize(old[field_name]) == normalize(value)), None)
     if found:
         stored.remove(found)
     return found

@@ -172,8 +172,8 @@ class Progress:
         loader.slots.resumed = start
         result.starts_epoch = not start.samples and not start.in_packs
         if start.counts is not None and match.is_exact:
-            turns = np.minimum(start.counts, 1) if loader.slots.repeats_in_groups else start.counts
-            result.done_rows, result.skipped_rows = data.rows_in(turns, start.in_packs), match.skipped
+            counts = np.minimum(start.counts, 1) if loader.slots.repeats_in_groups else start.counts
+            result.done_rows, result.skipped_rows = data.rows_in(counts, start.in_packs), match.skipped
 
         keeps_steps = keeps_batch and old["steps_per_epoch"] == self.plan.steps_per_epoch
         steps_done = start.samples // self.plan.step_samples

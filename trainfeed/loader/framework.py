@@ -24,7 +24,7 @@ from trainfeed.settings import Settings
 if TYPE_CHECKING:
     from transformers import Trainer
 
-# tokens: a sample's loss can be switched off through its labels. samples: it cannot. groups: GRPO and its kin.
+# tokens: a sample's loss can be switched off through its labels. samples: it cannot. groups: GRPO and GKD.
 LossKind = Literal["tokens", "samples", "groups"]
 Timed = Callable[[str], AbstractContextManager[None]]  # times a block, as the span of that name
 _TRL_MEANS = {"DPOTrainer", "KTOTrainer", "CPOTrainer", "ORPOTrainer", "RewardTrainer"}

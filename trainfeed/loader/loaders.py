@@ -47,7 +47,7 @@ class TrackedLoader:
         self.epoch = 0  # from 0
         self.position = 0  # batches of this epoch that are done, those before a resume included
         self.resume_at: tuple[int, int] | None = None  # epoch and position
-        self.epoch_offset = 0  # the loop knows nothing of a stream's passes before a resume
+        self.epoch_offset = 0  # the loop knows nothing of a stream's epochs before a resume
         self.is_finished = False
         self.hides_skipped = False  # see `trainer.old_versions`
         self.keeps_uint8 = False  # whether the loop itself turns each batch's pixels into floats, in its micro-batch

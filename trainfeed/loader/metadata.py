@@ -61,7 +61,7 @@ def contents_of(
             videos = [shape for member in members for shape in _videos_of(member, collated)]
             images = sum(map(_images_of, members))
             contents.append(SampleStats(excerpts, tokens_in(members), videos, images, at in fillers))
-    except Exception:
+    except Exception:  # the sizes are only for messages, so they must not end a run
         return [SampleStats(excerpts, 0, [], 0, at in fillers) for at, excerpts in enumerate(rows)]
     return contents
 

@@ -35,6 +35,7 @@ class SignalListener:
             previous = signal.signal(number, self._record)
             signal.siginterrupt(number, False)  # not every C library retries an interrupted call
             self._patches.on_undo(functools.partial(_restore, number, previous))
+        # These cannot be removed. After `__exit__`, they only hold the signals back during each fork.
         os.register_at_fork(before=self._block, after_in_parent=self._unblock, after_in_child=self._leave_in_child)
         return self
 

@@ -14,7 +14,7 @@ DOUBTFUL_ARCHIVE_NAME = """SELECT 1 FROM members WHERE (SELECT packing FROM memb
 
 
 def checkpoint_totals(state: Record) -> Record:
-    """Upgrade the row totals in trainfeed_plan.json. 0.1.0 stored none in Megatron-SWIFT."""
+    """Upgrade a checkpoint's row totals. 0.1.0 had none in Megatron-SWIFT, and 0.2.0 no `streamed_rows`."""
     if "epoch_totals" not in state:
         return {**state, "epoch_totals": None}
     return {"stopped": False, "streamed_rows": state["step"] * state["plan"]["step_samples"], **state}

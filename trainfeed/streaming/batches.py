@@ -135,7 +135,7 @@ class StreamBatches(IterableDataset):
             metadata.repeats = size - len(usable)
             repeated = [excerpt.event("repeated", "evens out the ranks") for excerpt in usable[0].excerpts]
             metadata.events += repeated * metadata.repeats
-        # On one rank a short last batch is stock's too, and keeps stock's weight.
+        # On one rank the stock loader also gives a short last batch, so that one keeps its stock weight.
         metadata.is_short = self.drops_repeats and size < (self.batch_size if self.session.world.size > 1 else len(own))
         samples = [one.sample for one in usable]
         metadata.count_tokens(batch, samples)

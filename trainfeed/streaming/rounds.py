@@ -1,4 +1,4 @@
-"""Groups a stream's batches into rounds of one batch for each rank, and evens out the end of a pass."""
+"""Groups a stream's batches into rounds of one batch for each rank, and evens out the end of an epoch."""
 
 import copy
 from collections import deque
@@ -38,7 +38,7 @@ class Round:
 
 @dataclass
 class Rounds:
-    """Yields the rounds of one pass over a stream. All processes of `world`, which are the readers, must iterate."""
+    """Yields the rounds of one epoch of a stream. All processes of `world`, which are the readers, must iterate."""
 
     batches: StreamBatches
     parts: Iterator[tuple[Batch, StreamBatchInfo | None]]  # what the workers make of `batches`
@@ -46,8 +46,8 @@ class Rounds:
     width: int  # the ranks that this process reads for
     reads_all: bool  # every process reads the same rows
     can_fill: bool  # whether the loop can take a batch that carries no loss
-    accumulation: int  # a pass is evened out to a multiple of this many rounds
-    unreported: list[RowEvent] = field(default_factory=list)  # events of a pass that had no batch to carry them
+    accumulation: int  # an epoch is evened out to a multiple of this many rounds
+    unreported: list[RowEvent] = field(default_factory=list)  # events of an epoch that had no batch to carry them
     _spare: tuple[Batch, int] | None = None  # a batch to make fillers of, and its samples
     _recent: deque[RowEvent] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
     _has_warned: bool = False
@@ -68,6 +68,7 @@ class Rounds:
         self.unreported += _events_in(held)
 
     def nothing_usable(self, events: list[RowEvent]) -> DataError:
+        """Return the error for a stream that cannot give each rank a batch."""
         return DataError(f"The stream gives no batch for each rank. Its first rows:{self._listed(events)}")
 
     def _listed(self, events: list[RowEvent]) -> str:

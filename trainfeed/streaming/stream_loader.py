@@ -78,17 +78,17 @@ def sharding_of(loader: DataLoader, world: World) -> StreamSharding | None:
 
 
 class StreamLoader(TrackedLoader):
-    """Replaces the stock loader of a stream, and uses only its settings. Each pass gets a new DataLoader."""
+    """Replaces the stock loader of a stream, and uses only its settings. Each epoch gets a new DataLoader."""
 
     def __init__(
         self, loader: DataLoader, sharding: StreamSharding, batches: StreamBatches, world: World, bad_rows: BadRows
     ) -> None:
         super().__init__(loader, None)
         self.sharding = sharding
-        # The Trainer takes no step for a short last group of micro-batches, so a pass is filled to a multiple of this.
+        # The Trainer takes no step for a short last group of micro-batches, so epochs are filled to a multiple of this.
         self.accumulation = 1
         self.can_fill = True
-        self.has_ended = False  # the last batch of this pass has been handed out
+        self.has_ended = False  # the last batch of this epoch has been handed out
         self._batches, self._world, self._bad_rows = batches, world, bad_rows
         self._workers = WorkerPosition()  # after the last batch that was handed out
         self._stored: WorkerPosition | None = None

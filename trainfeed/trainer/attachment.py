@@ -40,7 +40,7 @@ def attach(trainer: Trainer, **settings: object) -> None:
     if "PPO" in type(trainer).__name__ or _has_own_loop(trainer):
         raise HookError(f"trainfeed cannot attach to {type(trainer).__name__}, which has a training loop of its own.")
     loaded = Settings.load(settings)
-    # Here the default of 0 workers cannot be told from a choice, and a user's collator may not survive a fork.
+    # Here the default of 0 workers looks the same as a choice, and a user's collator may not survive a fork.
     asked = "tune_loader" in loaded.given and not trainer.args.dataloader_num_workers
     framework = Framework(unset=(autosize.WORKERS, autosize.PREFETCH) if asked else ())
     adapter = FrameworkSession.find()

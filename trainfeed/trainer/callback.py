@@ -106,6 +106,7 @@ class TrainfeedCallback(transformers.TrainerCallback):
         self._plan_enforcer.rewind()
 
     def log(self, original: Original, /, logs: dict[str, float], *args: object, **kwargs: object) -> object:
+        """Copy the trainer's logged values to our logs."""
         self.lifecycle.monitor.log(self._trainer.state.global_step, logs, is_training="loss" in logs)
         return original(logs, *args, **kwargs)
 

@@ -31,7 +31,7 @@ class LoaderWrapper:
     bad_rows: BadRows
     can_mask: bool  # whether labels can switch a sample's loss off
     training: bool
-    drop_last: bool = False  # for a stream, whose stock loader is not told
+    drop_last: bool = False  # for a stream, whose stock loader does not get this argument
     drops_repeats: bool = False  # see `FaultTolerantCollator`
     keeps_order: bool = False  # outputs are matched to rows by position, so no sampler may reorder them
     groups_of: Callable[[ShardingSpec], Groups | None] | None = None  # for a trainer that generates in rounds
@@ -112,7 +112,7 @@ def failures_of(collator: FaultTolerantCollator, bad_rows: BadRows) -> Failures:
 
 
 def rows_left_out(loader: MapStyleLoader, reason: str | None = None) -> list[RowEvent]:
-    """Return an event for each row that the current pass over the dataset does not reach."""
+    """Return an event for each row that the current epoch or evaluation does not reach."""
     reason = reason or ("drop_last" if loader.slots.draws_each_once() else "not drawn by the sampler")
     events = []
     for index in loader.slots.left_out():

@@ -1,9 +1,12 @@
 """The table of what we patch on a `transformers.Trainer`: while attached, during training, and during an evaluation.
 
 Each method is wrapped once. A call enters its steps from left to right, and returns through them in reverse. A comment
-names the versions where a patch is not for all of them. These patches last for one call or step, and are made in place:
+names the versions where a patch is not for all of them. These short ones are made where they are needed:
 
     accelerator.gather_for_metrics           step.micro_batches, evaluation  Gather batches of different sizes
+    trainer.data_collator                    step.micro_batches              Leave fillers out of a batch
+    DeepSpeed's engine.step                  callback                        Time it (for the rest of the loop)
+    optimizer.state_dict                     old_versions                    Load all of an FSDP2 optimizer's state
     Clipping, optimizer.step, backward       step.empty_steps                Do nothing in a step of fillers
     args.gradient_accumulation_steps         old_versions                    Weigh a short last step (before 4.55)
     TrainerState.load_from_json              checkpoint.resume               Shift the step for another global batch

@@ -179,7 +179,7 @@ class VideoGuard:
             may_have_video = (metadata.videos or metadata.reads) and not self._verdicts
             with self._checking(model, metadata, inputs) if may_have_video else nullcontext():
                 output = original(model, inputs, *args, **kwargs)
-            # No rank knows whether the others have video, so they talk only after batches 1, 2, 4, 8 and so on.
+            # No rank knows whether the others have video, so they compare only after batches 1, 2, 4, 8 and so on.
             if next(numbers).bit_count() == 1 or self._session().world.size == 1:
                 self._agree("evaluation")
             return output

@@ -43,9 +43,8 @@ class EmptySteps:
         self._for_one_step.undo()
         self._is_empty = False
         self._count += 1
-        if (
-            self._trainer.is_deepspeed_enabled
-        ):  # its engine names checkpoints by its own count, and may own the schedule
+        # DeepSpeed's engine names checkpoints by its own count, and may own the schedule.
+        if self._trainer.is_deepspeed_enabled:
             engine = self._trainer.deepspeed
             engine.global_steps += 1
             if engine.lr_scheduler is not None:
@@ -54,6 +53,7 @@ class EmptySteps:
         self._trainer._globalstep_last_logged += 1
 
     def train_batch(self, original: Original, /, *args: object, **kwargs: object) -> torch.Tensor:
+        """Train a micro-batch. In a step of only fillers, return a loss of zero instead."""
         if not self._is_empty:
             return original(*args, **kwargs)
         if self._loss_kind == "groups":  # GRPO and GKD count their batches, to know when to generate
@@ -62,6 +62,7 @@ class EmptySteps:
         return torch.zeros((), device=self._trainer.args.device)
 
     def log(self, original: Original, /, logs: dict[str, float], *args: object, **kwargs: object) -> object:
+        """Log the values, with skipped steps left out of `train_loss`."""
         steps = self._trainer.state.global_step
         if "train_loss" in logs and 0 < self._count < steps:  # the whole run's mean
             logs["train_loss"] *= steps / (steps - self._count)

@@ -96,6 +96,7 @@ class GradientGuard(TrainerCallback):
         return original(loss, norm, *args, **kwargs)
 
     def before_save(self, original: Original, /, *args: object, **kwargs: object) -> object:
+        """Check all unread steps, and then save."""
         self._catch_up()
         return original(*args, **kwargs)
 

@@ -41,6 +41,7 @@ class MicroBatchRunner:
             self._lifecycle.monitor.recount(self.step_batches.metadata if counts else [])
 
     def timed(self, span: str, original: Original, /, *args: object, **kwargs: object) -> object:
+        """Call `original`, and add its time to the span of this name."""
         with self._lifecycle.monitor.spans.of(span):
             return original(*args, **kwargs)
 
