@@ -20,7 +20,7 @@ from support.data import text_rows, turns, video_rows
 from support.release import ReleaseLab, only_known
 
 STORED = Path(__file__).parent / "stored_runs"
-# Another CPU rounds sums in another order. There, test_release_0_1_0.py still compares losses exactly.
+# Another CPU rounds sums in another order. There, test_releases.py still compares losses exactly.
 ELSEWHERE = 1e-4
 
 

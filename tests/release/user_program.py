@@ -1,4 +1,4 @@
-"""A program written for release 0.1.0. It uses each public name, and writes down what it got.
+"""A program that uses each public name of releases 0.1.0 and 0.2.0, and writes down what it got.
 
 Usage: user_program.py VIDEO MODEL OUTPUT
 """
@@ -133,13 +133,45 @@ def use_attach(model, output):
     }
 
 
+def use_what_0_2_0_added(video, model, output):
+    import datasets
+
+    global detach, refer_to_videos
+    from trainfeed import detach, refer_to_videos
+    from trainfeed.errors import CheckpointError, Stopped
+
+    added = {"max_lost_frames": 0.5, "save_on_signal": True, "light_batches": False, "balance_steps": True}
+    added.update(video_archives=("videos.zip",), fit_videos=True)
+    datasets.Dataset.from_dict({"mp4": [video.read_bytes()]}).save_to_disk(output / "table")
+    [reference] = refer_to_videos(datasets.load_from_disk(output / "table"), "mp4")["mp4"]
+    (output / "reference.txt").write_text(reference)
+
+    arguments = transformers.TrainingArguments(output / "detached", use_cpu=True, report_to="none", max_steps=1)
+    network, row = transformers.AutoModelForCausalLM.from_pretrained(model), torch.arange(6)
+    trainer = transformers.Trainer(network, arguments, train_dataset=[{"input_ids": row, "labels": row}])
+    attach(trainer)
+    detach(trainer)
+    trainer.train()
+    return {
+        "defaults": {name: getattr(Settings(), name) for name in added},
+        "settings": Settings(**added).as_dict(),
+        "segment": of_clip(read_video(f"{video}#t=1,3", num_frames=4)),
+        "reference": of_clip(read_video(f"{reference}#t=1,3", num_frames=4)),
+        "faults": [VideoError("why").fault, VideoError("why", "a.mp4", fault="passing").fault],
+        "errors": [caught_by(CheckpointError("why")), Stopped("why", 15).code],
+        "logs after detach": (output / "detached" / "trainfeed").exists(),
+    }
+
+
 if __name__ == "__main__":
     video, model, output = map(Path, sys.argv[1:])
     results = {
-        "names": {name: name in globals() for name in trainfeed.__all__},
         "reader": use_the_reader(video),
         "settings": use_the_settings(),
         "errors": use_the_errors(),
         "attach": use_attach(model, output),
     }
+    if hasattr(trainfeed, "detach"):
+        results["0.2.0"] = use_what_0_2_0_added(video, model, output)
+    results["names"] = {name: name in globals() for name in trainfeed.__all__}
     (output / "results.json").write_text(json.dumps(results))

@@ -1,4 +1,4 @@
-"""What worked with release 0.1.0 still works, and what it stored opens whole."""
+"""What worked with each release still works, and all that it stored still opens."""
 
 import json
 import subprocess
@@ -9,7 +9,9 @@ import pytest
 from support.clips import encode
 from support.data import text_rows, video_rows
 from support.lab import TESTS
-from support.release import ReleaseLab, only_known, unpack
+from support.release import COMMITS, ReleaseLab, only_known, unpack
+
+from trainfeed import read_video
 
 
 def assert_same_training(now, then, after=0):
@@ -23,18 +25,23 @@ def hits(run):
 
 
 @pytest.mark.llamafactory  # importing ms-swift changes every Trainer in the process
-def test_a_program_gets_the_same_results(lab, clip):
+@pytest.mark.parametrize("version", COMMITS)
+def test_a_program_gets_the_same_results(lab, clip, version):
     def results(lab):
         program = Path(__file__).with_name("user_program.py")
         lab.run(["python", program, clip, lab.model("text"), lab.folder / "out"])
         return json.loads((lab.folder / "out" / "results.json").read_text())
 
-    then, now = results(ReleaseLab(lab)), results(lab)
+    then, now = results(release := ReleaseLab(lab, version)), results(lab)
     assert all(then["names"].values()), "the program must use every public name"
     assert only_known(now, then) == then
+    if "0.2.0" in then:  # a reference to bytes that the release wrote
+        stored = (release.folder / "out" / "reference.txt").read_text()
+        assert read_video(stored, [3]).data.tobytes() == read_video(clip, [3]).data.tobytes()
 
 
-def test_a_run_of_the_release_is_repeated_resumed_and_reported(lab):
+@pytest.mark.parametrize("version", [pytest.param("0.1.0", marks=pytest.mark.slow("llamafactory")), "0.2.0"])
+def test_a_run_of_the_release_is_repeated_resumed_and_reported(lab, version):
     """One test, because starting the release's command line takes most of the time."""
     videos = [encode(lab.folder / f"{n}.mp4", indices=range(50 * n, 50 * n + 25 * (1 + n % 2))) for n in range(6)]
     videos[1].write_text("<html>Not found</html>")
@@ -42,7 +49,7 @@ def test_a_run_of_the_release_is_repeated_resumed_and_reported(lab):
     arguments = {"gradient_accumulation_steps": 2, "num_train_epochs": 2}  # 3 steps an epoch
     cache, tokens = {"video_cache_dir": str(lab.folder / "frames")}, {"tokenized_path": str(lab.folder / "tokens")}
 
-    release = ReleaseLab(lab)
+    release = ReleaseLab(lab, version)
     then = release.train(rows, cache, lf=tokens, save_strategy="steps", save_steps=4, **arguments)
     assert then.trained() == dict.fromkeys((0, 2, 3, 4, 5), 2)
     assert {row for (row,) in then.ledger("row")} == {2}
@@ -64,7 +71,9 @@ def test_a_run_of_the_release_is_repeated_resumed_and_reported(lab):
     summary = then.summary
     for name in ("summary.json", "report.html"):
         (then.output / "trainfeed" / name).unlink()
-    assert summary["verdict"]["text"] in lab.run(["trainfeed", "report", then.output]).log
+    printed = lab.run(["trainfeed", "report", then.output]).log
+    assert then.summary["verdict"]["text"] in printed
+    assert then.summary["verdict"]["cause"] == summary["verdict"]["cause"]
     for part in ("status", "plan", "totals", "mean_step", "rows", "slowest_videos", "phases"):
         assert only_known(then.summary[part], summary[part]) == summary[part]
     assert videos[1].name in (then.output / "trainfeed" / "report.html").read_text()
