@@ -50,7 +50,7 @@ def compare(lab, rows, ranks=1, **arguments):
     light, plain = train(), train(light_batches=False)
     got, expected = ([note[1:] for note in run.notes if note[0] == "model"] for run in (light, plain))
     assert got == expected
-    assert {kind for kind, _, _ in got} == {"Tensor"}
+    assert {kind for kind, _, _ in got} <= {"Tensor", "WatchedPixels"}  # the video guard watches the first batch
     assert light.losses == plain.losses
     assert light.logged("eval_loss") == plain.logged("eval_loss")
 
