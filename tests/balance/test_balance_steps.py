@@ -46,6 +46,7 @@ def waited_for(run):
     return max(sum(batch["input_ids"].size for batch in own[:2]) for own in (batches, batches[len(batches) // 2 :]))
 
 
+@pytest.mark.slow("swift")
 @pytest.mark.every_stack
 def test_each_step_keeps_its_rows_and_its_gradient_and_takes_less(lab, rows):
     lab.probe(note_gradients)

@@ -58,7 +58,7 @@ def test_other_ranks_with_the_same_global_batch_and_with_another(lab, first, sec
     assert "Epoch 1: 29 rows trained, 0 skipped, 0 dropped, of 29 in the files" in other.log
 
 
-@pytest.mark.slow("swift")
+@pytest.mark.slow
 def test_three_resumes_in_a_row(lab):
     first = start(lab, 2, 2, 1, num_train_epochs=3)
     second = start(lab, 1, 3, 1, first, 2, num_train_epochs=3)
@@ -90,7 +90,7 @@ def test_shuffling_switched_off_and_edited_rows(lab):
     assert edited.trained() == Counter(set(range(400)) - (done - {201}))
 
 
-@pytest.mark.slow("swift")
+@pytest.mark.slow
 def test_a_checkpoint_of_the_first_release_resumes_on_other_ranks(lab):
     then = start(ReleaseLab(lab), 1, 4, 1)
     assert steps_of(start(lab, 2, 2, 1, then, 3)) == steps_of(then, first=4)

@@ -181,6 +181,7 @@ def assert_same_batches(shipped, plain, cases):
     assert "hush" not in shipped.log and REFUSED not in shipped.log
 
 
+@pytest.mark.slow("llamafactory")
 def test_every_form_trains_as_its_plain_files(lab, kit):
     cases = [case for form in FORMS for case in form(kit)]
     plain, shipped = (

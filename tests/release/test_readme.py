@@ -35,6 +35,7 @@ def test_both_languages_print_the_same_commands():
     ]
 
 
+@pytest.mark.slow("swift")
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("search", ["interrupted", pytest.param("whole", marks=pytest.mark.slow)])
 def test_the_commands_run_as_printed_and_keep_the_configs_settings(lab, clip, search, monkeypatch):

@@ -40,7 +40,13 @@ def test_a_program_gets_the_same_results(lab, clip, version):
         assert read_video(stored, [3]).data.tobytes() == read_video(clip, [3]).data.tobytes()
 
 
-@pytest.mark.parametrize("version", [pytest.param("0.1.0", marks=pytest.mark.slow("llamafactory")), "0.2.0"])
+@pytest.mark.parametrize(
+    "version",
+    [
+        pytest.param("0.1.0", marks=pytest.mark.slow("llamafactory")),
+        pytest.param("0.2.0", marks=pytest.mark.slow("swift")),
+    ],
+)
 def test_a_run_of_the_release_is_repeated_resumed_and_reported(lab, version):
     """One test, because starting the release's command line takes most of the time."""
     videos = [encode(lab.folder / f"{n}.mp4", indices=range(50 * n, 50 * n + 25 * (1 + n % 2))) for n in range(6)]

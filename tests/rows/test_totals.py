@@ -28,6 +28,7 @@ def test_a_row_that_trains_again_no_longer_counts(tmp_path):
     assert [line["skipped"] for line in run.lines("epochs")] == [1] * 4
 
 
+@pytest.mark.slow("swift")
 def test_rows_of_a_cached_map_s_last_batch_train_once_they_are_restored(lab, short):
     late = [lab.folder / f"late{number}.mp4" for number in range(2)]
     file = lab.rows_file(

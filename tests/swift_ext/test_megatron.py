@@ -79,6 +79,7 @@ def test_a_streams_passes_are_in_the_ledger_though_a_step_spans_them(lab):
     assert [(line["step"], line["trained"], line["dropped"]) for line in run.lines("epochs")] == [(2, 5, 1), (3, 5, 1)]
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_the_totals_and_reports_changed_data(lab):
     arguments = {"micro_batch_size": 1, "global_batch_size": 4, "num_train_epochs": 1}
     arguments.update(save_strategy="steps", save_steps=2)

@@ -118,6 +118,7 @@ def test_two_ranks_train_as_one_does(bench, engine):
     assert_as_on_one_rank(bench.unbroken(engine), bench)
 
 
+@pytest.mark.slow("swift")
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_resumed_run_ends_as_the_unbroken_one(bench, engine):
     whole, resumed = bench.unbroken(engine), bench.resume(engine)
@@ -215,6 +216,7 @@ def test_bf16_skips_a_step_of_fillers_alone(bench, stage):
     assert len(run.losses) == len(EPOCH)
 
 
+@pytest.mark.slow
 @pytest.mark.llamafactory
 def test_old_accelerate_gives_deepspeed_the_short_last_step(bench):
     bench.unbroken("plain")

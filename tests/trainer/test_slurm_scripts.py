@@ -76,10 +76,8 @@ def test_the_command_reads_its_input_and_ctrl_c_interrupts_it():
         assert script.wait() == 5
 
 
-@pytest.mark.parametrize(
-    ("name", "ranks"),
-    [pytest.param("TERM", 1, marks=pytest.mark.slow("swift")), pytest.param("USR1", 2, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "ranks"), [("TERM", 1), ("USR1", 2)])
 def test_the_real_launchers_ranks_save_and_the_job_is_requeued(lab, name, ranks):
     config = lab.config(text_rows(13), ddp_backend="gloo", max_steps=2000, **kills.ARGUMENTS)
     config, settings = lab.switch_on(config, {"save_on_signal": True})

@@ -253,8 +253,8 @@ def test_the_command_starts_real_ranks_and_resumes_after_it_is_killed_with_none_
     assert values_in(out / "fast.yaml")["output_dir"] == values_in(config)["output_dir"]
 
 
-@pytest.mark.parametrize("engine", ["deepspeed", pytest.param("GradScaler", marks=pytest.mark.slow)])
-@pytest.mark.slow("swift")
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["deepspeed", "GradScaler"])
 def test_in_fp16_the_heaviest_batch_comes_after_a_real_step(lab, engine):
     def note_the_optimizers_state(note):
         import os

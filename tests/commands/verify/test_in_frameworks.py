@@ -91,6 +91,7 @@ def test_verify_evaluates_nothing_and_writes_to_none_of_the_user_s_caches(ordina
     assert not [folder for folder in ordinary.folders if folder.exists()]
 
 
+@pytest.mark.slow("swift")
 def test_two_ranks_of_the_simulated_device_agree_while_rows_move_between_them(lab):
     device.use_device(lab)
     rows = video_rows(*clips_of_lengths(lab, 1, 4, 1, 4, 2, 3, 1))  # the ranks do not divide them
@@ -129,6 +130,7 @@ def test_other_kinds_of_run_agree(lab, kind):
     assert not re.search(r"\b(nan|inf)\b", text)
 
 
+@pytest.mark.slow("swift")
 def test_a_planted_wrong_frame_is_found_and_its_row_named(lab):
     def give_the_next_frame_once(note):
         from trainfeed.video.open_video import Video
