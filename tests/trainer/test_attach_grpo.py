@@ -2,7 +2,7 @@
 
 import datasets
 import pytest
-import transformers
+from support.lab import TRANSFORMERS
 from support.run import json_lines
 
 import trainfeed
@@ -11,13 +11,11 @@ import trainfeed
 @pytest.mark.contract
 @pytest.mark.slow
 def test_rows_count_once_and_generation_has_its_own_time(model, tmp_path):
-    trl = pytest.importorskip("trl", "0.24")
+    trl = pytest.importorskip("trl", "0.29" if TRANSFORMERS >= (5, 0) else "0.24")  # 0.24 fails on transformers 5
     arguments = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_generations": 2}
     arguments.update(max_completion_length=2, num_train_epochs=1, use_cpu=True, bf16=False, report_to="none")
-    network = transformers.AutoModelForCausalLM.from_pretrained(model("text", False))
-    network.warnings_issued = {}  # TRL 0.24 needs it, and transformers 5 has removed it
     trainer = trl.GRPOTrainer(
-        network,
+        str(model("text", False)),
         lambda completions, **_: [float(len(text)) for text in completions],
         trl.GRPOConfig(str(tmp_path), save_strategy="no", **arguments),
         datasets.Dataset.from_dict({"prompt": list("abcde")}),
