@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 _LOSSES_OF_ONE_BATCH = ("sigmoid", "hinge", "ipo", "orpo", "simpo")
+_CHANGE_THE_MODEL = ("use_unsloth", "use_kt", "mixture_of_depths", "shift_attn")
 
 
 class LlamaFactory(Framework):
@@ -40,6 +41,22 @@ class LlamaFactory(Framework):
 
     def balance_rules(self, args: LossArguments, counts_tokens: bool) -> BalanceRules:
         return loss_rules_of(self.options, args, counts_tokens)
+
+    def why_no_sharing(self) -> str | None:
+        if self.options.get("packing"):
+            return "the rows of a pack are one sequence"
+        return self._why_model_is_unknown()
+
+    def why_no_label_logits(self) -> str | None:
+        if self.options["stage"] == "pt":
+            return "every token has a label in pre-training"
+        if self.options.get("use_asft_loss"):
+            return "it is not known to be exact for ASFT"
+        return self._why_model_is_unknown()
+
+    def _why_model_is_unknown(self) -> str | None:
+        name = next((name for name in _CHANGE_THE_MODEL if self.options.get(name)), None)
+        return name and f"it is not known to be exact with {name}"
 
     def why_no_fit(self) -> str | None:
         if self.options["stage"] == "pt":

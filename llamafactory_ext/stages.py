@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 
+from trainfeed.prefix import label_logits
 from trainfeed.runtime import packages, patching
 from trainfeed.runtime.patching import Original
 
 _KL = "kl_"  # the prefix of the sequences that pair each prompt with another row's answer
-_OF_A_SEQUENCE = ("position_ids", "mm_token_type_ids", "rope_deltas")  # these differ between the two; the media do not
+# These differ between the two; the media do not.
+_OF_A_SEQUENCE = ("position_ids", "mm_token_type_ids", "rope_deltas", label_logits.KEY)
 _NOT_PASSED_ON = ("labels", "kto_tags")
 
 
@@ -30,7 +32,8 @@ def collate_kto(original: Original, collator: object, /, features: object) -> An
 def forward_kto(original: Original, trainer: object, /, model: Original, batch: Any, prefix: str = "") -> object:
     """Give the model its videos. The trainer picks the inputs by name, and lists only images."""
     names = [name for name in batch if not name.startswith(_KL) and name not in _NOT_PASSED_ON]
-    inputs = {name: batch[prefix + name if name in _OF_A_SEQUENCE else name] for name in names}
+    inputs = {name: batch[name] for name in names if name not in _OF_A_SEQUENCE}
+    inputs.update({name: batch[prefix + name] for name in _OF_A_SEQUENCE if prefix + name in batch})
     return original(trainer, lambda **own: model(**{**inputs, **own}), batch, prefix)
 
 

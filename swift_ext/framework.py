@@ -138,6 +138,34 @@ class SwiftFramework(Framework):
     def balance_rules(self, args: LossArguments, counts_tokens: bool) -> BalanceRules:
         return loss_rules_of(self.options, args, counts_tokens)
 
+    def why_no_sharing(self) -> str | None:
+        task = self.options.get("task_type")
+        if task != "causal_lm" and (task != "seq_cls" or self.options.get("padding_free")):
+            return f"it is not known to be exact for task_type {task}{' with padding_free' * (task == 'seq_cls')}"
+        return self._why_model_is_unknown()
+
+    def why_no_label_logits(self) -> str | None:
+        options = self.options
+        if options.get("task_type") != "causal_lm":
+            return "this task computes no logits over the vocabulary"
+        if options.get("rlhf_type") in ("grpo", "gkd"):
+            return "ms-swift chooses this stage's logits itself"
+        if options.get("padding_free") or options.get("packing"):
+            return "ms-swift's use_logits_to_keep does that for padding-free batches"
+        if not options.get("rlhf_type") and options.get("loss_type") not in (None, "cross_entropy"):
+            return f"it is not known to be exact for loss_type {options['loss_type']}"
+        if not options.get("rlhf_type") and _has_own_loss(options):
+            return f"it is not known to be exact for the loss of the {options['template']} template"
+        return self._why_model_is_unknown()
+
+    def _why_model_is_unknown(self) -> str | None:
+        if self.options.get("sequence_parallel_size", 1) != 1:
+            return "each sequence is split among the ranks"
+        return "it is not known to be exact with unsloth" if self.options.get("tuner_backend") == "unsloth" else None
+
+    def label_method(self, trainer: Trainer) -> str:
+        return "forward" if self.options.get("rlhf_type") == "kto" else super().label_method(trainer)
+
     def lengths_key(self) -> str:
         shaping = {name: self.options.get(name) for name in _SHAPE_TOKENS}
         tokens_key = ReadingSession.current().tokens_key
@@ -221,14 +249,19 @@ def _of_causal_lm(options: Mapping[str, object], args: LossArguments, counts_tok
     """Return the rules for SFT. ms-swift scales each batch's mean by that batch's share of the step's tokens."""
     if options.get("loss_type") not in (None, "cross_entropy"):
         return loss_rules.unknown(f"loss_type {options['loss_type']}")
-    own_loss = getattr(template_class(str(options["template"])), "compute_sft_loss", None)
-    if own_loss is not getattr(swift_module("template").Template, "compute_sft_loss", None):
+    if _has_own_loss(options):
         return loss_rules.unknown(f"the loss of the {options['template']} template")
     if args.label_smoothing_factor or not counts_tokens:
         return loss_rules.by_batches(args, counts_tokens)
     if getattr(options.get("model_info"), "is_moe_model", False):
         return loss_rules.by_batches(args, True, "a router's auxiliary loss reads a whole batch")
     return loss_rules.by_tokens(args)
+
+
+def _has_own_loss(options: Mapping[str, object]) -> bool:
+    """Return whether the template computes the loss of SFT in a way of its own."""
+    own_loss = getattr(template_class(str(options["template"])), "compute_sft_loss", None)
+    return own_loss is not getattr(swift_module("template").Template, "compute_sft_loss", None)
 
 
 def _of_rlhf(options: Mapping[str, object], args: LossArguments) -> BalanceRules:

@@ -30,6 +30,7 @@ from trainfeed.checkpoint import atomic
 from trainfeed.errors import Stopped, TrainfeedError
 from trainfeed.loader import autosize
 from trainfeed.loader.collator import find_bad_rows
+from trainfeed.prefix.model_hooks import ModelHooks
 from trainfeed.reading import hf_hooks
 from trainfeed.rows.ledger import stop_if_too_many_are_bad
 from trainfeed.rows.row_ids import ROW
@@ -141,6 +142,7 @@ class SwiftSession(FrameworkSession):
 
         self.attach_to_every_trainer(around_train=mixed_rows.train)  # `Trainer.train`, `evaluate` and `predict`
         wrap(swift_module("trainer_mixin").SwiftMixin, "prepare_logits_to_keep", preprocessing.keep_few_logits)
+        wrap(swift_module("qwen_templates").Qwen2VLTemplate, "_post_encode", ModelHooks.embed_shared)  # share_prefix
         when_imported("swift.rlhf_trainers.grpo_trainer", grpo)
         when_imported("swift.trainers.rlhf_trainer.grpo_trainer", grpo)  # version 3, whose GKD has no rounds
         when_imported("swift.rlhf_trainers.gkd_trainer", lambda module: in_rounds(module.GKDTrainer))

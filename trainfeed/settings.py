@@ -162,6 +162,10 @@ class Settings:
         video_archives: Glob patterns of zip, tar and tar.gz files. Media that is not on disk is looked for in them.
         fit_videos: Whether a row over the length limit keeps all its text, and gets fewer, then smaller, frames.
         video_archive_encoding: The text encoding of the file names in a zip that does not mark them as UTF-8.
+        share_prefix: Whether the sequences of a batch that start with the same tokens and media compute that start
+            once. None turns this on wherever it is exact.
+        label_logits: Whether logits are computed only where there is a label, and a frozen tower keeps no graph. None
+            turns this on wherever it is exact.
         given: The names of the settings that you set. This is not a setting: `Settings.load` fills it in.
     """
 
@@ -185,6 +189,8 @@ class Settings:
     video_archives: tuple[str, ...] | None = field(default=None, metadata=_rules(_globs, "video", "reader"))
     fit_videos: bool = field(default=False, metadata=_rules(parse_boolean, "reader", off=False))
     video_archive_encoding: str = field(default="utf-8", metadata=_rules(_encoding))
+    share_prefix: bool | None = field(default=None, metadata=_rules(parse_boolean, "trainer", off=False))
+    label_logits: bool | None = field(default=None, metadata=_rules(parse_boolean, "trainer", off=False))
     # A default that cannot apply is only reported. A setting in `given` that cannot apply is an error.
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 

@@ -26,6 +26,8 @@ def record(**event):
 
 
 def _on_host(tensor):
+    if hasattr(tensor, "floats"):  # pixels that are still in uint8, and must stay so
+        tensor = tensor.floats()
     if tensor.device.type == "npu":
         tensor = sys.modules["torch_npu"].on_host(tensor)
     return tensor.cpu() if tensor.is_cuda else tensor

@@ -99,6 +99,18 @@ class Framework:
         """Return what may move within a step. With `counts_tokens`, the loss is given the step's token count."""
         return by_the_model(args, counts_tokens)
 
+    def why_no_sharing(self) -> str | None:
+        """Return why the framework's own arguments rule out `share_prefix`, or None."""
+        return None
+
+    def why_no_label_logits(self) -> str | None:
+        """Return why the framework's own arguments rule out `label_logits`, or None."""
+        return "a script may read any logit"
+
+    def label_method(self, trainer: "Trainer") -> str:
+        """Return the trainer's method that takes the model and a batch, and compares the logits with the labels."""
+        return "concatenated_forward" if hasattr(trainer, "concatenated_forward") else "compute_loss"
+
     def lengths_key(self) -> str | None:
         """Return a key for all that shapes the tokens of a lazily encoded sample, or None if that is not known."""
         return None

@@ -125,6 +125,8 @@ class BatchMetadata:
     tokens: int = 0
     padded_tokens: int = 0
     video_grids: list[list[int]] = field(default_factory=list)  # the batch's `video_grid_thw`, in models that have it
+    computed_part: float = 1.0  # of `padded_tokens`, once `share_prefix` has left out the repeats and the padding
+    computed_grids: list[list[int]] | None = None  # and then those of `video_grids` that it has kept
     videos: int = 0  # in the rows that carry loss, whatever the template and the collator made of them
     images: int = 0  # the same
     build_s: float = 0.0
@@ -134,6 +136,11 @@ class BatchMetadata:
     reads: list[Read] = field(default_factory=list)
     ends_pass: bool = False  # of a stream
     contents: list[SampleStats] = field(default_factory=list)  # for the message, should the batch not fit in memory
+
+    @property
+    def computed_tokens(self) -> int:
+        """The tokens that go through the model's layers."""
+        return round(self.padded_tokens * self.computed_part)
 
     def add_events(self, other: "BatchMetadata") -> None:
         """Add the row events and video reads of `other`."""

@@ -45,7 +45,7 @@ class Monitor:
         self._resources = JsonLinesLog(folder / "resources.jsonl")
         self._losses = JsonLinesLog(folder / "losses.jsonl")
         self._load_counter = LoadCounter(0, None)
-        self._load_counts: list[float] | None = None  # of the step under way
+        self._counted: list[BatchMetadata] = []  # the batches of the step under way, unless another rank counts them
         self._sampler: resources.ResourceSampler | None = None
         self._step = 0  # the one under way
         self._taken = 0
@@ -104,7 +104,7 @@ class Monitor:
         self.clock.end_fetch(step_batches.waits, step_batches.totals, is_interleaved)
         self.watchdog.activity = Computing(self._step, step_batches.metadata, self.spans)
         if step_batches.by_rank[self._world.rank].batches:  # or else another rank counts the same batches
-            self._load_counts = self._load_counter.count(step_batches.metadata)
+            self._counted = step_batches.metadata
         if step_batches.reads:
             self._videos.append(_video_line(self._step, read) for read in step_batches.reads)
         if model is not None and self._writes and self._taken % _VISION_EVERY in _VISION_STEPS:
@@ -115,7 +115,7 @@ class Monitor:
         if self.is_timing:
             own = [sum(batch.tokens for batch in metadata), sum(batch.padded_tokens for batch in metadata)]
             self.clock.set_tokens(*map(sum, self._world.all_gather_floats(own)))
-            self._load_counts = self._load_counter.count(metadata)
+            self._counted = metadata
 
     def end_step(self, step: int, epoch: float | None) -> None:
         """End the step's compute time, without waiting for the device. Call it on every rank."""
@@ -124,8 +124,8 @@ class Monitor:
         spans = self.spans.take()
         self._step, self._taken = step + 1, self._taken + 1
         if self.is_timing:
-            self.clock.end_step(step, epoch, spans, self._load_counts or self._load_counter.count([]))
-            self._load_counts = None
+            self.clock.end_step(step, epoch, spans, self._load_counter.count(self._counted))
+            self._counted = []
             self.watchdog.activity = f"logging step {step:,}"
             self.watchdog.record_progress(self.clock.latest_step_s)
 

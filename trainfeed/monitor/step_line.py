@@ -35,12 +35,13 @@ class LoadCounter:
         self._micro_batches, self._patch = micro_batches, patch
 
     def count(self, metadata: list["BatchMetadata"]) -> list[float]:
-        """Return the step's video counts, followed by the padded tokens of each micro-batch."""
-        tokens = [batch.padded_tokens for batch in metadata[: self._micro_batches]]
-        return [*self._videos(metadata), *tokens, *[0] * (self._micro_batches - len(tokens))]
+        """Return what the model computed in a step: its videos, all its tokens, and the tokens of each micro-batch."""
+        tokens = [batch.computed_tokens for batch in metadata]
+        by_batch = [*tokens, *[0] * self._micro_batches][: self._micro_batches]
+        return [*self._videos(metadata), sum(tokens), *by_batch]
 
     def _videos(self, metadata: list["BatchMetadata"]) -> _Videos:
-        grids = [grid for batch in metadata for grid in batch.video_grids]
+        grids = [grid for batch in metadata for grid in batch.computed_grids or batch.video_grids]
         if not grids or self._patch is None:
             return _Videos()
         frames = [times * self._patch.frames for times, _, _ in grids]
@@ -66,6 +67,7 @@ class StepLine:
     backward_s: float
     optimizer_s: float
     vision_forward_s: float | None = None
+    computed_tokens: int | None = None  # if `share_prefix` has made them fewer than `padded_tokens`
     # With a trainer that generates. Together they are data_wait_s and compute_s.
     reading_s: float | None = None
     generation_s: float | None = None
@@ -121,12 +123,15 @@ class StepLine:
         size = len(_Videos._fields)
         if any(counts[0]):
             self._set_videos([_Videos(*own) for own in zip(*counts[:size], strict=True) if own[0]])
+        computed, *by_batch = counts[size:]
+        if 0 < sum(computed) < self.padded_tokens:
+            self.computed_tokens = round(sum(computed))
         # Of the ranks that hold the same batches, only one has counted them.
-        ranks = [micro_batches for micro_batches in zip(*counts[size:], strict=True) if any(micro_batches)]
+        ranks = [micro_batches for micro_batches in zip(*by_batch, strict=True) if any(micro_batches)]
         if len(ranks) > 1:
             mean = sum(map(sum, ranks)) / len(ranks)
             self.uneven_ranks = 1 - mean / max(map(sum, ranks))
-            self.uneven_passes = 1 - mean / sum(map(max, counts[size:]))
+            self.uneven_passes = 1 - mean / sum(map(max, by_batch))
 
     def _set_videos(self, ranks: list[_Videos]) -> None:
         self.videos = round(sum(rank.number for rank in ranks))

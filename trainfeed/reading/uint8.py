@@ -2,7 +2,8 @@
 
 `LightPixels` has the floats' shape and dtype. It stays in uint8 ("light") while it is concatenated, cast, moved, pinned
 or sent to another process. Any other use converts it first, so no code can see a pixel that is not normalised.
-`install` makes Qwen's processors create these tensors. The resulting floats equal the stock ones.
+`install` makes Qwen's processors create these tensors. The resulting floats equal the stock ones. A video that a
+batch holds several times, as a preference pair does, is one chunk, which is processed, sent and moved once.
 
 A worker reads frames straight into the shared memory in which its batch will travel. Otherwise they are read into new
 pages and copied into other new pages, and new pages cost more than a cached read. The memory is a file without a name,
@@ -17,7 +18,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -37,6 +38,8 @@ UNSCALED = {"do_rescale": False, "do_normalize": False}
 _CPU_CHUNK, _DEVICE_CHUNK = 1 << 18, 1 << 25
 _CHANNELS = 3
 _JOINS = (torch.cat, torch.concat, torch.concatenate)
+_COPIES = (torch.Tensor.detach, torch.Tensor.clone)
+_SAMPLED_VALUES = 64
 _METADATA_CALLS = (
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "layout", "requires_grad")),
     *(getattr(torch.Tensor, name).__get__ for name in ("is_cpu", "is_cuda", "is_meta")),
@@ -48,6 +51,7 @@ _METADATA_CALLS = (
 # from a worker brings a new copy of the processor, which would wait again.
 _DEVICE_SCALERS: dict[type, Any] = {}
 B = TypeVar("B")
+T = TypeVar("T")
 PROCESSORS = {"qwen2_vl": "Qwen2VLVideoProcessor", "qwen3_vl": "Qwen3VLVideoProcessor"}
 _IMAGE_MODULE = "transformers.models.qwen2_vl.image_processing_qwen2_vl"  # all the Qwen-VL families use it
 
@@ -86,12 +90,17 @@ class FloatConversion:
         return scaled.reshape(patches.shape)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PixelChunk:
     """Holds uint8 pixels: either patches, or a video's frames as (T, 3, H, W) that are not yet cut into patches."""
 
     data: torch.Tensor
     conversion: FloatConversion
+
+    def gives_same_floats(self, other: "PixelChunk") -> bool:
+        """Return whether two chunks on the host are equal, and will be converted in the same way."""
+        own, others = ((one.kind, repr(one.options)) for one in (self.conversion, other.conversion))
+        return self is other or (own == others and _are_equal(self.data, other.data))
 
     def floats(self) -> Iterator[torch.Tensor]:
         """Yield the normalised patches, a few at a time."""
@@ -115,6 +124,7 @@ class LightPixels(torch.Tensor):
     _parts: tuple[PixelChunk, ...]  # empty once it has been turned into `_floats`
     _casts: tuple[torch.dtype, ...]  # each type that it has had. Going through a narrow one loses bits
     _floats: torch.Tensor | None
+    on_floats: ClassVar[Callable[[torch.Tensor], None] | None] = None  # is given each tensor of floats that is made
 
     def __new__(
         cls, parts: Sequence[PixelChunk], shape: Sequence[int], casts: Sequence[torch.dtype] = (torch.float32,)
@@ -131,7 +141,12 @@ class LightPixels(torch.Tensor):
     @property
     def held_bytes(self) -> int:
         """Return the number of bytes that the pixels take now, as uint8 or as floats."""
-        return sum(part.data.numel() for part in self._parts) if self._floats is None else self._floats.nbytes
+        return sum(part.data.numel() for part in set(self._parts)) if self._floats is None else self._floats.nbytes
+
+    @property
+    def has_repeats(self) -> bool:
+        """Return whether it holds a picture more than once. The repeats take no memory while it is in uint8."""
+        return len(set(self._parts)) < len(self._parts)
 
     def floats(self) -> torch.Tensor:
         """Return a plain float tensor on the same device. It is not kept, so it is freed when the caller is done."""
@@ -144,6 +159,8 @@ class LightPixels(torch.Tensor):
                     chunk = chunk.to(dtype)
                 result[start : start + len(chunk)] = chunk
                 start += len(chunk)
+        if LightPixels.on_floats:
+            LightPixels.on_floats(result)
         return result
 
     def _materialize(self) -> torch.Tensor:
@@ -152,7 +169,8 @@ class LightPixels(torch.Tensor):
         return self._floats
 
     def _with_data(self, change: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype) -> "LightPixels":
-        parts = [dataclasses.replace(part, data=change(part.data)) for part in self._parts]
+        changed = {part: dataclasses.replace(part, data=change(part.data)) for part in dict.fromkeys(self._parts)}
+        parts = [changed[part] for part in self._parts]
         return LightPixels(parts, self.shape, self._casts if dtype == self.dtype else (*self._casts, dtype))
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -162,7 +180,7 @@ class LightPixels(torch.Tensor):
         if (target.device, target.dtype) == (self.device, self.dtype) and not kwargs.get("copy"):
             return self
         # Copies run in order, so waiting for the last part is enough: one wait, as for the floats.
-        waits = iter([False] * (len(self._parts) - 1) + [not kwargs.get("non_blocking")])
+        waits = iter([False] * (len(set(self._parts)) - 1) + [not kwargs.get("non_blocking")])
         return self._with_data(lambda data: data.to(target.device, non_blocking=not next(waits)), target.dtype)
 
     def pin_memory(self, *args: object, **kwargs: object) -> torch.Tensor:
@@ -182,6 +200,8 @@ class LightPixels(torch.Tensor):
         kwargs = kwargs or {}
         if function in _METADATA_CALLS and args[0].is_light:
             return super().__torch_function__(function, types, args, kwargs)
+        if function in _COPIES and len(args) == 1 and not kwargs and args[0].is_light:
+            return args[0]._with_data(lambda data: data, args[0].dtype)  # nothing ever writes to a chunk
         if function in _JOINS and (joined := _joined(*args, **kwargs)) is not None:
             return joined
         return _on_floats(function, args, kwargs)
@@ -206,6 +226,8 @@ def _joined(tensors: Sequence[torch.Tensor], dim: object = 0, **others: object) 
     if len({(one.shape[1], one.device, one._casts) for one in tensors}) != 1:
         return None
     parts = [part for one in tensors for part in one._parts]
+    if tensors[0].is_cpu:
+        parts = [parts[first] for first in _first_equals(parts, PixelChunk.gives_same_floats)]
     return LightPixels(parts, (sum(map(len, tensors)), tensors[0].shape[1]), tensors[0]._casts)
 
 
@@ -221,15 +243,62 @@ def is_light(value: object) -> bool:
     return isinstance(value, LightPixels) and value.is_light
 
 
-def with_floats(batch: B, device: torch.device | None = None) -> B:
-    """Return `batch` with plain floats, made on `device` or where the bytes are. `batch` itself stays in uint8."""
+def with_floats(batch: B, device: torch.device | None = None, keeps_repeats: bool = False) -> B:
+    """Return `batch` with plain floats, made on `device` or where the bytes are. `batch` itself stays in uint8.
+
+    With `keeps_repeats`, pixels that hold a picture twice are only moved, so that `select` can convert it once.
+    """
     if not isinstance(batch, MutableMapping) or not any(isinstance(value, LightPixels) for value in batch.values()):
         return batch
     plain = copy.copy(batch)
     for name, value in batch.items():
         if isinstance(value, LightPixels):
-            plain[name] = (value.to(device, non_blocking=True) if device and value.is_light else value).floats()
+            moved = value.to(device, non_blocking=True) if device and value.is_light else value
+            plain[name] = moved.clone() if keeps_repeats and moved.has_repeats else moved.floats()
     return plain
+
+
+def find_repeats(pixels: torch.Tensor, grids: list[list[int]]) -> list[int]:
+    """Return, for each picture in a batch's pixels, the number of the first that has the same values."""
+    if _has_a_chunk_each(pixels, grids):
+        return [pixels._parts.index(part) for part in pixels._parts]
+    pictures = pixels.split(list(map(math.prod, grids)))
+    # A few values tell most pictures apart, with one wait for the device.
+    samples = torch.stack([_sample(picture) for picture in pictures]).tolist()
+    return _first_equals(range(len(grids)), lambda a, b: samples[a] == samples[b] and pictures[a].equal(pictures[b]))
+
+
+def select(pixels: torch.Tensor, grids: list[list[int]], numbers: list[int]) -> torch.Tensor:
+    """Return the floats of some of the pictures in a batch's pixels."""
+    sizes = list(map(math.prod, grids))
+    if _has_a_chunk_each(pixels, grids):
+        shape = sum(sizes[number] for number in numbers), pixels.shape[1]
+        return LightPixels([pixels._parts[number] for number in numbers], shape, pixels._casts).floats()
+    pictures = pixels.split(sizes)
+    return torch.cat([pictures[number] for number in numbers])
+
+
+def _has_a_chunk_each(pixels: torch.Tensor, grids: list[list[int]]) -> bool:
+    return is_light(pixels) and len(pixels._parts) == len(grids)  # no picture is split among chunks
+
+
+def _first_equals(items: Sequence[T], are_equal: Callable[[T, T], bool]) -> list[int]:
+    """Return, for each item, the number of the first that equals it."""
+    firsts: list[int] = []
+    for at, item in enumerate(items):
+        firsts.append(next((first for first in dict.fromkeys(firsts) if are_equal(items[first], item)), at))
+    return firsts
+
+
+def _sample(values: torch.Tensor) -> torch.Tensor:
+    """Return a few values, from all over a tensor."""
+    return values.take(torch.arange(_SAMPLED_VALUES, device=values.device) * (values.numel() // _SAMPLED_VALUES - 1))
+
+
+def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Compare pixels on the host. Different ones are usually told apart without reading them whole."""
+    is_comparable = one.shape == other.shape and one.is_cpu and other.is_cpu
+    return is_comparable and _sample(one).equal(_sample(other)) and one.equal(other)
 
 
 def install(patches: Patches) -> None:
@@ -270,11 +339,18 @@ def _videos(
     conversion, unscaled = FloatConversion(kind, processor, options, "pixel_values_videos"), {**options, **UNSCALED}
     if any(video.is_meta for video in videos):  # only shapes are needed
         videos = [video.to("meta") for video in videos]
+    firsts = _first_equals(videos, _are_equal)
     # Resizing is done here, because a device's kernel would give other values.
-    if options.get("do_resize", True) or options.get("return_tensors") not in (None, "pt"):
+    resizes = options.get("do_resize", True) or options.get("return_tensors") not in (None, "pt")
+    if resizes and (len(set(firsts)) == len(videos) or not _may_be_light(conversion)):
         result = original(processor, videos, **unscaled)
-        return _with_pixels(result, [torch.as_tensor(result[conversion.key])], conversion)
-    return _with_pixels(original(processor, [video.to("meta") for video in videos], **unscaled), videos, conversion)
+        return _with_pixels(result, [PixelChunk(torch.as_tensor(result[conversion.key]), conversion)], conversion)
+    chunks = {}
+    for at in dict.fromkeys(firsts):
+        data = original(processor, [videos[at]], **unscaled)[conversion.key] if resizes else videos[at]
+        chunks[at] = PixelChunk(data, conversion)
+    shapes = original(processor, [video.to("meta") for video in videos], **unscaled)
+    return _with_pixels(shapes, [chunks[at] for at in firsts], conversion)
 
 
 def _images(
@@ -284,13 +360,13 @@ def _images(
     if args or not _may_be_light(conversion) or not _is_supported(images, options):
         return original(processor, images, *args, **options)
     result = original(processor, images, **{**options, **UNSCALED})
-    return _with_pixels(result, [result[conversion.key]], conversion)
+    return _with_pixels(result, [PixelChunk(result[conversion.key], conversion)], conversion)
 
 
-def _with_pixels(result: Any, data: list[torch.Tensor], conversion: FloatConversion) -> Any:
-    """Put the pixels made from `data` into `result`, the processor's unscaled output, as `LightPixels` or floats."""
+def _with_pixels(result: Any, chunks: list[PixelChunk], conversion: FloatConversion) -> Any:
+    """Put the pixels made from `chunks` into `result`, the processor's unscaled output, as `LightPixels` or floats."""
     unscaled = result[conversion.key]
-    pixels = LightPixels([PixelChunk(one, conversion) for one in data], unscaled.shape)
+    pixels = LightPixels(chunks, unscaled.shape)
     if _may_be_light(conversion):
         result[conversion.key] = pixels
     else:

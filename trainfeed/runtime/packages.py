@@ -19,6 +19,12 @@ def version_of(package: str) -> str | None:
         return None
 
 
+def release(package: str) -> tuple[int, int]:
+    """Return the first two numbers of the version of a package that can be imported."""
+    major, minor = importlib.import_module(package).__version__.split(".")[:2]
+    return int(major), int(minor)
+
+
 def module(*names: str) -> ModuleType:
     """Import and return the first of `names` that exists, since modules move between versions."""
     for name in names:

@@ -24,7 +24,7 @@ def rules_of(trainer: Trainer, framework: Framework) -> BalanceRules:
     rules = _of_the_loss(trainer, framework)
     if rules.moves == "nothing":
         return rules
-    if foreign := _foreign_code(trainer, framework.packages):
+    if foreign := foreign_code(trainer, framework.packages, _DECISIVE):
         return loss_rules.unknown(foreign)
     if not framework.knows_collator and framework.loss_kind_of(trainer) != "tokens":
         return loss_rules.unknown(f"the loss of {type(trainer.model).__name__}")
@@ -43,13 +43,15 @@ def _of_the_loss(trainer: Trainer, framework: Framework) -> BalanceRules:
     return framework.balance_rules(trainer.args, counts_tokens)
 
 
-def _foreign_code(trainer: Trainer, packages: Collection[str]) -> str | None:
+def foreign_code(trainer: Trainer, packages: Collection[str], methods: Collection[str]) -> str | None:
+    """Return the name of one of these methods, or of a loss function, that comes from none of `packages`."""
+
     def is_known(function: object) -> bool:
         function = getattr(function, "func", function)  # of a partial
         return str(getattr(function, "__module__", "")).partition(".")[0] in packages
 
     for kind in type(trainer).__mro__:
-        for name in _DECISIVE:
+        for name in methods:
             if name in vars(kind) and not is_known(vars(kind)[name]):
                 return f"{kind.__name__}.{name}"
     if trainer.compute_loss_func and not is_known(trainer.compute_loss_func):

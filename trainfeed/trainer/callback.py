@@ -25,6 +25,7 @@ from trainfeed.trainer import balance_setup, patch_embedding
 from trainfeed.trainer.evaluation import Evaluation
 from trainfeed.trainer.lifecycle import Lifecycle
 from trainfeed.trainer.plan_enforcer import PlanEnforcer
+from trainfeed.trainer.prefix_setup import PrefixSetup
 from trainfeed.trainer.step.empty_steps import EmptySteps
 from trainfeed.trainer.step.gradient_guard import GradientGuard
 from trainfeed.trainer.step.micro_batches import MicroBatchRunner
@@ -45,6 +46,8 @@ class TrainfeedCallback(transformers.TrainerCallback):
         self.lifecycle = Lifecycle(session, framework.provenance.catalog, trainer.args.output_dir, trainer.args.device)
         self.gradient_guard = GradientGuard(trainer, self.lifecycle)
         self.micro_batches = MicroBatchRunner(trainer, self.lifecycle, framework, self.gradient_guard)
+        self.prefix = PrefixSetup(trainer, session, framework)
+        self.prefix.on_pass = self.micro_batches.count_pass
         self.patches = Patches()  # those that last as long as the loop
         self.empty_steps = EmptySteps(trainer, framework.loss_kind_of(trainer), self.patches)
 
@@ -125,9 +128,11 @@ class TrainfeedCallback(transformers.TrainerCallback):
         args, model, loader = self._trainer.args, self._trainer.model, base_loader(self._plan_enforcer.loader.loader)
         workers = 0 if isinstance(self._plan_enforcer.loader, GenerationLoader) else getattr(loader, "num_workers", 0)
         in_lockstep = balance_setup.in_lockstep(self._trainer, self._framework)
+        plan = {**self._plan_enforcer.as_dict(), **self.prefix.as_dict()}
+        plan["text"] += self.prefix.describe()
         return facts.RunInfo(
             self._framework.name,
-            self._plan_enforcer.as_dict(),
+            plan,
             facts.LoaderFacts(workers, getattr(loader, "prefetch_factor", None)),
             facts.of_model(model, args.device.type, patch_embedding.has_slow_convolution(model), in_lockstep),
             facts.options(self._framework.options, vars(args)),
@@ -138,6 +143,8 @@ class TrainfeedCallback(transformers.TrainerCallback):
             self.patches.wrap(
                 self._trainer.deepspeed, "step", functools.partial(self.micro_batches.timed, "engine_step")
             )
+        self.prefix.check(self._trainer.model_wrapped)
+        self.micro_batches.keeps_repeats = not self.prefix.why_not_shared
         self._step_offset.begin(state)
         self._plan_enforcer.begin(state, control, self._step_offset.counted_by_trainer)
         resumption = self._plan_enforcer.progress.resumption

@@ -39,7 +39,7 @@ class OutOfMemory:
         with self._naming(f"step {step:,}", batches, self._training_advice):
             yield
         if step > self._first_step:
-            self._most_tokens = max([self._most_tokens, *(metadata.padded_tokens for metadata in batches())])
+            self._most_tokens = max([self._most_tokens, *(metadata.computed_tokens for metadata in batches())])
 
     def evaluating(self, batches: Batches) -> AbstractContextManager[None]:
         """Explain an error in this block of evaluation batches."""
@@ -58,7 +58,8 @@ class OutOfMemory:
     def _explain(self, error: Exception, when: str, metadata: BatchMetadata, advice: Advice) -> None:
         """Extend the error's text. It keeps its type and its one argument, by which `auto_find_batch_size` knows it."""
         who = f"Rank {self._world.rank}" if self._world.size > 1 else "The run"
-        size = f" of {count(metadata.padded_tokens, 'token')}, padding included" if metadata.padded_tokens else ""
+        how = "with what its rows share counted once" if metadata.computed_part < 1 else "padding included"
+        size = f" of {count(metadata.computed_tokens, 'token')}, {how}" if metadata.computed_tokens else ""
         rows = describe(metadata.contents, metadata.reads, self._catalog) or ["its loader does not say which rows"]
         first = f"{who} ran out of memory in {when}, on a batch{size}:"
         lines = [first, *(f"  {row}" for row in rows), *advice(metadata)]
@@ -69,7 +70,7 @@ class OutOfMemory:
         lines = []
         if self._most_tokens:
             lines.append(f"The heaviest batch that it has trained had {count(self._most_tokens, 'token')}.")
-        if 0 < metadata.padded_tokens <= self._most_tokens:
+        if 0 < metadata.computed_tokens <= self._most_tokens:
             lines.append("So look also for memory that grows or is fragmented, and for another job on the device.")
         changes = [*_harmless_changes(self.about), self._shorter_rows(self.about, metadata)]
         return [*lines, "What to change:", *(f"  {change}" for change in changes)]
@@ -81,10 +82,10 @@ class OutOfMemory:
             return f"Shorten the longest rows, or {frames}." if has_videos else "Shorten the longest rows."
         length = framework_terms.advice_for(run_info.framework, "length")
         lower = f"Lower {length}"
-        if 0 < self._most_tokens < metadata.padded_tokens and metadata.contents:
+        if 0 < self._most_tokens < metadata.computed_tokens and metadata.contents:
             # In proportion, since a pair has twice its tokens in the batch.
             longest = max(content.tokens for content in metadata.contents)
-            limit = longest * self._most_tokens // metadata.padded_tokens
+            limit = longest * self._most_tokens // metadata.computed_tokens
             lower = f"Set {length}: {limit} to stay within what has trained"
         if has_videos and run_info.plan.get("can_fit_videos"):
             fit = framework_terms.advice_for(run_info.framework, "fit_videos")

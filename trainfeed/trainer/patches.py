@@ -12,6 +12,8 @@ names the versions where a patch is not for all of them. These short ones are ma
     TrainerState.load_from_json              checkpoint.resume               Shift the step for another global batch
     Pushing, linking and rotating a save     checkpoint.saving               Wait until the checkpoint is complete
     ms-swift's template.data_collator        video_guard                     Follow the video into generation
+    Hooks on the model; attention functions  prefix.model_hooks              Compute a shared start once
+    concatenated_forward, or KTO's forward   prefix_setup                    Compute logits only where there is a label
 """
 
 import shutil
@@ -35,6 +37,7 @@ from trainfeed.settings import Settings
 from trainfeed.trainer import old_versions, patch_embedding, stopping
 from trainfeed.trainer.callback import TrainfeedCallback
 from trainfeed.trainer.evaluation import Evaluation
+from trainfeed.trainer.prefix_setup import PrefixSetup
 from trainfeed.trainer.video_guard import VideoGuard
 
 KEY = "_trainfeed"  # the attribute through which a trainer keeps its `TrainerPatches` alive
@@ -59,6 +62,7 @@ class TrainerPatches:
         self._trainer, self._session, self._framework, self._late_writers = trainer, session, framework, late_writers
         self._evaluation = Evaluation(trainer, self._joined_session, framework)
         self._guard = VideoGuard(trainer, self._joined_session, framework, self._evaluation.on_all_ranks)
+        self._prefix: PrefixSetup | None = None  # while a training loop or an evaluation runs
         self.patches = Patches()
         try:
             self._while_attached(session.settings)
@@ -100,6 +104,7 @@ class TrainerPatches:
         with listening as listener, callback.patches as patches:
             saver, wrap = AtomicSaver(trainer, lifecycle.world, self._late_writers), partial(patches.wrap, trainer)
             stop = stopping.SaveBeforeStop(trainer, lifecycle, listener, saver)
+            prefix = self._hook_models(patches, callback.prefix)
             # Leave fillers out of the batches; wrap the loader, make the plan and resume.
             wrap("get_train_dataloader", batches.make_loader, callback.adopt_loader)
             # Fit the step count to a resume; count each epoch's short last step (before 4.52).
@@ -113,8 +118,13 @@ class TrainerPatches:
                 batches.train_batch,  # time it, turn pixels into floats, explain an out-of-memory error
                 partial(guard.train_batch, batches),  # check that the video reaches the model
             )
-            # Check the video; learn how an evaluation's loss is averaged; time it, and keep fillers out of the loss.
-            wrap("compute_loss", guard.compute_loss, self._evaluation.compute_loss, batches.compute_loss)
+            wrap(
+                "compute_loss",
+                guard.compute_loss,  # check that the video reaches the model
+                self._evaluation.compute_loss,  # learn how an evaluation's loss is averaged
+                batches.compute_loss,  # time it, and keep fillers out of the loss
+                prefix.compute_loss,  # compute logits only where there is a label
+            )
             for method, span in self._framework.rollout_methods(trainer).items():  # time generation and rewards
                 wrap(method, hasattr(trainer, method) and partial(batches.timed, span))
             wrap("log", empty_steps.log, callback.log)  # correct `train_loss`; copy the values to our logs
@@ -142,18 +152,26 @@ class TrainerPatches:
         with_fillers = one_pass if one_pass and one_pass.has_fillers else None
         with Patches() as patches:
             wrap = partial(patches.wrap, trainer)
+            prefix = self._prefix or self._hook_models(patches, PrefixSetup(trainer, session, self._framework))
             wrap(
                 "prediction_step",
+                prefix.predict,  # check `share_prefix`; learn whether the logits are wanted
                 guard.prediction_check(loader),  # check that the video reaches the model
                 with_fillers.predict if with_fillers else None,  # keep fillers out of the loss; gather short batches
                 evaluation.record_progress,  # for the watchdog
                 session.share_reads,  # decode each video once
             )
             if not evaluation.lifecycle:  # a training loop has wrapped it already
-                wrap("compute_loss", guard.compute_loss, evaluation.compute_loss)
+                wrap("compute_loss", guard.compute_loss, evaluation.compute_loss, prefix.compute_loss)
             if with_fillers and trainer.compute_metrics:
                 wrap("compute_metrics", with_fillers.compute_metrics)  # keep fillers out of the metrics
             return evaluation.run(one_pass, partial(guard.evaluate, original), loader, *args, **kwargs)
+
+    def _hook_models(self, patches: Patches, prefix: PrefixSetup) -> PrefixSetup:
+        self._prefix = prefix
+        patches.on_undo(partial(setattr, self, "_prefix", None))
+        prefix.install(patches)
+        return prefix
 
     def undo(self) -> None:
         """Leave the trainer, its model and the libraries as `attach` found them."""

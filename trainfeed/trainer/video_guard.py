@@ -9,6 +9,7 @@ import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -19,6 +20,7 @@ from trainfeed.errors import DataError
 from trainfeed.loader.fillers import Batch
 from trainfeed.loader.framework import Framework
 from trainfeed.loader.metadata import BatchMetadata
+from trainfeed.reading.uint8 import LightPixels, is_light
 from trainfeed.runtime.patching import Original, Patches, Wrapper
 from trainfeed.runtime.session import Session
 from trainfeed.trainer.evaluation import Guard
@@ -49,6 +51,8 @@ class WatchedPixels(torch.Tensor):
         cls.was_used, compiler = False, torch._dynamo.callback_handler
         with Patches() as patches:
             patches.on_undo(cls._end)
+            LightPixels.on_floats = cls.watch
+            patches.on_undo(partial(setattr, LightPixels, "on_floats", None))
             if isinstance(model, torch._dynamo.OptimizedModule):
                 patches.on_undo(model.register_forward_pre_hook(before_forward, with_kwargs=True).remove)
             else:
@@ -61,7 +65,7 @@ class WatchedPixels(torch.Tensor):
         if type(tensor) is torch.Tensor and not cls.was_used:
             tensor.__class__ = cls
             cls._watched.append(weakref.ref(tensor))
-        elif type(tensor) is not cls:  # another subclass cannot be followed, and must not cause a false alarm
+        elif type(tensor) is not cls and not is_light(tensor):  # such a subclass cannot be followed: no false alarm
             cls._end()
 
     @classmethod

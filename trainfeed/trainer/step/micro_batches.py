@@ -1,6 +1,7 @@
 """Runs each micro-batch (one forward and backward pass): times it, and keeps fillers out of its loss."""
 
 import functools
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -12,6 +13,7 @@ from trainfeed.loader.fillers import Batch, RealSamplesOnly
 from trainfeed.loader.framework import Framework
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.step_batches import StepBatches
+from trainfeed.prefix.shared_batch import SharedBatch
 from trainfeed.reading.uint8 import with_floats
 from trainfeed.runtime.patching import Original, replaced
 from trainfeed.trainer import old_versions
@@ -27,6 +29,7 @@ class MicroBatchRunner:
 
     def __init__(self, trainer: Trainer, lifecycle: Lifecycle, framework: Framework, guard: GradientGuard) -> None:
         self.metadata: BatchMetadata | None = None  # of the batch being trained
+        self.keeps_repeats = False  # whether repeated pixels stay in uint8, for `share_prefix` to convert them once
         self._trainer, self._lifecycle, self._guard = trainer, lifecycle, guard
         self._loss_kind, self._generates = framework.loss_kind_of(trainer), bool(framework.rollout_methods(trainer))
         self._waiting: Iterator[BatchMetadata] = iter(())
@@ -39,6 +42,12 @@ class MicroBatchRunner:
         """Recount a step's generated tokens (a collective). Of ranks with the same batches, only one `counts`."""
         if self._generates:
             self._lifecycle.monitor.recount(self.step_batches.metadata if counts else [])
+
+    def count_pass(self, shared: SharedBatch | None) -> None:
+        """Record what the model's latest forward pass computes of the batch being trained."""
+        if self.metadata:
+            self.metadata.computed_part = len(shared) / math.prod(shared.shape) if shared else 1.0
+            self.metadata.computed_grids = shared.video_grids if shared else None
 
     def timed(self, span: str, original: Original, /, *args: object, **kwargs: object) -> object:
         """Call `original`, and add its time to the span of this name."""
@@ -71,7 +80,7 @@ class MicroBatchRunner:
                     tokens = args[0] if args else kwargs.get("num_items_in_batch")
                     stack.enter_context(old_versions.weighing_a_short_step(trainer, batches, tokens))
                 # Here, so that the step's other batches stay in uint8, and all of the trainer's own code sees floats.
-                loss = original(model, with_floats(inputs, trainer.args.device), *args, **kwargs)
+                loss = original(model, with_floats(inputs, trainer.args.device, self.keeps_repeats), *args, **kwargs)
             self._guard.add_loss(loss)
             return loss
         finally:
