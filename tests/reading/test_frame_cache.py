@@ -57,8 +57,9 @@ def test_a_corrupt_entry_is_replaced(read, clip, tmp_path, spoil):
     assert [read(clip)[:2] for _ in range(2)] == [([3, 70], False), ([3, 70], True)]
 
 
-def test_an_mp4_with_a_long_pause_is_indexed_once(read, tmp_path, monkeypatch):
-    path = encode(tmp_path / "pause.mp4", f"-vf setpts=PTS+floor(N/50)*60/TB -vsync vfr {H264}", range(75))
+@pytest.mark.parametrize("name", ["pause.mp4", "pause.ts"])  # a transport stream's times leave the pause out
+def test_a_video_with_a_long_pause_is_indexed_once(read, tmp_path, monkeypatch, name):
+    path = encode(tmp_path / name, f"-vf setpts=PTS+floor(N/50)*60/TB -vsync vfr {H264}", range(75))
     read(path)
     open_video.forget_indexes()
     monkeypatch.delattr(open_video.Video, "_build_index")

@@ -167,7 +167,7 @@ def _clock_jumps(seconds: NDArray[np.float64]) -> NDArray[np.bool_]:
     return (steps <= 0) | (steps > _JUMP_S + np.median(steps)) if len(steps) else np.zeros(0, np.bool_)
 
 
-def _without_jumps(ticks: Ints, unit: Fraction) -> Ints:
+def without_jumps(ticks: Ints, unit: Fraction | float) -> Ints:
     """Put each piece right after the one before it, as a player does."""
     steps, jumps = np.diff(ticks), _clock_jumps(ticks.astype(np.float64) * float(unit))
     if not jumps.any() or jumps.all():
@@ -180,7 +180,7 @@ def _index_at(
     stream: av.VideoStream, pts: Ints, unit: Fraction, last_length: int, picture: Picture, packets: Packets | None
 ) -> Index:
     """Build the index of the frames shown at `pts`, which is in ticks of `unit` seconds."""
-    ticks = _without_jumps(pts - pts[0], unit) if _may_change_clock(stream) else pts - pts[0]
+    ticks = without_jumps(pts - pts[0], unit) if _may_change_clock(stream) else pts - pts[0]
     rate = stream.average_rate or stream.guessed_rate or _FALLBACK_FPS
     if last_length <= 0:
         last_length = int(ticks[-1] - ticks[-2]) if len(ticks) > 1 else 0

@@ -17,7 +17,7 @@ from PIL import Image
 
 from trainfeed.settings import CacheFormat
 from trainfeed.video.convert import Picture, Pixels
-from trainfeed.video.index import Index, Packets, in_display_order
+from trainfeed.video.index import Index, Ints, Packets, in_display_order, without_jumps
 from trainfeed.video.track import MAX_FRAME_PIXELS
 
 Entry = tuple[object, bytes | bytearray | memoryview]  # what goes into JSON, and the payload
@@ -174,5 +174,11 @@ def _check_packets(packets: Packets, timestamps: NDArray[np.float64]) -> None:
     hidden = np.flatnonzero(~np.isin(np.arange(count), packets.shown))  # setdiff1d is many times slower
     ordered = in_display_order(pts, keys, packets.key_dts, hidden)
     _require(ordered is not None and np.array_equal(ordered.shown, packets.shown))
-    ticks = (packets.shown_pts - packets.shown_pts[0]).astype(np.float64)
-    _require(np.allclose(ticks * timestamps[-1], timestamps * ticks[-1], rtol=1e-12, atol=0))
+    ticks = packets.shown_pts - packets.shown_pts[0]
+    if not _are_proportional(ticks, timestamps):  # the times of a joined transport stream leave out its jumps
+        unit = float(np.median(np.diff(timestamps) / np.diff(ticks)))
+        _require(_are_proportional(without_jumps(ticks, unit), timestamps))
+
+
+def _are_proportional(ticks: Ints, seconds: NDArray[np.float64]) -> bool:
+    return np.allclose(ticks * seconds[-1], seconds * ticks[-1], rtol=1e-12, atol=0)
