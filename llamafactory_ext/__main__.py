@@ -1,7 +1,6 @@
 """Runs the stock command line as `python -m llamafactory_ext train x.yaml`, for where start-up hooks do not run."""
 
 import os
-import subprocess
 import sys
 
 from llamafactory_ext.key import add_key
@@ -25,7 +24,7 @@ def main() -> None:
         del sys.argv[1]
         packages.module("llamafactory.train.tuner").run_exp()
     else:
-        Patches().wrap_inside(packages.module("llamafactory.launcher"), subprocess, "run", _relaunch_through_us)
+        Patches().wrap_inside(packages.module("llamafactory.launcher"), "subprocess", "run", _relaunch_through_us)
         packages.module("llamafactory.cli").main()
 
 

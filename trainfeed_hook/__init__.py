@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class _LazyImportWatch:
-    """An import finder that does nothing until its module is imported. Only then does it load `ImportWatch`."""
+    """An import finder that does nothing until its module is imported. Only then does it load `import_watch`."""
 
     def __init__(self, name: str, callback: "Callable[[ModuleType], None]") -> None:
         self.name = name
@@ -23,12 +23,11 @@ class _LazyImportWatch:
     def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
         if name != self.name:
             return None
-        from trainfeed.runtime.patching import ImportWatch
+        from trainfeed.runtime.patching import import_watch
 
         self.cancel()
-        watch = ImportWatch(name, self._callback)
-        watch.start()
-        return watch.find_spec(name)
+        import_watch.add(name, self._callback)
+        return import_watch.find_spec(name)
 
     def cancel(self) -> None:
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self]

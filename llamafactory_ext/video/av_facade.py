@@ -6,7 +6,7 @@ the true header, and a video that holds only the chosen frames. The sampling rul
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -16,7 +16,7 @@ import av
 from PIL import Image
 
 from trainfeed.reading.reader import Reader
-from trainfeed.runtime.patching import Original
+from trainfeed.runtime.patching import Original, holding
 from trainfeed.video.convert import Size
 from trainfeed.video.formats.frame_folder import DEFAULT_FPS
 from trainfeed.video.index import Ints
@@ -26,24 +26,14 @@ _default_fps: ContextVar[float] = ContextVar("default_fps", default=DEFAULT_FPS)
 _size: ContextVar[Size | None] = ContextVar("size", default=None)
 
 
-@contextmanager
-def assuming(fps: float) -> Iterator[None]:
+def assuming(fps: float) -> AbstractContextManager[object]:
     """Set the frame rate for frame folders whose name gives none. The loops pass only the name to `av.open`."""
-    token = _default_fps.set(fps)
-    try:
-        yield
-    finally:
-        _default_fps.reset(token)
+    return holding(_default_fps, fps)
 
 
-@contextmanager
-def resizing(size: Size) -> Iterator[None]:
+def resizing(size: Size) -> AbstractContextManager[object]:
     """Make the loops see a video of this size."""
-    token = _size.set(size)
-    try:
-        yield
-    finally:
-        _size.reset(token)
+    return holding(_size, size)
 
 
 class Container:

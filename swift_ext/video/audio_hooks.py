@@ -9,7 +9,7 @@ from trainfeed.errors import VideoError
 from trainfeed.reading import audio_spans, qwen_utils
 from trainfeed.reading.reader import Reader, display_name
 from trainfeed.runtime import packages
-from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.patching import Original, Patches, holding
 from trainfeed.video.sources import fragments
 
 # While an Omni template reads a video: its name, `video_start` and `video_end`.
@@ -33,11 +33,8 @@ def pair_audios(original: Original, template: object, /, inputs: Any) -> object:
 def limit_audio(original: Original, template: object, /, media_type: str, index: int, inputs: Any) -> object:
     """Remember the video that an Omni template is reading, so that `cut_audio` can use its span."""
     is_file = media_type == "video" and isinstance(inputs.videos[index], str)
-    token = _video.set((inputs.videos[index], *_limits_of(template, inputs)) if is_file else ())
-    try:
+    with holding(_video, (inputs.videos[index], *_limits_of(template, inputs)) if is_file else ()):
         return original(template, media_type, index, inputs)
-    finally:
-        _video.reset(token)
 
 
 def cut_audio(reader: Reader, original: Original, /, audio: object, *args: object, **kwargs: object) -> object:

@@ -15,7 +15,7 @@ from trainfeed.rows import fit_videos
 from trainfeed.rows.fit_videos import Cell, Fits, Limit, VideoShape
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.row_errors import CannotFitError
-from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.patching import Original, Patches, holding
 from trainfeed.settings import Settings
 from trainfeed.video.convert import Size
 from trainfeed.video.frame_plan import spread
@@ -94,11 +94,8 @@ def encode(original: Original, template: "Template", /, *args: object, **kwargs:
     limit, record = Limit("max_length", template.max_length), recording.current()
 
     def run(encoding: _Encoding) -> object:
-        token = _encoding.set(encoding)
-        try:
+        with holding(_encoding, encoding):
             return as_stock()
-        finally:
-            _encoding.reset(token)
 
     def tokens_with(fits: Fits) -> int:
         with recording.count_only():

@@ -21,6 +21,7 @@ from trainfeed.video.sources.source import SourceLike
 
 _RETURN_TENSORS = ("torchvision", "torchcodec")  # channels first; the others return arrays, channels last
 _YOUTUBE = ("www.youtube.com", "youtube.com")  # transformers fetches these with yt-dlp
+_MODELING = "transformers.models.{0}.modeling_{0}"
 _VIDEO = 2  # in mm_token_type_ids
 
 
@@ -37,32 +38,22 @@ def install(patches: Patches, reader: Reader) -> None:
     """Make transformers use our reader, and fix Qwen2-VL, Qwen2.5-VL and GLM-4V, as their modules are imported."""
     patches.when_imported("transformers.video_utils", functools.partial(_patch_decoders, patches, reader))
     patches.when_imported("transformers.video_processing_utils", functools.partial(_patch_processors, patches))
-    # Their first releases have `get_rope_index` elsewhere, and are right.
-    for family, model in (("qwen2_vl", "Qwen2VLModel"), ("qwen2_5_vl", "Qwen2_5_VLModel")):
-        _wrap(patches, f"{family}.modeling_{family}", model, "get_rope_index", _qwen_positions, is_optional=True)
-    for family, model in (("glm4v", "Glm4vModel"), ("glm4v_moe", "Glm4vMoeModel"), ("glm46v", "Glm46VModel")):
-        module = f"{family}.modeling_{family}"
-        _wrap(patches, module, model, "get_rope_index", _glm_positions)
-        _wrap(patches, module, model, "get_placeholder_mask", _glm_placeholders, is_optional=True)
+    for family, name in (("qwen2_vl", "Qwen2VLModel"), ("qwen2_5_vl", "Qwen2_5_VLModel")):
+        # Their first releases have `get_rope_index` elsewhere, and are right.
+        patches.wrap_on_import(_MODELING.format(family), f"{name}.get_rope_index", _qwen_positions, is_optional=True)
+    for family, name in (("glm4v", "Glm4vModel"), ("glm4v_moe", "Glm4vMoeModel"), ("glm46v", "Glm46VModel")):
+        module = _MODELING.format(family)
+        patches.wrap_on_import(module, f"{name}.get_rope_index", _glm_positions)
+        patches.wrap_on_import(module, f"{name}.get_placeholder_mask", _glm_placeholders, is_optional=True)
 
 
 def install_omni(patches: Patches) -> None:
     """Patch the Omni models and Whisper's feature extractor when they are imported. Only the adapters call this."""
     for family, prefix in (("qwen2_5_omni", "Qwen2_5Omni"), ("qwen3_omni_moe", "Qwen3OmniMoe")):
-        model = f"{prefix}ThinkerForConditionalGeneration"
-        _wrap(patches, f"{family}.modeling_{family}", model, "get_rope_index", _omni_positions)
-    _wrap(patches, "whisper.feature_extraction_whisper", "WhisperFeatureExtractor", "__call__", _record_cuts)
-
-
-def _wrap(patches: Patches, module: str, owner: str, method: str, wrapper: Original, is_optional: bool = False) -> None:
-    """Wrap a method of the class `owner`, once its module in `transformers.models` is imported."""
-
-    def apply(imported: ModuleType) -> None:
-        kind = getattr(imported, owner)
-        if hasattr(kind, method) or not is_optional:
-            patches.wrap(kind, method, wrapper)
-
-    patches.when_imported(f"transformers.models.{module}", apply)
+        method = f"{prefix}ThinkerForConditionalGeneration.get_rope_index"
+        patches.wrap_on_import(_MODELING.format(family), method, _omni_positions)
+    whisper = "transformers.models.whisper.feature_extraction_whisper"
+    patches.wrap_on_import(whisper, "WhisperFeatureExtractor.__call__", _record_cuts)
 
 
 def _patch_decoders(patches: Patches, reader: Reader, module: ModuleType) -> None:

@@ -8,8 +8,7 @@ import functools
 import importlib
 import inspect
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -21,7 +20,7 @@ from trainfeed.errors import HookError
 from trainfeed.reading import audio_spans, recording, uint8
 from trainfeed.reading.reader import Reader, RunVideo
 from trainfeed.runtime.packages import require, version_of
-from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.patching import Original, Patches, holding
 from trainfeed.video.index import Index, Ints
 
 BACKEND = "trainfeed"
@@ -30,14 +29,9 @@ SAMPLE_FPS = "trainfeed_sample_fps"  # an attribute of the frames, for a caller 
 _blank_device: ContextVar[str | None] = ContextVar("blank_device", default=None)
 
 
-@contextmanager
-def as_uint8(shapes_suffice: bool) -> Iterator[None]:
+def as_uint8(shapes_suffice: bool) -> AbstractContextManager[object]:
     """Make `fetch_video` return uint8 frames. With `shapes_suffice`, frames that are not decoded are meta tensors."""
-    token = _blank_device.set("meta" if shapes_suffice else "cpu")
-    try:
-        yield
-    finally:
-        _blank_device.reset(token)
+    return holding(_blank_device, "meta" if shapes_suffice else "cpu")
 
 
 class _LazyFrames:

@@ -7,7 +7,7 @@ import hashlib
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -16,6 +16,7 @@ import numpy as np
 
 from trainfeed.errors import VideoError
 from trainfeed.runtime.distributed import World
+from trainfeed.runtime.patching import holding
 from trainfeed.video.convert import Pixels
 from trainfeed.video.formats.frame_folder import is_picture
 from trainfeed.video.frame_plan import Sampling
@@ -85,23 +86,16 @@ def current() -> Recording:
 def record(purpose: Purpose = "train", share: bool = False, light: bool = False) -> Iterator[Recording]:
     """Start a new recording. With `share`, the same frames of the same video are decoded only once."""
     recording = Recording(purpose, light, shared={} if share else None)
-    token = _current.set(recording)
     try:
-        yield recording
+        with holding(_current, recording):
+            yield recording
     finally:
-        _current.reset(token)
         recording.shared = None
 
 
-@contextmanager
-def count_only() -> Iterator[Recording]:
+def count_only() -> AbstractContextManager[Recording]:
     """Start a recording that only counts tokens. Facts about videos are kept, but reads, cuts and fits are not."""
-    counting = replace(current(), purpose="count", reads=[], cuts=[], fits=[], shared=None)
-    token = _current.set(counting)
-    try:
-        yield counting
-    finally:
-        _current.reset(token)
+    return holding(_current, replace(current(), purpose="count", reads=[], cuts=[], fits=[], shared=None))
 
 
 def _hash(data: bytes) -> int:

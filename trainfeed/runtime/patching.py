@@ -5,17 +5,20 @@ import importlib.util
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from trainfeed.runtime.packages import label, require
 
 Original = Callable[..., Any]
 Wrapper = Callable[..., Any]  # called with the original, then the original's arguments
 Step = Wrapper | Literal[False] | None  # a wrapper, or a false value where it does not apply to this run
+T = TypeVar("T")
 _ABSENT = object()
 _SWITCH = "_trainfeed_switch"
 
@@ -47,16 +50,21 @@ class Patches:
         # Undoing searches again, since modules that were imported in the meantime hold the wrapped function.
         self.on_undo(functools.partial(_rebind, package, name, wrapped, original))
 
-    def wrap_on_import(self, module: str, path: str, *steps: Step) -> None:
-        """Wrap a module's "function" or "Class.method", once something else imports that module."""
+    def wrap_on_import(self, module: str, path: str, *steps: Step, is_optional: bool = False) -> None:
+        """Wrap a module's "function" or "Class.method" once it is imported. With `is_optional`, it may be missing."""
         *owners, name = path.split(".")
-        self.when_imported(module, lambda found: self.wrap(functools.reduce(require, owners, found), name, *steps))
 
-    def wrap_inside(self, module: ModuleType, library: ModuleType, name: str, step: Wrapper) -> None:
-        """Wrap a function of `library` for one module that has imported that library, and for no other code."""
-        own_copy = SimpleNamespace(**{**vars(library), name: _wrapping(library, name, step)})
-        if vars(module).get(library.__name__) is library:
-            self.set(module, library.__name__, own_copy)
+        def apply(imported: ModuleType) -> None:
+            owner = functools.reduce(require, owners, imported)
+            if hasattr(owner, name) or not is_optional:
+                self.wrap(owner, name, *steps)
+
+        self.when_imported(module, apply)
+
+    def wrap_inside(self, module: ModuleType, library: str, name: str, step: Wrapper) -> None:
+        """Wrap a function of `library` for one module, which must have run `import library`, and for no other code."""
+        held = require(module, library)
+        self.set(module, library, SimpleNamespace(**{**vars(held), name: _wrapping(held, name, step)}))
 
     def replace(self, owner: object, name: str, value: object) -> None:
         """Set an attribute that must exist."""
@@ -80,9 +88,7 @@ class Patches:
 
     def when_imported(self, name: str, apply: Callable[[ModuleType], None]) -> None:
         """Patch a module once something else imports it. Some read the environment at import, and most go unused."""
-        watch = ImportWatch(name, apply)
-        self.on_undo(watch.cancel)
-        watch.start()
+        self.on_undo(import_watch.add(name, apply))
 
     def on_undo(self, undo: Callable[[], None]) -> None:
         """Register a function for `undo` to call."""
@@ -107,6 +113,16 @@ def replaced(owner: object, name: str, value: object) -> Patches:
     patches = Patches()
     patches.replace(owner, name, value)
     return patches
+
+
+@contextmanager
+def holding(variable: ContextVar[T], value: T) -> Iterator[T]:
+    """Set a context variable until the end of a `with` block. This passes a value through another library's code."""
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
 
 
 def add_switch(owner: object, name: str, wrapper: Wrapper) -> None:
@@ -154,46 +170,58 @@ def _rebind(package: str, name: str, old: object, new: object) -> None:
             setattr(holder, name, new)
 
 
-class ImportWatch:
-    """An import finder that lets the usual finders find one module, and calls back after their loader has run."""
+class _ImportWatch:
+    """An import finder that lets the usual finders find the watched modules, and calls back after their loader has run.
 
-    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
-        self.name = name
-        self.callback = callback
-        self._is_searching = False
+    One serves the whole process, because every import, even one that fails, asks each finder in turn.
+    """
 
-    def start(self) -> None:
-        """Start watching, or call back at once if the module is already imported."""
-        if self.name in sys.modules:
-            self.callback(sys.modules[self.name])
+    def __init__(self) -> None:
+        self._waiting: dict[str, dict[object, Callable[[ModuleType], None]]] = {}  # by module, oldest first
+        self._searching: set[str] = set()
+
+    def add(self, name: str, callback: Callable[[ModuleType], None]) -> Callable[[], None]:
+        """Call `callback` with the module, now or once it is imported. Return a function that cancels the wait."""
+        key = object()
+        if name in sys.modules:
+            callback(sys.modules[name])
         else:
-            sys.meta_path = [self, *sys.meta_path]
+            self._waiting.setdefault(name, {})[key] = callback
+            # A new list, because an import in another thread may be walking the old one.
+            sys.meta_path = [self, *(finder for finder in sys.meta_path if finder is not self)]
+        return functools.partial(self._cancel, name, key)
 
-    def cancel(self) -> None:
-        """Stop watching."""
-        # A new list, because an import in another thread may be walking the old one.
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+    def _cancel(self, name: str, key: object) -> None:
+        if self._waiting.get(name, {}).pop(key, None) and not any(self._waiting.values()):
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+    def notify(self, name: str, module: ModuleType) -> None:
+        """Call those that wait for this module, once each."""
+        for key, callback in list(self._waiting[name].items()):
+            self._cancel(name, key)
+            callback(module)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != self.name or self._is_searching:
+        if not self._waiting.get(name) or name in self._searching:
             return None
-        self._is_searching = True
+        self._searching.add(name)
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self._is_searching = False
+            self._searching.discard(name)
         if spec is not None and spec.loader is not None:
-            spec.loader = _NotifyingLoader(spec, spec.loader, self)  # type: ignore[assignment]
+            spec.loader = _NotifyingLoader(name, spec, spec.loader)  # type: ignore[assignment]
         return spec
 
 
-class _NotifyingLoader:
-    """Wraps a module's loader, and calls the watch's callback after the module has run."""
+import_watch = _ImportWatch()
 
-    def __init__(self, spec: ModuleSpec, loader: Loader, watch: ImportWatch) -> None:
-        self._spec = spec
-        self._loader = loader
-        self._watch = watch
+
+class _NotifyingLoader:
+    """Wraps a module's loader, and tells `import_watch` after the module has run."""
+
+    def __init__(self, name: str, spec: ModuleSpec, loader: Loader) -> None:
+        self._name, self._spec, self._loader = name, spec, loader
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
@@ -201,5 +229,4 @@ class _NotifyingLoader:
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
-        self._watch.cancel()
-        self._watch.callback(module)
+        import_watch.notify(self._name, module)

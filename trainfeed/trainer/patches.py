@@ -16,7 +16,6 @@ names the versions where a patch is not for all of them. These short ones are ma
     concatenated_forward, or KTO's forward   prefix_setup                    Compute logits only where there is a label
 """
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -134,8 +133,11 @@ class TrainerPatches:
             wrap("_save_checkpoint", saver.is_on and saver.save, gradients.before_save, callback.save)
             if saver.is_on:
                 patches.wrap(saver.last_writer, "on_save", bool(saver.last_writer) and saver.finish_after)
-                for module in (transformers.trainer, transformers.trainer_utils):  # mark a checkpoint before removal
-                    patches.wrap_inside(module, shutil, "rmtree", saver.remove)
+                # Mark a checkpoint before its removal. From transformers 5, `trainer_utils` rotates them.
+                rotating = getattr(transformers.trainer, "rotate_checkpoints", transformers.Trainer).__module__
+                for module in (transformers.trainer, transformers.trainer_utils):
+                    if module.__name__ == rotating or hasattr(module, "shutil"):
+                        patches.wrap_inside(module, "shutil", "rmtree", saver.remove)
             patches.wrap(transformers.trainer, "skip_first_batches", old_versions.skip_first_batches)
             patches.wrap(transformers.trainer, "load_fsdp_optimizer", old_versions.load_fsdp_optimizer)
             # Ours come first, so that the others' time counts as other, and no ruined model is saved. A stop is last.
