@@ -2,6 +2,7 @@
 
 The time runs from when the trainer asks for its loader until it holds all the step's batches. It includes starting the
 workers and sizing the loader. Each run is a new process, and ends there: the model never runs. Needs Linux.
+After each `exact` run, the bare decode of the same frames is timed as the limit.
 """
 
 import argparse
@@ -12,16 +13,20 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import yaml
+from bare_decode import time_bare_decode
 from rich.console import Console
 from rich.table import Table
 from samples import OPTIONS, sample
 
 from swift_ext.register import PLUGIN
+from trainfeed import probe_video
 from trainfeed.demo.inputs import tiny_config, write_rows
 from trainfeed.demo.models import make_model
+from trainfeed.video.frame_plan import spread
 
 TURNS = [{"role": "user", "content": "<video>What happens?"}, {"role": "assistant", "content": "This."}]
 MODES = ("stock", "exact", "fast", "warm")
@@ -60,6 +65,10 @@ def run(folder, mode):
     if not result.exists():
         sys.exit(done.stdout[-3000:])
     found = json.loads(result.read_text())
+    if mode == "exact":
+        videos = sorted(folder.glob("video_*.mp4"))
+        frames = spread(probe_video(videos[0]).num_frames, found["frames"])
+        found["limit_s"] = sum(time_bare_decode(video, frames, time.process_time) for video in videos)
     print(mode, found, file=sys.stderr)
     return found
 
@@ -93,6 +102,12 @@ def main():
         kernel = median(mode, "kernel_s")
         table.add_row(mode, f"{seconds:.2f} s", ratio, f"{kernel:.2f} s", f"{megabytes:.0f}", f"{floats:.2f} s")
     Console(width=120).print(table)
+    if "exact" in results:
+        print(f"The limit takes {median('exact', 'limit_s'):.2f} s of CPU time. Against it, turn by turn:")
+        for name, figure in (("all of exact", "cpu_s"), ("its loader worker", "worker_s")):
+            ratios = sorted(found[figure] / found["limit_s"] for found in results["exact"])
+            spread_of_turns = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+            print(f"  {name}: {median('exact', figure):.2f} s, {statistics.median(ratios):.2f}x ({spread_of_turns})")
 
 
 if __name__ == "__main__":

@@ -8,11 +8,16 @@ from pathlib import Path
 import trainfeed_hook
 
 
-def kernel_seconds():
+def clocks():
+    """Return the wall time, and the CPU time of this process and its workers: all, the kernel's and the workers'."""
     import psutil
 
     own = psutil.Process()
-    return sum(process.cpu_times().system for process in (own, *own.children()))
+    times = [process.cpu_times() for process in (own, *own.children())]
+    kernel = sum(one.system + one.children_system for one in times)
+    user = sum(one.user + one.children_user for one in times)
+    workers = sum(one.user + one.system for one in times[1:])
+    return {"seconds": time.perf_counter(), "cpu_s": user + kernel, "kernel_s": kernel, "worker_s": workers}
 
 
 def watch(module):
@@ -24,7 +29,7 @@ def watch(module):
 
         def timed_loader():
             trainer.get_train_dataloader = make_loader
-            started.update(kernel=kernel_seconds(), time=time.perf_counter())
+            started.update(clocks())
             return make_loader()
 
         trainer.get_train_dataloader = timed_loader
@@ -32,7 +37,8 @@ def watch(module):
 
     def timed_fetch(*args, **kwargs):
         batches, _ = fetch(*args, **kwargs)
-        found = {"seconds": time.perf_counter() - started["time"], "kernel_s": kernel_seconds() - started["kernel"]}
+        found = {name: now - started[name] for name, now in clocks().items()}
+        found["frames"] = 2 * int(batches[0]["video_grid_thw"][0, 0])  # a patch is two frames deep
         videos = [batch["pixel_values_videos"] for batch in batches]
         size = sum(getattr(pixels, "held_bytes", None) or pixels.nbytes for pixels in videos)
         before = time.perf_counter()
