@@ -64,6 +64,7 @@ nav:
       - reference/read-errors.md
       - reference/long-videos.md
       - reference/epochs-and-rows.md
+      - reference/share-prefix.md
       - reference/balancing.md
       - reference/checkpoints.md
       - reference/report.md

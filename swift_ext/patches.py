@@ -138,6 +138,7 @@ class SwiftSession(FrameworkSession):
             in_rounds(module.GRPOTrainer)
             wrap(module.GRPOTrainer, "_compute_advantages", rollouts.compute_advantages)
             wrap(module.GRPOTrainer, "compute_std", rollouts.compute_std)  # make `dynamic_sample` replace fillers
+            wrap(module.GRPOTrainer, "_prepare_batch_inputs", rollouts.prepare_batches)
             wrap(module.GRPOTrainer, "_prefetch", rollouts.prefetch)  # do not count the batch that is read ahead
 
         self.attach_to_every_trainer(around_train=mixed_rows.train)  # `Trainer.train`, `evaluate` and `predict`

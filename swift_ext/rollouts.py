@@ -14,6 +14,7 @@ import torch
 
 from trainfeed.loader.framework import Timed
 from trainfeed.loader.loaders import FILLER, GenerationLoader
+from trainfeed.reading import recording
 from trainfeed.runtime.patching import Original, Patches, replaced
 from trainfeed.runtime.session import Session
 
@@ -58,6 +59,12 @@ def prefetch(original: Original, trainer: _Trainer, loader: Any, /) -> object:
     """Let `async_generate` read a batch ahead. Without a spare loader, that would count as evaluation's first."""
     is_counted = hasattr(loader, "make_spare") and loader.make_spare is None
     return original(trainer, (rows for rows, _ in loader.items(0)) if is_counted else loader)
+
+
+def prepare_batches(original: Original, /, *args: object, **kwargs: object) -> object:
+    """Keep a round's pixels in uint8. A group's generations then hold one copy of their video, and move it once."""
+    with recording.record(light=Session.current().settings.light_batches):
+        return original(*args, **kwargs)
 
 
 def _is_real(sample: _Sample) -> bool:

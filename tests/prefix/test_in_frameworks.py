@@ -53,13 +53,15 @@ def watch(note):
     allow_fsdp_on_cpu()
     train, predict, is_evaluating = transformers.Trainer.train, transformers.Trainer.evaluate, []
 
+    has_gradient = []  # in each pass. ms-swift runs a frozen tower without
+
     def evaluate(*args, **kwargs):
         is_evaluating.append(True)
         return predict(*args, **kwargs)
 
     def size(name, dimensions):
         def hook(module, args, output):
-            if module.training and torch.is_grad_enabled():
+            if has_gradient[-1] and (name == "patch_embed" or torch.is_grad_enabled()):
                 note((name, output.shape[:dimensions].numel()))
             elif name == "norm" and not module.training and is_evaluating:
                 note(("evaluated", output.shape[:2].numel()))
@@ -67,6 +69,8 @@ def watch(note):
         return hook
 
     def train_watched(trainer, *args, **kwargs):
+        trainer.model.register_forward_pre_hook(lambda *_: has_gradient.append(torch.is_grad_enabled()), prepend=True)
+        has_gradient.append(False)
         for name, module in trainer.model.named_modules():
             if name.endswith(("visual.patch_embed", "language_model.norm", "lm_head")):
                 module.register_forward_hook(size(name.rpartition(".")[2], 1 if "patch" in name else 2))

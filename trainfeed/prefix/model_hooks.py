@@ -115,7 +115,7 @@ class ModelHooks:
             if (positions := self._positions(inputs)) is None:
                 return None
             inputs = {**inputs, "position_ids": positions}
-        batch = SharedBatch.find(inputs, self.parts.with_head.config, attention.is_flash(self.parts.attention))
+        batch = SharedBatch.find(inputs, self.parts.media_tokens, attention.is_flash(self.parts.attention))
         return None if batch is None else (batch, batch.compact(inputs))
 
     def _can_expand_layers(self, inputs: Inputs) -> bool:

@@ -6,6 +6,7 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from trainfeed.prefix.attention import is_flash
+from trainfeed.prefix.shared_batch import MediaTokens
 from trainfeed.runtime import packages
 
 _SHARING = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
@@ -44,6 +45,11 @@ class ModelParts:
     def attention(self) -> str:
         """The name of the decoder's attention function."""
         return str(self.decoder.config._attn_implementation)
+
+    @property
+    def media_tokens(self) -> MediaTokens:
+        config = self.with_head.config
+        return MediaTokens(config.image_token_id, config.video_token_id, config.vision_config.spatial_merge_size)
 
     @property
     def has_value_head(self) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +12,7 @@ from trainfeed.prefix.tree import Numbers, Segment, Tokens, find_segments
 from trainfeed.reading import uint8
 
 Inputs = Mapping[str, Any]
-# For each kind of media, the names of its pixels, of its grids, and of its token in the model's config.
-_MEDIA = (
-    ("pixel_values", "image_grid_thw", "image_token_id"),
-    ("pixel_values_videos", "video_grid_thw", "video_token_id"),
-)
+_MEDIA = (("pixel_values", "image_grid_thw"), ("pixel_values_videos", "video_grid_thw"))  # images, and then videos
 _BY_TOKEN = ("input_ids", "position_ids", "mm_token_type_ids")
 # These describe the batch as it came, so they would be wrong for the shared sequence.
 _DROPPED = (
@@ -24,8 +20,16 @@ _DROPPED = (
     *("second_per_grid_ts", "text_position_ids"),
 )
 _NOT_FOR_THE_LAYERS = ("labels", "loss_scale", "logits_to_keep", "margin", "num_items_in_batch", "rope_deltas")
-_KNOWN = {*_BY_TOKEN, *_DROPPED, *_NOT_FOR_THE_LAYERS, *(name for kind in _MEDIA for name in kind[:2])}
+_KNOWN = {*_BY_TOKEN, *_DROPPED, *_NOT_FOR_THE_LAYERS, *(name for kind in _MEDIA for name in kind)}
 _ROPE_AXES = 3  # time, height and width. A row of text positions may come before them
+
+
+class MediaTokens(NamedTuple):
+    """The ids of the tokens that stand for pictures, and how many patches make one side of such a token."""
+
+    image: int
+    video: int
+    merge_size: int
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class SharedBatch:
         self._pictures = sorted(itertools.compress(pictures, kept), key=lambda picture: places[picture.start])
 
     @classmethod
-    def find(cls, inputs: Inputs, config: Any, is_flash: bool) -> "SharedBatch | None":
+    def find(cls, inputs: Inputs, tokens: MediaTokens, is_flash: bool) -> "SharedBatch | None":
         """Return what a batch shares, or None if that is nothing or we cannot be sure. The host reads the tokens."""
         if any(torch.is_tensor(value) and name not in _KNOWN for name, value in inputs.items()):
             return None
@@ -77,10 +81,10 @@ class SharedBatch:
         positions = positions[-_ROPE_AXES:] if positions.dim() == 3 else positions[None]
         keys = torch.cat([torch.zeros_like(ids)[None], ids[None], positions.expand(-1, *ids.shape).to(ids)])
         by_token = np.ascontiguousarray(keys.flatten(1).cpu().numpy().T)
-        pictures = _find_pictures(inputs, config, by_token[:, 1])
+        pictures = _find_pictures(inputs, tokens, by_token[:, 1])
         if pictures is None:
             return None
-        for kind, (pixels, _, _) in enumerate(_MEDIA):
+        for kind, (pixels, _) in enumerate(_MEDIA):
             own = [picture for picture in pictures if picture.kind == kind]
             firsts = uint8.find_repeats(inputs[pixels], [one.grid for one in own]) if own else []
             for picture, first in zip(own, firsts, strict=True):
@@ -116,7 +120,7 @@ class SharedBatch:
             if (value := inputs.get(name)) is not None:
                 by_token = value.expand(*value.shape[:-2], *self.shape).flatten(-2)
                 compact[name] = by_token[..., None, self._index("sources", value.device)]
-        for kind, (pixels, grids, _) in enumerate(_MEDIA):
+        for kind, (pixels, grids) in enumerate(_MEDIA):
             if kept := [picture.number for picture in self._pictures if picture.kind == kind]:
                 compact[pixels] = uint8.select(inputs[pixels], inputs[grids].tolist(), kept)
                 compact[grids] = inputs[grids][kept]
@@ -168,15 +172,15 @@ def _sequence_spans(inputs: Inputs, is_flash: bool) -> list[tuple[int, int]] | N
     return spans
 
 
-def _find_pictures(inputs: Inputs, config: Any, ids: Numbers) -> list[_Picture] | None:
+def _find_pictures(inputs: Inputs, tokens: MediaTokens, ids: Numbers) -> list[_Picture] | None:
     """Return where the model will put each image and video, or None if their tokens do not match their grids."""
-    pictures, merged = [], config.vision_config.spatial_merge_size**2
-    for kind, (pixels, grids, token) in enumerate(_MEDIA):
+    pictures, merged = [], tokens.merge_size**2
+    for kind, (pixels, grids) in enumerate(_MEDIA):
         if inputs.get(pixels) is None:
             continue
         if inputs.get(grids) is None:
             return None
-        places, sizes = np.flatnonzero(ids == getattr(config, token)), inputs[grids].tolist()
+        places, sizes = np.flatnonzero(ids == tokens[kind]), inputs[grids].tolist()
         ends = [0, *itertools.accumulate(frames * rows * columns // merged for frames, rows, columns in sizes)]
         if ends[-1] != len(places) or len(places) * merged != len(inputs[pixels]):
             return None

@@ -92,6 +92,7 @@ class Digest:
         point = {name: float(line[name]) for name in ("step", *PARTS)}
         self.step_series.add({**point, "tokens": float(line.get("tokens", 0))})
         self.last, numbers = line, _numbers(line)
+        numbers.setdefault("computed_tokens", numbers.get("padded_tokens", 0))
         self.latest_time = max(self.latest_time, line.get("time", 0))
         self.all.add(numbers)
         if "save_s" in line:

@@ -150,6 +150,8 @@ def _totals(seen: Evidence) -> Record:
         **{name: round(sums[name], 3) for name in STEP_PARTS},
         "samples": round(sums["samples"]),
         "tokens": round(sums["tokens"]),
+        "padded_tokens": round(sums["padded_tokens"]),
+        "computed_tokens": round(sums["computed_tokens"]),
         "samples_per_s": round(sums["samples"] / wall, 3) if wall else None,
         "tokens_per_s": round(sums["tokens"] / wall, 1) if wall else None,
         "padding_share": round(1 - sums["tokens"] / sums["padded_tokens"], 4) if sums["padded_tokens"] else None,

@@ -2,11 +2,13 @@
 
 import functools
 import itertools
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from trainfeed.commands.show.text import quoted
 from trainfeed.commands.survey import on_each_read
 from trainfeed.errors import DataError, TrainfeedError
 from trainfeed.loader.fillers import Batch
+from trainfeed.prefix.shared_batch import MediaTokens, SharedBatch, has_several_sequences
 from trainfeed.reading import recording
 from trainfeed.report import templates
 from trainfeed.report.framework_terms import advice_for
@@ -32,6 +35,7 @@ _ROW_PICTURE_BYTES = 3_000_000
 _MARK = b'<meta name="generator" content="trainfeed show">'
 _HEAD_BYTES = 1024
 _MAX_SEQUENCES = 3
+_SHARING_PROCESSORS = re.compile("Qwen(2|2_5_|3)VLProcessor")
 _MAX_LISTED = 8  # of a row's events, and of a lost row's turns and media
 
 
@@ -182,12 +186,27 @@ def _fill(
     shown.sequences = list(itertools.islice(sequences, _MAX_SEQUENCES))
     if len(encoded.samples) > _MAX_SEQUENCES or next(sequences, None):
         shown.remarks.append(f"Only its first {_MAX_SEQUENCES} sequences are shown.")
+    if computed := _computed_tokens(batches[0], encoder):
+        both = sum(sequence.length for sequence in shown.sequences)
+        shown.remarks.append(f"Where share_prefix is on, the model computes {computed:,} of its {both:,} tokens.")
     stamps = [stamp for sequence in shown.sequences for stamp in sequence.stamps]
     found = media.find(batches[0], encoder, contents, read, stamps)
     shown.media = media.describe(found, _limits(encoder, row, events), most_bytes)
     if len(found) > len(shown.media):
         shown.remarks.append(f"Only the first {len(shown.media)} of its {len(found):,} media are shown.")
     return events
+
+
+def _computed_tokens(batch: Batch, encoder: Encoder) -> int | None:
+    """Return how many tokens `share_prefix` leaves of a pair, or None where it does not apply."""
+    processor: Any = encoder.processor
+    if not _SHARING_PROCESSORS.fullmatch(type(processor).__name__) or encoder.session.settings.share_prefix is False:
+        return None
+    inputs = {name: value for name, value in batch.items() if name != "position_ids" and torch.is_tensor(value)}
+    inputs["position_ids"] = torch.zeros(3, *inputs["input_ids"].shape)  # equal tokens and media have equal positions
+    tokens = MediaTokens(processor.image_token_id, processor.video_token_id, processor.image_processor.merge_size)
+    shared = SharedBatch.find(inputs, tokens, is_flash=True) if has_several_sequences(inputs) else None
+    return len(shared) if shared else None
 
 
 def _limits(encoder: Encoder, row: Row, events: list[RowEvent]) -> media.Limits:

@@ -129,8 +129,8 @@ class Comparison:
                     return [
                         f"Each row is the same in both runs, but the {key.replace('_', ' ')} of step {step} is "
                         f"{own:.5g} with trainfeed, and {other:.5g} without. That step starts with {first}.",
-                        "  These settings act inside a step: balance_steps, light_batches and linear_patch_embedding. "
-                        "Verify again with each set to false, and please report what you find.",
+                        "  These settings act inside a step: share_prefix, label_logits, balance_steps, light_batches "
+                        "and linear_patch_embedding. Verify again with each set to false, and please report it.",
                     ]
         return []
 
@@ -167,6 +167,9 @@ class Comparison:
         if (shared := len(both[0])) > 1:  # the first step includes starting the workers
             other, own = (console.seconds(statistics.fmean(s["seconds"] for s in steps[1:shared])) for steps in both)
             lines.append(f"Mean step time after step 1: {self._name} {other}, trainfeed {own}")
+        padded, computed = (sum(step.get(name, 0) for step in both[1]) for name in ("padded_tokens", "computed_tokens"))
+        if computed < padded:
+            lines.append(f"Tokens computed: {computed:,} of the {padded:,} in trainfeed's batches, by share_prefix")
         for kind, label in (("GPU memory", "device memory"), ("memory", "host memory")):
             if shared and kind in both[0][0]["memory"]:
                 other, own = (naturalsize(max(s["memory"][kind] for s in steps), binary=True) for steps in both)

@@ -31,6 +31,7 @@ from trainfeed.loader.fillers import Batch, Sample
 from trainfeed.loader.loaders import MapStyleLoader, base_loader
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.sampler import BatchSlot, OrderSpec, ShardingSpec
+from trainfeed.loader.step_batches import StepBatches
 from trainfeed.reading.reader import RunVideo
 from trainfeed.reading.session import ReadingSession
 from trainfeed.reading.uint8 import with_floats
@@ -93,6 +94,7 @@ class Recorder(transformers.TrainerCallback):
     def __init__(self) -> None:
         self.channel = channel.Channel()
         self.steps = self.channel.spec.least_steps
+        self.batches: list[BatchMetadata] = []  # of the latest step, in the run with trainfeed
         self._began = self._seconds = 0.0
 
     def follow(self, trainer: Trainer) -> None:
@@ -147,7 +149,11 @@ class Recorder(transformers.TrainerCallback):
         if not isinstance(logs, dict) or "loss" not in logs:
             return
         gauges = sorted(self.world.all_gather_list(self._meter.read()), key=lambda gauge: gauge.used)
+        own = [sum(batch.padded_tokens for batch in self.batches), sum(batch.computed_tokens for batch in self.batches)]
+        padded_tokens, computed_tokens = map(sum, self.world.all_gather_floats(own))
         measured = {
+            "padded_tokens": round(padded_tokens),
+            "computed_tokens": round(computed_tokens),
             "loss": float(logs["loss"]),
             "gradient_norm": None if logs.get("grad_norm") is None else float(logs["grad_norm"]),
             "seconds": max(self.world.all_gather_list([self._seconds])),
@@ -218,6 +224,9 @@ class FirstRun(RunHooks):
             chosen = {"order": self._order, "step_samples": self._step_samples, "shares_tokens": is_encoded}
             dropped = [provenance.catalog.describe(event) for event in provenance.events if event.bad]
             recorder.channel.tell(chosen={**chosen, "dropped": dropped, "level": self._level()})
+
+    def on_batches(self, step_batches: StepBatches) -> None:
+        self._recorder.batches = step_batches.metadata
 
     def _level(self) -> float:
         """Return how far one level of 255 moves a normalized pixel."""

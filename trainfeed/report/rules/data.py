@@ -148,8 +148,8 @@ def uneven_steps(seen: Evidence) -> Iterator[Finding]:
     """Yield a finding if padding, or waiting for a rank with more tokens, costs time."""
     # Tokens must explain the wait, and where it can be timed, the clock must show it.
     waiting_s = min(seen.uneven_s, seen.idle_in_compute_s)
-    padded = seen.total("padded_tokens")
-    padding = 1 - seen.total("tokens") / padded if padded else 0
+    computed = seen.total("computed_tokens")  # a shared batch has no padding
+    padding = max(1 - seen.total("tokens") / computed, 0) if computed else 0
     padding_s = padding * ((seen.total("update_s") or seen.total("compute_s")) - seen.total("optimizer_s") - waiting_s)
     if not seen.matters(waiting_s + padding_s):
         return
@@ -195,7 +195,7 @@ def tuning_findings(seen: Evidence, found: list[Finding]) -> Iterator[Finding]:
     evidence = [f"The findings suggest changing {' and '.join(suspects)}."] if suspects else []
     accumulation, steps = int(seen.number("plan", "accumulation")), seen.digest.steady.lines
     batches = accumulation * steps * max(seen.number("plan", "ranks"), 1)
-    tokens = seen.total("padded_tokens") / batches if batches else 0
+    tokens = seen.total("computed_tokens") / batches if batches else 0
     if accumulation >= _MANY_BATCHES and 0 < tokens < _SMALL_BATCH_TOKENS and seen.matters(seen.total("compute_s")):
         evidence.append(f"A step has {accumulation} batches of only {tokens:.0f} tokens. Larger ones are often faster.")
     if evidence:
