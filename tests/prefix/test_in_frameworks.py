@@ -113,6 +113,8 @@ def train(lab, stage, plugin, *parts, ranks=1, **more):
     if stage == "grpo" and (IS_SWIFT_3 or not lab.is_swift):
         pytest.skip("only ms-swift 4 has GRPO here")
     lab.probe(watch)
+    if plugin:  # or the rows of a video could move to different batches
+        plugin = {"balance_steps": False, **({} if plugin is True else plugin)}
     action, arguments = "sft" if stage == "sft" else "rlhf", merged(ONE_STEP, STAGES[stage], *parts)
     return lab.train(rows_of(lab, stage, 2 * ranks), plugin, ranks, action, **arguments, **more)
 

@@ -80,8 +80,9 @@ def _detach_while_frozen(patches: Patches, tower: Module) -> None:
         return
     during_forward = Patches()
 
-    def detach(_: Module, __: object, output: object) -> object:
-        return output.detach() if isinstance(output, torch.Tensor) else output
+    def detach(_: Module, inputs: tuple[object, ...], output: Any) -> object:
+        has_learned_input = not inputs or any(getattr(value, "requires_grad", False) for value in inputs)
+        return output.detach() if torch.is_tensor(output) and not has_learned_input else output
 
     def before(*_: object) -> None:
         # The hook is added for each call, since it must come after transformers' own, which trainers add again.
