@@ -66,6 +66,7 @@ nav:
       - reference/epochs-and-rows.md
       - reference/share-prefix.md
       - reference/balancing.md
+      - reference/group-by-video.md
       - reference/checkpoints.md
       - reference/report.md
       - models.md

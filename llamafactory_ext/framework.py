@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import Dataset
 
@@ -14,6 +14,7 @@ from trainfeed.balance.loss_rules import LossArguments
 from trainfeed.loader.framework import Framework
 from trainfeed.rows.ledger import PredictionFile
 from trainfeed.rows.samples import Samples
+from trainfeed.settings import Settings
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -57,6 +58,15 @@ class LlamaFactory(Framework):
     def _why_model_is_unknown(self) -> str | None:
         name = next((name for name in _CHANGE_THE_MODEL if self.options.get(name)), None)
         return name and f"it is not known to be exact with {name}"
+
+    def why_no_grouping(self, args: Any, settings: Settings) -> str | None:
+        rules, options = loss_rules_of(self.options, args, counts_tokens=False), self.options
+        if rules.moves != "samples" and rules.term is None:
+            return rules.why
+        takes_means = options["stage"] == "sft" and rules.term
+        if takes_means and (args.label_smoothing_factor or options["enable_liger_kernel"]):
+            return "label smoothing and fused losses, such as Liger's, take the mean of a whole pass"
+        return super().why_no_grouping(args, settings)
 
     def why_no_fit(self) -> str | None:
         if self.options["stage"] == "pt":

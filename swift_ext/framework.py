@@ -32,11 +32,17 @@ from trainfeed.rows.row_errors import ends_the_run
 from trainfeed.rows.samples import Prompt, Samples
 from trainfeed.runtime.patching import Patches
 from trainfeed.schedule.layout import Layout
+from trainfeed.settings import Settings
 
 if TYPE_CHECKING:
     from swift.template import Template
 
 _PAIRED = ("dpo", "orpo", "simpo", "cpo", "rm")
+# DPO's losses that are a mean of one term for each pair.
+_BY_PAIR = {
+    *("sigmoid", "robust", "hinge", "ipo", "exo_pair", "nca_pair"),
+    *("sppo_hard", "apo_zero", "apo_down", "discopop"),
+}
 _SHAPE_TOKENS = (
     *("model", "template", "system", "use_chat_template", "agent_template", "task_type", "rlhf_type", "columns"),
     *("max_length", "truncation_strategy", "max_pixels"),
@@ -165,6 +171,24 @@ class SwiftFramework(Framework):
 
     def label_method(self, trainer: Trainer) -> str:
         return "forward" if self.options.get("rlhf_type") == "kto" else super().label_method(trainer)
+
+    def why_no_grouping(self, args: Any, settings: Settings) -> str | None:
+        options, kind = self.options, self.options.get("rlhf_type")
+        if why := super().why_no_grouping(args, settings):
+            return why
+        if settings.fit_videos:
+            return "with fit_videos, ms-swift can give a video another size in each of its rows"
+        rules = loss_rules_of(options, args, counts_tokens=True)
+        if rules.moves != "samples" and rules.term is None:
+            return rules.why
+        if args.label_smoothing_factor:
+            return "label smoothing takes the mean of a whole pass"
+        names = options.get("loss_type") or []
+        has_other_loss = not _BY_PAIR.issuperset(names if isinstance(names, list) else [names])
+        has_nll = options.get("rpo_alpha") if kind == "dpo" else kind == "orpo" or options.get("cpo_alpha")
+        if (kind == "dpo" and has_other_loss) or (kind in _PAIRED and kind != "rm" and has_nll):
+            return "a term of this loss is computed over a whole batch, as with rpo_alpha, cpo_alpha or ORPO"
+        return None
 
     def lengths_key(self) -> str:
         shaping = {name: self.options.get(name) for name in _SHAPE_TOKENS}

@@ -74,6 +74,14 @@ def _count(value: object) -> int:
     return int(_number(value))
 
 
+def _group_size(value: object) -> int | None:
+    if str(value).strip().lower() in ("false", "no", "off", "0", "1"):
+        return None
+    if not (_number(value) > 1 and _number(value).is_integer()):
+        raise ValueError("the most rows in a group, such as 8, or false")
+    return int(_number(value))
+
+
 def _folder(value: object) -> str:
     if not isinstance(value, str | os.PathLike) or "\0" in str(value) or "://" in str(value):
         raise ValueError("the path of a folder")
@@ -166,6 +174,8 @@ class Settings:
             once. None turns this on wherever it is exact.
         label_logits: Whether logits are computed only where there is a label, and a frozen tower keeps no graph. None
             turns this on wherever it is exact.
+        group_by_video: Up to this many rows that start with the same video stay together, and share one forward pass.
+            None keeps the framework's order.
         given: The names of the settings that you set. This is not a setting: `Settings.load` fills it in.
     """
 
@@ -191,6 +201,7 @@ class Settings:
     video_archive_encoding: str = field(default="utf-8", metadata=_rules(_encoding))
     share_prefix: bool | None = field(default=None, metadata=_rules(parse_boolean, "trainer", off=False))
     label_logits: bool | None = field(default=None, metadata=_rules(parse_boolean, "trainer", off=False))
+    group_by_video: int | None = field(default=None, metadata=_rules(_group_size, "trainer"))
     # A default that cannot apply is only reported. A setting in `given` that cannot apply is an error.
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 

@@ -84,4 +84,6 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
         orders = STREAMED
     elif setup.data_args.packing and not setup.from_disk:
         orders = "which rows share a pack depends on preprocessing_num_workers"
-    return Job(session, datasets, plan, rules, orders, reuse, streams, setup.read_media, setup.from_disk)
+    job = Job(session, datasets, plan, rules, orders, reuse, streams, setup.read_media, setup.from_disk)
+    job.why_no_grouping = session.framework.why_no_grouping(training_args, session.settings)
+    return job

@@ -162,6 +162,9 @@ class LlamaFactoryDatasetHooks:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         model_args, data_args, training_args = given["model_args"], given["data_args"], given["training_args"]
         packs.refuse_neat_omni(given["template"], data_args)
+        tags = {kind: getattr(given["template"].mm_plugin, f"{kind}_token") for kind in ("video", "image", "audio")}
+        to_id = given["tokenizer"].convert_tokens_to_ids
+        self._framework.media_tokens = {kind: to_id(tag) for kind, tag in tags.items() if tag}
         path = data_args.tokenized_path
         existed = path is not None and self._loader.has_tokenized_data(path)
         if existed:

@@ -142,7 +142,9 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
         rules = loss_rules_of(options, args.training_args, True)
     rules = under_engine(rules, args.training_args, given)
     orders = job.STREAMED if streams else (_megatron_orders if in_megatron else _trainer_orders)(args, given, train)
-    return Job(session, datasets, plan, rules, orders, reuse, streams, is_strict=is_strict)
+    framework = dataclasses.replace(session.framework, options=options)
+    why_not = framework.why_no_grouping(args.training_args, session.settings)
+    return Job(session, datasets, plan, rules, orders, reuse, streams, is_strict=is_strict, why_no_grouping=why_not)
 
 
 def _in_rounds(plan: Plan, given: Config, rows: int, processes: int, copies: int) -> Plan:

@@ -48,6 +48,7 @@ def refuse_settings(settings: Settings) -> None:
         settings.refuse(["drop_last"], "Megatron's sampler always drops the remainder")
     settings.refuse(["save_on_signal"], "Megatron-SWIFT has its own save code, which can run in the background")
     settings.refuse(["balance_steps"], IN_MEGATRON.why)
+    settings.refuse(["group_by_video"], "Megatron's pipeline needs micro-batches of one size")
     settings.refuse(["tune_loader"], "Megatron-SWIFT sets its own loader defaults")
     settings.refuse(["linear_patch_embedding"], "Megatron-SWIFT builds the model itself")
 

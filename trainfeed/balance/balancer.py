@@ -1,6 +1,7 @@
 """Decides whether `balance_steps` is on, estimates what it saves, and arranges each step."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,8 @@ LONGEST_STRETCH_S = 20.0
 SHORTEST_STRETCH_S = 5.0
 MOST_TIME_SHARE = 0.05  # of the run's time, for all the later stretches
 _FORECAST_STEPS = 200
+# Turns the lengths and kinds of media at a step's positions into those of the larger units that may move.
+Merge = Callable[[Grid, Order, Grid, Grid | None], tuple[Grid, Grid | None]]
 
 
 @dataclass(frozen=True)
@@ -107,10 +110,16 @@ class Balancer:
     """Arranges each step. Every rank computes the same arrangement from the same lengths, and takes its own part."""
 
     def __init__(
-        self, rules: BalanceRules, plan: Plan, lengths: Lengths, modalities: Numbers | None, world: World
+        self,
+        rules: BalanceRules,
+        plan: Plan,
+        lengths: Lengths,
+        modalities: Numbers | None,
+        world: World,
+        merge: Merge | None = None,
     ) -> None:
         assert plan.layout is not None
-        self._modalities = modalities
+        self._modalities, self._merge = modalities, merge
         self.accumulation = plan.accumulation
         self._rules, self._plan, self._layout, self._lengths, self._world = rules, plan, plan.layout, lengths, world
         self._time_share = 0.0  # the share of the run's time that measuring may take
@@ -135,8 +144,8 @@ class Balancer:
             positions = self._layout.positions(batch, self.accumulation, done)
             if self._first_untried(positions, order) is not None:
                 break
-            lengths = self._lengths_at(positions, order)
-            slots = arrange(lengths, self._rules, self._media_at(positions, order))
+            lengths, media = self._weigh(positions, order)
+            slots = arrange(lengths, self._rules, media)
             steps += 1
             before += cost(lengths, self._rules)[0]
             after += cost(lengths.ravel()[slots], self._rules)[0]
@@ -144,12 +153,20 @@ class Balancer:
 
     def arranged(self, positions: Grid, order: Order, epoch: int) -> Grid:
         """Return a step's positions in balanced order. All ranks must call this, since it may measure more samples."""
+        return positions.ravel()[self.sources(positions, order, epoch)]
+
+    def sources(self, positions: Grid, order: Order, epoch: int) -> Grid:
+        """Return, for each slot or merged unit, the flat index of the one that takes its place (a collective)."""
         if self._time_share and (first := self._first_untried(positions, order)) is not None:
             seconds = self._world.broadcast_from_rank0(self._seconds_earned)
             if seconds >= SHORTEST_STRETCH_S:
                 self._measure(self._ahead(order, epoch, first), min(seconds, LONGEST_STRETCH_S))
-        slots = arrange(self._lengths_at(positions, order), self._rules, self._media_at(positions, order))
-        return positions.ravel()[slots]
+        lengths, media = self._weigh(positions, order)
+        return arrange(lengths, self._rules, media)
+
+    def _weigh(self, positions: Grid, order: Order) -> tuple[Grid, Grid | None]:
+        lengths, media = self._lengths_at(positions, order), self._media_at(positions, order)
+        return self._merge(positions, order, lengths, media) if self._merge else (lengths, media)
 
     def _media_at(self, positions: Grid, order: Order) -> Grid | None:
         if self._modalities is None:

@@ -13,6 +13,7 @@ from trainfeed.balance.lengths import FAILED, Lengths
 from trainfeed.commands.job import AnyPlan, EpochOrders, Job
 from trainfeed.commands.survey import survey, why_training_stops
 from trainfeed.errors import TrainfeedError
+from trainfeed.grouping.grouper import Grouping
 from trainfeed.loader import metadata
 from trainfeed.loader.collator import FaultTolerantCollator
 from trainfeed.loader.fillers import Batch, Sample
@@ -139,6 +140,8 @@ class CheckResult:
             lines.append(f"Tokens per sample: {self.tokens.describe('{:,.0f}'.format)}")
         if self.heaviest:
             lines += self.heaviest.describe()
+        if saving := self.plan.get("grouping", {}).get("saving"):
+            lines.append(saving)
         if self.unusable_rows:
             lines.append(f"{count(self.unusable_rows, 'row')} would not be trained.")
         else:
@@ -189,24 +192,37 @@ def _plan(job: Job, ranks: int, lengths: Lengths, usable: dict[int, int]) -> tup
     try:
         plan = job.plan(ranks)
         plan.check()
-        balance, balancer = _balancing(job, plan, lengths)
+        grouping = _grouping(job, plan)
+        balance, balancer = _balancing(job, plan, lengths, grouping)
     except TrainfeedError as error:
         return {"refused": str(error)}, [str(error)], None
     tokens = np.array([usable.get(index, 0) for index in range(len(lengths.tokens))], np.int64)
     heaviest = heaviest_batch(job, plan, tokens, balancer)
-    return {**plan.as_dict(), "balance": balance.as_dict()}, plan.describe() + balance.describe(), heaviest
+    record = {**plan.as_dict(), "balance": balance.as_dict(), "grouping": grouping.as_dict()}
+    return record, plan.describe() + grouping.describe() + balance.describe(), heaviest
 
 
-def _balancing(job: Job, plan: AnyPlan, lengths: Lengths) -> tuple[Balance, Balancer | None]:
+def _grouping(job: Job, plan: AnyPlan) -> Grouping:
+    """Return how the run would group its rows, or what that would save. The model may still rule it out."""
+    settings, framework = job.session.settings, job.session.framework
+    if not isinstance(plan, Plan):
+        settings.refuse(["group_by_video"], job.balance_rules.why)
+        return Grouping()
+    rules, samples = job.balance_rules, job.samples()
+    return Grouping.decide(settings, job.why_no_grouping, rules, plan, samples, framework.media_tokens, World())
+
+
+def _balancing(job: Job, plan: AnyPlan, lengths: Lengths, grouping: Grouping) -> tuple[Balance, Balancer | None]:
     """Return how the run would balance, forecast from a fixed shuffle, and its balancer. Raise what the run would."""
     settings, samples = job.session.settings, job.samples()
     if not isinstance(plan, Plan):
         return Balance.ruled_out(settings, job.balance_rules.why, samples.has_media), None
-    balance = Balance.decide(settings, job.balance_rules, plan, samples.has_media)
+    balance = Balance.decide(settings, grouping.of_passes(job.balance_rules), plan, samples.has_media)
     if not balance.is_on:
         return balance, None
-    balancer = Balancer(balance.rules, plan, lengths, samples.modalities(), World())
-    order = np.random.default_rng(0).permutation(len(lengths.tokens))
+    grouper, order = grouping.grouper, np.random.default_rng(0).permutation(len(lengths.tokens))
+    balancer = Balancer(balance.rules, plan, lengths, samples.modalities(), World(), grouper.costs if grouper else None)
+    order = grouper.order(order, plan.layout) if grouper and plan.layout else order
     return replace(balance, forecast=balancer.forecast(order)), balancer
 
 
@@ -214,9 +230,11 @@ def heaviest_batch(job: Job, plan: AnyPlan, tokens: Numbers, balancer: Balancer 
     """Return the heaviest batch, or None if no sample is usable. `tokens` is by sample, with 0 for an unusable one."""
     if not tokens.any():
         return None
-    if isinstance(job.orders, str):
+    if (size := job.session.settings.group_by_video) or isinstance(job.orders, str):
         longest = np.argsort(-tokens, kind="stable")[: plan.batch_size]
         remark = f" at most. Its step is not known, because {job.orders}"
+        if size:
+            remark = f" at most, plus the text of up to {count(size - 1, 'more row')} for each video (group_by_video)"
         found = Heaviest(int(batch_tokens(tokens[longest], job.balance_rules)), longest.tolist(), None, remark)
     else:
         found = Heaviest(-1, [], None)

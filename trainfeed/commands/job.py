@@ -70,6 +70,7 @@ class Job:
     read_media: Callable[[Sample, bool], Batch] | None = None
     from_disk: bool = False  # the tokens were loaded, so no video has been opened yet
     is_strict: bool = False  # training would end at the first row that fails
+    why_no_grouping: str | None = None  # as far as the arguments show
 
     def __post_init__(self) -> None:
         self.provenance = self.session.framework.provenance

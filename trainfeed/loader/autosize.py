@@ -90,6 +90,8 @@ def size_loader(loader: MapStyleLoader, world: World, unset: Collection[str], ac
         index, typical_share = _heaviest_sample(loader, world, any(world.all_gather_list([may_be_large])))
         batch = None if index is None else _trial_batch(loader, index)
         batch_bytes = _tensor_bytes(batch) * loader.slots.layout.batch_size
+        if loader.slots.grouper and not loader.collator.uint8:  # each row of a group then has its own pixels
+            batch_bytes *= loader.slots.grouper.size
         # The trainer holds one step's batches while the workers fill the queue with the next step's.
         budget = replace(budget, memory=budget.memory - int(accumulation * batch_bytes * typical_share))
         if workers is None and not base.num_workers and not _can_be_sent(batch):

@@ -12,7 +12,7 @@ from trainfeed.balance.lengths import FAILED, probe
 from trainfeed.errors import DataError
 from trainfeed.loader.fillers import Batch, Collate, FillerChooser, Sample, copies, remove_loss, without_loss
 from trainfeed.loader.metadata import BatchMetadata, contents_of
-from trainfeed.loader.sampler import BatchSlot
+from trainfeed.loader.sampler import BatchSlot, MergedBatch
 from trainfeed.reading import recording
 from trainfeed.reading.reader import display_name
 from trainfeed.rows import video_names
@@ -111,8 +111,12 @@ class FaultTolerantCollator:
     def __call__(self, slots: list[BatchSlot], purpose: recording.Purpose = "train") -> tuple[Batch, BatchMetadata]:
         started, heartbeat = time.perf_counter(), self.session.heartbeat
         heartbeat.begin(Activity(samples=[slot.index for slot in slots], evaluating=not self.training))
-        with self.session.sharing_reads(), recording.record(purpose, not self.can_mask, self.uint8) as record:
+        sharing = self.session.sharing_reads(hold_all=isinstance(slots, MergedBatch))
+        with sharing, recording.record(purpose, not self.can_mask, self.uint8) as record:
             batch, metadata = self._build_through_outage(slots)
+        if isinstance(slots, MergedBatch):
+            metadata.trace_origins(slots.batches, batch)
+            metadata.saved_batches = slots.saved_batches
         metadata.reads, metadata.build_s = record.reads, time.perf_counter() - started
         heartbeat.begin()
         return batch, metadata
@@ -164,6 +168,8 @@ class FaultTolerantCollator:
         metadata.fillers, metadata.repeats = (len(extras), 0) if has_no_loss else (0, len(extras))
         if self.drops_repeats and trained and extras:
             fetched, extras, metadata.is_short = trained, [], True
+        elif isinstance(slots, MergedBatch) and not trained:  # as many fillers as rows might not fit in memory
+            fetched, extras = fetched[:1], [0]
 
         usable = [one for one in fetched if one.sample is not None]
         for at in extras:

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from trainfeed.balance.arrange import BalanceRules
 from trainfeed.balance.loss_rules import LossArguments, by_the_model
+from trainfeed.grouping import grouper
 from trainfeed.loader.loaders import GenerationLoader
 from trainfeed.loader.sampler import ShardingSpec, accelerate_sharding
 from trainfeed.rows.ledger import PredictionFile
@@ -40,6 +41,7 @@ class Framework:
     options: Mapping[str, object] = field(default_factory=dict)  # its own arguments, beside the trainer's
     provenance: Provenance = field(default_factory=Provenance)
     unread_columns: list[UnreadColumn] = field(default_factory=list)  # columns of media that the framework ignores
+    media_tokens: Mapping[str, int] = field(default_factory=dict)  # the ids of "video", "image" and "audio", if known
     knows_collator: ClassVar[bool] = False  # a script's own may do anything with pixels
     packages: ClassVar[tuple[str, ...]] = ("transformers",)  # those whose losses `balance_rules` speaks for
     samples_class: ClassVar[type[Samples]] = Samples
@@ -110,6 +112,21 @@ class Framework:
     def label_method(self, trainer: "Trainer") -> str:
         """Return the trainer's method that takes the model and a batch, and compares the logits with the labels."""
         return "concatenated_forward" if hasattr(trainer, "concatenated_forward") else "compute_loss"
+
+    def why_no_grouping(self, args: object, settings: Settings) -> str | None:
+        """Return why the arguments rule `group_by_video` out, or None. It needs neither the model nor the data."""
+        options = {**vars(args), **self.options}
+        if options.get("streaming"):
+            return grouper.STREAMED
+        if options.get("packing"):
+            return "a pack holds rows of different videos"
+        if why := "it is set to false" if settings.share_prefix is False else self.why_no_sharing():
+            return grouper.NOT_SHARED.format(why)
+        if options.get("group_by_length") or options.get("train_sampling_strategy") == "group_by_length":
+            return "group_by_length chooses the order too"
+        if options.get("neftune_noise_alpha"):
+            return "NEFTune scales its noise by a batch's length"
+        return None
 
     def lengths_key(self) -> str | None:
         """Return a key for all that shapes the tokens of a lazily encoded sample, or None if that is not known."""

@@ -132,7 +132,7 @@ class TrackedLoader:
     def _counted(self, skipped: int) -> Iterator[Batch]:
         started = time.perf_counter()
         for batch, metadata in self.items(skipped):
-            self.position, self.latest_metadata = self.position + 1, metadata
+            self.position, self.latest_metadata = self.position + 1 + metadata.saved_batches, metadata
             if self._taken:
                 self._taken.metadata.append(metadata)
                 self._taken.waited_s += time.perf_counter() - started

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from trainfeed.balance.lengths import tokens_in
+from trainfeed.grouping.weights import Origin
 from trainfeed.loader.fillers import IGNORED, Batch, Sample
 from trainfeed.reading.recording import Read
 from trainfeed.rows.events import RowEvent
@@ -136,6 +137,8 @@ class BatchMetadata:
     reads: list[Read] = field(default_factory=list)
     ends_pass: bool = False  # of a stream
     contents: list[SampleStats] = field(default_factory=list)  # for the message, should the batch not fit in memory
+    origins: list[Origin] = field(default_factory=list)  # of each slot, if this is a `MergedBatch`
+    saved_batches: int = 0  # see `MergedBatch`
 
     @property
     def computed_tokens(self) -> int:
@@ -162,6 +165,14 @@ class BatchMetadata:
         grids: torch.Tensor = batch.get("video_grid_thw")
         if torch.is_tensor(grids) and grids.shape[-1:] == (3,):
             self.video_grids = grids.reshape(-1, 3).tolist()
+
+    def trace_origins(self, batches: list[int], batch: Batch) -> None:
+        """Record each slot's micro-batch, and the labels of its row in the collated batch, which has no fillers."""
+        labels: torch.Tensor = batch.get("labels") if isinstance(batch, Mapping) else None
+        has_rows = torch.is_tensor(labels) and labels.dim() == 2
+        counts = iter(labels[:, 1:].ne(IGNORED).sum(dim=1).tolist() if has_rows else ())
+        slots = zip(batches, self.real_slots, strict=True)
+        self.origins = [Origin(number, is_real, next(counts, 0) if is_real else 0) for number, is_real in slots]
 
     def count_media(self, samples: Sequence[Sample]) -> None:
         """Count the videos and images that samples name. Encoded pixels count as one video."""

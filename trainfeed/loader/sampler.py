@@ -11,9 +11,10 @@ import torch
 from torch.utils.data import DataLoader, Sampler
 
 from trainfeed.balance.balancer import Balancer
+from trainfeed.grouping.grouper import Grouper
 from trainfeed.rows.events import RowEvent
 from trainfeed.runtime.distributed import World
-from trainfeed.schedule.layout import EMPTY, Counts, Geometry, Layout, Order, done_first
+from trainfeed.schedule.layout import EMPTY, Counts, Geometry, Grid, Layout, Order, done_first
 
 Failures = Callable[[int], tuple[RowEvent, ...]]  # how a sample's rows have failed before
 
@@ -82,6 +83,15 @@ class BatchSlot:
     done: tuple[int, ...] = ()  # the offsets in a pack of the rows that were trained before a resume
 
 
+class MergedBatch(list[BatchSlot]):
+    """The slots of one forward pass of `group_by_video`, which may come from several configured micro-batches."""
+
+    def __init__(self, slots: list[BatchSlot], batches: list[int], saved_batches: int) -> None:
+        super().__init__(slots)
+        self.batches = batches  # each slot's micro-batch, numbered over all ranks of the step
+        self.saved_batches = saved_batches  # in a step's last pass: the step's micro-batches, minus its passes
+
+
 Batches = Iterator[list[BatchSlot]]
 
 
@@ -106,6 +116,7 @@ class ExactBatchSampler:
         self.resumed: ResumePoint | None = None
         self.order_geometry: Geometry | None = None  # of the run that is being continued
         self.balancer: Balancer | None = None
+        self.grouper: Grouper | None = None
         self.swap_batches: Callable[[Batches], Batches] = iter  # `tune` puts its heavy batches in through this
         self.repeats_in_groups = False  # the sampler repeats each sample, and a `GenerationLoader` counts it once
         # accelerate reads these two to trim the padding from evaluation results.
@@ -136,18 +147,37 @@ class ExactBatchSampler:
 
     def _batches(self) -> Batches:
         layout, resumed = self.layout, self._resumed_now
-        order = self._draw(resumed.generator_state)
-        self.order = order = order if resumed.counts is None else done_first(order, resumed.counts)
-        accumulation = self.balancer.accumulation if self.balancer else 1
+        self.order = order = self._rearranged(self._draw(resumed.generator_state), resumed)
+        grouper = self.grouper if self.grouper and self.grouper.may_merge() else None
+        balancer = self.balancer if grouper is self.grouper else None  # it was made for merged passes
+        accumulation = grouper.accumulation if grouper else balancer.accumulation if balancer else 1
         for first_batch in range(self.skip, layout.batches, accumulation):  # a resume skips whole steps
             positions = layout.positions(first_batch, accumulation, resumed.samples)
-            if self.balancer:
-                positions = self.balancer.arranged(positions, order, self._epoch)
+            if grouper:
+                yield from self._merged(grouper, positions)
+                continue
+            if balancer:
+                positions = balancer.arranged(positions, order, self._epoch)
             for batch in positions[:, self._sharding_spec.rank].tolist():
-                slots = [self._slot(order, position) for position in batch if position != EMPTY]
-                yield slots or [BatchSlot(int(order[resumed.samples]), "idle")]
+                yield [self._slot(order, position) for position in batch if position != EMPTY] or [self._slot(order)]
 
-    def _slot(self, order: Order, position: int) -> BatchSlot:
+    def _merged(self, grouper: Grouper, positions: Grid) -> Batches:
+        passes = grouper.passes(positions, self.order, self.balancer, self._epoch)[self._sharding_spec.rank]
+        for number, groups in enumerate(passes, 1):
+            members = [member for group in groups for member in group]
+            slots = [self._slot(self.order, member.position) for member in members]
+            saved_batches = len(positions) - number if number == len(passes) else 0
+            yield MergedBatch(slots, [member.batch for member in members], saved_batches)
+
+    def _rearranged(self, drawn: Order, start: ResumePoint) -> Order:
+        """Return the order to train: in groups if that is asked for, and with the samples that are done first."""
+        if self.grouper:
+            return self.grouper.order(drawn, self.layout, start.samples, start.counts)
+        return drawn if start.counts is None else done_first(drawn, start.counts)
+
+    def _slot(self, order: Order, position: int = EMPTY) -> BatchSlot:
+        if position == EMPTY:
+            return BatchSlot(int(order[self._resumed_now.samples]), "idle")
         index = int(order[position % self.layout.samples])
         if position >= self.layout.samples:
             return BatchSlot(index, "padding", self._failures(index))
@@ -162,7 +192,7 @@ class ExactBatchSampler:
         """Return where the run starts, and the order that it should draw there. Call it before the first step."""
         start = self.resumed or ResumePoint(0, 0, None)
         order = self.earlier_order(start.epoch, OrderSpec(self.order_geometry), start.generator_state)
-        return start, order if start.counts is None else done_first(order, start.counts)
+        return start, self._rearranged(order, start)
 
     def _draw(self, generator_state: str | None) -> Order:
         """Draw this epoch's order. This is a collective, unless the sampler is seeded by the epoch."""

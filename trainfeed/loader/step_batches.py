@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainfeed.errors import TrainfeedError
+from trainfeed.grouping.weights import RowWeights
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.reading.recording import Read
 from trainfeed.rows.events import RowEvent
@@ -60,6 +61,7 @@ class StepBatches:
     events: list[RowEvent]
     recovered: list[int]
     reads: list[Read]  # every rank's, on rank 0
+    weights: RowWeights | None = None  # if the batches are merged passes
 
     @classmethod
     def exchange(
@@ -82,6 +84,9 @@ class StepBatches:
             world.raise_on_all(error)
         by_rank, totals = [StepTotals(*row) for row in zip(*columns, strict=True)], StepTotals(*map(sum, columns))
         step_batches = cls(batches, waits, by_rank, totals, events=[], recovered=[], reads=[])
+        if any(metadata.origins for metadata in batches):  # then all ranks have such passes
+            origins = [origin for metadata in own for origin in metadata.origins]
+            step_batches.weights = RowWeights(world.all_gather_list(origins))
         if totals.events:
             for events, recovered in world.all_gather_list([(metadata.events, metadata.recovered) for metadata in own]):
                 step_batches.events += events
@@ -102,8 +107,18 @@ class StepBatches:
         """Whether the step has only fillers, on all ranks."""
         return not self.totals.batches_with_loss
 
-    def batch_scale(self, metadata: BatchMetadata) -> float:
-        """Return the factor that corrects one batch's part in a mean over batches, where some are short or empty."""
+    @property
+    def saved_batches(self) -> int:
+        """How many more micro-batches this rank would have had without `group_by_video`."""
+        return sum(metadata.saved_batches for metadata in self.metadata)
+
+    def batch_scale(self, metadata: BatchMetadata, by_rows: bool = False) -> float:
+        """Return the factor that corrects one batch's part in a mean over batches, where some are short or empty.
+
+        `by_rows` says that a batch's loss is a mean over its rows or pairs.
+        """
+        if self.weights:
+            return self.weights.scale(metadata.origins, by_rows)
         if self.totals.short_batches:  # each batch's loss is a mean over its samples
             return metadata.samples * self.totals.batches / self.totals.samples
         return self.totals.batches / max(self.totals.batches_with_loss, 1)

@@ -33,7 +33,7 @@ class RunHooks:
         return sharding_spec
 
     def on_loader(self, loader: Any) -> None:
-        """Called with the training loader, before the plan is made."""
+        """Called with the training loader, before the plan is checked."""
 
     def on_begin(self, run_info: Any, collator: Any) -> None:
         """Called before the plan is printed."""

@@ -77,6 +77,8 @@ class FrameworkSession(ReadingSession):
         """Lock output_dir, and make `args.resume_from_checkpoint` a complete one or none. This is a collective."""
         if self.settings.save_on_signal:
             stopping.refuse_conflicts(args)
+        if why := self.framework.why_no_grouping(args, self.settings):
+            self.settings.refuse(["group_by_video"], why)
         world = self.ranks_so_far(args)
         guards.lock_output_dir(self.patches, args.output_dir, world)
         args.resume_from_checkpoint = atomic.resolve(args.resume_from_checkpoint, args.output_dir, world)

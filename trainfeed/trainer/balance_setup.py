@@ -10,6 +10,7 @@ from trainfeed.balance import loss_rules
 from trainfeed.balance.arrange import BalanceRules
 from trainfeed.balance.balancer import Balance, Balancer
 from trainfeed.balance.lengths import Lengths
+from trainfeed.grouping.grouper import Grouping
 from trainfeed.loader.framework import Framework
 from trainfeed.loader.loaders import MapStyleLoader, TrackedLoader, base_loader
 from trainfeed.runtime.session import Session
@@ -70,16 +71,19 @@ def in_lockstep(trainer: Trainer, framework: Framework) -> bool:
     return loss_rules.syncs_every_micro_batch(trainer.args, plugin.zero_stage if plugin else 0)
 
 
-def switch_on(trainer: Trainer, session: Session, framework: Framework, tracked: TrackedLoader, plan: Plan) -> Balance:
+def switch_on(
+    trainer: Trainer, session: Session, framework: Framework, tracked: TrackedLoader, plan: Plan, grouping: Grouping
+) -> Balance:
     """Give the batch sampler a balancer if one applies (a collective). The loader must be resumed and sized first."""
     world, settings = session.world, session.settings
     has_media = isinstance(tracked, MapStyleLoader) and tracked.collator.samples.has_media
-    balance = Balance.decide(settings, rules_of(trainer, framework), plan, has_media)
+    balance = Balance.decide(settings, grouping.of_passes(rules_of(trainer, framework)), plan, has_media)
     if not balance.is_on:
         return balance
     assert isinstance(tracked, MapStyleLoader)
     lengths = Lengths(session, world, tracked.collator.samples, tracked.collator.row_ids, framework.lengths_key())
-    balancer = Balancer(balance.rules, plan, lengths, tracked.collator.samples.modalities(), world)
+    merge = grouping.grouper.costs if grouping.grouper else None
+    balancer = Balancer(balance.rules, plan, lengths, tracked.collator.samples.modalities(), world, merge)
     # The batch sampler measures as the loader reads ahead, and all ranks must get there together.
     loader = base_loader(tracked.loader)
     reads_ahead_alike = len(set(world.all_gather_list([(loader.num_workers, loader.prefetch_factor)]))) == 1

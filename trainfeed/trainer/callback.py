@@ -56,7 +56,9 @@ class TrainfeedCallback(transformers.TrainerCallback):
         if hasattr(self, "_plan_enforcer"):  # a callback that wants a loader of its own
             return original(*args, **kwargs)
         make_loader = functools.partial(original, *args, **kwargs)
-        self._plan_enforcer = plan_enforcer = PlanEnforcer(self._trainer, make_loader, self._framework, self.lifecycle)
+        self._plan_enforcer = plan_enforcer = PlanEnforcer(
+            self._trainer, make_loader, self._framework, self.lifecycle, lambda: self.prefix.why_not_shared
+        )
         if self._checkpoint:
             plan_enforcer.resume(self._checkpoint)
         loader = plan_enforcer.loader
@@ -87,7 +89,10 @@ class TrainfeedCallback(transformers.TrainerCallback):
         holding = self._session.sharing_reads(hold_all=True) if isinstance(loader, GenerationLoader) else nullcontext()
         with loader.fetching() as taken, holding:
             try:
-                fetched = list(itertools.islice(batches, wanted))
+                for batch in itertools.islice(batches, wanted):
+                    fetched.append(batch)
+                    if loader.latest_metadata.saved_batches:  # the step has fewer passes, and this is its last
+                        break
             except TrainfeedError as own:
                 if isinstance(loader, PassthroughLoader) and self.lifecycle.world.size > 1:
                     raise  # the other ranks may be waiting inside the loader, for a batch from this one
@@ -102,7 +107,7 @@ class TrainfeedCallback(transformers.TrainerCallback):
         self.empty_steps.begin_step(step_batches)
         self.lifecycle.monitor.end_fetch(step_batches, None if trainer.args.torch_compile else trainer.model)
         # A step of fillers has no tokens to divide by.
-        return samples, tokens.clamp(min=1) if torch.is_tensor(tokens) else tokens
+        return self.micro_batches.placeholders() + samples, tokens.clamp(min=1) if torch.is_tensor(tokens) else tokens
 
     def rewind(self) -> None:
         """Put the loader's position back to the end of the last finished step."""

@@ -5,6 +5,7 @@ names the versions where a patch is not for all of them. These short ones are ma
 
     accelerator.gather_for_metrics           step.micro_batches, evaluation  Gather batches of different sizes
     trainer.data_collator                    step.micro_batches              Leave fillers out of a batch
+    model.loss_function                      step.losses                     Weigh the rows of a merged pass
     DeepSpeed's engine.step                  callback                        Time it (for the rest of the loop)
     optimizer.state_dict                     old_versions                    Load all of an FSDP2 optimizer's state
     Clipping, optimizer.step, backward       step.empty_steps                Do nothing in a step of fillers
@@ -111,11 +112,14 @@ class TrainerPatches:
             wrap("get_batch_samples", callback.fetch)  # fetch a step's batches, and record their rows
             wrap(
                 "training_step",
+                batches.skip_placeholder,  # of a micro-batch that `group_by_video` has saved
                 partial(old_versions.tell_deepspeed_where_steps_end, trainer),  # accelerate before 1.8
                 self._session.share_reads,  # decode each video once
                 empty_steps.train_batch,  # skip a step of fillers
                 batches.train_batch,  # time it, turn pixels into floats, explain an out-of-memory error
-                partial(guard.train_batch, batches),  # check that the video reaches the model
+                partial(
+                    batches.if_on_all_ranks, partial(guard.train_batch, batches)
+                ),  # check that the video reaches the model
             )
             wrap(
                 "compute_loss",

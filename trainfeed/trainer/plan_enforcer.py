@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from trainfeed.runtime.distributed import World
 from trainfeed.runtime.json_files import Record
 from trainfeed.schedule.plan import Plan
 from trainfeed.streaming.stream_loader import StreamLoader
-from trainfeed.trainer import balance_setup, old_versions
+from trainfeed.trainer import balance_setup, grouping_setup, old_versions
 from trainfeed.trainer.lifecycle import Lifecycle
 from trainfeed.trainer.loader_setup import LoaderWrapper, rows_left_out
 
@@ -36,7 +37,14 @@ class PlanEnforcer:
 
     _balance: Balance  # once `balance_steps` has been called
 
-    def __init__(self, trainer: Trainer, make_loader: MakeLoader, framework: Framework, lifecycle: Lifecycle):
+    def __init__(
+        self,
+        trainer: Trainer,
+        make_loader: MakeLoader,
+        framework: Framework,
+        lifecycle: Lifecycle,
+        why_not_shared: grouping_setup.WhyNotShared,
+    ):
         self._trainer, self._lifecycle, self._framework = trainer, lifecycle, framework
         self._session, self._world = lifecycle.session, lifecycle.world
         self._stop_was_requested = False
@@ -54,7 +62,6 @@ class PlanEnforcer:
             wrapper.groups_of = functools.partial(framework.groups_of, trainer, True)
         may_shard = parts == 1 and (self.loss_kind != "groups" or hasattr(source, "__len__"))
         self.loader = loader = wrapper.adopt(make_loader(), source, self._world, may_shard)
-        session.hooks.on_loader(loader)
         # Forgets the batches fetched since the last finished step, so that a checkpoint leaves them out.
         self.rewind = loader.bookmark()
         loader.make_spare = lambda: wrapper.adopt(make_loader(), source, World(), may_shard)
@@ -64,6 +71,8 @@ class PlanEnforcer:
         collator = loader.collator if isinstance(loader, MapStyleLoader) else None
         layout = loader.slots.layout if isinstance(loader, MapStyleLoader) else None
         plan = Plan.of(args, layout, loader.batches and loader.batches * parts, ranks, settings.save_every_epochs)
+        self._grouping = grouping_setup.switch_on(trainer, session, framework, loader, plan, why_not_shared)
+        session.hooks.on_loader(loader)
 
         summary = framework.provenance.summarize(collator.row_ids) if collator else framework.summarize(source, True)
         if loader.batches and not collator and settings.drop_last is False:
@@ -117,11 +126,14 @@ class PlanEnforcer:
     def size_loader(self) -> None:
         """Choose the workers and the prefetch depth, where the user left them unset."""
         if isinstance(self.loader, MapStyleLoader) and not self._groups:  # its workers read nothing
-            autosize.size_loader(self.loader, self._world, self._unset, self.plan.accumulation)
+            passes = math.ceil(self._grouping.passes or self.plan.accumulation)
+            autosize.size_loader(self.loader, self._world, self._unset, passes)
 
     def balance_steps(self) -> None:
         """Switch `balance_steps` on if it applies. Call it after `resume` and `size_loader`."""
-        self._balance = balance_setup.switch_on(self._trainer, self._session, self._framework, self.loader, self.plan)
+        self._balance = balance_setup.switch_on(
+            self._trainer, self._session, self._framework, self.loader, self.plan, self._grouping
+        )
 
     def describe(self) -> list[str]:
         """Return the plan as lines for the console."""
@@ -133,11 +145,12 @@ class PlanEnforcer:
         lines = summary.describe(size) + self._media_lines + self.plan.describe(padding_repeats=repeats)
         if self.copies > 1:
             lines.append(f"{self.copies} processes share each rank's batches (sequence or tensor parallelism)")
-        return lines + self._balance.describe()
+        return lines + self._grouping.describe() + self._balance.describe()
 
     def as_dict(self) -> Record:
         """Return the plan as it is stored in the logs and in checkpoints."""
         record = {**self.plan.as_dict(), "balance": self._balance.as_dict(), "text": self.describe()}
+        record["grouping"] = self._grouping.as_dict()
         record["can_fit_videos"] = self._framework.can_fit_videos(self._session.settings)
         if summary := self._lifecycle.training.preprocessing:
             record.update(rows_in_files=summary.in_files, rows=summary.kept, removed=summary.dropped)

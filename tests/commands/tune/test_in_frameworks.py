@@ -102,6 +102,21 @@ def test_trials_save_nothing_and_leave_the_config_alone(two_trials):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("is_on", [False, True])
+def test_tune_says_what_group_by_video_would_save_or_tries_its_heaviest_group(lab, is_on):
+    clips = [encode(lab.folder / f"{n}.mp4", indices=range(25 * length)) for n, length in enumerate([1, 1, 4, 1])]
+    lab.environment.update({"TRAINFEED_GROUP_BY_VIDEO": "4"} if is_on else {})
+    arguments = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "num_train_epochs": 3}
+    config, forks = write_config(lab, video_rows(*clips * 4), **arguments), Forks(lab)
+    ending = tune(config, out := lab.folder / "out", until(lambda trial: trial.number > 1, forks))
+    assert ("fewer videos: 4.0 times with 4" in "\n".join(ending.lines)) != is_on
+    assert "group_by_video" not in (out / "fast.yaml").read_text().lower()
+    heaviest_step = forks.runs[0].rows_by_step()["step 2"]["rank 0"]
+    assert list(map(len, heaviest_step)) == ([4] if is_on else [1] * 4)
+    assert sorted(row for batch in heaviest_step for row in batch) == [2, 6, 10, 14]
+
+
+@pytest.mark.slow
 def test_on_two_ranks_the_fast_config_trains_the_same_rows_to_the_same_losses(lab):
     config = write_config(lab, text_rows(75), gradient_accumulation_steps=8, ddp_backend="gloo")
     out = lab.folder / "out"

@@ -105,6 +105,16 @@ def test_two_ranks_of_the_simulated_device_agree_while_rows_move_between_them(la
 
 
 @pytest.mark.slow
+def test_stock_is_given_the_order_of_group_by_video(lab):
+    rows = video_rows(*clips_of_lengths(lab, 1, 2, 1) * 4)
+    arguments = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "plugin": {"group_by_video": 4}}
+    status, _, (ours, stock) = verify(lab, rows, **arguments)
+    assert status == 0
+    assert rows_in_each_step(ours) == rows_in_each_step(stock)
+    assert (len(ours.batches()), len(stock.batches())) == (2, 8)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["two ranks", "fp16", "packing", "pairs", "resized", "deepspeed"])
 def test_other_kinds_of_run_agree(lab, kind):
     rows, arguments = video_rows(*clips_of_lengths(lab, 1, 4, 1, 4, 2, 3, 1)), {}

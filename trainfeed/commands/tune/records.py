@@ -87,6 +87,7 @@ class Facts:
     experts: int = 0
     missing_kernels: list[str] = field(default_factory=list)
     options: Record = field(default_factory=dict)  # the framework's arguments, as in run.json
+    grouping_saves: str | None = None  # what `group_by_video` would save, in words
 
 
 @dataclass

@@ -189,6 +189,8 @@ class Results:
             notes.append(
                 "Losses were compared without dropout. With it, another batch size or kernel gives different masks."
             )
+        if facts.grouping_saves:
+            notes.append(f"{facts.grouping_saves} tune never sets it. Set it yourself, and tune again.")
         if facts.missing_kernels:
             notes.append(f"The model would be faster after: pip install {' '.join(facts.missing_kernels)}")
         return notes

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import numpy as np
 import torch
 import transformers
 from torch.utils.data import Dataset, SequentialSampler
@@ -206,6 +207,8 @@ class FirstRun(RunHooks):
             self._recorder.channel.refuse("trainfeed cannot choose this loader's rows, so it cannot compare two runs.")
         recorder, collator, wanted = self._recorder, loader.collator, loader.slots.layout.samples
         order = recorder.world.broadcast_from_rank0(lambda: self._sharding_spec.order(OrderSpec()))
+        if grouper := loader.slots.grouper:  # here, so that stock is given the same order
+            order, grouper.keeps_order = grouper.order(np.array(order), self._sharding_spec.layout).tolist(), True
         waiting = iter(dict.fromkeys(order))
         provenance, usable = self._session.framework.provenance, list[int]()
         for event in provenance.events:

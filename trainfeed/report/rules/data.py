@@ -4,7 +4,7 @@ The wait is divided among its causes, so that no second is counted twice.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from trainfeed.report.rules.evidence import Evidence, Finding
 from trainfeed.report.tallies import RankTally
@@ -179,6 +179,24 @@ def long_rows(seen: Evidence) -> Iterator[Finding]:
     evidence = [f"These rows are over {limit}, so they are cut or not trained. rows.jsonl lists them."]
     advice = [f"Set {seen.advice_for('fit_videos')}. Rows with a video then get fewer frames, and keep all their text."]
     yield seen.finding("long_rows", f"The length limit is too low for {count(rows, 'row')}", 0, evidence, advice)
+
+
+def repeated_videos(seen: Evidence) -> Iterator[Finding]:
+    """Yield the advice to set `group_by_video`, if the time goes to videos that other rows have too."""
+    grouping, tokens = seen.fact("plan", "grouping"), seen.total("tokens")
+    if not isinstance(grouping, Mapping) or grouping.get("on") or not grouping.get("size") or not tokens:
+        return
+    size, rows, in_video = grouping["size"], grouping["rows_per_video"], min(seen.total("video_tokens") / tokens, 1)
+    cost = in_video * (1 - 1 / rows) * (seen.total("compute_s") - seen.total("optimizer_s"))
+    if not seen.matters(cost):
+        return
+    evidence = [f"{in_video:.0%} of all tokens are video. In groups of {size}, {rows:.1f} rows would share each video."]
+    advice = [
+        f"Set {seen.advice_for('group_by_video', size)}: about {seen.share(cost):.0%} less time per step.",
+        "It changes the order of the rows, and a step then sees fewer videos, so compare the validation loss.",
+    ]
+    title = "Each video is computed again for each of its rows"
+    yield seen.finding("repeated_videos", title, cost, evidence, advice, estimated=True)
 
 
 def tuning_findings(seen: Evidence, found: list[Finding]) -> Iterator[Finding]:

@@ -62,7 +62,7 @@ def _lost_rows(seen: Evidence) -> Iterator[Finding]:
 _RULES = (
     *(data.data_findings, hardware.gpu_findings, _pauses, _long_map),
     *(hardware.memory_growth, hardware.swap, hardware.other_jobs, hardware.crowded_cores),
-    *(_lost_rows, data.uneven_steps, data.long_rows),
+    *(_lost_rows, data.uneven_steps, data.long_rows, data.repeated_videos),
 )
 
 

@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch.autograd.graph import Node
-from transformers import EvalPrediction, Trainer
+from transformers import EvalPrediction, PreTrainedModel, Trainer
 
+from trainfeed.errors import HookError
+from trainfeed.grouping.weights import RowWeights
 from trainfeed.loader.fillers import IGNORED
 from trainfeed.loader.framework import LossKind
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.step_batches import StepBatches
 from trainfeed.runtime.distributed import World
-from trainfeed.runtime.patching import Original
+from trainfeed.runtime.patching import Original, Patches
 
 
 def divides_by_tokens(trainer: Trainer, token_count: object) -> bool:
@@ -27,7 +29,7 @@ def training_scale(
 ) -> float:
     """Return the factor for one batch's loss that undoes what the step's empty and short batches do to a mean."""
     if _is_mean_of_batches(trainer, token_count, loss_kind):
-        return step_batches.batch_scale(metadata)
+        return step_batches.batch_scale(metadata, by_rows=loss_kind == "samples")
     # The batches' losses are added up. The ranks' are averaged, unless the loss makes up for that.
     # LLaMA-Factory's ASFT takes a path of its own, which does not.
     is_asft = getattr(getattr(trainer, "finetuning_args", None), "use_asft_loss", False)
@@ -38,6 +40,32 @@ def _is_mean_of_batches(trainer: Trainer, token_count: object, loss_kind: LossKi
     if loss_kind == "samples" and trainer.model_accepts_loss_kwargs:
         return True  # ms-swift's trainers take the token count as their cue to divide by the number of batches
     return not divides_by_tokens(trainer, token_count)
+
+
+def language_model(model: torch.nn.Module) -> PreTrainedModel:
+    """Return the model that computes the loss, under any adapter."""
+    return next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+
+
+@contextmanager
+def weighing_rows(model: torch.nn.Module, weights: RowWeights, metadata: BatchMetadata) -> Iterator[None]:
+    """Make the model's own loss on a merged pass the sum of what its rows would add to their micro-batches' losses."""
+    model, has_run = language_model(model), False
+    original = model.loss_function
+
+    def loss_function(logits: torch.Tensor, labels: torch.Tensor, *args: object, **options: object) -> object:
+        nonlocal has_run
+        has_run = True
+        return weights.sum_of_batch_means(metadata.origins, original, logits, labels, *args, **options)
+
+    with Patches() as patches:
+        patches.set(model, "_loss_function", loss_function)  # the public property can be set, but not restored
+        yield
+    if not has_run:
+        raise HookError(
+            "group_by_video cannot weigh the rows, because the model did not call its loss_function. "
+            "Remove the setting, or the kernel that computes the loss."
+        )
 
 
 class EvaluationLoss:

@@ -3,9 +3,10 @@
 import functools
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
+import torch
 from torch.nn import Module
 from transformers import Trainer
 
@@ -16,10 +17,14 @@ from trainfeed.loader.step_batches import StepBatches
 from trainfeed.prefix.shared_batch import SharedBatch
 from trainfeed.reading.uint8 import with_floats
 from trainfeed.runtime.patching import Original, replaced
-from trainfeed.trainer import old_versions
+from trainfeed.trainer import balance_setup, old_versions
 from trainfeed.trainer.lifecycle import Lifecycle
 from trainfeed.trainer.step import losses
 from trainfeed.trainer.step.gradient_guard import GradientGuard
+
+
+class Placeholder(dict[str, torch.Tensor]):
+    """Stands for a micro-batch that `group_by_video` has saved, since the trainer counts them to find a step's end."""
 
 
 class MicroBatchRunner:
@@ -33,10 +38,32 @@ class MicroBatchRunner:
         self._trainer, self._lifecycle, self._guard = trainer, lifecycle, guard
         self._loss_kind, self._generates = framework.loss_kind_of(trainer), bool(framework.rollout_methods(trainer))
         self._waiting: Iterator[BatchMetadata] = iter(())
+        self._passes_run = 0  # in this step
+        self._takes_batch_means = self._loss_kind == "tokens" and balance_setup.rules_of(trainer, framework).term
 
     def begin_step(self, step_batches: StepBatches) -> None:
         """Take the batches of the next step."""
         self.step_batches, self._waiting = step_batches, iter(step_batches.metadata)
+        self._passes_run = 0
+
+    def placeholders(self) -> list[Placeholder]:
+        """Return what goes before the step's passes. The last must be real, since it synchronizes the gradients."""
+        counts_tokens = self._trainer.args.include_num_input_tokens_seen not in (False, "no")
+        # Only then, since the trainer counts the model's parameters for each batch that has these.
+        names = ("input_ids", "attention_mask") if counts_tokens else ()
+        return [Placeholder.fromkeys(names, torch.zeros(0, 0))] * self.step_batches.saved_batches  # type: ignore[list-item]
+
+    def skip_placeholder(self, original: Original, /, model: Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+        """Train a micro-batch, or return a loss of zero for a placeholder."""
+        if isinstance(inputs, Placeholder):
+            return torch.zeros((), device=self._trainer.args.device)
+        self._passes_run += 1
+        return original(model, inputs, *args, **kwargs)
+
+    def if_on_all_ranks(self, step: Original, original: Original, /, *args: object, **kwargs: object) -> object:
+        """Apply a step that has a collective, but not to the passes that only some ranks have."""
+        fewest = min(totals.batches for totals in self.step_batches.by_rank if totals.batches)
+        return step(original, *args, **kwargs) if self._passes_run <= fewest else original(*args, **kwargs)
 
     def end_step(self, counts: bool) -> None:
         """Recount a step's generated tokens (a collective). Of ranks with the same batches, only one `counts`."""
@@ -72,11 +99,11 @@ class MicroBatchRunner:
                     spans.start("rollout")
                 if metadata.zero_loss:
                     stack.enter_context(losses.without_nan_gradients(trainer.model))
-                if self.step_batches.totals.short_batches and lifecycle.world.size > 1:
+                if (self.step_batches.totals.short_batches or self.step_batches.weights) and lifecycle.world.size > 1:
                     gather = functools.partial(losses.gather_uneven, lifecycle.world)
                     stack.enter_context(replaced(trainer.accelerator, "gather_for_metrics", gather))
                 if self._loss_kind != "groups":  # GRPO counts its batches by the accumulation
-                    batches = len(self.step_batches.metadata)
+                    batches = len(self.step_batches.metadata) + self.step_batches.saved_batches
                     tokens = args[0] if args else kwargs.get("num_items_in_batch")
                     stack.enter_context(old_versions.weighing_a_short_step(trainer, batches, tokens))
                 # Here, so that the step's other batches stay in uint8, and all of the trainer's own code sees floats.
@@ -100,7 +127,9 @@ class MicroBatchRunner:
             if self.metadata.zero_loss:
                 compute_loss = functools.partial(original, model, inputs, *args, **kwargs)
                 return losses.zero_loss(compute_loss, model, self._loss_kind == "tokens")
-            loss = original(model, inputs, *args, **kwargs)
+            weights = self.step_batches.weights if self._takes_batch_means else None
+            with losses.weighing_rows(self._trainer.model, weights, self.metadata) if weights else nullcontext():
+                loss = original(model, inputs, *args, **kwargs)
         tokens = kwargs.get("num_items_in_batch")
         scale = losses.training_scale(self._trainer, self.step_batches, self.metadata, tokens, self._loss_kind)
         if scale == 1:

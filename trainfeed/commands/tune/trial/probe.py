@@ -25,7 +25,7 @@ from trainfeed.commands.tune.trial.channel import SEVERAL_GPUS, Meter
 from trainfeed.loader.collator import FaultTolerantCollator
 from trainfeed.loader.fillers import IGNORED
 from trainfeed.loader.loaders import MapStyleLoader
-from trainfeed.loader.sampler import Batches, BatchSlot, ExactBatchSampler
+from trainfeed.loader.sampler import Batches, BatchSlot, ExactBatchSampler, MergedBatch
 from trainfeed.loader.step_batches import StepBatches
 from trainfeed.monitor.facts import RunInfo
 from trainfeed.rows.samples import Samples
@@ -63,13 +63,13 @@ class HeavySteps:
         heaviest, mixed = [number for number in range(2, 6) if self._is_full(number)][:2]
         return "heaviest" if step == heaviest else "mixed" if step == mixed else "timed"
 
-    def samples(self, step: int, place: int) -> list[int] | None:
+    def samples(self, step: int, place: int, is_merged: bool = False) -> list[int] | None:
         """Return the samples that replace the step's micro-batch number `place` (from 0), or None to keep it."""
         *heavy, lightest = self.heavy
         role = self.role(step)
         # The heaviest batch comes second if it can, when the first one's gradients are in memory.
         batches = ceil_div(self.epoch_samples, self.batch * self.ranks) if self.epoch_samples else self.accumulation
-        offset = (place - 1) % min(self.accumulation, batches)
+        offset = place if is_merged else (place - 1) % min(self.accumulation, batches)  # it may be the only pass
         if role == "heaviest":
             return [heavy[at % len(heavy)] for at in range(offset * self.batch, (offset + 1) * self.batch)]
         if role == "mixed" and offset == 0 and self.batch > 1:
@@ -167,6 +167,7 @@ class Probe(RunHooks):
             experts=loop.experts,
             missing_kernels=run_info.model.missing_kernels,
             options=run_info.options,
+            grouping_saves=run_info.plan.get("grouping", {}).get("saving"),
         )
         self.channel.tell(facts=dataclasses.asdict(facts))
         self._meter = Meter(loop.device, self._spec, session.world.local_size)
@@ -316,10 +317,18 @@ class _Driver(transformers.TrainerCallback):
     def _with_heavy_batches(self, sampler: ExactBatchSampler, batches: Batches) -> Batches:
         stress = self._probe.stress
         steps_before = next(self._epochs) * ceil_div(len(sampler), stress.accumulation)
-        for number, slots in enumerate(batches):
+        number = 0
+        for slots in batches:
             step, place = divmod(number, stress.accumulation)
-            heavy = stress.samples(steps_before + step + 1, place)
-            yield slots if heavy is None else [BatchSlot(index) for index in heavy]
+            number += 1 + (slots.saved_batches if isinstance(slots, MergedBatch) else 0)
+            heavy = stress.samples(steps_before + step + 1, place, isinstance(slots, MergedBatch))
+            if heavy is None:
+                yield slots
+            elif sampler.grouper and isinstance(slots, MergedBatch):
+                own = [BatchSlot(member) for index in heavy for member in sampler.grouper.group_of(index)]
+                yield MergedBatch(own, slots.batches[:1] * len(own), slots.saved_batches)
+            else:
+                yield [BatchSlot(index) for index in heavy]
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: object) -> None:
         assert isinstance(given["logs"], dict)
