@@ -29,6 +29,7 @@ ONE_STEP = {
 }
 LORA = {"lf": {"finetuning_type": "lora"}, "swift": {"tuner_type": "lora"}, "lora_dropout": 0.0}
 CHECKPOINTING = {"lf": {"disable_gradient_checkpointing": False}, "swift": {"gradient_checkpointing": True}}
+CHECKPOINTING["lf"]["ddp_find_unused_parameters"] = False  # or stock's reward model fails on two ranks
 EAGER = {"lf": {"flash_attn": "disabled"}, "swift": {"attn_impl": "eager"}}
 GRPO = {"reward_funcs": "repetition", "num_generations": 2, "max_completion_length": 4, "beta": 0.5}
 STAGES = {
@@ -63,7 +64,7 @@ def watch(note):
         def hook(module, args, output):
             if has_gradient[-1] and (name == "patch_embed" or torch.is_grad_enabled()):
                 note((name, output.shape[:dimensions].numel()))
-            elif name == "norm" and not module.training and is_evaluating:
+            elif name == "norm" and not module.training and len(is_evaluating) == 1:
                 note(("evaluated", output.shape[:2].numel()))
 
         return hook
