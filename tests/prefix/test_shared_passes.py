@@ -27,7 +27,7 @@ def flash(q, k, v, causal, softmax_scale=None, dropout_p=0.0):
     return attend(q, k, v, mask, scale=softmax_scale, enable_gqa=True).transpose(1, 2)
 
 
-def flash_of_packs(q, k, v, cu_seqlens_q, cu_seqlens_k, **options):
+def flash_of_packs(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q=None, max_seqlen_k=None, **options):
     parts = [one.tensor_split(ends[1:-1].tolist()) for one, ends in zip((q, k, v), (cu_seqlens_q, *[cu_seqlens_k] * 2))]  # noqa: B905
     return torch.cat([flash(*(one[None] for one in row), **options)[0] for row in zip(*parts, strict=True)])
 
@@ -41,7 +41,8 @@ def use_flash(monkeypatch, network):
         return {"causal": is_causal, "softmax_scale": softmax_scale}
 
     kernels = [flash, flash_of_packs, *[None] * (TRANSFORMERS >= (5, 6)), utils._pad_input, utils._unpad_input]
-    monkeypatch.setattr(utils, "lazy_import_flash_attention", lambda *_, **__: (kernels, options))
+    parsers = (options, None) if TRANSFORMERS > (5, 8) else options
+    monkeypatch.setattr(utils, "lazy_import_flash_attention", lambda *_, **__: (kernels, parsers))
     if TRANSFORMERS == (5, 6):  # it fails on any model that has no attention sinks
         stock = ALL_ATTENTION_FUNCTIONS[FLASH]
         with_sinks = lambda *args, **kwargs: stock(*args, s_aux=torch.zeros(1), **kwargs)  # noqa: E731

@@ -109,7 +109,10 @@ class ModelHooks:
             return None
         if any(inputs.get(name) is not None for name in _NOT_SHARED_WITH):  # such as the passes of `generate`
             return None
-        if inputs.get("use_cache") or inputs.get("output_attentions") or not self._can_expand_layers(inputs):
+        wants_states = inputs.get("output_hidden_states") or self.parts.with_head.config.output_hidden_states
+        if inputs.get("use_cache") or inputs.get("output_attentions"):
+            return None
+        if wants_states and self.parts.collects_states_outside:
             return None
         if inputs.get("position_ids") is None:
             if (positions := self._positions(inputs)) is None:
@@ -117,12 +120,6 @@ class ModelHooks:
             inputs = {**inputs, "position_ids": positions}
         batch = SharedBatch.find(inputs, self.parts.media_tokens, attention.is_flash(self.parts.attention))
         return None if batch is None else (batch, batch.compact(inputs))
-
-    def _can_expand_layers(self, inputs: Inputs) -> bool:
-        """Return whether the decoder collects the layers' states, if they are wanted. In version 4 the caller may."""
-        is_wanted = inputs.get("output_hidden_states") or self.parts.with_head.config.output_hidden_states
-        is_collected_outside = self.parts.with_head.config.model_type == "qwen3_vl"
-        return not (is_wanted and is_collected_outside and packages.release("transformers") < (5, 6))
 
     def _positions(self, inputs: Inputs) -> torch.Tensor | None:
         """Return the positions that the model would work out for a batch with pictures, and keep its offsets too."""

@@ -56,6 +56,11 @@ class ModelParts:
         """Whether it is LLaMA-Factory's reward model, which reads the last layer's states and no logits."""
         return hasattr(self.outer, "v_head")
 
+    @property
+    def collects_states_outside(self) -> bool:
+        """Whether the layers' states are collected outside the decoder, where we could not expand them."""
+        return self.with_head.config.model_type == "qwen3_vl" and packages.release("transformers") < (5, 6)
+
     def why_no_label_logits(self) -> str | None:
         """Return why this model must compute all its logits, or None."""
         kind, model_type = _own_class(self.with_head), self.with_head.config.model_type
@@ -79,6 +84,8 @@ class ModelParts:
             return why
         if packages.release("transformers") < (4, 57):
             return "it needs transformers 4.57 or later"
+        if self.has_value_head and self.collects_states_outside:
+            return "this reward model needs transformers 5.6 or later for it"
         if self.attention not in ("eager", "sdpa") and not is_flash(self.attention):
             return f"it is not known to be exact for {self.attention}"
         if "sliding_attention" in (getattr(self.decoder.config, "layer_types", None) or ()):
