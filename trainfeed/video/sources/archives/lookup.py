@@ -36,7 +36,7 @@ class Archives:
 
     def __init__(self, patterns: Patterns, encoding: str = UTF_8) -> None:
         self._encoding = encoding
-        self._files = _files_matching([patterns] if isinstance(patterns, str | os.PathLike) else patterns)
+        self._files = files_matching([patterns] if isinstance(patterns, str | os.PathLike) else patterns)
         self.has_zips = any(".zip" in os.path.basename(path).lower() for path in self._files)
         try:
             self._finder = self._load()
@@ -143,7 +143,7 @@ def _is_path(text: str) -> bool:
     return 0 < len(text) <= _MAX_PATH and "\0" not in text and "://" not in text and not text.startswith("data:")
 
 
-def _files_matching(patterns: Sequence[str | os.PathLike[str]]) -> list[str]:
+def files_matching(patterns: Sequence[str | os.PathLike[str]]) -> list[str]:
     """Return the files that match the patterns, sorted. A file with two names is listed once."""
     files: dict[str, str] = {}
     for pattern in map(os.path.expanduser, map(str, patterns)):
