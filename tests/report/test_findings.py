@@ -43,6 +43,15 @@ def test_a_healthy_run_gets_no_finding(judge):
     assert (result["findings"], result["verdict"]["cause"]) == ([], "compute")
 
 
+def test_videos_that_rows_could_share_cost_their_part_of_the_compute_time(judge):
+    step = {"tokens": 1000, "padded_tokens": 1000, "video_tokens": 800}
+    grouping = {"on": False, "size": 8, "rows_per_video": 4.0}
+    (finding,) = judge(step=step, plan={"grouping": grouping})["findings"]
+    assert finding["cause"] == "repeated_videos"
+    assert finding["share"] == pytest.approx(0.8 * 0.75, abs=0.05)
+    assert not judge(step=step, plan={"grouping": {**grouping, "on": True}})["findings"]
+
+
 def test_the_team_with_idle_gpus(judge):
     shared = {
         "gpu_memory_gib": 34,

@@ -73,6 +73,8 @@ class OutOfMemory:
         if 0 < metadata.computed_tokens <= self._most_tokens:
             lines.append("So look also for memory that grows or is fragmented, and for another job on the device.")
         changes = [*_harmless_changes(self.about), self._shorter_rows(self.about, metadata)]
+        if len(metadata.origins) > self.about.plan["batch_size"]:
+            changes.insert(0, "Lower group_by_video, so that fewer rows share a batch.")
         return [*lines, "What to change:", *(f"  {change}" for change in changes)]
 
     def _shorter_rows(self, run_info: RunInfo, metadata: BatchMetadata) -> str:

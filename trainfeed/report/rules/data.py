@@ -183,7 +183,7 @@ def long_rows(seen: Evidence) -> Iterator[Finding]:
 
 def repeated_videos(seen: Evidence) -> Iterator[Finding]:
     """Yield the advice to set `group_by_video`, if the time goes to videos that other rows have too."""
-    grouping, tokens = seen.fact("plan", "grouping"), seen.total("tokens")
+    grouping, tokens = seen.fact("plan", "grouping"), seen.total("computed_tokens")
     if not isinstance(grouping, Mapping) or grouping.get("on") or not grouping.get("size") or not tokens:
         return
     size, rows, in_video = grouping["size"], grouping["rows_per_video"], min(seen.total("video_tokens") / tokens, 1)

@@ -62,8 +62,10 @@ class MicroBatchRunner:
 
     def if_on_all_ranks(self, step: Original, original: Original, /, *args: object, **kwargs: object) -> object:
         """Apply a step that has a collective, but not to the passes that only some ranks have."""
-        fewest = min(totals.batches for totals in self.step_batches.by_rank if totals.batches)
-        return step(original, *args, **kwargs) if self._passes_run <= fewest else original(*args, **kwargs)
+        passes = [totals.batches for totals in self.step_batches.by_rank if totals.batches]
+        if self.step_batches.weights and self._passes_run > min(passes):
+            return original(*args, **kwargs)
+        return step(original, *args, **kwargs)
 
     def end_step(self, counts: bool) -> None:
         """Recount a step's generated tokens (a collective). Of ranks with the same batches, only one `counts`."""
