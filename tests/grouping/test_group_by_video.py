@@ -238,6 +238,7 @@ def test_check_says_what_it_would_save(lab):
     arguments = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
     run = lab.trainfeed("check", make_rows(lab, "ac" * 8), **arguments)
     assert "would compute fewer videos: 4.0 times with 4, 8.0 times with 8." in run.log
+    assert "start with 4 and" in run.log  # 8 would leave one video in a step
 
 
 @pytest.mark.slow

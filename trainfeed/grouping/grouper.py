@@ -23,6 +23,7 @@ STREAMED = "a stream's rows are not known in advance"
 NOT_SHARED = "it needs share_prefix, which is off: {}"
 _SIZES = (4, 8, 16)  # that an estimate tries
 _WORTH_SAYING, _NEARLY = 1.3, 0.85
+_STEP_VIDEOS = 8  # that the advice keeps in a step. With 2, a model learned clearly less in each
 _SAMPLED_ROWS, _FORECAST_ROWS = 2_000, 20_000
 _TEXT_TOKENS = 50  # a guess at what each further row adds to a pass. Only `balance_steps` uses it
 
@@ -105,6 +106,7 @@ class Grouping:
     grouper: Grouper | None = None  # None if it is off
     rows_per_video: dict[int, float] = field(default_factory=dict)  # by size: the one that is set, or those to try
     passes: float | None = None  # on a rank, in a step
+    advised: int | None = None  # a size, if it is off and the saving is worth having
 
     @classmethod
     def decide(
@@ -127,7 +129,8 @@ class Grouping:
             return cls()
         assert samples and plan.layout
         if not (size := settings.group_by_video):
-            return cls(None, world.broadcast_from_rank0(lambda: _estimates(samples, media_tokens, plan)))
+            estimates = world.broadcast_from_rank0(lambda: _estimates(samples, media_tokens, plan))
+            return cls(None, estimates, advised=_advised(estimates, plan))
         row_keys = world.broadcast_from_rank0(lambda: keys.keys_of(samples.base, media_tokens))
         grouper = Grouper(size, row_keys, plan.accumulation, rules.lockstep)
         rows_per_video, passes = grouper.forecast(plan.layout)
@@ -138,14 +141,6 @@ class Grouping:
         if self.grouper is None:
             return rules
         return dataclasses.replace(rules, moves="batches", why="group_by_video keeps each forward pass together")
-
-    @property
-    def advised(self) -> int | None:
-        """The smallest size that gives nearly all of the saving, if it is off and the saving is worth having."""
-        best = max(self.rows_per_video.values(), default=1)
-        if self.grouper or best < _WORTH_SAYING:
-            return None
-        return min(size for size, rows in self.rows_per_video.items() if rows >= max(_NEARLY * best, _WORTH_SAYING))
 
     def describe(self) -> list[str]:
         """Return the lines that the plan prints."""
@@ -167,7 +162,7 @@ class Grouping:
         savings = ", ".join(f"{rows:.1f} times with {size}" for size, rows in self.rows_per_video.items())
         return (
             f"Rows share their videos. With group_by_video, an epoch would compute fewer videos: {savings}. "
-            "It needs share_prefix, and it changes the order of the rows, so compare the validation loss."
+            f"It needs share_prefix, and changes the order, so start with {self.advised} and compare validation losses."
         )
 
     def as_dict(self) -> Record:
@@ -202,3 +197,10 @@ def _estimates(samples: Samples, media_tokens: Mapping[str, int], plan: Plan) ->
         return {}
     layout, sizes = Layout(0, 1, plan.batch_size, drop_last=False), sorted({min(size, share) for size in _SIZES})
     return {size: round(Grouper(size, row_keys, plan.accumulation, False).forecast(layout)[0], 2) for size in sizes}
+
+
+def _advised(estimates: dict[int, float], plan: Plan) -> int | None:
+    """Return the smallest size that gives nearly all of the saving, of those that leave a step enough videos."""
+    largest = max(plan.step_samples // _STEP_VIDEOS, _SIZES[0])
+    worthwhile = {size: rows for size, rows in estimates.items() if size <= largest and rows >= _WORTH_SAYING}
+    return min((size for size, rows in worthwhile.items() if rows >= _NEARLY * max(worthwhile.values())), default=None)
