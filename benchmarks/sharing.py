@@ -32,8 +32,8 @@ from trainfeed.demo.models import make_model
 
 IS_SWIFT = not find_spec("llamafactory")
 CASES = ("dpo", "groups", "nothing", *(["grpo"] if IS_SWIFT else ["memory"]))
-EPOCH_ROWS = 128
-TEXT = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 3, "head_dim": 64}
+EPOCH_ROWS = 96
+TEXT = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 2, "head_dim": 64}
 TOWER = {"hidden_size": 192, "intermediate_size": 768, "num_heads": 3, "out_hidden_size": 512}
 
 
@@ -138,7 +138,7 @@ def timed(label, stock, ours, *parts):
 
 
 def dpo(folder, _):
-    both = side_by_side(folder, "dpo", [row(video(n), 120, is_pair=True) for n in range(5)], stage="dpo")
+    both = side_by_side(folder, "dpo", [row(video(n), 120, is_pair=True) for n in range(4)], stage="dpo")
     yield timed("DPO, compute", *both, "compute")
 
 
@@ -158,6 +158,7 @@ def groups(folder, options):
 def nothing(folder, _):
     both = side_by_side(folder, "nothing", [row(video(n)) for n in range(12)], per_device_train_batch_size=2)
     yield timed("Rows that share nothing, compute", *both, "compute")
+    yield timed("Rows that share nothing, epoch", *both, "loop")
 
 
 def grpo(folder, _):
