@@ -152,6 +152,8 @@ def assert_shared(ours, plain, stage):
     if stage != "kto":  # its count has the KL sequences too
         assert step["computed_tokens"] == total(ours, "norm")
         assert step["video_tokens"] * 4 == total(ours, "patch_embed")
+    assert ours.summary["totals"]["computed_tokens"] == step["computed_tokens"]
+    assert "Tokens computed" in (ours.output / "trainfeed" / "report.html").read_text()
     assert "computed_tokens" not in plain.lines("steps")[0]
 
 

@@ -13,7 +13,7 @@ from support.lab import TRANSFORMERS
 from trainfeed import Settings
 from trainfeed.reading import recording
 from trainfeed.reading.session import ReadingSession
-from trainfeed.reading.uint8 import is_light, with_floats
+from trainfeed.reading.uint8 import find_repeats, is_light, select, with_floats
 
 pytestmark = [pytest.mark.contract, pytest.mark.skipif(TRANSFORMERS < (4, 57), reason="needs video processors")]
 VIDEOS = "pixel_values_videos"
@@ -66,6 +66,26 @@ def test_the_patches_that_a_device_cuts_are_the_processor_s(name, count):
     stock, light = stock_and_light(lambda: pixels_of(processor, [video]))
     (part,) = light._parts
     assert_same(part.conversion.scale(part.conversion.cut_on_device(part.data)), stock)
+
+
+@pytest.mark.parametrize("how", ["one call", "one call that resizes", "joined"])
+def test_a_repeated_video_is_held_sent_and_converted_once(how):
+    processor, videos = video_processor(), [frames(4), frames(2), frames(4), frames(4).flip(0)]
+
+    def make():
+        if how == "joined":
+            return torch.cat([pixels_of(processor, [video]) for video in videos])
+        return pixels_of(processor, videos, "resizes" in how)
+
+    stock, light = stock_and_light(make)
+    sent = pickle.loads(ForkingPickler.dumps(light.to(torch.float32, copy=True).detach().clone()))
+    assert 4 * sent.held_bytes == stock.nbytes * 10 // 14
+    assert_same(with_floats({VIDEOS: sent})[VIDEOS], stock)
+
+    kept, grids = with_floats({VIDEOS: sent}, keeps_repeats=True)[VIDEOS], [[len(one) // 2, 14, 14] for one in videos]
+    assert find_repeats(kept, grids) == find_repeats(stock, grids) == [0, 1, 0, 3]
+    assert_same(select(kept, grids, [3, 0]), torch.cat([stock[-392:], stock[:392]]))
+    assert is_light(kept)
 
 
 def _facts(tensor):

@@ -86,6 +86,7 @@ def test_rows_are_named_in_other_kinds_of_batch(lab, short, case):
     told = lab.train(rows, ok=False, **arguments).log.rpartition("The run ran out of memory")[2]
     assert re.search(r"row 2 of '.*': 20,\d\d\d tokens; 4 frames of 192x128, 4 frames of 192x128\n", told)
     assert ("Lower per_device_eval_batch_size" in told) == (case == "evaluation")
+    assert bool(re.search(r"of 20,\d\d\d tokens, with what its rows share counted once", told)) == (case == "pairs")
 
 
 def uneven_rows():

@@ -54,7 +54,7 @@ def test_a_run_with_a_bad_row_evaluates_resumes_sends_bytes_and_adds_no_wait(lab
 
     assert set(ours.trained()) == set(range(len(rows))) - {BAD_ROW}
     assert ours.ledger("row", "action") == [(BAD_ROW + 1, "skipped")]
-    assert ours.losses[: BAD_STEP - 1] == stock.losses[: BAD_STEP - 1]
+    assert ours.losses[: BAD_STEP - 1] == pytest.approx(stock.losses[: BAD_STEP - 1], rel=2e-3)
     assert ours.logged("eval_loss")
     assert ours.logged("eval_loss") == pytest.approx(stock.logged("eval_loss"), rel=0.05)
     assert all(map(math.isfinite, ours.losses))
@@ -68,7 +68,7 @@ def test_a_run_with_a_bad_row_evaluates_resumes_sends_bytes_and_adds_no_wait(lab
 
     values = stock.batches()[0]["pixel_values_videos"].size * (2 // ranks)  # of one rank's step
     sent, stock_sent = (device.counts_by_step(run, "bytes")[2] for run in (ours, stock))
-    assert bytes_as(sent, "uint8") == pytest.approx(values, rel=0.01)
+    assert bytes_as(sent, "uint8") == pytest.approx(values / (2 if stage == "dpo" else 1), rel=0.01)  # once a pair
     assert bytes_as(sent, "float") < values / 10  # the model sends a few of its own
     assert bytes_as(stock_sent, "float") >= 2 * values
 

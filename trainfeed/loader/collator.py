@@ -188,6 +188,7 @@ class FaultTolerantCollator:
         metadata.contents = contents_of(samples, rows, extras, batch)
         are_left_out = self.training and len(metadata.contents) < len(samples)
         metadata.count_tokens(batch, [one.sample for one in trained] if are_left_out else samples)
+        metadata.count_labels(batch)
         self._count_media(metadata, trained)
         if extras and self.can_mask:
             remove_loss(batch, samples, extras)

@@ -125,6 +125,7 @@ class BatchMetadata:
     fillers: int = 0
     tokens: int = 0
     padded_tokens: int = 0
+    most_labels: int | None = None  # in one sequence, if they were counted on the host
     video_grids: list[list[int]] = field(default_factory=list)  # the batch's `video_grid_thw`, in models that have it
     computed_part: float = 1.0  # of `padded_tokens`, once `share_prefix` has left out the repeats and the padding
     computed_grids: list[list[int]] | None = None  # and then those of `video_grids` that it has kept
@@ -165,6 +166,13 @@ class BatchMetadata:
         grids: torch.Tensor = batch.get("video_grid_thw")
         if torch.is_tensor(grids) and grids.shape[-1:] == (3,):
             self.video_grids = grids.reshape(-1, 3).tolist()
+
+    def count_labels(self, batch: Batch) -> None:
+        """Find the most labels in one sequence, so that `label_logits` need not ask the device."""
+        named = batch.items() if isinstance(batch, Mapping) else ()
+        found = [value for name, value in named if str(name).endswith("labels") and torch.is_tensor(value)]
+        counts = [int(labels[:, 1:].ne(IGNORED).sum(dim=1).max()) for labels in found if labels.dim() == 2]
+        self.most_labels = max(counts, default=None)
 
     def trace_origins(self, batches: list[int], batch: Batch) -> None:
         """Record each slot's micro-batch, and the labels of its row in the collated batch, which has no fillers."""

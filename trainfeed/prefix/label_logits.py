@@ -24,13 +24,14 @@ class KeptLogits:
         self.inputs = inputs  # the model's own, where the trainer has been given shorter ones
 
 
-def shorten(batch: Batch, prefix: str = "", with_mask: bool = False) -> Batch:
-    """Return a copy of the batch with short labels, or the batch itself if that saves nothing. This reads the labels.
+def shorten(batch: Batch, prefix: str = "", with_mask: bool = False, most_labels: int | None = None) -> Batch:
+    """Return a copy of the batch with short labels, or the batch itself if that saves nothing.
 
     Args:
         batch: The trainer's inputs, on the device.
         prefix: Starts the names of the inputs, in a batch that has several sets of them.
         with_mask: Shorten the attention mask too, for a loss that reads it beside the labels.
+        most_labels: No sequence has more. Without it, this waits for the device to count them.
     """
     labels, ids, kept_already = (batch.get(prefix + name) for name in ("labels", "input_ids", "logits_to_keep"))
     if labels is None or ids is None or labels.dim() != 2 or torch.is_tensor(kept_already):
@@ -38,7 +39,8 @@ def shorten(batch: Batch, prefix: str = "", with_mask: bool = False) -> Batch:
     if labels.shape != (len(ids), kept_already or ids.shape[1]) or prefix + "shift_labels" in batch:
         return batch
     is_unlabelled = labels[:, 1:] == IGNORED
-    width = max(int((~is_unlabelled).sum(dim=1).max()), 1) + 1  # the last logit predicts nothing
+    most_labels = int((~is_unlabelled).sum(dim=1).max()) if most_labels is None else most_labels
+    width = max(most_labels, 1) + 1  # the last logit predicts nothing
     if width >= labels.shape[1]:
         return batch
     positions = is_unlabelled.int().argsort(dim=1, stable=True)[:, :width]

@@ -47,7 +47,7 @@ class TrainfeedCallback(transformers.TrainerCallback):
         self.gradient_guard = GradientGuard(trainer, self.lifecycle)
         self.micro_batches = MicroBatchRunner(trainer, self.lifecycle, framework, self.gradient_guard)
         self.prefix = PrefixSetup(trainer, session, framework)
-        self.prefix.on_pass = self.micro_batches.count_pass
+        self.prefix.in_training = lambda: self.micro_batches.metadata
         self.patches = Patches()  # those that last as long as the loop
         self.empty_steps = EmptySteps(trainer, framework.loss_kind_of(trainer), self.patches)
 

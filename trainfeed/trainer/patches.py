@@ -117,9 +117,8 @@ class TrainerPatches:
                 self._session.share_reads,  # decode each video once
                 empty_steps.train_batch,  # skip a step of fillers
                 batches.train_batch,  # time it, turn pixels into floats, explain an out-of-memory error
-                partial(
-                    batches.if_on_all_ranks, partial(guard.train_batch, batches)
-                ),  # check that the video reaches the model
+                # Check that the video reaches the model.
+                partial(batches.if_on_all_ranks, partial(guard.train_batch, batches)),
             )
             wrap(
                 "compute_loss",

@@ -1,5 +1,6 @@
 """Switches `share_prefix` and `label_logits` on for one trainer, as far as its real model and loss allow."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from transformers import Trainer
 
 from trainfeed.loader.fillers import Batch
 from trainfeed.loader.framework import Framework
+from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.prefix import label_logits, self_check
 from trainfeed.prefix.model_hooks import ModelHooks
 from trainfeed.prefix.models import ModelParts
@@ -30,7 +32,7 @@ class PrefixSetup:
     def __init__(self, trainer: Trainer, session: Session, framework: Framework) -> None:
         """Raise SettingsError if the user asked for a setting that cannot apply."""
         self._trainer, self._session, self._framework = trainer, session, framework
-        self.on_pass: Callable[[SharedBatch | None], None] = lambda _: None  # is told what each forward pass shares
+        self.in_training: Callable[[], BatchMetadata | None] = lambda: None  # the batch that is being trained
         self.keeps_logits = False  # true while an evaluation gathers them
         self._hooks: dict[str, ModelHooks] = {}  # by the trainer's name for the model
         self._is_checked = False
@@ -82,7 +84,7 @@ class PrefixSetup:
         for name, parts in self._parts.items():
             shares = bool(parts and not self.why_not_shared and not parts.why_no_sharing())
             if parts and (shares or not self._why_all_logits) and not self._is_hooked(parts):
-                hooks = self._hooks[name] = ModelHooks(parts, lambda batch: self.on_pass(batch), checks_labels)
+                hooks = self._hooks[name] = ModelHooks(parts, self._count_pass, checks_labels)
                 hooks.install(patches, shares)
         if self._session.settings.label_logits is not False and not self._trainer.args.torch_compile:
             label_logits.free_frozen_towers(patches, self._trainer.model)
@@ -91,6 +93,12 @@ class PrefixSetup:
 
     def _is_hooked(self, parts: ModelParts) -> bool:
         return any(hooks.parts.with_head is parts.with_head for hooks in self._hooks.values())
+
+    def _count_pass(self, shared: SharedBatch | None) -> None:
+        """Record what the latest forward pass computes of the batch being trained."""
+        if metadata := self.in_training():
+            metadata.computed_part = len(shared) / math.prod(shared.shape) if shared else 1.0
+            metadata.computed_grids = shared.video_grids if shared else None
 
     def check(self, model: Module) -> None:
         """Start sharing if every rank's shared pass equals its plain one. This is a collective, the first time."""
@@ -129,9 +137,9 @@ class PrefixSetup:
         return original(*args, **kwargs) if self.keeps_logits else self._with_short_labels(original, *args, **kwargs)
 
     def _with_short_labels(self, original: Original, model: Module, batch: Batch, /, *args: Any, **kwargs: Any) -> Any:
-        with_mask = type(self._trainer).__name__ == "ORPOTrainer"
+        with_mask, metadata = type(self._trainer).__name__ == "ORPOTrainer", self.in_training()
         for prefix in [name.removesuffix("labels") for name in batch if name.endswith("labels")]:
-            batch = label_logits.shorten(batch, prefix, with_mask)
+            batch = label_logits.shorten(batch, prefix, with_mask, metadata.most_labels if metadata else None)
         return original(model, batch, *args, **kwargs)
 
     def describe(self) -> list[str]:

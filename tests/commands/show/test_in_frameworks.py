@@ -151,8 +151,10 @@ def test_without_rows_it_shows_three_lengths_and_the_first_of_each_fault(lab, cl
 def test_both_halves_of_a_pair_are_shown_and_their_video_once(lab, clip):
     rows = as_pairs(lab.framework, video_rows(clip))
     arguments = {"lf": {"stage": "dpo", "video_maxlen": 8}, "swift": {"rlhf_type": "dpo"}}
-    [batch] = lab.train(rows, action="rlhf", **arguments).batches()
+    run = lab.train(rows, action="rlhf", **arguments)
+    [batch], [step] = run.batches(), run.lines("steps")
     [section] = show(lab, rows, "--rows", "1", **arguments).all("section")
+    assert f"the model computes {step['computed_tokens']} of its {step['tokens']} tokens" in section.text
     chosen, rejected = section.all("sequence")
     assert [chosen.tokens, rejected.tokens] == [tokens_of(lab, batch, 0), tokens_of(lab, batch, 1)]
     assert (chosen.texts("h3")[0].split()[0], rejected.texts("h3")[0].split()[0]) == ("Chosen", "Rejected")

@@ -138,6 +138,7 @@ def test_other_kinds_of_run_agree(lab, kind):
     status, text, _ = verify(lab, rows, **arguments)
     assert status == 0
     assert not re.search(r"\b(nan|inf)\b", text)
+    assert kind != "pairs" or re.search(r"Tokens computed: \d+ of the [\d,]+ in trainfeed's batches", text)
 
 
 @pytest.mark.slow("swift")

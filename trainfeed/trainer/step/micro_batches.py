@@ -1,7 +1,6 @@
 """Runs each micro-batch (one forward and backward pass): times it, and keeps fillers out of its loss."""
 
 import functools
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -14,7 +13,6 @@ from trainfeed.loader.fillers import Batch, RealSamplesOnly
 from trainfeed.loader.framework import Framework
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.step_batches import StepBatches
-from trainfeed.prefix.shared_batch import SharedBatch
 from trainfeed.reading.uint8 import with_floats
 from trainfeed.runtime.patching import Original, replaced
 from trainfeed.trainer import balance_setup, old_versions
@@ -71,12 +69,6 @@ class MicroBatchRunner:
         """Recount a step's generated tokens (a collective). Of ranks with the same batches, only one `counts`."""
         if self._generates:
             self._lifecycle.monitor.recount(self.step_batches.metadata if counts else [])
-
-    def count_pass(self, shared: SharedBatch | None) -> None:
-        """Record what the model's latest forward pass computes of the batch being trained."""
-        if self.metadata:
-            self.metadata.computed_part = len(shared) / math.prod(shared.shape) if shared else 1.0
-            self.metadata.computed_grids = shared.video_grids if shared else None
 
     def timed(self, span: str, original: Original, /, *args: object, **kwargs: object) -> object:
         """Call `original`, and add its time to the span of this name."""
