@@ -53,7 +53,7 @@ def test_the_error_names_the_rows_and_the_step_that_check_foresaw(lab, short):
     rows, arguments = lab.rows_file(with_a_huge_one(12, 7, short)), {"per_device_train_batch_size": 2, **EAGER}
     heaviest = heaviest_of(lab, rows, data_seed=1, **arguments)
     lab.probe(cap_memory)
-    run = lab.train(rows, ok=False, data_seed=1, **arguments)
+    run = lab.train(rows, {"share_prefix": False}, ok=False, data_seed=1, **arguments)  # all rows have one video
 
     assert "DefaultCPUAllocator: can't allocate memory" in run.log
     step, told = len(run.batches()), run.log.rpartition("The run ran out of memory")[2]
