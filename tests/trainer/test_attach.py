@@ -44,6 +44,15 @@ def test_it_adds_saves_and_timing_and_changes_no_loss(trainer, tmp_path):
     assert "get_batch_samples" not in vars(attached)
 
 
+def test_each_checkpoint_and_the_final_model_say_how_video_was_read(trainer, tmp_path):
+    trainfeed.attach(attached := trainer(num_train_epochs=1), save_every_epochs=1, video_sampling="fast")
+    attached.train()
+    attached.save_model(tmp_path / "final")
+    for folder in ("checkpoint-4", "final"):
+        stored = json.loads((tmp_path / folder / "trainfeed_video.json").read_text())
+        assert (stored["framework"], stored["settings"]["video_sampling"]) == ("transformers", "fast")
+
+
 def test_without_timing_there_is_still_a_plan(trainer, tmp_path):
     trainfeed.attach(attached := trainer(), timing=False)
     attached.train()

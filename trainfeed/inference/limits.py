@@ -86,9 +86,7 @@ def in_force(framework: str, options: Mapping[str, object], environ: Mapping[str
         if (value := (environ if name.isupper() else options).get(name)) not in (None, ""):
             found[name] = value
             with contextlib.suppress(ValueError):
-                found[name] = parse(
-                    min(value, _NO_LIMIT) if isinstance(value, int | float) and parse is _CAP else value
-                )
+                found[name] = parse(min(float(str(value)), _NO_LIMIT) if parse is _CAP else value)
     return found
 
 

@@ -19,7 +19,7 @@ names the versions where a patch is not for all of them. These short ones are ma
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from transformers import Trainer
 
 from trainfeed.checkpoint import atomic
 from trainfeed.checkpoint.saving import AtomicSaver
+from trainfeed.inference.record import VideoRecord
 from trainfeed.loader.framework import Framework
 from trainfeed.reading.session import ReadingSession
 from trainfeed.runtime import console
@@ -79,6 +80,7 @@ class TrainerPatches:
         patches.set(trainer, KEY, self)
         wrap("train", self._resume_from_complete)
         wrap("_inner_training_loop", self._train)  # applies `_during_training`
+        wrap("save_model", self._save_video_record)  # in each checkpoint, and with the final model
         # Count each evaluated row once, and skip the bad ones.
         wrap("get_eval_dataloader", evaluation.make_evaluation_loader)
         wrap("get_test_dataloader", evaluation.make_prediction_loader)
@@ -190,6 +192,16 @@ class TrainerPatches:
             self._session = AttachSession.open_alone(self._session.settings)
         self._session.join(self._trainer.args.ddp_timeout)
         return self._session
+
+    @cached_property
+    def _video_record(self) -> VideoRecord:
+        return VideoRecord.of_run(self._session.settings, self._framework.name, self._framework.options)
+
+    def _save_video_record(self, original: Original, /, output_dir: Any = None, *args: Any, **kwargs: Any) -> object:
+        """Write the record first: the save may end by pushing its folder to a hub."""
+        if self._trainer.args.should_save:
+            self._video_record.write(output_dir or self._trainer.args.output_dir)
+        return original(output_dir, *args, **kwargs)
 
     def _resume_from_complete(self, original: Original, /, *args: Any, **kwargs: Any) -> object:
         def resolve(asked: str | bool) -> str | bool | None:
