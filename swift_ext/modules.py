@@ -15,6 +15,11 @@ _MODULE_PATHS = {  # in version 4, then in version 3
     "cached_datasets": ("swift.pipelines.utils", "swift.llm.infer.utils"),
     "sft": ("swift.pipelines.train.sft", "swift.llm.train.sft"),
     "rlhf": ("swift.pipelines.train.rlhf", "swift.llm.train.rlhf"),
+    "pipeline": ("swift.pipelines.base", "swift.llm.base"),
+    "infer": ("swift.pipelines.infer.infer", "swift.llm.infer.infer"),
+    "deploy": ("swift.pipelines.infer.deploy", "swift.llm.infer.deploy"),
+    "merge_lora": ("swift.pipelines.export.merge_lora", "swift.llm.export.merge_lora"),
+    "utils": ("swift.utils",),
     "shard": ("swift.dataloader.shard", "swift.llm.data_loader"),
     "trainer_mixin": ("swift.trainers.mixin",),
 }

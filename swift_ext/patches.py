@@ -5,6 +5,7 @@ comment names the versions where a patch is not for all of them. Both adapters a
 `trainfeed.reading.session` and `trainfeed.trainer.patches`. These short ones are made where they are needed:
 
     BaseArguments._init_model_kwargs       register              Read the settings, and switch on (whole process)
+    SwiftPipeline._compat_dsw_gradio, main register              The same for inference and exports (`inference.start`)
     RowPreprocessor.batched_preprocess     data.dataset_hooks    Run our row map
     decord, av.open, vision.load_file      video.decode_helpers  Give a decode helper a fake video
     DDP's find_unused_parameters           mixed_rows            Let a batch of text skip the vision tower
@@ -57,12 +58,14 @@ class SwiftSession(FrameworkSession):
         self.archived.root = os.path.expanduser(os.environ.get("ROOT_IMAGE_DIR", ""))
         self.takes_media = False  # whether the model does, once it is known
         self.has_ledger = False  # whether a ledger will follow, and with it the limit on bad rows
+        self.prompt_limit: int | None = None  # at inference, the number of tokens that `fit_videos` fits a prompt to
 
     def install(self) -> None:
         super().install()
         reader, patches, wrap, everywhere = self.reader, self.patches, self.patches.wrap, self.patches.wrap_everywhere
         template, vision, fits = swift_module("template").Template, swift_module("vision"), self.settings.fit_videos
-        wrap(template, "encode", bool(reader) and fits and fit_videos.encode, preprocessing.check_labels)
+        fit = partial(fit_videos.encode_prompt, self.prompt_limit) if self.prompt_limit else fit_videos.encode
+        wrap(template, "encode", bool(reader) and fits and fit, preprocessing.check_labels)
         # Lift the length limit to find a fit, or advise fitting; notice if another reader opens a video.
         fit_part = fit_videos.encode_part if fits else fit_videos.encode_or_advise
         wrap(template, "_encode_truncated", bool(reader) and fit_part, partial(video_hooks.encode, self))
@@ -107,7 +110,16 @@ class SwiftSession(FrameworkSession):
         wrap(pipeline, "_prepare_template", self._prepare_template)
         wrap(pipeline, "_prepare_dataset", self.timing("dataset_map"), partial(self._prepare_dataset, datasets))
         wrap(pipeline, "_show_dataset", datasets.show)
-        # Give each row an id, follow it through each stage, and take the id column off at the end.
+        # Follow each row through each stage, and take the id column off at the end.
+        self.patch_loading(datasets)
+        wrap(pipeline, "_save_val_dataset", datasets.save_without_ids)
+        wrap(pipeline, "_encode_dataset", datasets.encode)
+        wrap(pipeline, "_post_process_datasets", datasets.post_process)
+        wrap(swift_module("sft"), "IterablePackingDataset", datasets.pack_stream)
+
+    def patch_loading(self, datasets: SwiftDatasetHooks) -> None:
+        """Patch the loading of data sets, so that each row gets an id."""
+        framework, wrap = self.framework, self.patches.wrap
         loader, cached = swift_module("dataset_loader").DatasetLoader, swift_module("cached_datasets")
         preprocessor = swift_module("preprocessor").RowPreprocessor
         wrap(loader, "_load_dataset_path", datasets.load)
@@ -116,10 +128,6 @@ class SwiftSession(FrameworkSession):
         wrap(cached, "_select_dataset", datasets.select)
         self.patches.replace(preprocessor, "standard_keys", [*preprocessor.standard_keys, ROW])
         wrap(preprocessor, "__call__", datasets.map)
-        wrap(pipeline, "_save_val_dataset", datasets.save_without_ids)
-        wrap(pipeline, "_encode_dataset", datasets.encode)
-        wrap(pipeline, "_post_process_datasets", datasets.post_process)
-        wrap(swift_module("sft"), "IterablePackingDataset", datasets.pack_stream)
         # Find unread, ambiguous and missing columns, and join paths with lists of frames.
         wrap(preprocessor, "remove_useless_columns", partial(columns.record_unread, framework))
         wrap(preprocessor, "prepare_dataset", partial(columns.record_ambiguous, framework))

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from swift_ext.modules import swift_module
 from trainfeed.commands.tune import TRIAL_VARIABLE
 from trainfeed.commands.tune.records import side_of_verify
 from trainfeed.runtime import packages, patching
@@ -15,14 +16,22 @@ from trainfeed.settings import Settings
 PLUGIN = Path(__file__).parent / "plugin" / "trainfeed_swift_plugin.py"
 PLUGIN_KEYS = ("external_plugins", "custom_register_path")
 _TRAINING = {"SftArguments", "TrainArguments", "MegatronSftArguments", "MegatronTrainArguments"}
+_EXPORTS = {"ExportArguments", "MegatronExportArguments"}
+# `swift app` and `swift eval` start `swift deploy` in a new process. `swift rollout` gets its model from a trainer.
+_NO_MODEL_HERE = {"AppArguments", "EvalArguments", "RolloutArguments"}
+_MAX_LENGTH = "_trainfeed_max_length"  # on the arguments, so that it goes with them to such a process
 _files: set[str] = set()
 
 
 def register(file: str) -> None:
-    """Switch trainfeed on in each training run that names the plugin `file`."""
+    """Switch trainfeed on in each run that names the plugin `file`."""
     _files.add(os.path.realpath(file))
     arguments = packages.module("swift.arguments.base_args.base_args", "swift.llm.argument.base_args.base_args")
     patching.add_switch(arguments.BaseArguments, "_init_model_kwargs", _start)
+    pipeline = swift_module("pipeline").SwiftPipeline
+    # In both versions, this is the only call between a pipeline's complete arguments and the loading of its model.
+    patching.add_switch(pipeline, "_compat_dsw_gradio", _start_inference)
+    patching.add_switch(pipeline, "main", _run_export)
 
 
 def _is_ours(plugin: str) -> bool:
@@ -44,16 +53,43 @@ def _load_replaced_plugins(args: Any) -> None:
                 args.external_plugins.append(plugin)
 
 
+def _class_names(instance: object) -> set[str]:
+    return {kind.__name__ for kind in type(instance).__mro__}
+
+
+def _names_our_plugin(args: Any) -> bool:
+    return any(map(_is_ours, [*args.external_plugins, *(args.custom_register_path or ())]))
+
+
 def _start(original: Original, args: Any, /) -> None:
     original(args)
-    # `swift infer` and `swift export` load the plugins of the run that made a checkpoint. There it does nothing.
-    if not _TRAINING & {kind.__name__ for kind in type(args).__mro__}:
+    if not _TRAINING & _class_names(args):
+        setattr(args, _MAX_LENGTH, args.max_length)
         return
-    plugins = [*args.external_plugins, *(args.custom_register_path or ())]
     Session.close_all()  # an earlier run in this process may have had it on
-    if any(map(_is_ours, plugins)):
+    if _names_our_plugin(args):
         _load_replaced_plugins(args)
         _switch_on(Settings.load(), args)
+
+
+def _start_inference(original: Original, args: Any, /) -> None:
+    original(args)
+    kinds = _class_names(args)
+    if "InferArguments" not in kinds or kinds & _NO_MODEL_HERE:
+        return
+    Session.close_all()
+    if _names_our_plugin(args):
+        from swift_ext.inference import start
+
+        start.switch_on(args, getattr(args, _MAX_LENGTH, None), serves="DeployArguments" in kinds)
+
+
+def _run_export(original: Original, pipeline: Any, /) -> object:
+    if not _class_names(pipeline.args) & _EXPORTS or not _names_our_plugin(pipeline.args):
+        return original(pipeline)
+    from swift_ext.inference import start
+
+    return start.export(original, pipeline)
 
 
 def _switch_on(settings: Settings, args: Any) -> None:

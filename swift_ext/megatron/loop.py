@@ -16,6 +16,7 @@ from trainfeed.balance.arrange import BalanceRules
 from trainfeed.balance.balancer import Balance
 from trainfeed.checkpoint.resume import Resumption
 from trainfeed.errors import DataError
+from trainfeed.inference.record import VideoRecord
 from trainfeed.loader.collator import FaultTolerantCollator, SlotDataset
 from trainfeed.loader.fillers import Batch
 from trainfeed.loader.loaders import FetchedBatches
@@ -284,6 +285,11 @@ class MegatronRun:
 
     def _on_save(self, output_dir: str) -> None:
         self._lifecycle.save(Path(output_dir), self._trainer.state.iteration, self._epoch)
+        if self._world.is_rank0:
+            framework = self._session.framework
+            record = VideoRecord.of_run(self._session.settings, framework.name, framework.options)
+            for folder in filter(Path.is_dir, map(Path, (output_dir, f"{output_dir}-merged"))):
+                record.write(folder)
         if self._error:  # the loop's own end waits for a save in the background
             self._trainer.args.train_iters = self._trainer.state.iteration
 

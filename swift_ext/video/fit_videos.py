@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -15,6 +15,7 @@ from trainfeed.rows import fit_videos
 from trainfeed.rows.fit_videos import Cell, Fits, Limit, VideoShape
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.row_errors import CannotFitError
+from trainfeed.runtime import console
 from trainfeed.runtime.patching import Original, Patches, holding
 from trainfeed.settings import Settings
 from trainfeed.video.convert import Size
@@ -88,10 +89,23 @@ def encode_or_advise(original: Original, template: "Template", /, inputs: "StdTe
 
 def encode(original: Original, template: "Template", /, *args: object, **kwargs: object) -> object:
     """Encode a row, with its videos made small enough for `max_length`."""
+    return _fitted(template, template.max_length, functools.partial(original, template, *args, **kwargs))
+
+
+def encode_prompt(tokens: int, original: Original, template: "Template", /, *args: object, **kwargs: object) -> object:
+    """Encode a prompt, with its videos fitted to `tokens`. The model may take more, so one that cannot fit is kept."""
     as_stock = functools.partial(original, template, *args, **kwargs)
-    if template.max_length is None or not _is_supported(type(template)):
+    try:
+        return _fitted(template, min(tokens, template.max_length or tokens), as_stock)
+    except CannotFitError as error:
+        console.say(f"A prompt's videos are left as they are, because {error}.", every_rank=True)
         return as_stock()
-    limit, record = Limit("max_length", template.max_length), recording.current()
+
+
+def _fitted(template: "Template", max_length: int | None, as_stock: Callable[[], object]) -> object:
+    if max_length is None or not _is_supported(type(template)):
+        return as_stock()
+    limit, record = Limit("max_length", max_length), recording.current()
 
     def run(encoding: _Encoding) -> object:
         with holding(_encoding, encoding):

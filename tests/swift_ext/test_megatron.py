@@ -44,6 +44,8 @@ def test_epoch_saves_do_not_drift_and_lost_rows_are_named(lab):
     run = train(lab, text_rows(1003), **arguments)
     assert run.checkpoints == run.summary["plan"]["saves"] == [16, 32, 46]
     assert json.loads((run.output / "checkpoint-16" / "trainfeed_plan.json").read_text())["epoch"] == 1.024
+    record = json.loads((run.output / "checkpoint-16" / "trainfeed_video.json").read_text())
+    assert (record["framework"], record["limits"]["FPS_MAX_FRAMES"]) == ("ms-swift", 8)
     missed = [row - 1 for row, action in run.ledger("row", "action") if action == "dropped"]
     assert len(missed) == 3 * 3 + 56
     assert {row: run.trained()[row] + missed.count(row) for row in range(1003)} == dict.fromkeys(range(1003), 3)

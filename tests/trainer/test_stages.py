@@ -153,7 +153,9 @@ def test_a_checkpoint_works_in_infer_and_export(lab):
     assert json.loads((checkpoint / "args.json").read_text())["custom_register_path"]
     answers = lab.folder / "answers.jsonl"
     flags = ["--val_dataset", lab.rows_file(text_rows(2)), "--max_new_tokens", "2", "--result_path", answers]
-    assert "[trainfeed]" not in lab.run(["swift", "infer", "--adapters", checkpoint, *flags]).log
+    log = lab.run(["swift", "infer", "--adapters", checkpoint, *flags]).log
+    assert "is on, in ms-swift" in log
+    assert "Video is read" not in log  # by a text model
     assert len(answers.read_text().splitlines()) == 2
     lab.run(["swift", "export", "--adapters", checkpoint, "--merge_lora", "true"])
     assert (run.output / "checkpoint-2-merged" / "model.safetensors").exists()

@@ -129,7 +129,7 @@ def add_switch(owner: object, name: str, wrapper: Wrapper) -> None:
     """Wrap a function through which a run turns trainfeed on. This is done once and never undone."""
     if not getattr(require(owner, name), _SWITCH, False):
         switch = _wrapping(owner, name, wrapper)
-        setattr(switch, _SWITCH, True)
+        setattr(getattr(switch, "__func__", switch), _SWITCH, True)  # inside a static method
         setattr(owner, name, switch)
 
 
