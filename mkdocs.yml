@@ -68,6 +68,7 @@ nav:
       - reference/balancing.md
       - reference/group-by-video.md
       - reference/checkpoints.md
+      - reference/inference.md
       - reference/report.md
       - models.md
       - reference/support.md

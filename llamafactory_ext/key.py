@@ -70,7 +70,24 @@ def _parse(original: Original, /, parser: Any, args: Given | None = None, *rest:
         Session.close_all()  # an earlier `run_exp` in this process may have had it on
         if settings is not None:
             _switch_on(settings, args, *parsed)
+    elif any(hasattr(group, "max_new_tokens") for group in parsed):
+        _start_inference(settings, args, *parsed[:2])
     return parsed
+
+
+def _start_inference(settings: Settings | None, given: Given, model: Any, data: Any) -> None:
+    """Switch on for a chat or a server. An export keeps a local model's record even without the key."""
+    if model.export_dir and (tuner := sys.modules.get("llamafactory.train.tuner")):
+        folder = (model.adapter_name_or_path or [model.model_name_or_path])[-1]
+        if settings or os.path.isfile(os.path.join(folder, model.adapter_folder or "", "trainfeed_video.json")):
+            from llamafactory_ext.inference import load_for_export
+
+            patching.add_switch(tuner, "load_model", load_for_export)
+    elif settings is not None:
+        from llamafactory_ext.patches import switch_on_for_chat
+
+        Session.close_all()
+        switch_on_for_chat(settings, given, model, data)
 
 
 def _switch_on(settings: Settings, given: Given, *groups: Any) -> None:

@@ -6,27 +6,33 @@ comment names the versions where a patch is not for all of them. Both adapters a
 
     parser._parse_args, read_args        key                  Take the `trainfeed` key (whole process)
     HfArgumentParser.parse_dict          key                  Refuse the key in LLaMA-Factory v1 (whole process)
+    tuner.load_model                     key                  Give an export its trainfeed_video.json (whole process)
     The launcher's subprocess.run        __main__             Make torchrun start `-m llamafactory_ext`
     Dataset.to_iterable_dataset          data.dataset_hooks   Make at least one shard
     converter.get_dataset_converter      data.dataset_hooks   Keep a stream's row ids; record why a row is unusable
     loader._get_dataset_processor        data.dataset_hooks   Return our row map
     processor._encode_data_example       data.tokenizing      See cuts; fit videos; follow packed rows
+    A copy of the plugin, for one prompt inference            Fit its videos; keep their seconds exact
 """
 
+import os
+import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llamafactory_ext import stages
+from llamafactory_ext import inference, stages
 from llamafactory_ext.data import converting, packs, tokenized_path
 from llamafactory_ext.data.dataset_hooks import LlamaFactoryDatasetHooks
 from llamafactory_ext.framework import LlamaFactory
 from llamafactory_ext.video import av_facade, families, fit_videos, media_hooks
 from trainfeed.checkpoint import atomic
+from trainfeed.inference import limits
+from trainfeed.inference.as_trained import AsTrained, as_trained
 from trainfeed.loader import autosize
 from trainfeed.reading import hf_hooks
-from trainfeed.runtime import packages
+from trainfeed.runtime import console, packages
 from trainfeed.runtime.patching import Original
 from trainfeed.settings import Settings
 from trainfeed.trainer import patch_embedding
@@ -35,7 +41,18 @@ from trainfeed.trainer.attachment import FrameworkSession
 if TYPE_CHECKING:
     from transformers import TrainingArguments
 
-NAME = "LLaMA-Factory"
+NAME = limits.LLAMAFACTORY
+_WITH_MROPE = {
+    "qwen2_vl": "Qwen2VL",
+    "qwen2_5_vl": "Qwen2_5_VL",
+    "qwen3_vl": "Qwen3VL",
+    "qwen3_vl_moe": "Qwen3VLMoe",
+    "qwen3_5": "Qwen3_5",
+    "qwen3_5_moe": "Qwen3_5Moe",
+    "glm4v": "Glm4v",
+    "glm4v_moe": "Glm4vMoe",
+    "glm46v": "Glm46V",
+}
 
 
 class LlamaFactorySession(FrameworkSession):
@@ -97,6 +114,27 @@ class LlamaFactorySession(FrameworkSession):
         for family, prefix in (("qwen3_5", "Qwen3_5"), ("qwen3_5_moe", "Qwen3_5Moe")):
             module = f"transformers.models.{family}.modeling_{family}"
             later(module, f"{prefix}GatedDeltaNet.forward", packs.keep_rows_apart)
+        for family, prefix in _WITH_MROPE.items():  # transformers 5
+            module = f"transformers.models.{family}.modeling_{family}"
+            method = f"{prefix}ForConditionalGeneration._prepare_position_ids_for_generation"
+            later(module, method, inference.generation_positions, is_optional=True)
+            later(module, f"{prefix}Model.compute_3d_position_ids", inference.forward_positions, is_optional=True)
+        later("llamafactory.train.sft.trainer", "CustomSeq2SeqTrainer.prediction_step", inference.drop_metadata)
+
+    def patch_chat(self, data_args: object, serves: bool) -> None:
+        """Patch the engine of `chat`, `webchat` and `api`, and the server's requests."""
+        later, encode = self.patches.wrap_on_import, partial(inference.encode_prompt, self, data_args, serves)
+        later("llamafactory.chat.hf_engine", "HuggingfaceEngine._process_args", encode)
+        later("llamafactory.api.chat", "_process_request", inference.pin_paths)
+        self.patches.wrap(packages.module("llamafactory.model.loader"), "patch_model", self._replace_patch_embedding)
+
+    def announce_as_trained(self, trained: AsTrained | None) -> None:
+        """Print that trainfeed is on. At inference, also set training's variables and say how video is read."""
+        self.announce(f"{NAME} {packages.version_of('llamafactory')}")
+        if trained:
+            for name in filter(str.isupper, trained.limits):
+                self.patches.register(os.environ, name, str(trained.limits[name]))
+            console.say(*trained.lines)
 
     def patch_main_process(self, args: "TrainingArguments") -> None:
         """Patch the loading of the data and the model, and the choice of the checkpoint."""
@@ -142,12 +180,44 @@ class LlamaFactorySession(FrameworkSession):
         return result
 
 
+def _names_in(given: Mapping[str, object] | Sequence[str]) -> list[str]:
+    return [word.lstrip("-").partition("=")[0].replace("-", "_") for word in given]
+
+
+def _as_trained(settings: Settings, names: list[str], model: Any, data: Any, serves: bool = False) -> AsTrained:
+    """Give the arguments the limits of training, except those that the user has named."""
+    own = {name: value for name, value in {**vars(model), **vars(data)}.items() if name in names}
+    why_no_fit = fit_videos.why_not(data.template)
+    if model.infer_backend != "huggingface":
+        why_no_fit = "only infer_backend: huggingface counts a prompt's tokens itself"
+    trained = as_trained(inference.find_record(model), settings, NAME, limits.in_force(NAME, own), serves, why_no_fit)
+    for group in (model, data):
+        vars(group).update({name: value for name, value in trained.limits.items() if hasattr(group, name)})
+    return trained
+
+
+def switch_on_for_chat(settings: Settings, given: Mapping[str, object] | Sequence[str], model: Any, data: Any) -> None:
+    """Open the session of a `ChatModel`."""
+    serves = "llamafactory.api.app" in sys.modules
+    trained = _as_trained(settings, _names_in(given), model, data, serves)
+    session = LlamaFactorySession(trained.settings).open()
+    session.archived.root = data.media_dir or ""
+    session.patch_chat(data, serves)
+    session.announce_as_trained(trained)
+
+
 def switch_on(settings: Settings, given: Mapping[str, object] | Sequence[str], *groups: Any) -> None:
     """Open the session in the main process. `given` is the config or command line, and `groups` its parsed parts."""
     model, data, training, finetuning, *_ = groups
+    names, trained = _names_in(given), None
+    if not training.do_train and (training.do_predict or training.do_eval):
+        trained = _as_trained(settings, names, model, data)
+        settings = trained.settings
+        if training.do_predict and data.streaming and not data.dataset:
+            data.streaming = False
+            trained.lines.append("The rows are not streamed, so that each gets its own line of predictions.")
     session = LlamaFactorySession(settings).open()
     session.archived.root = data.media_dir or ""
-    names = [word.lstrip("-").partition("=")[0].replace("-", "_") for word in given]
     unset = [name for name in (autosize.WORKERS, autosize.PREFETCH) if name not in names]
     options = {**vars(model), **vars(data), **vars(finetuning)}
     framework = LlamaFactory(NAME, "tokens" if finetuning.stage in ("pt", "sft") else "samples", unset, options)
@@ -157,7 +227,7 @@ def switch_on(settings: Settings, given: Mapping[str, object] | Sequence[str], *
     callbacks = packages.module("llamafactory.train.callbacks")
     session.late_writers = (callbacks.FixValueHeadModelCallback, callbacks.SaveProcessorCallback)
     session.patch_main_process(training)
-    session.announce(f"{NAME} {packages.version_of('llamafactory')}")
+    session.announce_as_trained(trained)
     if finetuning.stage == "ppo":  # known to have its own loop, so the user need not wait for the model to load
         session.report_own_loop("PPO")
     else:

@@ -1,6 +1,6 @@
 # For a first run on new data or a new machine. The commented lines are those that differ from fast.yaml.
 trainfeed:
-  video_sampling: exact  # the same frames as inference picks
+  video_sampling: exact  # the frames that the framework's own rule picks
   max_bad_rows: 0  # stop at the first unusable row
   save_every_epochs: 0.5  # a crash costs half an epoch at most
 per_device_train_batch_size: 1  # the longest video has a GPU to itself

@@ -4,7 +4,7 @@ ENV:
   ROOT_IMAGE_DIR: data
   FPS_MAX_FRAMES: 64
   VIDEO_MAX_TOKEN_NUM: 144
-  TRAINFEED_VIDEO_SAMPLING: exact  # the same frames as inference picks
+  TRAINFEED_VIDEO_SAMPLING: exact  # the frames that the framework's own rule picks
   TRAINFEED_MAX_BAD_ROWS: 0  # stop at the first unusable row
   TRAINFEED_SAVE_EVERY_EPOCHS: 0.5  # a crash costs half an epoch at most
 per_device_train_batch_size: 1  # the longest video has a GPU to itself

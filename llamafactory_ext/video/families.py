@@ -168,6 +168,8 @@ def interleave_by_time(original: Original, plugin: Any, /, *args: Any) -> object
 def collate_omni(original: Original, collator: Any, /, features: object) -> object:
     """Keep Qwen3-Omni's positions exact, and refuse stored tokens that cover only a part of the audio."""
     batch, processor = original(collator, features), collator.processor
+    if collator.model is None and "video_second_per_grid" in batch:  # `generate` computes the positions from these
+        batch["video_second_per_grid"] = batch["video_second_per_grid"].tolist()  # a tensor would be cast too
     if type(processor).__name__ != _QWEN3_OMNI:
         return batch
     # Its positions are floats, which would be cast to the model's dtype. bfloat16 is exact only up to 256.

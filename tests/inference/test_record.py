@@ -141,3 +141,12 @@ def test_a_client_names_only_what_stock_could_open(tmp_path):
     for name in (" s3://b/a.mp4", "trainfeed-bytes:1:0,1,1,a:b", "trainfeed-fit:2x2x2:a", f"file://{tmp_path}#fps=2"):
         with pytest.raises(VideoError, match="a server takes only"):
             stock_source(name)
+
+
+def test_a_model_of_the_hub_is_found_in_its_cache(tmp_path):
+    repository = tmp_path / "models--me--model"
+    trained().write(repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("a" * 40)
+    assert record.find("me/model", cache_dir=tmp_path, revision="main", token=None) == trained()
+    assert record.find("me/other", cache_dir=tmp_path) is None

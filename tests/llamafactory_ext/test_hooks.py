@@ -81,7 +81,7 @@ def test_the_key_is_read_from_a_dict_without_changing_it(arguments, monkeypatch)
     monkeypatch.setenv("TRAINFEED_VIDEO_TIMEOUT", "7")
     monkeypatch.setenv("TRAINFEED_VIDEO_SAMPLING", "exact")
     get_infer_args({"model_name_or_path": "m", "trainfeed": True})
-    assert not Session.find()
+    assert Session.current().settings.video_timeout == 7
     get_train_args(config := {**arguments, "trainfeed": {"video_sampling": "fast"}})
     assert "trainfeed" in config
     assert (Session.current().settings.video_sampling, Session.current().settings.video_timeout) == ("fast", 7)

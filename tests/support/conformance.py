@@ -2,13 +2,15 @@
 
 import itertools
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from support.clips import draw, encode, ffmpeg
+from support.archives import pack
+from support.clips import H264, draw, encode, ffmpeg
 from support.readback import Patch
 
 FPS, CAP = 10, 8  # of the clips; the most frames that a model may get from one
@@ -53,6 +55,21 @@ def make_media(folder):
     ]
 
 
+def make_every_form(folder):
+    """Return rows' media with a video in each form. The archive is `packed.zip` in the folder."""
+    plain, _, _, rotated, (_, mkv), segment, capped, _ = make_media(folder)
+    retime = "-vf settb=1/1000,setpts='if(lt(N,20),N*50,1000+(N-20)*300)' -fps_mode passthrough"
+    variable = encode(folder / "variable.mp4", f"{H264} -bf 0 {retime}", range(360, 390), FPS, (112, 84))
+    member = encode(folder / "member.mp4", indices=range(400, 425), fps=FPS, size=(112, 84))
+    pack(folder / "packed.zip", {"inside/member.mp4": member})
+    member.unlink()
+    (frames := Path(folder, "frames")).mkdir()
+    for number in range(430, 442):
+        Image.fromarray(draw(number, (112, 84))).save(frames / f"{number}.png")
+    more = {variable: range(360, 390), "inside/member.mp4": range(400, 425), f"{frames}#fps=5": range(430, 442)}
+    return [plain, [mkv], rotated, segment, capped, *([Media("video", str(name), own)] for name, own in more.items())]
+
+
 def make_rows(media):
     """Row n is "BnB", its media, and "EnE". Its answer is "RnR"."""
     rows = []
@@ -67,6 +84,20 @@ def make_rows(media):
 def read_back(note):
     from support import readback
 
+    readback.install(note)
+
+
+def read_back_pixels(note):
+    """Like `read_back`, but each frame is its barcode and a hash of all its pixels."""
+    import zlib
+
+    from support import readback
+
+    def with_hash(picture, read=readback._barcode):
+        barcode = read(picture)
+        return None if barcode is None else (barcode, zlib.crc32(picture.detach().float().numpy().tobytes()))
+
+    readback._barcode = with_hash
     readback.install(note)
 
 
@@ -221,3 +252,20 @@ def check(run, kind, media, answers=True):
     assert {sequence.row for sequence in trained} == set(range(len(media))), run.log[-3000:]
     assert {read["backend"] for read in run.lines("videos")} == {"pyav"}  # our reader ran
     return trained
+
+
+def rows_unlike_training(trained, inferred, media):
+    """Return the rows whose prompt has other tokens, pixels or positions than in training. Each row needs a prompt.
+
+    Both runs need `read_back_pixels`, and `inferred` must generate two tokens, so that the first is seen to go back in.
+    """
+    wanted, unlike = {sequence.row: sequence for sequence in sequences_in(trained)}, []
+    prompts = list(sequences_in(inferred))
+    assert [prompt.row for prompt in prompts] == list(range(len(media))), inferred.log[-3000:]
+    for row, tokens, positions, _ in prompts:
+        barcodes = {frame[0] for token in tokens if type(token) is Patch for frame in token.frames}
+        assert len(barcodes) > 1 and barcodes <= {frame for each in media[row] for frame in each.frames}, row
+        has_same_tokens = tokens[:-1] == wanted[row].tokens[: len(tokens) - 1]
+        if not has_same_tokens or not np.array_equal(positions, wanted[row].positions[:, : len(tokens)]):
+            unlike.append(row)
+    return unlike
