@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import yaml
+from support import engines
 from support.run import json_lines
 
 from swift_ext.register import PLUGIN
@@ -58,6 +59,10 @@ def use_the_tiny_model(lab):
         tiny = {"model": model, "model_type": "qwen3_vl", "template": "qwen3_vl"}
         tiny.update(check_model=False, torch_dtype="float32")
     path.write_text(yaml.safe_dump({**yaml.safe_load(path.read_text()), **tiny, **ON_A_CPU}))
+    if not lab.is_swift:
+        engines.use_side_packages(lab, "jieba", "rouge-chinese")
+        path = lab.folder / "predict_llamafactory.yaml"
+        path.write_text(yaml.safe_dump({**yaml.safe_load(path.read_text()), **tiny, **ON_A_CPU}))
 
 
 def test_the_commands_lead_from_a_download_to_a_trained_and_evaluated_model(lab):
@@ -88,6 +93,8 @@ def test_the_commands_lead_from_a_download_to_a_trained_and_evaluated_model(lab)
     assert [epoch["trained"] for epoch in json_lines(output / "trainfeed" / "epochs.jsonl")] == [5, 5]
     losses = [line["eval_loss"] for line in json_lines(output / "trainfeed" / "losses.jsonl") if "eval_loss" in line]
     assert len(losses) >= 3 and losses[-1] < losses[0]
+    [answer] = json_lines(lab.folder / "predictions" / "generated_predictions.jsonl")
+    assert "A blue square moves left." in answer["labels" if lab.is_swift else "label"] and "error" not in answer
 
 
 def is_for_the_other(lab, line):
