@@ -2,13 +2,17 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from support import conformance, engines
 from support.conformance import LIMITS, rows_unlike_training
+from support.data import video_rows
 from support.families import FAMILIES
 from support.lab import TESTS
+from support.readback import Patch
 from support.run import json_lines
+from support.tables import table_file
 
 from trainfeed.inference.record import FILE
 
@@ -131,3 +135,20 @@ def test_stock_generates_with_the_positions_of_text_and_bfloat16_moves_none_of_o
     assert all((each.positions == wanted[each.row][:, : len(each.tokens)]).all() for each in prompts)
     [stock] = conformance.sequences_in(chat(lab, "qwen25vl", media[:1], None))
     assert (stock.positions == stock.positions[0, 0] + range(len(stock.tokens))).all()
+
+
+@pytest.mark.slow
+def test_bytes_frame_lists_and_a_bad_row_each_get_their_line_even_when_streamed(lab, folder, media):
+    engines.use_side_packages(lab, "jieba", "rouge-chinese")
+    rows, video = video_rows(*"abcd"), Path(media[0][0].name).read_bytes()
+    in_table = [{**rows[at], "videos": [data]} for at, data in enumerate([video, b"text", video])]
+    table_file(lab, in_table, "bytes.parquet")
+    lab.probe(conformance.read_back)
+    listed = lab.rows_file([{**rows[3], "videos": [[str(folder / "frames" / f"{at}.png") for at in (430, 431)]]}])
+    arguments = {"do_train": False, "do_predict": True, "predict_with_generate": True, "dataset": None, **TWO_TOKENS}
+    run = lab.train(listed, eval_dataset="bytes,rows", streaming=True, max_steps=1, **arguments)
+    lines = json_lines(run.output / "generated_predictions.jsonl")
+    assert [line["label"] and line["label"].strip() for line in lines] == ["R0R", None, "R2R", "R3R"]
+    assert lines[1]["error"].startswith("unreadable video") and lines[1]["row"] == 2
+    tokens = [token for note in run.notes for row in note["tokens"] for token in row]
+    assert {frame for token in tokens if type(token) is Patch for frame in token.frames} >= {0, 19, 430, 431}
