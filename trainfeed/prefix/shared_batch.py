@@ -21,6 +21,7 @@ _DROPPED = (
 )
 _NOT_FOR_THE_LAYERS = ("labels", "loss_scale", "logits_to_keep", "margin", "num_items_in_batch", "rope_deltas")
 _KNOWN = {*_BY_TOKEN, *_DROPPED, *_NOT_FOR_THE_LAYERS, *(name for kind in _MEDIA for name in kind)}
+_READ_ON_HOST = ("input_ids", "position_ids", "attention_mask", "cu_seq_lens_q", *(grids for _, grids in _MEDIA))
 _ROPE_AXES = 3  # time, height and width. A row of text positions may come before them
 
 
@@ -50,7 +51,7 @@ class SharedBatch:
         self, segments: list[Segment], spans: list[tuple[int, int]], pictures: list[_Picture], shape: tuple[int, int]
     ) -> None:
         """`spans` has the start and end of each sequence in the flattened batch, which has the given `shape`."""
-        self.segments, self.shape = segments, shape
+        self.segments, self.shape, self._all_pictures = segments, shape, pictures
         self.starts = [0, *itertools.accumulate(map(len, segments))]  # in the shared sequence, and its end
         # Padding gets a real token's state. No loss reads it, but it must be finite.
         places = np.zeros(shape[0] * shape[1], np.int64)
@@ -74,13 +75,19 @@ class SharedBatch:
         """Return what a batch shares, or None if that is nothing or we cannot be sure. The host reads the tokens."""
         if any(torch.is_tensor(value) and name not in _KNOWN for name, value in inputs.items()):
             return None
+        if inputs["position_ids"].is_floating_point():  # they are compared as integers
+            return None
+        ids, mask = inputs["input_ids"], inputs.get("attention_mask")
+        if mask is not None and getattr(mask, "shape", None) != ids.shape:
+            return None
+        inputs = _with_host_copies(inputs)
         ids, spans = inputs["input_ids"], _sequence_spans(inputs, is_flash)
         if spans is None:
             return None
         positions = inputs["position_ids"]
         positions = positions[-_ROPE_AXES:] if positions.dim() == 3 else positions[None]
         keys = torch.cat([torch.zeros_like(ids)[None], ids[None], positions.expand(-1, *ids.shape).to(ids)])
-        by_token = np.ascontiguousarray(keys.flatten(1).cpu().numpy().T)
+        by_token = np.ascontiguousarray(keys.flatten(1).numpy().T)
         pictures = _find_pictures(inputs, tokens, by_token[:, 1])
         if pictures is None:
             return None
@@ -122,8 +129,9 @@ class SharedBatch:
                 compact[name] = by_token[..., None, self._index("sources", value.device)]
         for kind, (pixels, grids) in enumerate(_MEDIA):
             if kept := [picture.number for picture in self._pictures if picture.kind == kind]:
-                compact[pixels] = uint8.select(inputs[pixels], inputs[grids].tolist(), kept)
-                compact[grids] = inputs[grids][kept]
+                sizes = [picture.grid for picture in self._all_pictures if picture.kind == kind]
+                compact[pixels] = uint8.select(inputs[pixels], sizes, kept)
+                compact[grids] = torch.tensor([sizes[number] for number in kept]).to(inputs[grids], non_blocking=True)
         return compact
 
     def expand(self, states: torch.Tensor, positions: torch.Tensor | None = None) -> torch.Tensor:
@@ -151,6 +159,15 @@ def has_several_sequences(inputs: Inputs) -> bool:
     return ids is not None and ids.dim() == 2 and (len(ids) > 1 or (bounds is not None and len(bounds) > 2))
 
 
+def _with_host_copies(inputs: Inputs) -> Inputs:
+    """Return the inputs with their tokens, positions and sizes on the host. This waits for the device only once."""
+    small = {name: inputs[name] for name in _READ_ON_HOST if inputs.get(name) is not None}
+    device = inputs["input_ids"].device
+    joined = torch.cat([value.flatten().to(device, torch.int64) for value in small.values()]).cpu()
+    parts = joined.split([value.numel() for value in small.values()])
+    return {**inputs, **{name: part.view(small[name].shape) for name, part in zip(small, parts, strict=True)}}
+
+
 def _sequence_spans(inputs: Inputs, is_flash: bool) -> list[tuple[int, int]] | None:
     """Return each sequence's start and end in the flattened batch, or None for packs or a mask that we do not know."""
     (rows, width), mask = inputs["input_ids"].shape, inputs.get("attention_mask")
@@ -161,10 +178,8 @@ def _sequence_spans(inputs: Inputs, is_flash: bool) -> list[tuple[int, int]] | N
     if mask is None:  # transformers then looks for packs in the text positions, if there are any
         has_text_positions = inputs["position_ids"].shape[:-2] != (_ROPE_AXES,)
         return None if has_text_positions else [(row * width, (row + 1) * width) for row in range(rows)]
-    if not torch.is_tensor(mask) or mask.shape != (rows, width):
-        return None
     spans = []
-    for row, values in enumerate(mask.to("cpu", torch.int64).numpy()):
+    for row, values in enumerate(mask.numpy()):
         real = np.flatnonzero(values)
         if not len(real) or not np.all(values[real[0] : real[-1] + 1] == 1):
             return None
