@@ -3,6 +3,7 @@
 These are made besides:
 
     A merge's save_checkpoint, main              start    Write the record into the new model
+    Qwen3-Omni's get_rope_index                  start    Round the positions down, as in training
     The data loaders, _prepare_val_dataset       batch    Load the rows as training does, and keep a place for bad ones
     infer, infer_dataset                         batch    Give a bad row a result, and list such rows at the end
     Template._preprocess_inputs                  server   Refuse what only our reader could open
@@ -29,6 +30,10 @@ _FROM_PIXELS = {
     "IMAGE_MAX_TOKEN_NUM": "MAX_PIXELS",
     "IMAGE_MIN_TOKEN_NUM": "MIN_PIXELS",
 }
+_OMNI_POSITIONS = (
+    "transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe",
+    "Qwen3OmniMoeThinkerForConditionalGeneration.get_rope_index",
+)
 
 
 def _records(args: Any) -> list[VideoRecord | None]:
@@ -66,7 +71,7 @@ def switch_on(args: Any, max_length: int | None, serves: bool) -> None:
     """Open the session before the model loads. `max_length` is the user's own, since ms-swift has filled in its own."""
     from swift_ext.inference import batch, server
     from swift_ext.patches import SwiftSession
-    from swift_ext.video import fit_videos
+    from swift_ext.video import families, fit_videos
 
     trained, *others = _records(args)
     given = limits.in_force(SWIFT, {"max_pixels": args.max_pixels, "max_length": max_length})
@@ -83,6 +88,10 @@ def switch_on(args: Any, max_length: int | None, serves: bool) -> None:
     for name, value in _variables(reading.limits, given, trained.limits if trained else {}).items():
         session.patches.register(os.environ, name, str(value))
     _write_into_merges(session.patches, trained)
+    if trained and trained.framework == SWIFT:
+        session.patches.wrap_on_import(*_OMNI_POSITIONS, families.whole_positions)
+    if args.val_dataset and not args.stream:
+        args.streaming = False  # stock fails on a stream here, since it needs the number of rows
     if serves:
         server.install(session.patches, args)
     elif not args.eval_human and not args.streaming:

@@ -99,7 +99,7 @@ def test_what_the_user_sets_wins_and_a_prompt_is_fitted_to_the_limit_of_training
 def test_a_model_without_a_record_gets_our_reader(lab, clips):
     model, rows = model_with_record(lab, None), [lab.rows_file([video_row(0, f"{clips / 'vfr.mp4'}#t=4,")])]
     lab.probe(swift_inference.note_prompts)
-    run, _ = infer(lab, rows, **model, custom_register_path=PLUGIN)
+    run, _ = infer(lab, rows, **model, custom_register_path=PLUGIN, streaming=True)
     assert "The model has no trainfeed_video.json" in run.log
     assert [(frames[0], frames[-1]) for frames in frames_seen(run)] == [(120, 149)]
     assert "[trainfeed]" not in infer(lab, [lab.rows_file(text_rows(1), "text")], **model)[0].log
@@ -120,6 +120,30 @@ def test_bad_rows_can_fail_the_command(lab, clip, good, env, arguments, results,
     run, written = infer(lab, [rows], env, ok=False, **model, **arguments)
     assert message in run.log
     assert len(written) == results
+
+
+@pytest.mark.slow
+def test_the_stock_reader_can_be_kept(lab):
+    clip = short_clip(lab, "a.mp4", 0)
+    model = {**model_with_record(lab, LIMITS, video_sampling="fast"), "custom_register_path": PLUGIN}
+    lab.probe(swift_inference.note_prompts)
+    rows = lab.rows_file([video_row(0, clip), video_row(1, f"{clip}#t=1,3")])
+    run, results = infer(lab, [rows], {**UNSET, "TRAINFEED_VIDEO_BACKEND": "stock"}, **model)
+    assert frames_seen(run) == [[0, 13, 26, 39]]
+    assert "video_backend is stock (training: auto)" in run.log
+    assert results[1]["row"] == 2
+
+
+@pytest.mark.slow
+def test_answers_can_be_streamed(lab):
+    clip, model = short_clip(lab, "a.mp4", 0), {**model_with_record(lab, LIMITS), "custom_register_path": PLUGIN}
+    lab.probe(swift_inference.note_prompts)
+    rows = lab.rows_file([{**NO_TURN, "videos": [str(clip)]}, video_row(1, f"{clip}#t=1,3")])
+    run, results = infer(lab, [rows], UNSET, **model, stream=True)
+    assert frames_seen(run) == [[10, 16, 23, 29]]
+    assert [result["labels"] for result in results] == ["R1R"]
+    assert "trainfeed_row" not in results[0]
+    assert "Left out while the data was loaded: 1 row" in run.log
 
 
 @pytest.mark.slow
