@@ -135,7 +135,10 @@ def drop_metadata(original: Original, trainer: object, /, model: object, inputs:
 def _with_token_types(model: Any, ids: torch.Tensor | None, inputs: dict[str, Any]) -> dict[str, Any]:
     if inputs.get("mm_token_type_ids") is not None or ids is None or ids.dim() != 2:
         return inputs
-    types = (ids == model.config.image_token_id) + 2 * (ids == model.config.video_token_id)
+    types = torch.zeros_like(ids)
+    for number, kind in enumerate(("image", "video"), 1):
+        if inputs.get(f"{kind}_grid_thw") is not None:  # without it, the model could not place these tokens
+            types.masked_fill_(ids == getattr(model.config, f"{kind}_token_id"), number)
     return {**inputs, "mm_token_type_ids": types}
 
 

@@ -77,7 +77,9 @@ def drop_the_video_before_the_model(note):
 def test_kto_without_its_video_stops_although_an_image_reaches_the_tower(lab, short, image_row):
     lab.probe(undo_the_fix_of_kto)
     rows = [{**row, "label": True} for row in [*video_rows(short), image_row]]
-    run = lab.train(rows, {"label_logits": False}, kind="qwen25vl", stage="kto", per_device_train_batch_size=2, ok=False)
+    run = lab.train(
+        rows, {"label_logits": False}, kind="qwen25vl", stage="kto", per_device_train_batch_size=2, ok=False
+    )
     assert f"{STOPS} in training" in run.log
     assert "never computed with the batch's pixel_values_videos" in run.log
     assert not run.losses

@@ -124,13 +124,14 @@ class ModelHooks:
     def _positions(self, inputs: Inputs) -> torch.Tensor | None:
         """Return the positions that the model would work out for a batch with pictures, and keep its offsets too."""
         base = self.parts.base
-        wanted = inspect.signature(base.get_rope_index).parameters
-        given = {name: inputs[name] for name in wanted if inputs.get(name) is not None}
-        lacks_types = "mm_token_type_ids" in wanted and "mm_token_type_ids" not in given
-        if lacks_types or not given.keys() & {"image_grid_thw", "video_grid_thw"} or len(inputs["input_ids"]) == 1:
+        if len(inputs["input_ids"]) == 1 or all(inputs.get(f"{kind}_grid_thw") is None for kind in ("image", "video")):
             return None
-        positions, base.rope_deltas = base.get_rope_index(**given)
-        return positions
+        compute = getattr(base, "compute_3d_position_ids", base.get_rope_index)  # the first is from transformers 5
+        given = {name: inputs.get(name) for name in inspect.signature(compute).parameters if name != "kwargs"}
+        found = compute(**given)
+        if isinstance(found, tuple):
+            found, base.rope_deltas = found
+        return found
 
     def _before_base(self, _: Module, args: tuple[Any, ...], inputs: dict[str, Any]) -> Call:
         if self._embedded:
