@@ -51,6 +51,7 @@ nav:
       - guides/resume.md
       - guides/preemption.md
       - guides/own-trainer.md
+      - guides/other-tools.md
       - troubleshooting.md
   - Reference:
       - reference/settings.md

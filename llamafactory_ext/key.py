@@ -11,7 +11,7 @@ from typing import Any
 from trainfeed.commands.tune import TRIAL_VARIABLE
 from trainfeed.commands.tune.records import side_of_verify
 from trainfeed.errors import SettingsError
-from trainfeed.runtime import packages, patching
+from trainfeed.runtime import packages, patching, workers
 from trainfeed.runtime.patching import Original
 from trainfeed.runtime.session import Session
 from trainfeed.settings import Settings, parse_boolean
@@ -71,6 +71,8 @@ def _parse(original: Original, /, parser: Any, args: Given | None = None, *rest:
         if settings is not None:
             _switch_on(settings, args, *parsed)
     elif any(hasattr(group, "max_new_tokens") for group in parsed):
+        if value is None and workers.is_enabled():  # scripts/vllm_infer.py has no way to pass the key
+            settings = Settings.load()
         _start_inference(settings, args, *parsed[:2])
     return parsed
 
@@ -156,7 +158,8 @@ def refuse_v1(parser_module: ModuleType) -> None:
     def parse(original: Original, parser: object, /, args: Mapping[str, object], *rest: Any, **kwargs: Any) -> object:
         if settings_from(args.get(KEY)):
             raise SettingsError(
-                "trainfeed cannot apply to LLaMA-Factory v1. Unset USE_V1, or remove the trainfeed key."
+                "trainfeed cannot apply to LLaMA-Factory v1 through this key. Unset USE_V1, or remove the key. "
+                "For the video reader alone, set TRAINFEED_ENABLE=1."
             )
         return original(parser, {name: value for name, value in args.items() if name != KEY}, *rest, **kwargs)
 

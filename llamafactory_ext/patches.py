@@ -13,6 +13,7 @@ comment names the versions where a patch is not for all of them. Both adapters a
     loader._get_dataset_processor        data.dataset_hooks   Return our row map
     processor._encode_data_example       data.tokenizing      See cuts; fit videos; follow packed rows
     A copy of the plugin, for one prompt inference            Fit its videos; keep their seconds exact
+    _regularize_videos, vLLM's generate  vllm_inputs          Give vLLM the times of the frames
 """
 
 import os
@@ -22,7 +23,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llamafactory_ext import inference, stages
+from llamafactory_ext import inference, stages, vllm_inputs
 from llamafactory_ext.data import converting, packs, tokenized_path
 from llamafactory_ext.data.dataset_hooks import LlamaFactoryDatasetHooks
 from llamafactory_ext.framework import LlamaFactory
@@ -203,6 +204,7 @@ def switch_on_for_chat(settings: Settings, given: Mapping[str, object] | Sequenc
     session = LlamaFactorySession(trained.settings).open()
     session.archived.root = data.media_dir or ""
     session.patch_chat(data, serves)
+    vllm_inputs.install(session, trained.limits)
     session.announce_as_trained(trained)
 
 

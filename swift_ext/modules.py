@@ -4,7 +4,7 @@ from types import ModuleType
 
 from trainfeed.runtime import packages
 
-_MODULE_PATHS = {  # in version 4, then in version 3
+MODULE_PATHS = {  # in version 4, then in version 3
     "template": ("swift.template.base", "swift.llm.template.base"),
     "templates": ("swift.template", "swift.llm.template"),
     "qwen_templates": ("swift.template.templates.qwen", "swift.llm.template.template.qwen"),
@@ -27,7 +27,7 @@ _MODULE_PATHS = {  # in version 4, then in version 3
 
 def swift_module(name: str) -> ModuleType:
     """Import and return the module with this short name, from the installed version of ms-swift."""
-    return packages.module(*_MODULE_PATHS[name])
+    return packages.module(*MODULE_PATHS[name])
 
 
 def is_version_3() -> bool:

@@ -20,7 +20,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from swift_ext import mixed_rows, rollouts
+from swift_ext import mixed_rows, rollouts, vllm_inputs
 from swift_ext.data import columns, preprocessing
 from swift_ext.data.dataset_hooks import SwiftDatasetHooks
 from swift_ext.framework import SwiftFramework
@@ -84,7 +84,7 @@ class SwiftSession(FrameworkSession):
         if reader is None:
             return
         qwen = partial(packages.require, swift_module("qwen_templates"))
-        wrap(qwen("Qwen2VLTemplate"), "replace_tag", video_hooks.keep_uint8)
+        wrap(qwen("Qwen2VLTemplate"), "replace_tag", vllm_inputs.add_times, video_hooks.keep_uint8)
         wrap(qwen("Qwen2_5OmniTemplate"), "replace_tag", audio_hooks.limit_audio, video_hooks.keep_uint8)
         wrap(template, "_data_collator_mm_data", video_hooks.join_without_copy)
         for name in decode_helpers.HELPERS:  # decode with our reader

@@ -35,6 +35,7 @@ absent.import_trainfeed()
 from support import clips as clip_maker  # noqa: E402
 from support.lab import FRAMEWORKS, TRANSFORMERS, Lab  # noqa: E402
 
+import trainfeed  # noqa: E402
 from trainfeed.runtime.session import Session  # noqa: E402
 
 OTHER_STACKS = ("old", "oldest", "newest")
@@ -184,6 +185,8 @@ def cuda(device):
 def _switched_off():
     yield
     Session.close_all()
+    if Session.fallback:
+        trainfeed.disable()
 
 
 @pytest.fixture(scope="session")

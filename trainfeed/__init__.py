@@ -1,7 +1,10 @@
 """trainfeed gives LLaMA-Factory and ms-swift fast video reading, exact epochs and step timing.
 
 Use `attach` and `detach` with a `transformers.Trainer` of your own, and `read_video` and `probe_video` to read videos
-without training. `Settings` lists every setting. All errors that are exported here derive from `TrainfeedError`.
+without training. `enable` gives the reader to any program that uses qwen-vl-utils or transformers, and
+`load_video` reads a video as a model was trained on it.
+
+`Settings` lists every setting. All errors that are exported here derive from `TrainfeedError`.
 """
 
 import importlib
@@ -11,6 +14,8 @@ from trainfeed._version import __version__ as __version__
 from trainfeed.errors import DataError, HookError, ScheduleError, SettingsError, TrainfeedError, VideoError
 
 if TYPE_CHECKING:
+    from trainfeed.enabling import disable, enable
+    from trainfeed.inference.load_video import LoadedVideo, load_video
     from trainfeed.rows.media_columns import refer_to_videos
     from trainfeed.settings import Settings
     from trainfeed.trainer.attachment import attach, detach
@@ -20,6 +25,7 @@ __all__ = [
     "Clip",
     "DataError",
     "HookError",
+    "LoadedVideo",
     "ScheduleError",
     "Settings",
     "SettingsError",
@@ -28,6 +34,9 @@ __all__ = [
     "VideoInfo",
     "attach",
     "detach",
+    "disable",
+    "enable",
+    "load_video",
     "probe_video",
     "read_video",
     "refer_to_videos",
@@ -39,6 +48,8 @@ _LAZY_MODULES = {
     "refer_to_videos": "rows.media_columns",
     "attach": "trainer.attachment",
     "detach": "trainer.attachment",
+    **dict.fromkeys(("enable", "disable"), "enabling"),
+    **dict.fromkeys(("LoadedVideo", "load_video"), "inference.load_video"),
     **dict.fromkeys(("Clip", "VideoInfo", "probe_video", "read_video"), "video.api"),
 }
 

@@ -23,7 +23,8 @@ CacheFormat = Literal["raw", "jpeg"]
 _Group = Literal["video", "reader", "trainer"]
 
 ENV_PREFIX = "TRAINFEED_"
-_NOT_SETTINGS = {"TRAINFEED_NO_HOOK"}
+ENABLE_VARIABLE = "TRAINFEED_ENABLE"
+_NOT_SETTINGS = {"TRAINFEED_NO_HOOK", ENABLE_VARIABLE}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _UNSET = ("", "none", "null")
 
@@ -255,6 +256,7 @@ def _names_in(group: _Group) -> tuple[str, ...]:
 
 _RULES = {setting.name: setting.metadata for setting in dataclasses.fields(Settings) if setting.metadata}
 VIDEO_SETTINGS, TRAINER_SETTINGS = _names_in("video"), _names_in("trainer")
+READER_SETTINGS = tuple(name for name in _RULES if name.startswith("video_") or name == "max_lost_frames")
 
 
 def _parse(name: str, written_as: str, value: object) -> Any:

@@ -1,4 +1,4 @@
-"""Adds the `trainfeed` key to LLaMA-Factory's argument parser when that parser is imported.
+"""Adds the `trainfeed` key to LLaMA-Factory's argument parser when that is imported, and follows TRAINFEED_ENABLE.
 
 trainfeed_hook.pth imports this in every Python process of the environment, so it imports no new module itself.
 """
@@ -58,9 +58,29 @@ def _refuse_v1(parser: "ModuleType") -> None:
     refuse_v1(parser)
 
 
+def _enable(library: "ModuleType") -> None:
+    from trainfeed.runtime.workers import is_enabled
+
+    if is_enabled():
+        from trainfeed.enabling import follow_the_variable
+
+        follow_the_variable()
+
+
+def _reach_ray(ray: "ModuleType") -> None:
+    from trainfeed.runtime.workers import reach_ray
+
+    reach_ray(ray)
+
+
 def start() -> None:
-    """Start waiting for LLaMA-Factory's parser, unless TRAINFEED_NO_HOOK is set."""
+    """Start waiting for the modules that we hook into, unless TRAINFEED_NO_HOOK is set."""
     if os.environ.get("TRAINFEED_NO_HOOK", "0").lower() in ("", "0", "false"):
         when_imported("llamafactory.hparams.parser", _add_key)
         if os.environ.get("USE_V1"):
             when_imported("llamafactory.v1.config.arg_parser", _refuse_v1)
+        if os.environ.get("TRAINFEED_ENABLE"):
+            # Whole packages: when one of their modules has just been imported, another may be only half imported.
+            for package in ("transformers", "qwen_vl_utils", "qwen_omni_utils"):
+                when_imported(package, _enable)
+            when_imported("ray", _reach_ray)

@@ -25,6 +25,7 @@ from trainfeed.video.index import Index, Ints
 
 BACKEND = "trainfeed"
 SAMPLE_FPS = "trainfeed_sample_fps"  # an attribute of the frames, for a caller that does not ask for their rate
+POSITIONS = "trainfeed_positions"  # another, for a caller that changes `frames_indices`
 # Set where the caller turns the frames back into uint8: the device for frames whose pixels are not needed.
 _blank_device: ContextVar[str | None] = ContextVar("blank_device", default=None)
 
@@ -56,6 +57,7 @@ class _LazyFrames:
             frames = uint8.as_tensor(pixels).permute(0, 3, 1, 2)
         frames = frames if device else frames.to(torch.float32, memory_format=torch.contiguous_format)
         setattr(frames, SAMPLE_FPS, self._sample_fps)
+        setattr(frames, POSITIONS, video.index.positions(self._frames))
         return frames
 
 

@@ -14,7 +14,7 @@ from trainfeed.reading import recording
 from trainfeed.reading.cache import entries
 from trainfeed.reading.cache.entries import RawFrames, Shape
 from trainfeed.reading.cache.frame_cache import FrameCache, Gather, gather_private, key_of
-from trainfeed.reading.cache.shared_reads import RecentReads, WorkerCoordinator
+from trainfeed.reading.cache.shared_reads import RecentReads, WorkerCoordinator, first_or_after
 from trainfeed.reading.recording import Read, Recording, TokenizedVideos, fingerprint
 from trainfeed.reading.retries import BadFileError, Retries
 from trainfeed.runtime.session import Session
@@ -60,6 +60,7 @@ class Reader:
         self.tokenized = TokenizedVideos()
         self.verifies = False  # whether to check zip members even where frames are only counted
         self.may_seek = True  # `verify` compares with a run that decodes each video from its start
+        self.waits_for_cache = False  # whether to wait for any process that is adding the same frames to the cache
         self.on_read: Callable[[RunVideo, Ints, Pixels], None] | None = None  # for `show` and `verify`
         self.opened = self.opened_segments = 0  # how many videos this process has asked for
 
@@ -245,15 +246,22 @@ class RunVideo(Video):
             return decode().pixels
 
         def fetch() -> _Decoded:
-            cached = self._cached(key, frames, (len(frames), *size, 3))
-            read.cache_hit = cached is not None
-            return cached or self._reader.coordinator.read_once(key, decode, self.source.seconds_left)
+            with self._turn_to_fill(key):
+                cached = self._cached(key, frames, (len(frames), *size, 3))
+                read.cache_hit = cached is not None
+                return cached or self._reader.coordinator.read_once(key, decode, self.source.seconds_left)
 
         found = self._reader.recent.share(key, read.frame_bytes, fetch)
         self._check_lost_frames(found.lost_frames)
         read.shared = not read.cache_hit and read.backend is None  # neither was set, so this call did no work
         read.cache_hit, read.backend = found.backend is None, found.backend
         return found.pixels
+
+    def _turn_to_fill(self, key: str) -> contextlib.AbstractContextManager[None]:
+        if self._cache is None or not self._reader.waits_for_cache or self._cache.has(key):
+            return contextlib.nullcontext()
+        # Half of the time stays for a read of our own, since the other process may fail or find the cache full.
+        return first_or_after(self._cache.lock_path(key), (self.source.seconds_left or 0) / 2)
 
     def _identity_of(self, frames: Ints) -> object:
         """Return the identity of the files that these frames come from, or None if it is unknown."""

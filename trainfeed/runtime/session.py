@@ -53,6 +53,8 @@ class Session:
 
     # Patches apply to a whole process, so it must know their owners. Later sessions wrap the earlier ones' patches.
     _open: ClassVar[list["Session"]] = []
+    # That of `trainfeed.enable`. It is never opened, and its patches are installed only while no session is open.
+    fallback: ClassVar["Session | None"] = None
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -80,6 +82,8 @@ class Session:
         return self
 
     def _enter(self) -> None:
+        if Session.fallback:
+            Session.fallback.patches.undo()
         Session._open.append(self)
         try:
             batch_transfer.install(self.patches)
@@ -103,6 +107,20 @@ class Session:
             self.world.leave()
         self._remove_files()
         atexit.unregister(self._remove_files)
+        Session.set_fallback(Session.fallback)
+
+    @staticmethod
+    def set_fallback(session: "Session | None") -> None:
+        """Choose the session whose patches apply while none is open. If they cannot be applied, there is none."""
+        if Session.fallback:
+            Session.fallback.patches.undo()
+        Session.fallback = session
+        try:
+            if session and not Session._open:
+                session.install()
+        except BaseException:
+            Session.set_fallback(None)
+            raise
 
     def _remove_files(self) -> None:
         if self._owner == os.getpid():
@@ -184,14 +202,16 @@ class Session:
     def _has_read(self) -> bool:
         return False
 
-    def _describe_reader(self) -> str:
+    def describe_reader(self) -> str:
+        """Return the reader and its settings, in a few words."""
         video = self.settings.video
         if video is None or self.is_bypassed:
             return "the framework's own reader"
         reader = f"{'pyav' if video.backend == 'auto' else video.backend}, {video.sampling} sampling"
         if video.cache_dir:
             reader += f", {video.cache_format} frame cache of {video.cache_gb:g} GB in {video.cache_dir!r}"
-        return reader if self._has_read() else f"{reader}, unless the model's template has a reader of its own"
+        is_certain = self._has_read() or self is Session.fallback
+        return reader if is_certain else f"{reader}, unless the model's template has a reader of its own"
 
     def describe(self) -> list[str]:
         """Return the lines about the settings that a run prints before its first step."""
@@ -199,13 +219,13 @@ class Session:
         others = [
             f"{name}={getattr(settings, name)}" for name in sorted(settings.given) if not name.startswith("video_")
         ]
-        return [f"Video: {self._describe_reader()}", f"Other settings: {', '.join(others) or 'the defaults'}"]
+        return [f"Video: {self.describe_reader()}", f"Other settings: {', '.join(others) or 'the defaults'}"]
 
     def announce(self, framework: str) -> None:
         """Print that trainfeed is on. This comes first, since loading the data and the model can take an hour."""
         # It is not yet known which reader the template will use, so ours is named only if the user configured it.
         is_asked_for = any(name in self.settings.given for name in VIDEO_SETTINGS)
-        console.say(f"trainfeed {__version__} is on, in {framework}" + f" ({self._describe_reader()})" * is_asked_for)
+        console.say(f"trainfeed {__version__} is on, in {framework}" + f" ({self.describe_reader()})" * is_asked_for)
 
 
 def _unpickle(kind: type[Session], settings: Settings, session_id: str, world: World, folder: str | None) -> Session:

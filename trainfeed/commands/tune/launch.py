@@ -51,6 +51,7 @@ def environment_for(folder: Path, spec: TrialSpec) -> dict[str, str]:
 def run(trial: Trial, command: Sequence[str], folder: Path, spec: TrialSpec, limit_s: float, patience_s: float) -> None:
     """Run the command, and fill in `trial`. Stop it after `limit_s`, or when it has sent no event for `patience_s`."""
     environment = {**os.environ, **environment_for(folder, spec)}
+    environment.pop("TRAINFEED_ENABLE", None)  # or the stock run of `verify` would use our reader
     events, log = json_files.JsonLinesLog(folder / EVENTS_FILE), folder / LOG_FILE
     started = heard = time.monotonic()
     with supervisor.supervised(command, environment, log) as process, progress.repeating(lambda: _doing(trial)):

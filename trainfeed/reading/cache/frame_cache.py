@@ -27,7 +27,7 @@ Gather = Callable[[Iterable[memoryview], int], memoryview]  # joins pieces, give
 FORMAT_VERSION = 1
 _HEADER = struct.Struct("<4s32sIQI")  # magic, key, bytes of JSON, bytes of payload, CRC-32 of both
 _MAGIC = b"TFC2"
-_OWN_NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{32}\.part|\.entry)")
+_OWN_NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{32}\.part|\.entry|\.lock)")
 _MAX_PEEK_BYTES = 1 << 20
 _PIECE_BYTES = 512 << 10  # it stays in the core's cache from being read to being checked and copied
 _COUNTER = re.compile(r"(\d{1,18}) (\d{1,18})")  # bytes used, and when they were last counted
@@ -81,6 +81,10 @@ class FrameCache:
 
     def _path(self, key: str) -> Path:
         return self.root / key[:2] / f"{key}.entry"
+
+    def lock_path(self, key: str) -> Path:
+        """Return the file that a process can lock while it makes an entry."""
+        return self._path(key).with_suffix(".lock")
 
     def has(self, key: str) -> bool:
         """Return whether an entry exists."""

@@ -129,6 +129,20 @@ def read_once(path: Path, read: Callable[[], T], timeout_s: float) -> T:
         return result
 
 
+@contextmanager
+def first_or_after(path: Path, timeout_s: float) -> Iterator[None]:
+    """Run a block at once in the first process that locks `path`. The others wait for it, and then run side by side."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # such as a cache that is read-only
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(open(path, "a+b"))
+            if _lock(file, fcntl.LOCK_EX):
+                stack.callback(_remove, path)
+            else:
+                _await_unlocked(file, timeout_s)
+        yield
+
+
 def _answer(file: BinaryIO, mode: Literal["rb", "wb"]) -> BinaryIO:
     """Open the part of the file that holds the result. It is buffered, since a raw read or write may stop early."""
     file.seek(len(_ASKED))
@@ -149,12 +163,16 @@ def _is_answered(file: BinaryIO) -> bool:
 
 def _await_answer(file: BinaryIO, timeout_s: float) -> bool:
     os.pwrite(file.fileno(), _ASKED, 0)
+    return _await_unlocked(file, timeout_s) and _is_answered(file)
+
+
+def _await_unlocked(file: BinaryIO, timeout_s: float) -> bool:
     deadline = time.monotonic() + timeout_s
     while not _lock(file, fcntl.LOCK_SH):
         if time.monotonic() > deadline:
             return False
         time.sleep(_POLL_S)
-    return _is_answered(file)
+    return True
 
 
 def _remove(path: Path) -> None:
