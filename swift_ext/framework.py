@@ -156,6 +156,8 @@ class SwiftFramework(Framework):
             return "this task computes no logits over the vocabulary"
         if options.get("rlhf_type") in ("grpo", "gkd"):
             return "ms-swift chooses this stage's logits itself"
+        if options.get("use_logits_to_keep") is False:
+            return "use_logits_to_keep is set to false"
         if options.get("padding_free") or options.get("packing"):
             return "ms-swift's use_logits_to_keep does that for padding-free batches"
         if not options.get("rlhf_type") and options.get("loss_type") not in (None, "cross_entropy"):

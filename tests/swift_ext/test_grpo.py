@@ -1,6 +1,7 @@
 """Tests GRPO and GKD: bad rows, the plan, the totals and the timing."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from importlib.util import find_spec
@@ -66,6 +67,11 @@ def fix_answers_and_rewards(note):
     module.GRPOTrainer._generate_completions, module.GRPOTrainer.compute_loss = generate_completions, compute_loss
     tower, Qwen3VLVisionModel.forward = Qwen3VLVisionModel.forward, see
     module.orms["repetition"].__call__ = reward
+
+
+def without_the_model(plan):
+    """Return the lines that `check` can know, since it loads no model and starts no ranks."""
+    return [line for line in plan if not re.search("processes share|share_prefix|label_logits", line)]
 
 
 def prompts(lab, count, missing=(), answers=False):
@@ -176,7 +182,7 @@ def test_grpo_has_a_true_plan_and_true_totals(lab):
     assert generations_trained(run) == dict.fromkeys(range(4), 4)
     found = checked(lab, rows, **GRPO, num_train_epochs=2, **arguments)
     assert found["ok"]
-    assert found["plan"]["text"] == plan["text"]
+    assert found["plan"]["text"] == without_the_model(plan["text"])
 
 
 @pytest.mark.every_stack
@@ -227,7 +233,7 @@ def test_check_and_the_run_plan_the_same_rounds(lab, ranks, options, steps, trai
     run = grpo(lab, rows, ranks=ranks, **arguments)
     found = checked(lab, rows, "--ranks", ranks, **GRPO, **arguments)
     assert [(row["row"], row["action"]) for row in found["rows"]] == [(2, "skipped")]
-    assert found["plan"]["text"] == [line for line in run.summary["plan"]["text"] if "processes share" not in line]
+    assert found["plan"]["text"] == without_the_model(run.summary["plan"]["text"])
     assert (found["plan"]["total_steps"], len(run.lines("steps"))) == (steps, steps)
     assert totals(run) == [(trained - 1, 1, 7 - trained, 7)]
     generations, copies = 2 * options.get("num_iterations", 1), options.get("sequence_parallel_size", 1)

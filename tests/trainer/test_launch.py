@@ -114,6 +114,8 @@ def test_ray_on_a_local_cluster(lab, clip):
     )
     (script := lab.folder / "script.py").write_text(
         "from llamafactory.train import tuner\n"
+        "from ray._private.node import Node\n"
+        "Node.start_api_server = lambda *_, **__: None  # that process contacts the clouds' metadata services\n"
         "place = tuner.get_placement_group  # with no GPU it asks for ten CPUs for each CPU, and waits for ever\n"
         "tuner.get_placement_group = lambda devices: place(1)\n"
         f"tuner.run_exp({config!r})"

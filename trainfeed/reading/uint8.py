@@ -124,7 +124,7 @@ class LightPixels(torch.Tensor):
     _parts: tuple[PixelChunk, ...]  # empty once it has been turned into `_floats`
     _casts: tuple[torch.dtype, ...]  # each type that it has had. Going through a narrow one loses bits
     _floats: torch.Tensor | None
-    on_floats: ClassVar[Callable[[torch.Tensor], None] | None] = None  # is given each tensor of floats that is made
+    on_floats: ClassVar[Callable[[torch.Tensor], None] | None] = None  # is given the floats of each video
 
     def __new__(
         cls, parts: Sequence[PixelChunk], shape: Sequence[int], casts: Sequence[torch.dtype] = (torch.float32,)
@@ -144,6 +144,11 @@ class LightPixels(torch.Tensor):
         return sum(part.data.numel() for part in set(self._parts)) if self._floats is None else self._floats.nbytes
 
     @property
+    def is_video(self) -> bool:
+        """Return whether it holds videos that are still in uint8."""
+        return any(part.conversion.key == "pixel_values_videos" for part in self._parts)
+
+    @property
     def has_repeats(self) -> bool:
         """Return whether it holds a picture more than once. The repeats take no memory while it is in uint8."""
         return len(set(self._parts)) < len(self._parts)
@@ -159,7 +164,7 @@ class LightPixels(torch.Tensor):
                     chunk = chunk.to(dtype)
                 result[start : start + len(chunk)] = chunk
                 start += len(chunk)
-        if LightPixels.on_floats:
+        if LightPixels.on_floats and self.is_video:
             LightPixels.on_floats(result)
         return result
 

@@ -20,7 +20,7 @@ from trainfeed.errors import DataError
 from trainfeed.loader.fillers import Batch
 from trainfeed.loader.framework import Framework
 from trainfeed.loader.metadata import BatchMetadata
-from trainfeed.reading.uint8 import LightPixels, is_light
+from trainfeed.reading.uint8 import LightPixels
 from trainfeed.runtime.patching import Original, Patches, Wrapper
 from trainfeed.runtime.session import Session
 from trainfeed.trainer.evaluation import Guard
@@ -65,7 +65,9 @@ class WatchedPixels(torch.Tensor):
         if type(tensor) is torch.Tensor and not cls.was_used:
             tensor.__class__ = cls
             cls._watched.append(weakref.ref(tensor))
-        elif type(tensor) is not cls and not is_light(tensor):  # such a subclass cannot be followed: no false alarm
+        elif isinstance(tensor, LightPixels) and tensor.is_video:
+            return  # its floats are watched once they are made
+        elif type(tensor) is not cls:  # another subclass cannot be followed, and must not cause a false alarm
             cls._end()
 
     @classmethod
