@@ -76,10 +76,12 @@ def _job(args: argparse.Namespace, only_checks: bool) -> Iterator["Job"]:
 
 def _check(args: argparse.Namespace) -> int:
     with _job(args, only_checks=True) as job, doing("Checking the rows"):
-        from trainfeed.commands import check
+        from trainfeed.commands.check.command import check
 
-        result = check.check(job, args.ranks, args.deep)
+        result = check(job, args.ranks, args.deep, args.out)
     _print([json.dumps(result.as_json())] if args.json else result.describe())
+    if result.lacks_a_copy:
+        return FAILED
     return 0 if result.ok else FOUND_PROBLEMS
 
 
@@ -216,6 +218,8 @@ def _parser() -> argparse.ArgumentParser:
     add_to["check"]("--ranks", type=_positive, default=1, help="number of GPUs to plan for (default: 1)")
     add_to["check"]("--deep", action="store_true", help="also decode the frames (slower)")
     add_to["check"]("--json", action="store_true", help="print the result as one JSON object")
+    text = "write bad_media.txt, and a copy of each data file without its bad rows, to this folder"
+    add_to["check"]("--out", type=Path, metavar="DIR", help=text)
     text = "rows to show, such as 1,7 or a.jsonl:3-5 (default: shortest, median, longest, one for each problem)"
     add_to["show"]("--rows", help=text)
     add_to["show"]("--out", type=Path, default="show.html", metavar="FILE", help="default: show.html")

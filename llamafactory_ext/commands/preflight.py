@@ -8,7 +8,15 @@ from llamafactory_ext.data import tokenized_path
 from llamafactory_ext.key import KEY, add_key, settings_from
 from llamafactory_ext.patches import NAME, LlamaFactorySession
 from llamafactory_ext.video.media_hooks import with_frame_lists
-from trainfeed.commands.job import STREAMED, Job, require_known_extension, trainer_orders, trainer_plan, under_engine
+from trainfeed.commands.job import (
+    STREAMED,
+    Job,
+    datasets_given_to,
+    require_known_extension,
+    trainer_orders,
+    trainer_plan,
+    under_engine,
+)
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.runtime import machine, packages, patching
 from trainfeed.schedule.plan import Plan
@@ -70,7 +78,9 @@ class LlamaFactorySetup:
 def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Job:
     """Load a config's data, and return the job for `check` or `prepare`."""
     setup = LlamaFactorySetup(path, overrides, only_checks, folder)
-    session, datasets, training_args, streams = setup.session, setup.datasets(), setup.training_args, setup.streams
+    with datasets_given_to(packages.module("llamafactory.data.loader"), "_get_preprocessed_dataset") as converted:
+        datasets = setup.datasets()
+    session, training_args, streams = setup.session, setup.training_args, setup.streams
 
     def plan(ranks: int) -> Plan:
         return trainer_plan(training_args, session.settings, None if streams else len(datasets["train"]), ranks)
@@ -86,4 +96,5 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
         orders = "which rows share a pack depends on preprocessing_num_workers"
     job = Job(session, datasets, plan, rules, orders, reuse, streams, setup.read_media, setup.from_disk)
     job.why_no_grouping = session.framework.why_no_grouping(training_args, session.settings)
+    job.converted = converted
     return job

@@ -121,7 +121,8 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
     setup = set_up(path, overrides, only_checks, folder)
     session, args, given = setup.session, setup.pipeline.args, setup.given
     streams, is_strict, in_megatron = setup.is_on("streaming"), setup.is_on("strict"), is_megatron(given)
-    train, evaluation = setup.datasets()
+    with job.datasets_given_to(setup.pipeline, "_encode_dataset") as converted:
+        train, evaluation = setup.datasets()
 
     def plan(ranks: int) -> AnyPlan:
         samples = None if streams else len(train)
@@ -144,7 +145,9 @@ def load(path: Path, overrides: list[str], only_checks: bool, folder: str) -> Jo
     orders = job.STREAMED if streams else (_megatron_orders if in_megatron else _trainer_orders)(args, given, train)
     framework = dataclasses.replace(session.framework, options=options)
     why_not = framework.why_no_grouping(args.training_args, session.settings)
-    return Job(session, datasets, plan, rules, orders, reuse, streams, is_strict=is_strict, why_no_grouping=why_not)
+    loaded = Job(session, datasets, plan, rules, orders, reuse, streams, is_strict=is_strict, why_no_grouping=why_not)
+    loaded.converted = converted
+    return loaded
 
 
 def _in_rounds(plan: Plan, given: Config, rows: int, processes: int, copies: int) -> Plan:

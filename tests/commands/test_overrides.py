@@ -80,4 +80,4 @@ def test_check_names_a_missing_validation_video_where_evaluation_generates(lab, 
     )
     assert run.code == 1
     assert f"row 2 of {str(held_out)!r}: unreadable video" in run.log
-    assert f"row 1 of {str(held_out)!r}" not in run.log
+    assert "1 row would not be trained" in run.log

@@ -21,8 +21,9 @@ from trainfeed.balance.arrange import BalanceRules
 from trainfeed.balance.loss_rules import LossArguments, syncs_every_micro_batch
 from trainfeed.errors import TrainfeedError
 from trainfeed.loader.fillers import Batch, Sample
-from trainfeed.rows.row_ids import SampleRowIds
+from trainfeed.rows.row_ids import SampleRowIds, has_ids
 from trainfeed.rows.samples import Samples
+from trainfeed.runtime import patching
 from trainfeed.runtime.json_files import Record
 from trainfeed.schedule.layout import Layout, Order
 from trainfeed.schedule.plan import Plan
@@ -71,6 +72,7 @@ class Job:
     from_disk: bool = False  # the tokens were loaded, so no video has been opened yet
     is_strict: bool = False  # training would end at the first row that fails
     why_no_grouping: str | None = None  # as far as the arguments show
+    converted: list[Any] = dataclasses.field(default_factory=list)  # datasets in the framework's format, with row ids
 
     def __post_init__(self) -> None:
         self.provenance = self.session.framework.provenance
@@ -80,6 +82,19 @@ class Job:
 
     def row_ids(self, split: str = "train") -> SampleRowIds:
         return self.provenance.row_ids_of(self.samples(split).base, split == "train")
+
+
+@contextlib.contextmanager
+def datasets_given_to(owner: object, name: str) -> Iterator[list[Any]]:
+    """Collect the datasets with row ids that a framework's function is called with in the block."""
+    found: list[Any] = []
+
+    def collect(original: patching.Original, /, *args: object, **kwargs: object) -> object:
+        found.extend(filter(has_ids, args))
+        return original(*args, **kwargs)
+
+    with patching.wrapped(owner, name, collect):
+        yield found
 
 
 def trainer_plan(args: Any, settings: Settings, samples: int | None, ranks: int, strided: bool = False) -> Plan:

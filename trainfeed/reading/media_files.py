@@ -18,7 +18,7 @@ from trainfeed.runtime import console
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.video.sources import fragments, places
 from trainfeed.video.sources.archives.lookup import Archives
-from trainfeed.video.sources.archives.members import Missing
+from trainfeed.video.sources.archives.members import Member, Missing
 from trainfeed.video.sources.read_errors import cause_of, fault_of
 from trainfeed.video.sources.source import Locate, SourceLike
 from trainfeed.video.sources.stored import Stored
@@ -110,6 +110,14 @@ class ArchivedMedia:
     def _find(self, media: object) -> Stored | None:
         path = path_of(media)
         return None if self._archives is None or path is None else self._archives.find(path, self.root)
+
+    def member(self, path: str) -> Member | None:
+        """Return the one file in an archive that `path` means, or None."""
+        try:
+            found = self._find(path)
+        except OSError:
+            return None
+        return found if isinstance(found, Member) else None
 
     def file_or_itself(self, media: T) -> T | io.BytesIO:
         """Return the bytes of an image or audio file that is in an archive, or else `media`. May raise OSError."""

@@ -140,7 +140,9 @@ def test_without_rows_it_shows_three_lengths_and_the_first_of_each_fault(lab, cl
     checked = lab.trainfeed("check", rows, **arguments).log
     for number in (2, 4, 5):
         action, _, rest = sections[number].texts("finding")[0].partition(": ")
-        assert re.search(rf"^{action}: row {number} of .*: {re.escape(rest)}$", checked, re.MULTILINE)
+        assert re.search(
+            rf"^  {action}: row {number} of .*: {re.escape(rest)}( \[1 more row])?$", checked, re.MULTILINE
+        )
         assert not sections[number].all("sequence")
     assert MARKUP in sections[2].text
     assert_nothing_is_active(page)

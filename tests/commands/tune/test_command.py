@@ -1,5 +1,6 @@
 """The whole `tune` command, on a simulated machine."""
 
+import re
 import shlex
 from pathlib import Path
 from types import SimpleNamespace
@@ -39,6 +40,16 @@ def test_it_writes_a_fast_and_a_safe_copy_of_the_users_config(config, tuned):
     assert values_in(tuned.out / "fast.yaml") == {**own, **geometry, "disable_gradient_checkpointing": True}
     geometry = {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 2}
     assert values_in(tuned.out / "safe.yaml") == {**own, **geometry, "disable_gradient_checkpointing": True}
+
+
+@pytest.mark.parametrize(("override", "steps"), [("seed=1", 60), ("num_train_epochs=0.52", 11), ("max_steps=900", 900)])
+def test_it_gives_the_length_of_the_users_own_run(config, tmp_path, override, steps):
+    """An epoch has 640 samples, and a step 32."""
+    text = "\n".join(tune(config, tmp_path / "out", Machine(), overrides=[override]).lines)
+    found = re.search(r"([\d.]+) (m?s) per step.*\n  The whole run of (\d+) steps .* about ([\d.]+) (\w+)", text)
+    units = {"ms": 0.001, "s": 1, "min": 60, "h": 3600}
+    assert int(found[3]) == steps
+    assert float(found[4]) * units[found[5]] == pytest.approx(steps * float(found[1]) * units[found[2]], rel=0.2)
 
 
 def test_comments_explain_the_changes_the_offers_and_the_margin(tuned):

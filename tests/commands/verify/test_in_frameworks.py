@@ -58,7 +58,8 @@ def ordinary(lab):
     arguments["lf"]["eval_dataset"], arguments["swift"]["val_dataset"] = "held", str(held_out)
     arguments.update(eval_strategy="steps", eval_steps=1)
     status, text, (ours, stock) = verify(lab, rows, steps=3, plugin={"video_cache_dir": str(cache)}, **arguments)
-    return SimpleNamespace(status=status, text=text, ours=ours, stock=stock, folders=[cache, tokens])
+    steps = 3 if lab.is_swift else 2  # ms-swift keeps a filler in the bad row's place
+    return SimpleNamespace(status=status, text=text, ours=ours, stock=stock, folders=[cache, tokens], steps=steps)
 
 
 @pytest.mark.every_stack
@@ -83,6 +84,7 @@ def test_the_table_has_the_true_figures_of_both_runs(ordinary):
     assert [float(line[6]) for line in table] == pytest.approx(ours.logged("grad_norm"), rel=1e-4)
     assert sum(int(line[1]) for line in table) == sum(int(batch["attention_mask"].sum()) for batch in stock.batches())
     assert re.search(r"Peak host memory of a rank: stock [\d.]+ [MG]iB, trainfeed [\d.]+ [MG]iB", text)
+    assert f"The whole run of {ordinary.steps} steps would take about " in text
 
 
 @pytest.mark.every_stack

@@ -16,9 +16,12 @@ from trainfeed.commands.tune.runner import FAST, PAGE, SAFE
 from trainfeed.commands.tune.search import BATCH, Search, describe, margin
 from trainfeed.report import templates
 from trainfeed.runtime import console, json_files
+from trainfeed.schedule.layout import Layout, ceil_div
+from trainfeed.schedule.plan import Plan
 
 HEADER_START = "Written by `trainfeed tune`"
 _USUAL_TRIALS = 15  # in a whole search
+_DEFAULT_EPOCHS = 3  # of transformers, which both frameworks keep
 
 
 @dataclass
@@ -52,6 +55,19 @@ class ResultLine:
     waiting: float | None
     verdict: str
     is_usable: bool
+
+
+def steps_of(config: Config, epoch_steps: int) -> int:
+    """Return how many steps a Trainer takes with the user's config. A trial's own `max_steps` is not theirs."""
+    epochs, most = float(config.get("num_train_epochs") or _DEFAULT_EPOCHS), config.get("max_epochs")
+    max_steps = int(config.get("max_steps") or -1)
+    return Plan(None, epoch_steps, 1, 1, 1, epochs, max_steps, None if most is None else float(most)).total_steps
+
+
+def run_length(steps: int, step_s: float) -> str:
+    """Return a sentence that says how long a run of these steps takes."""
+    total = console.seconds(steps * step_s)
+    return f"The whole run of {console.count(steps, 'step')} would take about {total}, without evaluation and saves."
 
 
 def _memory(trial: Trial) -> str:
@@ -110,6 +126,17 @@ class Results:
         after, before = (console.seconds(compare.step_s(one)) for one in compare.side_by_side(trial, start))
         return f"It is {compare.gain(trial, start):.2f} times as fast as yours: {after} per step, instead of {before}."
 
+    def _length(self, trial: Trial) -> list[str]:
+        """Return the whole run's length with this trial's settings, or nothing if its steps are not known."""
+        facts, config = trial.facts or self.search.standings.space.facts, self.config.values
+        batches = Layout(facts.samples, facts.ranks, facts.batch, facts.drops_last).batches
+        if self.adapter.has_a_trainer:
+            steps = steps_of(config, ceil_div(batches, facts.accumulation))
+        else:  # Megatron's steps run across the ends of epochs
+            by_epochs = batches * int(config.get("num_train_epochs") or 0) // facts.accumulation
+            steps = by_epochs or int(config.get("train_iters") or 0)
+        return [run_length(steps, compare.step_s(trial))] if steps else []
+
     def headline(self, is_finished: bool) -> str:
         """Return the main result."""
         start, best = self.search.standings.start, self.search.best
@@ -135,6 +162,7 @@ class Results:
         wanted = self.search.standings.safe_margin
         summary = [
             self._speed(trial),
+            *self._length(trial),
             f"On the heaviest batch it needs {_memory(trial)}, which leaves a margin of {max(margin(trial), 0):.0%}.",
         ]
         if name == SAFE and margin(trial) < wanted:

@@ -17,6 +17,7 @@ from trainfeed.commands.tune.command import INTERRUPTED, CommandResult, ending_o
 from trainfeed.commands.tune.config_text import Change, ConfigText
 from trainfeed.commands.tune.launch import Launch, Launcher, failure_of
 from trainfeed.commands.tune.records import EVENTS_FILE, MOST_STEPS, Side, Trial, TrialSpec
+from trainfeed.commands.tune.results import run_length, steps_of
 from trainfeed.commands.verify import fingerprints
 from trainfeed.commands.verify.causes import CAUSES, Cause
 from trainfeed.commands.verify.fingerprints import InputDifference
@@ -162,11 +163,13 @@ class Comparison:
             lines.append(f"{step:>4}" + "".join(f"{other:>11}{own:>11}" for other, own in pairs))
         return lines
 
-    def _costs(self) -> list[str]:
+    def _costs(self, run_steps: int) -> list[str]:
         both, lines = (self._theirs.steps, self._ours.steps), []
         if (shared := len(both[0])) > 1:  # the first step includes starting the workers
             other, own = (console.seconds(statistics.fmean(s["seconds"] for s in steps[1:shared])) for steps in both)
             lines.append(f"Mean step time after step 1: {self._name} {other}, trainfeed {own}")
+        if later := [step["seconds"] for step in both[1][1:]]:
+            lines.append(run_length(run_steps, statistics.fmean(later)))
         padded, computed = (sum(step.get(name, 0) for step in both[1]) for name in ("padded_tokens", "computed_tokens"))
         if computed < padded:
             lines.append(f"Tokens computed: {computed:,} of the {padded:,} in trainfeed's batches, by share_prefix")
@@ -192,11 +195,11 @@ class Comparison:
             notes.append(f"The {self._name} run did not finish. {self._theirs.trial.detail}")
         return notes
 
-    def describe(self) -> list[str]:
-        """Return all the lines to print."""
+    def describe(self, run_steps: int) -> list[str]:
+        """Return all the lines to print. `run_steps` is the length of the user's own run."""
         facts = self._ours.facts
         setup = f"{console.count(facts['ranks'], 'rank')} ({facts['device']}), in {facts['precision'] or 'float32'}"
-        lines = [*self._table(), *self._costs(), *self._notes()]
+        lines = [*self._table(), *self._costs(run_steps), *self._notes()]
         if differences := self.differences():
             return [*lines, f"The runs differ, on {setup}.", *differences]
         loss, norm = self._tolerances
@@ -266,7 +269,8 @@ class _Runs:
             comparison = Comparison(ours, theirs, self.adapter.name, is_stock=False)
         if theirs.trial.outcome != "ran" and not comparison.differences():
             raise failure_of("The run without trainfeed failed", theirs.trial, theirs.folder)
-        return CommandResult(lines + comparison.describe(), DIFFERENT if comparison.differences() else 0)
+        lines += comparison.describe(steps_of(self.config.values, ours.facts["epoch_steps"]))
+        return CommandResult(lines, DIFFERENT if comparison.differences() else 0)
 
 
 def verify(request: VerifyRequest, kind: type[TuneAdapter], launch: Launch = launch.run) -> CommandResult:

@@ -42,6 +42,7 @@ from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.runtime.distributed import World
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.runtime.session import RunHooks
+from trainfeed.schedule.layout import ceil_div
 from trainfeed.settings import Settings
 from trainfeed.trainer.attachment import FrameworkSession
 from trainfeed.video.sources import places
@@ -225,6 +226,8 @@ class FirstRun(RunHooks):
             (recorder.channel.folder.parent / ROWS_FILE).write_bytes(pickle.dumps((self._order, rows)))
             is_encoded = "input_ids" in rows[usable[0]][0]
             chosen = {"order": self._order, "step_samples": self._step_samples, "shares_tokens": is_encoded}
+            accumulation = recorder.trainer.args.gradient_accumulation_steps
+            chosen["epoch_steps"] = ceil_div(self._sharding_spec.layout.batches, accumulation)
             dropped = [provenance.catalog.describe(event) for event in provenance.events if event.bad]
             recorder.channel.tell(chosen={**chosen, "dropped": dropped, "level": self._level()})
 

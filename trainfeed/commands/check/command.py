@@ -1,7 +1,8 @@
-"""`trainfeed check`: lists every row that training would lose or change, the plan, and the heaviest batch."""
+"""Finds every row that training would lose or change, the plan, and the heaviest batch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike
 from trainfeed.balance.arrange import BalanceRules, Numbers, batch_tokens
 from trainfeed.balance.balancer import Balance, Balancer
 from trainfeed.balance.lengths import FAILED, Lengths
+from trainfeed.commands.check import findings, output, remarks
 from trainfeed.commands.job import AnyPlan, EpochOrders, Job
 from trainfeed.commands.survey import survey, why_training_stops
 from trainfeed.errors import TrainfeedError
@@ -19,7 +21,7 @@ from trainfeed.loader.collator import FaultTolerantCollator
 from trainfeed.loader.fillers import Batch, Sample
 from trainfeed.loader.sampler import BatchSlot
 from trainfeed.reading.recording import Purpose
-from trainfeed.rows.events import NO_RATE, NOT_TRAINED, RowEvent
+from trainfeed.rows.events import NOT_TRAINED, RowEvent
 from trainfeed.rows.ledger import line_of
 from trainfeed.rows.row_errors import is_a_bad_row
 from trainfeed.rows.row_ids import RowCatalog
@@ -30,6 +32,7 @@ from trainfeed.schedule.layout import EMPTY, Grid, Layout, Order, ceil_div
 from trainfeed.schedule.plan import Plan
 
 MOST_EPOCHS = 100
+_SCREEN, _LEAST_FINDINGS, _HEAVIEST = 40, 16, 5  # lines
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,13 @@ class CheckResult:
     video_seconds: LengthSpread | None
     tokens: LengthSpread | None
     heaviest: Heaviest | None
+    remarks: list[RowEvent]  # about rows that train as they are
+    archives: dict[str, str]  # of each media file with an event that is in one
+    written: Record | None  # by --out
+
+    @property
+    def lacks_a_copy(self) -> bool:
+        return any(copy["refused"] for copy in self.written["copies"]) if self.written else False
 
     @property
     def unusable_rows(self) -> int:
@@ -114,32 +124,29 @@ class CheckResult:
             "rows_in_files": self.rows_in_files,
             "unusable_rows": self.unusable_rows,
             "stop": self.stop,
-            "rows": [{**line_of(self.catalog, event), "text": self.catalog.describe(event)} for event in self.events],
+            "rows": list(map(self._line, self.events)),
+            "remarks": list(map(self._line, self.remarks)),
+            "out": self.written,
             "plan": {**self.plan, "text": self.plan_text},
             "video_seconds": asdict(self.video_seconds) if self.video_seconds else None,
             "tokens": asdict(self.tokens) if self.tokens else None,
             "heaviest_batch": self.heaviest.as_dict() if self.heaviest else None,
         }
 
-    def _describe_events(self) -> list[str]:
-        """List only the first row with no frame rate: all rows may lack one, which would hide the bad rows."""
-        without_rate = [event for event in self.events if event.reason == NO_RATE]
-        listed = [event for event in self.events if event.reason != NO_RATE] + without_rate[:1]
-        lines = [f"{event.action}: {self.catalog.describe(event)}" for event in listed]
-        if len(without_rate) > 1:
-            lines.append(f"  The same applies to {len(without_rate) - 1:,} more. Use --json to list them.")
-        return lines
+    def _line(self, event: RowEvent) -> Record:
+        archive = self.archives.get(findings.media_file(event) or "")
+        return {**line_of(self.catalog, event), "text": self.catalog.describe(event), "archive": archive}
 
     def describe(self) -> list[str]:
         """Return the lines to print."""
-        lines = self._describe_events()
-        lines += ["Plan", *(f"  {line}" for line in self.plan_text)]
+        lines = ["Plan", *(f"  {line}" for line in self.plan_text)]
         if self.video_seconds:
             lines.append(f"Video length: {self.video_seconds.describe(seconds)}")
         if self.tokens:
             lines.append(f"Tokens per sample: {self.tokens.describe('{:,.0f}'.format)}")
         if self.heaviest:
-            lines += self.heaviest.describe()
+            heaviest = self.heaviest.describe()
+            lines += heaviest[:_HEAVIEST] + ["  --json lists the rest of it."] * (len(heaviest) > _HEAVIEST)
         if saving := self.plan.get("grouping", {}).get("saving"):
             lines.append(saving)
         if self.unusable_rows:
@@ -148,13 +155,17 @@ class CheckResult:
             lines.append("Every row can be used.")
         if self.stop:
             lines.append(self.stop)
-        return lines
+        if self.written:
+            lines += output.describe(self.written)
+        room = max(_SCREEN - len(lines), _LEAST_FINDINGS)
+        return findings.describe(self.events + self.remarks, self.catalog, self.archives, room) + lines
 
 
-def check(job: Job, ranks: int, deep: bool) -> CheckResult:
+def check(job: Job, ranks: int, deep: bool, out: Path | None = None) -> CheckResult:
     """Build every sample as training would, and return what happened. Only with `deep` are frames decoded."""
     provenance, train = job.provenance, job.samples()
     summary = provenance.summarize(job.row_ids())
+    files = output.Output(out, provenance.catalog, job.from_disk) if out else None
     purpose: Purpose = "train" if deep else "count"
     events, tokens, durations = list(provenance.events), [], []
     stop, by_sample = None, dict[int, int]()
@@ -175,6 +186,8 @@ def check(job: Job, ranks: int, deep: bool) -> CheckResult:
     lengths.learn({index: by_sample.get(index, FAILED) for index in range(len(train.dataset))})
     plan, steps, heaviest = _plan(job, ranks, lengths, by_sample)
     media = train.describe_media(job.row_ids())
+    media_files = set(filter(None, map(findings.media_file, found)))
+    members = {file: member for file in media_files if (member := job.session.archived.member(file))}
     return CheckResult(
         provenance.catalog,
         summary.in_files,
@@ -185,6 +198,9 @@ def check(job: Job, ranks: int, deep: bool) -> CheckResult:
         LengthSpread.of(durations) or LengthSpread.of(provenance.video_seconds),
         LengthSpread.of(tokens),
         heaviest,
+        remarks.find(job, {event.row for event in found if event.action in NOT_TRAINED}),
+        {file: member.holder for file, member in members.items() if member.holder},
+        files.write(found, {file: member.name for file, member in members.items()}) if files else None,
     )
 
 

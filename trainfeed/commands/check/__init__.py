@@ -1,0 +1,1 @@
+"""`trainfeed check`. Read `command` first. `findings` and `remarks` report, and `output` and `copies` write."""

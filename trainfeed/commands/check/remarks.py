@@ -1,0 +1,87 @@
+"""Finds rows that train but are probably mistakes: duplicates, empty answers, and videos that validation also has."""
+
+import functools
+import json
+import os
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from trainfeed.commands.job import Job
+from trainfeed.reading.media_files import path_of
+from trainfeed.reading.reader import display_name
+from trainfeed.rows.events import RowEvent
+from trainfeed.rows.preprocessing.provenance import hash_row
+from trainfeed.rows.row_ids import ROW
+from trainfeed.rows.video_names import restore_frames
+from trainfeed.video.sources import arrow_refs, fragments, places
+
+DUPLICATE, EMPTY_ANSWER = "duplicate row", "empty answer"
+IN_BOTH = "video in both the training and the validation set"
+_ROWS_AT_ONCE = 64
+
+
+def _rows(job: Job, wanted: set[int]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each of these rows once. LLaMA-Factory's columns lose their prefix, and ms-swift's name of the set goes."""
+    for table in job.converted:
+        for batch in table.with_format("arrow").iter(_ROWS_AT_ONCE):
+            for row in batch.to_pylist():
+                if row[ROW] in wanted:
+                    wanted.remove(row[ROW])
+                    yield row[ROW], {name.lstrip("_"): value for name, value in row.items() if name != "dataset"}
+
+
+def _has_empty_answer(row: dict[str, Any]) -> bool:
+    def blanks(column: str) -> list[bool]:
+        values = row.get(column)  # `datasets` may hold a turn as JSON text
+        turns = [json.loads(turn) if isinstance(turn, str) else turn for turn in values or ()]
+        texts = [turn.get("content") for turn in turns if turn.get("role") == "assistant"]
+        return [isinstance(text, str) and not text.strip() for text in texts]
+
+    if "messages" in row:
+        return any(blanks("messages"))
+    answers = blanks("response")  # for KTO, one of the two is always empty
+    return any(blanks("prompt")) or (bool(answers) and all(answers))
+
+
+def _split(video: object) -> object:
+    """Return a name and its fragment apart, so that `hash_row` can read the bytes that a reference stands for."""
+    return list(fragments.split(video)) if isinstance(video, str) else video
+
+
+def _videos(row: dict[str, Any]) -> Iterator[str]:
+    """Yield the name of each video of a row. A list of frames is known by its first frame."""
+    for video in map(restore_frames, row.get("videos") or ()):
+        if name := path_of(video[0] if isinstance(video, list) and video else video):
+            yield fragments.split(name)[0]
+
+
+def find(job: Job, lost: Collection[int | None]) -> list[RowEvent]:
+    """Return an event for each such row that is not among the `lost`."""
+
+    @functools.cache
+    def identity(video: str) -> object:
+        if arrow_refs.is_reference(video):
+            return hash_row({"video": video})
+        if places.is_url_or_reference(video):
+            return places.shown(video)
+        return os.path.realpath(video if os.path.exists(video) else os.path.join(job.session.archived.root, video))
+
+    catalog, events, trained = job.provenance.catalog, [], dict[object, int]()
+    for split in job.datasets:
+        hashes: dict[int, int] = {}
+        for number, row in _rows(job, set(job.row_ids(split).ids.tolist()).difference(lost)):
+            hashes[number] = hash_row({**row, "videos": [_split(video) for video in row.get("videos") or ()]})
+            if _has_empty_answer(row):
+                events.append(RowEvent(number, "flagged", EMPTY_ANSWER))
+            for video in _videos(row) if len(job.datasets) > 1 else ():
+                if split == "train":
+                    trained.setdefault(identity(video), number)
+                elif (other := trained.get(identity(video))) is not None:
+                    name = display_name(video)
+                    detail = f"{name!r} is trained on in {catalog.name(other)}"
+                    events.append(RowEvent(number, "flagged", IN_BOTH, detail, name))
+        seen: dict[int, int] = {}
+        for number in sorted(hashes):  # the framework may have shuffled them
+            if (first := seen.setdefault(hashes[number], number)) != number:
+                events.append(RowEvent(number, "flagged", DUPLICATE, f"it is the same as {catalog.name(first)}"))
+    return sorted(events, key=lambda event: event.row or 0)
