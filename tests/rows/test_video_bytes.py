@@ -23,6 +23,7 @@ from trainfeed.reading.session import ReadingSession
 from trainfeed.rows import media_columns
 from trainfeed.rows.data_files import DataSource
 from trainfeed.rows.media_columns import kinds_in_dataset
+from trainfeed.rows.preprocessing.provenance import hash_row
 from trainfeed.rows.row_ids import start_of
 from trainfeed.settings import Settings
 from trainfeed.video.sources import arrow_refs
@@ -76,6 +77,13 @@ def test_each_reference_gives_its_own_rows_bytes(tmp_path, form, binary):
             for each, text in zip(given or [], texts or [], strict=True) if "list" in form else [(given, texts)]:
                 data = each.get("bytes") if isinstance(each, dict) else each
                 assert content(text) == data and len(text) < 500 if data else text == (each and each["path"])
+
+
+def test_a_checkpoint_can_tell_apart_the_segments_of_one_video_in_a_table():
+    texts = [media_columns.as_text({"bytes": b"video", "path": f"a.mp4{span}"}) for span in ("", "#t=1,2", "#t=2,3")]
+    hashes = [hash_row({"video": text}) for text in texts]
+    assert len(set(hashes)) == 3
+    assert hashes[0] == hash_row({"video": b"video"})
 
 
 @pytest.mark.contract

@@ -43,11 +43,6 @@ def _has_empty_answer(row: dict[str, Any]) -> bool:
     return any(blanks("prompt")) or (bool(answers) and all(answers))
 
 
-def _split(video: object) -> object:
-    """Return a name and its fragment apart, so that `hash_row` can read the bytes that a reference stands for."""
-    return list(fragments.split(video)) if isinstance(video, str) else video
-
-
 def _videos(row: dict[str, Any]) -> Iterator[str]:
     """Yield the name of each video of a row. A list of frames is known by its first frame."""
     for video in map(restore_frames, row.get("videos") or ()):
@@ -70,7 +65,7 @@ def find(job: Job, lost: Collection[int | None]) -> list[RowEvent]:
     for split in job.datasets:
         hashes: dict[int, int] = {}
         for number, row in _rows(job, set(job.row_ids(split).ids.tolist()).difference(lost)):
-            hashes[number] = hash_row({**row, "videos": [_split(video) for video in row.get("videos") or ()]})
+            hashes[number] = hash_row(row)
             if _has_empty_answer(row):
                 events.append(RowEvent(number, "flagged", EMPTY_ANSWER))
             for video in _videos(row) if len(job.datasets) > 1 else ():

@@ -23,7 +23,7 @@ from trainfeed.rows.row_ids import ROW, ROW_BITS, Ids, RowCatalog, SampleRowIds,
 from trainfeed.rows.totals import PreprocessingSummary
 from trainfeed.runtime.distributed import World
 from trainfeed.runtime.json_files import Record
-from trainfeed.video.sources import arrow_refs
+from trainfeed.video.sources import arrow_refs, fragments
 
 if TYPE_CHECKING:
     import datasets
@@ -49,8 +49,10 @@ def _normalized(value: object) -> object:
     if isinstance(value, list):
         return [each if type(each) is int else _normalized(each) for each in value]
     if isinstance(value, str) and arrow_refs.is_reference(value):  # its text says where the bytes are
-        with arrow_refs.resolved(value).open() as file:
-            value = file.read(_MEDIA_BYTES)
+        reference, fragment = fragments.split(value)
+        with arrow_refs.resolved(reference).open() as file:
+            start = _normalized(file.read(_MEDIA_BYTES))
+        return [start, fragment] if fragment else start
     if isinstance(value, bytes):
         return hashlib.blake2b(value[:_MEDIA_BYTES]).hexdigest()
     return int(value) if isinstance(value, float) and value.is_integer() else value
