@@ -73,7 +73,7 @@ def rows_and_arguments(lab, kind, case, rows):
     if case == "KTO":
         return [{**row, "label": bool(number % 2)} for number, row in enumerate(rows)], arguments
     if case != "GRPO":
-        return as_pairs(lab.framework, rows, "R99R"), arguments
+        return as_pairs(lab.framework, rows, "xR99R"), arguments  # the gradients of an equal first token would cancel
     (plugin := lab.folder / "reward.py").write_text(_REWARD)
     arguments.update(reward_funcs="alternating", external_plugins=str(plugin))
     arguments.update(num_generations=2, max_completion_length=3, beta=0.04)  # so it has a reference model's pass too

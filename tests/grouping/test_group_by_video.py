@@ -108,7 +108,8 @@ def test_a_pass_holds_one_video_and_each_step_has_the_gradient_of_stock(lab):
     assert len(run.batches()) <= 9
     assert sum(not line["shared"] for line in run.lines("videos")) <= len(run.batches())
     steps = run.lines("steps")
-    assert sum(step["computed_tokens"] for step in steps) < 0.8 * sum(step["tokens"] for step in steps)
+    computed = sum(step.get("computed_tokens", step["padded_tokens"]) for step in steps)
+    assert computed < 0.8 * sum(step["tokens"] for step in steps)
     assert "group_by_video is on: up to 4 rows share a video" in run.log
     assert run.lines("epochs")[0]["trained"] == len(videos)
 

@@ -27,8 +27,9 @@ def test_kto_sees_each_row_s_video_in_all_four_forward_passes(lab):
     rows[1]["messages"][1]["content"] += " and more"  # so that the KL sequences have other lengths
     lab.probe(note_the_model_s_inputs)
     run = lab.train(rows, stage="kto", per_device_train_batch_size=2, disable_shuffling=True)
-    assert [numbers_in(inputs["input_ids"]) for inputs in run.notes] == [[0, 1], [1, 0]] * 2  # and the reference's
-    for inputs in run.notes:
+    passes = [inputs for inputs in run.notes if numbers_in(inputs["input_ids"])]  # not those of the run's own check
+    assert [numbers_in(inputs["input_ids"]) for inputs in passes] == [[0, 1], [1, 0]] * 2  # and the reference's
+    for inputs in passes:
         assert [frames[0] for frames in barcodes_in(inputs)] == [0, 100]
         assert inputs["position_ids"].shape[1:] == inputs["input_ids"].shape
 

@@ -101,16 +101,31 @@ class _Readback:
                 assert [self.meanings.get(key) for key in _keys(features)] == [tokens[at] for at in places]
         mask, number = kwargs.get("attention_mask"), next(self.passes)
         is_flat = torch.is_tensor(mask) and mask.dim() == 2
+        real = (mask[:, -length:] > 0).numpy() if is_flat else np.ones((rows, length), bool)
+        places, positions = np.arange(rows * length).reshape(rows, length), self.positions.expand(3, rows, length)
+        if shared := kwargs.get("trainfeed_attention"):
+            places, real = _sequences_of(shared.batch.segments)
+        by_row = [[tokens[at] if at >= 0 else 0 for at in row] for row in places]
         self.note(
-            {
-                "pass": number,
-                "tokens": [tokens[row * length : (row + 1) * length] for row in range(rows)],
-                "positions": self.positions.expand(3, rows, length).numpy(),
-                "real": (mask[:, -length:] > 0).numpy() if is_flat else np.ones((rows, length), bool),
-            }
+            {"pass": number, "tokens": by_row, "positions": positions.flatten(1).numpy()[:, places], "real": real}
         )
+
+        def note_loss(gradient):
+            self.note({"pass": number, "loss": gradient.any(dim=-1).ravel().numpy()[places] & (places >= 0)})
+
         if hidden.requires_grad:
-            hidden.register_hook(lambda gradient: self.note({"pass": number, "loss": gradient.any(dim=-1).numpy()}))
+            hidden.register_hook(note_loss)
+
+
+def _sequences_of(segments):
+    """Return where each sequence's tokens are in a shared pass, padded with -1, and which of them are real."""
+    sequences, ends = {}, itertools.accumulate(map(len, segments))
+    for segment, end in zip(segments, ends, strict=True):
+        for number in segment.sequences:
+            sequences.setdefault(number, []).extend(range(end - len(segment), end))
+    width = max(map(len, sequences.values()))
+    places = np.array([own + [-1] * (width - len(own)) for _, own in sorted(sequences.items())])
+    return places, places >= 0
 
 
 def install(note):
