@@ -91,8 +91,6 @@ class SwiftSession(FrameworkSession):
             everywhere(vision, name, partial(decode_helpers.run_with_reader, reader))
         everywhere(vision, "load_file", audio_hooks.refuse_a_span)  # a download would ignore it
         hf_hooks.install_omni(patches)
-        glm = "transformers.models.glm4v.modeling_glm4v", "Glm4vModel.get_placeholder_mask"
-        patches.wrap_on_import(*glm, families.place_glm_frames, is_optional=True)
         if fits:  # `fetch_video` and `smart_resize`
             patches.when_imported("qwen_vl_utils.vision_process", partial(fit_videos.patch_qwen_utils, patches))
         if is_version_3():  # its Omni template calls librosa itself, and tells the processor no frame rate

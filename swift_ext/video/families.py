@@ -133,17 +133,6 @@ def _encode_with_the_processor(template: Any, inputs: Any) -> Encoded:
     return {**encoded, **media_inputs, "input_ids": ids, "labels": labels, "loss_scale": scale}
 
 
-def place_glm_frames(original: Original, model: Any, /, input_ids: Any, *args: object, **kwargs: Any) -> object:
-    """Let GLM-4V generate from frames that come as images, as `_encode_with_the_processor` gives them.
-
-    Where no video seems to start, the places of its frames count as those of images.
-    """
-    images = kwargs.get("image_features")
-    if input_ids is not None and images is not None and len(images) == (input_ids == model.config.image_token_id).sum():
-        input_ids = input_ids.masked_fill(input_ids == model.config.video_start_token_id, 0)
-    return original(model, input_ids, *args, **kwargs)
-
-
 def whole_positions(original: Original, /, *args: object, **kwargs: object) -> object:
     """Round Qwen3-Omni's positions down. ms-swift does so in training, but not when it generates."""
     return tuple(each.floor() for each in original(*args, **kwargs))

@@ -159,16 +159,17 @@ def assert_shared(ours, plain, stage):
 
 def cases():
     """Each family with each stage. The other choices take turns, so that each pair of choices comes up."""
-    in_ci = {("qwen3vl", "dpo"): "", ("qwen35", "sft"): "llamafactory", ("qwen25vl", "rm"): ""}
-    in_ci.update({("qwen2vl", "grpo"): "", ("qwen2vl", "kto"): "swift"})
+    # Those that CI runs, each with the stack in which it does not.
+    in_ci = {("qwen3vl", "dpo"): "swift", ("qwen35", "sft"): "llamafactory", ("qwen25vl", "rm"): "swift"}
+    in_ci["qwen2vl", "grpo"] = "llamafactory"
     for row, family in enumerate(("qwen2vl", "qwen25vl", "qwen3vl", "qwen35")):
         for column, stage in enumerate(STAGES):
             parts = {"lora": LORA} if (row + column) % 2 else {"tower": TOWER_TRAINED} if row % 3 else {}
             parts |= {"checkpointing": CHECKPOINTING} if (row // 2 + column) % 2 == 0 else {}
             parts |= {"eager": EAGER} if (row + column) % 3 == 1 else {}
             ranks, slow_in = 1 + ((row + column // 2) % 2 and stage != "grpo"), in_ci.get((family, stage))
-            marks = [pytest.mark.slow(*[slow_in] * bool(slow_in))] * (slow_in != "")
-            marks += [pytest.mark.stacks("old", "newest")] * (stage == "dpo")
+            marks = [pytest.mark.slow(slow_in) if slow_in else pytest.mark.slow]
+            marks += [pytest.mark.every_stack] * (stage == "dpo")
             name = "-".join([family, stage, *parts, f"{ranks}ranks"])
             yield pytest.param(family, stage, list(parts.values()), ranks, id=name, marks=marks)
 
@@ -233,7 +234,7 @@ def test_an_evaluation_is_shared_and_gives_the_same_loss(lab, stage):
     assert total(ours, "evaluated") < 0.8 * total(plain, "evaluated")
 
 
-@pytest.mark.slow("swift")
+@pytest.mark.slow
 def test_what_is_not_known_to_be_exact_runs_as_stock_or_is_refused(lab):
     noisy = {"neftune_noise_alpha": 5}
     assert "share_prefix is off, because NEFTune" in train(lab, "sft", True, noisy).log

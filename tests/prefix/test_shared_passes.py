@@ -14,6 +14,7 @@ from trainfeed.prefix.models import ModelParts
 from trainfeed.runtime.patching import Patches
 
 pytestmark = [pytest.mark.contract, pytest.mark.skipif(TRANSFORMERS < (4, 57), reason="it needs transformers 4.57")]
+pytestmark.append(pytest.mark.slow("swift"))  # it has the same transformers as the llamafactory stack
 
 FAMILIES = ["qwen2vl", "qwen25vl", "qwen3vl", "qwen35"]
 FLASH = "flash_attention_2"
@@ -237,6 +238,7 @@ def test_generation_is_left_alone(load):
     assert not any(passes)
 
 
+@pytest.mark.slow("old", "newest")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("attention", ["eager", "sdpa", FLASH])
 @pytest.mark.parametrize("family", FAMILIES)

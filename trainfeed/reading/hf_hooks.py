@@ -44,7 +44,8 @@ def install(patches: Patches, reader: Reader) -> None:
     for family, name in (("glm4v", "Glm4vModel"), ("glm4v_moe", "Glm4vMoeModel"), ("glm46v", "Glm46VModel")):
         module = _MODELING.format(family)
         patches.wrap_on_import(module, f"{name}.get_rope_index", _glm_positions)
-        patches.wrap_on_import(module, f"{name}.get_placeholder_mask", _glm_placeholders, is_optional=True)
+        steps = _glm_frames_as_images, _glm_placeholders
+        patches.wrap_on_import(module, f"{name}.get_placeholder_mask", *steps, is_optional=True)
 
 
 def install_omni(patches: Patches) -> None:
@@ -153,6 +154,17 @@ def _glm_positions(original: Original, model: Any, /, *args: object, **kwargs: o
     if ids is not None and types is not None and call.arguments.get("video_grid_thw") is not None:
         call.arguments["mm_token_type_ids"] = types.masked_fill((types > 0) & _is_in_a_video(model.config, ids), _VIDEO)
     return original(*call.args, **call.kwargs)
+
+
+def _glm_frames_as_images(original: Original, model: Any, /, input_ids: Any, *args: object, **kwargs: Any) -> object:
+    """Let GLM-4V generate from frames that come as images, as they do in ms-swift.
+
+    Where no video seems to start, the places of its frames count as those of images.
+    """
+    images = kwargs.get("image_features")
+    if input_ids is not None and images is not None and len(images) == (input_ids == model.config.image_token_id).sum():
+        input_ids = input_ids.masked_fill(input_ids == model.config.video_start_token_id, 0)
+    return original(model, input_ids, *args, **kwargs)
 
 
 def _glm_placeholders(
