@@ -1,8 +1,11 @@
 """Gives each row of a data set one result in `swift infer`. Stock drops some bad rows, and stops at the others."""
 
+import copy
+from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import datasets
 import numpy as np
 
 from swift_ext.data.dataset_hooks import SwiftDatasetHooks
@@ -15,14 +18,11 @@ from trainfeed.rows import video_names
 from trainfeed.rows.events import RowEvent
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.row_errors import ends_the_run
-from trainfeed.rows.row_ids import ROW, SampleRowIds, has_ids
+from trainfeed.rows.row_ids import ROW, Ids, SampleRowIds, has_ids
 from trainfeed.runtime import console
 from trainfeed.runtime.patching import Original
 from trainfeed.runtime.redaction import redact_text
 from trainfeed.video.sources import arrow_refs
-
-if TYPE_CHECKING:
-    from datasets import Dataset
 
 _LISTED = 10
 # Text, since ms-swift's metrics fail on None.
@@ -42,58 +42,76 @@ class BatchInference:
 
     def install(self) -> None:
         session, pipeline = self._session, swift_module("infer").SwiftInfer
-        # Training's own hooks drop the same rows as in training, so `split_dataset_ratio` holds out the same ones.
-        session.patch_loading(SwiftDatasetHooks(session, self._provenance, self._args.ddp_timeout))
-        session.patches.wrap(pipeline, "_prepare_val_dataset", self._load)
-        if not self._args.stream:
-            # Stock has no such method, and passes the name on to the engine.
+        if not self._args.streaming:
+            # Training's own hooks drop the same rows as in training, so `split_dataset_ratio` holds out the same ones.
+            session.patch_loading(SwiftDatasetHooks(session, self._provenance, self._args.ddp_timeout))
+            session.patches.wrap(pipeline, "_prepare_val_dataset", self._load)
+        if self._args.stream:
+            session.patches.wrap(pipeline, "infer_single", self._infer_streamed)
+        else:  # stock has no such method, and passes the name on to the engine
             session.patches.set(pipeline, "infer", lambda *args, **kwargs: self._infer(*args, **kwargs))
-            session.patches.wrap(pipeline, "infer_dataset", self._sum_up)
+        session.patches.wrap(pipeline, "infer_dataset", self._sum_up)
 
-    def _load(self, original: Original, pipeline: object, /) -> "Dataset":
-        """Return the rows to answer. If they are whole files, each row that loading dropped gets its place back."""
-        dataset, catalog = original(pipeline), self._provenance.catalog
+    def _load(self, original: Original, pipeline: object, /) -> datasets.Dataset:
+        """Return the rows to answer, with an empty row in the place of each that loading dropped."""
+        dataset = original(pipeline)
         console.say(*map(str, self._session.framework.unread_columns))
-        if not has_ids(dataset):
+        events = {event.row: event for event in self._provenance.events if event.action == "dropped"}
+        if not has_ids(dataset) or not events:
             return dataset
-        ids, bare = SampleRowIds.read(catalog, dataset).ids, dataset.remove_columns(ROW)
-        events = [event for event in self._provenance.events if event.action == "dropped"]
-        self._dropped = {event.row: event for event in events if event.row is not None}
-        dropped = np.setdiff1d(np.array(list(self._dropped), np.int64), ids)
-        if not len(dropped):
-            return bare if self._args.stream else dataset
-        if self._args.stream or len(np.union1d(ids, dropped)) < sum(source.rows for source in catalog.sources):
-            self._list(f"Left out while the data was loaded: {console.count(len(dropped), 'row')}.", events)
-            return bare if self._args.stream else dataset
-        places = np.searchsorted(ids, dropped) if np.all(np.diff(ids) >= 0) else len(ids)
-        # A copy of the first row holds each place, since it has the right types. `_infer` empties it.
-        return bare.select(np.insert(np.arange(len(ids)), places, 0)).add_column(ROW, np.insert(ids, places, dropped))
+        row_ids = SampleRowIds.read(self._provenance.catalog, dataset)
+        places = dict(_places(row_ids, np.array(list(events), np.int64)))
+        self._dropped = {row: events.pop(row) for row in places}
+        if events:
+            self._list(f"Invalid, and not drawn: {console.count(len(events), 'row')}.", [*events.values()])
+        if places:
+            empty = {**dict.fromkeys(dataset.features), "messages": [{"role": "user", "content": ""}]}
+            empties = datasets.Dataset.from_list([{**empty, ROW: row} for row in places], dataset.features)
+            dataset = datasets.concatenate_datasets([dataset, empties])
+        return dataset.select(np.argsort([*range(len(row_ids)), *places.values()], kind="stable"))
 
     def _infer(self, pipeline: Any, rows: list[Row], /, *args: object, **kwargs: object) -> list[object]:
-        """Return a response for each row. ms-swift copies a row's fields into its result, so errors are put there."""
+        """Return a response for each row."""
         engine, ids = pipeline.infer_engine, [row.pop(ROW, None) for row in rows]
         engine.strict = bool(self._args.strict)  # otherwise it returns an error in place of a response
         usable = [row for row, row_id in zip(rows, ids, strict=True) if row_id not in self._dropped]
         with self._session.sharing_reads():  # several questions often follow each other about one video
             answers = iter(engine.infer(usable, *args, **kwargs) if usable else ())
-        responses = []
-        for row, row_id in zip(rows, ids, strict=True):
-            response = self._dropped.get(row_id) or next(answers)
-            if row_id in self._dropped:
-                row.update(dict.fromkeys(row), messages=[], labels="" if self._args.metric == "rouge" else None)
-            elif isinstance(response, Exception):
-                if ends_the_run(response):
-                    raise response
-                response = event_of(row_id, "skipped", response)
-            if isinstance(response, RowEvent):
-                place = self._provenance.catalog.place(row_id)
-                row.update(error=redact_text(response.why), file=place.file, row=place.row)
-                self._failed.append(response)
-            if row.get("videos"):
-                row["videos"] = [_as_given(video) for video in row["videos"]]
-            self._answered += not isinstance(response, RowEvent)
-            responses.append(_NO_ANSWER if isinstance(response, RowEvent) else response)
-        return responses
+        responses = [self._dropped.get(row_id) or next(answers) for row_id in ids]
+        failures = list(map(self._finish, rows, ids, responses))
+        return [_NO_ANSWER if failure else response for failure, response in zip(failures, responses, strict=True)]
+
+    def _infer_streamed(self, original: Original, pipeline: Any, row: Row, /, *args: object) -> object:
+        """Return a row's answer. It is encoded once before, since a streaming engine hides an error or hangs on it."""
+        row_id = row.pop(ROW, None)
+        pipeline.template.set_mode(self._args.infer_backend)  # as the engine is about to
+        with self._session.sharing_reads():  # so that its videos are still decoded once
+            try:
+                outcome = self._dropped.get(row_id) or pipeline.template.encode(copy.deepcopy(row))
+            except Exception as error:
+                outcome = error
+            answer = "" if isinstance(outcome, RowEvent | Exception) else original(pipeline, row, *args)
+        if failure := self._finish(row, row_id, outcome):
+            print(f"No answer for {console.plain(self._provenance.catalog.describe(failure))}")
+        return answer
+
+    def _finish(self, row: Row, row_id: int | None, outcome: object) -> RowEvent | None:
+        """Return why a row has no answer, if so. ms-swift copies a row's fields into its result, so it is put there."""
+        if isinstance(outcome, Exception):
+            if self._args.strict or ends_the_run(outcome):
+                raise outcome
+            outcome = event_of(row_id, "skipped", outcome)
+        if row.get("videos"):
+            row["videos"] = [_as_given(video) for video in row["videos"]]
+        if not isinstance(outcome, RowEvent):
+            self._answered += 1
+            return None
+        place = self._provenance.catalog.place(row_id)
+        row.update(error=redact_text(outcome.why), file=place.file, row=place.row)
+        if row_id in self._dropped and self._args.metric == "rouge":
+            row["labels"] = ""
+        self._failed.append(outcome)
+        return outcome
 
     def _sum_up(self, original: Original, pipeline: object, /) -> object:
         """Answer all rows, and then list the bad ones. Fail if they are all bad, or more than `max_bad_rows`."""
@@ -110,6 +128,21 @@ class BatchInference:
 
     def _list(self, title: str, events: list[RowEvent]) -> None:
         console.say(title, *(f"  {self._provenance.catalog.describe(event)}" for event in events[:_LISTED]))
+
+
+def _places(chosen: SampleRowIds, dropped: Ids) -> Iterator[tuple[int, float]]:
+    """Yield the dropped rows that belong among the `chosen`, each with its position there.
+
+    A split or a sample is drawn without them. So each goes with the next usable row of its file, or else with the last.
+    That gives the split its share of them: all of them would make a metric far too low.
+    """
+    positions = {row: at for at, row in enumerate(chosen.ids.tolist())}
+    for rows in map(chosen.catalog.ids_of, range(len(chosen.catalog.sources))):
+        usable = np.setdiff1d(rows, dropped)
+        for row in np.setdiff1d(rows, usable).tolist() if len(usable) else ():
+            neighbour = usable[min(np.searchsorted(usable, row), len(usable) - 1)]
+            if neighbour in positions:
+                yield row, positions[neighbour] + (0.5 if neighbour < row else -0.5)
 
 
 def _as_given(video: Any) -> object:

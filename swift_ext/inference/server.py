@@ -1,4 +1,7 @@
-"""Keeps the clients of `swift deploy` to the files and addresses that stock would read for them."""
+"""Keeps the clients of `swift deploy` to the files and addresses that stock would read for them.
+
+trainfeed's reader knows more kinds of name than ms-swift does, and its checks were not written for those.
+"""
 
 import os
 from collections.abc import Mapping
@@ -7,10 +10,11 @@ from typing import Any
 from swift_ext.modules import is_version_3, swift_module
 from swift_ext.video import video_hooks
 from trainfeed.errors import VideoError
-from trainfeed.inference import serving
 from trainfeed.reading.reader import display_name
 from trainfeed.runtime.patching import Original, Patches
-from trainfeed.video.sources import fragments
+from trainfeed.video.sources import fragments, places
+
+_OUR_MARKS = "trainfeed-"  # references to bytes, fitted shapes and lists of frames
 
 
 def install(patches: Patches, args: Any) -> None:
@@ -36,10 +40,24 @@ def _check(media: object) -> None:
             _check(each)
     elif isinstance(media, Mapping):  # our reader would open its "path", and ms-swift may have checked another key
         raise ValueError("Give a video or a sound as text: a file, a web address or base64.")
-    elif isinstance(media, str) and not fragments.is_web(source := serving.stock_source(media)):
+    elif isinstance(media, str) and not fragments.is_web(source := stock_source(media)):
         place = video_hooks.locate(source)  # under ROOT_IMAGE_DIR, it can still be a folder or an object in a store
         if isinstance(place, str) and not os.path.isfile(place):
             raise VideoError.unreadable(display_name(media), "there is no such file", "absent")
+
+
+def stock_source(name: str) -> str:
+    """Return the file, web address or base64 text that a client's name stands for, without its fragment.
+
+    ms-swift's own checks must then pass on the result, since that is what will be opened. Raise VideoError for what
+    only trainfeed could read: an object store, a reference to bytes, or a folder of frames.
+    """
+    source = name if os.path.isfile(name) else fragments.split(name)[0]
+    text = source.strip().removeprefix("file://")
+    is_other_scheme = places.scheme_of(text[:64]) not in (None, "http", "https")
+    if text.startswith(_OUR_MARKS) or is_other_scheme or os.path.isdir(os.path.expanduser(text)):
+        raise VideoError.unreadable(display_name(name), "a server takes only a file, a web address or the video itself")
+    return source
 
 
 def _keep_fragment(original: Original, /, value: Any, media_type: str, *args: object) -> object:

@@ -5,7 +5,7 @@ These are made besides:
     A merge's save_checkpoint, main              start    Write the record into the new model
     Qwen3-Omni's get_rope_index                  start    Round the positions down, as in training
     The data loaders, _prepare_val_dataset       batch    Load the rows as training does, and keep a place for bad ones
-    infer, infer_dataset                         batch    Give a bad row a result, and list such rows at the end
+    infer, infer_single, infer_dataset           batch    Give a bad row a result, and list such rows at the end
     Template._preprocess_inputs                  server   Refuse what only our reader could open
     SwiftDeploy._materialize_media (version 4)   server   Check and download a segment's file, and keep its fragment
     infer_async (version 3)                      server   Answer a bad request; stock never answers any request again
@@ -94,7 +94,7 @@ def switch_on(args: Any, max_length: int | None, serves: bool) -> None:
         args.streaming = False  # stock fails on a stream here, since it needs the number of rows
     if serves:
         server.install(session.patches, args)
-    elif not args.eval_human and not args.streaming:
+    elif not args.eval_human:
         batch.BatchInference(session, args).install()
 
     session.announce(f"{SWIFT} {packages.version_of('swift')}")

@@ -6,12 +6,12 @@ import random
 
 import pytest
 
+from swift_ext.inference.server import stock_source
 from trainfeed.errors import SettingsError, TrainfeedError, VideoError
 from trainfeed.inference import limits, record
 from trainfeed.inference.as_trained import as_trained
 from trainfeed.inference.limits import LLAMAFACTORY, SWIFT
 from trainfeed.inference.record import FILE, VideoRecord
-from trainfeed.inference.serving import stock_source
 from trainfeed.settings import Settings
 
 OPTIONS = {"video_fps": 4.0, "video_maxlen": 16, "cutoff_len": 512, "crop_to_patches": True, "hf_hub_token": "hf_abc"}

@@ -135,15 +135,26 @@ def test_the_stock_reader_can_be_kept(lab):
 
 
 @pytest.mark.slow
-def test_answers_can_be_streamed(lab):
+@pytest.mark.stacks("old")
+@pytest.mark.parametrize("streaming", [False, True])
+def test_streamed_answers_go_on_after_a_bad_row(lab, streaming):
     clip, model = short_clip(lab, "a.mp4", 0), {**model_with_record(lab, LIMITS), "custom_register_path": PLUGIN}
     lab.probe(swift_inference.note_prompts)
-    rows = lab.rows_file([{**NO_TURN, "videos": [str(clip)]}, video_row(1, f"{clip}#t=1,3")])
-    run, results = infer(lab, [rows], UNSET, **model, stream=True)
+    rows = [{**NO_TURN, "videos": [str(clip)]}, video_row(1, "absent.mp4"), video_row(2, f"{clip}#t=1,3")]
+    run, results = infer(lab, [lab.rows_file(rows[streaming:])], UNSET, **model, stream=True, streaming=streaming)
     assert frames_seen(run) == [[10, 16, 23, 29]]
-    assert [result["labels"] for result in results] == ["R1R"]
-    assert "trainfeed_row" not in results[0]
-    assert "Left out while the data was loaded: 1 row" in run.log
+    assert [result["labels"] for result in results] == [None, "R1R", "R2R"][streaming:]
+    assert "absent.mp4" in results[-2]["error"] and not {"error", "trainfeed_row"} & results[-1].keys()
+    assert streaming or [result.get("row") for result in results] == [1, 2, None]
+
+
+@pytest.mark.slow
+def test_a_sample_has_a_result_for_its_own_invalid_rows(lab):
+    rows = [NO_TURN if number in (0, 2, 5) else row for number, row in enumerate(text_rows(6))]
+    model = {**model_with_record(lab, LIMITS), "custom_register_path": PLUGIN}
+    run, results = infer(lab, [f"{lab.rows_file(rows)}#2", lab.rows_file(rows[4:], "whole")], **model)
+    assert [result.get("row") or result["labels"] for result in results] == [1, "R1R", 3, "R3R", "R4R", 2]
+    assert "Invalid, and not drawn: 1 row." in run.log
 
 
 @pytest.mark.slow
@@ -166,9 +177,10 @@ def test_the_held_out_rows_are_those_of_training_and_each_merge_has_the_record(l
     record = json.loads((adapter / "trainfeed_video.json").read_text())
     assert (record["limits"]["FPS"], record["settings"]["video_sampling"]) == (0.5, "fast")
 
-    run, results = infer(lab, [], UNSET, adapters=adapter, load_data_args=True, merge_lora=True)
-    assert sorted([*trained.trained(), *(int(result["labels"][1]) for result in results)]) == [0, *range(2, 8)]
-    assert "Left out while the data was loaded: 1 row" in run.log
+    _, results = infer(lab, [], UNSET, adapters=adapter, load_data_args=True, merge_lora=True)
+    held_out = [int(result["labels"][1]) for result in results if "error" not in result]
+    assert sorted([*trained.trained(), *held_out]) == [0, *range(2, 8)]
+    assert [result["row"] for result in results if "error" in result] == [2] * (2 in held_out)
     lab.run(["swift", "merge_lora", *flags(adapters=adapter, output_dir=lab.folder / "merged")])
     for merged in (adapter.with_name(f"{adapter.name}-merged"), lab.folder / "merged"):
         assert json.loads((merged / "trainfeed_video.json").read_text()) == record

@@ -1,5 +1,5 @@
 """Makes a model see the same frames at inference as in training.
 
-Read `record` (the file `trainfeed_video.json`), `limits` (what it may say about a framework), `as_trained` (how it
-joins with what the user sets), then `serving` (what a server's clients may name).
+Read `record` (the file `trainfeed_video.json`), `limits` (what it may say about a framework), then `as_trained` (how
+it joins with what the user sets).
 """

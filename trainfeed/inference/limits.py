@@ -76,14 +76,11 @@ _SAME = (
 )
 
 
-def in_force(framework: str, options: Mapping[str, object], environ: Mapping[str, str] | None = None) -> Limits:
-    """Return the limits that are set in a framework's arguments and in the environment.
-
-    A value that a record could not hold is returned as it is. None for `environ` means the process's environment.
-    """
-    environ, found = os.environ if environ is None else environ, {}
+def in_force(framework: str, options: Mapping[str, object]) -> Limits:
+    """Return the limits that a framework's arguments and the environment set. An invalid one is returned as it is."""
+    found = {}
     for name, parse in ALLOWED.get(framework, {}).items():
-        if (value := (environ if name.isupper() else options).get(name)) not in (None, ""):
+        if (value := (os.environ if name.isupper() else options).get(name)) not in (None, ""):
             found[name] = value
             with contextlib.suppress(ValueError):
                 found[name] = parse(min(float(str(value)), _NO_LIMIT) if parse is _CAP else value)

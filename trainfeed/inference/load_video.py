@@ -165,10 +165,8 @@ def _as_llamafactory(video: RunVideo, limits: Limits, processor: Any) -> tuple[I
     """Return the frames that LLaMA-Factory's limits give, and their pixels after the model's processor has resized."""
     total = len(video.index)
     count = min(total, limits["video_maxlen"], max(1, math.floor(float(video.index.duration) * limits["video_fps"])))
-    chosen, sizes = (
-        video.sample(np.linspace(0, total - 1, count).astype(np.int32)),
-        _resizes(video.index.picture.size, limits),
-    )
+    chosen = video.sample(np.linspace(0, total - 1, count).astype(np.int32))
+    sizes = _resizes(video.index.picture.size, limits)
     # As in training, the reader resizes only where one resize is enough.
     by_reader = sizes.pop() if len(sizes) == 1 and not _resizes(sizes[0], limits) else None
     images = list(map(Image.fromarray, _pixels(video, chosen, by_reader)))

@@ -98,16 +98,11 @@ class VideoRecord:
             if not isinstance(path, str) or not _ARCHIVE.fullmatch(path):
                 raise ValueError(f"its archive {reprlib.repr(path)} is not the full path of a zip or tar file")
         framework = stored["framework"] if stored["framework"] in ALLOWED else "transformers"
-        parsers = {name: _setting(name) for name in SETTINGS}
+        parsers = {name: Settings.__dataclass_fields__[name].metadata["parse"] for name in SETTINGS}
         settings, limits = _parsed(stored["settings"], parsers), _parsed(stored["limits"], ALLOWED.get(framework, {}))
         ignored = sorted((stored["settings"].keys() - settings.keys()) | (stored["limits"].keys() - limits.keys()))
         shown = tuple(map(reprlib.repr, ignored[:10]))
         return cls(framework, settings, limits, tuple(stored["archives"]), stored["reader_version"], shown)
-
-
-def _setting(name: str) -> Parse:
-    parse: Parse = Settings.__dataclass_fields__[name].metadata["parse"]
-    return parse
 
 
 def _parsed(values: Mapping[str, object], parsers: Mapping[str, Parse]) -> dict[str, Any]:

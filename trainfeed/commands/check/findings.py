@@ -1,6 +1,9 @@
 """Groups the events of `check` by cause and by file, so that they fit a screen."""
 
+import itertools
+import math
 import re
+import shutil
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -10,8 +13,9 @@ from trainfeed.runtime.console import count
 from trainfeed.video.sources import fragments
 
 _NAMED_FILES = 3
+_THE_REST = "--json lists every row. --out DIR lists the bad media, and copies the data without bad rows."
 _EXAMPLES_OF_TRAINED = 2  # more would hide the rows that are lost
-_LABEL_OF_BYTES = re.compile(r"<.*>( |$)")  # see `places.label_of`
+_LABEL_OF_BYTES = re.compile(r"<((video \d+ in )?row \d+ of .*|([\d,]+ )?bytes|none)>")  # see `places.label_of`
 _FAULTS = {"absent": " (not found)", "passing": " (a transient error)"}
 
 
@@ -39,27 +43,33 @@ def _alike(events: list[RowEvent]) -> list[list[RowEvent]]:
     return sorted(groups.values(), key=len, reverse=True)
 
 
+def _example(alike: list[RowEvent], catalog: RowCatalog, archives: Mapping[str, str]) -> str:
+    first, *others = alike
+    archive = archives.get(media_file(first) or "")
+    more = [f"in the archive {archive!r}"] * bool(archive) + [count(len(others), "more row")] * bool(others)
+    return f"  {first.action}: {catalog.describe(first)}" + (f" [{'; '.join(more)}]" if more else "")
+
+
+def height(lines: Iterable[str]) -> int:
+    """Return how many lines of the terminal these take. A finding with its paths often takes three."""
+    width = shutil.get_terminal_size(fallback=(120, 40)).columns
+    return sum(math.ceil(len(line) / width) for line in lines)
+
+
 def describe(events: Iterable[RowEvent], catalog: RowCatalog, archives: Mapping[str, str], room: int) -> list[str]:
-    """Return a title for each cause, and as many examples as fit in `room` lines. `archives` is by media file."""
+    """Return each cause with an example, and more examples while they fit in `room` lines. `archives` is by file."""
     by_cause = defaultdict(list)
     for event in events:
         by_cause[event.action, event.reason, event.fault if event.fault in _FAULTS else None].append(event)
     causes = sorted(by_cause.values(), key=lambda some: (some[0].action not in NOT_TRAINED, -len(some)))
-    examples = list(map(_alike, causes))
-    # Each cause gets its first example before any gets a second.
-    turns = sorted(
-        (turn, at)
-        for at, some in enumerate(examples)
-        for turn in range(min(len(some), room if causes[at][0].action in NOT_TRAINED else _EXAMPLES_OF_TRAINED))
-    )
-    shown = Counter(at for _, at in turns[: max(room - len(causes) - 1, 0)])
-    lines = []
-    for at, some in enumerate(causes):
-        lines.append(_title(some, catalog))
-        for first, *others in examples[at][: shown[at]]:
-            archive = archives.get(media_file(first) or "")
-            more = [f"in the archive {archive!r}"] * bool(archive) + [count(len(others), "more row")] * bool(others)
-            lines.append(f"  {first.action}: {catalog.describe(first)}" + (f" [{'; '.join(more)}]" if more else ""))
-    if shown.total() < sum(map(len, causes)):
-        lines.append("--json lists every row. --out DIR lists the bad media, and copies the data without bad rows.")
-    return lines
+    blocks, examples = [[_title(some, catalog)] for some in causes], list(map(_alike, causes))
+    room -= height([_THE_REST, *itertools.chain(*blocks)])
+    for turn in range(max(room, 1)):
+        for block, some in zip(blocks, examples, strict=True):
+            if turn < len(some) and (some[0][0].action in NOT_TRAINED or turn < _EXAMPLES_OF_TRAINED):
+                line = _example(some[turn], catalog, archives)
+                if not turn or height([line]) <= room:
+                    block.append(line)
+                    room -= height([line])
+    hides_rows = any(len(block) <= len(some) for block, some in zip(blocks, causes, strict=True))
+    return [*itertools.chain(*blocks), *[_THE_REST] * hides_rows]

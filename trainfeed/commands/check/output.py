@@ -6,16 +6,17 @@ import re
 import shutil
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import pyarrow
 
-from trainfeed.commands.check.copies import copy_without
+from trainfeed.commands.check.copies import copy_without, texts_in
 from trainfeed.commands.check.findings import media_file
 from trainfeed.errors import TrainfeedError
-from trainfeed.rows.events import IN_A_BAD_PACK, NOT_TRAINED, RowEvent
-from trainfeed.rows.row_ids import RowCatalog
+from trainfeed.rows import events
+from trainfeed.rows.preprocessing.provenance import Provenance
+from trainfeed.rows.row_ids import ROW_BITS
 from trainfeed.runtime import json_files
 from trainfeed.runtime.console import count
 from trainfeed.runtime.json_files import Record
@@ -23,22 +24,22 @@ from trainfeed.runtime.json_files import Record
 BAD_MEDIA = "bad_media.txt"
 _CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029]")  # in a path, these could start another line
 _LISTED = 4
-
-
-def _version(file: str) -> tuple[int, int]:
-    status = os.stat(file)
-    return status.st_size, status.st_mtime_ns
+# A row that is lost for any other reason, such as its place in a pack, may be good.
+_OWN_FAULTS = (
+    *(events.UNREADABLE, events.UNREADABLE_IMAGE, events.UNREADABLE_AUDIO, events.INVALID),
+    *(events.OVER_LENGTH, events.CUTS_MEDIA, events.CANNOT_FIT, events.NO_LABEL),
+)
 
 
 class Output:
     """Chooses a name in `folder` for each copy, and later writes them. It never replaces a file."""
 
-    def __init__(self, folder: Path, catalog: RowCatalog, from_disk: bool) -> None:
+    def __init__(self, folder: Path, provenance: Provenance, from_disk: bool) -> None:
         """Raise now, before the rows are checked, if the folder cannot be used."""
-        self._folder, self._catalog, self._from_disk = folder, catalog, from_disk
+        self._folder, self._provenance, self._from_disk = folder, provenance, from_disk
         self._parts: dict[str, tuple[str, int, Path]] = {}  # by real path: its name, its rows, and its copy
         taken = {BAD_MEDIA}
-        for source in catalog.sources:
+        for source in provenance.catalog.sources:
             path = Path(os.path.abspath(source.name))
             if path.is_dir() and Path(os.path.realpath(folder)).is_relative_to(path.resolve()):
                 raise TrainfeedError(f"--out is inside the dataset {source.name!r}. Choose another folder.")
@@ -52,7 +53,6 @@ class Output:
             if parts:
                 self._refuse_if_taken(folder / name)
         self._refuse_if_taken(folder / BAD_MEDIA)
-        self._versions = {file: _version(file) for file, _, _ in self._parts.values() if os.path.isfile(file)}
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -63,43 +63,45 @@ class Output:
         if os.path.lexists(path):
             raise TrainfeedError(f"{str(path)!r} exists, and check replaces no file. Give --out a new folder.")
 
-    def write(self, events: Iterable[RowEvent], archived: Mapping[str, str]) -> Record:
+    def write(self, found: Iterable[events.RowEvent], archived: Mapping[str, str], unchecked: int) -> Record:
         """Write the files, and return what `--json` says of them. `archived` has the full name of each member."""
-        removed, media, unsure = defaultdict[str, set[int]](set), dict[str, None](), set()
-        for event in events:
-            if event.fault == "passing" or event.reason == IN_A_BAD_PACK:  # the row itself may be good
+        bad_rows, media, unsure = defaultdict[str, list[int]](list), dict[str, None](), set()
+        for event in found:
+            is_lost = event.action in events.NOT_TRAINED
+            if is_lost and (event.fault == "passing" or event.reason not in _OWN_FAULTS):
                 unsure.add(event.row)
                 continue
-            if event.action in (*NOT_TRAINED, "damaged") and (file := media_file(event)):
+            if (is_lost or event.action == "damaged") and (file := media_file(event)):
                 media[archived.get(file, file)] = None
-            place = self._catalog.place(event.row)
-            if event.action in NOT_TRAINED and place.file and place.row:
-                removed[place.file].add(place.row - 1)
-        by_real_path = defaultdict[str, set[int]](set)
-        for file, indices in removed.items():
-            by_real_path[os.path.realpath(file)] |= indices
-        listing = self._folder / BAD_MEDIA
-        self._refuse_if_taken(listing)
+            if is_lost and event.row is not None:
+                bad_rows[os.path.realpath(str(self._provenance.catalog.place(event.row).file))].append(event.row)
+        self._refuse_if_taken(listing := self._folder / BAD_MEDIA)
         try:
             json_files.write_text(listing, (_CONTROL.sub(lambda c: repr(c[0])[1:-1], path) + "\n" for path in media))
         except OSError as error:
             raise TrainfeedError(f"Cannot write {str(listing)!r}: {error.strerror}.") from None
         copies = []
         for real, (file, rows, target) in self._parts.items():
-            if file in self._versions or by_real_path[real]:
-                copy: Record = {"file": file, "copy": str(target), "removed": len(by_real_path[real]), "refused": None}
+            if os.path.isfile(file) or bad_rows[real]:
                 try:
-                    self._copy(file, target, rows, by_real_path[real])
+                    removed = self._copy(file, target, rows, bad_rows[real])
+                    copies.append({"file": file, "copy": str(target), "removed": removed, "refused": None})
                 except (ValueError, OSError, pyarrow.ArrowException) as error:
-                    copy.update(copy=None, removed=0, refused=str(error))
-                copies.append(copy)
-        return {"bad_media": str(listing), "media_files": len(media), "copies": copies, "kept_rows": len(unsure)}
+                    copies.append({"file": file, "copy": None, "removed": 0, "refused": str(error)})
+        counts = {"media_files": len(media), "kept_rows": len(unsure), "unchecked_rows": unchecked}
+        return {"bad_media": str(listing), "copies": copies, **counts}
 
-    def _copy(self, file: str, target: Path, rows: int, removed: Set[int]) -> None:
-        if file not in self._versions:
-            raise ValueError("it is not a local file. Name the data files themselves in the config")
+    def _copy(self, file: str, target: Path, rows: int, bad_rows: list[int]) -> int:
+        """Write one copy, and return the number of rows that it lacks."""
+        if not os.path.isfile(file):
+            raise ValueError("its rows cannot be traced to a local file. Name the data files themselves in the config")
         if self._from_disk:
             raise ValueError("it may have changed since the tokenized_path was made. Check without tokenized_path")
+        removed = defaultdict[int, set[str]](set)
+        for row in bad_rows:  # a file that was loaded twice has two ids for each row
+            source, index = divmod(row, 1 << ROW_BITS)
+            loaded = self._provenance.hashes._tables[source][index].to_pylist()
+            removed[(self._provenance.catalog.place(row).row or 0) - 1] |= texts_in(loaded)
         if removed and len(removed) == rows:
             raise ValueError("every row is bad. Fix the cause, or take the file out of the config")
         target.parent.mkdir(exist_ok=True)
@@ -109,12 +111,11 @@ class Output:
                 copy_without(Path(file), part, rows, removed)
             else:
                 shutil.copyfile(file, part)
-            if _version(file) != self._versions[file]:
-                raise ValueError("it changed during the check. Run the check again")
             self._refuse_if_taken(target)
             part.rename(target)
         finally:
             part.unlink(missing_ok=True)
+        return len(removed)
 
 
 def describe(written: Record) -> list[str]:
@@ -130,4 +131,6 @@ def describe(written: Record) -> list[str]:
         lines.append(f"Of {count(len(rest), 'more data file')}, {sum(not c['refused'] for c in rest):,} were copied.")
     if written["kept_rows"]:
         lines.append(f"Kept {count(written['kept_rows'], 'row')} that failed, but may be good. Check the copies again.")
+    if unchecked := written["unchecked_rows"]:
+        lines.append(f"Kept {count(unchecked, 'row')} unchecked. To clean all, check without a sample limit or mixing.")
     return lines

@@ -21,26 +21,25 @@ _ROWS_AT_ONCE = 64
 
 
 def _rows(job: Job, wanted: set[int]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield each of these rows once. LLaMA-Factory's columns lose their prefix, and ms-swift's name of the set goes."""
+    """Yield each of these rows once. LLaMA-Factory's columns lose their prefix."""
+    # ms-swift adds the name of the set, and for KTO another row's answer.
+    added = {"dataset", "rejected_response"} if job.session.framework.options.get("rlhf_type") == "kto" else {"dataset"}
     for table in job.converted:
         for batch in table.with_format("arrow").iter(_ROWS_AT_ONCE):
             for row in batch.to_pylist():
                 if row[ROW] in wanted:
                     wanted.remove(row[ROW])
-                    yield row[ROW], {name.lstrip("_"): value for name, value in row.items() if name != "dataset"}
+                    yield row[ROW], {name.lstrip("_"): value for name, value in row.items() if name not in added}
 
 
-def _has_empty_answer(row: dict[str, Any]) -> bool:
-    def blanks(column: str) -> list[bool]:
-        values = row.get(column)  # `datasets` may hold a turn as JSON text
-        turns = [json.loads(turn) if isinstance(turn, str) else turn for turn in values or ()]
-        texts = [turn.get("content") for turn in turns if turn.get("role") == "assistant"]
-        return [isinstance(text, str) and not text.strip() for text in texts]
-
-    if "messages" in row:
-        return any(blanks("messages"))
-    answers = blanks("response")  # for KTO, one of the two is always empty
-    return any(blanks("prompt")) or (bool(answers) and all(answers))
+def _has_empty_answer(row: dict[str, Any], expected: int) -> bool:
+    """Return whether a row has more than the `expected` number of empty answers."""
+    answers = [row.get("rejected_response")]
+    for column in ("messages", "rejected_messages") if "messages" in row else ("prompt", "response"):
+        # `datasets` may hold a turn as JSON text.
+        turns = [json.loads(turn) if isinstance(turn, str) else turn for turn in row.get(column) or ()]
+        answers += [turn.get("content") for turn in turns if turn.get("role") == "assistant"]
+    return sum(isinstance(text, str) and not text.strip() for text in answers) > expected
 
 
 def _videos(row: dict[str, Any]) -> Iterator[str]:
@@ -62,11 +61,12 @@ def find(job: Job, lost: Collection[int | None]) -> list[RowEvent]:
         return os.path.realpath(video if os.path.exists(video) else os.path.join(job.session.archived.root, video))
 
     catalog, events, trained = job.provenance.catalog, [], dict[object, int]()
+    empty_answers = int(job.session.framework.options.get("stage") == "kto")  # LLaMA-Factory adds one to each row
     for split in job.datasets:
         hashes: dict[int, int] = {}
         for number, row in _rows(job, set(job.row_ids(split).ids.tolist()).difference(lost)):
             hashes[number] = hash_row(row)
-            if _has_empty_answer(row):
+            if _has_empty_answer(row, empty_answers):
                 events.append(RowEvent(number, "flagged", EMPTY_ANSWER))
             for video in _videos(row) if len(job.datasets) > 1 else ():
                 if split == "train":
