@@ -212,6 +212,13 @@ class SwiftFramework(Framework):
             return {"_generate_completions": "generation", "_compute_rewards_per_func": "rewards"}
         return dict.fromkeys(("generate_on_policy_outputs", "_fast_infer") if kind == "gkd" else (), "generation")
 
+    def reward_method(self, trainer: Trainer) -> str | None:
+        is_known = self.options.get("rlhf_type") == "grpo" and self.options.get("sequence_parallel_size", 1) == 1
+        return "_compute_rewards_per_func" if is_known and rollouts.rewards_in_order(trainer) else None
+
+    def generated_tokens(self, *arguments: Any) -> list[int]:
+        return list(map(rollouts.generated_tokens, arguments[0]))
+
     def follow_loader(self, trainer: Trainer, loader: GenerationLoader, timed: Timed, patches: Patches) -> None:
         rollouts.follow_loader(trainer, loader, timed, patches)
 

@@ -71,6 +71,17 @@ def _is_real(sample: _Sample) -> bool:
     return not (sample if isinstance(sample, dict) else sample.extra).get(FILLER)
 
 
+def rewards_in_order(trainer: _Trainer) -> bool:
+    """Return whether a round's first rewards are for the rows that the loader gave. `dynamic_sample` comes later."""
+    return not any(getattr(trainer, name, None) for name in _REORDERING if name != "dynamic_sample")
+
+
+def generated_tokens(sample: _Sample) -> int:
+    """Return the length of a generation. Its tokens are one list, or one for each turn."""
+    ids = (sample if isinstance(sample, dict) else vars(sample)).get("response_token_ids") or []
+    return sum(len(part) if isinstance(part, list) else 1 for part in ids)
+
+
 def _real_on_all_ranks(samples: list[_Sample]) -> list[bool]:
     return Session.current().world.all_gather_list([_is_real(sample) for sample in samples])
 

@@ -98,9 +98,12 @@ def _prepare(args: argparse.Namespace) -> int:
 def _show(args: argparse.Namespace) -> int:
     with doing("Starting"):
         from trainfeed.commands import job
-        from trainfeed.commands.show import command, selection
+        from trainfeed.commands.show import command, from_run, selection
 
-    wanted = None if args.rows is None else selection.parse(args.rows)
+    if bool(args.run) != (args.step is not None or args.worst is not None):
+        raise TrainfeedError("--run goes with --step N or --worst N, and each of those needs --run OUTPUT_DIR.")
+    rows = None if args.rows is None else selection.parse(args.rows)
+    wanted = from_run.RowsOfRun.load(args.run, args.step, args.worst) if args.run else rows
     framework = _installed_framework(args.config)
     command.check_out_path(args.out)
     with tempfile.TemporaryDirectory(prefix="trainfeed-") as folder:
@@ -221,7 +224,11 @@ def _parser() -> argparse.ArgumentParser:
     text = "write bad_media.txt, and a copy of each data file without its bad rows, to this folder"
     add_to["check"]("--out", type=Path, metavar="DIR", help=text)
     text = "rows to show, such as 1,7 or a.jsonl:3-5 (default: shortest, median, longest, one for each problem)"
-    add_to["show"]("--rows", help=text)
+    add_choice = subparsers.choices["show"].add_mutually_exclusive_group().add_argument
+    add_choice("--rows", help=text)
+    add_choice("--step", type=_positive, metavar="N", help="show the rows of this step of --run")
+    add_choice("--worst", type=_positive, metavar="N", help="show the N rows of --run whose loss stays highest")
+    add_to["show"]("--run", type=Path, metavar="OUTPUT_DIR", help="a run that was trained with this config")
     add_to["show"]("--out", type=Path, default="show.html", metavar="FILE", help="default: show.html")
     amount = _between(0, math.inf, "a number above 0")
     fraction = _between(0, 1, "a fraction between 0 and 1, such as 0.25")

@@ -177,6 +177,7 @@ class Settings:
             turns this on wherever it is exact.
         group_by_video: Up to this many rows that start with the same video stay together, and share one forward pass.
             None keeps the framework's order.
+        row_losses: Whether to record each row's loss, and to find the rows and data sets that hurt the run.
         given: The names of the settings that you set. This is not a setting: `Settings.load` fills it in.
     """
 
@@ -203,6 +204,7 @@ class Settings:
     share_prefix: bool | None = field(default=None, metadata=_rules(parse_boolean, "trainer", off=False))
     label_logits: bool | None = field(default=None, metadata=_rules(parse_boolean, "trainer", off=False))
     group_by_video: int | None = field(default=None, metadata=_rules(_group_size, "trainer"))
+    row_losses: bool = field(default=True, metadata=_rules(parse_boolean, "trainer", off=False))
     # A default that cannot apply is only reported. A setting in `given` that cannot apply is an error.
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 

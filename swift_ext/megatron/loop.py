@@ -24,7 +24,10 @@ from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.sampler import BatchSlot, Failures
 from trainfeed.loader.step_batches import StepBatches
 from trainfeed.monitor import facts
+from trainfeed.row_losses.capture import Capture
+from trainfeed.row_losses.recorder import CapturedBatch
 from trainfeed.rows.ledger import BadRows, SplitLedger
+from trainfeed.rows.totals import TRAINING
 from trainfeed.runtime import console, packages
 from trainfeed.runtime.patching import Original, Patches
 from trainfeed.settings import Settings
@@ -78,6 +81,12 @@ class MegatronRun:
         )
         is_sized = hasattr(dataset, "__len__") and args.rlhf_type not in ("grpo", "gkd")
         self._masks = is_sized and args.task_type == "causal_lm" and not args.rlhf_type
+        is_plain = args.task_type == "causal_lm" and not args.rlhf_type and args.context_parallel_size == 1
+        self._why_no_row_losses = None if is_plain else "Megatron-SWIFT has it only for SFT without context parallelism"
+        if self._why_no_row_losses:
+            session.settings.refuse(["row_losses"], self._why_no_row_losses)
+        self._sees_losses = is_plain and session.settings.row_losses and not mpu.get_tensor_model_parallel_rank()
+        self._captures: list[Capture] = []  # of the step or evaluation under way, on the pipeline's last stage
         each_epoch = is_sized and args.save_strategy == "epoch"
         if each_epoch:  # these are whole steps, rounded down, so they would drift
             args.save_steps = args.eval_steps = None
@@ -121,6 +130,7 @@ class MegatronRun:
             )
             patches.wrap(self._trainer, "call_event", self._event, getattr(hooks, "call_event", None))
             patches.wrap(self._trainer, "train_step", self._train_step)
+            patches.wrap(self._trainer, "loss_func", self._sees_losses and self._keep_losses)
             patches.wrap(self._trainer, "evaluate", functools.partial(paused, "eval_s", "evaluating"))
             patches.wrap(self._trainer, "save_checkpoint", functools.partial(paused, "save_s", "saving"))
             result = train()
@@ -157,8 +167,24 @@ class MegatronRun:
         return stream
 
     def _train_step(self, original: Original, /, *args: object, **kwargs: object) -> object:
-        with self._lifecycle.out_of_memory.training(self._trainer.state.iteration + 1, self._loaders[0].metadata):
-            return original(*args, **kwargs)
+        step = self._trainer.state.iteration + 1
+        with self._lifecycle.out_of_memory.training(step, self._loaders[0].metadata):
+            result = original(*args, **kwargs)
+        if result[1] is not None:
+            self._lifecycle.row_losses.add_norm(step, result[1])
+        return result
+
+    def _keep_losses(self, original: Original, token_losses: torch.Tensor, /, **kwargs: Any) -> object:
+        self._captures.append(capture := Capture())
+        capture.keep(token_losses=token_losses, targets=kwargs["labels"])
+        return original(token_losses, **kwargs)
+
+    def _record_row_losses(self, split: str, batches: list[BatchMetadata]) -> None:
+        """Record the micro-batches since the last call, which reach the loss in their loader's order."""
+        row_losses, captures, self._captures = self._lifecycle.row_losses, self._captures, []
+        for number, (metadata, capture) in enumerate(zip(batches, captures, strict=False), 1):
+            row_losses.add(CapturedBatch(split, self._trainer.state.iteration, number, metadata, capture.values))
+        row_losses.collect()
 
     def _event(self, original: Original, event: str, /, **kwargs: object) -> None:
         """Handle an event before the callbacks do, so that their time counts as other and loggers get our figures."""
@@ -175,6 +201,8 @@ class MegatronRun:
         lines += self.plan.describe() + balance.describe()
         if not self._masks and not args.streaming:
             lines.append("in this stage ms-swift still swaps a row that fails for another")
+        if self._why_no_row_losses and self._session.settings.row_losses:
+            lines.append(f"row_losses is off, because {self._why_no_row_losses}")
         model = facts.ModelFacts(
             type=args.model_type,
             device=self._device.type,
@@ -210,6 +238,7 @@ class MegatronRun:
         before, self._consumed = self._consumed, self._consumed + plan.step_samples
         lifecycle.monitor.end_fetch(step_batches, is_interleaved=True)
         lifecycle.end_step(state.iteration, self._epoch)
+        self._record_row_losses(TRAINING, taken[0].metadata)
         if self._draws is None:
             self._admit_by_pass(step_batches)
         else:
@@ -260,9 +289,10 @@ class MegatronRun:
         self._lifecycle.begin_epoch()
 
     def _on_eval_end(self) -> None:
-        if not self._eval_loaders:
-            return
         taken = [loader.take() for loader in self._eval_loaders]
+        self._record_row_losses(self._validation.name, taken[0].metadata if taken else [])
+        if not taken:
+            return
         step_batches = self._lifecycle.exchange(taken[0].metadata, 0.0, self._counts)
         step, split = self._trainer.state.iteration, self._validation
         split.totals.reset()

@@ -152,6 +152,7 @@ class Draws:
         ]
         if match.done is not None:
             self.resumption = Resumption([], starts_epoch=self._starts_epoch, is_same_data=match.is_same_data)
+            self.resumption.edited = match.edited
             if not match.is_same_data and old["samples"] == new["samples"]:
                 changes.append("the dataset's rows or their order")
         is_in_place = int(state["epoch"] or 0) == int(self._epoch) and not self._starts_epoch

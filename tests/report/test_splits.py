@@ -117,7 +117,7 @@ def assert_one_curve_for_each_set(run, checkpoint, names, steps):
         drawn = {point["step"]: point["loss"] for point in result["series"]["eval_sets"][name]}
         assert drawn == pytest.approx(logged, abs=1e-5)
     html = (run.output / "trainfeed" / "report.html").read_text()
-    assert re.findall(r'<polyline class="eval.*?<title>(.*?)</title>', html) == names
+    assert re.findall("</i>Evaluation on (.*?)</span>", html) == names
 
 
 @pytest.mark.contract

@@ -1,6 +1,11 @@
 """Made-up logs of a run, for the rules and the page, which read nothing else."""
 
+import itertools
+
 from trainfeed.report import summary
+from trainfeed.row_losses.store import RowLossWriter
+from trainfeed.rows.data_files import DataSource
+from trainfeed.rows.row_ids import RowCatalog
 from trainfeed.runtime import json_files
 
 START = 1_700_000_000.0
@@ -36,3 +41,13 @@ def write(folder, logs, status="finished", framework="ms-swift", **facts):
 
 def by_cause(result):
     return {finding["cause"]: " ".join(finding["evidence"] + finding["advice"]) for finding in result["findings"]}
+
+
+def write_row_losses(folder, sources, rows, norms=None):
+    """Store `RowLoss` entries as a run does. `sources` has the name and the size of each data set."""
+    catalog = RowCatalog([DataSource(name, size) for name, size in sources.items()])
+    writer = RowLossWriter(folder, catalog)
+    for step, entries in itertools.groupby(rows, lambda row: row.step):
+        writer.append(list(entries), {step: norms[step]} if norms else {})
+    writer.flush()
+    return writer

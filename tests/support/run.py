@@ -76,6 +76,13 @@ class Run:
     def lines(self, name):
         return json_lines(self.output / "trainfeed" / f"{name}.jsonl")
 
+    def row_losses(self, split="train"):
+        """As a user would open them."""
+        import pandas
+
+        table = pandas.read_parquet(self.output / "trainfeed" / "row_losses")
+        return table[table.split == split]
+
     def ledger(self, *fields):
         return sorted(tuple(line.get(field) for field in fields) for line in self.lines("rows"))
 

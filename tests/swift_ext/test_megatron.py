@@ -55,6 +55,10 @@ def test_epoch_saves_do_not_drift_and_lost_rows_are_named(lab):
     totals = [(line["trained"], line["dropped"], line["rows_in_files"]) for line in run.lines("epochs")]
     assert totals == [(1000, 3, 1003), (1000, 3, 1003), (944, 59, 1003)]
     assert run.summary["framework"] == "Megatron-SWIFT"
+    table = run.row_losses()
+    assert (table.row - 1).value_counts().to_dict() == run.trained() and table.is_exact.all()
+    sums = table.assign(total=table.loss * table.tokens).groupby("step")[["total", "tokens"]].sum()
+    assert (sums.total / sums.tokens).tolist() == pytest.approx(run.losses, rel=1e-4)
 
 
 def test_video_goes_through_our_reader_and_a_bad_row_gets_a_filler(lab, clip):

@@ -59,6 +59,8 @@ def test_a_run_with_a_bad_row_evaluates_resumes_sends_bytes_and_adds_no_wait(lab
     assert ours.logged("eval_loss") == pytest.approx(stock.logged("eval_loss"), rel=0.05)
     assert all(map(math.isfinite, ours.losses))
     assert [line["step"] for line in ours.lines("steps") if line["forward_s"] > 0] == list(range(1, STEPS + 1))
+    table = ours.row_losses()
+    assert set(table.row - 1) == set(ours.trained()) and table.is_exact.all() and table.grad_norm.notna().all()
     assert "The stand-in device" not in ours.log  # such as memory that a forked worker has freed
 
     for rank in range(ranks):

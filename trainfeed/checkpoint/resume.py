@@ -42,6 +42,7 @@ class Resumption:
     is_same_data: bool = False
     events: list[RowEvent] = dataclasses.field(default_factory=list)
     skipped_rows: Ids | None = None  # those of `done_rows` that were skipped, if known
+    edited: list[str] = dataclasses.field(default_factory=list)  # the names of the data sets that have changed
 
 
 class Progress:
@@ -157,7 +158,7 @@ class Progress:
         if keeps_batch:
             loader.slots.order_geometry = Geometry(**state["order_geometry"])
         epoch, position = state["position"]
-        result = Resumption([], is_same_data=match.is_same_data)
+        result = Resumption([], is_same_data=match.is_same_data, edited=match.edited)
 
         if position == old["batches"]:
             start = ResumePoint(epoch + 1, 0, None)

@@ -17,6 +17,7 @@ def report(runs: list[Path], with_trace: bool, steps: range | None) -> Iterator[
         yield from (f"  {line}" for line in loaded.get("error", "").splitlines())
         yield from console_text.describe(loaded)
         yield from console_text.of_rows(loaded)
+        yield from console_text.of_spikes(loaded)
         if summary.has_row_logs(evaluation := folder / json_files.EVALUATION_FOLDER):
             yield f"An evaluation or prediction ran apart from this training. To see it, report on {str(evaluation)!r}."
         try:

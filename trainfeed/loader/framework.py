@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from torch.utils.data import DataLoader, Dataset
 
@@ -93,6 +93,14 @@ class Framework:
         """Return the methods in which a trainer may generate or compute rewards, with the name of each one's span."""
         names = {"_generate": "generation", "_calculate_rewards": "rewards"}
         return names if self.loss_kind_of(trainer) == "groups" else {}
+
+    def reward_method(self, trainer: "Trainer") -> str | None:
+        """Return the method that gives the rewards of the generations in the loader's order, if there is one."""
+        return "_calculate_rewards" if hasattr(trainer, "_calculate_rewards") else None
+
+    def generated_tokens(self, *arguments: Any) -> list[int]:
+        """Return the length of each of this rank's generations, given the arguments of `reward_method`."""
+        return [len(ids) for ids in arguments[-1]]
 
     def follow_loader(self, trainer: "Trainer", loader: GenerationLoader, timed: Timed, patches: Patches) -> None:
         """Make a generating trainer take all its rows from this loader, for as long as `patches` last."""

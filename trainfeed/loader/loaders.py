@@ -190,7 +190,7 @@ class GenerationLoader(MapStyleLoader):
             metadata.samples = sum(metadata.real_slots)
             metadata.fillers, metadata.zero_loss = size - metadata.samples, self.keeps_order and not metadata.samples
             metadata.indices, metadata.contents = own.indices, own.contents
-            metadata.videos, metadata.images = own.videos, own.images
+            metadata.videos, metadata.images, metadata.generated_rows = own.videos, own.images, own.generated_rows
             yield [copy.deepcopy(row) for row in rows], metadata  # trainers change their rows in place
 
     def _read_round(
@@ -224,6 +224,7 @@ class GenerationLoader(MapStyleLoader):
             else:  # the checkpoint's totals have these rows already
                 reason = "left out after a resume"
                 metadata.events = [RowEvent(row, "flagged", reason, event.why) for row, event in lost.items()]
+        own.generated_rows = [collator.ids(slot.index)[0] if is_real(slot) else None for slot in slots]
         by_slot = dict(zip(distinct, built, strict=True))
         rows = [{**by_slot[slot], **({} if is_real(slot) else {FILLER: True})} for slot in slots]
         return rows, own, [is_real(slot) for batch in all_slots for slot in batch]

@@ -6,7 +6,9 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from trainfeed.balance.lengths import tokens_in
 from trainfeed.grouping.weights import Origin
@@ -18,6 +20,7 @@ from trainfeed.rows.row_ids import RowCatalog, RowExcerpt
 from trainfeed.runtime.console import count
 
 _GRIDS, _PIXELS = "video_grid_thw", "pixel_values_videos"
+_LABELS = ("labels", "chosen_labels", "rejected_labels")
 _PATCH_FRAMES, _COLOURS = 2, 3  # in every family that has such grids
 _SHOWN_SAMPLES, _SHOWN_PARTS = 16, 8
 
@@ -31,6 +34,8 @@ class SampleStats:
     videos: list[VideoShape]  # in the families that lay a video out as a grid
     images: int
     is_filler: bool
+    # The tokens that carry loss: one array for each row, or else one for each sequence of the sample.
+    labels: list[NDArray[np.int32]] = field(default_factory=list, compare=False, repr=False)
 
     def describe(self, catalog: RowCatalog) -> str:
         """Return one line with the sample's rows and size."""
@@ -54,17 +59,33 @@ def contents_of(
     try:
         is_left_out = 0 < len(fillers) < len(samples) and len(batch.get("input_ids", samples)) < len(samples)
         collated = iter(_videos_in(batch))
-        contents = []
+        contents: list[SampleStats] = []
         for at, (sample, excerpts) in enumerate(zip(samples, rows, strict=True)):
             if is_left_out and at in fillers:
                 continue
             members = sample if isinstance(sample, list) else [sample]
             videos = [shape for member in members for shape in _videos_of(member, collated)]
             images = sum(map(_images_of, members))
-            contents.append(SampleStats(excerpts, tokens_in(members), videos, images, at in fillers))
-    except Exception:  # the sizes are only for messages, so they must not end a run
+            labels = [ids for member in members for ids in _labels_of(member, len(excerpts) // len(members))]
+            if not labels and at not in fillers and len(batch.get("labels", ())) >= len(samples) - len(fillers):
+                labels = _labels_of({"labels": batch["labels"][len(contents)]}, 1)  # the collator has made them
+            contents.append(SampleStats(excerpts, tokens_in(members), videos, images, at in fillers, labels))
+    except Exception:  # the sizes are only for monitoring, so they must not end a run
         return [SampleStats(excerpts, 0, [], 0, at in fillers) for at, excerpts in enumerate(rows)]
     return contents
+
+
+def _labels_of(sample: Sample, rows: int) -> list[NDArray[np.int32]]:
+    """Return the labelled tokens of each of a sample's sequences. A pack's positions say where its `rows` start."""
+    found = []
+    for name in (name for name in _LABELS if sample.get(name) is not None):
+        labels = np.asarray(sample[name]).astype(np.int32).ravel()
+        if np.ndim(sample[name]):  # nothing predicts the first token. A classifier has one label, and no sequence
+            labels[:1] = IGNORED
+        positions = sample["position_ids"] if rows > 1 and _has_positions(sample) else []
+        starts = np.flatnonzero(np.equal(positions, 0))[1:rows]
+        found += [part[part != IGNORED] for part in np.split(labels, starts)]
+    return found
 
 
 def _videos_of(sample: Sample, collated: Iterator[VideoShape]) -> list[VideoShape]:
@@ -137,7 +158,8 @@ class BatchMetadata:
     recovered: list[int] = field(default_factory=list)  # rows that had failed before
     reads: list[Read] = field(default_factory=list)
     ends_pass: bool = False  # of a stream
-    contents: list[SampleStats] = field(default_factory=list)  # for the message, should the batch not fit in memory
+    contents: list[SampleStats] = field(default_factory=list)  # for `row_losses`, and for an out-of-memory error
+    generated_rows: list[int | None] = field(default_factory=list)  # of this rank's part of a round; None for a filler
     origins: list[Origin] = field(default_factory=list)  # of each slot, if this is a `MergedBatch`
     saved_batches: int = 0  # see `MergedBatch`
 

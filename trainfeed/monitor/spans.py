@@ -81,6 +81,27 @@ class Timer:
         mark.event = event
 
 
+class HostCopy:
+    """A tensor that is copied from the device in the background, so that reading it later costs no wait."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        module, self._copied = device_module(tensor.device), TimePoint(0.0)
+        if module is None or not hasattr(module, "current_stream"):
+            self._tensor = tensor.clone()  # trainers scale a loss in place
+        else:
+            self._tensor = tensor.to("cpu", non_blocking=True)
+            self._copied.event = module.current_stream(tensor.device).record_event()
+
+    def is_ready(self) -> bool:
+        """Return whether the copy has arrived, without waiting."""
+        return self._copied.is_reached()
+
+    def wait(self) -> torch.Tensor:
+        """Return the tensor on the host, once it has arrived."""
+        self._copied.wait()
+        return self._tensor.cpu()
+
+
 class Spans:
     """Records the time spans of the current step, and knows which one the host is in. These names are used:
 

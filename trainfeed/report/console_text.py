@@ -3,6 +3,7 @@
 from trainfeed.monitor.step_line import ROLLOUT_PARTS
 from trainfeed.report.rules.evidence import group_of
 from trainfeed.report.summary import STEP_PARTS, Summary
+from trainfeed.rows.data_files import RowLocation
 from trainfeed.runtime.console import count, seconds
 from trainfeed.runtime.json_files import Record
 
@@ -56,6 +57,15 @@ def of_rows(summary: Summary) -> list[str]:
         when = f" at step {latest['step']:,}" if latest["step"] else ""
         lines.append(f"Rows in {split}{when}: {totals}.")
     return lines
+
+
+def of_spikes(summary: Summary) -> list[str]:
+    """Return a line that names the largest spike and its first row, if the run has a spike."""
+    if not (spikes := summary["spikes"]):
+        return []
+    step, first = spikes[0]["step"], spikes[0]["rows"][0]
+    which = f"A spike at step {step:,}" if len(spikes) == 1 else f"The largest spike is at step {step:,}"
+    return [f"{which}. The row that adds most to its loss is {RowLocation(first['file'], first['row'])}."]
 
 
 def compare(first: Summary, second: Summary) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainfeed.report.tallies import Marks, MemoryTrend, RankTally, Series, Tally
+from trainfeed.row_losses.analysis import RowAnalysis
 from trainfeed.rows.events import ASKED_FOR, CUTS_MEDIA, NOT_TRAINED, OVER_LENGTH
 from trainfeed.rows.totals import TRAINING, EpochSummary
 from trainfeed.runtime.json_files import JsonLinesLog, Record
@@ -49,6 +50,8 @@ class Digest:
             (JsonLinesLog(folder / "losses.jsonl"), self._add_loss),
             (JsonLinesLog(folder / "splits.jsonl"), self._add_split),
         ]
+        self.row_analysis = RowAnalysis(folder)
+        self.bad_rows: dict[str | None, set[object]] = defaultdict(set)  # of training, by file
         self.last: Record = {}
         self.all = Tally()
         self.steady = Tally()  # without the first step of each start, which pays for workers and kernels
@@ -78,8 +81,9 @@ class Digest:
         self.epochs = Tally()
         self.last_epochs: deque[EpochSummary] = deque(maxlen=_SHOWN_EPOCHS)
 
-    def update(self) -> "Digest":
-        """Add the lines that were written since the last call, and return this digest."""
+    def update(self, is_running: bool = False) -> "Digest":
+        """Add what was written since the last call, and return this digest. A running job may put off the slow part."""
+        self.row_analysis.update(may_put_off=is_running)
         for log, add in self._logs:
             for line in log.new_lines():
                 try:
@@ -169,6 +173,8 @@ class Digest:
         # Rows that the user chose not to train, such as held-out ones, are not lost.
         if split == TRAINING and line["action"] in NOT_TRAINED and line["reason"] not in ASKED_FOR:
             self._lost[line["epoch"]][group] += 1
+            if line.get("bad"):
+                self.bad_rows[line["file"]].add(line["row"] or line.get("excerpt"))
         if split == TRAINING and line["reason"] in (OVER_LENGTH, CUTS_MEDIA):
             self._too_long[line["epoch"]] += 1
         if line["reason"] in ASKED_FOR:  # a random split has thousands of lines, which must not crowd out the rest

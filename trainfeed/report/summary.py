@@ -87,6 +87,7 @@ def summarize(run: Record, digest: Digest) -> Summary:
             "last": [asdict(epoch) for epoch in digest.last_epochs],
         },
         "splits": dict(digest.splits),
+        **digest.row_analysis.as_record({file: len(rows) for file, rows in digest.bad_rows.items()}),
         "series": {
             "steps": digest.step_series.points(),
             "resources": digest.resource_series.points(),

@@ -113,13 +113,16 @@ class DataSource:
     files: list[str] = field(default_factory=list)  # a folder's, in the order loaded
     builder: str = "json"  # the format, as `load_dataset` names it
 
+    def locate(self, row: int) -> tuple[str, int, int]:
+        """Return the file that has the row at this index, the row's index in that file, and the file's rows."""
+        if not self._starts:
+            return self.name, row, self.rows
+        which = bisect.bisect_right(self._starts, row) - 1
+        return self.files[which], row - self._starts[which], self._starts[which + 1] - self._starts[which]
+
     def place(self, row: int) -> RowLocation:
         """Return the file, row and line of the row at this index."""
-        file, rows = self.name, self.rows
-        if self._starts:
-            which = bisect.bisect_right(self._starts, row) - 1
-            file, rows = self.files[which], self._starts[which + 1] - self._starts[which]
-            row -= self._starts[which]
+        file, row, rows = self.locate(row)
         if file not in self._lines:
             self._lines[file] = _line_numbers(file, rows)
         lines = self._lines[file]

@@ -51,6 +51,11 @@ class BadRows:
         return row in self._failures or str(row) in self._counted
 
     @property
+    def ids(self) -> list[int]:
+        """Return the ids of the rows that count toward the limit, where they have one."""
+        return [int(key) for key in self._counted if key.isdecimal()]
+
+    @property
     def limit(self) -> int:
         """Return `max_bad_rows`, which is 1% of the rows by default."""
         if self._max_bad_rows is not None:

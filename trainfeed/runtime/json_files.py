@@ -5,6 +5,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,21 +34,24 @@ def flush(*paths: Path) -> None:
                 raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-def write_text(path: Path, text: Iterable[str]) -> None:
-    """Replace a file atomically. A reader sees the old file or the new one, even after a power loss.
-
-    The text is not redacted, because a copy of the user's config needs its passwords to run.
-    """
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a hidden file to write, which then replaces `path`. Even a power loss leaves the old file or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
     part = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        with open(part, "w", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines(text)
+        yield part
         flush(part)
         os.replace(part, path)
         flush(path.parent)
     finally:
         part.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: Iterable[str]) -> None:
+    """Replace a file atomically. The text is not redacted, because a copy of a config needs its passwords to run."""
+    with replacing(path) as part, open(part, "w", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(text)
 
 
 def _encoded(record: Record, indent: int | None = None) -> str:

@@ -16,7 +16,7 @@ from trainfeed.checkpoint.resume import StepOffset
 from trainfeed.errors import TrainfeedError
 from trainfeed.loader.fillers import Batch
 from trainfeed.loader.framework import Framework
-from trainfeed.loader.loaders import GenerationLoader, MapStyleLoader, base_loader
+from trainfeed.loader.loaders import GenerationLoader, MapStyleLoader, TrackedLoader, base_loader
 from trainfeed.loader.passthrough import PassthroughLoader
 from trainfeed.monitor import facts
 from trainfeed.runtime.patching import Original, Patches
@@ -48,6 +48,7 @@ class TrainfeedCallback(transformers.TrainerCallback):
         self.micro_batches = MicroBatchRunner(trainer, self.lifecycle, framework, self.gradient_guard)
         self.prefix = PrefixSetup(trainer, session, framework)
         self.prefix.in_training = lambda: self.micro_batches.metadata
+        self._why_no_row_losses: str | None = None
         self.patches = Patches()  # those that last as long as the loop
         self.empty_steps = EmptySteps(trainer, framework.loss_kind_of(trainer), self.patches)
 
@@ -69,10 +70,21 @@ class TrainfeedCallback(transformers.TrainerCallback):
             self._session.settings.refuse(["light_batches"], because)
         if isinstance(loader, GenerationLoader):
             self._framework.follow_loader(self._trainer, loader, self.lifecycle.monitor.spans.of, self.patches)
+        self._check_row_losses(loader)
         plan_enforcer.size_loader()
         plan_enforcer.balance_steps()
         self._step_offset = StepOffset(self._trainer, plan_enforcer.progress, loader, self.patches)
         return loader
+
+    def _check_row_losses(self, loader: TrackedLoader) -> None:
+        generates, why = self._framework.rollout_methods(self._trainer), None
+        if isinstance(loader, PassthroughLoader) or (generates and not isinstance(loader, GenerationLoader)):
+            why = "this run's loader does not say which rows a batch has"
+        if generates and not self._framework.reward_method(self._trainer):
+            why = "this trainer gives no loss or reward that can be matched to a row"
+        if why and self._session.settings.row_losses:
+            self._session.settings.refuse(["row_losses"], why)
+            self._why_no_row_losses = why
 
     def count_steps(self, original: Original, /, *args: object, **kwargs: object) -> object:
         """Read the trainer's count of steps and epochs, and fit it to a resume."""
@@ -114,9 +126,24 @@ class TrainfeedCallback(transformers.TrainerCallback):
         self._plan_enforcer.rewind()
 
     def log(self, original: Original, /, logs: dict[str, float], *args: object, **kwargs: object) -> object:
-        """Copy the trainer's logged values to our logs."""
-        self.lifecycle.monitor.log(self._trainer.state.global_step, logs, is_training="loss" in logs)
+        """Copy the trainer's logged values to our logs, and add ours to the trainer's."""
+        lifecycle, bad_rows = self.lifecycle, self.lifecycle.training.bad_rows
+        lifecycle.monitor.log(self._trainer.state.global_step, logs, is_training="loss" in logs)
+        # The loop's own entry is made on all ranks, and it has just waited for the device.
+        if "loss" in logs and self._trainer.control.should_log and lifecycle.row_losses.is_on:
+            lifecycle.row_losses.collect()
+            logs["bad_rows"] = len(bad_rows)
+            lifecycle.row_losses.add_to_logs(logs, bad_rows.ids)
         return original(logs, *args, **kwargs)
+
+    def collect_row_losses(self, original: Original, loss: object, norm: Any, /, *args: Any, **kwargs: Any) -> object:
+        """Record the step's gradient norm, and bring its rows to rank 0 unless `log` is about to."""
+        row_losses = self.lifecycle.row_losses
+        if norm is not None and row_losses.is_on:  # under FSDP2, each rank holds a part of it
+            row_losses.add_norm(self._trainer.state.global_step, getattr(norm, "full_tensor", lambda: norm)())
+        if not self._trainer.control.should_log:
+            row_losses.collect()
+        return original(loss, norm, *args, **kwargs)
 
     def save(self, original: Original, model: object, trial: object, /, *args: object, **kwargs: object) -> object:
         """Time the trainer's save, and add our state to the checkpoint."""
@@ -135,6 +162,8 @@ class TrainfeedCallback(transformers.TrainerCallback):
         in_lockstep = balance_setup.in_lockstep(self._trainer, self._framework)
         plan = {**self._plan_enforcer.as_dict(), **self.prefix.as_dict()}
         plan["text"] += self.prefix.describe()
+        if self._why_no_row_losses:
+            plan["text"].append(f"row_losses is off, because {self._why_no_row_losses}")
         return facts.RunInfo(
             self._framework.name,
             plan,

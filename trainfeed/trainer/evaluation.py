@@ -18,6 +18,7 @@ from trainfeed.loader.framework import Framework
 from trainfeed.loader.loaders import FetchedBatches, GenerationLoader, MapStyleLoader, TrackedLoader, base_loader
 from trainfeed.loader.passthrough import IndexedLoader, PassthroughLoader
 from trainfeed.loader.step_batches import StepBatches
+from trainfeed.row_losses.recorder import CapturedBatch, RowLossRecorder
 from trainfeed.rows.events import RowEvent
 from trainfeed.rows.ledger import Ledger, PredictedRows, SplitLedger, expected_order
 from trainfeed.rows.row_ids import Ids
@@ -76,6 +77,14 @@ class EvaluationPass:
         self._can_mask = framework.loss_kind_of(trainer) == "tokens" and has_labels
         self._loss = losses.EvaluationLoss()
         self._taken = FetchedBatches()
+        # Of the ranks that hold the same batches, only one counts them.
+        copies = max(world.size // loader.slots.layout.ranks, 1) if isinstance(loader, MapStyleLoader) else 1
+        self.counts = world.rank % copies == 0
+
+    def latest_batch(self) -> CapturedBatch:
+        """Return the batch that the loop has fetched last, for `row_losses`."""
+        batches = self._taken.metadata
+        return CapturedBatch(self.split.name, self._trainer.state.global_step, len(batches), batches[-1])
 
     def run(self, evaluation_loop: Original, *args: object, **kwargs: object) -> EvalLoopOutput:
         """Run the trainer's loop on the loader, and record its rows in the ledger. This is a collective."""
@@ -159,10 +168,7 @@ class EvaluationPass:
     def _record(self) -> None:
         loader, split, world, step = self._loader, self.split, self._world, self._trainer.state.global_step
         map_style = loader if isinstance(loader, MapStyleLoader) else None
-        # The number of ranks that hold the same batches.
-        copies = max(world.size // map_style.slots.layout.ranks, 1) if map_style else 1
-        counts = world.rank % copies == 0
-        rows = StepBatches.exchange(world, self._taken.metadata, 0.0, counts, with_reads=False).row_counts
+        rows = StepBatches.exchange(world, self._taken.metadata, 0.0, self.counts, with_reads=False).row_counts
         rows.events = [event for event in rows.events if event.action != "repeated"]  # their outputs are left out
         is_complete, expected = loader.batches in (None, loader.position), None
         if map_style and is_complete:
@@ -199,6 +205,7 @@ class Evaluation:
         self._pass: EvaluationPass | None = None  # the one that is running
         self._finished: Lifecycle | None = None  # of the latest training, once it has ended
         self._ledger: Ledger | None = None
+        self.row_losses: RowLossRecorder | None = None  # the training's, or else one beside `_ledger`
         self._splits: dict[tuple[str, int], tuple[Dataset, SplitLedger]] = {}  # by name and by the dataset's identity
         self.file = framework.prediction_file(trainer)
         self._unwritten: tuple[PredictedRows, SplitLedger] | None = None  # the pass whose file is not yet complete
@@ -207,7 +214,7 @@ class Evaluation:
     def following(self, lifecycle: Lifecycle) -> Iterator[None]:
         """Mark a training loop. Evaluations inside it and after it write to its ledger."""
         self.lifecycle, self._finished = lifecycle, None
-        self._ledger, self._splits = lifecycle.ledger, {}
+        self._ledger, self.row_losses, self._splits = lifecycle.ledger, lifecycle.row_losses, {}
         try:
             yield
         finally:
@@ -228,6 +235,8 @@ class Evaluation:
             catalog = self._framework.provenance.catalog
             self._ledger = Ledger(self._session(), catalog, self._trainer.args.output_dir, trains=False)
             self._ledger.open()
+            self.row_losses = RowLossRecorder(self._session(), catalog, self._ledger.folder)
+            self.row_losses.open()
         if (name, id(dataset)) not in self._splits:
             split = SplitLedger(self._ledger, name, self._framework.summarize(dataset, training=False))
             split.record_preprocessing()
@@ -293,6 +302,8 @@ class Evaluation:
                 output = one_pass.run(loop, *args, **kwargs)
             finally:
                 self._pass = None
+            assert self.row_losses
+            self.row_losses.finish()
         if self._finished:
             self._finished.write_report()
 
@@ -312,6 +323,15 @@ class Evaluation:
         if self._pass:
             self._pass.learn_averaging(kwargs.get("num_items_in_batch"))
         return original(*args, **kwargs)
+
+    def record_row_losses(self, original: Original, /, *args: object, **kwargs: object) -> object:
+        """Run an evaluation batch, and record its rows' losses. This is a collective."""
+        if self._pass is None or self.row_losses is None:
+            return original(*args, **kwargs)
+        with self.row_losses.recording(self._pass.latest_batch()) if self._pass.counts else nullcontext():
+            result = original(*args, **kwargs)
+        self.row_losses.collect()
+        return result
 
     def record_progress(self, original: Original, /, *args: object, **kwargs: object) -> object:
         """Run an evaluation batch, and tell the watchdog that the run has not stalled."""

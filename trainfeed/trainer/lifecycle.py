@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from trainfeed.checkpoint import guards
@@ -17,9 +18,10 @@ from trainfeed.loader.step_batches import StepBatches
 from trainfeed.monitor.facts import RunInfo
 from trainfeed.monitor.run_monitor import Monitor
 from trainfeed.report.page import Reporter
+from trainfeed.row_losses.recorder import RowLossRecorder
 from trainfeed.rows.events import RowEvent
 from trainfeed.rows.ledger import Ledger, SplitLedger
-from trainfeed.rows.row_ids import Ids, RowCatalog
+from trainfeed.rows.row_ids import ROW_BITS, Ids, RowCatalog
 from trainfeed.rows.totals import TRAINING, PreprocessingSummary, RowCounts
 from trainfeed.runtime import console, json_files, upgrade
 from trainfeed.runtime.json_files import Record
@@ -45,6 +47,7 @@ class Lifecycle:
         self.training = SplitLedger(self.ledger, TRAINING)
         self.is_stopping = False  # every rank has raised the same kind of error, so they can still save together
         self.monitor = Monitor(session, folder, device)
+        self.row_losses = RowLossRecorder(session, catalog, folder)
         self.out_of_memory = OutOfMemory(catalog, world)
         self._totals = self.training.totals
         self.collator: FaultTolerantCollator | None = None  # None if the loader does not say which rows a batch has
@@ -63,6 +66,7 @@ class Lifecycle:
         self._state.parts.append(position)
         self.training.preprocessing, self.collator = summary, collator
         self.monitor.watchdog.collator = collator
+        self.row_losses.datasets.update(np.unique(summary.rows >> ROW_BITS).tolist() if summary else ())
 
     def state_dict(self) -> Record:
         bad_rows = self.training.bad_rows.state_dict()
@@ -96,6 +100,7 @@ class Lifecycle:
         self.monitor.begin(step, earlier, run_info)
         self._began = time.monotonic()
         self.ledger.open(step, earlier)
+        self.row_losses.open(step, earlier, resumption.edited if resumption else ())
         self.training.record_preprocessing()
         self.training.bad_rows.check()
 
@@ -164,6 +169,7 @@ class Lifecycle:
         """Add our state to a checkpoint, after the framework has written its own files, and update the report."""
         self._state.save(checkpoint, step, epoch)
         self.monitor.close_step()  # a run resumed from this save keeps the lines up to it
+        self.row_losses.finish()
         self.write_report()
 
     def write_report(self) -> None:
@@ -173,6 +179,7 @@ class Lifecycle:
 
     def _end(self, error: BaseException | None) -> None:
         self.monitor.end(error)
+        self.row_losses.finish(is_alone=error is not None)
         if not self._reporter or not self.monitor.run:
             return
         open_epoch = []

@@ -14,6 +14,8 @@ names the versions where a patch is not for all of them. These short ones are ma
     Pushing, linking and rotating a save     checkpoint.saving               Wait until the checkpoint is complete
     ms-swift's template.data_collator        video_guard                     Follow the video into generation
     Hooks on the model; attention functions  prefix.model_hooks              Compute a shared start once
+    torch's cross_entropy, logsigmoid        row_losses.capture              See each row's loss (for one batch)
+    dpo_loss and its relatives               row_losses.capture              See each pair's loss (for one batch)
     concatenated_forward, or KTO's forward   prefix_setup                    Compute logits only where there is a label
 """
 
@@ -39,6 +41,7 @@ from trainfeed.trainer import old_versions, patch_embedding, stopping
 from trainfeed.trainer.callback import TrainfeedCallback
 from trainfeed.trainer.evaluation import Evaluation
 from trainfeed.trainer.prefix_setup import PrefixSetup
+from trainfeed.trainer.row_loss_hooks import RowLossHooks
 from trainfeed.trainer.video_guard import VideoGuard
 
 KEY = "_trainfeed"  # the attribute through which a trainer keeps its `TrainerPatches` alive
@@ -63,6 +66,7 @@ class TrainerPatches:
         self._trainer, self._session, self._framework, self._late_writers = trainer, session, framework, late_writers
         self._evaluation = Evaluation(trainer, self._joined_session, framework)
         self._guard = VideoGuard(trainer, self._joined_session, framework, self._evaluation.on_all_ranks)
+        self._row_losses = RowLossHooks(trainer, framework, lambda: self._evaluation.row_losses)
         self._prefix: PrefixSetup | None = None  # while a training loop or an evaluation runs
         self.patches = Patches()
         try:
@@ -100,7 +104,7 @@ class TrainerPatches:
 
     @contextmanager
     def _during_training(self, callback: TrainfeedCallback) -> Iterator[None]:
-        trainer, guard, lifecycle = self._trainer, self._guard, callback.lifecycle
+        trainer, guard, lifecycle, row_losses = self._trainer, self._guard, callback.lifecycle, self._row_losses
         batches, empty_steps, gradients = callback.micro_batches, callback.empty_steps, callback.gradient_guard
         listening = stopping.listening(lifecycle.world) if self._session.settings.save_on_signal else nullcontext()
         with listening as listener, callback.patches as patches:
@@ -128,12 +132,19 @@ class TrainerPatches:
                 self._evaluation.compute_loss,  # learn how an evaluation's loss is averaged
                 batches.compute_loss,  # time it, and keep fillers out of the loss
                 prefix.compute_loss,  # compute logits only where there is a label
+                row_losses.step_for("compute_loss"),  # see each row's loss
             )
-            for method, span in self._framework.rollout_methods(trainer).items():  # time generation and rewards
-                wrap(method, hasattr(trainer, method) and partial(batches.timed, span))
-            wrap("log", empty_steps.log, callback.log)  # correct `train_loss`; copy the values to our logs
-            # Stop if a signal has come; learn that `on_save` callbacks will follow; keep the step's gradient norm.
-            wrap("_maybe_log_save_evaluate", stop.stop_after, saver.expect_callbacks, gradients.end_step)
+            wrap("get_batch_loss_metrics", row_losses.step_for("get_batch_loss_metrics"))  # or each pair's
+            for method, span in self._framework.rollout_methods(trainer).items():  # time generation; see the rewards
+                wrap(method, hasattr(trainer, method) and partial(batches.timed, span), row_losses.step_for(method))
+            wrap("log", empty_steps.log, callback.log)  # correct `train_loss`; exchange values with our logs
+            wrap(
+                "_maybe_log_save_evaluate",
+                stop.stop_after,  # if a signal has come
+                saver.expect_callbacks,  # learn that `on_save` callbacks will follow
+                callback.collect_row_losses,
+                gradients.end_step,  # keep the step's gradient norm
+            )
             # Mark the folder until it is complete; never save ruined weights; time it, and add trainfeed_plan.json.
             wrap("_save_checkpoint", saver.is_on and saver.save, gradients.before_save, callback.save)
             if saver.is_on:
@@ -165,11 +176,15 @@ class TrainerPatches:
                 prefix.predict,  # check `share_prefix`; learn whether the logits are wanted
                 guard.prediction_check(loader),  # check that the video reaches the model
                 with_fillers.predict if with_fillers else None,  # keep fillers out of the loss; gather short batches
+                evaluation.record_row_losses,
                 evaluation.record_progress,  # for the watchdog
                 session.share_reads,  # decode each video once
             )
-            if not evaluation.lifecycle:  # a training loop has wrapped it already
-                wrap("compute_loss", guard.compute_loss, evaluation.compute_loss, prefix.compute_loss)
+            if not evaluation.lifecycle:  # a training loop has wrapped these already
+                see_losses = self._row_losses.step_for("compute_loss")
+                wrap("compute_loss", guard.compute_loss, evaluation.compute_loss, prefix.compute_loss, see_losses)
+                if not see_losses and (method := self._row_losses.method):
+                    wrap(method, self._row_losses.step_for(method))
             if with_fillers and trainer.compute_metrics:
                 wrap("compute_metrics", with_fillers.compute_metrics)  # keep fillers out of the metrics
             return evaluation.run(one_pass, partial(guard.evaluate, original), loader, *args, **kwargs)

@@ -15,6 +15,7 @@ import torch
 
 from trainfeed.commands.show import media, selection, text
 from trainfeed.commands.show.encoder import KINDS, Encoder, Reading, RowContents, Split
+from trainfeed.commands.show.from_run import RowsOfRun
 from trainfeed.commands.show.text import quoted
 from trainfeed.commands.survey import on_each_read
 from trainfeed.errors import DataError, TrainfeedError
@@ -28,6 +29,7 @@ from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.row_errors import event_for_error, is_a_bad_row
 from trainfeed.runtime import json_files
 from trainfeed.runtime.console import count
+from trainfeed.runtime.json_files import Record
 from trainfeed.video.sources import places
 
 _PICTURE_BYTES = 12_000_000  # in a page
@@ -37,6 +39,7 @@ _HEAD_BYTES = 1024
 _MAX_SEQUENCES = 3
 _SHARING_PROCESSORS = re.compile("Qwen(2|2_5_|3)VLProcessor")
 _MAX_LISTED = 8  # of a row's events, and of a lost row's turns and media
+_INEXACT = "Some losses of this run are means over a batch or a block of text, and not of single rows."
 
 
 @dataclass
@@ -47,6 +50,7 @@ class ShownRow:
     why: list[str]  # why it was chosen
     verdict: str = "trained"
     is_lost: bool = False
+    is_packed: bool = False  # its sequence holds other rows too
     notes: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     media: list["media.Medium"] = field(default_factory=list)
@@ -54,7 +58,7 @@ class ShownRow:
     as_given: list[tuple[str, str]] = field(default_factory=list)  # the turns and media of a row that gives no batch
 
 
-def show(encoder: Encoder, config: Path, wanted: list[selection.RowNumber] | None, out: Path) -> list[str]:
+def show(encoder: Encoder, config: Path, wanted: list[selection.RowNumber] | RowsOfRun | None, out: Path) -> list[str]:
     """Write the page to `out`, and return the lines to print."""
     framework = encoder.session.framework
     catalog, remarks, video = framework.provenance.catalog, list(encoder.remarks), encoder.session.settings.video
@@ -62,13 +66,21 @@ def show(encoder: Encoder, config: Path, wanted: list[selection.RowNumber] | Non
         remarks.append("With video_sampling: fast, a nearby frame that decodes faster may replace a frame, as shown.")
     if video and video.cache_dir and video.cache_format == "jpeg":
         remarks.append("With video_cache_format: jpeg, the frames are compressed as JPEG, as shown.")
-    chosen = selection.choose(encoder) if wanted is None else {row: [] for row in selection.ids_of(wanted, catalog)}
-    if len(chosen) > selection.MAX_ROWS:
+    recorded: dict[int, list[Record]] = {}
+    if isinstance(wanted, RowsOfRun):
+        recorded = wanted.find_in(catalog)
+        chosen = {row_id: [wanted.describe(entries)] for row_id, entries in recorded.items()}
+        remarks += [quoted(wanted.remark), *[_INEXACT] * bool(wanted.losses.inexact)]
+    elif wanted:
+        chosen = {row_id: [] for row_id in selection.ids_of(wanted, catalog)}
+    elif len(chosen := selection.choose(encoder)) > selection.MAX_ROWS:
         remarks.append("The rows have more kinds of problem than fit on a page. `trainfeed check` lists them all.")
         chosen = dict(list(chosen.items())[: selection.MAX_ROWS])
 
     picture_bytes = min(_PICTURE_BYTES // max(len(chosen), 1), _ROW_PICTURE_BYTES)
     rows = [show_row(encoder, row_id, why, picture_bytes) for row_id, why in chosen.items()]
+    for row, entries in zip(rows, recorded.values(), strict=False):
+        _compare_labels(row, entries[-1])
     page = templates.render(
         "commands/show/show.html.j2",
         config=quoted(str(config)),
@@ -78,7 +90,19 @@ def show(encoder: Encoder, config: Path, wanted: list[selection.RowNumber] | Non
         remarks=remarks,
     )
     write_page(out, page)
-    return [*map(_line, rows), f"Wrote {out}"]
+    lines = [f"{_line(row)}; {row.why[0]}" if recorded else _line(row) for row in rows]
+    return [*lines, f"Wrote {out}"]
+
+
+def _compare_labels(shown: ShownRow, recorded: Record) -> None:
+    """Add a note if the row does not have the labelled tokens that the run recorded for it."""
+    counts = [sequence.with_loss for sequence in shown.sequences]
+    is_comparable = len(counts) == 1 and "reward" not in recorded and not shown.is_packed
+    if is_comparable and counts[0] and counts[0] != recorded["tokens"]:
+        shown.notes.append(
+            f"It has {count(counts[0], 'labelled token')} now, but had {recorded['tokens']:,} in the run. "
+            "If the data has changed since, this may not be the row that was trained."
+        )
 
 
 def _line(row: ShownRow) -> str:
@@ -164,6 +188,7 @@ def _fill(
     row = split.rows[position]
     contents = encoder.contents(row)
     if others := [other for other in split.row_ids.of(position) if other != row_id]:
+        shown.is_packed = True
         shown.remarks.append(f"It was stored in a pack with {count(len(others), 'other row')}. The full pack is shown.")
     read: list[Reading] = []
     with recording.record(share=True) as record, on_each_read(lambda *found: read.append(Reading.of(*found))):

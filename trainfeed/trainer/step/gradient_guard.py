@@ -10,6 +10,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from trainfeed.errors import TrainfeedError
 from trainfeed.loader.step_batches import StepBatches
+from trainfeed.monitor.spans import HostCopy
 from trainfeed.runtime import console
 from trainfeed.runtime.patching import Original
 from trainfeed.trainer.lifecycle import Lifecycle
@@ -18,22 +19,14 @@ from trainfeed.trainer.lifecycle import Lifecycle
 MAX_SKIPPED, MAX_SKIPPED_WITH_SCALING = 3, 100
 
 
-class _LateNumber:
-    """A number that is copied from the device in the background, so that reading it a step later costs no wait."""
+class _LateNumber(HostCopy):
+    """A number that is read a step later, so that the read costs no wait."""
 
     def __init__(self, value: torch.Tensor | float) -> None:
-        self._value, self._copied = value, None
-        if isinstance(value, torch.Tensor):
-            self._value = value = _local(value).detach().sum()
-            module: Any = getattr(torch, value.device.type, None)  # torch.cuda or its like
-            if not value.is_cpu and hasattr(module, "current_stream"):
-                self._value = value.to("cpu", non_blocking=True)
-                self._copied = module.current_stream(value.device).record_event()
+        super().__init__(_local(torch.as_tensor(value)).detach().sum())
 
     def is_finite(self) -> bool:
-        if self._copied is not None:
-            self._copied.synchronize()
-        return math.isfinite(self._value)
+        return math.isfinite(self.wait())
 
 
 @dataclass

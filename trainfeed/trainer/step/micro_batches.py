@@ -14,6 +14,8 @@ from trainfeed.loader.framework import Framework
 from trainfeed.loader.metadata import BatchMetadata
 from trainfeed.loader.step_batches import StepBatches
 from trainfeed.reading.uint8 import with_floats
+from trainfeed.row_losses.recorder import CapturedBatch
+from trainfeed.rows.totals import TRAINING
 from trainfeed.runtime.patching import Original, replaced
 from trainfeed.trainer import balance_setup, old_versions
 from trainfeed.trainer.lifecycle import Lifecycle
@@ -91,6 +93,9 @@ class MicroBatchRunner:
             with naming_its_rows, spans.of("passes"), ExitStack() as stack:
                 if self._generates:
                     spans.start("rollout")
+                if self.step_batches.by_rank[lifecycle.world.rank].batches:  # or else another rank counts them
+                    batch = CapturedBatch(TRAINING, trainer.state.global_step + 1, self._passes_run, metadata)
+                    stack.enter_context(lifecycle.row_losses.recording(batch))
                 if metadata.zero_loss:
                     stack.enter_context(losses.without_nan_gradients(trainer.model))
                 if (self.step_batches.totals.short_batches or self.step_batches.weights) and lifecycle.world.size > 1:
