@@ -111,15 +111,20 @@ def test_pairs_have_their_margin(lab, stage):
     alone = lab.train(rows, None, action="rlhf", **merged(ALONE, STAGES[stage]))
     arguments = merged(ALONE, STAGES[stage], evaluating(lab, rows[:3]), {"per_device_train_batch_size": 3})
     run = lab.train(rows, action="rlhf", **arguments)
-    table, margins = run.row_losses(), alone.logged("rewards/margins")
+    table, order = run.row_losses(), np.argsort(list(alone.trained(key="input_ids")))  # some trainers always shuffle
+
+    def logged(name):
+        return np.array(alone.logged(name))[order].tolist()
+
     if stage == "rm":  # LLaMA-Factory logs no margin
         assert np.log1p(np.exp(-table.margin)).tolist() == pytest.approx(table.loss.tolist(), rel=1e-5)
     else:
-        assert by_row(table, "margin") == pytest.approx(margins, **CLOSE) and np.ptp(margins) > 1e-3
+        assert by_row(table, "margin") == pytest.approx(logged("rewards/margins"), **CLOSE)
+        assert np.ptp(table.margin) > 1e-3
     if stage == "orpo" and lab.is_swift:  # its NLL term is a mean over the batch's tokens
-        assert by_row(table) == pytest.approx(np.subtract(alone.losses, alone.logged("nll_loss")), **CLOSE)
+        assert by_row(table) == pytest.approx(np.subtract(logged("loss"), logged("nll_loss")), **CLOSE)
     else:
-        assert by_row(table) == pytest.approx(alone.losses, **CLOSE)
+        assert by_row(table) == pytest.approx(logged("loss"), **CLOSE)
         assert table.groupby("step").loss.mean().tolist() == pytest.approx(run.losses, **CLOSE)
     assert by_row(run.row_losses("eval").drop_duplicates("row")) == pytest.approx(by_row(table)[:3], **CLOSE)
 
@@ -134,10 +139,11 @@ def test_kto_s_rows_keep_their_own_values_though_the_trainer_sorts_them(lab):
         for given in (rows, sorted(rows, key=lambda row: not row["label"]))
     )
     table = run.row_losses()
-    assert table.margin[1] == pytest.approx(run.logged("rewards/chosen")[0], **CLOSE)
-    assert table.margin[[1, 0, 2, 3]].tolist() == pytest.approx(by_row(reordered.row_losses(), "margin"), **CLOSE)
+    margins = np.array(by_row(table, "margin"))
+    assert margins[1] == pytest.approx(run.logged("rewards/chosen")[0], **CLOSE)
+    assert margins[[1, 0, 2, 3]] == pytest.approx(by_row(reordered.row_losses(), "margin"), **CLOSE)
     assert table.loss.mean() == pytest.approx(run.losses[0], **CLOSE)
-    assert table.tokens.tolist() == [table.tokens[0] + len(str(7**n)) - 1 for n in range(4)]
+    assert by_row(table, "tokens") == [5, 5, 6, 7]  # "R343R", the end of the turn and a line break
 
 
 def reward_by_column(note):
@@ -183,7 +189,9 @@ def test_data_sets_reach_the_logger_and_the_report_and_a_resume_keeps_each_step_
         (str(files[0]), 16, 0),
         (str(files[1]), 8, 1),
     ]
-    history = json.loads((run.output / "checkpoint-6" / "trainer_state.json").read_text())["log_history"]
+    history = json.loads((run.output / f"checkpoint-{run.checkpoints[-1]}/trainer_state.json").read_text())[
+        "log_history"
+    ]
     for dataset, name in zip(datasets, ("rows", "_other__b_"), strict=True):
         own_rows = table[table.file == dataset["file"]]
         assert dataset["tokens"] == own_rows.tokens.sum()
@@ -191,10 +199,9 @@ def test_data_sets_reach_the_logger_and_the_report_and_a_resume_keeps_each_step_
         logged = [entry[key] for entry in history if (key := f"dataset_loss/{name}") in entry]
         assert logged == pytest.approx(step_losses(own_rows, by_tokens=True), rel=1e-5)
         assert logged == pytest.approx([point["loss"] for point in dataset["curve"]], rel=1e-5)
-    assert {(entry["bad_rows"], entry["bad_rows/_other__b_"], entry["bad_rows/rows"]) for entry in history} == {
-        (1, 1, 0)
-    }
-    assert "=other <b>" not in (html := (run.output / "trainfeed" / "report.html").read_text())
+    assert [history[-1][f"bad_rows{name}"] for name in ("", "/_other__b_", "/rows")] == [1, 1, 0]
+    html = (run.output / "trainfeed" / "report.html").read_text()
+    assert "=other <b>" not in html
     assert "=other &lt;b&gt;" in html
 
     resumed = lab.train(files[0], resume_from_checkpoint=str(run.output / "checkpoint-2"), **arguments)
@@ -227,6 +234,33 @@ def test_under_each_engine(lab, engine):
     table = run.row_losses()
     assert by_row(table) == pytest.approx(alone, **CLOSE)
     assert table.grad_norm.unique().tolist() == pytest.approx(run.logged("grad_norm"), rel=1e-4)
+
+
+def hang_in_step_4(note):
+    import os
+    import signal
+    import time
+
+    import transformers
+
+    from trainfeed.row_losses import store
+
+    store.FLUSH_S, fetch = 0.2, transformers.Trainer.get_batch_samples
+
+    def stuck(trainer, *args, **kwargs):
+        if trainer.state.global_step == 3:
+            time.sleep(3)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return fetch(trainer, *args, **kwargs)
+
+    transformers.Trainer.get_batch_samples = stuck
+
+
+@pytest.mark.slow
+def test_a_run_that_hangs_and_is_killed_keeps_the_rows_of_both_ranks(lab):
+    lab.probe(hang_in_step_4)
+    run = lab.train(text_rows(12), ranks=2, ok=False, **ALONE, logging_steps=2)
+    assert sorted(run.row_losses().row) == [*range(1, 7)]
 
 
 def allow_fsdp(note):

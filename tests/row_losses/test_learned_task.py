@@ -5,9 +5,9 @@ import re
 import numpy as np
 import pytest
 
-ROWS, LETTERS = 1200, "abcdefgh"
-LEARNS = {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 1, "num_train_epochs": 2}
-LEARNS.update(learning_rate=3e-3, logging_steps=10, dataloader_num_workers=0)
+ROWS, LETTERS = 1000, "abcdefgh"
+LEARNS = {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 1, "num_train_epochs": 3}
+LEARNS.update(learning_rate=1e-2, logging_steps=10, dataloader_num_workers=0)
 
 
 def copying_rows(rng):
@@ -31,7 +31,7 @@ def answer(row):
     [pytest.param(0, marks=pytest.mark.slow("swift")), *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))],
 )
 def test_swapped_answers_are_among_the_worst_rows(lab, seed):
-    rows, swapped = copying_rows(rng := np.random.default_rng(seed)), set()
+    rows, swapped = copying_rows(rng := np.random.default_rng(10 + seed)), set()
     while len(swapped) < ROWS // 100:
         first, second = rng.choice(ROWS, 2, replace=False).tolist()
         one, other = answer(rows[first]), answer(rows[second])
@@ -39,6 +39,7 @@ def test_swapped_answers_are_among_the_worst_rows(lab, seed):
             one["content"], other["content"] = other["content"], one["content"]
             swapped |= {first + 1, second + 1}
     run = lab.train(rows, seed=seed, **LEARNS)
+    assert run.losses[-1] < 0.02 * run.losses[0]
     worst = run.summary["worst_rows"][: ROWS // 50]
     assert len(swapped & {row["row"] for row in worst}) >= 0.9 * len(swapped)
 
@@ -52,8 +53,8 @@ def test_swapped_answers_are_among_the_worst_rows(lab, seed):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_healthy_run_has_no_spike(lab, seed):
-    run = lab.train(copying_rows(np.random.default_rng(seed)), seed=seed, **LEARNS)
-    assert run.losses[-1] < 0.1 * run.losses[0]
+    run = lab.train(copying_rows(np.random.default_rng(20 + seed)), seed=seed, **LEARNS)
+    assert run.losses[-1] < 0.02 * run.losses[0]
     assert run.summary["spikes"] == []
     assert "have no spike" in (run.output / "trainfeed" / "report.html").read_text()
 

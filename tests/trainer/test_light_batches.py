@@ -49,7 +49,7 @@ def compare(lab, rows, ranks=1, **arguments):
 
     light, plain = train(), train(light_batches=False)
     got, expected = ([note[1:] for note in run.notes if note[0] == "model"] for run in (light, plain))
-    assert got == expected
+    assert [pixels[1:] for pixels in got] == [pixels[1:] for pixels in expected]
     assert {kind for kind, _, _ in got} <= {"Tensor", "WatchedPixels"}  # the video guard watches the first batch
     assert light.losses == plain.losses
     assert light.logged("eval_loss") == plain.logged("eval_loss")

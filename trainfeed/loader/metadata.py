@@ -78,7 +78,8 @@ def contents_of(
 def _labels_of(sample: Sample, rows: int) -> list[NDArray[np.int32]]:
     """Return the labelled tokens of each of a sample's sequences. A pack's positions say where its `rows` start."""
     found = []
-    for name in (name for name in _LABELS if sample.get(name) is not None):
+    is_kto = "label" in sample and "chosen_labels" in sample  # its rejected answer is another row's, for the KL term
+    for name in (name for name in _LABELS[: 2 if is_kto else None] if sample.get(name) is not None):
         labels = np.asarray(sample[name]).astype(np.int32).ravel()
         if np.ndim(sample[name]):  # nothing predicts the first token. A classifier has one label, and no sequence
             labels[:1] = IGNORED

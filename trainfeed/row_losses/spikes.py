@@ -18,7 +18,7 @@ _BEFORE = 5  # steps that give the usual value. A spike can last as long before 
 _NEAR, _FAR = 25, 500  # steps on each side, for the noise and for the other rises
 _TIMES_NOISE, _TIMES_OTHERS = 5, 3
 _LEAST_LOSS, _LEAST_PART = 0.1, 0.05  # a smaller rise in the loss, or a smaller part of it, cannot be seen in a curve
-_LEAST_NORM_PART = 4  # the norms of a healthy run often jump to three times the usual
+_TIMES_HIGH_NORMS = 6  # a healthy run has norms of several times its 90th percentile
 _SHOWN_ROWS, _SHOWN_PART = 5, 0.1  # rows that add less than this part of what the first adds are left out
 
 
@@ -81,7 +81,7 @@ def find(losses: RowLosses, most: int) -> list[Record]:
     # A norm that is not finite is normal under loss scaling, and otherwise gets its own message during the run.
     if norms := sorted((step, norm) for step, norm in losses.norms.items() if np.isfinite(norm)):
         curves["grad_norm"] = norm = _Curve(np.interp(steps, *np.transpose(norms)))
-        least = np.maximum(_LEAST_NORM_PART * norm.usual, np.quantile(norm.values, 0.9))
+        least = _TIMES_HIGH_NORMS * np.maximum(norm.usual, np.quantile(norm.values, 0.9))
         by_kind["grad_norm"] = norm.spikes(least, first_rows)
 
     found, largest = [], {at: size for kind in reversed(by_kind.values()) for at, size in kind.items()}

@@ -135,6 +135,12 @@ class Samples:
         table = self._media[list(self.members(index))]
         return tuple(name for name in table.column_names if any(table[name].to_pylist()))
 
+    def first_media(self, index: int) -> int | None:
+        """Return a hash of the first video, image and audio of a sample, or None if it has no media."""
+        table = self._media[self.members(index)[0]].to_pylist()[0] if self.has_media else {}
+        firsts = [files[:1] if isinstance(files, list) else files for files in table.values() if files]
+        return hash(repr(firsts)) if firsts else None
+
     def count(self, column: str, positions: list[int]) -> int:
         """Return how many files these rows of `base` have in a column that holds lists of media."""
         if not self.has_media or column not in self._media.column_names:

@@ -49,6 +49,7 @@ class TrainfeedCallback(transformers.TrainerCallback):
         self.prefix = PrefixSetup(trainer, session, framework)
         self.prefix.in_training = lambda: self.micro_batches.metadata
         self._why_no_row_losses: str | None = None
+        self._is_logging = False  # the loop is about to log a step
         self.patches = Patches()  # those that last as long as the loop
         self.empty_steps = EmptySteps(trainer, framework.loss_kind_of(trainer), self.patches)
 
@@ -130,7 +131,8 @@ class TrainfeedCallback(transformers.TrainerCallback):
         lifecycle, bad_rows = self.lifecycle, self.lifecycle.training.bad_rows
         lifecycle.monitor.log(self._trainer.state.global_step, logs, is_training="loss" in logs)
         # The loop's own entry is made on all ranks, and it has just waited for the device.
-        if "loss" in logs and self._trainer.control.should_log and lifecycle.row_losses.is_on:
+        if "loss" in logs and self._is_logging and lifecycle.row_losses.is_on:
+            self._is_logging = False
             lifecycle.row_losses.collect()
             logs["bad_rows"] = len(bad_rows)
             lifecycle.row_losses.add_to_logs(logs, bad_rows.ids)
@@ -141,9 +143,13 @@ class TrainfeedCallback(transformers.TrainerCallback):
         row_losses = self.lifecycle.row_losses
         if norm is not None and row_losses.is_on:  # under FSDP2, each rank holds a part of it
             row_losses.add_norm(self._trainer.state.global_step, getattr(norm, "full_tensor", lambda: norm)())
-        if not self._trainer.control.should_log:
+        self._is_logging = self._trainer.control.should_log  # ms-swift clears this flag before it logs
+        if not self._is_logging:
             row_losses.collect()
-        return original(loss, norm, *args, **kwargs)
+        try:
+            return original(loss, norm, *args, **kwargs)
+        finally:
+            self._is_logging = False
 
     def save(self, original: Original, model: object, trial: object, /, *args: object, **kwargs: object) -> object:
         """Time the trainer's save, and add our state to the checkpoint."""

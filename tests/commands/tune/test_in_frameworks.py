@@ -148,6 +148,17 @@ def test_what_changes_the_data_or_the_loss_is_measured_and_only_offered(lab, cli
         assert any("batch" in trial["choice"] for trial in trials)
 
 
+@pytest.mark.slow("swift")
+def test_the_heaviest_batch_has_different_videos_since_rows_of_one_video_share_it(lab):
+    videos = [encode(lab.folder / f"{seconds}.mp4", indices=range(25 * seconds)) for seconds in (4, 2, 1)]
+    rows = video_rows(*[videos[0]] * 4, *[videos[1]] * 2, *[videos[2]] * 2)
+    config = write_config(lab, rows, per_device_train_batch_size=2, gradient_accumulation_steps=1)
+    tune(config, out := lab.folder / "out", until(lambda trial: trial.number > 1, Forks(lab)))
+    (heaviest,) = [step for step in trials_in(out)[0]["steps"] if step["role"] == "heaviest"]
+    sizes = sorted({batch["input_ids"].size for batch in lab.train(rows, per_device_train_batch_size=1).batches()})
+    assert heaviest["tokens"] == sizes[-1] + sizes[-2] < 2 * sizes[-1]
+
+
 def test_a_row_that_is_skipped_because_memory_ran_out_fails_the_trial(lab, clip):
     def starve_the_reader(note):
         import os
@@ -183,6 +194,7 @@ def test_under_a_cap_that_the_largest_batches_break_both_configs_finish_an_epoch
 
     short = encode(lab.folder / "short.mp4", indices=range(25))
     rows = video_rows(*[short] * 128)
+    lab.environment["TRAINFEED_SHARE_PREFIX"] = "false"  # or the rows of the one short video would need little memory
     for row in rows:  # answers of one length, so that the batch size leaves LLaMA-Factory's mean alone
         row["messages"][1]["content"] = row["messages"][1]["content"].rjust(5, ".")
     rows[125]["videos"] = [str(repeat_video(short, lab.folder / "long.mp4", 60))]

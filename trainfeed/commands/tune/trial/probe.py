@@ -37,6 +37,7 @@ from trainfeed.trainer import balance_setup
 from trainfeed.trainer.attachment import FrameworkSession
 
 _YARDSTICK_ROUNDS, _YARDSTICK_OPERATIONS = 5, 40
+_MOST_CANDIDATES = 50_000  # for the heaviest batch
 
 
 @dataclass(frozen=True)
@@ -185,7 +186,8 @@ class Probe(RunHooks):
         if not len(usable):
             self.channel.refuse("No sample's length could be found, so the heaviest batch is not known.")
         by_weight = usable[np.argsort(-lengths.tokens[usable], kind="stable")].tolist()
-        return [*by_weight[: loop.batch * loop.accumulation], by_weight[-1]], len(lengths.untried(everything))
+        heavy = _with_other_media(collator.samples, by_weight, loop.batch * loop.accumulation)
+        return [*heavy, by_weight[-1]], len(lengths.untried(everything))
 
     def logged(self, logs: dict[str, float]) -> None:
         """Report the first step's loss and gradient norm. Any rank may, since in a pipeline only the last has them."""
@@ -338,6 +340,19 @@ class _Driver(transformers.TrainerCallback):
         control.should_save = control.should_evaluate = False
 
     on_epoch_end = on_step_end
+
+
+def _with_other_media(samples: Samples, by_weight: list[int], count: int) -> list[int]:
+    """Return the `count` heaviest samples that start with different media, and others only if there are too few.
+
+    The longest rows are often questions about one video. `share_prefix` would make a light batch of those.
+    """
+    firsts: dict[object, int] = {}
+    for index in by_weight[:_MOST_CANDIDATES]:
+        firsts.setdefault(samples.first_media(index) or index, index)
+        if len(firsts) == count:
+            break
+    return list(dict.fromkeys([*firsts.values(), *by_weight[:count]]))[:count]
 
 
 def _has_equal_labels(samples: Samples) -> bool:
