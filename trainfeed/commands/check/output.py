@@ -100,7 +100,7 @@ class Output:
         removed = defaultdict[int, set[str]](set)
         for row in bad_rows:  # a file that was loaded twice has two ids for each row
             source, index = divmod(row, 1 << ROW_BITS)
-            loaded = self._provenance.hashes._tables[source][index].to_pylist()
+            loaded = self._provenance.hashes.loaded_row(source, index)
             removed[(self._provenance.catalog.place(row).row or 0) - 1] |= texts_in(loaded)
         if removed and len(removed) == rows:
             raise ValueError("every row is bad. Fix the cause, or take the file out of the config")

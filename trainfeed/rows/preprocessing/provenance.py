@@ -84,6 +84,10 @@ class RowHashes:
         """Return whether the rows of this source can be hashed."""
         return source in self._hashes
 
+    def loaded_row(self, source: int, index: int) -> object:
+        """Return one row of a source, as it was loaded."""
+        return self._tables[source][index].to_pylist()[0]
+
     def of(self, source: int, rows: Ids, world: World) -> Hashes:
         """Return the hashes of some rows of a source. All ranks must call this, since they share the work."""
         own = np.array_split(rows, world.size)[world.rank]
