@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -59,13 +59,18 @@ def _loading(config: Path) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def _job(args: argparse.Namespace, only_checks: bool) -> Iterator["Job"]:
+def _job(args: argparse.Namespace, only_checks: bool, out: Path | None = None) -> Iterator["Job"]:
     with tempfile.TemporaryDirectory(prefix="trainfeed-") as folder:
         with _loading(args.config):
             from trainfeed.commands import job
+            from trainfeed.commands.check import output
 
             framework = _installed_framework(args.config)
-            with job.framework_errors(args.config), job.one_at_a_time(args.config, needed=not only_checks):
+            with (
+                output.around_loading(out) if out else nullcontext(),
+                job.framework_errors(args.config),
+                job.one_at_a_time(args.config, needed=not only_checks),
+            ):
                 if framework == "llamafactory":
                     from llamafactory_ext.commands.preflight import load
                 else:
@@ -75,7 +80,7 @@ def _job(args: argparse.Namespace, only_checks: bool) -> Iterator["Job"]:
 
 
 def _check(args: argparse.Namespace) -> int:
-    with _job(args, only_checks=True) as job, doing("Checking the rows"):
+    with _job(args, only_checks=True, out=args.out) as job, doing("Checking the rows"):
         from trainfeed.commands.check.command import check
 
         result = check(job, args.ranks, args.deep, args.out)

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import os
 import runpy
 from collections.abc import Iterator
 from pathlib import Path
@@ -60,9 +61,20 @@ class SwiftSetup:
 
     def datasets(self) -> tuple[Dataset, Dataset | None]:
         """Return the training dataset and the evaluation dataset."""
-        with patching.replaced(self.pipeline, "_show_dataset", lambda *_: None):
+        with patching.Patches() as patches:
+            patches.replace(self.pipeline, "_show_dataset", lambda *_: None)
+            patches.wrap(swift_module("dataset_loader").DatasetLoader, "_load_repo_dataset", _without_renaming)
             train, evaluation = self.pipeline._prepare_dataset()
         return train, evaluation
+
+
+def _without_renaming(original: patching.Original, /, *args: object, **kwargs: object) -> object:
+    """Load a folder and leave it as it is. ms-swift renames its dataset_infos.json, so that `datasets` ignores it."""
+    with patching.Patches() as patches:
+        if os.path.isdir(next(value for value in args if isinstance(value, str))):
+            patches.wrap_inside(swift_module("dataset_loader"), "os", "rename", lambda *_: None)
+            patches.replace(packages.module("datasets.config"), "DATASETDICT_INFOS_FILENAME", "no such file")
+        return original(*args, **kwargs)
 
 
 def _model_of(checkpoint: object) -> str | None:

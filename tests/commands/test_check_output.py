@@ -11,11 +11,13 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support.data import turns, video_rows
+from support.data import text_rows, turns, video_rows
 
+from trainfeed import cli
 from trainfeed.commands.check import findings
 from trainfeed.commands.check.copies import copy_without, texts_in
-from trainfeed.commands.check.output import Output
+from trainfeed.commands.check.output import Output, around_loading
+from trainfeed.demo.inputs import write_rows
 from trainfeed.errors import TrainfeedError
 from trainfeed.rows.data_files import DataSource
 from trainfeed.rows.events import OVER_LENGTH, UNREADABLE, RowEvent
@@ -106,6 +108,26 @@ def test_no_file_is_replaced_even_through_a_link(tmp_path):
             Output(tmp_path / folder, provenance, False)
     with pytest.raises(TrainfeedError, match="inside the dataset"):
         Output(tmp_path / "link" / "new", Provenance(RowCatalog([DataSource(str(file.parent), 2)])), False)
+
+
+@pytest.mark.parametrize(
+    ("name", "why"), [("used", "replaces no file"), ("file", "Not a directory"), ("file/new", "Not a directory")]
+)
+def test_an_unusable_folder_is_refused_before_the_data_loads(tmp_path, monkeypatch, capsys, name, why):
+    pytest.importorskip("llamafactory")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "x.yaml").write_text("model_name_or_path: no-such-model")
+    (tmp_path / "file").touch()
+    (tmp_path / "used").mkdir()
+    (tmp_path / "used" / "bad_media.txt").touch()
+    assert cli.main(["check", "x.yaml", "--out", name]) == 2
+    assert why in capsys.readouterr().err
+
+
+def test_no_folder_is_made_if_the_data_does_not_load(tmp_path):
+    with pytest.raises(TrainfeedError, match="no data"), around_loading(tmp_path / "new" / "out"):
+        raise TrainfeedError("no data")
+    assert os.listdir(tmp_path) == []
 
 
 def test_files_of_one_name_get_a_copy_each_and_only_bad_rows_go(tmp_path):
@@ -219,3 +241,29 @@ def test_an_empty_answer_is_found_in_preference_data(lab, kind):
     swift = {"rlhf_type": kind, "per_device_train_batch_size": 2}
     result = result_of(lab.trainfeed("check", file, "--json", lf=lf, swift=swift))
     assert {line["row"] for line in result["remarks"] if line["why"] == "empty answer"} == {2, 3}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("empty", "packing"), [("both", False), ("both", True), ("validation", False)])
+def test_the_bad_media_are_listed_when_a_split_loses_every_row(lab, clip, empty, packing):
+    missing = [f"gone{number}.mp4" for number in range(14)]
+    file = lab.rows_file(video_rows(*missing[:12], *[clip] * (empty == "validation")))
+    other = write_rows(file.with_name("other.jsonl"), video_rows(*missing[12:]))
+    lf = {"eval_dataset": other.stem, "video_maxlen": 4}
+    swift = {"val_dataset": str(other), "lazy_tokenize": False, "attn_impl": "flash_attn"}
+    run = lab.trainfeed("check", file, "--out", "out", ok=False, packing=packing, lf=lf, swift=swift)
+    assert run.code == 2 and f"None of the dataset's {12 if empty == 'both' else 2} rows can be used" in run.log
+    assert "which lists 14 files" in run.log
+    assert os.listdir(lab.folder / "out") == ["bad_media.txt"]
+    assert sorted((lab.folder / "out" / "bad_media.txt").read_text().splitlines()) == sorted(missing)
+
+
+@pytest.mark.slow
+@pytest.mark.swift
+def test_a_folder_from_modelscope_is_left_as_it_is(lab):
+    file = lab.rows_file(text_rows(3))
+    infos = {"default": {"features": {"other": {"_type": "Value"}}, "splits": {"train": {"name": "train"}}}}
+    file.with_name("dataset_infos.json").write_text(json.dumps(infos))  # `datasets` fails if it reads this
+    before = sorted(os.listdir(file.parent))
+    assert "3 rows in the files" in lab.trainfeed("check", file, dataset=str(file.parent)).log
+    assert sorted(os.listdir(file.parent)) == before

@@ -157,8 +157,7 @@ def check(job: Job, ranks: int, deep: bool, out: Path | None = None) -> CheckRes
     lengths.learn({index: by_sample.get(index, FAILED) for index in range(len(train.dataset))})
     plan, steps, heaviest = _plan(job, ranks, lengths, by_sample)
     media = train.describe_media(job.row_ids())
-    media_files = set(filter(None, map(findings.media_file, found)))
-    members = {file: member for file in media_files if (member := job.session.archived.member(file))}
+    members = findings.archive_members(job.session, found)
     return CheckResult(
         provenance.catalog,
         summary.in_files,

@@ -7,10 +7,12 @@ import shutil
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
+from trainfeed.reading.session import ReadingSession
 from trainfeed.rows.events import NOT_TRAINED, RowEvent
 from trainfeed.rows.row_ids import RowCatalog
 from trainfeed.runtime.console import count
 from trainfeed.video.sources import fragments
+from trainfeed.video.sources.archives.members import Member
 
 _NAMED_FILES = 3
 _THE_REST = "--json lists every row. --out DIR lists the bad media, and copies the data without bad rows."
@@ -22,6 +24,12 @@ _FAULTS = {"absent": " (not found)", "passing": " (a transient error)"}
 def media_file(event: RowEvent) -> str | None:
     """Return the media file that caused an event, without its `#fragment`. Bytes in a row are no file."""
     return fragments.split(event.media)[0] if event.media and not _LABEL_OF_BYTES.match(event.media) else None
+
+
+def archive_members(session: ReadingSession, events: Iterable[RowEvent]) -> dict[str, Member]:
+    """Return each media file of these events that is in an archive, with its member there."""
+    files = set(filter(None, map(media_file, events)))
+    return {file: member for file in files if (member := session.archived.member(file))}
 
 
 def _title(events: list[RowEvent], catalog: RowCatalog) -> str:

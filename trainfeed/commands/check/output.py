@@ -4,20 +4,23 @@ import itertools
 import os
 import re
 import shutil
+import tempfile
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow
 
 from trainfeed.commands.check.copies import copy_without, texts_in
-from trainfeed.commands.check.findings import media_file
-from trainfeed.errors import TrainfeedError
+from trainfeed.commands.check.findings import archive_members, media_file
+from trainfeed.errors import DataError, TrainfeedError
 from trainfeed.rows import events
 from trainfeed.rows.preprocessing.provenance import Provenance
+from trainfeed.rows.preprocessing.traced_map import EMPTY_MAPS
 from trainfeed.rows.row_ids import ROW_BITS
-from trainfeed.runtime import json_files
+from trainfeed.runtime import json_files, patching
 from trainfeed.runtime.console import count
 from trainfeed.runtime.json_files import Record
 
@@ -29,6 +32,50 @@ _OWN_FAULTS = (
     *(events.UNREADABLE, events.UNREADABLE_IMAGE, events.UNREADABLE_AUDIO, events.INVALID),
     *(events.OVER_LENGTH, events.CUTS_MEDIA, events.CANNOT_FIT, events.NO_LABEL),
 )
+
+
+def _is_bad_row(event: events.RowEvent) -> bool:
+    """Return whether a row is lost through a fault of its own, which would happen again."""
+    return event.action in events.NOT_TRAINED and event.fault != "passing" and event.reason in _OWN_FAULTS
+
+
+def _refuse_if_taken(path: Path) -> None:
+    if os.path.lexists(path):
+        raise TrainfeedError(f"{str(path)!r} exists, and check replaces no file. Give --out a new folder.")
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TrainfeedError(f"Cannot write to {str(folder)!r}: {error.strerror}.") from None
+
+
+@contextmanager
+def around_loading(folder: Path) -> Iterator[None]:
+    """Refuse an unusable folder before the data loads. If a split loses every row, list the bad media and raise."""
+    _refuse_if_taken(folder / BAD_MEDIA)
+    with _writing_to(folder):  # it is not made yet, because it may turn out to be inside a dataset
+        nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+        tempfile.TemporaryFile(dir=nearest).close()
+    with patching.holding(EMPTY_MAPS, errors := list[DataError]()):
+        try:
+            yield
+        except TrainfeedError:
+            if not errors:  # otherwise the framework has failed on the empty split
+                raise
+    if errors:
+        from trainfeed.trainer.attachment import FrameworkSession
+
+        session = FrameworkSession.current()
+        provenance = session.framework.provenance
+        archived = {file: member.name for file, member in archive_members(session, provenance.events).items()}
+        listed = Output(folder, provenance, from_disk=False).list_bad_media(provenance.events, archived)
+        raise DataError(
+            f"{errors[0]}\nWrote {str(folder / BAD_MEDIA)!r}, which lists {count(listed, 'file')} that failed "
+            "while the data was loading. No data file was copied. Fix the cause, and check again."
+        )
 
 
 class Output:
@@ -51,35 +98,30 @@ class Output:
                 target = folder / name / os.path.basename(file) if file != source.name else folder / name
                 self._parts[os.path.realpath(file)] = file, rows, target
             if parts:
-                self._refuse_if_taken(folder / name)
-        self._refuse_if_taken(folder / BAD_MEDIA)
-        try:
+                _refuse_if_taken(folder / name)
+        _refuse_if_taken(folder / BAD_MEDIA)
+        with _writing_to(folder):
             folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise TrainfeedError(f"Cannot write to {str(folder)!r}: {error.strerror}.") from None
 
-    @staticmethod
-    def _refuse_if_taken(path: Path) -> None:
-        if os.path.lexists(path):
-            raise TrainfeedError(f"{str(path)!r} exists, and check replaces no file. Give --out a new folder.")
-
-    def write(self, found: Iterable[events.RowEvent], archived: Mapping[str, str], unchecked: int) -> Record:
-        """Write the files, and return what `--json` says of them. `archived` has the full name of each member."""
-        bad_rows, media, unsure = defaultdict[str, list[int]](list), dict[str, None](), set()
-        for event in found:
-            is_lost = event.action in events.NOT_TRAINED
-            if is_lost and (event.fault == "passing" or event.reason not in _OWN_FAULTS):
-                unsure.add(event.row)
-                continue
-            if (is_lost or event.action == "damaged") and (file := media_file(event)):
-                media[archived.get(file, file)] = None
-            if is_lost and event.row is not None:
-                bad_rows[os.path.realpath(str(self._provenance.catalog.place(event.row).file))].append(event.row)
-        self._refuse_if_taken(listing := self._folder / BAD_MEDIA)
+    def list_bad_media(self, found: Iterable[events.RowEvent], archived: Mapping[str, str]) -> int:
+        """Write the list of bad media, and return its length. `archived` has the full name of each member."""
+        bad = (event for event in found if _is_bad_row(event) or event.action == "damaged")
+        media = dict.fromkeys(archived.get(file, file) for file in map(media_file, bad) if file)
+        _refuse_if_taken(listing := self._folder / BAD_MEDIA)
         try:
             json_files.write_text(listing, (_CONTROL.sub(lambda c: repr(c[0])[1:-1], path) + "\n" for path in media))
         except OSError as error:
             raise TrainfeedError(f"Cannot write {str(listing)!r}: {error.strerror}.") from None
+        return len(media)
+
+    def write(self, found: list[events.RowEvent], archived: Mapping[str, str], unchecked: int) -> Record:
+        """Write the list and the copies, and return what `--json` says of them."""
+        media_files = self.list_bad_media(found, archived)
+        unsure = {event.row for event in found if event.action in events.NOT_TRAINED and not _is_bad_row(event)}
+        bad_rows = defaultdict[str, list[int]](list)
+        for event in filter(_is_bad_row, found):
+            if event.row is not None:
+                bad_rows[os.path.realpath(str(self._provenance.catalog.place(event.row).file))].append(event.row)
         copies = []
         for real, (file, rows, target) in self._parts.items():
             if os.path.isfile(file) or bad_rows[real]:
@@ -88,8 +130,8 @@ class Output:
                     copies.append({"file": file, "copy": str(target), "removed": removed, "refused": None})
                 except (ValueError, OSError, pyarrow.ArrowException) as error:
                     copies.append({"file": file, "copy": None, "removed": 0, "refused": str(error)})
-        counts = {"media_files": len(media), "kept_rows": len(unsure), "unchecked_rows": unchecked}
-        return {"bad_media": str(listing), "copies": copies, **counts}
+        counts = {"media_files": media_files, "kept_rows": len(unsure), "unchecked_rows": unchecked}
+        return {"bad_media": str(self._folder / BAD_MEDIA), "copies": copies, **counts}
 
     def _copy(self, file: str, target: Path, rows: int, bad_rows: list[int]) -> int:
         """Write one copy, and return the number of rows that it lacks."""
@@ -111,7 +153,7 @@ class Output:
                 copy_without(Path(file), part, rows, removed)
             else:
                 shutil.copyfile(file, part)
-            self._refuse_if_taken(target)
+            _refuse_if_taken(target)
             part.rename(target)
         finally:
             part.unlink(missing_ok=True)

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 
 # Makes the framework map the dataset with the row map, ignoring its cache if asked. Returns None if no row is left.
 Mapper = Callable[[bool], "Dataset | None"]
+# While this holds a list, a map that leaves no row adds its error there, and loading goes on to the other splits.
+EMPTY_MAPS: ContextVar[list[DataError] | None] = ContextVar("empty_maps", default=None)
 _EXPLAINED = 10
 _WEB = re.compile(r"(https?|ftp)://", re.IGNORECASE)
 _THREAD_SETTERS = {"torch": "set_num_threads", "cv2": "setNumThreads", "pyarrow": "set_cpu_count"}
@@ -66,9 +69,7 @@ class TracedMap:
             console.say("A row's media have changed since the dataset was cached. Mapping it again.")
             mapped = self._attempt(dataset, before, mapper, ignore_cache=True)
         if mapped.dataset is None:
-            reasons = map(before.catalog.describe, mapped.unrecorded.events)
-            listed = "".join(f"\n  {console.plain(reason)}" for reason in reasons)
-            raise DataError(f"None of the dataset's {len(before):,} rows can be used. The first:{listed}")
+            return self._no_row_is_left(dataset, mapped.unrecorded.events)
 
         events = [event for record in mapped.records for event in record.events]
         events += [event for event in mapped.unrecorded.events if event.action == "dropped"]
@@ -82,6 +83,17 @@ class TracedMap:
             reader.tokenized.add(each for record in mapped.records for each in record.fingerprints)
         self.provenance.record_spread(before, SampleRowIds.read(self.provenance.catalog, mapped.dataset))
         return mapped.dataset.remove_columns(RECORD)
+
+    def _no_row_is_left(self, dataset: "Dataset", events: list[RowEvent]) -> "Dataset":
+        """Raise an error that says why. Under `EMPTY_MAPS`, record it and return an empty dataset instead."""
+        reasons = map(self.provenance.catalog.describe, events[:_EXPLAINED])
+        listed = "".join(f"\n  {console.plain(reason)}" for reason in reasons)
+        error = DataError(f"None of the dataset's {len(dataset):,} rows can be used. The first:{listed}")
+        if (errors := EMPTY_MAPS.get()) is None:
+            raise error
+        errors.append(error)
+        self.provenance.events += events
+        return dataset.select([])
 
     def _is_stale(self, dataset: "Dataset", before: SampleRowIds, mapped: _Mapped) -> bool:
         if mapped.unrecorded.samples or any(map(self.row_map.is_stale, mapped.records)):
@@ -107,9 +119,10 @@ class TracedMap:
             raise DataError(f"Cannot preprocess {before.catalog.name(row)}: {cause}") from failure
 
     def _try_again(self, dataset: "Dataset", positions: Ids) -> Outcome:
-        # When no row is left, a few show why.
+        if len(positions) == len(dataset) and EMPTY_MAPS.get() is None:
+            positions = positions[:_EXPLAINED]  # when no row is left, a few show why
         outcome = Outcome()
-        for position in positions[: _EXPLAINED if len(positions) == len(dataset) else None].tolist():
+        for position in positions.tolist():
             alone = self.row_map.outcome_of(dataset[position : position + 1])
             outcome.samples += alone.samples
             outcome.events += alone.events
