@@ -46,6 +46,7 @@ nav:
       - guides/slow-training.md
       - guides/out-of-memory.md
       - guides/bad-rows.md
+      - guides/hurting-rows.md
       - guides/check-inputs.md
       - guides/packed-data.md
       - guides/resume.md
@@ -71,6 +72,7 @@ nav:
       - reference/checkpoints.md
       - reference/inference.md
       - reference/report.md
+      - reference/row-losses.md
       - models.md
       - reference/support.md
       - benchmarks.md

@@ -70,10 +70,14 @@ def test_the_demo_and_each_command_run(lab, clip, origin):
     assert "8 rows to train on" in there.run("trainfeed", "check", config)
     there.run("trainfeed", "prepare", config)
     there.run("trainfeed", "show", config, "--out", "rows.html")
+    there.run("trainfeed", "check", config, "--out", "clean")
+    assert "agree" in there.run("trainfeed", "verify", config, "--steps", "1")
+    assert "loss" in there.run("trainfeed", "show", "demo/run_1.yaml", "--run", "demo/run_1", "--step", "1")
     there.run("trainfeed", "tune", config, "--minutes", "1.5", "--out", "tuned")
     written = [
         "demo/run_1/trainfeed/trace.json",
         "rows.html",
+        "clean/bad_media.txt",
         "tuned/fast.yaml",
         "tuned/safe.yaml",
         "tuned/report.html",

@@ -189,9 +189,8 @@ def test_data_sets_reach_the_logger_and_the_report_and_a_resume_keeps_each_step_
         (str(files[0]), 16, 0),
         (str(files[1]), 8, 1),
     ]
-    history = json.loads((run.output / f"checkpoint-{run.checkpoints[-1]}/trainer_state.json").read_text())[
-        "log_history"
-    ]
+    state = run.output / f"checkpoint-{run.checkpoints[-1]}" / "trainer_state.json"
+    history = json.loads(state.read_text())["log_history"]
     for dataset, name in zip(datasets, ("rows", "_other__b_"), strict=True):
         own_rows = table[table.file == dataset["file"]]
         assert dataset["tokens"] == own_rows.tokens.sum()

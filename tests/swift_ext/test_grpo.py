@@ -71,7 +71,7 @@ def fix_answers_and_rewards(note):
 
 def without_the_model(plan):
     """Return the lines that `check` can know, since it loads no model and starts no ranks."""
-    return [line for line in plan if not re.search("processes share|share_prefix|label_logits", line)]
+    return [line for line in plan if not re.search("processes share|share_prefix|label_logits|row_losses", line)]
 
 
 def prompts(lab, count, missing=(), answers=False):

@@ -15,7 +15,7 @@ from trainfeed.runtime.json_files import Record
 
 MOST_ROWS, MOST_SPIKES = 500, 50
 _POINTS, _ALL_POINTS = 100, 2400  # of one data set's curve, and of all curves
-_BYTES_FOR_A_ROW = 100  # at the peak of an analysis
+_BYTES_FOR_A_ROW = 80  # at the peak of an analysis
 _TIMES_ITS_COST = 400
 
 

@@ -15,7 +15,7 @@ from trainfeed.runtime.json_files import Record
 if TYPE_CHECKING:
     import pyarrow
 
-_ARRAYS = ("step", "source", "row", "tokens", "value", "weight", "is_outdated")
+_ARRAYS = {**dict.fromkeys(("step", "source", "row", "tokens", "weight"), "i4"), "value": "f4", "is_outdated": "?"}
 
 
 @dataclass
@@ -43,19 +43,21 @@ class RowLosses:
         import pyarrow.compute as pc
         import pyarrow.parquet as pq
 
-        losses, parts = cls(), list[dict[str, NDArray[Any]]]()
+        # These grow in place. A list of arrays for each file would hold on to its memory after they are joined.
+        losses, buffers = cls(), {name: bytearray() for name in _ARRAYS}
         is_evaluation = log_folder.resolve().parts[-2:] == (json_files.FOLDER, json_files.EVALUATION_FOLDER)
         for path in store.files_in(log_folder):
             try:
                 table = pq.ParquetFile(path).read()
                 losses.dataset_sizes.update(store.dataset_sizes(table, path))
                 table = table if is_evaluation else table.filter(pc.equal(table["split"], TRAINING))
-                parts.append(losses._arrays_of(table))
+                for name, array in losses._arrays_of(table).items():
+                    buffers[name] += array.astype(_ARRAYS[name]).data
             except (OSError, pa.ArrowException, LookupError, TypeError, ValueError):
                 losses.unreadable.append(path.name)
-        order = np.argsort(np.concatenate([np.empty(0, np.int32), *(part["step"] for part in parts)]), kind="stable")
-        for name in _ARRAYS:
-            setattr(losses, name, np.concatenate([part.pop(name) for part in parts] or [order])[order])
+        order = np.argsort(np.frombuffer(buffers["step"], np.int32), kind="stable")
+        for name, kind in _ARRAYS.items():
+            setattr(losses, name, np.frombuffer(buffers.pop(name), kind)[order])
         return losses
 
     def _arrays_of(self, table: "pyarrow.Table") -> dict[str, NDArray[Any]]:
@@ -77,9 +79,9 @@ class RowLosses:
             "by_tokens": pc.and_(table["margin"].is_null(), table["reward"].is_null()),
             "file": pc.index_in(table["file"], files["file"]),
         }
-        found = {name: np.array(array) for name, array in arrays.items()}  # copies, so that the table is freed
+        found = {name: np.asarray(array) for name, array in arrays.items()}
         found["source"] = numbers[found.pop("file")]
-        found["weight"] = np.where(found.pop("by_tokens"), np.maximum(found["tokens"], 1), 1).astype(np.int32)
+        found["weight"] = np.where(found.pop("by_tokens"), np.maximum(found["tokens"], 1), 1)
         return found
 
     def __len__(self) -> int:
@@ -101,7 +103,7 @@ class RowLosses:
         """Return a value as the loss or reward that it stands for. JSON has no number that is not finite."""
         return float(f"{value if self.measure == 'loss' else 0 - value:.6g}") if np.isfinite(value) else None
 
-    def describe(self, entries: NDArray[np.intp]) -> list[Record]:
+    def describe(self, entries: NDArray[np.integer]) -> list[Record]:
         """Return the place, the tokens and the loss or reward of some entries."""
         files = [file for _, file in self.sources]
         return [

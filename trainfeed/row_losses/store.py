@@ -181,4 +181,4 @@ def _write(table: "pyarrow.Table", path: Path) -> None:
 
     with json_files.replacing(path) as part:
         repeating = ["split", "dataset", "file", *_NUMBERS_THAT_REPEAT]
-        pq.write_table(table, part, compression="zstd", use_dictionary=repeating)
+        pq.write_table(table, part, compression="zstd", use_dictionary=repeating, write_statistics=["step"])

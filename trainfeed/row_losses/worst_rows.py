@@ -22,21 +22,18 @@ _LENGTH_CLASSES = 32  # a class holds the lengths from one power of 2 to the nex
 def find(losses: RowLosses, most: int) -> list[Record]:
     """Return up to `most` rows that are worse than their peers, worst first. Each has the values of its last step."""
     scores, typical = _compare_with_peers(losses)
-    keys = losses.keys()
-    order = np.argsort(keys, kind="stable")
-    keys = keys[order]
-    starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
-    starts = starts[keys[starts] >= 0]
-    del keys
+    order, starts = _group_by_row(losses)
     if not len(starts):
         return []
     # Later steps count more: until the model has learned the task, a wrong row looks like any other.
-    weights = (losses.step[order] + 1).astype(np.float32)
-    means = np.add.reduceat(scores[order] * weights, starts) / np.add.reduceat(weights, starts)
-    worst = np.argpartition(-means, min(most, len(means)) - 1)[:most]
-    worst = worst[np.lexsort((worst, -means[worst]))]
-    worst = worst[means[worst] > 0]
-    ends = np.append(starts[1:], len(order))[worst]
+    scores, weights = scores[order], losses.step[order].astype(np.float32) + 1
+    scores *= weights
+    means = np.add.reduceat(scores, starts)
+    means /= np.add.reduceat(weights, starts)
+    del scores, weights  # 10 million entries must fit in 1 GB
+    worst = np.flatnonzero((means > 0) & (means >= np.sort(means)[-most:][0]))
+    worst = worst[np.argsort(-means[worst], kind="stable")[:most]]
+    ends = np.where(worst + 1 < len(starts), starts.take(worst + 1, mode="clip"), len(order))
     last = order[ends - 1]
     return [
         {
@@ -48,6 +45,15 @@ def find(losses: RowLosses, most: int) -> list[Record]:
         }
         for row, at, number, end in zip(losses.describe(last), last, worst, ends, strict=True)
     ]
+
+
+def _group_by_row(losses: RowLosses) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """Return the entries in the order of their rows, and where each known row starts in that order."""
+    keys = losses.keys()
+    order = np.argsort(keys, kind="stable").astype(np.int32)
+    keys = keys[order]
+    is_first = np.concatenate([[True], keys[1:] != keys[:-1]]) & (keys >= 0)
+    return order, np.flatnonzero(is_first).astype(np.int32)
 
 
 def _compare_with_peers(losses: RowLosses) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
