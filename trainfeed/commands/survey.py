@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -22,6 +22,7 @@ from trainfeed.reading.session import ReadingSession
 from trainfeed.rows.events import HELD_OUT, NOT_TRAINED, OVER_LENGTH, RowEvent
 from trainfeed.rows.ledger import BadRows
 from trainfeed.rows.row_errors import event_for_error
+from trainfeed.runtime import patching
 from trainfeed.runtime.session import Session
 from trainfeed.video.convert import Pixels
 from trainfeed.video.index import Ints
@@ -89,17 +90,13 @@ def in_parallel(
     yield from track(iter(loader), title, total=len(chunks), console=Console(stderr=True))
 
 
-@contextmanager
-def on_each_read(callback: Callable[[RunVideo, Ints, Pixels], None]) -> Iterator[None]:
+def on_each_read(callback: Callable[[RunVideo, Ints, Pixels], None]) -> AbstractContextManager[object]:
     """Call `callback` with the video, the frames and their pixels, for each read that decodes in the block.
 
     A recording keeps no pixels, so this is the only way to see them as they leave the reader.
     """
-    with ExitStack() as stack:
-        if reader := ReadingSession.current().reader:
-            reader.on_read = callback
-            stack.callback(setattr, reader, "on_read", None)
-        yield
+    reader = ReadingSession.current().reader
+    return patching.replaced(reader, "on_read", callback) if reader else nullcontext()
 
 
 def why_training_stops(job: Job, events: list[RowEvent]) -> str | None:

@@ -33,7 +33,7 @@ from trainfeed.schedule.layout import EMPTY, Grid, Layout, Order, ceil_div
 from trainfeed.schedule.plan import Plan
 
 MOST_EPOCHS = 100
-_SCREEN, _HEAVIEST = 40, 5  # lines
+_SCREEN_LINES, _HEAVIEST_BATCH_LINES = 40, 5
 Spread = dict[str, float]  # of some lengths, in seconds or in tokens
 _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 
@@ -116,8 +116,9 @@ class CheckResult:
         if self.tokens:
             lines.append(f"Tokens per sample: {_describe_spread(self.tokens, '{:,.0f}'.format)}")
         if self.heaviest:
-            heaviest = self.heaviest["text"]
-            lines += heaviest[:_HEAVIEST] + ["  --json lists the rest of it."] * (len(heaviest) > _HEAVIEST)
+            lines += self.heaviest["text"][:_HEAVIEST_BATCH_LINES]
+            if len(self.heaviest["text"]) > _HEAVIEST_BATCH_LINES:
+                lines.append("  --json lists the rest of it.")
         if saving := self.plan.get("grouping", {}).get("saving"):
             lines.append(saving)
         lost = self.unusable_rows
@@ -126,7 +127,7 @@ class CheckResult:
             lines.append(self.stop)
         if self.written:
             lines += output.describe(self.written)
-        room = _SCREEN - findings.height(lines)
+        room = _SCREEN_LINES - findings.height(lines)
         return findings.describe(self.events + self.remarks, self.catalog, self.archives, room) + lines
 
 

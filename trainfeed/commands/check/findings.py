@@ -54,7 +54,9 @@ def _alike(events: list[RowEvent]) -> list[list[RowEvent]]:
 def _example(alike: list[RowEvent], catalog: RowCatalog, archives: Mapping[str, str]) -> str:
     first, *others = alike
     archive = archives.get(media_file(first) or "")
-    more = [f"in the archive {archive!r}"] * bool(archive) + [count(len(others), "more row")] * bool(others)
+    more = [f"in the archive {archive!r}"] if archive else []
+    if others:
+        more.append(count(len(others), "more row"))
     return f"  {first.action}: {catalog.describe(first)}" + (f" [{'; '.join(more)}]" if more else "")
 
 
@@ -80,4 +82,4 @@ def describe(events: Iterable[RowEvent], catalog: RowCatalog, archives: Mapping[
                     block.append(line)
                     room -= height([line])
     hides_rows = any(len(block) <= len(some) for block, some in zip(blocks, causes, strict=True))
-    return [*itertools.chain(*blocks), *[_THE_REST] * hides_rows]
+    return list(itertools.chain(*blocks, [_THE_REST] if hides_rows else []))

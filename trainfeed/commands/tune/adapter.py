@@ -170,8 +170,8 @@ class TuneAdapter(ABC):
         if facts.has_videos:
             offers.append(Offer("half the frames", "The model sees half the frames.", self.fewer_frames(facts)))
         limit, step_samples = facts.options.get(self.length_limit), facts.ranks * facts.batch * facts.accumulation
-        is_roomy = isinstance(limit, int) and 2 * step_tokens / step_samples <= limit
-        if is_roomy and limit and not facts.options.get("packing") and (packing := self.packing(facts)):
+        fits_two_rows = isinstance(limit, int) and 2 * step_tokens / step_samples <= limit
+        if fits_two_rows and limit and not facts.options.get("packing") and (packing := self.packing(facts)):
             packs = max(round(step_tokens / facts.ranks / limit), 1)  # about as many rows in a step as before
             others = "Rows are joined up to the length limit, so each step has different rows."
             offers.append(Offer("packing", others, packing + self.step_of_packs(packs, facts)))

@@ -17,14 +17,14 @@ from trainfeed.report.rules.hardware import UNFUSED
 from trainfeed.schedule.layout import ceil_div
 
 BATCH, CHECKPOINTING, WORKERS, QUEUE, OFFER = "batch", "recomputation", "workers", "steps queued", "offer"
-_LEAST_RUNG = 1.5  # times the batch size below
+_LEAST_BATCH_RATIO = 1.5  # times the batch size below
 FAST_MARGIN = 0.10  # of the memory, left free on the heaviest batch: a long run fragments it
 _READING_ERROR = 0.01
 _DATA_BOUND = 0.10  # of the time, spent waiting
 _MOST_GAIN_WITHOUT_CHECKPOINTING = 1.6
-_BEYOND_DOUBT = 1.25  # a smaller gain is measured a second time
+_CLEAR_GAIN = 1.25  # a smaller gain is measured a second time
 _UNSTEADY = 0.05  # of scatter. Where steps vary that much, so do whole trials
-_MOST_FROM_LUCK = 2.5  # times as slow, in a trial that had to share the machine
+_MOST_SLOWDOWN_BY_CHANCE = 2.5  # times as slow, in a trial that had to share the machine
 
 
 class Space:
@@ -43,7 +43,7 @@ class Space:
         sizes: list[int] = []
         for size in range(1, total + 1):
             is_allowed = total % size == 0 and (any_result or not self.why_batch_matters(size))
-            if is_allowed and (not sizes or size == start or size >= _LEAST_RUNG * sizes[-1]):
+            if is_allowed and (not sizes or size == start or size >= _LEAST_BATCH_RATIO * sizes[-1]):
                 sizes.append(size)
         return sizes
 
@@ -189,11 +189,11 @@ class Standings:
         if margin(fast) >= self.safe_margin:
             return fast
         usable = self.usable()
-        roomy = [trial for trial in usable if margin(trial) >= self.safe_margin]
-        if not roomy:
+        with_margin = [trial for trial in usable if margin(trial) >= self.safe_margin]
+        if not with_margin:
             return max([fast, *usable], key=margin)
-        is_start_as_good = self.start in roomy and not compare.is_faster(roomy[0], self.start)
-        return self.start if is_start_as_good else roomy[0]
+        is_start_as_good = self.start in with_margin and not compare.is_faster(with_margin[0], self.start)
+        return self.start if is_start_as_good else with_margin[0]
 
 
 def _others(choice: Choice) -> Choice:
@@ -364,7 +364,7 @@ class Search:
         before, rivals = self._best.choice, {}
         for trial in reversed(self.standings.usable()):
             knobs = [name for name in {**before, **trial.choice} if before.get(name) != trial.choice.get(name)]
-            if len(knobs) == 1 and compare.gain(self._best, trial) < _MOST_FROM_LUCK:
+            if len(knobs) == 1 and compare.gain(self._best, trial) < _MOST_SLOWDOWN_BY_CHANCE:
                 rivals[knobs[0]] = trial.choice
         for choice in (*rivals.values(), before):
             self._run(choice)
@@ -378,9 +378,9 @@ class Search:
         standings, best = self.standings, self._best
         if not best.choice or standings.start.outcome != "ran":
             return
-        if compare.waiting(standings.start) >= _DATA_BOUND or compare.gain(best, standings.start) < _BEYOND_DOUBT:
+        if compare.waiting(standings.start) >= _DATA_BOUND or compare.gain(best, standings.start) < _CLEAR_GAIN:
             self._run({})
-        if compare.gain(best, standings.start) < _BEYOND_DOUBT:
+        if compare.gain(best, standings.start) < _CLEAR_GAIN:
             best = self._run(best.choice)
         self.best = best if not standings.fault(best) and compare.is_faster(best, standings.start) else standings.start
 
