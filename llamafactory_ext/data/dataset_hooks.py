@@ -13,7 +13,7 @@ from llamafactory_ext.data.tokenizing import Tokenizing
 from trainfeed.loader.framework import Framework
 from trainfeed.reading.session import ReadingSession
 from trainfeed.rows import media_columns
-from trainfeed.rows.data_files import DataSource, named_if_unreadable
+from trainfeed.rows.data_files import DataSource, name_of_slice, named_if_unreadable
 from trainfeed.rows.ledger import stop_if_too_many_are_bad
 from trainfeed.rows.preprocessing.row_map import Row
 from trainfeed.rows.preprocessing.streamed import last_map
@@ -77,13 +77,15 @@ class LlamaFactoryDatasetHooks:
             name = files[0] if len(files) == 1 else os.path.dirname(files[0])
         with named_if_unreadable(name):
             dataset = original(path, **kwargs)
+        slice_name = name_of_slice(name, str(kwargs.get("split")))
         # Here, since a local file is about to become a stream if the run streams.
-        dataset = media_columns.without_bytes(self._session, dataset, self._video_columns, name)
+        dataset = media_columns.without_bytes(self._session, dataset, self._video_columns, slice_name or name)
         if is_stream(dataset) and dataset.features:  # guessing them could refuse rows that stock takes
             return self.provenance.add_stream_ids(dataset, name)
         if not hasattr(dataset, "__len__"):
             return dataset
-        return self.provenance.add_ids(dataset, DataSource(name, len(dataset), files if len(files) > 1 else [], path))
+        source = DataSource(name, len(dataset), files if len(files) > 1 else [], path, slice_name)
+        return self.provenance.add_ids(dataset, source)
 
     def align(self, original: Original, /, dataset: "Rows", attr: "DatasetAttr", *args: Any, **kwargs: Any) -> "Rows":
         """Convert a dataset to LLaMA-Factory's own format. Keep its row ids, and record why a row is unusable."""

@@ -1,5 +1,6 @@
 """The ledger accounts for the rows that a sample limit or a stored dataset leaves out."""
 
+import json
 from collections import Counter
 
 import pytest
@@ -19,6 +20,26 @@ def test_a_sample_limit_names_the_rows_that_it_leaves_out(lab):
         assert (name, action) == (str(file), "dropped")
         assert "sample limit" in reason
     assert "20 rows in the files" in run.log
+
+
+@pytest.mark.slow
+@pytest.mark.llamafactory
+@pytest.mark.parametrize(
+    ("split", "part", "row"),
+    [("train[2:]", "train[2:]", 2), ("train[3:]+train[:3]", "train[3:]+train[:3]", 1), ("train[:5]", "", 4)],
+)
+def test_a_slice_of_a_file_never_names_a_wrong_row_of_it(lab, split, part, row):
+    rows = text_rows(6)
+    rows[3] = {"messages": rows[3]["messages"][:1]}
+    file = lab.rows_file(rows)
+    config = lab.config(file, trainfeed=True)
+    listing = file.with_name("dataset_info.json")
+    entry = json.loads(listing.read_text())[config["dataset"]]
+    listing.write_text(json.dumps({config["dataset"]: {**entry, "split": split}}))
+
+    run = lab.run(["llamafactory-cli", "train", lab.write(config)], config["output_dir"])
+    assert run.ledger("file", "row", "action") == [(str(file / part), row, "dropped")]
+    assert [dataset["file"] for dataset in run.summary["datasets"]] == [str(file)]
 
 
 @pytest.mark.swift

@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from trainfeed.errors import DataError, TrainfeedError
 _TEXT_LINES = (".jsonl", ".json", ".ndjson")
 _COUNTED_ROWS = 16
 _QUOTED = 20  # characters on each side of a syntax error
+_SHIFTS_ROWS = re.compile(r"\[(?!0?%?:)|\+")  # in a split: a slice that starts after the first row, or a sum of splits
 
 
 @contextmanager
@@ -104,6 +106,11 @@ class RowLocation:
         return f"row {self.row}{line} of {self.file!r}"
 
 
+def name_of_slice(name: str, split: str) -> str | None:
+    """Return a name such as "data.jsonl/train[10:]", if this split gives its rows other numbers than the file does."""
+    return os.path.join(name, split) if _SHIFTS_ROWS.search(split) else None
+
+
 @dataclass
 class DataSource:
     """Describes one loaded dataset. The field names are stored in `trainfeed_tokens.json`."""
@@ -112,11 +119,12 @@ class DataSource:
     rows: int
     files: list[str] = field(default_factory=list)  # a folder's, in the order loaded
     builder: str = "json"  # the format, as `load_dataset` names it
+    slice_name: str | None = None  # if only a slice was loaded. Its rows are then numbered within that slice
 
     def locate(self, row: int) -> tuple[str, int, int]:
         """Return the file that has the row at this index, the row's index in that file, and the file's rows."""
         if not self._starts:
-            return self.name, row, self.rows
+            return self.slice_name or self.name, row, self.rows
         which = bisect.bisect_right(self._starts, row) - 1
         return self.files[which], row - self._starts[which], self._starts[which + 1] - self._starts[which]
 
@@ -131,7 +139,7 @@ class DataSource:
     def parts(self) -> list[tuple[str, int, int]]:
         """Return each file that `place` can name, with the index of its first row and its number of rows."""
         if not self._starts:
-            return [(self.name, 0, self.rows)]
+            return [(self.slice_name or self.name, 0, self.rows)]
         bounds = zip(self.files, itertools.pairwise(self._starts), strict=True)
         return [(file, start, stop - start) for file, (start, stop) in bounds]
 
@@ -142,6 +150,8 @@ class DataSource:
     @functools.cached_property
     def _starts(self) -> list[int]:
         """Return the index of each file's first row. The files are counted only when a row has to be named."""
+        if self.slice_name:
+            return []
         if len(self.files) < 2:
             return [0, self.rows] if self.files else []
         try:
