@@ -17,7 +17,7 @@ from trainfeed.balance.arrange import Numbers
 from trainfeed.errors import TrainfeedError
 from trainfeed.reading import recording
 from trainfeed.rows.data_files import DataSource
-from trainfeed.rows.row_ids import ROW_BITS, SampleRowIds
+from trainfeed.rows.row_ids import ROW_BITS, SampleRowIds, in_row_order
 from trainfeed.rows.samples import Prompt, Samples
 from trainfeed.runtime import console, json_files, machine
 from trainfeed.runtime.distributed import World
@@ -141,9 +141,7 @@ def _in_dataset(samples: Samples) -> Numbers | None:
     found = [tokens for tokens in columns if tokens is not None]
     if not found:
         return None
-    tokens: Numbers = np.max(found, axis=0).astype(np.int64).clip(min=1)
-    if (order := getattr(base, "_indices", None)) is not None:
-        tokens = tokens[order.column(0).to_numpy()]
+    tokens: Numbers = in_row_order(base, np.max(found, axis=0).astype(np.int64).clip(min=1))
     if samples.packed:
         return np.array([tokens[samples.members(index)].sum() for index in range(len(samples.dataset))], np.int64)
     return tokens

@@ -60,10 +60,8 @@ class Grouper:
         by_rank = passes.cut(positions, order, self._keys.all_media, self.size, self._lockstep)
         if balancer is None:
             return by_rank
-        ranks = len(by_rank)
-        places = [
-            map(divmod, own, [ranks] * len(own)) for own in balancer.sources(positions, order, epoch).T[0].tolist()
-        ]
+        sources = balancer.sources(positions, order, epoch).T[0].tolist()  # by rank, the flat indices of its passes
+        places = [[divmod(source, len(by_rank)) for source in own] for own in sources]
         return [[by_rank[rank][at] for at, rank in own if at < len(by_rank[rank])] for own in places]
 
     def costs(self, positions: Grid, order: Order, lengths: Grid, media: Grid | None) -> tuple[Grid, Grid | None]:

@@ -39,8 +39,6 @@ def has_text(dataset: "datasets.Dataset") -> bool:
 
 def keys_of(dataset: "datasets.Dataset", media_tokens: Mapping[str, int]) -> RowKeys:
     """Return the keys of all rows. `media_tokens` has the token id that stands for a "video", "image" or "audio"."""
-    import pyarrow as pa
-
     names = _video_numbers(dataset.data.column("videos"))
     is_repeated = (names >= 0) & (np.bincount(names + 1)[names + 1] > 1)
     hashes, start = np.zeros((2, len(names)), np.int64), 0
@@ -49,16 +47,14 @@ def keys_of(dataset: "datasets.Dataset", media_tokens: Mapping[str, int]) -> Row
         if len(chosen := np.flatnonzero(is_repeated[start : start + len(chunk)])):
             hashes[:, start + chosen] = _hashes(chunk.take(chosen), media_tokens)
         start += len(chunk)
-    rows = np.asarray(in_row_order(dataset, pa.chunked_array([np.arange(len(names))])))
+    rows = in_row_order(dataset, np.arange(len(names)))
     first_video, all_media = np.where(is_repeated[rows], hashes[:, rows], np.arange(len(rows)))
     return RowKeys(first_video, all_media, names[rows] >= 0)
 
 
 def sampled_keys(dataset: "datasets.Dataset", media_tokens: Mapping[str, int], rows: int) -> RowKeys:
     """Return the keys of about `rows` rows, which are all the rows of some videos."""
-    import pyarrow as pa
-
-    names = np.asarray(in_row_order(dataset, pa.chunked_array([_video_numbers(dataset.data.column("videos"))])))
+    names = in_row_order(dataset, _video_numbers(dataset.data.column("videos")))
     with_video = np.flatnonzero(names >= 0)
     turn = np.random.default_rng(0).permutation(names.max() + 1)[names[with_video]]
     chosen = np.sort(with_video[np.argsort(turn, kind="stable")[:rows]])

@@ -7,9 +7,9 @@ from collections import defaultdict, deque
 import numpy as np
 
 from trainfeed.balance.arrange import Numbers
-from trainfeed.schedule.layout import EMPTY, Layout, Order
+from trainfeed.schedule.layout import EMPTY, Layout, Order, ceil_div
 
-_LOOK_AHEAD = 64  # groups, among which those that fill a share exactly are sought
+_LOOK_AHEAD = 64  # groups, among which those that fill a share exactly are looked for
 _EVENED_STEPS = 32  # whose shares are sorted together, so that the ranks of a step get equally many groups
 
 
@@ -39,7 +39,7 @@ def grouped(order: Order, keys: Numbers, size: int, layout: Layout, accumulation
 def _shares(layout: Layout, accumulation: int, done: int) -> tuple[Numbers, Numbers]:
     """Return the positions that are left to train, by step and then by rank, and how many each such share has."""
     positions = layout.positions(0, layout.batches, done)
-    steps = -(-len(positions) // accumulation)
+    steps = ceil_div(len(positions), accumulation)
     positions = np.pad(positions, [(0, steps * accumulation - len(positions)), (0, 0), (0, 0)], constant_values=EMPTY)
     by_share = positions.reshape(steps, accumulation, layout.ranks, layout.batch_size).transpose(0, 2, 1, 3)
     is_due = (by_share != EMPTY) & (by_share < layout.samples)

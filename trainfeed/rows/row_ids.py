@@ -8,7 +8,7 @@ import dataclasses
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import pyarrow
 
 Ids = NDArray[np.int64]
+Values = TypeVar("Values", "pyarrow.ChunkedArray", Ids)
 
 ROW = "trainfeed_row"  # an id, or a list of them once rows are packed
 ROW_BITS = 40  # an id is its source's number above these bits, and its row's below
@@ -34,10 +35,10 @@ def column(dataset: "datasets.Dataset", name: str) -> "pyarrow.ChunkedArray":
     return in_row_order(dataset, dataset.data.column(name))
 
 
-def in_row_order(dataset: "datasets.Dataset", values: "pyarrow.ChunkedArray") -> "pyarrow.ChunkedArray":
+def in_row_order(dataset: "datasets.Dataset", values: Values) -> Values:
     """Apply a dataset's shuffle or selection to `values`, which has one value for each row of its Arrow table."""
     indices = getattr(dataset, "_indices", None)
-    return values if indices is None else values.take(indices.column(0))
+    return values if indices is None else values.take(indices.column(0).to_numpy().astype(np.int64))
 
 
 def is_stream(dataset: object) -> bool:
