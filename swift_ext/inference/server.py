@@ -65,7 +65,7 @@ def _keep_fragment(original: Original, /, value: Any, media_type: str, *args: ob
     if media_type == "image" or not isinstance(value, str) or os.path.isfile(value):
         return original(value, media_type, *args)
     source, fragment = fragments.split(value)
-    return original(source, media_type, *args) + f"#{fragment}" * bool(fragment)
+    return original(source, media_type, *args) + (f"#{fragment}" if fragment else "")
 
 
 async def _infer_async(pipeline: Any, /, *args: object, **kwargs: object) -> object:

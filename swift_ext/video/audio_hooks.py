@@ -52,9 +52,8 @@ def cut_video_audio(reader: Reader, original: Original, /, *args: object, **kwar
 def refuse_a_span(original: Original, /, path: object) -> object:
     """Refuse a URL with a span, which a download would silently ignore. Our reader never passes one here."""
     if isinstance(path, str) and fragments.is_web(path) and fragments.split(path)[1]:
-        name = display_name(path)
         cause = "this template reads the file with a loader of its own, which would take all of it (cut it first)"
-        raise VideoError(f"Cannot read video {name!r}: {cause}", name)
+        raise VideoError.unreadable(display_name(path), cause)
     return original(path)
 
 

@@ -73,7 +73,8 @@ def as_trained(
             differences.append(f"{count(missing, 'archive')} of training cannot be found (set video_archives)")
     for name, why in _cannot_apply(inherited, settings, why_no_fit).items():
         if (value := inherited.pop(name, None)) not in (None, getattr(settings, name)):
-            differences.append(f"{name}{f': {value}' * (name != 'video_archives')} does not apply, because {why}")
+            setting = name if name == "video_archives" else f"{name}: {value}"
+            differences.append(f"{setting} does not apply, because {why}")
     differences += _differences_of_origin(record, framework)
 
     line = "Video is read as in training" + (f", except: {'; '.join(differences)}." if differences else ".")
@@ -105,7 +106,7 @@ def _differences_of_origin(record: VideoRecord, framework: str) -> list[str]:
     elif record.framework != framework:
         lost = ", ".join(name for name in record.limits if not name_in(framework, name))
         text = f"{record.framework} trained it, which chooses and resizes frames by other rules"
-        found.append(text + f" (not applied: {lost})" * bool(lost))
+        found.append(f"{text} (not applied: {lost})" if lost else text)
     if record.reader_version != READER_VERSION:
         found.append("another version of trainfeed's reader trained it")
     if record.ignored:

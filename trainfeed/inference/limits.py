@@ -21,7 +21,7 @@ def _number(kind: type, least: float, most: float) -> Parse:
         with contextlib.suppress(ValueError):
             if least <= (number := float(str(value))) <= most and kind(number) == number:
                 return kind(number)
-        raise ValueError(f"a {'whole ' * (kind is int)}number from {least:,} to {most:,}")
+        raise ValueError(f"a {'whole number' if kind is int else 'number'} from {least:,} to {most:,}")
 
     return parse
 

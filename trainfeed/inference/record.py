@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from trainfeed.errors import SettingsError, TrainfeedError
-from trainfeed.inference import limits as framework_limits
-from trainfeed.inference.limits import ALLOWED, SWIFT, Limits, Parse
+from trainfeed.inference.limits import ALLOWED, SWIFT, Limits, Parse, in_force
 from trainfeed.reading.reader import READER_VERSION
 from trainfeed.runtime import json_files
 from trainfeed.settings import Settings
@@ -57,7 +56,7 @@ class VideoRecord:
         """Return the record of a run. `options` are the framework's arguments; its variables are read here."""
         framework = SWIFT if framework == "Megatron-SWIFT" else framework
         limits = {}
-        for name, value in framework_limits.in_force(framework, options).items():
+        for name, value in in_force(framework, options).items():
             with contextlib.suppress(ValueError):  # such as a variable that is meant for another program
                 limits[name] = ALLOWED[framework][name](value)
         values = {name: getattr(settings, name) for name in SETTINGS}

@@ -34,14 +34,13 @@ T = TypeVar("T")
 
 # Increase when a change to the reader alters counts, times or pixels: it is part of every cache key.
 READER_VERSION = 1
-_MAX_NAME = 4096
 
 
 def display_name(value: str) -> str:
     """Return a video's name for messages and logs. Base64 data is shortened, and a URL loses its secrets."""
     if places.is_url_or_reference(value):
         return places.shown(value)
-    inline = len(value) > _MAX_NAME or value.startswith("data:")
+    inline = len(value) > places.MAX_PATH or value.startswith("data:")
     return f"{value[:40]}... ({len(value):,} characters)" if inline else value
 
 

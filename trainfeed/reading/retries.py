@@ -30,7 +30,6 @@ _FIRST_PAUSE_S = 0.1
 _LONGEST_PAUSE_S = 5.0
 _QUIET_S = 60  # between one process's messages about brief waits, so that a flaky server does not flood the log
 _BRIEF_S = 1.5
-_MAX_PATH = 4096
 _WAS_MISSING = "it was missing a moment ago"
 
 
@@ -216,7 +215,7 @@ class Retries:
 def _local_path(place: str | bytes | Stored) -> str | None:
     if isinstance(place, Stored):
         return place.holder
-    if isinstance(place, bytes) or len(place) > _MAX_PATH or "\0" in place:
+    if isinstance(place, bytes):
         return None
     path = place.removeprefix("file://")
-    return None if "://" in path or path.startswith("data:") else path
+    return path if places.may_be_path(path) else None

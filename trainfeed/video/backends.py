@@ -1,6 +1,7 @@
 """Decodes with torchcodec or decord, using our index. They get only the files that they are known to read correctly."""
 
 import importlib
+import io
 from types import ModuleType
 from typing import Literal
 
@@ -32,7 +33,7 @@ def suits(backend: str, track: Track, index: Index) -> bool:
     """Return whether the file is local, undamaged and plain: MP4 or Matroska, upright, closed GOPs, no hidden frame."""
     packets, stream = index.packets, track.stream
     # Only PyAV reads through `WatchedFile`, which notices a cut connection.
-    if track.source.is_url or isinstance(track.source.data, Stored) or index.lost_frames:
+    if track.source.fetched_by_ffmpeg or isinstance(track.source.data, Stored) or index.lost_frames:
         return False
     if packets is None or len(packets.shown) != len(packets.pts) or index.picture.is_turned:
         return False
@@ -62,7 +63,8 @@ def _torchcodec(module: ModuleType, track: Track, total: int, frames: list[int],
 
 
 def _decord(module: ModuleType, track: Track, total: int, frames: list[int], threads: int) -> Pixels | None:
-    reader = module.VideoReader(track.source.handle(), num_threads=threads)
+    data = track.source.data
+    reader = module.VideoReader(io.BytesIO(data) if isinstance(data, bytes) else data, num_threads=threads)
     if len(reader) != total:
         return None
     batch = reader.get_batch(frames)

@@ -99,7 +99,7 @@ class FrameFolder:
         place = source.data
         if isinstance(place, Stored) and place.is_folder():
             files = {os.path.basename(file.name): file for file in place.files()}
-        elif isinstance(place, str) and not source.is_url and os.path.isdir(place):
+        elif isinstance(place, str) and not source.fetched_by_ffmpeg and os.path.isdir(place):
             with os.scandir(place) as entries:
                 files = {entry.name: _PlainFile(entry.path) for entry in entries if not entry.is_dir()}
         else:

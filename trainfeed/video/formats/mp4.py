@@ -33,7 +33,7 @@ _MAX_SAMPLE_BYTES = 64 << 20
 
 
 class BadBox(Exception):
-    """Signals that a box is missing, repeated, or shorter than it says."""
+    """Signals that a box is missing, repeated or invalid, or holds something that only FFmpeg should interpret."""
 
 
 @dataclass(frozen=True)
@@ -128,10 +128,6 @@ class Box:
         return np.frombuffer(self.data, kind, rows * columns, start).astype(np.int64).reshape(rows, columns)
 
 
-class _NotPlain(Exception):
-    """Signals that the tables disagree, or hold something that only FFmpeg should interpret."""
-
-
 @dataclass(frozen=True)
 class _Samples:
     """Lists a track's samples in stored order. Times are in the track's ticks."""
@@ -148,7 +144,7 @@ def read_tables(track: Track, small_too: bool = False) -> Scan | None:
     With `small_too`, a small file is read this way too, and each of its samples is checked as demuxing would. Its key
     frames are then those that the tables list, which need not be those that FFmpeg finds in the stream.
     """
-    if track.source.is_url or not track.container.format.name.startswith("mov,"):
+    if track.source.fetched_by_ffmpeg or not track.container.format.name.startswith("mov,"):
         return None
     if track.stream.codec_context.codec.canonical_name not in _CODECS:
         return None
@@ -158,7 +154,7 @@ def read_tables(track: Track, small_too: bool = False) -> Scan | None:
             return None
         try:
             samples = _video_samples(file, size, track.stream)
-        except (_NotPlain, BadBox):
+        except BadBox:
             return None
     scan = _as_demuxed(samples, next(track.packets(), None))
     if scan is None:
@@ -168,7 +164,7 @@ def read_tables(track: Track, small_too: bool = False) -> Scan | None:
 
 def why_unreadable(track: Track) -> str | None:
     """Return what an MP4's header shows to be wrong with its video, where FFmpeg would go on and give nonsense."""
-    if track.source.is_url or not track.container.format.name.startswith("mov,"):
+    if track.source.fetched_by_ffmpeg or not track.container.format.name.startswith("mov,"):
         return None
     with track.source.file() as file, contextlib.suppress(BadBox):
         size = file.size()
@@ -204,7 +200,7 @@ def _as_demuxed(samples: _Samples, first: av.Packet | None) -> Scan | None:
 
 def _require(condition: object) -> None:
     if not condition:
-        raise _NotPlain
+        raise BadBox
 
 
 def _video_samples(file: WatchedFile, size: int, stream: av.VideoStream) -> _Samples:
@@ -230,7 +226,7 @@ def _check_header(header: Box, samples: _Samples, stream: av.VideoStream) -> Non
     _require(scale and stream.time_base == Fraction(1, scale))
     # No later sample confirms the last one's length, and it ends the video unless frames are reordered.
     if samples.pts[-1] == samples.pts.max() and 0 < duration < int(samples.lengths.sum()):
-        raise _NotPlain
+        raise BadBox
 
 
 def _check_other_tracks(moov: Box, size: int) -> None:

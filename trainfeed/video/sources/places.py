@@ -9,7 +9,8 @@ from urllib.parse import unquote
 
 from trainfeed.video.sources import arrow_refs
 
-_MAX_PATH = 200  # a label keeps this many characters of a path
+MAX_PATH = 4096  # characters; anything longer is base64
+_MAX_LABEL = 200  # a label keeps this many characters of a path
 # Parameters that say who may read and until when, and never what is read. Any other may choose the video.
 _SIGNING = re.compile(
     r"(x-amz|x-goog|x-tos)-(algorithm|credential|date|expires|signedheaders|signature|security-token)"
@@ -28,6 +29,11 @@ _USER_IN_TEXT = re.compile(rf"(?<=://)(?:{_USER})")
 _QUERY_IN_TEXT = re.compile(r"(?<=[^\s?])\?[\w.~%-]+=[^\s'\"#]*")
 
 
+def may_be_path(text: str) -> bool:
+    """Return whether a file on disk could have this name."""
+    return len(text) <= MAX_PATH and "\0" not in text and "://" not in text and not text.startswith("data:")
+
+
 def is_url_or_reference(text: str) -> bool:
     """Return whether this is a URL or a reference, which is not looked for under a media folder or in an archive."""
     return arrow_refs.is_reference(text) or scheme_of(text[:64].lstrip()) not in (None, "file")
@@ -40,7 +46,7 @@ def shown(text: str) -> str:
 
 def label_of(path: str, place: str) -> str:
     """Return the name that messages use for bytes that came with `path` (may be empty). It keeps the extension."""
-    return f"<{place}> {shown_url(path)[-_MAX_PATH:]}" if path else f"<{place}>"
+    return f"<{place}> {shown_url(path)[-_MAX_LABEL:]}" if path else f"<{place}>"
 
 
 def scheme_of(text: str) -> str | None:

@@ -30,7 +30,6 @@ _GRACE_S = 0.5  # lets the work notice its own deadline and clean up
 _NETWORK_PROTOCOLS = "http,https,tcp,tls,httpproxy,crypto,ftp"
 _OUT_OF_RESOURCES = (errno.ENOMEM, errno.EAGAIN)
 Locate = Callable[[str], SourceLike]  # from the text in a row to what it names
-_MAX_NAME = 4096  # anything longer is base64
 
 
 class WatchedFile:
@@ -104,8 +103,6 @@ class Source:
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._failure: Exception | None = None  # the first read or seek that failed
         self.data: str | bytes | Stored = b""  # an absolute path, a URL for FFmpeg, the video itself, or a `Stored`
-        # True for playlists and for protocols such as FTP. We then see none of the reads that fail.
-        self.fetched_by_ffmpeg = False
         own_name = _name_of(source)
         self.name = name or ("<file>" if own_name is None else own_name)
         with self._named_errors():
@@ -129,7 +126,6 @@ class Source:
 
     def point_at(self, source: SourceLike) -> None:
         """Read `source` from now on, under the same name and deadline."""
-        self.fetched_by_ffmpeg = False
         if isinstance(source, Mapping):
             source = _from_record(source)
         if isinstance(source, str | os.PathLike):
@@ -139,7 +135,7 @@ class Source:
             elif remote := remote_at(text, self.deadline):
                 self.data = remote
             elif places.scheme_of(text):
-                self.data, self.fetched_by_ffmpeg = text, True
+                self.data = text
             else:
                 # Not normalized: after a symbolic link, only the file system knows where `..` leads.
                 self.data = text and (text if os.path.isabs(text) else os.path.join(os.getcwd(), text))
@@ -155,15 +151,15 @@ class Source:
             raise TypeError(f"source must be a path, a URL, bytes or a binary file, not {type(source).__name__}")
 
     @property
-    def is_url(self) -> bool:
-        """Return whether the video is a URL that FFmpeg fetches itself."""
+    def fetched_by_ffmpeg(self) -> bool:
+        """Return whether FFmpeg fetches the video, as for playlists and FTP. We then see none of the failed reads."""
         return isinstance(self.data, str) and places.scheme_of(self.data) is not None
 
     def identity(self) -> Identity | None:
         """Return a value that changes whenever the file does, or None if changes cannot be detected."""
         if isinstance(self.data, Stored):
             return self.data.identity()
-        if isinstance(self.data, bytes) or self.is_url or not os.path.isfile(self.data):
+        if isinstance(self.data, bytes) or self.fetched_by_ffmpeg or not os.path.isfile(self.data):
             return None
         return _tidy_path(self.data), *stamp_of(os.stat(self.data))
 
@@ -171,11 +167,6 @@ class Source:
     def seconds_left(self) -> float | None:
         """Return the seconds until the deadline (always above 0), or None if there is no limit."""
         return None if self.timeout is None else max(self.deadline - time.monotonic(), 0.001)
-
-    def handle(self) -> str | io.BytesIO:
-        """Return a path or a buffer for a library that opens the video itself."""
-        assert not isinstance(self.data, Stored), "only PyAV reads through a file of ours"
-        return io.BytesIO(self.data) if isinstance(self.data, bytes) else self.data
 
     def _open_file(self) -> WatchedFile:
         if isinstance(self.data, bytes):
@@ -205,7 +196,7 @@ class Source:
         """
         self.check()
         if isinstance(self.data, WebFile) and self.data.is_playlist():
-            self.data, self.fetched_by_ffmpeg = self.data.url, True
+            self.data = self.data.url
         if self.fetched_by_ffmpeg:
             with self._open_container(str(self.data), _NETWORK_PROTOCOLS) as container:
                 yield container
@@ -369,7 +360,7 @@ def point_at_file(source: Source, given: object, locate: Locate | None = None) -
     base, fragment = fragments.split(name)
     if fragment and name.startswith("hf://") and _is_there(source, base, locate):
         return fragment  # asking for the whole name first would double the requests, and the Hub limits those
-    if fragment and not fragments.is_web(name) and len(name) <= _MAX_NAME and _is_there(source, name, locate):
+    if fragment and not fragments.is_web(name) and len(name) <= places.MAX_PATH and _is_there(source, name, locate):
         return ""
     if not base.strip():  # joined to a root, it would name the root
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
@@ -387,4 +378,4 @@ def _is_there(source: Source, name: str, locate: Locate | None) -> bool:
         if fault_of(error) == "passing":
             raise
         return False  # also if access is denied, which is how some stores answer for a name that they lack
-    return isinstance(source.data, str) and not source.is_url and os.path.exists(source.data)
+    return isinstance(source.data, str) and not source.fetched_by_ffmpeg and os.path.exists(source.data)

@@ -243,10 +243,6 @@ def _written(path: Path, archives: int = 1) -> Iterator[sqlite3.Connection]:
         part.unlink(missing_ok=True)
 
 
-class _Interrupted(OSError):
-    """Signals that another archive failed, or that the user pressed Ctrl-C."""
-
-
 class _WatchedArchive(JoinedFile):
     """Records how far an archive has been read, and lets another thread stop the reading."""
 
@@ -257,7 +253,7 @@ class _WatchedArchive(JoinedFile):
 
     def read(self, size: int = -1, /) -> bytes:
         if self._stop.is_set():
-            raise _Interrupted
+            raise OSError("another archive failed, or the user pressed Ctrl-C")
         data = super().read(size)
         self.reached = max(self.reached, self.tell())
         return data

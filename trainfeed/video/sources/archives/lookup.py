@@ -9,6 +9,7 @@ from pathlib import Path
 
 from trainfeed.errors import SettingsError
 from trainfeed.runtime.console import count
+from trainfeed.video.sources import places
 from trainfeed.video.sources.archives import index
 from trainfeed.video.sources.archives.contents import Parts, parts_of
 from trainfeed.video.sources.archives.index import UTF_8, Archive, ArchiveCatalog, IndexFileError, MemberRecord
@@ -17,7 +18,6 @@ from trainfeed.video.sources.archives.volumes import archives_among
 
 Patterns = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-_MAX_PATH = 4096
 _MAX_NAMED = 3  # damaged archives that one message names
 _EXTENSION = re.compile(r"\.(tar\.gz|tgz|tar|zip)([._-]?(part[._-]?)?(a+|\d+))?$", re.IGNORECASE)  # or first volume's
 _MAX_MATCHES = 10_000  # more than one is an error already, except for the parts of a folder
@@ -89,7 +89,9 @@ class Archives:
             OSError: The path matches two members, or an archive has changed and cannot be indexed again.
         """
         path = os.path.expanduser(path.removeprefix("file://"))
-        if not _is_path(path) or os.path.exists(path) or (root and os.path.exists(os.path.join(root, path))):
+        if not path or not places.may_be_path(path):
+            return None
+        if os.path.exists(path) or (root and os.path.exists(os.path.join(root, path))):
             return None
         try:
             return self._find(path, root)
@@ -137,10 +139,6 @@ def _check_current(archive: Archive) -> None:
         return  # reading it fails too, and that is where an outage is waited out
     if has_changed or not archive.index.exists():
         raise _Outdated(errno.ESTALE, f"its archive {archive.path!r} keeps changing")
-
-
-def _is_path(text: str) -> bool:
-    return 0 < len(text) <= _MAX_PATH and "\0" not in text and "://" not in text and not text.startswith("data:")
 
 
 def files_matching(patterns: Sequence[str | os.PathLike[str]]) -> list[str]:
