@@ -10,6 +10,7 @@ import socket
 import sys
 import time
 import traceback
+import wave
 from contextlib import closing
 
 import fsspec.config
@@ -20,9 +21,10 @@ from support.clips import H264, encode, read_barcode
 from support.data import barcodes_in, video_rows
 from support.fence import REFUSED
 from support.servers import Server
+from support.sounds import write_sound
 
 from trainfeed import SettingsError, VideoError, probe_video, read_video
-from trainfeed.reading import recording
+from trainfeed.reading import audio_spans, recording
 from trainfeed.reading.session import ReadingSession
 from trainfeed.rows.preprocessing.row_map import RECORD, MapRecord, RowMap
 from trainfeed.rows.row_ids import ROW
@@ -350,6 +352,16 @@ def test_the_hubs_rate_limit_is_waited_out_beyond_the_timeout(web, storage, caps
     (refused, _), (served, _) = web.asked
     assert served - refused >= 3
     assert "hf://datasets asks for no requests for 3.0 s" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_rate_limit_on_sound_is_waited_out_beyond_the_timeout(web, tmp_path):
+    write_sound(tmp_path / "a.wav", 0, 0, 3)
+    web.files["/a.wav"] = (tmp_path / "a.wav").read_bytes()
+    web.refuse, web.refusal_headers = lambda number: 429 if number == 0 else None, {"Retry-After": "3"}
+    with wave.open(audio_spans.or_itself(open_reader(video_timeout=2.5), f"{web.url}/a.wav#t=1,2")) as sound:
+        assert sound.getnframes() == sound.getframerate()
+    assert web.asked[1][0] - web.asked[0][0] >= 3
 
 
 @pytest.mark.parametrize(("status", "form"), [(429, "seconds"), (503, "date")])

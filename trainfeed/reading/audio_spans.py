@@ -60,7 +60,13 @@ def _read(reader: Reader, media: str, work: Callable[[Source, fragments.Span | N
         return own.within_deadline(lambda: work(own, _find(own, media, reader)), lambda: None, lambda: None)
 
     try:
-        return reader.retries.run(name, one_try, place=lambda: source.data, deadline=source.deadline)
+        return reader.retries.run(
+            name,
+            one_try,
+            place=lambda: source.data,
+            deadline=source.deadline,
+            extend=lambda seconds: source.extend(seconds),  # each try has a new source
+        )
     except VideoError as error:
         raise MediaError(f"Cannot read audio {name!r}: {error.cause}", "audio", name, error.fault) from error
 
