@@ -26,7 +26,11 @@ from trainfeed.runtime import json_files
 from trainfeed.runtime.patching import Patches
 
 # The vocabulary, the width, and the tokens of a row. All but 8 tokens have a label, which is the most work for us.
-MODELS = {"A small vocabulary": (1000, 256, 128), "Qwen's vocabulary": (151_936, 64, 24)}
+MODELS = {
+    "A small vocabulary": (1000, 256, 128),
+    "Qwen's vocabulary, 39 MB of logits": (151_936, 64, 32),
+    "Qwen's vocabulary, 29 MB of logits": (151_936, 64, 24),  # glibc takes blocks under 32 MiB from its heap
+}
 BATCH, ACCUMULATION = 2, 4
 STEP_ROWS, DATASETS = 64, 8
 
