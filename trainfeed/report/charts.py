@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import PurePath
@@ -146,16 +147,22 @@ def loss_chart(summary: Summary) -> Chart | None:
     return Chart(curves, "loss", *edges, left=0, right=last, band=band)
 
 
+def short_names(summary: Summary) -> dict[str, str]:
+    """Return the file name of each data set, by its path, if no other data set has that name."""
+    names = {one["file"]: PurePath(one["file"]).name for one in summary["datasets"] if one["file"]}
+    uses = Counter(names.values())
+    return {path: name for path, name in names.items() if name and uses[name] == 1}
+
+
 def dataset_chart(summary: Summary) -> Chart | None:
     """Return the chart of the largest data sets, or None if it would repeat the run's own loss."""
     measure, datasets = (summary["row_losses"] or {}).get("measure"), summary["datasets"]
     shown = [one for one in datasets[: 2 * len(COLORS)] if one["curve"]]
     if not shown or (len(datasets) == 1 and measure == "loss"):
         return None
-    paths = [PurePath(one["file"] or "a stream") for one in shown]
-    names = [path.name for path in paths] if len({path.name for path in paths}) == len(paths) else list(map(str, paths))
-    curves = []
-    for at, (name, dataset) in enumerate(zip(names, shown, strict=True)):
+    names, curves = short_names(summary), []
+    for at, dataset in enumerate(shown):
+        name = names.get(dataset["file"], dataset["file"] or "a stream")
         points = [(point["step"], point[measure]) for point in dataset["curve"]]
         curves.append(Curve(console.plain(name), points, COLORS[at % len(COLORS)], is_dashed=at >= len(COLORS)))
     return Chart(curves, str(measure), *_around([y for curve in curves for _, y in curve.points]), left=0)

@@ -26,6 +26,7 @@ def render(summary: Summary) -> str:
         written=time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(summary["standing"]["written"])),
         loss_chart=charts.loss_chart(summary),
         dataset_chart=charts.dataset_chart(summary),
+        short_names=charts.short_names(summary),
         step_charts=charts.step_charts(summary),
         resource_charts=charts.resource_charts(summary),
     )
