@@ -141,7 +141,7 @@ def pytest_collection_modifyitems(config, items):
         is_chosen = (is_plain or _has(item, "gpu") == gpu) and _runs_in(stack, item, everything)
         (chosen if is_chosen else left_out).append(item)
     config.hook.pytest_deselected(items=left_out)
-    items[:] = sorted(chosen, key=lambda item: _has(item, "swift"))  # each change of framework restarts the fork server
+    items[:] = sorted(chosen, key=lambda item: _has(item, "swift"))  # so that no framework is imported twice
 
 
 def pytest_runtest_setup(item):

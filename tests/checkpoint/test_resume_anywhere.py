@@ -40,7 +40,13 @@ def assert_each_row_once_an_epoch(*parts, epochs=2):
 
 
 @pytest.mark.every_stack
-@pytest.mark.parametrize(("first", "second"), [((2, 2, 1), (1, 1, 4)), ((1, 2, 2), (2, 1, 2))])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        pytest.param((2, 2, 1), (1, 1, 4), marks=pytest.mark.slow("swift")),
+        pytest.param((1, 2, 2), (2, 1, 2), marks=pytest.mark.slow("llamafactory")),
+    ],
+)
 def test_other_ranks_with_the_same_global_batch_and_with_another(lab, first, second):
     unbroken = start(lab, *first)
     same = start(lab, *second, unbroken, 3)

@@ -110,7 +110,7 @@ def test_frequent_saves_are_the_cause(lab):
     assert usual(run, "other_s") > usual(run, "save_s") >= 0.3
 
 
-@pytest.mark.slow("swift")
+@pytest.mark.slow
 def test_one_long_video_is_the_cause(lab):
     scene = make_video(lab.folder / "scene.mp4", 5, (720, 1280), preset="ultrafast")
     long, short = repeat_video(scene, lab.folder / "long.mp4", 20), encode(lab.folder / "short.mp4", indices=range(25))

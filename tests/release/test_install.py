@@ -41,6 +41,7 @@ class Environment:
         self.pip("install", *offline, "--ignore-installed", package)
 
 
+@pytest.mark.slow("swift")
 def test_a_wheel_works_and_uninstalls_cleanly(framework, tmp_path):
     there = Environment(tmp_path)
     before = set(there.home.rglob("*"))

@@ -146,6 +146,7 @@ def test_a_leak_is_reported_before_it_kills(tmp_path, monkeypatch):
     assert run.log.count("Warning: Memory runs out in about") == 1
 
 
+@pytest.mark.slow("swift")
 def test_frames_and_tokens_are_those_of_the_batches_and_reads_are_traced(lab):
     clips = [encode(lab.folder / f"{frames}.mp4", indices=range(frames)) for frames in (40, 63, 100, 100)]
     run = lab.train(video_rows(*clips), True, 2, dataloader_num_workers=1)

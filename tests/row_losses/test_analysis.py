@@ -135,7 +135,8 @@ def test_names_stay_text_and_lose_their_secrets(tmp_path):
     rows = [RowLoss((n % 2 << ROW_BITS) + n, 5, loss, step=n // 2 + 1) for n, loss in enumerate(losses)]
     logs.write_row_losses(tmp_path, dict.fromkeys(names, 200), rows)
     html, table = page.render(logs.write(tmp_path, {})), pandas.read_parquet(tmp_path / store.FOLDER)
-    assert "<script" not in html and html.count("=1+1 &lt;script&gt;") >= 3
+    assert "<script" not in html and "=1+1 &lt;script&gt;" in html
+    assert "script>.jsonl" not in html and html.count("script&gt;.jsonl") >= 3  # the part after the last slash
     assert table.file[0] == names[0]
     everything = html + table.to_csv() + str(pq.read_schema(store.files_in(tmp_path)[0]).metadata)
     assert "PASSWORD" not in everything and "SECRET" not in everything

@@ -1,5 +1,8 @@
 """With a plain `Trainer` and losses of each kind: what is recorded, and that nothing else changes."""
 
+import os
+from unittest import mock
+
 import pandas
 import pytest
 import torch
@@ -32,6 +35,7 @@ def alone():
     return [new_model()(**collate([row])).loss.item() for row in ROWS]
 
 
+@mock.patch.dict(os.environ)  # transformers 4 keeps `bf16` in a variable, where later trainers find it
 def train(folder, model, settings=None, rows=ROWS, collator=collate, **arguments):
     AcceleratorState._reset_state(True)
     common = {"per_device_train_batch_size": 3, "learning_rate": 0.0, "num_train_epochs": 1, "save_strategy": "no"}

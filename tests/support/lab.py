@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import json
-import multiprocessing.forkserver
 import os
 import signal
 import socket
@@ -19,6 +18,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from support import fork_servers
 from support.families import FAMILIES
 from support.run import Run
 from trainfeed.demo.inputs import tiny_config, write_rows
@@ -29,8 +29,6 @@ FRAMEWORKS = [name for name in ("llamafactory", "swift") if find_spec(name)]
 IS_SWIFT_3 = "swift" in FRAMEWORKS and version("ms-swift").startswith("3.")
 TRANSFORMERS = tuple(int(part) for part in version("transformers").split(".")[:2])
 _TIMEOUT_S = 200
-_forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["support.entry"])
 
 
 def free_port():
@@ -153,17 +151,13 @@ class Lab:
             ).returncode
 
     def _fork(self, command, environment, ranks, log):
-        imports = {"LAB_FRAMEWORK": self.framework, "LAB_SIDE_PACKAGES": json.dumps(list(map(str, self.side_packages)))}
-        if not imports.items() <= os.environ.items():  # importing ms-swift or DeepSpeed changes every Trainer
-            multiprocessing.forkserver._forkserver._stop()
-            os.environ.update(imports)
-        processes = []
+        forks, processes = fork_servers.context_for(self.framework, self.side_packages), []
         for rank in range(ranks):
             place = (
                 {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks} if ranks > 1 else {}
             )
             own = {**environment, **{name: str(value) for name, value in place.items()}}
-            processes.append(_forks.Process(target=_enter, args=(command, own, self.folder, log, self._probe)))
+            processes.append(forks.Process(target=_enter, args=(command, own, self.folder, log, self._probe)))
             processes[-1].start()
         deadline = time.monotonic() + _TIMEOUT_S
         for process in processes:

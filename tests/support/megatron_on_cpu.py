@@ -30,6 +30,15 @@ class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         pass
 
 
+class LossOfLabels(torch.nn.Module):
+    """Gives each token a hundredth of its label as its loss, so that a test knows the loss of each row."""
+
+    vp_stage = None
+
+    def forward(self, labels, **_):
+        return labels / 100
+
+
 def main():
     sys.meta_path.insert(0, Absent())
     from swift.megatron.callbacks import megatron_callbacks_map
@@ -53,18 +62,23 @@ def main():
             self.data_collator = self._get_data_collator()
             self.callbacks = [Recorder(self), megatron_callbacks_map["default_flow"](self)]
 
+        def run_batch(self, batch, kind, step):
+            spy.record(kind=kind, step=step, epoch=0, batch=spy.tensors(batch))
+            token_losses, loss_func = self.forward_step(iter([batch]), LossOfLabels())
+            loss_func(token_losses)
+
         def train_step(self, batches):
             for _ in range(
                 self.args.global_batch_size // self.args.micro_batch_size // torch.distributed.get_world_size()
             ):
-                spy.record(kind="train", step=self.state.iteration + 1, epoch=0, batch=spy.tensors(next(batches)))
+                self.run_batch(next(batches), "train", self.state.iteration + 1)
             time.sleep(0.01)
             return [], 1.0, True
 
         def evaluate(self, batches):
             self.unwrapped_models[0].eval()
             for _ in range(self.args.eval_iters * self.args.global_batch_size // torch.distributed.get_world_size()):
-                spy.record(kind="eval", step=self.state.iteration, epoch=0, batch=spy.tensors(next(batches)))
+                self.run_batch(next(batches), "eval", self.state.iteration)
             self.call_event("on_eval_end")
             return {}
 

@@ -4,7 +4,7 @@ import importlib.util
 import json
 
 import pytest
-from support.data import barcodes_in, text_rows, turns, video_rows
+from support.data import barcodes_in, numbers_in, text_rows, turns, video_rows
 from support.lab import TESTS
 
 pytestmark = [
@@ -38,17 +38,24 @@ def train(lab, rows, plugin=True, ok=True, env=None, **arguments):
     )
 
 
+THREE_EPOCHS = {"micro_batch_size": 4, "global_batch_size": 64, "num_train_epochs": 3}
+
+
+@pytest.mark.slow
+def test_stock_s_epoch_saves_drift(lab):
+    assert train(lab, text_rows(1003), None, **THREE_EPOCHS).checkpoints == [15, 30, 45, 46]
+
+
 def test_epoch_saves_do_not_drift_and_lost_rows_are_named(lab):
-    arguments = {"micro_batch_size": 4, "global_batch_size": 64, "num_train_epochs": 3}
-    assert train(lab, text_rows(1003), None, **arguments).checkpoints == [15, 30, 45, 46]
-    run = train(lab, text_rows(1003), **arguments)
+    run = train(lab, text_rows(1003), **THREE_EPOCHS)
     assert run.checkpoints == run.summary["plan"]["saves"] == [16, 32, 46]
     assert json.loads((run.output / "checkpoint-16" / "trainfeed_plan.json").read_text())["epoch"] == 1.024
     record = json.loads((run.output / "checkpoint-16" / "trainfeed_video.json").read_text())
     assert (record["framework"], record["limits"]["FPS_MAX_FRAMES"]) == ("ms-swift", 8)
     missed = [row - 1 for row, action in run.ledger("row", "action") if action == "dropped"]
     assert len(missed) == 3 * 3 + 56
-    assert {row: run.trained()[row] + missed.count(row) for row in range(1003)} == dict.fromkeys(range(1003), 3)
+    trained = run.trained()
+    assert {row: trained[row] + missed.count(row) for row in range(1003)} == dict.fromkeys(range(1003), 3)
     assert [step["samples"] for step in run.lines("steps")] == [64] * 46
     assert min(step["compute_s"] for step in run.lines("steps")) > 0
     assert len(run.logged("data_wait_s")) == 46
@@ -56,9 +63,10 @@ def test_epoch_saves_do_not_drift_and_lost_rows_are_named(lab):
     assert totals == [(1000, 3, 1003), (1000, 3, 1003), (944, 59, 1003)]
     assert run.summary["framework"] == "Megatron-SWIFT"
     table = run.row_losses()
-    assert (table.row - 1).value_counts().to_dict() == run.trained() and table.is_exact.all()
-    sums = table.assign(total=table.loss * table.tokens).groupby("step")[["total", "tokens"]].sum()
-    assert (sums.total / sums.tokens).tolist() == pytest.approx(run.losses, rel=1e-4)
+    assert (table.row - 1).value_counts().to_dict() == trained and table.is_exact.all()
+    labels = [row[row != -100] for batch in run.batches() for row in batch["labels"]]
+    losses = {numbers_in(row)[0] + 1: row.mean() / 100 for row in labels}
+    assert table.loss.tolist() == pytest.approx([losses[row] for row in table.row], rel=1e-5)
 
 
 def test_video_goes_through_our_reader_and_a_bad_row_gets_a_filler(lab, clip):
@@ -117,6 +125,7 @@ def test_a_bad_row_in_evaluation_gets_a_filler_and_is_named(lab, clip):
     run = train(lab, video_rows(clip, clip), **arguments)
     assert run.trained("eval") == {0: 1, 2: 1, 3: 1}
     assert run.ledger("file", "row", "action", "evaluation") == [(str(held), 2, "skipped", True)]
+    assert sorted(run.row_losses("eval").row) == [1, 3, 4]
 
 
 @pytest.mark.slow

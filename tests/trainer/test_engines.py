@@ -113,7 +113,7 @@ def assert_as_on_one_rank(run, bench):
 ENGINES = ["zero3", "fsdp2", pytest.param("zero2", marks=pytest.mark.slow)]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", [pytest.param("zero3", marks=pytest.mark.slow("swift")), *ENGINES[1:]])
 def test_two_ranks_train_as_one_does(bench, engine):
     assert_as_on_one_rank(bench.unbroken(engine), bench)
 

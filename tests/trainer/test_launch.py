@@ -18,6 +18,7 @@ def served(run):
     return [read["backend"] for read in run.lines("videos")]
 
 
+@pytest.mark.slow("swift")
 def test_the_stock_command_relaunches_on_two_ranks(lab, clip):
     run = lab.train(video_rows(clip, clip, clip), {"video_sampling": "fast"}, 2, real=True, **FEW_FRAMES)
     assert served(run) == ["pyav"] * 4  # a filler has a video too
@@ -73,6 +74,7 @@ def test_run_exp_from_python(lab):
 
 
 @pytest.mark.llamafactory
+@pytest.mark.slow
 def test_v1_is_told_that_it_cannot_apply(lab):
     code = "from llamafactory.v1.config.arg_parser import get_args; get_args({'trainfeed': True})"
     done = subprocess.run(

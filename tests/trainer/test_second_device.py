@@ -84,6 +84,7 @@ def bytes_as(counts, kind):
     return sum(count for name, count in counts.items() if kind in name)
 
 
+@pytest.mark.slow
 def test_the_tests_for_a_gpu_pass_on_the_stand_in():
     """This keeps them working between the rare times that a GPU runs them."""
     command = [sys.executable, "-m", "pytest", "--gpu", "--stand-in", "-q", "-p", "no:cacheprovider", TESTS / "gpu"]

@@ -59,6 +59,7 @@ def survive(lab, moments, **changes):
     return last
 
 
+@pytest.mark.slow("llamafactory")
 def test_a_run_that_is_stopped_and_killed_ends_as_an_unbroken_one(lab):
     moments = [("step", 3, "SIGTERM", 1, "all"), ("optimizer saved", 6, "SIGKILL", 1, "all")]
     last = survive(lab, moments, num_train_epochs=None, max_steps=9)

@@ -155,7 +155,8 @@ def test_the_heaviest_batch_has_different_videos_since_rows_of_one_video_share_i
     config = write_config(lab, rows, per_device_train_batch_size=2, gradient_accumulation_steps=1)
     tune(config, out := lab.folder / "out", until(lambda trial: trial.number > 1, Forks(lab)))
     (heaviest,) = [step for step in trials_in(out)[0]["steps"] if step["role"] == "heaviest"]
-    sizes = sorted({batch["input_ids"].size for batch in lab.train(rows, per_device_train_batch_size=1).batches()})
+    alone = lab.train(rows, per_device_train_batch_size=1).batches()
+    sizes = sorted({batch["attention_mask"].sum() for batch in alone})
     assert heaviest["tokens"] == sizes[-1] + sizes[-2] < 2 * sizes[-1]
 
 
