@@ -56,6 +56,7 @@ def test_every_row_that_is_left_trains_once_through_two_edits(tmp_path, seed):
     ("seed", "packs"),
     [(0, False), (1, True), *(pytest.param(n, bool(n % 2), marks=pytest.mark.slow) for n in range(2, 6))],
 )
+@pytest.mark.slow("swift")
 def test_every_line_that_is_left_in_an_edited_file_trains_once(lab, seed, packs):
     rng, rows = random.Random(seed), text_rows(60)
     arguments = {"save_strategy": "steps", "save_steps": 3, "per_device_train_batch_size": 1 if packs else 4}

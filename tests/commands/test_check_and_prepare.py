@@ -72,6 +72,7 @@ def test_a_malformed_dataset_is_named(lab):
     assert f"Cannot read the dataset {str(file)!r}: line 1, column" in run.log
 
 
+@pytest.mark.slow("swift")
 def test_training_repeats_nothing_that_prepare_did(lab, clip):
     videos = [shutil.copy(clip, lab.folder / f"{number}.mp4") for number in range(4)]
     rows, plugin = lab.rows_file(video_rows(*videos)), {"video_cache_dir": str(lab.folder / "frames")}

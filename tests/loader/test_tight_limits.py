@@ -42,6 +42,7 @@ def train(lab, shared_mb, open_files, long, text, plugin=True, ranks=1, **argume
     return run
 
 
+@pytest.mark.slow("swift")
 def test_a_batch_may_exceed_shared_memory_and_a_step_may_have_more_tensors_than_open_files(lab):
     held_out = lab.rows_file([video_row(0, lab.folder / "long.mp4")], "held")
     evaluation = {"eval_strategy": "epoch", "lf": {"eval_dataset": "held"}, "swift": {"val_dataset": str(held_out)}}

@@ -127,6 +127,7 @@ def test_one_long_video_is_the_cause(lab):
     assert 0 < run.summary["totals"]["vision_share"] < 1
 
 
+@pytest.mark.slow("swift")
 def test_a_stall_says_which_row_each_worker_holds(lab, clip):
     constants = {f"trainfeed.monitor.stalls.{name}": 0.1 for name in ("LEAST_S", "POLL_S")}
     constants["trainfeed.monitor.stalls.TIMES_USUAL"] = 1

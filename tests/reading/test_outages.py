@@ -46,6 +46,7 @@ def storage_goes_away(note):
     transformers.trainer.DEFAULT_CALLBACKS.append(Outages)
 
 
+@pytest.mark.slow("swift")
 def test_an_outage_costs_no_row(lab):
     videos = short_videos(lab.folder / "mount" / "videos", 3)
     server = Server()

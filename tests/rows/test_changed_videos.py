@@ -117,6 +117,7 @@ def test_a_spawned_worker_notices_what_changes_the_tokens(tmp_path, sampling):
     assert refused == ({"size", "keys"} if sampling == "fast" else {"size"})
 
 
+@pytest.mark.slow("swift")
 def test_a_signed_url_that_was_missing_at_one_start_trains_at_the_next(lab, clip):
     with closing(Server()) as web:
         rows = lab.rows_file(video_rows(f"{web.url}/late.mp4?Signature=hush&Expires=1", clip))

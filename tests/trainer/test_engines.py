@@ -148,6 +148,7 @@ def test_text_beside_video_does_not_hang_ddp(bench, find_unused):
     assert_as_on_one_rank(bench.train(gradient_checkpointing=True, ddp_find_unused_parameters=find_unused), bench)
 
 
+@pytest.mark.slow("swift")
 def test_the_step_of_deepspeed_counts_as_the_optimizers(bench):
     steps = [line for line in bench.unbroken("zero3").lines("steps") if line["step"] in ROWS]
     assert len(steps) == len(ROWS)

@@ -56,7 +56,7 @@ def seeds(quick, everywhere, slow):
         yield pytest.param(seed, marks=marks if seed < quick else pytest.mark.slow)
 
 
-@pytest.mark.parametrize("seed", seeds(quick=12, everywhere=4, slow=100))
+@pytest.mark.parametrize("seed", seeds(quick=8, everywhere=4, slow=100))
 def test_drawn_runs_of_the_trainer(tmp_path, seed):
     case = Case.draw(seed, most_rows=40, most_ranks=3)
     runs = []

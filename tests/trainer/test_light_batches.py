@@ -58,7 +58,7 @@ def compare(lab, rows, ranks=1, **arguments):
         held = (note[1:] for note in run.notes if note[0] == "step")
         return {size / values for name, size, values in held if "videos" in name or TRANSFORMERS >= (5, 0)}
 
-    assert bytes_a_value(light) == {1}
+    assert max(bytes_a_value(light)) == 1  # a pair holds its video once, which gives a half
     assert min(bytes_a_value(plain)) >= 2
     return light
 

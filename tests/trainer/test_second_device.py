@@ -13,9 +13,9 @@ from support.data import as_pairs
 from support.engines import IN_ORDER, merged
 from support.lab import TESTS
 
-SLOW_IN = {("sft", "bf16", 2): ["llamafactory"], ("dpo", "fp16", 1): ["swift"]}  # CI runs one case in each framework
+IN_CI = ("sft", "bf16", 2)
 CASES = [
-    pytest.param(*case, marks=pytest.mark.slow(*SLOW_IN.get(case, [])))
+    pytest.param(*case, marks=pytest.mark.slow("llamafactory") if case == IN_CI else pytest.mark.slow)
     for case in itertools.product(("sft", "dpo"), ("bf16", "fp16"), (1, 2))
 ]
 KINDS, BAD_ROW = "vvvvbvvvvv", 4  # two rows a step

@@ -149,7 +149,7 @@ def test_without_rows_it_shows_three_lengths_and_the_first_of_each_fault(lab, cl
     assert not output.exists()
 
 
-@pytest.mark.slow
+@pytest.mark.slow("swift")
 def test_both_halves_of_a_pair_are_shown_and_their_video_once(lab, clip):
     rows = as_pairs(lab.framework, video_rows(clip))
     arguments = {"lf": {"stage": "dpo", "video_maxlen": 8}, "swift": {"rlhf_type": "dpo"}}

@@ -228,7 +228,8 @@ def _computed_tokens(batch: Batch, encoder: Encoder) -> int | None:
     if not _SHARING_PROCESSORS.fullmatch(type(processor).__name__) or encoder.session.settings.share_prefix is False:
         return None
     inputs = {name: value for name, value in batch.items() if name != "position_ids" and torch.is_tensor(value)}
-    inputs["position_ids"] = torch.zeros(3, *inputs["input_ids"].shape)  # equal tokens and media have equal positions
+    # Equal tokens and media have equal positions, so any constant will do.
+    inputs["position_ids"] = torch.zeros(3, *inputs["input_ids"].shape, dtype=torch.long)
     tokens = MediaTokens(processor.image_token_id, processor.video_token_id, processor.image_processor.merge_size)
     shared = SharedBatch.find(inputs, tokens, is_flash=True) if has_several_sequences(inputs) else None
     return len(shared) if shared else None
