@@ -242,6 +242,29 @@ def test_what_is_not_known_to_be_exact_runs_as_stock_or_is_refused(lab):
     assert "share_prefix cannot apply, because NEFTune" in refused.log
 
 
+def evaluate_a_copy(note):
+    import copy
+
+    from transformers import Trainer
+
+    original = Trainer.prediction_step
+
+    def prediction_step(trainer, model, inputs, *args, **kwargs):
+        own = original(trainer, model, copy.copy(inputs), *args, **kwargs)
+        note((own[0].item(), original(trainer, copy.deepcopy(model), inputs, *args, **kwargs)[0].item()))
+        return own
+
+    Trainer.prediction_step = prediction_step
+
+
+@pytest.mark.llamafactory
+def test_a_copy_of_the_model_runs_as_stock_and_gives_the_same_loss(lab):
+    lab.probe(evaluate_a_copy)
+    arguments = {"eval_strategy": "epoch", "val_size": 2, "per_device_eval_batch_size": 2}
+    own, copied = zip(*lab.train(rows_of(lab, "sft", 4), **arguments).notes, strict=True)
+    assert copied == pytest.approx(own, rel=1e-5)
+
+
 def note_the_graph(note):
     import transformers
 

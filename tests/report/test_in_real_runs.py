@@ -1,6 +1,7 @@
 """Tests what a real Trainer logs for the report and prints on the console, with causes planted in it."""
 
 import json
+import mmap
 import os
 import re
 import signal
@@ -139,7 +140,8 @@ def test_a_leak_is_reported_before_it_kills(tmp_path, monkeypatch):
     monkeypatch.setattr(page, "_TIMES_ITS_COST", 0)
 
     def leak(args, step):
-        kept.append(b"x" * 2**20)
+        kept.append(mmap.mmap(-1, 2**20))  # the heap may hold free memory of earlier tests
+        kept[-1].write(b"x" * 2**20)
         time.sleep(0.25)
 
     run = toy.train(tmp_path, toy.Rows(10_000), settings=TIMED, prepare=at_each_step(leak), stop_at=400)

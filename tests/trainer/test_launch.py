@@ -43,7 +43,7 @@ def test_a_misspelt_setting_stops_the_run_before_the_model_loads(lab):
     assert "safetensors" not in run.log
 
 
-@pytest.mark.slow
+@pytest.mark.slow("swift")
 def test_it_holds_in_spawned_workers(lab, clip):
     workers = {
         "lf": {"preprocessing_num_workers": 1, "video_maxlen": 4},

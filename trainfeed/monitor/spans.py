@@ -9,6 +9,7 @@ from types import ModuleType
 import torch
 
 from trainfeed.runtime.console import never_fatal
+from trainfeed.runtime.patching import ModuleHook
 
 _TOWER_NAMES = ("visual", "vision_tower", "vision_model", "vision_encoder", "vpm", "vit")
 # These count only inside another span. Generation and evaluation run the same code at other times.
@@ -168,8 +169,8 @@ class Spans:
         """Time the model's vision tower until the next `take`."""
         for name, part in model.named_modules():
             if name.rpartition(".")[2] in _TOWER_NAMES:
-                self._hooks.append(part.register_forward_pre_hook(lambda *_: self.start("vision")))
-                self._hooks.append(part.register_forward_hook(lambda *_: self.stop("vision")))
+                self._hooks.append(part.register_forward_pre_hook(ModuleHook(lambda *_: self.start("vision"))))
+                self._hooks.append(part.register_forward_hook(ModuleHook(lambda *_: self.stop("vision"))))
                 return
 
     def take(self) -> list[TimeSpan]:

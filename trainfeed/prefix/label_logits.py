@@ -10,7 +10,7 @@ import torch
 from torch.nn import Module, functional
 
 from trainfeed.loader.fillers import IGNORED, Batch
-from trainfeed.runtime.patching import Patches
+from trainfeed.runtime.patching import ModuleHook, Patches
 
 KEY = "trainfeed_kept_logits"  # the input that carries a `KeptLogits` through the trainer's code to `ModelHooks`
 _TOWERS = ("visual", "vision_tower", "audio_tower")
@@ -92,5 +92,6 @@ def _detach_while_frozen(patches: Patches, tower: Module) -> None:
             during_forward.on_undo(embedding.register_forward_hook(detach).remove)
 
     if isinstance(embedding, Module):
-        patches.on_undo(tower.register_forward_pre_hook(before).remove)
-        patches.on_undo(tower.register_forward_hook(lambda *_: during_forward.undo(), always_call=True).remove)
+        after = ModuleHook(lambda *_: during_forward.undo())
+        patches.on_undo(tower.register_forward_pre_hook(ModuleHook(before)).remove)
+        patches.on_undo(tower.register_forward_hook(after, always_call=True).remove)

@@ -23,7 +23,7 @@ from trainfeed.prefix.models import ModelParts
 from trainfeed.prefix.shared_batch import Inputs, SharedBatch, has_several_sequences, without_layout
 from trainfeed.reading.uint8 import with_floats
 from trainfeed.runtime import packages
-from trainfeed.runtime.patching import Original, Patches
+from trainfeed.runtime.patching import ModuleHook, Original, Patches
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments of a module's forward pass
 _NOT_SHARED_WITH = ("past_key_values", "cache_position", "inputs_embeds")
@@ -50,8 +50,8 @@ class ModelHooks:
         """Add the hooks. They last as long as `patches`."""
 
         def hook(module: Module, before: Callable[..., Call | None], after: Callable[..., object]) -> None:
-            patches.on_undo(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True).remove)
-            patches.on_undo(module.register_forward_hook(after, always_call=True, prepend=True).remove)
+            patches.on_undo(module.register_forward_pre_hook(ModuleHook(before), with_kwargs=True, prepend=True).remove)
+            patches.on_undo(module.register_forward_hook(ModuleHook(after), always_call=True, prepend=True).remove)
 
         self.can_share, decoder = can_share, self.parts.decoder
         hook(self.parts.outer, self._before_model, self._after_model)

@@ -101,6 +101,22 @@ class Patches:
         self.names.clear()
 
 
+class ModuleHook:
+    """Wraps a hook that stays on a torch module, so that a copy of the module runs without it.
+
+    Spawned workers pickle the model with LLaMA-Factory's collator, and callbacks copy it to average its weights.
+    """
+
+    def __init__(self, function: Original | None = None) -> None:
+        self._function = function
+
+    def __call__(self, *args: object) -> Any:
+        return self._function(*args) if self._function else None
+
+    def __reduce__(self) -> tuple[type["ModuleHook"], tuple[()]]:
+        return ModuleHook, ()
+
+
 def wrapped(owner: object, name: str, *steps: Step) -> Patches:
     """Wrap one function until the end of a `with` block."""
     patches = Patches()

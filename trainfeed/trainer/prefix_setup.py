@@ -94,6 +94,9 @@ class PrefixSetup:
     def _is_hooked(self, parts: ModelParts) -> bool:
         return any(hooks.parts.with_head is parts.with_head for hooks in self._hooks.values())
 
+    def _has_hooks(self, model: Module) -> bool:
+        return any(module is hooks.parts.with_head for module in model.modules() for hooks in self._hooks.values())
+
     def _count_pass(self, shared: SharedBatch | None) -> None:
         """Record what the latest forward pass computes of the batch being trained."""
         if metadata := self.in_training():
@@ -132,11 +135,13 @@ class PrefixSetup:
         """Compute the loss with few logits, in a trainer whose `compute_loss` calls the model itself."""
         if self._why_all_logits or self._framework.label_method(self._trainer) != "compute_loss":
             return original(*args, **kwargs)
-        if self._hooks["model"].parts.has_value_head:
+        if self._hooks["model"].parts.has_value_head and self._has_hooks(args[0]):
             return original(args[0], label_logits.without_logits(args[1]), *args[2:], **kwargs)
         return original(*args, **kwargs) if self.keeps_logits else self._with_short_labels(original, *args, **kwargs)
 
     def _with_short_labels(self, original: Original, model: Module, batch: Batch, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._has_hooks(model):  # such as a copy with averaged weights, which a callback evaluates
+            return original(model, batch, *args, **kwargs)
         with_mask, metadata = type(self._trainer).__name__ == "ORPOTrainer", self.in_training()
         for prefix in [name.removesuffix("labels") for name in batch if name.endswith("labels")]:
             batch = label_logits.shorten(batch, prefix, with_mask, metadata.most_labels if metadata else None)
