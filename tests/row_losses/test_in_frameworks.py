@@ -71,6 +71,8 @@ def test_rows_that_share_a_prefix_on_two_ranks(lab, settings):
 @pytest.mark.every_stack
 @pytest.mark.parametrize("streaming", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["file", "stream"])
 def test_packed_rows_on_two_ranks(lab, streaming):
+    if not lab.is_swift and TRANSFORMERS < (5, 0):
+        pytest.skip("LLaMA-Factory 0.9.4 refuses neat packing")
     if lab.is_swift and TRANSFORMERS < (4, 54):
         pytest.skip("only flash attention keeps the rows of a pack apart here")
     rows, own = text_rows(16), {"lf": {"neat_packing": True, "cutoff_len": 159}, "swift": {"max_length": 160}}
