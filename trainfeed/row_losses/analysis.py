@@ -12,6 +12,7 @@ from trainfeed.row_losses import spikes, store, worst_rows
 from trainfeed.row_losses.columns import RowLosses
 from trainfeed.runtime import machine
 from trainfeed.runtime.json_files import Record
+from trainfeed.schedule.layout import ceil_div
 
 MOST_ROWS, MOST_SPIKES = 500, 50
 _POINTS, _ALL_POINTS = 100, 2400  # of one data set's curve, and of all curves
@@ -72,8 +73,8 @@ def _datasets(losses: RowLosses) -> list[Record]:
     names, numbers = losses.by_dataset()
     rows, tokens = np.bincount(numbers), np.bincount(numbers, losses.tokens)
     first, steps = int(losses.step[0]), int(losses.step[-1] - losses.step[0]) + 1
-    width = -(-steps // max(min(_POINTS, _ALL_POINTS // len(names)), 2))  # steps in a point
-    points = -(-steps // width)
+    width = ceil_div(steps, max(min(_POINTS, _ALL_POINTS // len(names)), 2))  # steps in a point
+    points = ceil_div(steps, width)
     cells, weights = numbers * points + (losses.step - first) // width, losses.weight * np.isfinite(losses.value)
     values = np.nan_to_num(losses.value, posinf=0, neginf=0) * weights.astype(np.float32)
     sums, totals = (np.bincount(cells, one, len(names) * points).reshape(-1, points) for one in (values, weights))

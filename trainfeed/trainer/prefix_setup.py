@@ -83,7 +83,7 @@ class PrefixSetup:
         self._hooks, self._is_checked, checks_labels = {}, False, not self._framework.knows_collator
         for name, parts in self._parts.items():
             shares = bool(parts and not self.why_not_shared and not parts.why_no_sharing())
-            if parts and (shares or not self._why_all_logits) and not self._is_hooked(parts):
+            if parts and (shares or not self._why_all_logits) and not self._has_hooks(parts.with_head):
                 hooks = self._hooks[name] = ModelHooks(parts, self._count_pass, checks_labels)
                 hooks.install(patches, shares)
         if self._session.settings.label_logits is not False and not self._trainer.args.torch_compile:
@@ -91,10 +91,8 @@ class PrefixSetup:
         if not self._why_all_logits and (method := self._framework.label_method(self._trainer)) != "compute_loss":
             patches.wrap(self._trainer, method, self._with_short_labels)
 
-    def _is_hooked(self, parts: ModelParts) -> bool:
-        return any(hooks.parts.with_head is parts.with_head for hooks in self._hooks.values())
-
     def _has_hooks(self, model: Module) -> bool:
+        """Return whether this is a model that we have hooked, or a wrapper around one."""
         return any(module is hooks.parts.with_head for module in model.modules() for hooks in self._hooks.values())
 
     def _count_pass(self, shared: SharedBatch | None) -> None:

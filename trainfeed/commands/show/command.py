@@ -70,7 +70,9 @@ def show(encoder: Encoder, config: Path, wanted: list[selection.RowNumber] | Row
     if isinstance(wanted, RowsOfRun):
         recorded = wanted.find_in(catalog)
         chosen = {row_id: [wanted.describe(entries)] for row_id, entries in recorded.items()}
-        remarks += [quoted(wanted.remark), *[_INEXACT] * bool(wanted.losses.inexact)]
+        remarks.append(quoted(wanted.remark))
+        if wanted.losses.inexact:
+            remarks.append(_INEXACT)
     elif wanted:
         chosen = {row_id: [] for row_id in selection.ids_of(wanted, catalog)}
     elif len(chosen := selection.choose(encoder)) > selection.MAX_ROWS:
