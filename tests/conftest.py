@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import tqdm
 from filelock import FileLock
 
 # Before any framework is imported, here or in the fork server.
@@ -187,6 +188,14 @@ def _switched_off():
     Session.close_all()
     if Session.fallback:
         trainfeed.disable()
+
+
+@pytest.fixture(autouse=True)
+def _no_open_bars():
+    """A training that raises leaves its progress bar open. Each later message would then start with a blank line."""
+    yield
+    for bar in list(tqdm.tqdm._instances):
+        bar.close()
 
 
 @pytest.fixture(scope="session")

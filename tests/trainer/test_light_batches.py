@@ -40,7 +40,7 @@ def note_the_pixels(note):
     Trainer.get_batch_samples = fetch
 
 
-def compare(lab, rows, ranks=1, **arguments):
+def compare(lab, rows, ranks=1, light_bytes=(1,), **arguments):
     lab.probe(note_the_pixels)
 
     def train(**settings):
@@ -58,7 +58,7 @@ def compare(lab, rows, ranks=1, **arguments):
         held = (note[1:] for note in run.notes if note[0] == "step")
         return {size / values for name, size, values in held if "videos" in name or TRANSFORMERS >= (5, 0)}
 
-    assert max(bytes_a_value(light)) == 1  # a pair holds its video once, which gives a half
+    assert bytes_a_value(light) == set(light_bytes)
     assert min(bytes_a_value(plain)) >= 2
     return light
 
@@ -97,7 +97,9 @@ def test_a_reference_model_gets_the_floats_too(lab, stage):
     rows = engines.mixed_rows(lab.folder, "vviv")
     rows = as_pairs(lab.framework, rows) if stage == "dpo" else [{**row, "label": n < 2} for n, row in enumerate(rows)]
     arguments = {"lf": {"stage": stage}, "swift": {"rlhf_type": stage}, "per_device_train_batch_size": 2}
-    compare(lab, rows, action="rlhf", **arguments)
+    of_pairs = (0.5,) if lab.is_swift else (0.5, 1)  # a half, where a pair holds its pixels once
+    light_bytes = of_pairs if stage == "dpo" else (1,)
+    compare(lab, rows, light_bytes=light_bytes, action="rlhf", **arguments)
 
 
 @pytest.mark.slow
